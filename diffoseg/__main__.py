@@ -1,0 +1,3 @@
+from diffoseg.cli.main import main
+
+main()

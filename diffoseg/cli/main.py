@@ -1,0 +1,59 @@
+"""The `diffoseg` command. Subcommands import the library only when they run."""
+
+import sys
+from importlib import import_module
+
+import click
+
+from diffoseg import __version__
+from diffoseg.errors import DiffosegError
+
+_COMMANDS = (
+    "demo",
+    "check",
+    "prepare",
+    "train",
+    "predict",
+    "evaluate",
+    "score",
+    "compare",
+    "raters",
+)
+BAD_INPUT = 2
+
+
+class _Commands(click.Group):
+    """Finds `command` in the module of the same name, and reports bad input without a traceback."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"diffoseg.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except DiffosegError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(BAD_INPUT)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            click.echo(
+                f"Error: {where}{error.strerror or error}.\n"
+                "Check the path, its permissions and the free disk space.",
+                err=True,
+            )
+            sys.exit(BAD_INPUT)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def cli() -> None:
+    """Learn, draw and score the range of masks that a panel of raters gives."""
+
+
+def main() -> None:
+    cli(prog_name="diffoseg")

@@ -1,0 +1,58 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+
+from diffoseg.defaults import NUM_SAMPLES, SEED
+
+
+def _parse_overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> Any:
+    overrides = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{pair!r} has no '='. Write KEY=VALUE.")
+        overrides[key.strip()] = _parse_value(text.strip())
+    return overrides
+
+
+def _parse_value(text: str) -> Any:
+    """Lists, mappings and null are YAML. The rest stays text, for the setting's type to read."""
+    if text != "null" and not text.startswith(("[", "{")):
+        return text
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise click.BadParameter(f"{text!r} is not a list. Write it as [1,2].") from None
+
+
+PATH = click.Path(path_type=Path)
+
+out = click.option("--out", type=PATH, required=True, help="Folder to write to.")
+force = click.option("--force", is_flag=True, help="Replace earlier results.")
+seed = click.option(
+    "--seed", type=click.IntRange(min=0), default=SEED, show_default=True, help="Random seed."
+)
+samples = click.option(
+    "--samples",
+    "num_samples",
+    type=click.IntRange(min=1),
+    default=NUM_SAMPLES,
+    show_default=True,
+    help="Masks to draw per case.",
+)
+steps = click.option(
+    "--steps", type=click.IntRange(min=1), help="Denoising steps.  [default: the model's]"
+)
+device = click.option("--device", help="cpu, cuda, cuda:1 or mps.  [default: the fastest present]")
+overrides = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_parse_overrides,
+    help="Change a setting. Repeatable.",
+)

@@ -1,0 +1,32 @@
+"""Messages and progress bars. Both go to standard error, which keeps results pipeable."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+T = TypeVar("T")
+
+log = logging.getLogger("diffoseg")
+# Markup is off because messages quote users' file and rater names.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        console.print(prefix + record.getMessage())
+
+
+log.addHandler(_ConsoleHandler())
+log.setLevel(logging.INFO)
+
+
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    """Iterate with a progress bar, shown only in a terminal or a notebook."""
+    visible = (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)
+    yield from track(
+        items, description, total=total, console=console, transient=True, disable=not visible
+    )

@@ -1,0 +1,68 @@
+"""What every reader yields, so that nothing after it knows the layout."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from diffoseg.data.geometry import Geometry
+from diffoseg.errors import DiffosegError
+from diffoseg.labels import MISSING
+
+
+@dataclass(frozen=True)
+class Case:
+    """One image with its raters' masks.
+
+    Attributes:
+        image: (C, *S), finite, in the file's own number type. `S` is (row, column) or
+            (slice, row, column), in one standard orientation whatever the file's was.
+        masks: (*S) integer masks with the user's label values, by rater name. A rater who did
+            not read the case has no entry.
+        path: The file or folder that errors name.
+        lidc_crop: The image is a LIDC crop centred on its nodule, on any intensity scale.
+    """
+
+    id: str
+    patient: str
+    image: np.ndarray
+    masks: Mapping[str, np.ndarray]
+    geometry: Geometry
+    path: Path
+    lidc_crop: bool = False
+
+    def stack(self, raters: Sequence[str], labels: Sequence[int]) -> np.ndarray:
+        """(M, *S) int8 positions in `labels`, with MISSING for a rater who has no mask."""
+        stacked = np.full((len(raters), *self.image.shape[1:]), MISSING, dtype=np.int8)
+        for classes, rater in zip(stacked, raters, strict=True):
+            if rater not in self.masks:
+                continue
+            mask = self.masks[rater]
+            for index, label in enumerate(labels):
+                classes[mask == label] = index
+            if classes.min() == MISSING:
+                raise DiffosegError(
+                    f"the mask of {rater} holds the label {mask[classes == MISSING][0]}, "
+                    f"but the labels in use are {list(labels)}.",
+                    "Relabel the mask, or use a model trained with that label.",
+                    self.path,
+                )
+        return stacked
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A case that has been found but not read.
+
+    Attributes:
+        id: Unique in its data set, and safe as one folder name.
+        split: "train", "val" or "test".
+        attributes: Extra columns of the user's table, such as site or sex.
+    """
+
+    id: str
+    patient: str
+    split: str
+    load: Callable[[], Case]
+    attributes: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,27 @@
+"""The one exception for input that a user can correct."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from os import PathLike
+
+
+class DiffosegError(ValueError):
+    """Bad input. The message names the file, the cause and the fix."""
+
+    def __init__(self, cause: str, fix: str = "", path: str | PathLike[str] | None = None) -> None:
+        super().__init__(cause, fix, path)
+        self.cause = cause
+        self.fix = fix
+        self.path = path
+
+    def __str__(self) -> str:
+        where = f"{self.path}: " if self.path is not None else ""
+        return f"{where}{self.cause}\n{self.fix}".rstrip()
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A fix for a mistyped name: the nearest known one, then all of them."""
+    choices = list(known)
+    nearest = get_close_matches(name, choices, n=1)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}Choose from: {', '.join(choices)}."
