@@ -1,6 +1,7 @@
 """Writing outputs so that a failure never leaves half a result or loses an earlier one."""
 
 import json
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -94,3 +95,8 @@ def read_versioned_json(path: Path, *, newest: int) -> dict[str, Any]:
             path,
         )
     return content
+
+
+def safe_name(name: str) -> str:
+    """`name` as part of a file name on any system. Different names stay different."""
+    return re.sub(r'[<>:"/\\|?*%\x00-\x1f]', lambda found: f"%{ord(found[0]):02X}", name)
