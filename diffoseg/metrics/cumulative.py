@@ -1,0 +1,113 @@
+"""The measures as MONAI metric classes: call one on each batch, then `aggregate()`."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.metrics import CumulativeIterationMetric
+from monai.metrics.utils import do_metric_reduction
+
+from diffoseg.errors import DiffosegError
+from diffoseg.metrics import batched
+from diffoseg.metrics.overlap import check_convention
+from diffoseg.metrics.votes import PAPER_THRESHOLDS
+
+
+class _PanelMetric(CumulativeIterationMetric):
+    """Takes `(samples, raters)` as batches or as decollated lists, and buffers (B, columns)."""
+
+    def __init__(
+        self, num_classes: int = 2, convention: str = "standard", *, reduction: str = "mean"
+    ) -> None:
+        super().__init__()
+        check_convention(convention)
+        self.num_classes = num_classes
+        self.convention = convention
+        self.reduction = reduction
+
+    @abstractmethod
+    def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor: ...
+
+    def __call__(self, y_pred: Any, y: Any = None, **kwargs: Any) -> Any:
+        if y is None:
+            raise DiffosegError("the raters' masks are missing.", "Call metric(samples, raters).")
+        if len(y_pred) != len(y):
+            raise DiffosegError(
+                f"samples has {len(y_pred)} cases and raters has {len(y)}.",
+                "Check for swapped axes: the batch comes first.",
+            )
+        return super().__call__(_tensors(y_pred), _tensors(y), **kwargs)
+
+    def _compute_tensor(self, y_pred: torch.Tensor, y: Any = None, **kwargs: Any) -> torch.Tensor:
+        scores = self._score(y_pred, y)
+        return scores if scores.ndim == 2 else scores[:, None]
+
+    def aggregate(self, reduction: str | None = None) -> torch.Tensor:
+        """Reduce the scores seen since `reset()`, as MONAI's metrics do, skipping NaN."""
+        scores = self.get_buffer()
+        if not isinstance(scores, torch.Tensor):
+            raise DiffosegError("nothing has been scored yet.", "Call the metric on a batch first.")
+        reduction = reduction or self.reduction
+        reduced, counted = do_metric_reduction(scores, reduction)
+        # MONAI answers 0 for a rater who read no case, which would pass for a score.
+        return reduced if reduction == "none" else reduced.masked_fill(counted == 0, torch.nan)
+
+
+def _tensors(masks: Any) -> Any:
+    if isinstance(masks, list | tuple):
+        return [_tensors(item) for item in masks]
+    return torch.as_tensor(np.ascontiguousarray(masks)) if isinstance(masks, np.ndarray) else masks
+
+
+class GEDMetric(_PanelMetric):
+    """`diffoseg.metrics.ged`, accumulated. Lower is better."""
+
+    def __init__(
+        self,
+        num_classes: int = 2,
+        convention: str = "standard",
+        *,
+        unbiased: bool = False,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(num_classes, convention, reduction=reduction)
+        self.unbiased = unbiased
+
+    def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
+        return batched.ged(
+            samples, raters, self.num_classes, self.convention, unbiased=self.unbiased
+        )
+
+
+class SoftDiceMetric(_PanelMetric):
+    """`diffoseg.metrics.soft_dice`, accumulated."""
+
+    def __init__(
+        self,
+        num_classes: int = 2,
+        convention: str = "standard",
+        *,
+        thresholds: Sequence[float] = PAPER_THRESHOLDS,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(num_classes, convention, reduction=reduction)
+        self.thresholds = thresholds
+
+    def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
+        return batched.soft_dice(samples, raters, self.num_classes, thresholds=self.thresholds)
+
+
+class HMIoUMetric(_PanelMetric):
+    """`diffoseg.metrics.hm_iou`, accumulated."""
+
+    def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
+        return batched.hm_iou(samples, raters, self.num_classes, self.convention)
+
+
+class RaterDiceMetric(_PanelMetric):
+    """`diffoseg.metrics.rater_dice`, accumulated. `reduction="mean_batch"` keeps raters apart."""
+
+    def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
+        return batched.rater_dice(samples, raters, self.num_classes)

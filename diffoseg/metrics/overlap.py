@@ -1,0 +1,102 @@
+"""IoU and Dice between all pairs of masks, and the set measures made of them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from diffoseg.errors import DiffosegError, suggest
+from diffoseg.metrics.packing import PackedMasks
+
+# The IoU of two empty masks under each convention.
+EMPTY_IOU = {"standard": 1.0, "diffoseg": 0.0}
+
+
+def check_convention(convention: str) -> None:
+    if convention not in EMPTY_IOU:
+        raise DiffosegError(
+            f"{convention!r} is not a convention.", suggest(str(convention), EMPTY_IOU)
+        )
+
+
+def ratio(numerator: np.ndarray, denominator: np.ndarray, *, empty: float) -> np.ndarray:
+    """numerator / denominator, and `empty` where the denominator is zero."""
+    result = np.full(np.broadcast(numerator, denominator).shape, empty, dtype=float)
+    return np.divide(numerator, denominator, out=result, where=denominator != 0)
+
+
+class Overlap(NamedTuple):
+    """|a & b| and |a| + |b| for each class and each pair from two aligned sets, (F, n_a, n_b)."""
+
+    shared: np.ndarray
+    total: np.ndarray
+
+    @classmethod
+    def of(cls, a: PackedMasks, b: PackedMasks) -> "Overlap":
+        shared = np.zeros((len(a.bits), len(a), len(b)), np.int64)
+        for block in a.word_blocks(8 * shared.size):
+            both = a.bits[:, :, None, block] & b.bits[:, None, :, block]
+            shared += np.bitwise_count(both).sum(-1, dtype=np.uint32)
+        return cls(shared, a.volumes()[:, :, None] + b.volumes()[:, None, :])
+
+    def iou(self, convention: str) -> np.ndarray:
+        """IoU = |a & b| / |a | b|. The convention decides for two empty masks."""
+        return ratio(self.shared, self.total - self.shared, empty=EMPTY_IOU[convention])
+
+    def dice(self) -> np.ndarray:
+        """Dice = 2 |a & b| / (|a| + |b|), and 1 for two empty masks."""
+        return ratio(2 * self.shared, self.total, empty=1.0)
+
+
+class Energy(NamedTuple):
+    """Distances d = 1 - IoU: (F, N, M) to raters, (F, N, N) in samples, (F, M, M) in raters."""
+
+    cross: np.ndarray
+    samples: np.ndarray
+    raters: np.ndarray
+
+    @classmethod
+    def of(cls, samples: PackedMasks, raters: PackedMasks, convention: str) -> "Energy":
+        pairs = ((samples, raters), (samples, samples), (raters, raters))
+        return cls(*(1 - Overlap.of(a, b).iou(convention) for a, b in pairs))
+
+    def first(self, count: int) -> "Energy":
+        """As if only the first `count` samples had been drawn."""
+        return Energy(self.cross[:, :count], self.samples[:, :count, :count], self.raters)
+
+    def terms(self) -> list[np.ndarray]:
+        """mean d(s, y), mean d(s, s') and mean d(y, y'), self-pairs included, each (F,)."""
+        return [distances.mean((1, 2)) for distances in self]
+
+    def ged(self) -> np.ndarray:
+        """GED = 2 mean d(s, y) - mean d(s, s') - mean d(y, y'), (F,)."""
+        cross, samples, raters = self.terms()
+        return 2 * cross - samples - raters
+
+    def unbiased_ged(self) -> np.ndarray:
+        """GED with the samples' term over pairs s != s' alone, (F,). NaN for one sample."""
+        cross, _, raters = self.terms()
+        count = self.samples.shape[1]
+        others = self.samples.sum((1, 2)) - np.trace(self.samples, axis1=1, axis2=2)
+        return 2 * cross - ratio(others, np.array(count * (count - 1)), empty=np.nan) - raters
+
+
+def matched_iou(iou: np.ndarray) -> float:
+    """Mean of (N, M) `iou` over the best matching, both sets repeated to lcm(N, M)."""
+    size = math.lcm(*iou.shape)
+    return _best_matching(np.tile(iou, (size // iou.shape[0], size // iou.shape[1])))
+
+
+def dice_max(dice: np.ndarray) -> float:
+    """mean_m max_n Dice(s_n, y_m), from (N, M)."""
+    return float(dice.max(0).mean())
+
+
+def dice_match(dice: np.ndarray) -> float:
+    """Mean of (N, M) `dice` when each rater gets a sample of their own. NaN if N < M."""
+    return _best_matching(dice) if dice.shape[0] >= dice.shape[1] else math.nan
+
+
+def _best_matching(scores: np.ndarray) -> float:
+    return float(scores[linear_sum_assignment(scores, maximize=True)].mean())

@@ -1,0 +1,151 @@
+"""Masks as bits, so that comparing two of them is an AND and a bit count.
+
+F is the number of foreground classes. Every measure is computed from this form, which takes an
+eighth of a byte per pixel and class, and nothing where no mask marks anything.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+WORD = 64
+# Elements in one temporary array: enough to hide Python's overhead, and small beside a volume.
+BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class PackedMasks:
+    """n masks of one case.
+
+    Attributes:
+        bits: (F, n, A) uint64. Each word says which of 64 consecutive pixels have the class.
+        words: (A,) rising positions of those words in the flattened image. The rest are zero.
+        shape: The spatial shape `S`.
+    """
+
+    bits: np.ndarray
+    words: np.ndarray
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.bits.shape[1]
+
+    def __getitem__(self, which: slice | Sequence[int] | np.ndarray) -> "PackedMasks":
+        return replace(self, bits=self.bits[:, which])
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.shape)
+
+    def volumes(self) -> np.ndarray:
+        """(F, n) pixels of each class in each mask."""
+        return np.bitwise_count(self.bits).sum(-1, dtype=np.int64)
+
+    def word_blocks(self, cost_per_word: int) -> Iterator[slice]:
+        """Slices of the word axis that keep a temporary array near BLOCK elements."""
+        step = max(1, BLOCK // max(1, cost_per_word))
+        return (slice(start, start + step) for start in range(0, len(self.words), step))
+
+    def marks(self, block: slice) -> np.ndarray:
+        """(F, n, 64 * words) zeros and ones for the pixels of a block of words."""
+        return np.unpackbits(np.ascontiguousarray(self.bits[..., block]).view(np.uint8), axis=-1)
+
+    def votes(self, block: slice) -> np.ndarray:
+        """(F, 64 * words) masks that give each class, for the pixels of a block of words."""
+        return self.marks(block).sum(1, dtype=np.min_scalar_type(len(self)))
+
+    def region(self, foreground_class: int, index: int, rows: slice = slice(None)) -> np.ndarray:
+        """Where mask `index` has the class, as booleans, on `rows` of the first spatial axis."""
+        first, stop, _ = rows.indices(self.shape[0])
+        row_size = self.pixels // self.shape[0]
+        low, high = first * row_size // WORD, -(-stop * row_size // WORD)
+        inside = slice(*np.searchsorted(self.words, (low, high)))
+        dense = np.zeros(high - low, np.uint64)
+        dense[self.words[inside] - low] = self.bits[foreground_class, index, inside]
+        flat = np.unpackbits(dense.view(np.uint8)).view(bool)
+        flat = flat[first * row_size - low * WORD :][: (stop - first) * row_size]
+        return flat.reshape(stop - first, *self.shape[1:])
+
+    def labels(self, index: int, rows: slice = slice(None)) -> np.ndarray:
+        """Mask `index` as uint8 class indices, on `rows` of the first spatial axis."""
+        labels = self.region(0, index, rows).view(np.uint8)
+        for foreground_class in range(1, len(self.bits)):
+            labels[self.region(foreground_class, index, rows)] = foreground_class + 1
+        return labels
+
+    def box(self) -> tuple[slice, ...]:
+        """A box that holds all that these masks mark. It is empty if they mark nothing."""
+        union = np.bitwise_or.reduce(self.bits, axis=(0, 1), keepdims=True)
+        return bounding_box(replace(self, bits=union).region(0, 0))
+
+
+def bounding_box(region: np.ndarray) -> tuple[slice, ...]:
+    box = []
+    for axis in range(region.ndim):
+        marked = np.flatnonzero(region.any(tuple(a for a in range(region.ndim) if a != axis)))
+        box.append(slice(int(marked[0]), int(marked[-1]) + 1) if len(marked) else slice(0, 0))
+    return tuple(box)
+
+
+def pack(masks: np.ndarray, num_classes: int) -> PackedMasks:
+    """Pack (n, *S) class indices, which the caller has checked."""
+    shape = masks.shape[1:]
+    pixels = math.prod(shape)
+    step = max(1, BLOCK // pixels)
+    if len(masks) > step:
+        return join([pack(masks[i : i + step], num_classes) for i in range(0, len(masks), step)])
+    octets = np.zeros((num_classes - 1, len(masks), -(-pixels // WORD) * 8), np.uint8)
+    for label, target in enumerate(octets, start=1):
+        packed = np.packbits((masks == label).reshape(len(masks), pixels), axis=-1)
+        target[:, : packed.shape[1]] = packed
+    bits = octets.view(np.uint64)
+    words = np.flatnonzero(np.bitwise_or.reduce(bits, axis=(0, 1))).astype(np.int32)
+    return PackedMasks(bits.take(words, axis=-1), words, shape)
+
+
+def align(groups: Sequence[PackedMasks]) -> list[PackedMasks]:
+    """The same masks on one list of words, which comparing them needs."""
+    joined = join(groups)
+    stops = np.cumsum([len(group) for group in groups])
+    return [joined[stop - len(group) : stop] for group, stop in zip(groups, stops, strict=True)]
+
+
+def join(groups: Sequence[PackedMasks]) -> PackedMasks:
+    """The masks of all groups, in order."""
+    used = np.zeros(-(-groups[0].pixels // WORD), bool)
+    for group in groups:
+        used[group.words] = True
+    words = np.flatnonzero(used).astype(np.int32)
+    bits = np.zeros((len(groups[0].bits), sum(map(len, groups)), len(words)), np.uint64)
+    position = np.cumsum(used) - 1
+    start = 0
+    for group in groups:
+        columns = slice(None) if len(group.words) == len(words) else position[group.words]
+        bits[:, start : start + len(group), columns] = group.bits
+        start += len(group)
+    return PackedMasks(bits, words, groups[0].shape)
+
+
+def majority(masks: PackedMasks) -> PackedMasks:
+    """One mask: each class where at least half of `masks` give it. The higher class wins a tie."""
+    bits = np.zeros_like(masks.bits[:, :1])
+    for block in masks.word_blocks(len(masks.bits) * len(masks) * WORD):
+        won = masks.votes(block) >= (len(masks) + 1) // 2
+        bits[:, 0, block] = np.packbits(won, axis=-1).view(np.uint64)
+    for lower in range(len(bits) - 1):
+        bits[lower] &= ~np.bitwise_or.reduce(bits[lower + 1 :])
+    return replace(masks, bits=bits)
+
+
+def most_frequent(masks: PackedMasks) -> PackedMasks:
+    """One mask: the most frequent label, background included. The higher label wins a tie."""
+    classes = len(masks.bits)
+    bits = np.zeros_like(masks.bits[:, :1])
+    for block in masks.word_blocks(classes * len(masks) * WORD):
+        votes = masks.votes(block).astype(np.int32)
+        highest_first = np.concatenate([votes[::-1], len(masks) - votes.sum(0, keepdims=True)])
+        won = classes - highest_first.argmax(0) == np.arange(1, classes + 1)[:, None]
+        bits[:, 0, block] = np.packbits(won, axis=-1).view(np.uint64)
+    return replace(masks, bits=bits)
