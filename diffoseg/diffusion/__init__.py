@@ -1,0 +1,1 @@
+"""Categorical diffusion. A noise level is `alpha_bar`, the share of signal kept."""

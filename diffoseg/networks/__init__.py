@@ -1,0 +1,1 @@
+"""The `fast` and `paper` networks, behind the interface in `base`."""

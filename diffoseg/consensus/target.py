@@ -1,0 +1,78 @@
+"""The soft consensus target, and the hard mask that diffusion trains on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffoseg.draws import uniform
+from diffoseg.errors import DiffosegError
+from diffoseg.labels import MISSING
+
+
+def consensus_target(raters: Any, weights: Any, num_classes: int = 2) -> Tensor:
+    """z = sum_m w_m * onehot(y_m), with `weights` normalised to the simplex.
+
+    Args:
+        raters: Integer labels, (B, M, *S). A mask filled with -1 is a rater who did not read
+            the case, and gets no weight.
+        weights: (B, M), not negative, and not all zero in any row.
+
+    Returns:
+        Class probabilities, (B, K, *S).
+    """
+    raters = torch.as_tensor(raters)
+    weights = torch.as_tensor(weights).cpu().double()
+    if raters.ndim < 3 or weights.shape != raters.shape[:2]:
+        raise DiffosegError(
+            f"raters is {tuple(raters.shape)} and weights is {tuple(weights.shape)}.",
+            "Pass masks as (batch, raters, *spatial) and weights as (batch, raters).",
+        )
+    if not weights.isfinite().all() or (weights < 0).any():
+        raise DiffosegError("a weight is negative or not finite.", "Pass weights of 0 or more.")
+    classes = checked_classes(raters, num_classes)
+    weights = weights * present_raters(classes).cpu()
+    if (weights.sum(1) == 0).any():
+        raise DiffosegError(
+            "a case has all-zero weights on the raters who read it.",
+            "Give at least one of its raters a positive weight.",
+        )
+    weights = weights / weights.amax(1, keepdim=True)
+    simplex = (weights / weights.sum(1, keepdim=True)).float().to(classes.device)
+    return mix_masks(classes, simplex, num_classes)
+
+
+def checked_classes(raters: Tensor, num_classes: int) -> Tensor:
+    """(B, M, *S) masks as integers, each either within the classes or wholly MISSING."""
+    classes = raters.long()
+    per_mask = classes.flatten(2)
+    valid = ((per_mask >= 0) & (per_mask < num_classes)).all(2) | (per_mask == MISSING).all(2)
+    if not valid.all() or (raters.is_floating_point() and (classes != raters).any()):
+        raise DiffosegError(
+            f"the masks hold values other than the whole numbers 0 to {num_classes - 1}.",
+            "Pass integer labels, and set num_classes to their count, background included.",
+        )
+    return classes
+
+
+def present_raters(raters: Tensor) -> Tensor:
+    """(B, M, *S) -> (B, M): which raters read each case."""
+    return raters.flatten(2)[:, :, 0] != MISSING
+
+
+def mix_masks(raters: Tensor, weights: Tensor, num_classes: int) -> Tensor:
+    """`consensus_target` for weights already on the simplex, with no checks to wait for."""
+    spread = weights.view(*weights.shape, *[1] * (raters.ndim - 2))
+    return torch.stack([((raters == k) * spread).sum(1) for k in range(num_classes)], dim=1)
+
+
+def draw_mask(target: Tensor, *, generator: torch.Generator) -> Tensor:
+    """x_0 = argmax_k (log z_k + g_k), with one Gumbel number per class for the whole image.
+
+    Each pixel has exactly the probabilities z, and neighbours agree, where a draw per pixel
+    would give speckle. (B, K, *S) -> (B, *S).
+    """
+    shape = (*target.shape[:2], *[1] * (target.ndim - 2))
+    # exp(g) = 1 / E for an exponential E, so no logarithm of z is needed.
+    exponential = -uniform(shape, generator, target.device).clamp_min(1e-12).log()
+    return (target / exponential).max(1).indices

@@ -1,0 +1,56 @@
+"""Laws for the raters' weights on the simplex."""
+
+from typing import Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffoseg.draws import uniform
+from diffoseg.errors import DiffosegError, suggest
+
+Law = Literal["subset", "single", "full", "dirichlet"]
+DEFAULT_LAW: Law = "subset"
+DEFAULT_ALPHA = 1.0
+
+
+def check_law(law: str, alpha: float) -> None:
+    if law not in get_args(Law):
+        raise DiffosegError(f"{law!r} is not a consensus law.", suggest(law, get_args(Law)))
+    if not 0 < alpha < float("inf"):
+        raise DiffosegError(f"alpha is {alpha}.", "Give a positive Dirichlet concentration.")
+
+
+def draw_weights(
+    present: Tensor, *, law: Law, alpha: float = DEFAULT_ALPHA, generator: torch.Generator
+) -> Tensor:
+    """w >= 0 with sum_m w_m = 1, and w_m = 0 for a rater who is not present.
+
+    `single` picks one rater. `full` weighs all alike. `subset` picks a size uniformly, then a
+    subset of that size uniformly. `dirichlet` is Dirichlet(alpha).
+
+    Args:
+        present: Which raters read each case, (B, M), at least one per row.
+    """
+    check_law(law, alpha)
+    if law == "full":
+        chosen = present.float()
+    elif law == "dirichlet":
+        logs = _log_gamma(present.shape, alpha, generator).to(present.device)
+        chosen = logs.masked_fill(~present, -torch.inf).softmax(1)
+    else:
+        lots = uniform(present.shape, generator, present.device).masked_fill(~present, 2)
+        places = lots.argsort(1).argsort(1)
+        count = present.sum(1, keepdim=True)
+        last = 0 if law == "single" else uniform(count.shape, generator, count.device) * count
+        chosen = ((places <= last) & present).float()
+    return chosen / chosen.sum(1, keepdim=True)
+
+
+def _log_gamma(shape: tuple[int, ...], alpha: float, generator: torch.Generator) -> Tensor:
+    """log Gamma(alpha) = log Gamma(alpha + 1) + log(U) / alpha, which cannot underflow."""
+    # PyTorch's public gamma sampler takes no generator.
+    seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
+    rng = np.random.default_rng(seed)
+    logs = np.log(rng.gamma(alpha + 1, size=shape)) - rng.exponential(size=shape) / alpha
+    return torch.from_numpy(logs).float()

@@ -1,0 +1,36 @@
+"""The reverse chain, from categorical noise to masks."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from diffoseg.diffusion.process import posterior
+from diffoseg.draws import pick, uniform
+
+
+def sample(
+    denoise: Callable[[Tensor, float], Tensor],
+    shape: tuple[int, ...],
+    *,
+    num_classes: int,
+    levels: Sequence[float],
+    generator: torch.Generator,
+    device: torch.device,
+) -> Tensor:
+    """x_b ~ p(x_b | x_a) along `levels`, starting from uniform labels.
+
+    Args:
+        denoise: Noisy masks (N, *S) and their level -> p(x_0 | x_a), (N, K, *S).
+        shape: (N, *S).
+
+    Returns:
+        The last p(x_0 | x_a). Its most likely label is the sample; the probabilities are kept so
+        that a caller can move them to a finer grid first.
+    """
+    x_a = (uniform(shape, generator, device) * num_classes).long()
+    for a, b in pairwise(levels):
+        step = posterior(x_a, denoise(x_a, a), a=a, b=b)
+        x_a = pick(step, uniform(shape, generator, device), dim=1)
+    return denoise(x_a, levels[-1])

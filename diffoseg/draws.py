@@ -1,0 +1,34 @@
+"""Seeded randomness that never touches PyTorch's global state."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+
+def seeded(*keys: object, device: torch.device | str = "cpu") -> torch.Generator:
+    """A generator that depends on `keys` alone. Different keys give unrelated streams."""
+    digest = hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()
+    return torch.Generator(device).manual_seed(int.from_bytes(digest) >> 1)
+
+
+def uniform(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
+    """Numbers in [0, 1) on `device`, wherever the generator lives."""
+    return torch.rand(shape, generator=generator, device=generator.device).to(device)
+
+
+def pick(probabilities: Tensor, levels: Tensor, *, dim: int) -> Tensor:
+    """The index along `dim` at which the cumulative probability first exceeds `levels`.
+
+    Uniform `levels` give a categorical draw. They have the shape of the result, or broadcast to it.
+    """
+    *leading, last = probabilities.unbind(dim)
+    # Scaling by the total keeps rounding from ever picking a class of probability zero.
+    total = sum(leading, torch.zeros_like(last)) + last
+    threshold = levels * total
+    index = torch.zeros_like(threshold, dtype=torch.long)
+    cumulative = torch.zeros_like(last)
+    for share in leading:
+        cumulative = cumulative + share
+        index += cumulative <= threshold
+    return index

@@ -1,0 +1,77 @@
+"""The paper's network: one U-Net that sees the image and the noisy mask at every step."""
+
+import torch
+from monai.networks.nets import DiffusionModelUNet
+from monai.networks.nets.diffusion_model_unet import get_timestep_embedding
+from torch import Tensor
+
+from diffoseg.diffusion.process import one_hot
+from diffoseg.diffusion.schedules import cosine_time
+from diffoseg.networks.base import Denoiser, DiffusionNetwork
+from diffoseg.networks.prompts import PaperPromptBlock
+
+_CHANNELS = (32, 32, 64, 96, 128)
+TIMESTEPS = 250
+
+
+class PaperNetwork(DiffusionNetwork):
+    size_multiple = 2 ** (len(_CHANNELS) - 1)
+    prompt_block: PaperPromptBlock | None
+
+    def __init__(self, dims: int, in_channels: int, num_classes: int) -> None:
+        super().__init__()
+        self.dims, self.num_classes = dims, num_classes
+        self.unet = DiffusionModelUNet(
+            dims,
+            in_channels=in_channels + num_classes,
+            out_channels=num_classes,
+            num_res_blocks=2,
+            channels=_CHANNELS,
+            attention_levels=(False, False, False, True, True),
+            num_head_channels=32,
+        )
+        self.prompt_block = None
+
+    def add_prompts(self, num_raters: int) -> None:
+        self.prompt_block = PaperPromptBlock(self.dims, _CHANNELS[0], _CHANNELS[-1], num_raters)
+
+    def encode(self, image: Tensor) -> Tensor:
+        return image
+
+    def candidates(self, features: Tensor) -> Tensor:
+        return torch.ones_like(features[:, 0], dtype=torch.bool)
+
+    def bind(
+        self, features: Tensor, prompt: Tensor | None = None, leaning: Tensor | None = None
+    ) -> Denoiser:
+        return _PaperDenoiser(self, features, prompt)
+
+    def predict(self, inputs: Tensor, timesteps: Tensor, prompt: Tensor | None) -> Tensor:
+        unet, block = self.unet, self.prompt_block
+        if prompt is None or block is None:
+            return unet(inputs, timesteps)
+        # MONAI's forward has no way to change the middle block's output from that output.
+        time = unet.time_embed(get_timestep_embedding(timesteps, _CHANNELS[0]))
+        hidden = unet.conv_in(inputs) + block.input_term(prompt, inputs)
+        skips = [hidden]
+        for down in unet.down_blocks:
+            hidden, outputs = down(hidden, time)
+            skips += outputs
+        hidden = block(unet.middle_block(hidden, time), prompt)
+        per_block = len(skips) // len(_CHANNELS)
+        for up in unet.up_blocks:
+            hidden = up(hidden, skips[-per_block:], time)
+            del skips[-per_block:]
+        return unet.out(hidden)
+
+
+class _PaperDenoiser(Denoiser):
+    def __init__(self, network: PaperNetwork, image: Tensor, prompt: Tensor | None) -> None:
+        self.network, self.image, self.prompt = network, image, prompt
+
+    def __call__(self, x_a: Tensor, alpha_bar: Tensor) -> Tensor:
+        count = x_a.shape[1]
+        noisy = one_hot(x_a.flatten(0, 1), self.network.num_classes)
+        inputs = torch.cat([self.image.repeat_interleave(count, 0), noisy], 1)
+        prompt = None if self.prompt is None else self.prompt.repeat_interleave(count, 0)
+        return self.network.predict(inputs, TIMESTEPS * cosine_time(alpha_bar.flatten()), prompt)
