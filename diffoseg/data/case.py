@@ -22,6 +22,7 @@ class Case:
             not read the case has no entry.
         path: The file or folder that errors name.
         lidc_crop: The image is a LIDC crop centred on its nodule, on any intensity scale.
+        legend: Which label each segment name or colour in the mask files was given.
     """
 
     id: str
@@ -31,6 +32,7 @@ class Case:
     geometry: Geometry
     path: Path
     lidc_crop: bool = False
+    legend: frozenset[tuple[str, int]] = frozenset()
 
     def stack(self, raters: Sequence[str], labels: Sequence[int]) -> np.ndarray:
         """(M, *S) int8 positions in `labels`, with MISSING for a rater who has no mask."""

@@ -1,13 +1,139 @@
-"""Where an array lies in physical space."""
+"""Where an array lies in physical space, and the one orientation that cases are held in."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+
+# A thicker axis counts as the slice axis from this ratio to the next thickest.
+_CLEARLY_COARSER = 1.5
+# For slices across x, y and z: the LPS axis and sign of (slice, row, column), as viewers show them.
+_STANDARD_VIEWS = (
+    ((0, 1), (2, -1), (1, 1)),
+    ((1, 1), (2, -1), (0, 1)),
+    ((2, 1), (1, 1), (0, 1)),
+)
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A file's own grid, always with three axes (i, j, k). In a picture, i is the column.
+
+    Attributes:
+        affine: (4, 4), from (i, j, k) to LPS.
+        ndim: The number of spatial axes that the file declares.
+        physical: Lengths are millimetres.
+        placed: The file gives an origin and directions.
+        picture: The file is PNG, TIFF or the like.
+        header: The header of a NIfTI file, whose placement results repeat exactly.
+    """
+
+    shape: tuple[int, ...]
+    affine: np.ndarray
+    ndim: int = 3
+    physical: bool = True
+    placed: bool = True
+    picture: bool = False
+    header: Any = None
+
+    @property
+    def spacing(self) -> np.ndarray:
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    def size_text(self) -> str:
+        return " x ".join(str(size) for size in self.shape[: self.ndim])
+
+
+@lru_cache(maxsize=64)
+def bare_grid(
+    shape: tuple[int, ...], spacing: tuple[float, ...] | None = None, *, picture: bool = False
+) -> Grid:
+    """The grid of an array with no position. Both tuples are in ([slice,] row, column) order."""
+    steps = (*reversed(spacing or ()), 1.0, 1.0, 1.0)[:3]
+    return Grid(
+        shape=(*reversed(shape), 1)[:3],
+        affine=np.diag([*steps, 1.0]),
+        ndim=len(shape),
+        physical=spacing is not None,
+        placed=False,
+        picture=picture,
+    )
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """Attributes:
-    spacing: Size of a pixel along each array axis: millimetres if `physical`, else 1.
+    """How a case's arrays relate to its file.
+
+    Attributes:
+        spacing: Size of a pixel along each array axis: millimetres if `physical`, else 1.
+        grid: The file's grid. None for an array that came from no file.
+        axes: The file axis behind each of (slice, row, column).
+        flipped: Whether each of (slice, row, column) runs against its file axis.
     """
 
     spacing: tuple[float, ...]
     physical: bool = False
+    grid: Grid | None = field(default=None, compare=False, repr=False)
+    axes: tuple[int, ...] = (2, 1, 0)
+    flipped: tuple[bool, ...] = (False, False, False)
+
+    def from_file(self, values: np.ndarray) -> np.ndarray:
+        """A view of (C, i, j, k) as (C, *S)."""
+        turned = values.transpose(0, *(axis + 1 for axis in self.axes))[self._flips]
+        return turned[:, 0] if len(self.spacing) == 2 else turned
+
+    def to_file(self, values: np.ndarray) -> np.ndarray:
+        """A view of (C, *S) as (C, i, j, k)."""
+        volume = values[:, None] if len(self.spacing) == 2 else values
+        return volume[self._flips].transpose(0, *(self.axes.index(axis) + 1 for axis in range(3)))
+
+    def file_grid(self, shape: Sequence[int]) -> Grid:
+        """The file's grid, or a bare one for arrays of `shape` where there was no file."""
+        return self.grid or bare_grid(tuple(shape), self.spacing if self.physical else None)
+
+    @property
+    def affine(self) -> np.ndarray:
+        """(4, 4), from (slice, row, column) to LPS. A 2-D case is slice 0."""
+        grid = self.file_grid((1,) * len(self.spacing))
+        to_file = np.zeros((4, 4))
+        to_file[3, 3] = 1
+        for position, (axis, flipped) in enumerate(zip(self.axes, self.flipped, strict=True)):
+            to_file[axis, position] = -1 if flipped else 1
+            to_file[axis, 3] = grid.shape[axis] - 1 if flipped else 0
+        return grid.affine @ to_file
+
+    def index_at(self, point: Sequence[float]) -> np.ndarray:
+        """The fractional (slice, row, column) of an LPS point."""
+        return np.linalg.solve(self.affine, [*point, 1.0])[:3]
+
+    @property
+    def _flips(self) -> tuple[slice, ...]:
+        return (slice(None), *(slice(None, None, -1 if flip else 1) for flip in self.flipped))
+
+
+@lru_cache(maxsize=64)
+def standard_geometry(grid: Grid) -> Geometry:
+    """The geometry that shows `grid` in the standard orientation."""
+    spacing = grid.spacing
+    cosines = grid.affine[:3, :3] / spacing
+    along = max(permutations(range(3)), key=lambda order: np.abs(cosines[range(3), order]).sum())
+    view = _STANDARD_VIEWS[along.index(_slice_axis(grid, head_foot=along[2]))]
+    axes = tuple(along[world] for world, _ in view)
+    flipped = tuple(bool(cosines[world, along[world]] * sign < 0) for world, sign in view)
+    kept = axes[1:] if grid.shape[axes[0]] == 1 else axes
+    steps = tuple(round(float(spacing[axis]), 6) if grid.physical else 1.0 for axis in kept)
+    return Geometry(steps, grid.physical, grid, axes, flipped)
+
+
+def _slice_axis(grid: Grid, head_foot: int) -> int:
+    if 1 in grid.shape:
+        return max(axis for axis in range(3) if grid.shape[axis] == 1)
+    spacing = grid.spacing
+    _, second, coarsest = np.argsort(spacing)
+    # The slack keeps an exact ratio from depending on how a format rounds.
+    clear = spacing[coarsest] >= (_CLEARLY_COARSER - 1e-4) * spacing[second]
+    return int(coarsest) if clear else head_foot

@@ -1,0 +1,1 @@
+"""One module per way of laying out multi-rater data on disk."""

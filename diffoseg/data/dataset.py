@@ -1,0 +1,61 @@
+"""Any supported layout as a MONAI dataset."""
+
+from collections.abc import Callable, Sequence
+
+from monai.data import Dataset
+
+from diffoseg.console import progress
+from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.masks import labels_in
+from diffoseg.data.options import data_options
+from diffoseg.data.problems import collect
+from diffoseg.errors import DiffosegError
+from diffoseg.files import StrPath
+from diffoseg.settings import Overrides
+from diffoseg.transforms.loading import LoadCased
+
+
+class MultiRaterDataset(Dataset):
+    """Cases read from disk as they are asked for. Items are those of `LoadCased`.
+
+    Args:
+        data: A folder or file in any supported layout.
+        split: "train", "val" or "test". None gives every case.
+        transform: Applied to each item after it is read.
+        labels: The label values, from 0. Giving them saves a first pass over the masks.
+        overrides: Reader settings, such as `{"data.task": 1}`.
+
+    Attributes:
+        raters: The names along the first axis of an item's "raters".
+        labels: The label value that each class index stands for.
+    """
+
+    def __init__(
+        self,
+        data: StrPath,
+        split: str | None = None,
+        transform: Callable | Sequence[Callable] | None = None,
+        *,
+        labels: Sequence[int] | None = None,
+        overrides: Overrides | None = None,
+    ) -> None:
+        cohort = open_data(data, data_options(overrides))
+        entries = cohort.select(split)
+        if not entries:
+            raise DiffosegError(
+                f"has no {split} cases.", "Choose another split, or add a splits.csv.", data
+            )
+        self.raters = cohort.raters
+        self.labels = tuple(labels or cohort.labels or _find_labels(cohort))
+        steps = transform if isinstance(transform, Sequence) else [transform] if transform else []
+        load = LoadCased(raters=self.raters, labels=self.labels)
+        super().__init__([{"case": entry} for entry in entries], [load, *steps])
+
+
+def _find_labels(cohort: Cohort) -> list[int]:
+    # Over every split, so that a class has the same index in all of them.
+    labels = {0}
+    for entry in progress(cohort.entries, "Finding labels"):
+        with collect([]):  # A broken case raises when it is asked for.
+            labels.update(*(labels_in(mask) for mask in entry.load().masks.values()))
+    return sorted(labels)

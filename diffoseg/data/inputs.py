@@ -1,0 +1,137 @@
+"""Finding the images to predict on. Masks are neither needed nor read."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from diffoseg.console import log
+from diffoseg.data.assembling import read_files
+from diffoseg.data.case import Case, Entry
+from diffoseg.data.formats import file_kind, split_suffix
+from diffoseg.data.layouts.case_folder import (
+    PLAIN_IMAGE_NAMES,
+    Member,
+    choose_images,
+    members_by_folder,
+)
+from diffoseg.data.layouts.folders import folder_ids
+from diffoseg.data.layouts.found import Found, Item, Reader, case_id, refuse, shortest_ids
+from diffoseg.data.layouts.lidc_png import slice_id
+from diffoseg.data.listing import Listing, existing, folded, full_path, list_tree
+from diffoseg.data.manifest import apply_manifest
+from diffoseg.data.options import DataOptions
+from diffoseg.data.problems import some
+from diffoseg.data.recognising import find_named_layout
+from diffoseg.errors import DiffosegError
+from diffoseg.files import StrPath
+
+
+def open_inputs(
+    path: StrPath, options: DataOptions | None = None, *, whole_scans: bool = False
+) -> list[Entry]:
+    """The images at `path`: a file, a DICOM series, a folder of those, or any data layout.
+
+    Args:
+        whole_scans: Give LIDC's DICOM scans whole, not as a block around each outlined nodule.
+            A series' own folder is always given whole.
+    """
+    path, options = existing(Path(path)), options or DataOptions()
+    if path.is_file() and file_kind(path):
+        found = _one_file(path)
+    else:
+        listing = list_tree(path) if path.is_dir() else {}
+        if whole_scans or any(file_kind(path / name) == "DICOM" for name in listing.get((), ())):
+            listing = {k: [n for n in v if n[-4:].lower() != ".xml"] for k, v in listing.items()}
+        found = find_named_layout(path, listing, options, need_masks=False) or _images(
+            path, listing, options
+        )
+    # What the layout could not open fails as one more case, so that the rest are written.
+    broken = [
+        Item(case_id(Path(problem.path or path).name), "", partial(refuse, problem))
+        for problem in found.problems
+    ]
+    items = found.items + broken
+    if not items:
+        raise DiffosegError(
+            "holds no images that diffoseg reads.",
+            "Give a NIfTI, NRRD, MHA, PNG or TIFF file, a DICOM series, or a folder of them.",
+            path,
+        )
+    lidc = found.lidc if options.lidc is None else options.lidc
+    return [
+        Entry(
+            name, item.patient, "test", partial(_load, item, name, options, lidc), item.attributes
+        )
+        for name, item in zip(_distinct([item.id for item in items]), items, strict=True)
+    ]
+
+
+def _distinct(ids: list[str]) -> list[str]:
+    taken: set[str] = set()
+    names = []
+    for wanted in ids:
+        name, copy = wanted, 1
+        while name.casefold() in taken:
+            copy += 1
+            name = f"{wanted}_{copy}"
+        taken.add(name.casefold())
+        names.append(name)
+    return names
+
+
+def _load(item: Item, name: str, options: DataOptions, lidc: bool) -> Case:
+    return replace(item.read(options, False), id=name, patient=item.patient, lidc_crop=lidc)
+
+
+def _one_file(path: Path) -> Found:
+    stem = split_suffix(path.name)[0]
+    in_lidc = slice_id(path)
+    in_case = folded(stem) in PLAIN_IMAGE_NAMES
+    name = in_lidc or case_id(full_path(path).parent.name or stem if in_case else stem)
+    # The masks beside a case's image show whether its third axis holds channels.
+    beside = sorted(path.parent.glob("*seg*.nii*")) if in_case else []
+    read = partial(read_files, [path], {mask.name: mask for mask in beside})
+    found = Found("an image", path.parent, [Item(name, name, read)], (), lidc=bool(in_lidc))
+    if in_case:
+        apply_manifest(found)
+        found.problems.clear()
+    return found
+
+
+def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
+    groups = members_by_folder(root, listing)
+    readers = {
+        parts: _case_reader(members, root.joinpath(*parts), not parts, options)
+        for parts, members in groups.items()
+    }
+    cases = {parts: read for parts, read in readers.items() if read}
+    ids = folder_ids(root, list(cases)) if cases else []
+    items = [Item(name, name, read) for name, read in zip(ids, cases.values(), strict=True)]
+    loose = [(parts, m) for parts in groups if parts not in cases for m in groups[parts]]
+    stems = [(*parts, split_suffix(full_path(m.path).name)[0]) for parts, m in loose]
+    for name, (_, member) in zip(shortest_ids(stems), loose, strict=True):
+        name = slice_id(member.path) or name
+        items.append(Item(name, name, partial(read_files, [member.path], {})))
+    found = Found("images", root, items, ())
+    apply_manifest(found)
+    return found
+
+
+def _case_reader(
+    members: list[Member], folder: Path, is_root: bool, options: DataOptions
+) -> Reader | None:
+    """The reader of a folder that is one case, or None where each file is an image of its own."""
+    named = any(member.matches(pattern) for member in members for pattern in options.image)
+    plain = any(folded(member.name) in PLAIN_IMAGE_NAMES for member in members)
+    with_masks = len({member.mask_like for member in members}) == 2
+    if is_root and not (named or plain or with_masks or all(m.series for m in members)):
+        return None
+    try:
+        images = choose_images(members, options.image if named else (), folder)
+    except DiffosegError as error:
+        return partial(refuse, error) if named or (with_masks and not is_root) else None
+    others = [member for member in members if member not in images]
+    if is_root and (unsure := [member.path.name for member in others if not member.mask_like]):
+        log.info(f"{folder} is read as one case, so these are not predicted: {some(unsure)}.")
+    masks = {member.name: member.path for member in others if member.mask_like or plain}
+    return partial(read_files, [member.path for member in images], masks)

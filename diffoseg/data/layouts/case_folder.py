@@ -1,0 +1,112 @@
+"""Telling the image from the masks in one case's folder, by their names."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from diffoseg.data.formats import file_kind, split_suffix
+from diffoseg.data.listing import Listing, composed, folded, full_path, natural
+from diffoseg.data.problems import some
+from diffoseg.errors import DiffosegError
+
+PLAIN_IMAGE_NAMES = ("image", "img")
+_IMAGE_NAME = re.compile(
+    r"(image|img|imaging|ct|mri?|scan|volume|pet|t[12](c|ce|w|gd)?|flair|adc|dwi)([-_ ]?\d+)?"
+    r"|(image|img)[-_ ].*"
+)
+_MASK_NAME = re.compile(r"seg|mask|label|annot|rater|reader|expert|observer|contour|^gt")
+_MASK_FOLDER = re.compile(r"(mask|label|seg|segmentation|annotation|rater)s?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Member:
+    """An image file, or the folder of a DICOM series, with the name that it goes by."""
+
+    name: str
+    path: Path
+    series: bool = False
+    mask_like: bool = False
+
+    def matches(self, pattern: str) -> bool:
+        spellings = (folded(self.name), folded(self.path.name))
+        return any(folded(pattern) == s or fnmatchcase(s, folded(pattern)) for s in spellings)
+
+
+def members_by_folder(root: Path, listing: Listing) -> dict[tuple[str, ...], list[Member]]:
+    """The images under `root`. A series or a `masks` folder joins the folder that it serves."""
+    groups: dict[tuple[str, ...], list[Member]] = {}
+    for parts, names in listing.items():
+        folder = root.joinpath(*parts)
+        kinds = {name: file_kind(folder / name) for name in sorted(names, key=natural)}
+        files = [name for name, kind in kinds.items() if kind not in (None, "DICOM")]
+        in_masks = bool(parts and _MASK_FOLDER.fullmatch(parts[-1]))
+        owner = parts[:-1] if in_masks else parts
+        case = full_path(root.joinpath(*owner)).name
+        members = [_member(folder / name, case, in_masks) for name in files]
+        if "DICOM" in kinds.values():
+            members.append(Member("dicom", folder, series=True))
+        if members:
+            groups.setdefault(owner, []).extend(members)
+    for parts, members in list(groups.items()):
+        if parts and all(member.series for member in members):
+            above = [parts[:depth] for depth in range(len(parts)) if parts[:depth] in groups]
+            if above and _awaits_series(groups[above[-1]], is_root=not above[-1]):
+                groups[above[-1]].append(Member(parts[-1], groups.pop(parts)[0].path, series=True))
+    return groups
+
+
+def _awaits_series(members: list[Member], *, is_root: bool) -> bool:
+    # At the top, files beside a series are other inputs unless they are plainly masks.
+    return not is_root or all(member.mask_like or member.series for member in members)
+
+
+def _member(path: Path, case: str, in_masks: bool) -> Member:
+    stem = composed(split_suffix(path.name)[0])
+    # case07_alice.nii.gz is alice's mask, in every case.
+    name = re.sub(rf"^{re.escape(composed(case))}[-_ .]+(?=.)", "", stem, flags=re.IGNORECASE)
+    if folded(name) == folded(case):
+        return Member(PLAIN_IMAGE_NAMES[0], path)
+    segmentation = path.name.lower().endswith(".seg.nrrd")
+    return Member(
+        name, path, False, in_masks or segmentation or bool(_MASK_NAME.search(name.lower()))
+    )
+
+
+def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path) -> list[Member]:
+    """The members that hold the image's channels, in order."""
+    choices = some([member.path.name for member in members], 20)
+    if patterns:
+        matches = [[member for member in members if member.matches(p)] for p in patterns]
+        if [] in matches:
+            raise DiffosegError(
+                f"has no image named {patterns[matches.index([])]!r}, only {choices}.",
+                "Add the file, or change data.image.",
+                folder,
+            )
+        return [member for match in matches for member in match]
+    unmarked = [member for member in members if not member.mask_like]
+    for candidates in (
+        [member for member in unmarked if folded(member.name) in PLAIN_IMAGE_NAMES],
+        [member for member in unmarked if member.series or looks_like_image(member)],
+        unmarked,
+    ):
+        if len(candidates) == 1:
+            return candidates
+        if candidates:
+            names = [member.path.name for member in candidates]
+            raise DiffosegError(
+                f"it is not clear which file is the image: {some(names, 20)}.",
+                f"Choose with --set data.image={candidates[0].name}, or list several as channels "
+                f"with --set data.image={candidates[0].name},{candidates[1].name}.",
+                folder,
+            )
+    raise DiffosegError(
+        f"has no image, only {choices}.",
+        "Add the image, or name it with --set data.image=NAME.",
+        folder,
+    )
+
+
+def looks_like_image(member: Member) -> bool:
+    return not member.mask_like and bool(_IMAGE_NAME.fullmatch(folded(member.name)))

@@ -1,0 +1,120 @@
+"""A folder per case, holding one image and a mask per rater."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+from diffoseg.data.assembling import read_files
+from diffoseg.data.layouts.case_folder import (
+    Member,
+    choose_images,
+    looks_like_image,
+    members_by_folder,
+)
+from diffoseg.data.layouts.found import Found, Item, Reader, refuse, shortest_ids
+from diffoseg.data.listing import Listing, folded, full_path, natural
+from diffoseg.data.manifest import apply_manifest
+from diffoseg.data.options import DataOptions
+from diffoseg.data.problems import some
+from diffoseg.data.splits import split_named
+from diffoseg.errors import DiffosegError
+
+_TASK = re.compile(r"task[-_ ]?(\d+)[-_ ]", re.IGNORECASE)
+
+Groups = dict[tuple[str, ...], list[Member]]
+
+
+def find(root: Path, listing: Listing, options: DataOptions) -> Found | None:
+    groups = members_by_folder(root, listing)
+    if len(groups) > 1:
+        groups.pop((), None)  # Pictures beside the case folders belong to no case.
+    if not groups:
+        return None
+    task = _choose_task(groups, options.task, root)
+    raters: dict[str, str] = {}
+    unread: set[str] = set()
+    items = []
+    for name, (parts, members) in zip(folder_ids(root, list(groups)), groups.items(), strict=True):
+        folder = root.joinpath(*parts)
+        read: Reader
+        try:
+            images = choose_images(members, options.image, folder)
+            others = [member for member in members if member not in images]
+            spare = [m for m in others if m.series or (options.image and looks_like_image(m))]
+            unread.update(member.path.name for member in spare)
+            masks = [m for m in others if m not in spare and _task_of(m) in (None, task)]
+            read = partial(read_files, [m.path for m in images], _by_rater(masks, raters))
+        except DiffosegError as error:
+            read = partial(refuse, error)
+        split = next(filter(None, map(split_named, reversed(parts[:-1]))), None)
+        items.append(Item(name, name, read, split))
+    found = Found(
+        "a folder per case",
+        root.joinpath(*_shared_parent(list(groups))),
+        items,
+        sorted(raters.values(), key=natural),
+    )
+    if unread:
+        found.notes.append(f"Left out, as neither image nor mask: {some(sorted(unread))}.")
+    if options.patient is None and _is_nested(list(groups)):
+        found.notes.append(
+            "Each case folder counts as one patient. If cases share a patient, say how their "
+            "ids show it with --set data.patient=REGEX."
+        )
+    apply_manifest(found)
+    return found
+
+
+def folder_ids(root: Path, folders: list[tuple[str, ...]]) -> list[str]:
+    shared = len(_shared_parent(folders))
+    names = [parts[shared:] or (full_path(root).name,) for parts in folders]
+    if _is_nested(folders):  # In patient/visit, the last name alone says too little.
+        names = [(*parts[:-2], "_".join(parts[-2:])) for parts in names]
+    return shortest_ids(names)
+
+
+def _shared_parent(folders: list[tuple[str, ...]]) -> tuple[str, ...]:
+    shared = folders[0][:-1]
+    for parts in folders:
+        while parts[:-1][: len(shared)] != shared:
+            shared = shared[:-1]
+    return shared
+
+
+def _is_nested(folders: list[tuple[str, ...]]) -> bool:
+    shared = len(_shared_parent(folders))
+    return any(not split_named(part) for parts in folders for part in parts[shared:-1])
+
+
+def _task_of(member: Member) -> int | None:
+    match = _TASK.match(member.name)
+    return int(match[1]) if match else None
+
+
+def _choose_task(groups: Groups, wanted: int | None, root: Path) -> int | None:
+    named = (_task_of(member) for members in groups.values() for member in members)
+    tasks = sorted({task for task in named if task is not None})
+    if not tasks or wanted in tasks:
+        return wanted
+    if wanted is None and len(tasks) == 1:
+        return tasks[0]
+    raise DiffosegError(
+        f"has masks for the tasks {some(tasks)}" + ("." if wanted is None else f", not {wanted}."),
+        f"Choose one, for example with --set data.task={tasks[0]}.",
+        root,
+    )
+
+
+def _by_rater(masks: list[Member], spellings: dict[str, str]) -> dict[str, Path]:
+    """Name each mask's rater by the first spelling seen, so that Alice and alice are one."""
+    paths: dict[str, Path] = {}
+    for mask in masks:
+        rater = spellings.setdefault(folded(mask.name), mask.name)
+        if rater in paths:
+            raise DiffosegError(
+                f"is a second mask by {rater}, beside {paths[rater].name}.",
+                "Remove or rename one of them.",
+                mask.path,
+            )
+        paths[rater] = mask.path
+    return paths

@@ -1,0 +1,70 @@
+"""LIDC-IDRI as PNG crops: PATIENT/nodule-N/{images,mask-0,...}/slice-N.png."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+from diffoseg.data.assembling import read_files
+from diffoseg.data.case import Case
+from diffoseg.data.layouts.found import Found, Item, case_id
+from diffoseg.data.listing import Listing, full_path, natural
+from diffoseg.data.options import DataOptions
+
+_MASK_FOLDER = re.compile(r"mask-\d+", re.IGNORECASE)
+_NODULE_FOLDER = re.compile(r"nodule-\d+", re.IGNORECASE)
+_READERS = 4
+
+
+def find(root: Path, listing: Listing) -> Found | None:
+    top = full_path(root).parts
+    nodules: dict[tuple[str, ...], dict[str, str]] = {}
+    for parts in listing:
+        if parts and (parts[-1].lower() == "images" or _MASK_FOLDER.fullmatch(parts[-1])):
+            nodules.setdefault(parts[:-1], {})[parts[-1].lower()] = parts[-1]
+    nodules = {
+        parts: folders
+        for parts, folders in nodules.items()
+        if _NODULE_FOLDER.fullmatch((*top, *parts)[-1]) or {"images", "mask-0"} <= set(folders)
+    }
+    named = {name for folders in nodules.values() for name in folders} - {"images"}
+    raters = sorted(named | {f"mask-{index}" for index in range(_READERS)}, key=natural)
+    items = []
+    for parts, folders in nodules.items():
+        patient, nodule = (*top, *parts)[-2:]
+        base = root.joinpath(*parts)
+        spelled = {name: folders.get(name, name) for name in ("images", *raters)}
+        pictures = {
+            name: {f[:-4].lower(): f for f in listing.get((*parts, on_disk), ()) if _is_png(f)}
+            for name, on_disk in spelled.items()
+        }
+        # Masks count too, so that a lost image is reported and not passed over.
+        for stem in sorted(set().union(*pictures.values()), key=natural):
+            files = tuple(pictures[name].get(stem, f"{stem}.png") for name in spelled)
+            read = partial(_read, base, spelled, files)
+            items.append(Item(case_id(patient, nodule, stem), patient, read))
+    if not items:
+        return None
+    folder = root.joinpath(*next(iter(nodules))[:-2])
+    return Found("LIDC PNG slices", folder, items, raters, lidc=True, ranked=True, labels=(0, 1))
+
+
+def slice_id(path: Path) -> str | None:
+    """The id that a picture has in this layout, if it lies in it."""
+    *_, patient, nodule, folder, _ = ("", "", "", *full_path(path).parts)
+    if folder.lower() == "images" and _NODULE_FOLDER.fullmatch(nodule):
+        return case_id(patient, nodule, path.stem.lower())
+    return None
+
+
+def _is_png(name: str) -> bool:
+    return name[-4:].lower() == ".png"
+
+
+def _read(
+    base: Path, folders: dict[str, str], files: tuple[str, ...], options: DataOptions, masks: bool
+) -> Case:
+    paths = {
+        name: base.joinpath(folder, file)
+        for (name, folder), file in zip(folders.items(), files, strict=True)
+    }
+    return read_files([paths.pop("images")], paths, options, masks)

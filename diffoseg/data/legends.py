@@ -1,0 +1,121 @@
+"""Masks whose classes are colours or named Slicer segments, turned into label numbers."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from diffoseg.data.formats.raster import Raster, decoding
+from diffoseg.data.listing import folded
+from diffoseg.data.options import DataOptions
+from diffoseg.errors import DiffosegError
+
+Legend = dict[str, int]
+
+_MAX_COLOURS = 16
+# Greys this dark cannot be told from black, so they are labels and not display colours.
+_DARK = 32
+
+
+def palette_labels(
+    indices: np.ndarray, palette: np.ndarray, path: Path, options: DataOptions
+) -> tuple[np.ndarray, Legend]:
+    """Positions in the palette are the labels, unless an optimiser has dealt them out."""
+    used = np.unique(indices).astype(int)
+    colours = palette[used]
+    black = ~colours.any(axis=1)
+    grey = (colours == colours[:, :1]).all()
+    blank = black.all() and not palette.any()
+    dealt = (black & (used > 0)).any() or (grey and (colours.max() < _DARK or used.max() > _DARK))
+    named = any(name.startswith("#") for name in options.legend)
+    if named or (dealt and not blank and not (black.all() and len(used) > 1)):
+        return colour_labels(np.moveaxis(palette[indices.astype(int)], -1, 0), path, options)
+    return indices, {}
+
+
+def colour_labels(
+    channels: np.ndarray, path: Path, options: DataOptions
+) -> tuple[np.ndarray, Legend]:
+    """Labels from grey or RGB channels, with or without alpha. Black and clear are background."""
+    if len(channels) in (2, 4):
+        channels, alpha = channels[:-1], channels[-1]
+        if alpha.min() < alpha.max() and not channels.any():
+            return np.where(np.isin(alpha, (0, alpha.max())), alpha > 0, alpha), {}
+        channels = channels * (alpha > 0)
+    known = {name.lower(): label for name, label in options.legend.items() if name[:1] == "#"}
+    if options.threshold is not None or (not known and (channels == channels[0]).all()):
+        return channels.max(axis=0), {}
+    red, green, blue = np.broadcast_to(channels, (3, *channels.shape[1:])).astype(np.int64)
+    packed, positions = np.unique(red << 16 | green << 8 | blue, return_inverse=True)
+    names = [f"#{colour:06x}" for colour in packed if colour]
+    if len(names) > _MAX_COLOURS:
+        raise DiffosegError(
+            f"has {len(names)} colours, so it is blurred, JPEG-compressed or not a mask.",
+            "Export it as PNG without smoothing, or cut it with --set data.threshold=128.",
+            path,
+        )
+    if not known and len(names) == 1:
+        known = {names[0]: 1}
+    _require_names(names, known, "colours", path)
+    labels = np.array([known.get(f"#{colour:06x}", 0) for colour in packed], np.uint16)
+    return labels[positions].reshape(red.shape), {name: known[name] for name in names}
+
+
+def segment_labels(raster: Raster, path: Path, options: DataOptions) -> tuple[np.ndarray, Legend]:
+    """Flatten the layers of a Slicer segmentation."""
+    with decoding(path, "a Slicer segmentation"):
+        segments = _segments(raster.tags, layers=len(raster.values))
+    names = [name for name, _, _ in segments]
+    labels = [value for _, _, value in segments]
+    known = {folded(name): label for name, label in options.legend.items() if name[:1] != "#"}
+    if known:
+        _require_names([folded(name) for name in names], known, "segments", path)
+        labels = [known[folded(name)] for name in names]
+    elif len(set(labels)) < len(labels):  # Each layer counts from 1.
+        labels = list(range(1, len(labels) + 1))
+    flat = np.zeros_like(raster.values[0], dtype=np.uint16)
+    for (name, layer, value), label in zip(segments, labels, strict=True):
+        inside = (raster.values[layer] == value) & (label > 0)
+        covered = flat[inside]
+        clashes = covered[(covered > 0) & (covered != label)]
+        if clashes.size and options.overlap == "error":
+            raise DiffosegError(
+                f"the segments {names[labels.index(clashes[0])]!r} and {name!r} overlap, "
+                "but a pixel can have only one label.",
+                "Choose which wins with --set data.overlap=first or --set data.overlap=last.",
+                path,
+            )
+        flat[inside & (flat == 0) if options.overlap == "first" else inside] = label
+    return flat, {folded(name): label for name, label in zip(names, labels, strict=True)}
+
+
+def has_segments(raster: Raster) -> bool:
+    return "Segment0_ID" in raster.tags or "Segment0_Name" in raster.tags
+
+
+def _segments(tags: Mapping[str, str], layers: int) -> list[tuple[str, int, int]]:
+    """Each segment's name, layer and value. Before Slicer 4.11 each had a layer to itself."""
+    segments: list[tuple[str, int, int]] = []
+    while True:
+        key = f"Segment{len(segments)}"
+        name = tags.get(f"{key}_Name", tags.get(f"{key}_ID"))
+        if name is None:
+            return segments
+        layer = int(tags.get(f"{key}_Layer", len(segments) if layers > 1 else 0))
+        if not 0 <= layer < layers:
+            raise ValueError(f"{name} is in layer {layer} of {layers}")
+        value = int(tags.get(f"{key}_LabelValue", 1 if layers > 1 else len(segments) + 1))
+        segments.append((name, layer, value))
+
+
+def _require_names(names: list[str], known: Legend, kind: str, path: Path) -> None:
+    unknown = [name for name in names if name not in known]
+    if unknown:
+        first = max(known.values(), default=0) + 1
+        example = known | {name: label for label, name in enumerate(unknown, first)}
+        raise DiffosegError(
+            f"nothing says which labels its {kind} {', '.join(unknown)} stand for.",
+            f"Name them, for example with --set 'data.legend={json.dumps(example)}'.",
+            path,
+        )

@@ -1,0 +1,78 @@
+"""The file in which `prepare` keeps what a folder per case cannot show."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from diffoseg.data.layouts.found import Found
+from diffoseg.data.listing import full_path
+from diffoseg.errors import DiffosegError
+from diffoseg.files import read_versioned_json, safe_name, write_json
+
+MANIFEST = "diffoseg-data.json"
+_FORMAT = 1
+
+
+class CaseRecord(BaseModel):
+    patient: str
+    attributes: dict[str, str] = {}
+
+
+class Manifest(BaseModel):
+    """Attributes:
+    source: A digest of the source's path and the settings, which tells a rerun from other work.
+    complete: Every case has been tried.
+    """
+
+    format: int = _FORMAT
+    source: str
+    complete: bool
+    raters: list[str]
+    lidc: bool
+    ranked: bool
+    cases: dict[str, CaseRecord]
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST
+    if not path.is_file():
+        return None
+    try:
+        return Manifest.model_validate(read_versioned_json(path, newest=_FORMAT))
+    except ValidationError as error:
+        field = ".".join(str(part) for part in error.errors()[0]["loc"])
+        raise DiffosegError(
+            f"has a missing or wrong field, {field}.",
+            "Delete it and run `diffoseg prepare` again.",
+            path,
+        ) from None
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_json(folder / MANIFEST, manifest.model_dump())
+
+
+def manifest_over(folder: Path, ids: list[str]) -> Manifest | None:
+    """The manifest of a prepared folder, also when `folder` is just one of its cases."""
+    alone = ids == [full_path(folder).name]
+    return read_manifest(folder) or (read_manifest(full_path(folder).parent) if alone else None)
+
+
+def apply_manifest(found: Found) -> None:
+    manifest = manifest_over(found.folder, [item.id for item in found.items])
+    if manifest is None:
+        return
+    if not manifest.complete:
+        found.problems.append(
+            DiffosegError(
+                "`diffoseg prepare` was interrupted here, so cases are missing.",
+                "Run the same command again to finish it.",
+                found.folder,
+            )
+        )
+    order = {safe_name(rater): index for index, rater in enumerate(manifest.raters)}
+    found.raters = sorted(found.raters, key=lambda rater: order.get(rater, len(order)))
+    found.lidc, found.ranked = manifest.lidc, manifest.ranked
+    for item in found.items:
+        if record := manifest.cases.get(item.id):
+            item.patient, item.attributes = record.patient, record.attributes

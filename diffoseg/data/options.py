@@ -1,0 +1,71 @@
+"""The settings that decide what a data set leaves open."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from diffoseg.settings import Overrides, Settings
+
+MAX_LABEL = 65535
+
+
+def _split_names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _task_number(value: Any) -> Any:
+    return value.lower().removeprefix("task") if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
+NamedFold = Literal["dpersona-0", "dpersona-1", "dpersona-2", "dpersona-3"]
+
+
+class DataOptions(Settings):
+    """The `data` section of the settings.
+
+    Attributes:
+        image: Names or patterns of the image files in a case's folder, in channel order.
+        raters: The raters to read, in order. Empty means all.
+        task: Which of QUBIQ's tasks to read.
+        series: The SeriesInstanceUID or SeriesNumber to read where a folder holds several.
+        channels: The channel count, for files that store channels as slices or grey as RGB.
+        legend: The label of each Slicer segment name or mask colour ("#ff0000").
+        overlap: Which of two overlapping Slicer segments wins.
+        threshold: Make masks binary: values at or above this are foreground.
+        align: How a mask finds its place. "space" uses its position, "pad" also accepts a smaller
+            mask with the image's origin, and "index" ignores positions.
+        lidc: Whether the images are LIDC crops. None leaves it to the layout.
+        rank: Replace the raters by size ranks. None leaves it to the layout.
+        patient: A regular expression that finds the patient in a case's id.
+        allow_duplicates: Accept cases with identical images.
+        fold: The cross-validation fold, from 0, that serves as the test split.
+        folds: The number of folds.
+        split_seed: Seed of every split that the data does not give.
+    """
+
+    image: Names = ()
+    raters: Names = ()
+    task: Annotated[NonNegativeInt | None, BeforeValidator(_task_number)] = None
+    series: str | None = None
+    channels: PositiveInt | None = None
+    legend: dict[str, Annotated[int, Field(ge=0, le=MAX_LABEL)]] = Field(default_factory=dict)
+    overlap: Literal["error", "first", "last"] = "error"
+    threshold: float | None = None
+    align: Literal["space", "pad", "index"] = "space"
+    lidc: bool | None = None
+    rank: bool | None = None
+    patient: str | None = None
+    allow_duplicates: bool = False
+    fold: NonNegativeInt | NamedFold | None = None
+    folds: int = Field(default=4, ge=2)
+    split_seed: NonNegativeInt = 0
+
+
+class _Sections(Settings):
+    data: DataOptions
+
+
+def data_options(overrides: Overrides | None, base: DataOptions | None = None) -> DataOptions:
+    """`base`, or the defaults, with overrides such as `{"data.task": 1}` applied."""
+    return _Sections(data=base or DataOptions()).updated(overrides).data

@@ -1,0 +1,73 @@
+"""Reading CSV and TSV files as people and spreadsheets save them."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from charset_normalizer import from_bytes
+
+from diffoseg.data.formats.raster import decoding
+from diffoseg.data.listing import composed
+from diffoseg.errors import DiffosegError
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+MAX_TABLE_BYTES = 2**28
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_HEADER_SEARCH_ROWS = 50
+
+
+class NoHeader(DiffosegError):
+    """The file is not the kind of table that was asked for."""
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    cells: dict[str, str]
+
+
+def read_table(path: Path, required: Sequence[str]) -> list[Row]:
+    """The rows under the first line that names every `required` column, by lower-case name."""
+    with decoding(path, "a CSV or TSV table"):
+        if path.stat().st_size > MAX_TABLE_BYTES:
+            raise NoHeader(f"is over the limit of {MAX_TABLE_BYTES:,} bytes.", "Split it.", path)
+        text = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1.0).best()
+        if text is None:
+            raise NoHeader("is not text.", "Save it as CSV in UTF-8.", path)
+        nearest: list[str] = []
+        for delimiter in ",;\t|":
+            reader = csv.reader(
+                io.StringIO(str(text), newline=None), delimiter=delimiter, skipinitialspace=True
+            )
+            for _, cells in zip(range(_HEADER_SEARCH_ROWS), reader, strict=False):
+                header = [cell.strip().casefold() for cell in cells]
+                present = [name for name in required if name in header]
+                if len(present) == len(required):
+                    return _rows(path, header, [(reader.line_num, row) for row in reader])
+                nearest = max(nearest, present, key=len)
+    raise NoHeader(
+        f"has no column named {', '.join(name for name in required if name not in nearest)}.",
+        f"Give it a header line with the columns {', '.join(required)}.",
+        path,
+    )
+
+
+def _rows(path: Path, header: list[str], lines: list[tuple[int, list[str]]]) -> list[Row]:
+    for name in header:
+        if name and header.count(name) > 1:
+            raise DiffosegError(f"has two columns named {name}.", "Remove or rename one.", path)
+    rows = []
+    for line, raw in lines:
+        cells = [composed(cell.strip()) for cell in raw]
+        if any(cells[len(header) :]):
+            raise DiffosegError(
+                f"line {line} has more cells than the header.",
+                "Put quotes around values that hold the separator.",
+                path,
+            )
+        cells = (cells + [""] * len(header))[: len(header)]
+        if any(cells) and [cell.casefold() for cell in cells] != header:
+            rows.append(Row(line, {k: v for k, v in zip(header, cells, strict=True) if k}))
+    return rows
