@@ -31,6 +31,7 @@ class Cohort:
         labels: The label values, where they are known without reading the masks.
         split_origin: Where the splits came from, in words.
         problems: What is wrong beyond any one case. `select` raises them; `survey` lists them.
+        doubtful: Some of `problems` concern the cases' ids or splits.
         details: Further facts by case id, such as LIDC's characteristics.
     """
 
@@ -44,6 +45,7 @@ class Cohort:
     split_origin: str = ""
     options: DataOptions = field(default_factory=DataOptions)
     problems: tuple[DiffosegError, ...] = ()
+    doubtful: bool = False
     details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def select(self, split: str | None) -> list[Entry]:
@@ -65,6 +67,7 @@ def open_data(path: StrPath, options: DataOptions | None = None) -> Cohort:
         raise_all(found.problems)
         raise DiffosegError("holds no cases.", "Check the path.", path)
     _name_patients(found, options.patient)
+    unreadable = len(found.problems)
     _report_repeated_ids(found, path)
     splits, origin = assign_splits(found, path, options)
     lidc = found.lidc if options.lidc is None else options.lidc
@@ -92,6 +95,7 @@ def open_data(path: StrPath, options: DataOptions | None = None) -> Cohort:
         split_origin=origin,
         options=options,
         problems=tuple(found.problems),
+        doubtful=len(found.problems) > unreadable,
         details={item.id: item.details for item in found.items if item.details},
     )
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from diffoseg.data.layouts.found import Found
 from diffoseg.data.listing import full_path
 from diffoseg.errors import DiffosegError
-from diffoseg.files import read_versioned_json, safe_name, write_json
+from diffoseg.files import read_versioned_json, write_json
 
 MANIFEST = "diffoseg-data.json"
 _FORMAT = 1
@@ -70,7 +70,7 @@ def apply_manifest(found: Found) -> None:
                 found.folder,
             )
         )
-    order = {safe_name(rater): index for index, rater in enumerate(manifest.raters)}
+    order = {rater: index for index, rater in enumerate(manifest.raters)}
     found.raters = sorted(found.raters, key=lambda rater: order.get(rater, len(order)))
     found.lidc, found.ranked = manifest.lidc, manifest.ranked
     for item in found.items:

@@ -1,7 +1,12 @@
 """PNG, TIFF, JPEG and BMP: pixels with no position in space."""
 
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import tifffile
@@ -13,36 +18,60 @@ from diffoseg.errors import DiffosegError
 # Pillow knows formats that start other programs, so it is told which to try.
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF")
 MAX_PICTURE_PIXELS = 2**26
+_TINY_BYTES = 128
 
 
 def read_picture(path: Path) -> Raster:
-    with decoding(path, "a picture"), _open(path) as picture:
-        palette = None
-        if picture.mode == "P":
-            palette = np.zeros((256, 3), np.uint8)
-            listed = np.reshape(picture.getpalette() or [], (-1, 3))
-            palette[: len(listed)] = listed
-        pixels = np.array(picture.convert("RGB") if picture.mode == "CMYK" else picture)
+    with decoding(path, "a picture"), _within_limit(path), path.open("rb") as file:
+        start = file.read(_TINY_BYTES)
+        if len(start) < _TINY_BYTES:
+            pixels, palette = _decode_tiny(start)
+            pixels = pixels.copy()
+        else:
+            pixels, palette = _decode(file)
     if pixels.ndim == 2 and palette is None:
         return bare_raster(pixels[None], picture=True)
     raster = bare_raster(np.atleast_3d(pixels).transpose(2, 0, 1), picture=True)
     return replace(raster, colour=palette is None, palette=palette)
 
 
-def _open(path: Path) -> Image.Image:
-    too_large = DiffosegError(
-        f"is too large: the limit for a picture is {MAX_PICTURE_PIXELS:,} pixels.",
-        "Crop it, or save it as TIFF or NIfTI.",
-        path,
-    )
+@lru_cache(maxsize=4)
+def _decode_tiny(content: bytes) -> tuple[np.ndarray, np.ndarray | None]:
+    """Empty masks are all the same few bytes, and over a third of LIDC's files."""
+    return _decode(io.BytesIO(content))
+
+
+def _decode(file: BinaryIO) -> tuple[np.ndarray, np.ndarray | None]:
+    with _open(file) as picture:
+        palette = None
+        if picture.mode == "P":
+            palette = np.zeros((256, 3), np.uint8)
+            listed = np.reshape(picture.getpalette() or [], (-1, 3))
+            palette[: len(listed)] = listed
+        return np.array(picture.convert("RGB") if picture.mode == "CMYK" else picture), palette
+
+
+def _open(file: BinaryIO | Path) -> Image.Image:
     try:
-        picture = Image.open(path, formats=_FORMATS)
-    except Image.DecompressionBombError:
-        raise too_large from None
+        picture = Image.open(file, formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        raise ValueError("no PNG, JPEG, BMP or TIFF header") from None
     if picture.width * picture.height > MAX_PICTURE_PIXELS:
         picture.close()
-        raise too_large
+        raise Image.DecompressionBombError
     return picture
+
+
+@contextmanager
+def _within_limit(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise DiffosegError(
+            f"is too large: the limit for a picture is {MAX_PICTURE_PIXELS:,} pixels.",
+            "Crop it, or save it as NIfTI.",
+            path,
+        ) from None
 
 
 def read_tiff(path: Path) -> Raster:
@@ -56,7 +85,7 @@ def read_tiff(path: Path) -> Raster:
         if page.compression in tifffile.TIFF.DECOMPRESSORS:
             pixels = series.asarray() if shape == series.shape else file.asarray(key=slice(None))
         else:  # tifffile needs a large extra package for LZW and JPEG.
-            with _open(path) as picture:
+            with _within_limit(path), _open(path) as picture:
                 pixels = np.stack([np.array(frame) for frame in ImageSequence.Iterator(picture)])
         pixels = pixels.reshape(shape)
         palette = None if page.colormap is None else (page.colormap.T >> 8).astype(np.uint8)

@@ -1,0 +1,21 @@
+"""`diffoseg check`."""
+
+from pathlib import Path
+
+import click
+
+from diffoseg.cli import options
+from diffoseg.settings import Overrides
+
+
+@click.command("check")
+@click.argument("data", type=options.PATH)
+@options.overrides
+def command(data: Path, overrides: Overrides) -> None:
+    """Read all of DATA, summarise it and list every problem."""
+    from diffoseg.data.checking import inspect
+
+    report = inspect(data, overrides)
+    click.echo(report)
+    report.survey.raise_problems()
+    click.echo("No problems found.")

@@ -1,0 +1,71 @@
+"""From LIDC's outlines to masks, and from readers' separate annotations to nodules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+
+from diffoseg.data.layouts.lidc_xml import Annotation
+
+_SHRINK = 0.9
+_SMALLEST_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An annotation, with the index of the slice that each outline lies on."""
+
+    annotation: Annotation
+    slices: tuple[int, ...]
+
+    @property
+    def points(self) -> np.ndarray:
+        """(n, 3) slices, rows and columns."""
+        pairs = zip(self.slices, self.annotation.outlines, strict=True)
+        return np.concatenate([np.insert(o.points.astype(int), 0, k, axis=1) for k, o in pairs])
+
+    def draw(self, start: Sequence[int], shape: Sequence[int]) -> np.ndarray:
+        """The mask in the block of `shape` whose first voxel is `start`."""
+        mask = np.zeros(shape, bool)
+        pairs = zip(self.slices, self.annotation.outlines, strict=True)
+        for index, outline in sorted(pairs, key=lambda pair: not pair[1].inclusion):
+            plane = mask[index - start[0]]
+            points = outline.points.astype(int) - start[1:]
+            plane[_inside(points, plane.shape)] = outline.inclusion
+            plane[points[:, 0], points[:, 1]] = False
+        return mask
+
+
+def _inside(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The pixels with an odd number of the closed polygon's edges to their left."""
+    crossings = np.zeros((shape[0], shape[1] + 1), int)
+    for (row, column), (next_row, next_column) in zip(
+        points.tolist(), np.roll(points, -1, axis=0).tolist(), strict=True
+    ):
+        for crossed in range(min(row, next_row), max(row, next_row)):
+            at = column + (crossed - row) * (next_column - column) / (next_row - row)
+            crossings[crossed, int(at) + 1] += 1
+    return crossings.cumsum(axis=1)[:, :-1] % 2 == 1
+
+
+def group_annotations(placed: Sequence[Placed], tolerance: float, most: int) -> list[list[Placed]]:
+    """Join annotations whose outlines come within `tolerance` voxels of each other.
+
+    The tolerance shrinks while a group has more than `most` members. Groups that never part are
+    returned as they are. They come in order of their lowest slice.
+    """
+    points = [each.points for each in placed]
+    gaps = np.zeros((len(placed), len(placed)))
+    for first, own in enumerate(points):
+        tree = KDTree(own)
+        for second in range(first):
+            gaps[first, second] = gaps[second, first] = tree.query(points[second])[0].min()
+    while True:
+        count, members = connected_components(gaps <= tolerance, directed=False)
+        if np.bincount(members).max() <= most or tolerance < _SMALLEST_TOLERANCE:
+            break
+        tolerance *= _SHRINK
+    groups = [[placed[i] for i in np.flatnonzero(members == group)] for group in range(count)]
+    return sorted(groups, key=lambda group: min(min(each.slices) for each in group))

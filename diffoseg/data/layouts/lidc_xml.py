@@ -1,0 +1,118 @@
+"""The readers' outlines in a LIDC-IDRI XML file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+import numpy as np
+from defusedxml import DefusedXmlException, ElementTree
+
+from diffoseg.data.formats.raster import decoding
+from diffoseg.errors import DiffosegError
+
+MAX_XML_BYTES = 2**26
+_ROOT = "LidcReadMessage"
+_MAX_COORDINATE = 2**15
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Attributes:
+    points: (n, 2) rows and columns, which lie just outside the nodule.
+    inclusion: False for a hole.
+    """
+
+    uid: str
+    z: float | None
+    inclusion: bool
+    points: np.ndarray
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """One session's outlines of one nodule."""
+
+    session: int
+    nodule_id: str
+    characteristics: dict[str, int]
+    outlines: tuple[Outline, ...]
+
+
+@dataclass(frozen=True)
+class Reading:
+    path: Path
+    series: str
+    sessions: int
+    annotations: tuple[Annotation, ...]
+
+
+def is_lidc_xml(path: Path) -> bool:
+    """Whether the root is a CT reading's. X-ray readings quote the same series under another."""
+    with decoding(path, "XML"), path.open("rb") as file:
+        # Without zero bytes, UTF-16 reads as ASCII.
+        return (
+            _ROOT.encode() in file.read(4096).replace(b"\0", b"").partition(b"IdriReadMessage")[0]
+        )
+
+
+def read_reading(path: Path) -> Reading:
+    with decoding(path, "LIDC XML"):
+        if path.stat().st_size > MAX_XML_BYTES:
+            raise DiffosegError(
+                f"is too large: the limit for XML is {MAX_XML_BYTES:,} bytes.",
+                "Download it again. LIDC's own files are far smaller.",
+                path,
+            )
+        try:
+            root = ElementTree.parse(path).getroot()
+        except DefusedXmlException:
+            raise DiffosegError(
+                "declares XML entities, which are not expanded.",
+                "Use the file as LIDC-IDRI publishes it.",
+                path,
+            ) from None
+        series = _text(root, "{*}ResponseHeader/{*}SeriesInstanceUid")
+        if not series:
+            raise ValueError("it names no SeriesInstanceUid")
+        sessions = root.findall("{*}readingSession")
+        annotations = [
+            _annotation(nodule, index)
+            for index, session in enumerate(sessions)
+            for nodule in session.findall("{*}unblindedReadNodule")
+        ]
+    # A mark of single points is a nodule under 3 mm, which has no outline.
+    outlined = (a for a in annotations if any(len(outline.points) > 1 for outline in a.outlines))
+    return Reading(path, series, len(sessions), tuple(outlined))
+
+
+def _text(element: Element, query: str) -> str:
+    return (element.findtext(query) or "").strip()
+
+
+def _annotation(nodule: Element, session: int) -> Annotation:
+    characteristics = {
+        rating.tag.rpartition("}")[2]: int(float(rating.text))
+        for rating in nodule.findall("{*}characteristics/*")
+        if rating.text and rating.text.strip()
+    }
+    outlines = tuple(
+        _outline(roi) for roi in nodule.findall("{*}roi") if roi.find("{*}edgeMap") is not None
+    )
+    return Annotation(session, _text(nodule, "{*}noduleID"), characteristics, outlines)
+
+
+def _outline(roi: Element) -> Outline:
+    points = np.array(
+        [
+            (int(_text(point, "{*}yCoord")), int(_text(point, "{*}xCoord")))
+            for point in roi.findall("{*}edgeMap")
+        ]
+    )
+    if points.min() < 0 or points.max() >= _MAX_COORDINATE:
+        raise ValueError("an outline lies outside any image")
+    inclusion = _text(roi, "{*}inclusion").upper() or "TRUE"
+    if inclusion not in ("TRUE", "FALSE"):
+        raise ValueError(f"inclusion is {inclusion!r}")
+    z = _text(roi, "{*}imageZposition")
+    uid = _text(roi, "{*}imageSOP_UID")
+    return Outline(uid, float(z) if z else None, inclusion == "TRUE", points.astype(np.int16))

@@ -1,0 +1,148 @@
+"""A table with a row per mask: case, image, rater, mask, and perhaps patient and split."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from diffoseg.data.assembling import read_files
+from diffoseg.data.layouts.found import Found, Item, case_id, refuse
+from diffoseg.data.listing import folded, natural
+from diffoseg.data.problems import collect, some
+from diffoseg.data.splits import SPLITS_FILE, parse_split
+from diffoseg.data.tables import TABLE_SUFFIXES, NoHeader, Row, read_table
+from diffoseg.errors import DiffosegError
+
+_COLUMNS = ("case", "image", "rater", "mask")
+_OPTIONAL = ("patient", "split")
+
+
+def table_in(folder: Path, names: list[str]) -> Path | None:
+    """The table of masks among a folder's files, if there is one."""
+    tables = []
+    for name in names:
+        if name.lower().endswith(TABLE_SUFFIXES) and name.lower() != SPLITS_FILE:
+            try:
+                read_table(folder / name, _COLUMNS)
+            except NoHeader:
+                continue
+            tables.append(name)
+    if len(tables) > 1:
+        raise DiffosegError(
+            f"holds several tables of masks: {some(tables)}.", "Give the path of one.", folder
+        )
+    return folder / tables[0] if tables else None
+
+
+def find(path: Path, *, need_masks: bool) -> Found:
+    found = Found(f"the table {path.name}", path.parent, [], [])
+    required = _COLUMNS if need_masks else _COLUMNS[:2]
+    cases: dict[str, list[Row]] = {}
+    for row in read_table(path, required):
+        # A rater with no mask did not read the case.
+        needed = ("case", "image", "rater") if need_masks and row.cells["mask"] else _COLUMNS[:2]
+        if empty := [column for column in needed if not row.cells[column]]:
+            fix = "Fill it in, or remove the line."
+            found.problems.append(DiffosegError(f"line {row.line} has no {empty[0]}.", fix, path))
+        else:
+            cases.setdefault(row.cells["case"], []).append(row)
+    raters: dict[str, str] = {}
+    files = _Files(path.parent)
+    for name in sorted(cases, key=natural):
+        rows = cases[name]
+        item = Item(case_id(name), name, partial(read_files, [], {}), attributes=_attributes(rows))
+        try:
+            image = files.locate(_agreed(rows, "image", path))
+            masks = _masks(rows, raters, files, path) if need_masks else {}
+            item.read = partial(read_files, [image], masks)
+        except DiffosegError as error:
+            item.read = partial(refuse, error)
+        with collect(found.problems if need_masks else []):
+            item.patient = _agreed(rows, "patient", path) or name
+            item.split = _split(rows, item.patient, path)
+        found.items.append(item)
+    found.raters = sorted(raters.values(), key=natural)
+    return found
+
+
+def _agreed(rows: list[Row], column: str, path: Path) -> str:
+    """The one value that a case's rows give in `column`, or nothing."""
+    lines = {row.cells.get(column, "").replace("\\", "/"): row.line for row in reversed(rows)}
+    lines.pop("", None)
+    if len(lines) > 1:
+        places = " and ".join(
+            f"{value!r} on line {line}" for value, line in reversed(lines.items())
+        )
+        raise DiffosegError(
+            f"the case {rows[0].cells['case']} has more than one {column}: {places}.",
+            f"Give each case one {column}, and different cases different names.",
+            path,
+        )
+    return next(iter(lines), "")
+
+
+def _split(rows: list[Row], patient: str, path: Path) -> str | None:
+    splits = {parse_split(r.cells["split"], r.line, path) for r in rows if r.cells.get("split")}
+    if len(splits) > 1:
+        raise DiffosegError(
+            f"the patient {patient} is in two splits, {' and '.join(sorted(splits))}.",
+            f"Give every line of the case {rows[0].cells['case']} the same split.",
+            path,
+        )
+    return next(iter(splits), None)
+
+
+def _masks(
+    rows: list[Row], spellings: dict[str, str], files: "_Files", path: Path
+) -> dict[str, Path]:
+    masks: dict[str, Path] = {}
+    for row in rows:
+        if not row.cells["mask"]:
+            continue
+        rater = spellings.setdefault(folded(row.cells["rater"]), row.cells["rater"])
+        if rater in masks:
+            raise DiffosegError(
+                f"line {row.line} is a duplicate: the case {row.cells['case']} already has a mask "
+                f"by {rater}.",
+                "Remove the line, or rename its case or rater.",
+                path,
+            )
+        masks[rater] = files.locate(row.cells["mask"])
+    return masks
+
+
+def _attributes(rows: list[Row]) -> dict[str, str]:
+    """The further columns that describe the case and not one of its masks."""
+    values = {
+        column: {row.cells[column] for row in rows} - {""}
+        for column in rows[0].cells
+        if column not in _COLUMNS + _OPTIONAL
+    }
+    return {column: given.pop() for column, given in values.items() if len(given) == 1}
+
+
+class _Files:
+    """Finds files as Windows and macOS do, whatever their letter case and form of accents."""
+
+    def __init__(self, base: Path) -> None:
+        self._base = base
+        self._folders: dict[Path, dict[str, list[str]]] = {}
+
+    def locate(self, text: str) -> Path:
+        written = Path(text.replace("\\", "/"))
+        with suppress(OSError, ValueError):
+            if (self._base / written).exists():
+                return self._base / written
+            path = self._base
+            for part in written.parts:
+                matches = self._names(path).get(folded(part), [])
+                path /= matches[0] if len(matches) == 1 else part
+            return path
+        return self._base / written
+
+    def _names(self, folder: Path) -> dict[str, list[str]]:
+        if folder not in self._folders:
+            names: dict[str, list[str]] = {}
+            for child in folder.iterdir():
+                names.setdefault(folded(child.name), []).append(child.name)
+            self._folders[folder] = names
+        return self._folders[folder]
