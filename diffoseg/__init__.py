@@ -18,6 +18,7 @@ _HOMES = {
     "load": "diffoseg.inference.loading",
     "predict": "diffoseg.inference.predicting",
     "prepare": "diffoseg.data.preparing",
+    "protocol": "diffoseg.evaluation.protocols",
     "raters": "diffoseg.evaluation.panel",
     "score": "diffoseg.evaluation.scoring",
     "train": "diffoseg.training.run",

@@ -18,6 +18,7 @@ _COMMANDS = (
     "score",
     "compare",
     "raters",
+    "protocol",
 )
 BAD_INPUT = 2
 

@@ -1,7 +1,6 @@
 """Measures of a mask's shape: its connected pieces and its surface."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from monai.metrics.utils import get_mask_edges, get_surface_distance
@@ -22,21 +21,41 @@ def count_pieces(masks: PackedMasks) -> np.ndarray:
 
 
 def surface_scores(
-    a: np.ndarray, b: np.ndarray, spacing: Sequence[float], tolerance: float
-) -> tuple[float, float]:
+    masks: PackedMasks,
+    pairs: Collection[tuple[int, int]],
+    spacing: Sequence[float],
+    tolerance: float,
+) -> np.ndarray:
     """Surface Dice = share of both surfaces within `tolerance` of the other, and HD95.
 
     HD95 is the larger of the two directed 95th percentiles. Both come from one pass over MONAI's
-    surface distances. One empty region gives (0, NaN), and two give (NaN, NaN).
+    surface distances. One empty mask gives (0, NaN), and two give (NaN, NaN).
+
+    Returns:
+        (2, F, n, n), symmetric, and NaN for all but `pairs`.
     """
-    if not (a.any() and b.any()):
-        return (0.0 if a.any() or b.any() else math.nan), math.nan
-    box = bounding_box(a | b)
-    edges = get_mask_edges(np.pad(a[box], 1), np.pad(b[box], 1), crop=False)
-    edge_a, edge_b = (np.asarray(edge) for edge in edges)
-    directed = [
-        np.asarray(get_surface_distance(source, target, spacing=list(spacing)))
-        for source, target in ((edge_a, edge_b), (edge_b, edge_a))
-    ]
-    close = np.concatenate(directed) <= tolerance
-    return float(close.mean()), float(max(np.percentile(d, 95) for d in directed))
+    scores = np.full((2, len(masks.bits), len(masks), len(masks)), np.nan)
+    rows, *rest = masks.box()
+    for foreground, volumes in enumerate(masks.volumes()):
+        edges = {
+            index: _edge(masks.region(foreground, index, rows)[:, *rest])
+            for index in {index for pair in pairs for index in pair if volumes[index]}
+        }
+        for a, b in {(min(pair), max(pair)) for pair in pairs}:
+            if a in edges and b in edges:
+                directed = [
+                    np.asarray(get_surface_distance(edges[i], edges[j], spacing=list(spacing)))
+                    for i, j in ((a, b), (b, a))
+                ]
+                close = np.concatenate(directed) <= tolerance
+                hausdorff = max(np.percentile(distances, 95) for distances in directed)
+                scores[:, foreground, a, b] = scores[:, foreground, b, a] = close.mean(), hausdorff
+            elif a in edges or b in edges:
+                scores[0, foreground, a, b] = scores[0, foreground, b, a] = 0
+    return scores
+
+
+def _edge(region: np.ndarray) -> np.ndarray:
+    box, edge = bounding_box(region), np.zeros(region.shape, bool)
+    edge[box] = get_mask_edges(region[box], region[box], crop=False)[0]
+    return edge

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ class Votes(NamedTuple):
         """mean_t Dice(p > t, q > t), (F,)."""
         # at_least[f, i, j] counts the pixels with i or more samples and j or more raters.
         at_least = self.pixels[:, ::-1, ::-1].cumsum(1).cumsum(2)[:, ::-1, ::-1]
-        i, j = (_fewest_above(thresholds, size - 1) for size in self.pixels.shape[1:])
+        i, j = (_fewest_above(tuple(thresholds), size - 1) for size in self.pixels.shape[1:])
         sizes = at_least[:, i, 0] + at_least[:, 0, j]
         return ratio(2 * at_least[:, i, j], sizes, empty=1.0).mean(1)
 
@@ -73,7 +74,8 @@ class Votes(NamedTuple):
         return sums @ np.eye(RELIABILITY_BINS)[bins]
 
 
-def _fewest_above(thresholds: Sequence[float], voters: int) -> list[int]:
+@lru_cache
+def _fewest_above(thresholds: tuple[float, ...], voters: int) -> list[int]:
     # In exact fractions, so that 3 of 10 is not above 0.3.
     exact = (Fraction(str(threshold)) for threshold in thresholds)
     return [t.numerator * voters // t.denominator + 1 for t in exact]

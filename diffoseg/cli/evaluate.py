@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+import diffoseg
+from diffoseg.cli import options, scoring_options
+from diffoseg.evaluation.headline import summary
+
+
+@click.command("evaluate")
+@click.argument("model")
+@click.argument("data", type=options.PATH)
+@options.out
+@click.option(
+    "--split", type=scoring_options.SPLIT, help="Cases to score.  [default: test, or else val]"
+)
+@options.samples
+@options.seed
+@options.steps
+@scoring_options.convention
+@scoring_options.tolerance
+@options.device
+@options.overrides
+@options.force
+def command(model: str, data: Path, out: Path, **settings: Any) -> None:
+    """Score MODEL against the raters of DATA, and write a report."""
+    scores = diffoseg.evaluate(model, data, out=out, **settings)
+    click.echo(f"{summary(scores)}\nReport: {out / 'report.html'}")

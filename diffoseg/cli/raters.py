@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from diffoseg.cli import options, scoring_options
+from diffoseg.evaluation.measures import FUSIONS
+
+
+@click.command("raters")
+@click.argument("data", type=options.PATH)
+@options.out
+@click.option(
+    "--split", type=scoring_options.SPLIT, default="all", show_default=True, help="Cases to use."
+)
+@click.option(
+    "--write",
+    type=click.Choice(FUSIONS),
+    multiple=True,
+    help="Also write this fused mask for each case. Repeatable.",
+)
+@options.overrides
+@options.force
+def command(data: Path, out: Path, **settings: Any) -> None:
+    """Measure how the raters of DATA agree. Needs no model."""
+    from diffoseg.evaluation.panel import raters
+    from diffoseg.evaluation.panel_report import summary
+
+    click.echo(f"{summary(raters(data, out=out, **settings))}\nReport: {out / 'report.html'}")

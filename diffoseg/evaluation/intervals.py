@@ -1,0 +1,83 @@
+"""95% intervals from a bootstrap over patients.
+
+A patient's slices rise and fall together, so resampling slices would claim too much certainty.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+RESAMPLES = 2000
+# A two-sided sign test cannot reach 5% with fewer, so no verdict is drawn from fewer.
+FEWEST_FOR_VERDICT = 6
+_RESAMPLES_AT_ONCE = 100
+_ROUNDING = 1e-9
+
+Estimate = dict[str, Any]
+
+
+class Bootstrap:
+    """mean = sum(totals) / sum(counts) for each column, again on each resample of the patients.
+
+    All columns share the resamples, so differences between them are paired.
+
+    Args:
+        patients: The patient of each of the n cases.
+        totals: (n, columns) sums of the values in each case.
+        counts: (n, columns) how many values each sum holds. 0 where a measure is undefined.
+    """
+
+    def __init__(self, patients: Sequence[str], totals: np.ndarray, counts: np.ndarray) -> None:
+        names, owner = np.unique(np.asarray(patients), return_inverse=True)
+        sums = np.zeros((2, len(names), totals.shape[1]))
+        np.add.at(sums[0], owner, totals)
+        np.add.at(sums[1], owner, counts)
+        self.patients = (sums[1] > 0).sum(0)
+        random = np.random.default_rng(0)
+        chances = np.full(len(names), 1 / len(names))
+        self.means = _divide(sums.sum(1))
+        self.resampled = np.concatenate(
+            [
+                _divide(random.multinomial(len(names), chances, _RESAMPLES_AT_ONCE) @ sums)
+                for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE)
+            ]
+        )
+
+    def estimate(self, column: int) -> Estimate:
+        return _interval(self.means[column], self.resampled[:, column], self.patients[column])
+
+    def difference(self, column: int, baseline: int, *, among: int = 1) -> Estimate:
+        """`column` minus `baseline`, and whether zero lies outside its interval.
+
+        Args:
+            among: How many pairs this one was picked from. The interval widens for that choice.
+        """
+        patients = min(self.patients[column], self.patients[baseline])
+        estimate = _interval(
+            self.means[column] - self.means[baseline],
+            self.resampled[:, column] - self.resampled[:, baseline],
+            patients,
+            tail=0.025 / among,
+        )
+        estimate["detectable"] = bool(
+            patients >= FEWEST_FOR_VERDICT
+            and (estimate["low"] > _ROUNDING or estimate["high"] < -_ROUNDING)
+        )
+        return estimate
+
+
+def _divide(sums: np.ndarray) -> np.ndarray:
+    totals, counts = sums
+    return np.divide(totals, counts, out=np.full(totals.shape, np.nan), where=counts > 0)
+
+
+def _interval(mean: float, resampled: np.ndarray, patients: int, tail: float = 0.025) -> Estimate:
+    if patients < 2:
+        return {"mean": float(mean), "low": None, "high": None}
+    # Plain percentiles are too narrow for few patients. Expand them to match Student's t.
+    reach = np.sqrt(patients / (patients - 1)) * special.stdtrit(patients - 1, tail)
+    share = special.ndtr(reach)
+    low, high = np.quantile(resampled[~np.isnan(resampled)], (share, 1 - share))
+    return {"mean": float(mean), "low": float(min(low, mean)), "high": float(max(high, mean))}

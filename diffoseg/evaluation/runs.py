@@ -1,0 +1,150 @@
+"""Scored runs read back from scores.json, with folds and seeds pooled."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diffoseg.console import log
+from diffoseg.data.problems import some
+from diffoseg.errors import DiffosegError
+from diffoseg.evaluation.measures import FORMAT, MEASURES, SCORES_FILE
+from diffoseg.files import StrPath, read_versioned_json
+
+RunPaths = StrPath | Sequence[StrPath]
+_RESCORE = "Pass the folder that `diffoseg evaluate` or `diffoseg score` wrote."
+
+
+@dataclass(frozen=True)
+class Run:
+    """Attributes:
+    cases: The patient and the fingerprint of each case id.
+    values: For each measure, (cases, 2) totals and counts, in the order of `cases`.
+    """
+
+    files: list[Path]
+    convention: str
+    samples: int
+    labels: list[int]
+    unit: str | None
+    tolerance: float
+    warnings: list[str]
+    cases: dict[str, tuple[str, str]]
+    values: dict[str, np.ndarray]
+
+
+def read_run(paths: RunPaths) -> Run:
+    """Pool every scores.json under `paths`: folds add cases, and seeds are averaged by case."""
+    listed = [paths] if isinstance(paths, str | PathLike) else list(paths)
+    if not listed or not all(isinstance(path, str | PathLike) for path in listed):
+        raise DiffosegError("a run must be a path, or a list of paths.", _RESCORE)
+    files = {file.resolve(): file for path in listed for file in _find(Path(path))}
+    return _pool([_read(file) for file in files.values()])
+
+
+def check_comparable(first: Run, other: Run, settings: Sequence[str]) -> None:
+    """Refuse runs that differ in one of `settings`, or in the raters' masks of a shared case."""
+    for setting in settings:
+        if getattr(first, setting) != getattr(other, setting):
+            raise DiffosegError(
+                f"was scored with {setting} {getattr(other, setting)}, "
+                f"but {first.files[0]} with {getattr(first, setting)}.",
+                f"Score both with the same {setting}.",
+                other.files[0],
+            )
+    changed = [
+        c for c, (_, mark) in other.cases.items() if first.cases.get(c, (0, mark))[1] != mark
+    ]
+    if changed:
+        raise DiffosegError(
+            f"has different cases from {first.files[0]}: the ids agree, "
+            f"but the raters' masks of {some(changed, 3)} do not.",
+            "Score both on the same data and task.",
+            other.files[0],
+        )
+
+
+def _find(path: Path) -> list[Path]:
+    if not path.exists():
+        raise DiffosegError("there is no such file or folder.", _RESCORE, path)
+    if not path.is_dir():
+        return [path]
+    if (path / SCORES_FILE).exists():
+        return [path / SCORES_FILE]
+    if not (found := sorted(path.rglob(SCORES_FILE))):
+        raise DiffosegError(f"holds no {SCORES_FILE}.", _RESCORE, path)
+    return found
+
+
+def _read(file: Path) -> Run:
+    scores = read_versioned_json(file, newest=FORMAT)
+    try:
+        return _parse(file, scores)
+    except (KeyError, TypeError, ValueError) as error:
+        raise DiffosegError(
+            f"does not hold whole scores for each case ({type(error).__name__}: {error}).",
+            _RESCORE,
+            file,
+        ) from error
+
+
+def _parse(file: Path, scores: dict[str, Any]) -> Run:
+    table = scores["per_case"]
+    rows = zip(table["case"], table["patient"], table["fingerprint"], strict=True)
+    cases = {str(case): (str(patient), str(mark)) for case, patient, mark in rows}
+    values = {
+        name: np.array([table["total"][name], table["count"][name]], dtype=float).T
+        for name in MEASURES
+        if name in table["total"]
+    }
+    if not (cases and values) or any(
+        v.shape != (len(cases), 2) or not np.isfinite(v).all() for v in values.values()
+    ):
+        raise ValueError("a list is short or holds a blank")
+    return Run(
+        files=[file],
+        convention=str(scores["convention"]),
+        samples=int(scores["samples"]),
+        labels=list(scores["labels"]),
+        unit=scores["unit"],
+        tolerance=float(scores["tolerance"]),
+        warnings=[str(warning) for warning in scores["warnings"]],
+        cases=cases,
+        values=values,
+    )
+
+
+def _pool(parts: list[Run]) -> Run:
+    cases: dict[str, tuple[str, str]] = {}
+    for index, part in enumerate(parts):
+        for earlier in parts[:index]:
+            check_comparable(
+                earlier, part, ("convention", "samples", "labels", "unit", "tolerance")
+            )
+        cases |= part.cases
+    repeats = Counter(case for part in parts for case in part.cases)
+    if len(set(repeats.values())) > 1:
+        log.warning(
+            f"The runs pooled with {parts[0].files[0]} score some cases more often than others. "
+            "Is a fold missing for one seed?"
+        )
+    place = {case: row for row, case in enumerate(sorted(cases))}
+    times = np.array([repeats[case] for case in place])[:, None]
+    values = {}
+    for name in MEASURES:
+        if all(name in part.values for part in parts):
+            pooled = np.zeros((len(place), 2))
+            for part in parts:
+                pooled[[place[case] for case in part.cases]] += part.values[name]
+            values[name] = pooled / times
+    return replace(
+        parts[0],
+        files=[file for part in parts for file in part.files],
+        warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
+        cases={case: cases[case] for case in place},
+        values=values,
+    )

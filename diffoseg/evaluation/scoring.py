@@ -1,0 +1,104 @@
+"""`score`: score the masks that any tool has saved."""
+
+from pathlib import Path
+from typing import Any
+
+from diffoseg.console import log, progress
+from diffoseg.data.case import Entry
+from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.listing import composed, full_path
+from diffoseg.data.options import data_options
+from diffoseg.data.problems import some
+from diffoseg.errors import DiffosegError
+from diffoseg.evaluation.measures import CONVENTION, TOLERANCE
+from diffoseg.evaluation.measuring import Rules
+from diffoseg.evaluation.saved import LAYOUT, check_alike, list_case, predicted_cases
+from diffoseg.evaluation.scorer import RESULTS, Scorer, check_rules
+from diffoseg.evaluation.selection import labels_of, select_cases
+from diffoseg.files import StrPath, check_output
+from diffoseg.settings import Overrides
+
+
+def score(
+    predictions: StrPath,
+    data: StrPath,
+    *,
+    out: StrPath,
+    split: str | None = None,
+    convention: str = CONVENTION,
+    tolerance: float = TOLERANCE,
+    force: bool = False,
+    overrides: Overrides | None = None,
+) -> dict[str, Any]:
+    """Score saved masks against the raters. Writes report.html, cases.csv and scores.json.
+
+    Args:
+        predictions: A folder with `<case>/sample_*` files, or with one mask per case.
+            `<case>/rater_<name>` files are scored as that rater's prompt.
+        split: "train", "val", "test" or "all": every case in it must be predicted. By default,
+            all the cases that are predicted.
+        convention: Two empty masks have IoU 1 under "standard" and 0 under "diffoseg".
+        tolerance: Of surface Dice, in millimetres, or in pixels where the files give no size.
+        overrides: `data.` settings.
+
+    Returns:
+        The content of scores.json.
+    """
+    check_rules(convention, tolerance)
+    folder = check_output(out, RESULTS, force=force)
+    predictions = Path(predictions)
+    paths = predicted_cases(predictions)
+    cohort = open_data(data, data_options(overrides))
+    entries, warnings = _match(cohort, split, set(paths), predictions)
+    saved = [list_case(paths[composed(entry.id)], cohort.raters) for entry in entries]
+    check_alike(saved)
+
+    labels = labels_of(cohort)
+    scorer = Scorer(cohort.raters, Rules(labels, convention, float(tolerance)))
+    for warning in warnings:
+        scorer.warn(warning)
+    for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):
+        case = entry.load()
+        scorer.add(entry, case, files.read(case, labels, cohort.options))
+        del case  # Or two volumes would be held while the next one loads.
+    source = {
+        "name": full_path(predictions).name,
+        "data": full_path(cohort.path).name,
+        "split": split or "all predicted",
+    }
+    return scorer.finish(folder, source)
+
+
+def _match(
+    cohort: Cohort, split: str | None, predicted: set[str], folder: Path
+) -> tuple[list[Entry], list[str]]:
+    """The cases to score, and warnings that name the missing and the extra ones."""
+    known = {composed(entry.id): entry for entry in cohort.select(None)}
+    extra = sorted(predicted - set(known))
+    if len(extra) == len(predicted):
+        raise DiffosegError(
+            f"none of its cases ({some(extra, 3)}) is in {cohort.path}, "
+            f"whose cases are {some(list(known), 3)}.",
+            LAYOUT,
+            folder,
+        )
+    warnings = [f"Extra cases, not in the data and not scored: {some(extra, 20)}."] * bool(extra)
+    if split is None:
+        splits = {known[name].split for name in predicted & set(known)}
+        expected = [entry for entry in known.values() if entry.split in splits]
+    else:
+        expected = select_cases(cohort, split)
+    entries = [entry for entry in expected if composed(entry.id) in predicted]
+    if missing := [entry.id for entry in expected if composed(entry.id) not in predicted]:
+        names = some(missing, 20)
+        if split is not None:
+            raise DiffosegError(
+                f"predictions are missing for {len(missing)} of the {len(expected)} cases in the "
+                f"split {split!r}: {names}. {' '.join(warnings)}".strip(),
+                "Predict them, or leave out --split to score only what is here.",
+                folder,
+            )
+        warnings.append(f"Missing cases, in the same splits but not predicted: {names}.")
+    if outside := len(predicted) - len(extra) - len(entries):
+        log.info(f"Leaving out {outside:,} predicted cases that are not in the {split} split.")
+    return entries, warnings
