@@ -124,7 +124,7 @@ def _measure(
         record.put_ratio(("by_rater", name, "volume_bias"), volumes[:, own] - usual, usual)
         record.put(("by_rater", name, "sensitivity"), estimate.sensitivity[:, own])
         record.put(("by_rater", name, "specificity"), estimate.specificity[:, own])
-        for other in np.flatnonzero(others[own]):
+        for other in np.flatnonzero(others[own]).tolist():
             record.put(("pairwise_dice", name, names[other]), dice[:, own, other])
     return record
 

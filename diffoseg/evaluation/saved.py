@@ -1,5 +1,6 @@
 """Predictions that any tool has saved: a folder of samples, or one mask, for each case."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,6 +37,14 @@ class Saved:
         samples = join([_read(path, case, labels, options) for path in self.samples])
         prompted = {n: _read(path, case, labels, options) for n, path in self.prompted.items()}
         return Prediction(samples, most_frequent(samples), prompted)
+
+    def model(self) -> Path | None:
+        """The model that `diffoseg predict` names as the author. Other tools name none."""
+        try:
+            summary = json.loads((self.path / "summary.json").read_bytes())
+            return Path(summary["settings"]["model"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
 
 
 def predicted_cases(folder: Path) -> dict[str, Path]:

@@ -1,5 +1,7 @@
 """`score`: score the masks that any tool has saved."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,14 @@ from diffoseg.data.listing import composed, full_path
 from diffoseg.data.options import data_options
 from diffoseg.data.problems import some
 from diffoseg.errors import DiffosegError
+from diffoseg.evaluation.leakage import leakage_warning
 from diffoseg.evaluation.measures import CONVENTION, TOLERANCE
 from diffoseg.evaluation.measuring import Rules
-from diffoseg.evaluation.saved import LAYOUT, check_alike, list_case, predicted_cases
+from diffoseg.evaluation.saved import LAYOUT, Saved, check_alike, list_case, predicted_cases
 from diffoseg.evaluation.scorer import RESULTS, Scorer, check_rules
 from diffoseg.evaluation.selection import labels_of, select_cases
 from diffoseg.files import StrPath, check_output
+from diffoseg.inference.stored import read_record
 from diffoseg.settings import Overrides
 
 
@@ -55,7 +59,7 @@ def score(
 
     labels = labels_of(cohort)
     scorer = Scorer(cohort.raters, Rules(labels, convention, float(tolerance)))
-    for warning in warnings:
+    for warning in [*_leakage(saved, cohort, entries), *warnings]:
         scorer.warn(warning)
     for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):
         case = entry.load()
@@ -102,3 +106,23 @@ def _match(
     if outside := len(predicted) - len(extra) - len(entries):
         log.info(f"Leaving out {outside:,} predicted cases that are not in the {split} split.")
     return entries, warnings
+
+
+def _leakage(saved: list[Saved], cohort: Cohort, entries: list[Entry]) -> Iterator[str]:
+    # In cross-validation, each fold's cases have their own model.
+    by_model = defaultdict(list)
+    for files, entry in zip(saved, entries, strict=True):
+        if model := files.model():
+            by_model[model].append(entry)
+    for model, own in by_model.items():
+        try:
+            record = read_record(model)
+        except DiffosegError:
+            yield (
+                f"The model {model.name} that made these masks cannot be read, "
+                "so it is not known whether it was trained on these patients."
+            )
+            continue
+        trained = set(record.training_patients)
+        if warning := leakage_warning(trained, record.facts.lidc, cohort, own):
+            yield warning

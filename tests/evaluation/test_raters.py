@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+import diffoseg
+from diffoseg import DiffosegError, metrics
+from diffoseg.data.cohort import open_data
+
+
+def test_the_synthetic_raters_habits_are_found(phantoms, tmp_path, run):
+    result = run("raters", phantoms, "--out", tmp_path)
+    found = json.loads((tmp_path / "raters.json").read_bytes())
+    names, entries = found["raters"], open_data(phantoms).entries
+    masks = np.stack([entry.load().stack(names, (0, 1)) for entry in entries])
+    dice = metrics.dice_matrix(masks, masks).numpy()
+    tight, halo = names.index("tight"), names.index("halo")
+    assert found["pairwise_dice"]["tight"]["halo"]["mean"] == pytest.approx(
+        dice[:, tight, halo].mean()
+    )
+    sizes = masks.sum((0, 2, 3))
+    bias = sizes[tight] / np.delete(sizes, tight).mean() - 1
+    assert found["by_rater"]["tight"]["volume_bias"]["mean"] == pytest.approx(bias)
+    assert bias < 0 < found["by_rater"]["generous"]["volume_bias"]["mean"]
+    sensitivity = {name: own["sensitivity"]["mean"] for name, own in found["by_rater"].items()}
+    assert sensitivity["tight"] < 0.7 < 0.9 < sensitivity["generous"]
+    assert found["outlier"]["rater"] == names[dice.mean((0, 2)).argmin()]
+    assert found["most_disputed"][0]["case"] == entries[dice.mean((1, 2)).argmin()].id
+    assert "Fleiss' kappa" in result.stdout
+    assert run("raters", phantoms, "--out", tmp_path).exit_code == 2
+
+
+def write_cases(folder, cases):
+    random = np.random.default_rng(0)
+    for case, masks in cases.items():
+        (folder / case).mkdir(parents=True)
+        for name, values in {"image": random.integers(200, size=(12, 12)), **masks}.items():
+            Image.fromarray(values.astype(np.uint8)).save(folder / case / f"{name}.png")
+    return folder
+
+
+def square(side):
+    return 7 * np.pad(np.ones((side, side), int), (2, 10 - side))
+
+
+def test_fused_masks_are_right_on_ties_empty_masks_and_missing_raters(tmp_path):
+    cases = {
+        "tie": {"ann": square(3), "bob": square(5)},
+        "blank": {"ann": square(0), "bob": square(0)},
+        "alone": {"ann": square(4)},
+    }
+    data, out = write_cases(tmp_path / "data", cases), tmp_path / "out"
+    found = diffoseg.raters(data, out=out, write=["majority", "staple", "mean"])
+    for case, expected in (("tie", square(5)), ("blank", square(0)), ("alone", square(4))):
+        for kind in ("majority", "staple"):
+            np.testing.assert_array_equal(Image.open(out / kind / f"{case}.png"), expected)
+        shares = np.mean([mask > 0 for mask in cases[case].values()], axis=0)
+        np.testing.assert_array_equal(tifffile.imread(out / "mean" / f"{case}.tif"), shares)
+    assert found["outlier"] is None
+    assert found["metrics"]["dice_marked"]["mean"] == pytest.approx(18 / 34)
+    scores = diffoseg.score(out / "majority", data, out=tmp_path / "scores")
+    assert scores["metrics"]["ged"] == scores["references"]["majority"]["ged"]
+
+
+def test_a_rater_who_stands_apart_is_named(tmp_path, run):
+    masks = {"ann": square(6), "bob": square(7), "odd": square(2)}
+    data = write_cases(tmp_path / "data", {f"case{i}": masks for i in range(6)})
+    assert "The outlying rater is odd" in run("raters", data, "--out", tmp_path / "out").stdout
+
+
+def test_one_rater_and_unknown_fusions_are_refused_and_leave_nothing(tmp_path):
+    data = write_cases(tmp_path / "data", {"a": {"ann": square(3)}, "b": {"ann": square(4)}})
+    with pytest.raises(DiffosegError, match="two raters"):
+        diffoseg.raters(data, out=tmp_path / "out", write="majority")
+    assert not list((tmp_path / "out").iterdir())
+    with pytest.raises(DiffosegError, match="Did you mean 'staple'"):
+        diffoseg.raters(data, out=tmp_path / "out", write=["stapel"])
+
+
+def test_seven_real_raters(real_data, tmp_path):
+    found = diffoseg.raters(real_data / "brain_growth_alpha.pkl", out=tmp_path)
+    assert (found["cases"], len(found["by_rater"])) == (39, 7)
+    kappa, dice = (found["metrics"][name]["mean"] for name in ("fleiss_kappa", "dice"))
+    assert 0.5 < kappa < dice < 1

@@ -1,0 +1,95 @@
+"""The pictures, and the reports in a real browser."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import matplotlib
+import numpy as np
+import pytest
+from PIL import Image
+
+import diffoseg
+from diffoseg.evaluation.closeups import close_up, disputed_slices
+from diffoseg.evaluation.pictures import PALETTE, CasePicture, draw_cases
+
+BROWSER = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
+
+# The reports forbid scripts, so a page around them does the looking.
+PROBE = """<!DOCTYPE html><meta charset="utf-8">
+<iframe src="out/report.html" width="1280"></iframe>
+<iframe src="raters/report.html" width="1280"></iframe><pre></pre>
+<script>
+onload = () => document.querySelector("pre").textContent = JSON.stringify(
+  [frames[0].document, frames[1].document].map(page => ({
+    text: page.body.innerText,
+    widths: [...page.images].map(image => image.naturalWidth),
+    links: [...page.querySelectorAll("[src], [href]")].map(e => (e.src || e.href).slice(0, 5)),
+    injected: page.querySelectorAll("script, b, [onerror]").length,
+    shades: new Set([...page.querySelectorAll(".heat td")].map(e => e.style.background)).size,
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+  })));
+</script>"""
+
+
+@pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome on PATH")
+def test_reports_open_offline_in_a_browser_and_names_stay_text(study, tmp_path):
+    shutil.copytree(study.root / "out", tmp_path / "out")
+    diffoseg.raters(study.root / "table.csv", out=tmp_path / "raters")
+    (tmp_path / "probe.html").write_text(PROBE)
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
+    )
+    command = [BROWSER, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        command.append("--no-sandbox")
+    command.append((tmp_path / "probe.html").as_uri())
+    dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=180)
+    scores, raters = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom.stdout, re.S)[1]))
+    for page, pictures in ((scores, 4), (raters, 1)):
+        assert [name for name in study.names if name in page["text"]] == study.names
+        assert page["links"] == ["data:"] * pictures
+        assert min(page["widths"]) > 300
+        assert (page["injected"], page["overflow"]) == (0, 0)
+        assert page["shades"] > 3
+    ged = "{mean:.3f} ({low:.3f}, {high:.3f})".format(**study.scores["metrics"]["ged"])
+    for text in (ged, "10 samples per case, standard convention", "<b>south</b>", "Worst"):
+        assert text in scores["text"]
+
+
+def test_a_close_up_zooms_to_the_lesion_and_maps_the_split():
+    marked = np.zeros((200, 200), np.uint8)
+    marked[190:, 20:30] = 1
+    raters = {"a": marked, "b": 0 * marked, "absent": np.full(marked.shape, -1)}
+    row = close_up("", marked, raters, np.stack([marked] * 6), {})
+    assert (row.image.shape, row.samples.shape[0], list(row.raters)) == ((24, 24), 4, ["a", "b"])
+    assert (row.disagreement.sum(), row.uncertainty.sum()) == (pytest.approx(100), 0)
+
+
+def test_the_most_disputed_slice_beats_the_largest():
+    agreed = np.zeros((5, 8, 8), int)
+    agreed[1] = 1
+    other = agreed.copy()
+    other[3, 0, 0] = 1
+    assert disputed_slices([agreed, other], 3) == [3, 1]
+    assert disputed_slices([0 * agreed], 3) == [2]
+
+
+@pytest.mark.parametrize("shape", [(20, 40), (3, 20, 20)])
+def test_a_sheet_shows_each_raters_colour_whatever_their_names(tmp_path, shape):
+    mask = np.zeros(shape, np.uint8)
+    mask[..., 5:12, 5:12] = 1
+    raters = {r"$\oops{$": mask, "王": np.roll(mask, 4, -1)}
+    case = CasePicture("$x_$", np.zeros((1, *shape)), raters, np.stack([mask, 0 * mask]), raters)
+    with matplotlib.rc_context({"text.usetex": True}):
+        draw_cases(tmp_path / "sheet.png", [case])
+    pixels = np.asarray(Image.open(tmp_path / "sheet.png").convert("RGB"))
+    above_legend = pixels[: int(0.75 * len(pixels))]
+    for colour in PALETTE[:2]:
+        assert (above_legend == list(bytes.fromhex(colour[1:]))).all(-1).any()
