@@ -53,7 +53,9 @@ def assemble(
     rasters: list[Raster] = []
     for source in images:
         with collect(problems):
-            raster = _unstack_channels(_plain_channels(source.read(), options), masks, options)
+            raster = _plain_channels(source.read(), options)
+            if len(images) == 1:
+                raster = _unstack_channels(raster, masks, options)
             rasters.append(raster)
             _check_intensities(raster.values, source.path)
     if len(rasters) < len(images):

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from diffoseg.console import log
 from diffoseg.data.case import Case, Entry
-from diffoseg.data.layouts.found import Found, Item
+from diffoseg.data.layouts.found import Found, Item, Journal
 from diffoseg.data.options import DataOptions
 from diffoseg.data.problems import raise_all
 from diffoseg.data.recognising import recognise
@@ -59,10 +59,12 @@ class Cohort:
         return [entry for entry in self.entries if entry.split == wanted]
 
 
-def open_data(path: StrPath, options: DataOptions | None = None) -> Cohort:
+def open_data(
+    path: StrPath, options: DataOptions | None = None, *, journal: Journal | None = None
+) -> Cohort:
     """Find the cases under `path`, without reading their pixels."""
     path, options = Path(path), options or DataOptions()
-    found = recognise(path, options)
+    found = recognise(path, options, journal)
     if not found.items:
         raise_all(found.problems)
         raise DiffosegError("holds no cases.", "Check the path.", path)
@@ -70,27 +72,21 @@ def open_data(path: StrPath, options: DataOptions | None = None) -> Cohort:
     unreadable = len(found.problems)
     _report_repeated_ids(found, path)
     splits, origin = assign_splits(found, path, options)
-    lidc = found.lidc if options.lidc is None else options.lidc
-    ranked = found.ranked if options.rank is None else options.rank
-    raters = tuple(found.raters)
-    if ranked:
-        raters = tuple(f"rank{place}" for place in range(1, len(raters) + 1))
-    raters = _chosen_raters(raters, options, path)
-    # Ranks come from the whole panel, so they are chosen after reading.
-    reading = options.model_copy(update={"raters": ()}) if ranked else options
-    load = partial(_load, options=reading, raters=raters, lidc=lidc, ranked=ranked)
+    loader = Loader.of(found, options, path)
     for note in found.notes:
         log.info(note)
     return Cohort(
         path,
         found.layout,
-        raters,
+        loader.raters,
         [
-            Entry(item.id, item.patient, splits[item.patient], partial(load, item), item.attributes)
+            Entry(
+                item.id, item.patient, splits[item.patient], partial(loader, item), item.attributes
+            )
             for item in found.items
         ],
-        ranked=ranked,
-        lidc=lidc,
+        ranked=loader.ranked,
+        lidc=loader.lidc,
         labels=found.labels,
         split_origin=origin,
         options=options,
@@ -100,22 +96,42 @@ def open_data(path: StrPath, options: DataOptions | None = None) -> Cohort:
     )
 
 
-def _load(
-    item: Item, *, options: DataOptions, raters: tuple[str, ...], lidc: bool, ranked: bool
-) -> Case:
-    case = item.read(options, True)
-    masks = case.masks
-    if ranked:
-        by_size = sorted(masks.values(), key=np.count_nonzero)
-        masks = {f"rank{place}": mask for place, mask in enumerate(by_size, 1)}
-    masks = {rater: masks[rater] for rater in raters if rater in masks}
-    if not masks:
-        raise DiffosegError(
-            "has no mask by any rater.",
-            "Add a mask, or move the case out of the data set.",
-            case.path,
-        )
-    return replace(case, id=item.id, patient=item.patient, masks=masks, lidc_crop=lidc)
+@dataclass(frozen=True)
+class Loader:
+    """Reads an item as a named case with the chosen raters."""
+
+    options: DataOptions
+    raters: tuple[str, ...]
+    lidc: bool
+    ranked: bool
+    sorts: bool
+
+    @classmethod
+    def of(cls, found: Found, options: DataOptions, path: Path) -> Self:
+        lidc = found.lidc if options.lidc is None else options.lidc
+        ranked = found.ranked if options.rank is None else options.rank
+        raters = tuple(found.raters)
+        sorts = ranked and not (found.ranked and all(name.startswith("rank") for name in raters))
+        if sorts:
+            raters = tuple(f"rank{place}" for place in range(1, len(raters) + 1))
+        # Ranks come from the whole panel, so they are chosen after reading.
+        reading = options.model_copy(update={"raters": ()}) if sorts else options
+        return cls(reading, _chosen_raters(raters, options, path), lidc, ranked, sorts)
+
+    def __call__(self, item: Item) -> Case:
+        case = item.read(self.options, True)
+        masks = case.masks
+        if self.sorts:
+            by_size = sorted(masks.values(), key=np.count_nonzero)
+            masks = {f"rank{place}": mask for place, mask in enumerate(by_size, 1)}
+        masks = {rater: masks[rater] for rater in self.raters if rater in masks}
+        if not masks:
+            raise DiffosegError(
+                "has no mask by any rater.",
+                "Add a mask, or move the case out of the data set.",
+                case.path,
+            )
+        return replace(case, id=item.id, patient=item.patient, masks=masks, lidc_crop=self.lidc)
 
 
 def _chosen_raters(raters: tuple[str, ...], options: DataOptions, path: Path) -> tuple[str, ...]:

@@ -12,10 +12,11 @@ from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Member,
     choose_images,
+    looks_like_image,
     members_by_folder,
 )
-from diffoseg.data.layouts.folders import folder_ids
-from diffoseg.data.layouts.found import Found, Item, Reader, case_id, refuse, shortest_ids
+from diffoseg.data.layouts.folders import folder_ids, shared_parent
+from diffoseg.data.layouts.found import Found, Item, Reader, case_id, distinct, refuse, shortest_ids
 from diffoseg.data.layouts.lidc_png import slice_id
 from diffoseg.data.listing import Listing, existing, folded, full_path, list_tree
 from diffoseg.data.manifest import apply_manifest
@@ -62,21 +63,8 @@ def open_inputs(
         Entry(
             name, item.patient, "test", partial(_load, item, name, options, lidc), item.attributes
         )
-        for name, item in zip(_distinct([item.id for item in items]), items, strict=True)
+        for name, item in zip(distinct(item.id for item in items), items, strict=True)
     ]
-
-
-def _distinct(ids: list[str]) -> list[str]:
-    taken: set[str] = set()
-    names = []
-    for wanted in ids:
-        name, copy = wanted, 1
-        while name.casefold() in taken:
-            copy += 1
-            name = f"{wanted}_{copy}"
-        taken.add(name.casefold())
-        names.append(name)
-    return names
 
 
 def _load(item: Item, name: str, options: DataOptions, lidc: bool) -> Case:
@@ -99,39 +87,51 @@ def _one_file(path: Path) -> Found:
 
 
 def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
-    groups = members_by_folder(root, listing)
-    readers = {
-        parts: _case_reader(members, root.joinpath(*parts), not parts, options)
-        for parts, members in groups.items()
-    }
-    cases = {parts: read for parts, read in readers.items() if read}
+    cases: dict[tuple[str, ...], Reader] = {}
+    loose: dict[Path, tuple[str, ...]] = {}
+    unsure: list[Path] = []
+    for parts, members in members_by_folder(root, listing).items():
+        try:
+            images = _case_images(members, root.joinpath(*parts), not parts, options)
+        except DiffosegError as error:
+            cases[parts] = partial(refuse, error)
+            continue
+        if images is None:
+            kept = [member for member in members if not member.mask_like] or members
+            loose |= {m.path: (*parts, split_suffix(full_path(m.path).name)[0]) for m in kept}
+            unsure += [member.path for member in members if member not in kept]
+            continue
+        masks = {member.name: member.path for member in members if member not in images}
+        cases[parts] = partial(read_files, [member.path for member in images], masks)
+        if not parts or folded(images[0].name) not in PLAIN_IMAGE_NAMES:
+            unsure += [m.path for m in members if m not in images and not m.mask_like]
+    if unsure:
+        log.info(f"Taken for masks, and not predicted: {some(unsure, 4)}.")
     ids = folder_ids(root, list(cases)) if cases else []
     items = [Item(name, name, read) for name, read in zip(ids, cases.values(), strict=True)]
-    loose = [(parts, m) for parts in groups if parts not in cases for m in groups[parts]]
-    stems = [(*parts, split_suffix(full_path(m.path).name)[0]) for parts, m in loose]
-    for name, (_, member) in zip(shortest_ids(stems), loose, strict=True):
-        name = slice_id(member.path) or name
-        items.append(Item(name, name, partial(read_files, [member.path], {})))
-    found = Found("images", root, items, ())
+    for name, path in zip(shortest_ids(list(loose.values())), loose, strict=True):
+        name = slice_id(path) or name
+        items.append(Item(name, name, partial(read_files, [path], {})))
+    found = Found("images", root.joinpath(*shared_parent(list(cases) or [()])), items, ())
     apply_manifest(found)
     return found
 
 
-def _case_reader(
+def _case_images(
     members: list[Member], folder: Path, is_root: bool, options: DataOptions
-) -> Reader | None:
-    """The reader of a folder that is one case, or None where each file is an image of its own."""
-    named = any(member.matches(pattern) for member in members for pattern in options.image)
+) -> list[Member] | None:
+    """The channels of a folder that is one case. None where each file is an image of its own."""
+    if any(member.matches(pattern) for member in members for pattern in options.image):
+        return choose_images(members, options.image, folder)
     plain = any(folded(member.name) in PLAIN_IMAGE_NAMES for member in members)
     with_masks = len({member.mask_like for member in members}) == 2
-    if is_root and not (named or plain or with_masks or all(m.series for m in members)):
+    if is_root and not (plain or with_masks or all(member.series for member in members)):
+        return None
+    if not with_masks and sum(map(looks_like_image, members)) > 1:
         return None
     try:
-        images = choose_images(members, options.image if named else (), folder)
-    except DiffosegError as error:
-        return partial(refuse, error) if named or (with_masks and not is_root) else None
-    others = [member for member in members if member not in images]
-    if is_root and (unsure := [member.path.name for member in others if not member.mask_like]):
-        log.info(f"{folder} is read as one case, so these are not predicted: {some(unsure)}.")
-    masks = {member.name: member.path for member in others if member.mask_like or plain}
-    return partial(read_files, [member.path for member in images], masks)
+        return choose_images(members, (), folder)
+    except DiffosegError:
+        if with_masks and not is_root:
+            raise
+        return None

@@ -22,7 +22,8 @@ def natural(name: str) -> list[str | int]:
 
 def composed(name: str) -> str:
     """One spelling of accents: macOS stores them apart from their letters."""
-    return unicodedata.normalize("NFC", name)
+    # Bytes that are not UTF-8, as old archives leave in names, could not be printed or saved.
+    return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
 
 
 def folded(name: str) -> str:

@@ -18,19 +18,28 @@ class CaseRecord(BaseModel):
     attributes: dict[str, str] = {}
 
 
+class ScanRecord(BaseModel):
+    patients: dict[str, str]
+    raters: list[str]
+
+
 class Manifest(BaseModel):
-    """Attributes:
-    source: A digest of the source's path and the settings, which tells a rerun from other work.
-    complete: Every case has been tried.
+    """What a prepared folder holds.
+
+    Attributes:
+        source: A digest of the source's path and settings, which tells a rerun from other work.
+        complete: Every case has been tried.
+        scans: The finished scans of a LIDC download, by folder, with each case's patient.
     """
 
     format: int = _FORMAT
     source: str
-    complete: bool
-    raters: list[str]
-    lidc: bool
-    ranked: bool
-    cases: dict[str, CaseRecord]
+    complete: bool = False
+    raters: list[str] = []
+    lidc: bool = False
+    ranked: bool = False
+    cases: dict[str, CaseRecord] = {}
+    scans: dict[str, ScanRecord] = {}
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -3,17 +3,25 @@
 import hashlib
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from diffoseg.console import log, progress
-from diffoseg.data.case import Case
-from diffoseg.data.cohort import Cohort, open_data
-from diffoseg.data.layouts.found import case_id
-from diffoseg.data.manifest import MANIFEST, CaseRecord, Manifest, read_manifest, write_manifest
-from diffoseg.data.options import data_options
+from diffoseg.data.case import Case, Entry
+from diffoseg.data.cohort import Cohort, Loader, open_data
+from diffoseg.data.layouts.found import Found, Item, case_id, refuse
+from diffoseg.data.manifest import (
+    MANIFEST,
+    CaseRecord,
+    Manifest,
+    ScanRecord,
+    read_manifest,
+    write_manifest,
+)
+from diffoseg.data.options import DataOptions, data_options
 from diffoseg.data.problems import collect, raise_all
 from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.data.writing import write_volume
@@ -38,45 +46,96 @@ def prepare(
     _refuse_overlap(Path(data), folder)
     request = f"{Path(data).resolve()!a} {options.model_dump_json(exclude_defaults=True)}"
     source = hashlib.sha256(request.encode()).hexdigest()
-    earlier = read_manifest(folder)
-    resuming = not force and earlier is not None and earlier.source == source
-    if not resuming:
-        check_output(folder, [MANIFEST, SPLITS_FILE], force=force)
-    cohort = open_data(data, options)
-    _refuse_leaks(cohort)
-    ids = [entry.id for entry in cohort.entries]
-    pending = [e for e in cohort.entries if not (resuming and (folder / e.id).is_dir())]
-    if not resuming:
-        check_output(folder, ids, force=force)
-    elif earlier and earlier.complete and not pending and not cohort.problems:
-        check_output(folder, [MANIFEST], force=False)
-    else:
-        log.info(f"Resuming: {len(ids) - len(pending)} cases are kept. --force writes them again.")
-    _remove_earlier(folder, [*earlier.cases, *ids] if earlier and force else [])
-
-    manifest = Manifest(
-        source=source,
-        complete=False,
-        raters=[_file_stem(rater) for rater in cohort.raters],
-        lidc=cohort.lidc,
-        ranked=cohort.ranked,
-        cases={
-            entry.id: CaseRecord(patient=entry.patient, attributes=dict(entry.attributes))
-            for entry in cohort.entries
-        },
-    )
-    write_manifest(folder, manifest)
-    write_splits(folder, {entry.patient: entry.split for entry in cohort.entries})
+    output = _Output(folder, source, options, force=force)
+    cohort = open_data(data, options, journal=output)
+    if cohort.doubtful:  # Writing a guess at the splits would hide the fault from later checks.
+        raise_all(cohort.problems)
     problems = list(cohort.problems)
+    pending = output.begin(cohort)
     for entry in progress(pending, "Preparing"):
         with collect(problems):
             _write_case(folder / entry.id, entry.load(), cohort.details.get(entry.id))
-    write_manifest(folder, manifest.model_copy(update={"complete": True}))
-    log.info(
-        f"{sum((folder / name).is_dir() for name in ids)} of {len(ids)} cases are in {folder}."
-    )
+    output.finish()
+    written = sum((folder / entry.id).is_dir() for entry in cohort.entries)
+    log.info(f"{written} of {len(cohort.entries)} cases are in {folder}.")
     raise_all(problems)
     return folder
+
+
+class _Output:
+    """The output folder and its manifest. Nothing is touched until there is a case to write."""
+
+    def __init__(self, folder: Path, source: str, options: DataOptions, *, force: bool) -> None:
+        earlier = read_manifest(folder)
+        self._folder, self._options, self._force = folder, options, force
+        self._resuming = not force and earlier is not None and earlier.source == source
+        if not self._resuming:
+            check_output(folder, [MANIFEST, SPLITS_FILE], force=force)
+        self._manifest = earlier if earlier and self._resuming else Manifest(source=source)
+        self._stale = _case_ids(earlier) if earlier and force else set()
+        self._written: set[str] = set()
+        self._started = False
+
+    def recall(self, scan: str) -> Found | None:
+        record = self._manifest.scans.get(scan)
+        if record is None or not all((self._folder / name).is_dir() for name in record.patients):
+            return None
+        gone = partial(refuse, DiffosegError("lost a case meanwhile.", "Run again.", self._folder))
+        items = [Item(name, patient, gone) for name, patient in record.patients.items()]
+        return Found("", self._folder, items, record.raters)
+
+    def keep(self, scan: str, part: Found) -> None:
+        load = Loader.of(part, self._options, part.folder)
+        patients = {item.id: item.patient for item in part.items}
+        pending = self._claim(list(patients))
+        self._manifest.scans[scan] = ScanRecord(patients=patients, raters=list(part.raters))
+        self._save()
+        for item in part.items:
+            if item.id in pending:
+                with collect([]):  # A case that fails is tried again, and reported, at the end.
+                    _write_case(self._folder / item.id, load(item), item.details)
+                    self._written.add(item.id)
+
+    def begin(self, cohort: Cohort) -> list[Entry]:
+        """Record the cohort, and return the cases still to write."""
+        pending = self._claim([e.id for e in cohort.entries if e.id not in self._written])
+        if self._manifest.complete and not pending and not cohort.problems:
+            check_output(self._folder, [MANIFEST], force=False)
+        if kept := len(cohort.entries) - len(pending) - len(self._written):
+            log.info(f"Resuming: {kept} cases are kept. --force writes them again.")
+        self._manifest.raters = [_file_stem(rater) for rater in cohort.raters]
+        self._manifest.lidc, self._manifest.ranked = cohort.lidc, cohort.ranked
+        self._manifest.cases = {
+            entry.id: CaseRecord(patient=entry.patient, attributes=dict(entry.attributes))
+            for entry in cohort.entries
+        }
+        self._save()
+        write_splits(self._folder, {entry.patient: entry.split for entry in cohort.entries})
+        return [entry for entry in cohort.entries if entry.id in pending]
+
+    def finish(self) -> None:
+        self._manifest.complete = True
+        write_manifest(self._folder, self._manifest)
+
+    def _claim(self, ids: list[str]) -> set[str]:
+        """Those of `ids` to write now."""
+        if self._resuming:
+            return {name for name in ids if not (self._folder / name).is_dir()}
+        check_output(self._folder, ids, force=self._force)
+        return set(ids)
+
+    def _save(self) -> None:
+        if not self._started and self._folder.is_dir():
+            for child in self._folder.iterdir():
+                half_written = child.name.startswith(".partial-")
+                if child.is_dir() and (half_written or child.name in self._stale):
+                    shutil.rmtree(child)
+        self._started, self._manifest.complete = True, False
+        write_manifest(self._folder, self._manifest)
+
+
+def _case_ids(manifest: Manifest) -> set[str]:
+    return set(manifest.cases).union(*(scan.patients for scan in manifest.scans.values()))
 
 
 def _refuse_overlap(data: Path, out: Path) -> None:
@@ -87,20 +146,6 @@ def _refuse_overlap(data: Path, out: Path) -> None:
             "Choose an --out beside the data.",
             out,
         )
-
-
-def _refuse_leaks(cohort: Cohort) -> None:
-    # Writing a guess at the splits would hide the fault from every later check.
-    if cohort.doubtful:
-        raise_all(cohort.problems)
-
-
-def _remove_earlier(folder: Path, ids: list[str]) -> None:
-    """Remove these cases, and what an interrupted run left half written."""
-    names = set(ids)
-    for child in folder.iterdir() if folder.is_dir() else ():
-        if child.is_dir() and (child.name in names or child.name.startswith(".partial-")):
-            shutil.rmtree(child)
 
 
 def _file_stem(rater: str) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from diffoseg.data.formats import file_kind
 from diffoseg.data.layouts import folders, lidc_png, table
-from diffoseg.data.layouts.found import Found
+from diffoseg.data.layouts.found import Found, Journal
 from diffoseg.data.layouts.lidc_xml import is_lidc_xml
 from diffoseg.data.listing import Listing, existing, list_tree
 from diffoseg.data.options import DataOptions
@@ -21,9 +21,10 @@ _LAYOUTS = (
 )
 
 
-def recognise(path: Path, options: DataOptions) -> Found:
+def recognise(path: Path, options: DataOptions, journal: Journal | None = None) -> Found:
     listing = list_tree(path) if existing(path).is_dir() else {}
-    found = find_named_layout(path, listing, options) or folders.find(path, listing, options)
+    found = find_named_layout(path, listing, options, journal=journal)
+    found = found or folders.find(path, listing, options)
     if found is None:
         cause = "is one image, without masks." if file_kind(path) else "holds no multi-rater data."
         raise DiffosegError(cause, _LAYOUTS, path)
@@ -31,7 +32,12 @@ def recognise(path: Path, options: DataOptions) -> Found:
 
 
 def find_named_layout(
-    path: Path, listing: Listing, options: DataOptions, *, need_masks: bool = True
+    path: Path,
+    listing: Listing,
+    options: DataOptions,
+    *,
+    need_masks: bool = True,
+    journal: Journal | None = None,
 ) -> Found | None:
     """Any layout but a folder per case, which is what remains when these do not fit."""
     if path.is_file():
@@ -47,7 +53,7 @@ def find_named_layout(
     if xml_files:
         from diffoseg.data.layouts import lidc_dicom
 
-        return lidc_dicom.find(path, listing, xml_files)
+        return lidc_dicom.find(path, listing, xml_files, journal)
     return _packed_layout(path, listing, packed, options) if packed else None
 
 

@@ -125,7 +125,7 @@ def _legend_problems(legends: dict[str, dict[int, Path]]) -> list[DiffosegError]
                 DiffosegError(
                     f"the segment {name!r} is label {others[0][0]} in a mask of this case, "
                     f"but label {label} in a mask of {path}.",
-                    f"Fix each segment's label by name, with --set 'data.legend={{{name}: 1, ...}}'.",
+                    f"Give each segment its label, with --set 'data.legend={{{name}: 1, ...}}'.",
                     others[0][1],
                 )
             )

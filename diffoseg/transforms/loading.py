@@ -58,7 +58,7 @@ class LoadCased(MapTransform):
             raters = self.raters or list(case.masks)
             if case.masks.keys().isdisjoint(raters):
                 raise DiffosegError(
-                    f"has masks by {', '.join(case.masks) or 'nobody'}, none by {', '.join(raters)}.",
+                    f"has masks by {list(case.masks)}, and none by {list(raters)}.",
                     "Give LoadCased the raters' names as the data has them.",
                     case.path,
                 )

@@ -15,6 +15,8 @@ _READERS = {"NRRD": "NrrdImageIO", "MetaImage": "MetaImageIO", "DICOM": "GDCMIma
 
 def read_header(path: Path, kind: str) -> Any:
     """A reader that has read the header of `path`, and found its size within the limit."""
+    if str(path).encode(errors="replace").decode() != str(path):  # SimpleITK would abort.
+        raise DiffosegError("has a name that is not UTF-8.", "Rename the file or folder.", path)
     with decoding(path, kind):
         path.open("rb").close()  # ITK words a missing file as it does a damaged one.
         reader = sitk.ImageFileReader()

@@ -19,6 +19,7 @@ from diffoseg.errors import DiffosegError
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF")
 MAX_PICTURE_PIXELS = 2**26
 _TINY_BYTES = 128
+_COLOUR_TIFF = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
 
 
 def read_picture(path: Path) -> Raster:
@@ -89,7 +90,8 @@ def read_tiff(path: Path) -> Raster:
                 pixels = np.stack([np.array(frame) for frame in ImageSequence.Iterator(picture)])
         pixels = pixels.reshape(shape)
         palette = None if page.colormap is None else (page.colormap.T >> 8).astype(np.uint8)
-        colour = page.photometric == tifffile.PHOTOMETRIC.RGB or page.compression == 7
+        has_alpha = page.samplesperpixel == 2 and any(page.extrasamples)
+        colour = has_alpha or page.photometric in _COLOUR_TIFF
     channels = [index for index, axis in enumerate(axes) if axis in "CS"]
     space = [index for index, axis in enumerate(axes) if axis not in "CS"]
     sides = [shape[index] for index in space if shape[index] > 1 or axes[index] in "YX"]

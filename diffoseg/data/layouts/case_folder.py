@@ -16,6 +16,7 @@ _IMAGE_NAME = re.compile(
     r"|(image|img)[-_ ].*"
 )
 _MASK_NAME = re.compile(r"seg|mask|label|annot|rater|reader|expert|observer|contour|^gt")
+_SERIES_FOLDER = re.compile(r"dicom|dcm|images?|series|ct|mri?", re.IGNORECASE)
 _MASK_FOLDER = re.compile(r"(mask|label|seg|segmentation|annotation|rater)s?", re.IGNORECASE)
 
 
@@ -51,22 +52,21 @@ def members_by_folder(root: Path, listing: Listing) -> dict[tuple[str, ...], lis
     for parts, members in list(groups.items()):
         if parts and all(member.series for member in members):
             above = [parts[:depth] for depth in range(len(parts)) if parts[:depth] in groups]
-            if above and _awaits_series(groups[above[-1]], is_root=not above[-1]):
+            if above and (above[-1] or _is_one_case(groups[()], parts[-1])):
                 groups[above[-1]].append(Member(parts[-1], groups.pop(parts)[0].path, series=True))
     return groups
 
 
-def _awaits_series(members: list[Member], *, is_root: bool) -> bool:
-    # At the top, files beside a series are other inputs unless they are plainly masks.
-    return not is_root or all(member.mask_like or member.series for member in members)
+def _is_one_case(files: list[Member], series_name: str) -> bool:
+    # At the top, files beside a series may be other inputs and not its masks.
+    generic = _SERIES_FOLDER.fullmatch(series_name)
+    return bool(generic) or all(member.mask_like or member.series for member in files)
 
 
 def _member(path: Path, case: str, in_masks: bool) -> Member:
     stem = composed(split_suffix(path.name)[0])
     # case07_alice.nii.gz is alice's mask, in every case.
     name = re.sub(rf"^{re.escape(composed(case))}[-_ .]+(?=.)", "", stem, flags=re.IGNORECASE)
-    if folded(name) == folded(case):
-        return Member(PLAIN_IMAGE_NAMES[0], path)
     segmentation = path.name.lower().endswith(".seg.nrrd")
     return Member(
         name, path, False, in_masks or segmentation or bool(_MASK_NAME.search(name.lower()))
@@ -89,6 +89,7 @@ def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path
     for candidates in (
         [member for member in unmarked if folded(member.name) in PLAIN_IMAGE_NAMES],
         [member for member in unmarked if member.series or looks_like_image(member)],
+        [member for member in members if folded(member.name) == folded(full_path(folder).name)],
         unmarked,
     ):
         if len(candidates) == 1:
@@ -98,7 +99,8 @@ def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path
             raise DiffosegError(
                 f"it is not clear which file is the image: {some(names, 20)}.",
                 f"Choose with --set data.image={candidates[0].name}, or list several as channels "
-                f"with --set data.image={candidates[0].name},{candidates[1].name}.",
+                f"with --set data.image={candidates[0].name},{candidates[1].name}. If these are "
+                "different cases, give each a folder, or list them in a table.",
                 folder,
             )
     raise DiffosegError(

@@ -50,7 +50,7 @@ def find(root: Path, listing: Listing, options: DataOptions) -> Found | None:
         items.append(Item(name, name, read, split))
     found = Found(
         "a folder per case",
-        root.joinpath(*_shared_parent(list(groups))),
+        root.joinpath(*shared_parent(list(groups))),
         items,
         sorted(raters.values(), key=natural),
     )
@@ -66,14 +66,14 @@ def find(root: Path, listing: Listing, options: DataOptions) -> Found | None:
 
 
 def folder_ids(root: Path, folders: list[tuple[str, ...]]) -> list[str]:
-    shared = len(_shared_parent(folders))
+    shared = len(shared_parent(folders))
     names = [parts[shared:] or (full_path(root).name,) for parts in folders]
     if _is_nested(folders):  # In patient/visit, the last name alone says too little.
         names = [(*parts[:-2], "_".join(parts[-2:])) for parts in names]
     return shortest_ids(names)
 
 
-def _shared_parent(folders: list[tuple[str, ...]]) -> tuple[str, ...]:
+def shared_parent(folders: list[tuple[str, ...]]) -> tuple[str, ...]:
     shared = folders[0][:-1]
     for parts in folders:
         while parts[:-1][: len(shared)] != shared:
@@ -82,7 +82,7 @@ def _shared_parent(folders: list[tuple[str, ...]]) -> tuple[str, ...]:
 
 
 def _is_nested(folders: list[tuple[str, ...]]) -> bool:
-    shared = len(_shared_parent(folders))
+    shared = len(shared_parent(folders))
     return any(not split_named(part) for parts in folders for part in parts[shared:-1])
 
 

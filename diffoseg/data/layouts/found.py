@@ -1,10 +1,10 @@
 """What a layout reports about a data set before any pixels are read."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from diffoseg.data.case import Case
 from diffoseg.data.listing import composed
@@ -55,6 +55,15 @@ class Found:
     problems: list[DiffosegError] = field(default_factory=list)
 
 
+class Journal(Protocol):
+    """Takes cases as soon as their scan is opened, where opening every scan takes minutes."""
+
+    def recall(self, scan: str) -> Found | None:
+        """The cases of a scan that an earlier run finished. They cannot be read again."""
+
+    def keep(self, scan: str, part: Found) -> None: ...
+
+
 def refuse(error: DiffosegError, options: DataOptions, with_masks: bool) -> Case:
     """The reader of a case that is known to be broken, so that only that case fails."""
     raise error
@@ -69,15 +78,19 @@ def case_id(*parts: str) -> str:
 def shortest_ids(names: Sequence[Sequence[str]]) -> list[str]:
     """An id for each path: its last part, or all its parts where the last is shared."""
     counts = Counter(case_id(parts[-1]).casefold() for parts in names)
-    ids = [
+    return distinct(
         case_id(parts[-1]) if counts[case_id(parts[-1]).casefold()] == 1 else case_id(*parts)
         for parts in names
-    ]
-    taken: set[str] = set()
-    for index, name in enumerate(ids):
-        copy = 1
-        while ids[index].casefold() in taken:
+    )
+
+
+def distinct(ids: Iterable[str]) -> list[str]:
+    """`ids` with a number after each repeat, in any letter case."""
+    names: dict[str, str] = {}
+    for wanted in ids:
+        name, copy = wanted, 1
+        while name.casefold() in names:
             copy += 1
-            ids[index] = f"{name}_{copy}"
-        taken.add(ids[index].casefold())
-    return ids
+            name = f"{wanted}_{copy}"
+        names[name.casefold()] = name
+    return list(names.values())

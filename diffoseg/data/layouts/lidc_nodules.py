@@ -1,5 +1,6 @@
 """From LIDC's outlines to masks, and from readers' separate annotations to nodules."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,21 +34,24 @@ class Placed:
         for index, outline in sorted(pairs, key=lambda pair: not pair[1].inclusion):
             plane = mask[index - start[0]]
             points = outline.points.astype(int) - start[1:]
-            plane[_inside(points, plane.shape)] = outline.inclusion
-            plane[points[:, 0], points[:, 1]] = False
+            inside, on_outline = _polygon(points, plane.shape)
+            plane[inside] = outline.inclusion
+            plane[on_outline] = False
         return mask
 
 
-def _inside(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The pixels with an odd number of the closed polygon's edges to their left."""
+def _polygon(points: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels with an odd number of edges to their left, and those exactly on an edge."""
     crossings = np.zeros((shape[0], shape[1] + 1), int)
-    for (row, column), (next_row, next_column) in zip(
-        points.tolist(), np.roll(points, -1, axis=0).tolist(), strict=True
-    ):
-        for crossed in range(min(row, next_row), max(row, next_row)):
-            at = column + (crossed - row) * (next_column - column) / (next_row - row)
-            crossings[crossed, int(at) + 1] += 1
-    return crossings.cumsum(axis=1)[:, :-1] % 2 == 1
+    on_outline = np.zeros(shape, bool)
+    steps = np.roll(points, -1, axis=0) - points
+    for (row, column), (down, across) in zip(points.tolist(), steps.tolist(), strict=True):
+        for crossed in range(min(row, row + down), max(row, row + down)):
+            crossings[crossed, column + (crossed - row) * across // down + 1] += 1
+        pieces = math.gcd(down, across) or 1
+        for piece in range(pieces):
+            on_outline[row + piece * down // pieces, column + piece * across // pieces] = True
+    return crossings.cumsum(axis=1)[:, :-1] % 2 == 1, on_outline
 
 
 def group_annotations(placed: Sequence[Placed], tolerance: float, most: int) -> list[list[Placed]]:
@@ -67,5 +71,7 @@ def group_annotations(placed: Sequence[Placed], tolerance: float, most: int) -> 
         if np.bincount(members).max() <= most or tolerance < _SMALLEST_TOLERANCE:
             break
         tolerance *= _SHRINK
-    groups = [[placed[i] for i in np.flatnonzero(members == group)] for group in range(count)]
+    groups = [
+        [placed[i] for i in np.flatnonzero(members == group).tolist()] for group in range(count)
+    ]
     return sorted(groups, key=lambda group: min(min(each.slices) for each in group))

@@ -1,5 +1,6 @@
 """The readers' outlines in a LIDC-IDRI XML file."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -12,6 +13,8 @@ from diffoseg.errors import DiffosegError
 
 MAX_XML_BYTES = 2**26
 _ROOT = "LidcReadMessage"
+_SERIES = re.compile(r"<SeriesInstanceUid>\s*([\d.]+)\s*<")
+_HEAD_BYTES = 2**14
 _MAX_COORDINATE = 2**15
 
 
@@ -48,11 +51,20 @@ class Reading:
 
 def is_lidc_xml(path: Path) -> bool:
     """Whether the root is a CT reading's. X-ray readings quote the same series under another."""
+    return _ROOT in _head(path).partition("IdriReadMessage")[0]
+
+
+def series_of(path: Path) -> str:
+    """The series that a reading describes, if possible without parsing all its outlines."""
+    head = _head(path)
+    match = None if "<!" in head else _SERIES.search(head)
+    return match[1] if match else read_reading(path).series
+
+
+def _head(path: Path) -> str:
     with decoding(path, "XML"), path.open("rb") as file:
-        # Without zero bytes, UTF-16 reads as ASCII.
-        return (
-            _ROOT.encode() in file.read(4096).replace(b"\0", b"").partition(b"IdriReadMessage")[0]
-        )
+        # Without its zero bytes, UTF-16 shows the same ASCII names.
+        return file.read(_HEAD_BYTES).replace(b"\0", b"").decode("latin-1")
 
 
 def read_reading(path: Path) -> Reading:

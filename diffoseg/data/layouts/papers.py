@@ -47,7 +47,7 @@ def find_hdf5(path: Path, options: DataOptions) -> Found:
         groups = [name for name in file if split_named(name)]
         if not groups:
             raise DiffosegError(
-                "is neither an NPC-170 volume (t1, t1c, t2) nor a set of slices (train, val, test).",
+                "is neither an NPC-170 volume (t1, t1c, t2) nor slices in train, val and test.",
                 "Save the data as a folder per case.",
                 path,
             )
@@ -57,7 +57,7 @@ def find_hdf5(path: Path, options: DataOptions) -> Found:
             )
             if not len(images) == len(labels) == len(names):
                 raise DiffosegError(
-                    f"{group} has {len(images)} images, {len(labels)} labels and {len(names)} uids.",
+                    f"{group} has {len(images)} images, {len(labels)} labels, {len(names)} uids.",
                     "Write the file again.",
                     path,
                 )
