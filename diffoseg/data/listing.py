@@ -26,8 +26,14 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
 
 
+def tidied(name: str) -> str:
+    """`name` with every run of blanks, such as no-break spaces, as one plain space."""
+    return " ".join(composed(name).replace("\0", " ").split())
+
+
 def folded(name: str) -> str:
-    return composed(name).casefold()
+    """A key under which spellings that look alike are equal."""
+    return tidied(unicodedata.normalize("NFKC", name)).casefold()
 
 
 def existing(path: Path) -> Path:

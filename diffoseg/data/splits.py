@@ -30,7 +30,7 @@ _DPERSONA_FOLDS = 4
 
 
 def split_named(name: str) -> str | None:
-    return _SPELLINGS.get(name.casefold())
+    return _SPELLINGS.get(folded(name))
 
 
 def parse_split(name: str, line: int, path: Path) -> str:

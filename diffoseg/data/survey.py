@@ -99,19 +99,20 @@ def _usual(
 
 
 class _Duplicates:
-    """Finds cases with the same pixels. One patient's image may recur with other masks."""
+    """Finds cases with the same pixels. A patient's image may recur with another lesion's masks."""
 
     def __init__(self) -> None:
-        self._seen: dict[bytes, tuple[str, str, tuple[int, ...]]] = {}
+        self._seen: dict[bytes, tuple[str, str, dict[str, int]]] = {}
 
     def check(self, case: Case) -> None:
         digest = hashlib.sha1(np.ascontiguousarray(case.image).data, usedforsecurity=False).digest()
-        sizes = tuple(int(np.count_nonzero(mask)) for mask in case.masks.values())
-        first, patient, first_sizes = self._seen.setdefault(digest, (case.id, case.patient, sizes))
-        if first != case.id and (patient != case.patient or first_sizes == sizes):
+        sizes = {rater: int(np.count_nonzero(mask)) for rater, mask in case.masks.items()}
+        first, patient, earlier = self._seen.setdefault(digest, (case.id, case.patient, sizes))
+        other_lesion = any(earlier.get(rater, size) != size for rater, size in sizes.items())
+        if first != case.id and (patient != case.patient or not other_lesion):
             raise DiffosegError(
                 f"the case {case.id} is a duplicate of {first}: their images are identical.",
-                "Remove one of them, or pass --set data.allow_duplicates=true.",
+                "Remove or merge one of them, or pass --set data.allow_duplicates=true.",
                 case.path,
             )
 

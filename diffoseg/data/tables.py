@@ -2,14 +2,16 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from charset_normalizer import from_bytes
 
 from diffoseg.data.formats.raster import decoding
-from diffoseg.data.listing import composed
+from diffoseg.data.listing import folded, tidied
 from diffoseg.errors import DiffosegError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -20,6 +22,10 @@ _HEADER_SEARCH_ROWS = 50
 
 class NoHeader(DiffosegError):
     """The file is not the kind of table that was asked for."""
+
+
+class NearHeader(NoHeader):
+    """It lacks just one column, so it may well be meant as that table."""
 
 
 @dataclass(frozen=True)
@@ -41,17 +47,29 @@ def read_table(path: Path, required: Sequence[str]) -> list[Row]:
             reader = csv.reader(
                 io.StringIO(str(text), newline=None), delimiter=delimiter, skipinitialspace=True
             )
-            for _, cells in zip(range(_HEADER_SEARCH_ROWS), reader, strict=False):
-                header = [cell.strip().casefold() for cell in cells]
-                present = [name for name in required if name in header]
-                if len(present) == len(required):
-                    return _rows(path, header, [(reader.line_num, row) for row in reader])
-                nearest = max(nearest, present, key=len)
-    raise NoHeader(
-        f"has no column named {', '.join(name for name in required if name not in nearest)}.",
+            header = _find_header(reader, required)
+            present = [name for name in required if name in header]
+            if len(present) == len(required):
+                return _rows(path, header, [(reader.line_num, row) for row in reader])
+            nearest = max(nearest, present, key=len)
+    missing = [name for name in required if name not in nearest]
+    raise (NearHeader if len(missing) == 1 else NoHeader)(
+        f"has no column named {', '.join(missing)}.",
         f"Give it a header line with the columns {', '.join(required)}.",
         path,
     )
+
+
+def _find_header(lines: Iterator[list[str]], required: Sequence[str]) -> list[str]:
+    """The first line with all of `required`, else the nearest."""
+    best: set[str] = set()
+    with suppress(csv.Error):  # Text that is no table at all.
+        for cells in islice(lines, _HEADER_SEARCH_ROWS):
+            header = [folded(cell) for cell in cells]
+            if set(required) <= set(header):
+                return header
+            best = max(best, set(required) & set(header), key=len)
+    return list(best)
 
 
 def _rows(path: Path, header: list[str], lines: list[tuple[int, list[str]]]) -> list[Row]:
@@ -60,7 +78,7 @@ def _rows(path: Path, header: list[str], lines: list[tuple[int, list[str]]]) -> 
             raise DiffosegError(f"has two columns named {name}.", "Remove or rename one.", path)
     rows = []
     for line, raw in lines:
-        cells = [composed(cell.strip()) for cell in raw]
+        cells = [tidied(cell) for cell in raw]
         if any(cells[len(header) :]):
             raise DiffosegError(
                 f"line {line} has more cells than the header.",
@@ -68,6 +86,6 @@ def _rows(path: Path, header: list[str], lines: list[tuple[int, list[str]]]) -> 
                 path,
             )
         cells = (cells + [""] * len(header))[: len(header)]
-        if any(cells) and [cell.casefold() for cell in cells] != header:
+        if any(cells) and [folded(cell) for cell in cells] != header:
             rows.append(Row(line, {k: v for k, v in zip(header, cells, strict=True) if k}))
     return rows

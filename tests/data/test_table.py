@@ -17,6 +17,7 @@ SAVED = {
     "unicode text": TABLE.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "byte-order mark": TABLE.encode("utf-8-sig"),
     "backslashes": TABLE.replace("/", "\\").encode(),
+    "no-break space": TABLE.replace("é 1/a", "é\xa01/a").replace("p2", "p2\xa0").encode(),
     "other case": TABLE.replace("case,image", " Case , IMAGE").replace(".png", ".PNG").encode(),
     "title and gaps": ("Our study, 2024\n\n" + TABLE.replace("\n", "\n,,,\n\n")).encode(),
     "spaces": TABLE.replace(",", ", ").replace("val", "Validation").encode(),
@@ -55,6 +56,7 @@ def test_every_way_of_saving_a_table_reads_alike(table, kind):
         ("c2,c2/image.png,bob,c2/b.png,p2,holdout", "line 5 has the split 'holdout'"),
         ("c2,c2/image.png,,c2/b.png,p2,val", "line 5 has no rater"),
         ("c2,c2/image.png,bob,c2/lost.png,p2,val", "lost.png: no such file"),
+        ("c2x,c2/image.png,bob,c2/b.png,p2,val", "c2x is a duplicate of c2"),
         ("c3,c2/image.png,bob,c2/b.png,p1,test", "p1 is in two splits"),
     ],
 )
@@ -63,10 +65,12 @@ def test_a_faulty_line_is_named(table, line, cause):
     assert cause in problems_of(table)[0]
 
 
-def test_a_missing_column_is_named(table):
+def test_a_missing_column_is_named(table, caplog):
     table.write_text(TABLE.replace("rater", "reader"), encoding="utf-8")
     with pytest.raises(DiffosegError, match="no column named rater"):
         open_data(table)
+    assert open_data(table.parent).layout == "a folder per case"
+    assert "no column named rater" in caplog.text
 
 
 def test_a_case_name_cannot_leave_the_output_folder(table):

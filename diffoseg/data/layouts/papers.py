@@ -120,7 +120,8 @@ def _records(content: Any, path: Path) -> dict[Any, Any]:
 
 def _is_record(record: Any) -> bool:
     complete = isinstance(record, dict) and all(key in record for key in _KEYS)
-    return complete and isinstance(record["masks"], list | tuple | np.ndarray)
+    masks = record["masks"] if complete else None
+    return isinstance(masks, list | tuple) or (isinstance(masks, np.ndarray) and masks.ndim == 3)
 
 
 def _rater_axis(image: tuple[int, ...], labels: tuple[int, ...], path: Path) -> int:

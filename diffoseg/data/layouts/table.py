@@ -4,12 +4,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from diffoseg.console import log
 from diffoseg.data.assembling import read_files
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
 from diffoseg.data.listing import folded, natural
 from diffoseg.data.problems import collect, some
 from diffoseg.data.splits import SPLITS_FILE, parse_split
-from diffoseg.data.tables import TABLE_SUFFIXES, NoHeader, Row, read_table
+from diffoseg.data.tables import TABLE_SUFFIXES, NearHeader, NoHeader, Row, read_table
 from diffoseg.errors import DiffosegError
 
 _COLUMNS = ("case", "image", "rater", "mask")
@@ -23,6 +24,9 @@ def table_in(folder: Path, names: list[str]) -> Path | None:
         if name.lower().endswith(TABLE_SUFFIXES) and name.lower() != SPLITS_FILE:
             try:
                 read_table(folder / name, _COLUMNS)
+            except NearHeader as error:
+                log.warning(f"{error.path} is not read as a table of masks: it {error.cause}")
+                continue
             except NoHeader:
                 continue
             tables.append(name)
