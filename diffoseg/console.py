@@ -24,9 +24,11 @@ log.addHandler(_ConsoleHandler())
 log.setLevel(logging.INFO)
 
 
+def shows_progress() -> bool:
+    """Bars need a terminal or a notebook. In a log file they would be noise."""
+    return (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)
+
+
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """Iterate with a progress bar, shown only in a terminal or a notebook."""
-    visible = (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)
-    yield from track(
-        items, description, total=total, console=console, transient=True, disable=not visible
-    )
+    hidden = not shows_progress()
+    yield from track(items, description, total, console=console, transient=True, disable=hidden)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
 from os import PathLike
 
 
@@ -25,3 +26,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(name, choices, n=1)
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}Choose from: {', '.join(choices)}."
+
+
+def whole_number(name: str, value: object, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise DiffosegError(f"{name} is {value!r}.", f"Give a whole number of {least} or more.")
+    return int(value)

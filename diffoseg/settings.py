@@ -22,7 +22,7 @@ class Settings(BaseModel):
     def updated(self, overrides: Overrides | None, *, source: StrPath | None = None) -> Self:
         """A copy with `overrides` applied, given as dotted keys or as nested sections."""
         values = self.model_dump()
-        known = dict(self._keys())
+        known = self.flat()
         sections = {key.rpartition(".")[0] for key in known}
         for key, value in _dotted(overrides or {}, sections):
             if key not in known:
@@ -42,16 +42,24 @@ class Settings(BaseModel):
             first = error.errors()[0]
             place = ".".join(str(part) for part in first["loc"])
             key = next((k for k in known if f"{place}.".startswith(f"{k}.")), place)
+            # A setting that takes several kinds of value fails once for each kind.
+            parts = tuple(key.split("."))
+            reasons = [e["msg"] for e in error.errors() if e["loc"][: len(parts)] == parts]
             raise DiffosegError(
-                f"the setting {key} cannot be {first['input']!r}.", f"{first['msg']}.", source
+                f"the setting {key} cannot be {first['input']!r}.",
+                ". Or: ".join(dict.fromkeys(reasons)) + ".",
+                source,
             ) from None
 
-    def _keys(self) -> Iterator[tuple[str, Any]]:
+    def flat(self) -> dict[str, Any]:
+        """Every value by its dotted key."""
+        values = {}
         for name, value in self:
             if isinstance(value, Settings):
-                yield from ((f"{name}.{key}", inner) for key, inner in value._keys())
+                values |= {f"{name}.{key}": inner for key, inner in value.flat().items()}
             else:
-                yield name, value
+                values[name] = value
+        return values
 
 
 def _dotted(values: Overrides, sections: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffoseg.diffusion.process import one_hot
 from diffoseg.draws import uniform
 from diffoseg.errors import DiffosegError
 from diffoseg.labels import MISSING
@@ -61,9 +62,13 @@ def present_raters(raters: Tensor) -> Tensor:
 
 
 def mix_masks(raters: Tensor, weights: Tensor, num_classes: int) -> Tensor:
-    """`consensus_target` for weights already on the simplex, with no checks to wait for."""
-    spread = weights.view(*weights.shape, *[1] * (raters.ndim - 2))
-    return torch.stack([((raters == k) * spread).sum(1) for k in range(num_classes)], dim=1)
+    """`consensus_target` for weights already on the simplex, with no checks to wait for.
+
+    T rows of weights per case, (B * T, M), give T targets per case, (B * T, K, *S).
+    """
+    masks = one_hot(raters.flatten(0, 1), num_classes).reshape(*raters.shape[:2], -1)
+    mixed = weights.view(len(raters), -1, weights.shape[1]) @ masks
+    return mixed.view(-1, num_classes, *raters.shape[2:])
 
 
 def draw_mask(target: Tensor, *, generator: torch.Generator) -> Tensor:

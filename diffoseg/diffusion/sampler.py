@@ -11,7 +11,7 @@ from diffoseg.draws import pick, uniform
 
 
 def sample(
-    denoise: Callable[[Tensor, float], Tensor],
+    denoise: Callable[[Tensor, Tensor], Tensor],
     shape: tuple[int, ...],
     *,
     num_classes: int,
@@ -22,15 +22,19 @@ def sample(
     """x_b ~ p(x_b | x_a) along `levels`, starting from uniform labels.
 
     Args:
-        denoise: Noisy masks (N, *S) and their level -> p(x_0 | x_a), (N, K, *S).
+        denoise: Noisy masks (N, *S) and their levels (N,) -> logits of x_0, (N, K, *S).
         shape: (N, *S).
 
     Returns:
         The last p(x_0 | x_a). Its most likely label is the sample; the probabilities are kept so
         that a caller can move them to a finer grid first.
     """
+
+    def predict(x_a: Tensor, a: float) -> Tensor:
+        return denoise(x_a, torch.full(shape[:1], a, device=device)).float().softmax(1)
+
     x_a = (uniform(shape, generator, device) * num_classes).long()
     for a, b in pairwise(levels):
-        step = posterior(x_a, denoise(x_a, a), a=a, b=b)
+        step = posterior(x_a, predict(x_a, a), a=a, b=b)
         x_a = pick(step, uniform(shape, generator, device), dim=1)
-    return denoise(x_a, levels[-1])
+    return predict(x_a, levels[-1])

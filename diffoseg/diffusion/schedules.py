@@ -10,7 +10,7 @@ from torch import Tensor
 _COSINE_OFFSET = 0.008
 _HIGHEST_SAMPLED = 0.8
 _HIGHEST_TRAINED = 0.95
-_LEVEL_RATIO = 1.6
+_LEVEL_RATIO = 2.0
 
 
 class Schedule(Protocol):

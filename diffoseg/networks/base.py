@@ -1,27 +1,31 @@
 """What the trainer and the sampler need from a network."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from diffoseg.devices import channels_last
 
-class Denoiser(ABC):
-    """A network bound to B images and their prompts, with all work on them alone already done."""
+# N noisy masks for each of B images (B * N, *S), and their levels (B * N,) -> logits of x_0.
+Denoiser = Callable[[Tensor, Tensor], Tensor]
 
-    @abstractmethod
-    def __call__(self, x_a: Tensor, alpha_bar: Tensor) -> Tensor:
-        """N noisy masks per image (B, N, *S) at levels (B, N) -> logits of x_0, (B * N, K, *S)."""
 
-    def extra_loss(self, x_0: Tensor, vote: Tensor) -> Tensor | float:
-        """The network's own training terms for the last call.
+@dataclass(frozen=True)
+class Lesson:
+    """A network made ready to learn from known masks.
 
-        Args:
-            x_0: The clean masks, (B, N, *S).
-            vote: The distribution that they were drawn from, (B, K, *S).
-        """
-        return 0.0
+    Attributes:
+        weight: Multiplies the denoising loss of each mask.
+        own_loss: What the network learns from the masks without any noise.
+    """
+
+    denoise: Denoiser
+    weight: Tensor | float = 1.0
+    own_loss: Tensor | float = 0.0
 
 
 class DiffusionNetwork(nn.Module, ABC):
@@ -43,24 +47,41 @@ class DiffusionNetwork(nn.Module, ABC):
 
     @abstractmethod
     def encode(self, image: Tensor) -> Tensor:
-        """(B, C, *S) -> (B, D, *S). Any box of the result can be given to `bind`."""
+        """(B, C, *S) -> (B, D, *S). Any box of the result with even edges can be denoised."""
 
     @abstractmethod
     def candidates(self, features: Tensor) -> Tensor:
         """(B, *S) booleans: where a mask can be anything but background."""
 
     @abstractmethod
-    def bind(
-        self, features: Tensor, prompt: Tensor | None = None, leaning: Tensor | None = None
-    ) -> Denoiser:
-        """The denoiser for these images.
+    def denoiser(self, features: Tensor, prompt: Tensor | None, leaning: Tensor) -> Denoiser:
+        """The denoiser for these images, with all work on the images alone already done.
 
         Args:
-            leaning: (N,) numbers in [0, 1), from tight to generous, for samples that must agree
-                with those of other slices or tiles. A network that cannot use them ignores them.
+            leaning: (N,) uniform numbers, one per sample, from tight at 0 to generous at 1.
+                A network that leaves everything to the noise ignores them.
         """
 
+    @abstractmethod
+    def lesson(
+        self, features: Tensor, prompt: Tensor | None, x_0: Tensor, vote: Tensor, count: int
+    ) -> Lesson:
+        """For training on the masks `x_0` (B, T, *S), of which the first `count` get noise.
+
+        Args:
+            vote: (B, K, *S), the mean of the raters' masks that are not empty.
+        """
+
+    def place(self, device: torch.device) -> None:
+        """Move to `device`, with convolutions in the channels-last layout that runs fastest."""
+        self.to(device)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d | nn.Conv3d):
+                layout = channels_last(module.weight.ndim - 2)
+                module.weight.data = module.weight.data.contiguous(memory_format=layout)
+
     def forward(self, image: Tensor) -> Tensor:
-        """Logits of the panel's vote, (B, K, *S): at level 0 the noisy mask says nothing."""
-        blank = torch.zeros_like(image[:, :1], dtype=torch.long)
-        return self.bind(self.encode(image))(blank, image.new_zeros(len(image), 1))
+        """Logits of a typical mask, (B, K, *S). At level 0 the noisy mask says nothing."""
+        blank = torch.zeros_like(image[:, 0], dtype=torch.long)
+        denoise = self.denoiser(self.encode(image), None, image.new_full((1,), 0.5))
+        return denoise(blank, image.new_zeros(len(image)))

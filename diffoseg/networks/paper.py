@@ -7,7 +7,7 @@ from torch import Tensor
 
 from diffoseg.diffusion.process import one_hot
 from diffoseg.diffusion.schedules import cosine_time
-from diffoseg.networks.base import Denoiser, DiffusionNetwork
+from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson
 from diffoseg.networks.prompts import PaperPromptBlock
 
 _CHANNELS = (32, 32, 64, 96, 128)
@@ -41,12 +41,25 @@ class PaperNetwork(DiffusionNetwork):
     def candidates(self, features: Tensor) -> Tensor:
         return torch.ones_like(features[:, 0], dtype=torch.bool)
 
-    def bind(
-        self, features: Tensor, prompt: Tensor | None = None, leaning: Tensor | None = None
-    ) -> Denoiser:
-        return _PaperDenoiser(self, features, prompt)
+    def denoiser(self, features: Tensor, prompt: Tensor | None, leaning: Tensor) -> Denoiser:
+        return self._repeated(features, prompt, len(leaning))
 
-    def predict(self, inputs: Tensor, timesteps: Tensor, prompt: Tensor | None) -> Tensor:
+    def lesson(
+        self, features: Tensor, prompt: Tensor | None, x_0: Tensor, vote: Tensor, count: int
+    ) -> Lesson:
+        return Lesson(self._repeated(features, prompt, count))
+
+    def _repeated(self, image: Tensor, prompt: Tensor | None, count: int) -> Denoiser:
+        images = image.repeat_interleave(count, 0)
+        prompts = None if prompt is None else prompt.repeat_interleave(count, 0)
+
+        def denoise(x_a: Tensor, alpha_bar: Tensor) -> Tensor:
+            inputs = torch.cat([images, one_hot(x_a, self.num_classes)], 1)
+            return self._predict(inputs, TIMESTEPS * cosine_time(alpha_bar), prompts)
+
+        return denoise
+
+    def _predict(self, inputs: Tensor, timesteps: Tensor, prompt: Tensor | None) -> Tensor:
         unet, block = self.unet, self.prompt_block
         if prompt is None or block is None:
             return unet(inputs, timesteps)
@@ -63,15 +76,3 @@ class PaperNetwork(DiffusionNetwork):
             hidden = up(hidden, skips[-per_block:], time)
             del skips[-per_block:]
         return unet.out(hidden)
-
-
-class _PaperDenoiser(Denoiser):
-    def __init__(self, network: PaperNetwork, image: Tensor, prompt: Tensor | None) -> None:
-        self.network, self.image, self.prompt = network, image, prompt
-
-    def __call__(self, x_a: Tensor, alpha_bar: Tensor) -> Tensor:
-        count = x_a.shape[1]
-        noisy = one_hot(x_a.flatten(0, 1), self.network.num_classes)
-        inputs = torch.cat([self.image.repeat_interleave(count, 0), noisy], 1)
-        prompt = None if self.prompt is None else self.prompt.repeat_interleave(count, 0)
-        return self.network.predict(inputs, TIMESTEPS * cosine_time(alpha_bar.flatten()), prompt)

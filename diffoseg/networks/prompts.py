@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
+from diffoseg.networks.readings import lesion_size
 
 _BANK_SIZE = 5
 _CODE_SIZE = 32
@@ -93,9 +94,8 @@ class SmallPromptBlock(nn.Module):
     def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> tuple[Tensor, Tensor]:
         """The features as this rater sees them, and a shift of the readings' log shares."""
         pooled = pool_where(features, lesion)
-        size = lesion.flatten(1).sum(1, keepdim=True).log1p() / 4
         context = self.choose(pooled).softmax(1) @ self.bank
-        style = self.style(torch.cat([prompt @ self.codes, context, pooled, size], 1))
+        style = self.style(torch.cat([prompt @ self.codes, context, pooled, lesion_size(lesion)], 1))
         scale, shift = over_space(self.modulate(style), features).chunk(2, 1)
         hidden = functional.relu(self.enter(halve(features)) * (1 + scale) + shift)
         spatial = resize(self.leave(self.attend(hidden, halve(lesion))), features.shape[2:])

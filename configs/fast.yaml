@@ -1,0 +1,3 @@
+# The default. Its values are the defaults in diffoseg/config.py, listed in docs/settings.md.
+network:
+  kind: fast

@@ -1,0 +1,27 @@
+from typing import Any
+
+import click
+
+import diffoseg
+from diffoseg.cli import options
+
+
+@click.command("predict")
+@click.argument("model", type=options.PATH)
+@click.argument("inputs", metavar="INPUT", type=options.PATH)
+@options.out
+@options.samples
+@click.option(
+    "--rater",
+    multiple=True,
+    help="Also write this rater's mask: a name, all, or a blend such as a=0.3,b=0.7. Repeatable.",
+)
+@options.steps
+@options.seed
+@options.overrides
+@options.device
+@options.force
+def command(**arguments: Any) -> None:
+    """Draw masks for an image, or for every image in a folder."""
+    folders = diffoseg.predict(**arguments)
+    click.echo(f"Masks: {folders[0]}" if len(folders) == 1 else f"{len(folders)} cases: {arguments['out']}")

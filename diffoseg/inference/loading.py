@@ -1,0 +1,38 @@
+"""Opening a run folder or a bundle."""
+
+from pathlib import Path
+
+from diffoseg.devices import DeviceName, choose_device
+from diffoseg.errors import DiffosegError
+from diffoseg.files import StrPath
+from diffoseg.inference.model import Model
+from diffoseg.inference.stored import RECORD, WEIGHTS, load_tensors, read_record
+from diffoseg.networks.building import build_network
+
+
+def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:
+    """The model in a run folder, on `device` or else the fastest device present."""
+    if isinstance(model, Model):
+        return model if device is None else load(model.path, device=device)
+    folder = Path(model)
+    if not (folder / RECORD).is_file():
+        cause = f"is not a trained model: it has no {RECORD}."
+        raise DiffosegError(
+            cause if folder.exists() else "there is no such model folder.",
+            "Give the folder that `diffoseg train` wrote, or finish that run with --resume.",
+            folder,
+        )
+    record = read_record(folder)
+    restore = "Restore it from a copy, or train again."
+    weights = load_tensors(folder / WEIGHTS, restore)
+    prompts = any(str(name).startswith("prompt_block.") for name in weights)
+    network = build_network(**record.description.network_arguments(prompts=prompts))
+    try:
+        network.load_state_dict(weights)
+    except (RuntimeError, AttributeError):
+        cause = f"does not hold the weights of the network in {RECORD}."
+        raise DiffosegError(cause, restore, folder / WEIGHTS) from None
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise DiffosegError("holds NaN or infinite weights.", restore, folder / WEIGHTS)
+    network.place(choose_device(device))
+    return Model(network, record.description, folder, frozenset(record.training_patients))

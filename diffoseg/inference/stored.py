@@ -1,0 +1,83 @@
+"""A model on disk: its description as JSON, and its weights. Reading either runs no code."""
+
+import io
+import os
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from diffoseg.config import Config
+from diffoseg.errors import DiffosegError
+from diffoseg.files import atomic, read_versioned_json
+from diffoseg.inference.description import DataFacts, Description
+from diffoseg.settings import Settings
+
+RECORD = "configs/diffoseg.json"
+WEIGHTS = "models/model.pt"
+FORMAT = 1
+
+
+class Record(Settings):
+    """The content of RECORD.
+
+    Attributes:
+        split: This run's patients, by split.
+        training_patients: Those that any stage has trained on, in this run or before it.
+        stages: What each finished stage did.
+    """
+
+    format: int = FORMAT
+    config: Config
+    facts: DataFacts
+    split: dict[str, list[str]]
+    training_patients: list[str]
+    stages: list[dict[str, Any]]
+    versions: dict[str, str]
+
+    @property
+    def description(self) -> Description:
+        return Description(self.config, self.facts)
+
+
+def read_record(folder: Path) -> Record:
+    try:
+        return Record.model_validate(read_versioned_json(folder / RECORD, newest=FORMAT))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise DiffosegError(
+            f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}.",
+            "Restore the file from a copy, or upgrade diffoseg if a newer one wrote it.",
+            folder / RECORD,
+        ) from None
+
+
+def save_tensors(path: Path, content: dict[str, Any]) -> None:
+    # Through memory, because torch.save reports a full disk as an internal error.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        file.write(buffer.getbuffer())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def load_tensors(path: Path, fix: str) -> dict[str, Any]:
+    try:
+        # PyTorch writes checksums but does not check them.
+        with zipfile.ZipFile(path) as archive:
+            intact = archive.testzip() is None
+        content = torch.load(path, map_location="cpu", weights_only=True) if intact else None
+    except OSError as error:
+        raise DiffosegError(f"cannot be read ({error.strerror}).", fix, path) from None
+    except pickle.UnpicklingError:
+        cause = "holds Python objects as well as tensors, and loading those could run code."
+        raise DiffosegError(cause, fix, path) from None
+    except (zipfile.BadZipFile, RuntimeError, EOFError):
+        content = None
+    if not isinstance(content, dict):
+        raise DiffosegError("is damaged or cut short.", fix, path)
+    return content

@@ -1,0 +1,53 @@
+"""How long each stage trains, and the learning rate that fits."""
+
+import time
+from dataclasses import dataclass, field
+
+from diffoseg.config import TrainSettings
+
+_LONGEST_WARMUP_SHARE = 0.1
+
+
+@dataclass
+class Budget:
+    """One stage's allowance, in iterations or else in seconds."""
+
+    iterations: int | None
+    seconds: float
+    done: int = 0
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1. A stage always gets one iteration."""
+        if self.iterations is not None:
+            return self.done / self.iterations
+        return min(self.elapsed / max(self.seconds, 1e-9), 1) if self.done else 0
+
+
+def stage_budget(
+    settings: TrainSettings, stage: int, stages: tuple[int, ...], seconds_left: float
+) -> Budget:
+    """Split the command's budget. In seconds, Stage II takes whatever Stage I left."""
+    shared = len(stages) > 1
+    if settings.iterations is None:
+        share = 1 - settings.stage2_share if shared and stage == 1 else 1
+        return Budget(None, seconds_left * share)
+    second = round(settings.iterations * settings.stage2_share)
+    own = (second if stage == 2 else settings.iterations - second) if shared else settings.iterations
+    return Budget(max(own, 1), 0)
+
+
+def learning_rate(settings: TrainSettings, budget: Budget) -> float:
+    """A linear rise, a plateau, then a linear fall that ends with the budget."""
+    progress = budget.progress
+    rise = max(
+        (budget.done + 1) / (settings.warmup_iterations + 1), progress / _LONGEST_WARMUP_SHARE
+    )
+    fall = min((1 - progress) / settings.decay_share, 1)
+    final = settings.final_learning_rate
+    return min(rise, 1) * (final + (settings.learning_rate - final) * fall)

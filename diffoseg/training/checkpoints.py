@@ -1,0 +1,120 @@
+"""A run's working folder: its lock, its checkpoints, and stopping cleanly on a signal."""
+
+import shutil
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from diffoseg.console import log
+from diffoseg.errors import DiffosegError
+from diffoseg.inference.stored import load_tensors, save_tensors
+
+_FORMAT = 1
+
+
+class Workspace:
+    """Holds RUN/training while a run is unfinished. A finished run has no such folder."""
+
+    def __init__(self, run: Path) -> None:
+        self.run = run
+        self._folder = run / "training"
+        self.cache = self._folder / "cache"
+        self._latest = self._folder / "checkpoint.pt"
+        self._previous = self._folder / "checkpoint-previous.pt"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        is_new = not self.run.exists()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self._folder / "lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise DiffosegError(
+                "another run is training in this folder.",
+                "Wait for it, or choose another --out.",
+                self.run,
+            ) from None
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.cache, ignore_errors=True)
+            lock.release()
+            if not self.has_checkpoint():
+                self._remove_own_files(self._folder, self.run if is_new else None)
+
+    def _remove_own_files(self, *folders: Path | None) -> None:
+        for path in (self._folder / "lock", *self._folder.glob(".partial-*")):
+            path.unlink(missing_ok=True)
+        for folder in folders:
+            if folder is not None and not any(folder.iterdir()):
+                folder.rmdir()
+
+    def has_checkpoint(self) -> bool:
+        return self._latest.exists() or self._previous.exists()
+
+    def save(self, content: dict[str, Any]) -> bool:
+        """Write a checkpoint. If the disk refuses, say so and keep the last good one."""
+        incoming = self._folder / ".partial-checkpoint.pt"
+        try:
+            save_tensors(incoming, {"format": _FORMAT, **content})
+        except OSError as error:
+            log.warning(
+                "%s: no new checkpoint could be written (%s). The last good one is kept.",
+                self._latest,
+                error.strerror,
+            )
+            return False
+        if self._latest.exists():
+            self._latest.replace(self._previous)
+        incoming.replace(self._latest)
+        return True
+
+    def load(self) -> dict[str, Any]:
+        fix = "Start the run again with --force in place of --resume."
+        try:
+            content = load_tensors(self._latest, fix)
+        except DiffosegError as error:
+            if not self._previous.exists():
+                raise
+            log.warning("%s: %s Resuming from the one before.", self._latest, error.cause)
+            content = load_tensors(self._previous, fix)
+            self._latest.unlink(missing_ok=True)
+        if content.get("format") != _FORMAT:
+            raise DiffosegError("a newer diffoseg wrote this.", "Upgrade diffoseg.", self._latest)
+        return content
+
+    def discard_checkpoints(self) -> None:
+        for path in (self._previous, self._latest):
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM, so that the caller can stop between iterations.
+
+    A second signal acts at once.
+    """
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+
+    def restore() -> None:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        restore()
+
+    earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        restore()

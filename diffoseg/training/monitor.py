@@ -1,0 +1,85 @@
+"""What the user sees of a stage: a progress bar, validation lines, a curve and a picture."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from diffoseg.console import console, log, shows_progress
+from diffoseg.files import write_text
+from diffoseg.training.trainer import StageTrainer
+from diffoseg.training.validation import Validation
+
+CURVE, PICTURE = "curve.csv", "samples.png"
+
+_COLUMNS = ("stage", "iteration", "seconds", "loss", "validation_ged", "validation_cases")
+_REPORTS_PER_STAGE = 8
+_SECONDS_BETWEEN_REPORTS = (20, 1800)
+_VALIDATION_SHARE = 0.03
+_LEAST_VALIDATION_SECONDS = 1
+
+
+def read_curve(folder: Path, *, before_stage: int) -> list[list[Any]]:
+    """The rows that earlier stages left in this run folder, if any."""
+    path = folder / CURVE
+    lines = path.read_text(errors="replace").splitlines() if path.is_file() else []
+    earlier = tuple(f"{stage}," for stage in range(1, before_stage))
+    return [line.split(",") for line in lines if line.startswith(earlier)]
+
+
+class Monitor:
+    """Call `update` after each iteration, inside `with monitor.bar`."""
+
+    def __init__(
+        self, trainer: StageTrainer, validation: Validation, folder: Path, curve: list[list[Any]]
+    ) -> None:
+        self._trainer, self._validation = trainer, validation
+        self._folder, self._curve = folder, curve
+        self._title = f"Stage {'I' * trainer.stage}"
+        self._reported = (trainer.budget.progress, trainer.budget.elapsed)
+        self._ged: float | None = None
+        self.bar = Progress(
+            self._title,
+            BarColumn(),
+            TextColumn("{task.description}"),
+            console=console,
+            transient=True,
+            disable=not shows_progress(),
+        )
+        self._task = self.bar.add_task("", total=1)
+
+    def update(self) -> None:
+        budget = self._trainer.budget
+        self.bar.update(self._task, completed=budget.progress, description=self._status())
+        soonest, latest = _SECONDS_BETWEEN_REPORTS
+        waited = budget.elapsed - self._reported[1]
+        due = budget.progress - self._reported[0] >= 1 / _REPORTS_PER_STAGE and waited > soonest
+        if (due or waited > latest) and budget.progress < 1 - 0.5 / _REPORTS_PER_STAGE:
+            self.report()
+
+    def report(self) -> None:
+        trainer, budget = self._trainer, self._trainer.budget
+        trainer.check_health()
+        allowance = max(_VALIDATION_SHARE * budget.elapsed, _LEAST_VALIDATION_SECONDS)
+        self._ged = self._validation.ged(trainer.average.network, allowance)
+        self._validation.save_picture(trainer.average.network, self._folder / PICTURE)
+        self._reported = (budget.progress, budget.elapsed)
+        ged = "" if self._ged is None else round(self._ged, 4)
+        seconds, loss = round(budget.elapsed, 1), float(f"{trainer.loss:.4g}")
+        self._curve.append([trainer.stage, budget.done, seconds, loss, ged, self._validation.count])
+        rows = [_COLUMNS, *self._curve]
+        write_text(self._folder / CURVE, "".join(",".join(map(str, r)) + "\n" for r in rows))
+        log.info("%s: %s", self._title, self._status())
+
+    def _status(self) -> str:
+        budget, loss = self._trainer.budget, self._trainer.loss
+        parts = [f"iteration {budget.done}"]
+        if not math.isnan(loss):
+            parts.append(f"loss {loss:.3g}")
+        if self._ged is not None:
+            parts.append(f"validation GED {self._ged:.3f} on {self._validation.count} cases")
+        if 0 < (progress := budget.progress) < 1:
+            minutes, seconds = divmod(round(budget.elapsed * (1 - progress) / progress), 60)
+            parts.append(f"{minutes}:{seconds:02d} left")
+        return ", ".join(parts)

@@ -1,0 +1,77 @@
+"""From the arguments of `train` to one config."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from diffoseg.config import Config, preset_config, read_settings
+from diffoseg.defaults import PRESET
+from diffoseg.errors import DiffosegError
+from diffoseg.files import StrPath
+from diffoseg.inference.stored import RECORD, read_record
+from diffoseg.settings import Overrides
+
+_STAGES = {"1": (1,), "2": (2,), "both": (1, 2)}
+
+
+def stages_named(stage: int | str) -> tuple[int, ...]:
+    if str(stage) not in _STAGES:
+        raise DiffosegError(f"stage is {stage!r}.", "Choose from: 1, 2, both.")
+    return _STAGES[str(stage)]
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    """What the caller said, with None for all that was left unsaid."""
+
+    preset: str | None
+    config: StrPath | None
+    overrides: Overrides | None
+    minutes: float | None
+    iterations: int | None
+    seed: int | None
+
+    def applied_to(self, base: Config | None) -> Config:
+        """`base` or else the preset, then the config file, the overrides and the flags."""
+        if self.minutes is not None and self.iterations is not None:
+            raise DiffosegError("both minutes and iterations are given.", "Give one budget.")
+        flags = {
+            "train.minutes": self.minutes,
+            "train.iterations": self.iterations,
+            "seed": self.seed,
+        }
+        layers = [
+            (self._file_settings(), self.config),
+            (self.overrides or {}, None),
+            ({key: value for key, value in flags.items() if value is not None}, None),
+        ]
+        named = {str(settings["preset"]) for settings, _ in layers if "preset" in settings}
+        named |= {self.preset} if self.preset else set()
+        named |= {base.preset} if base else set()
+        if len(named) > 1:
+            raise DiffosegError(
+                f"the presets {' and '.join(sorted(named))} are both in play.",
+                "Name one. A run that continues another keeps that run's preset.",
+            )
+        config = base or preset_config(named.pop() if named else PRESET)
+        for settings, source in layers:
+            config = _with_one_budget(config, settings, source)
+        return config
+
+    def _file_settings(self) -> Overrides:
+        if self.config is None:
+            return {}
+        if (Path(self.config) / RECORD).is_file():
+            return read_record(Path(self.config)).config.model_dump()
+        return read_settings(self.config)
+
+
+def _with_one_budget(config: Config, settings: Overrides, source: StrPath | None) -> Config:
+    """Apply `settings`. A budget in them replaces the earlier one, whichever its unit."""
+    budget = {"train.minutes": config.train.minutes, "train.iterations": config.train.iterations}
+    config = config.updated(dict.fromkeys(budget)).updated(settings, source=source)
+    if config.train.minutes is None and config.train.iterations is None:
+        return config.updated(budget)
+    if config.train.minutes is not None and config.train.iterations is not None:
+        cause = "both train.minutes and train.iterations are set."
+        raise DiffosegError(cause, "Give one budget.", source)
+    return config

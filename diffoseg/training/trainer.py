@@ -1,0 +1,133 @@
+"""One stage of training, as a MONAI engine."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine, Events
+from monai.engines import Trainer
+
+from diffoseg.devices import channels_last, has_fast_bfloat16
+from diffoseg.draws import seeded
+from diffoseg.errors import DiffosegError
+from diffoseg.inference.description import Description
+from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.training.augment import augment
+from diffoseg.training.averaging import MovingAverage
+from diffoseg.training.budget import Budget, learning_rate
+from diffoseg.training.objective import batch_loss, draw_targets
+from diffoseg.training.optimiser import Optimiser
+from diffoseg.training.patches import cut_batch
+from diffoseg.training.store import CaseStore
+
+# Looking at the loss makes the host wait for a GPU, so it is done only this often.
+_CHECK_EVERY = 25
+# Healthy runs stay far below both. Adam can blow a network up without ever reaching infinity.
+_DIVERGED_LOSS = 1e4
+_DIVERGED_WEIGHT = 1000
+
+
+class StageTrainer(Trainer):
+    """Trains Stage II if the network has a prompt block, else Stage I.
+
+    Each iteration's randomness comes from (seed, stage, iteration) alone, so a resumed run
+    continues exactly.
+
+    Attributes:
+        loss: The mean over the last few iterations.
+    """
+
+    def __init__(
+        self,
+        network: DiffusionNetwork,
+        store: CaseStore,
+        description: Description,
+        budget: Budget,
+        device: torch.device,
+    ) -> None:
+        super().__init__(device, max_epochs=1, data_loader=itertools.count(), decollate=False)
+        self.store, self.description, self.budget = store, description, budget
+        self.settings = settings = description.config.train
+        self.stage = 1 if network.prompt_block is None else 2
+        self.layout = channels_last(description.dims)
+        network.place(device)
+        self.network = network.eval().requires_grad_(False)
+        learner = network.prompt_block if settings.freeze_stage1 else None
+        self.learner = (learner or network).train().requires_grad_(True)
+        self.average = MovingAverage(network, settings.moving_average)
+        self.optimiser = Optimiser(self.learner, settings)
+        automatic = settings.precision == "auto" and has_fast_bfloat16(device)
+        self.bfloat16 = automatic or settings.precision == "bfloat16"
+        self.loss = float("nan")
+        self._losses: list[torch.Tensor] = []
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._after_iteration)
+
+    def _iteration(self, engine: Engine, batchdata: Any) -> dict[str, Any]:
+        config, device = self.description.config, self.state.device
+        key = (config.seed, self.stage, self.budget.done)
+        generator = seeded(*key, device=device if device.type == "cuda" else "cpu")
+        inputs, raters = cut_batch(self.store, self.description, np.random.default_rng(key))
+        inputs, raters = augment(
+            inputs.to(device),
+            raters.to(device),
+            config.augment,
+            image_channels=self.description.facts.channels,
+            generator=generator,
+        )
+        inputs = inputs.contiguous(memory_format=self.layout)
+        targets = draw_targets(raters, self.description, self.stage, generator)
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16):
+            loss = batch_loss(self.network, inputs, targets, self.description, generator)
+        self.learner.zero_grad()
+        loss.backward()
+        if self.settings.gradient_clip is not None:
+            torch.nn.utils.clip_grad_norm_(self.learner.parameters(), self.settings.gradient_clip)
+        self.optimiser.step(learning_rate(self.settings, self.budget))
+        self.average.update(self.budget.done)
+        self.budget.done += 1
+        self._losses.append(loss.detach())
+        return {"loss": self._losses[-1]}
+
+    def _after_iteration(self) -> None:
+        if self.budget.progress >= 1:
+            self.terminate()
+        if self.should_terminate or len(self._losses) >= _CHECK_EVERY:
+            self.check_health()
+
+    def check_health(self) -> None:
+        """Update `loss`, and stop the run if it has diverged."""
+        if not self._losses:
+            return
+        self.loss = float(torch.stack(self._losses).mean())
+        self._losses.clear()
+        largest = float(torch.nn.utils.get_total_norm(self.learner.parameters(), torch.inf).detach())
+        if not (self.loss < _DIVERGED_LOSS and largest < _DIVERGED_WEIGHT):
+            raise DiffosegError(
+                f"training diverged by iteration {self.budget.done} of stage {self.stage}: "
+                f"the loss is {self.loss:.3g} and the largest weight is {largest:.3g}.",
+                f"Lower train.learning_rate, which is {self.settings.learning_rate:g}"
+                + (", or set train.precision=float32." if self.bfloat16 else "."),
+            )
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that `restore` needs to continue."""
+        self.check_health()
+        return {
+            "stage": self.stage,
+            "loss": self.loss,
+            "done": self.budget.done,
+            "elapsed": self.budget.elapsed,
+            "seconds": self.budget.seconds,
+            "network": self.network.state_dict(),
+            "average": self.average.network.state_dict(),
+            "optimiser": self.optimiser.state_dict(),
+        }
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.network.load_state_dict(snapshot["network"])
+        self.average.network.load_state_dict(snapshot["average"])
+        self.optimiser.load_state_dict(snapshot["optimiser"])
+        self.budget.done, self.budget.seconds = snapshot["done"], snapshot["seconds"]
+        self.loss = snapshot["loss"]
+        self.budget.started -= snapshot["elapsed"]
