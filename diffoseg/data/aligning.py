@@ -1,9 +1,11 @@
 """Putting a mask on its image's grid. Pixels are turned and padded, never resampled."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from diffoseg.console import log
 from diffoseg.data.geometry import Grid
 from diffoseg.errors import DiffosegError
 
@@ -26,6 +28,9 @@ def align(
     if mode == "index" or not (grid.placed and target.placed):
         if grid.shape != target.shape:
             raise _size_error(grid, target, path)
+        nifti = grid.header is not None or target.header is not None
+        if nifti and grid.picture != target.picture and grid.shape[0] == grid.shape[1]:
+            _warn_of_unchecked_axes()
         return values
     mapping = _index_mapping(grid, target)
     steps = np.rint(mapping[:, :3]).astype(int)
@@ -51,6 +56,15 @@ def align(
     padded = np.zeros((len(values), *target.shape[::-1]), values.dtype).transpose(0, 3, 2, 1)
     padded[:, *map(slice, start, stop)] = turned
     return padded
+
+
+@cache
+def _warn_of_unchecked_axes() -> None:
+    log.warning(
+        "A square picture is paired with a NIfTI file, so swapped axes would not show. The "
+        "picture's columns are taken as the NIfTI's first axis, as ITK does. If both were saved "
+        "from one NumPy array, transpose one, or use one format."
+    )
 
 
 def _index_mapping(grid: Grid, target: Grid) -> np.ndarray:

@@ -112,13 +112,21 @@ def test_channels_stored_as_slices_beside_plane_masks(tmp_path, axis):
         np.testing.assert_array_equal(entry.load().image, case.image)
 
 
-@pytest.mark.parametrize("where", ["", "scan 3", "study/series"])
+@pytest.mark.parametrize("where", ["", "DICOM", "scan 3", "study/1.2.3"])
 def test_a_dicom_series_is_the_image(tmp_path, where):
     save_dicom(tmp_path / "case" / where, itk_image(noise((4, *PLANE))))
     save(tmp_path / "case/alice.nii.gz", blob((4, *PLANE)))
     case = load_one(tmp_path)
     assert case.id == "case"
     np.testing.assert_array_equal(case.masks["alice"], blob((4, *PLANE)))
+
+
+def test_masks_may_be_dicom_series_too(tmp_path):
+    save_dicom(tmp_path / "case/image", itk_image(noise((4, *PLANE))))
+    assert [entry.id for entry in open_inputs(tmp_path)] == ["case"]
+    save_dicom(tmp_path / "case/alice", itk_image(blob((4, *PLANE))), series="1.2.5")
+    for path in (tmp_path, tmp_path / "case"):
+        np.testing.assert_array_equal(load_one(path).masks["alice"], blob((4, *PLANE)))
 
 
 def test_split_folders_are_obeyed_and_repeated_names_stay_apart(tmp_path):

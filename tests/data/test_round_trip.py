@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+import diffoseg
 from diffoseg.data.inputs import open_inputs
 from diffoseg.data.masks import read_mask
 from diffoseg.data.phantoms import make_phantom
@@ -87,6 +88,26 @@ def test_a_turned_slice_is_written_back_in_place(
 
     assert_same_grid(written, image)
     np.testing.assert_array_equal(sitk.GetArrayFromImage(written), blob((9, 12)))
+
+
+def test_a_prediction_lands_on_an_asymmetric_phantom_stored_turned(trained, tmp_path):
+    phantom = make_phantom(7, seed=1, shape=(32, 32))
+    tilt = Rotation.from_euler("xyz", (10, -8, 15), degrees=True).as_matrix()
+    # Padding on one side moves the lesion well away from its mirror images.
+    image, lesion = (
+        sitk.DICOMOrient(itk_image(plane[None], (1, 1, 1), direction=tilt), "ARI")
+        for plane in (
+            np.pad(phantom.image[0], ((0, 16), (0, 24)), constant_values=0.22),
+            np.pad(phantom.masks["generous"], ((0, 16), (0, 24))),
+        )
+    )
+
+    (folder,) = diffoseg.predict(trained, save(tmp_path / "in.nrrd", image), out=tmp_path / "out")
+
+    written = sitk.ReadImage(folder / "consensus.nii.gz")
+    assert_same_grid(written, image)
+    predicted, expected = (sitk.GetArrayFromImage(mask) > 0 for mask in (written, lesion))
+    assert 2 * np.sum(predicted & expected) / (predicted.sum() + expected.sum()) > 0.6
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".bmp"])

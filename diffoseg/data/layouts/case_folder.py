@@ -46,21 +46,25 @@ def members_by_folder(root: Path, listing: Listing) -> dict[tuple[str, ...], lis
         case = full_path(root.joinpath(*owner)).name
         members = [_member(folder / name, case, in_masks) for name in files]
         if "DICOM" in kinds.values():
-            members.append(Member("dicom", folder, series=True))
+            # A folder called dicom or masks is a part of the case above it.
+            inner = in_masks or bool(parts and _SERIES_FOLDER.fullmatch(parts[-1]))
+            owner = parts[:-1] if in_masks or (inner and not members) else parts
+            members.append(Member(parts[-1] if inner else "dicom", folder, True, in_masks))
         if members:
             groups.setdefault(owner, []).extend(members)
     for parts, members in list(groups.items()):
-        if parts and all(member.series for member in members):
+        if parts and [member.path for member in members] == [root.joinpath(*parts)]:
             above = [parts[:depth] for depth in range(len(parts)) if parts[:depth] in groups]
-            if above and (above[-1] or _is_one_case(groups[()], parts[-1])):
-                groups[above[-1]].append(Member(parts[-1], groups.pop(parts)[0].path, series=True))
+            if above and (above[-1] or _is_one_case(groups[()])):
+                mask_like = bool(_MASK_NAME.search(parts[-1].lower()))
+                groups[above[-1]].append(Member(parts[-1], members[0].path, True, mask_like))
+                del groups[parts]
     return groups
 
 
-def _is_one_case(files: list[Member], series_name: str) -> bool:
+def _is_one_case(files: list[Member]) -> bool:
     # At the top, files beside a series may be other inputs and not its masks.
-    generic = _SERIES_FOLDER.fullmatch(series_name)
-    return bool(generic) or all(member.mask_like or member.series for member in files)
+    return all(member.mask_like or member.series for member in files)
 
 
 def _member(path: Path, case: str, in_masks: bool) -> Member:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from diffoseg.data.assembling import read_files
 from diffoseg.data.layouts.case_folder import (
+    PLAIN_IMAGE_NAMES,
     Member,
     choose_images,
     looks_like_image,
@@ -40,7 +41,7 @@ def find(root: Path, listing: Listing, options: DataOptions) -> Found | None:
         try:
             images = choose_images(members, options.image, folder)
             others = [member for member in members if member not in images]
-            spare = [m for m in others if m.series or (options.image and looks_like_image(m))]
+            spare = [member for member in others if _is_spare(member, images[0], options)]
             unread.update(member.path.name for member in spare)
             masks = [m for m in others if m not in spare and _task_of(m) in (None, task)]
             read = partial(read_files, [m.path for m in images], _by_rater(masks, raters))
@@ -63,6 +64,13 @@ def find(root: Path, listing: Listing, options: DataOptions) -> Found | None:
         )
     apply_manifest(found)
     return found
+
+
+def _is_spare(member: Member, image: Member, options: DataOptions) -> bool:
+    """Whether a file that was not chosen is one more image, and so no rater's mask."""
+    if options.image and looks_like_image(member):
+        return True
+    return member.series and not member.mask_like and folded(image.name) not in PLAIN_IMAGE_NAMES
 
 
 def folder_ids(root: Path, folders: list[tuple[str, ...]]) -> list[str]:
