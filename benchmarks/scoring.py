@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 import diffoseg
+from diffoseg.console import log
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.writing import write_mask, write_volume
 
@@ -85,8 +86,8 @@ def write_study(
 
 
 def score_study(root: Path) -> str:
-    logging.getLogger("diffoseg").setLevel(logging.ERROR)
-    score = diffoseg.score
+    log.setLevel(logging.ERROR)
+    score = diffoseg.score  # Imported before the clock starts.
     started = time.process_time()
     score(root / "masks", root / "data", out=root / "out")
     seconds = time.process_time() - started

@@ -10,8 +10,8 @@ from diffoseg.console import log
 from diffoseg.data.problems import some
 from diffoseg.errors import DiffosegError, suggest
 from diffoseg.evaluation.headline import conditions, counted
-from diffoseg.evaluation.intervals import FEWEST_FOR_VERDICT, Bootstrap, Estimate
-from diffoseg.evaluation.measures import DISTANCES, MEASURES, SURFACE_DICE, shown
+from diffoseg.evaluation.intervals import FEWEST_FOR_VERDICT, Bootstrap
+from diffoseg.evaluation.measures import DISTANCES, MEASURES, SURFACE_DICE, Estimate, shown
 from diffoseg.evaluation.runs import Run, RunPaths, check_comparable, read_run
 from diffoseg.evaluation.tables import Cell, as_csv, as_latex, as_markdown, as_text
 from diffoseg.files import StrPath, check_output, write_text

@@ -4,18 +4,17 @@ A patient's slices rise and fall together, so resampling slices would claim too 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from scipy import special
+
+from diffoseg.evaluation.measures import Estimate
 
 RESAMPLES = 2000
 # A two-sided sign test cannot reach 5% with fewer, so no verdict is drawn from fewer.
 FEWEST_FOR_VERDICT = 6
 _RESAMPLES_AT_ONCE = 100
 _ROUNDING = 1e-9
-
-Estimate = dict[str, Any]
 
 
 class Bootstrap:

@@ -1,8 +1,9 @@
-"""What each score is called, which way is better, and how it is printed."""
+"""The scores' names and defaults. The command line imports this, so it imports nothing heavy."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from diffoseg.evaluation.intervals import Estimate
+# "mean", "low" and "high". With one patient there is no interval, and the last two are None.
+Estimate = dict[str, Any]
 
 SCORES_FILE = "scores.json"
 FORMAT = 1

@@ -17,6 +17,8 @@ from diffoseg.files import StrPath, atomic
 
 # Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
 PALETTE = ("#56B4E9", "#E69F00", "#009E73", "#CC79A7", "#F0E442", "#D55E00", "#0072B2")
+# Yellow and blue come first, as the pair that is easiest to tell apart.
+_CLASS_COLOURS = tuple(PALETTE[index] for index in (4, 6, 5, 2, 3, 0, 1))
 _DASHES = ("solid", "dashed", "dotted")
 _PAPER, _INK, _FAINT = "#14171c", "#f2f4f7", "#a5adba"
 _HEAT = "magma"
@@ -101,7 +103,9 @@ class _Sheet:
             self.lefts += [right + i * (1 + _GAP) for i in range(len(group))]
             right = self.lefts[-1] + 1 + _GROUP_GAP
         self.width = self.lefts[-1] + 1 + _MARGIN
-        legend = [name for name in self.index if name in shown]
+        legend = [(n, self._colour(n), self._dashes(n), 2.4) for n in self.index if n in shown]
+        if self.classes > 2 and drawn:
+            legend += [(f"Class {k}", _class_colour(k), "solid", 7) for k in range(1, self.classes)]
         self.per_line = max(1, int(self.width - 1.3))
         bottom = _MARGIN + _HEADER + len(rows) * (1 + _TITLE)
         height = bottom + (-(-len(legend) // self.per_line) + 1) * _LEGEND_LINE + _MARGIN
@@ -135,7 +139,7 @@ class _Sheet:
                     self._outline(row.raters[name], box, "white", 0.8, "dashed")
         *rest, last = lefts
         for left, mask in zip(rest, row.samples, strict=False):
-            self._mask(grey, mask, left, top, PALETTE[4])
+            self._mask(grey, mask, left, top, _class_colour(1))
         heat = matplotlib.colormaps[_HEAT]
         if row.uncertainty is not None:
             self._tile(heat(row.uncertainty), rest[-1], top)
@@ -153,7 +157,7 @@ class _Sheet:
     ) -> tuple[float, ...]:
         pixels = 0.7 * grey
         for label in range(1, self.classes):
-            tint = to_rgb(colour if self.classes == 2 else PALETTE[(label + 3) % len(PALETTE)])
+            tint = to_rgb(colour if self.classes == 2 else _class_colour(label))
             pixels[mask == label] = 0.35 * pixels[mask == label] + 0.65 * np.array(tint)
         box = self._tile(pixels, left, top)
         if not mask.any():
@@ -177,16 +181,16 @@ class _Sheet:
                 linestyles=dashes,
             )
 
-    def _legend(self, names: Sequence[str], top: float) -> None:
-        for number, name in enumerate(names):
+    def _legend(self, keys: Sequence[tuple[str, str, str, float]], top: float) -> None:
+        for number, (name, colour, dashes, width) in enumerate(keys):
             line, place = divmod(number, self.per_line)
             x, y = _MARGIN + place, top + line * _LEGEND_LINE
             self.axes.plot(
-                [x, x + 0.16], [y, y], color=self._colour(name), ls=self._dashes(name), lw=2.4
+                [x, x + 0.16], [y, y], c=colour, ls=dashes, lw=width, solid_capstyle="butt"
             )
             self._text(x + 0.21, y, _short(name, 11))
         if self.prompts:
-            below = top + -(-len(names) // self.per_line) * _LEGEND_LINE
+            below = top + -(-len(keys) // self.per_line) * _LEGEND_LINE
             note = "As a rater: the model's mask, under that rater's own outline in dashes."
             self._text(_MARGIN, below, note, color=_FAINT, size=8)
         left = self.lefts[-1]
@@ -203,6 +207,10 @@ class _Sheet:
 
     def _text(self, x: float, y: float, text: str, **style: str | float) -> None:
         self.axes.text(x, y, text).set(**{"color": _INK, "size": 9, "va": "center", **style})
+
+
+def _class_colour(label: int) -> str:
+    return _CLASS_COLOURS[(label - 1) % len(_CLASS_COLOURS)]
 
 
 def _short(text: str, length: int) -> str:

@@ -195,3 +195,18 @@ def test_real_raters_score_perfectly_against_themselves(real_data, predict, tmp_
     found = [mean(scores, name) for name in ("ged", "brier", "hm_iou", "soft_dice_qubiq")]
     assert found == pytest.approx([0, 0, 1, 1])
     assert mean(scores, "uncertainty_correlation") == pytest.approx(1)
+
+
+def test_millimetres_are_never_averaged_with_pixels(tmp_path):
+    mask = np.eye(8, dtype=np.uint8)
+    for case, geometry in (("a", Geometry((0.5, 0.5), physical=True)), ("b", Geometry((1, 1)))):
+        write_volume(tmp_path / "data" / case / "image", mask[None] + ord(case), geometry, np.uint8)
+        for path in (f"data/{case}/ann", f"data/{case}/bob", f"masks/{case}"):
+            write_mask(tmp_path / path, mask, geometry)
+    for file in (tmp_path / "data/b").iterdir():
+        file.unlink()
+        Image.fromarray(mask).save(file.with_name(file.name.replace(".nii.gz", ".png")))
+    scores = diffoseg.score(tmp_path / "masks", tmp_path / "data", out=tmp_path / "out")
+    assert {"hd95", "surface_dice", "volume_crps"}.isdisjoint(scores["metrics"])
+    assert (scores["unit"], mean(scores, "dice")) == (None, 1)
+    assert "mix millimetres with pixels" in scores["warnings"][0]
