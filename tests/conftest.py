@@ -15,3 +15,21 @@ def real_data():
     if not folder:
         pytest.skip("needs the public data sets: set DIFFOSEG_DATA (see docs/contributing.md)")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    """Small 2-D phantoms with four synthetic raters. Tests must not change them."""
+    from diffoseg.data import write_phantoms
+
+    return write_phantoms(tmp_path_factory.mktemp("phantoms"), cases=140, shape=(32, 32))
+
+
+@pytest.fixture(scope="session")
+def trained(phantoms, tmp_path_factory):
+    """A model trained briefly on `phantoms`, through both stages."""
+    import diffoseg
+
+    overrides = {"train.batch_size": 8, "train.stage2_share": 0.35}
+    folder = tmp_path_factory.mktemp("trained")
+    return diffoseg.train(phantoms, out=folder, iterations=500, overrides=overrides, device="cpu")

@@ -1,0 +1,87 @@
+import pytest
+import torch
+
+from diffoseg.config import AugmentSettings, TrainSettings
+from diffoseg.devices import has_fast_bfloat16
+from diffoseg.draws import seeded
+from diffoseg.training.augment import augment
+from diffoseg.training.averaging import MovingAverage
+from diffoseg.training.budget import Budget, learning_rate, stage_budget
+from diffoseg.training.objective import draw_targets
+from diffoseg.training.optimiser import orthogonalised
+
+PLAIN = {"flips": False, "turns": False, "rotation": 0, "zoom": 0, "contrast": 0}
+
+
+def augmented(masks, **settings):
+    inputs = masks[:, :2].float()
+    settings = AugmentSettings(**PLAIN | settings)
+    return augment(inputs, masks, settings, image_channels=1, generator=seeded(0))
+
+
+@pytest.mark.parametrize(("shape", "ways"), [((8, 8), 8), ((8, 16), 4), ((3, 8, 8), 8)])
+def test_flips_and_turns_are_lossless_and_move_image_and_masks_alike(shape, ways):
+    masks = torch.randint(3, (1, 3, *shape), generator=seeded(1)).repeat(100, *[1] * (len(shape) + 1))
+    masks[:, 2] = -1
+    inputs, moved = augmented(masks, flips=True, turns=True)
+    torch.testing.assert_close(inputs, moved[:, :2].float(), atol=1e-4, rtol=0)
+    exact = [m.rot90(k, (-2, -1)) for m in (masks[0], masks[0].flip(-1)) for k in range(4)]
+    assert all(any(torch.equal(mask.long(), e) for e in exact) for mask in moved)
+    assert len(moved.unique(dim=0)) == ways
+
+
+def test_rotation_keeps_a_missing_rater_missing_and_noise_spares_the_position():
+    masks = torch.ones(4, 3, 16, 16, dtype=torch.int8)
+    masks[:, 2] = -1
+    inputs, moved = augmented(masks, rotation=45, zoom=0.3, noise=0.1)
+    assert torch.equal(moved, masks)
+    assert float(inputs[:, 0].std()) == pytest.approx(0.1, rel=0.15)
+    torch.testing.assert_close(inputs[:, 1], torch.ones(4, 16, 16))
+
+
+def test_stage_two_learns_the_prompted_raters_own_mask_and_never_a_missing_one(trained):
+    raters = torch.randint(2, (64, 4, 8, 8), generator=seeded(2))
+    raters[:, 1] = -1
+    targets = draw_targets(raters, trained.description, 2, seeded(3))
+    chosen = targets.prompt.argmax(1)
+    assert set(chosen.tolist()) == {0, 2, 3}
+    assert (targets.x_0 == raters[torch.arange(64), chosen].unsqueeze(1)).all()
+
+
+def test_the_moving_average_forgets_the_start_of_a_short_run():
+    layer = torch.nn.Linear(1, 1)
+    layer.bias.data.fill_(100)
+    average = MovingAverage(layer, decay=0.9999)
+    for iteration in range(100):
+        layer.bias.data.fill_(iteration % 2)
+        average.update(iteration)
+    assert average.network.bias.item() == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_stages_share_one_budget():
+    counted = TrainSettings(iterations=1000, stage2_share=0.3)
+    assert [stage_budget(counted, s, (1, 2), 0).iterations for s in (1, 2)] == [700, 300]
+    assert stage_budget(counted, 2, (2,), 0).iterations == 1000
+    timed = TrainSettings(stage2_share=0.25)
+    assert [stage_budget(timed, s, (1, 2), 100).seconds for s in (1, 2)] == [75, 100]
+
+
+@pytest.mark.parametrize(("elapsed", "expected"), [(200, 1.0), (750, 0.55), (1000, 0.1)])
+def test_the_learning_rate_falls_to_its_end_with_the_clock(elapsed, expected):
+    settings = TrainSettings(learning_rate=1, final_learning_rate=0.1, decay_share=0.5)
+    budget = Budget(None, 1000, done=100)
+    budget.started -= elapsed
+    assert learning_rate(settings, budget) == pytest.approx(expected, abs=0.02)
+
+
+def test_orthogonalising_keeps_the_directions_and_evens_their_sizes():
+    matrix = torch.randn(8, 40, generator=seeded(4)) * torch.logspace(0, 1, 8)[:, None]
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    sizes = left.T @ orthogonalised(matrix) @ right.T
+    torch.testing.assert_close(sizes, torch.eye(8), atol=0.35, rtol=0)
+
+
+@pytest.mark.parametrize(("features", "fast"), [({"avx2": True}, False), ({"amx_bf16": True}, True)])
+def test_bfloat16_is_chosen_only_where_it_is_native(monkeypatch, features, fast):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    assert has_fast_bfloat16(torch.device("cpu")) is fast

@@ -1,0 +1,109 @@
+import errno
+import os
+import signal
+
+import pytest
+import torch
+
+import diffoseg
+from diffoseg import DiffosegError
+from diffoseg.data import write_phantoms
+from diffoseg.training import checkpoints
+from diffoseg.training.trainer import StageTrainer
+
+OPTIONS = {
+    "iterations": 10,
+    "overrides": {"train.batch_size": 2, "train.checkpoint_seconds": 0, "train.stage2_share": 0.4},
+    "device": "cpu",
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+def kill():
+    raise Killed
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_phantoms(tmp_path_factory.mktemp("data"), cases=4, shape=(16, 16))
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(data, tmp_path_factory):
+    return diffoseg.train(data, tmp_path_factory.mktemp("whole"), **OPTIONS).network.state_dict()
+
+
+def interrupted(data, out, stage, done, action=kill, raises=Killed):
+    """Train until `action` strikes, as the iteration after `done` begins."""
+    iterate = StageTrainer._iteration
+
+    def iteration(self, engine, batch):
+        if (self.stage, self.budget.done) == (stage, done):
+            action()
+        return iterate(self, engine, batch)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StageTrainer, "_iteration", iteration)
+        with pytest.raises(raises):
+            diffoseg.train(data, out, **OPTIONS)
+
+
+def assert_resumes_to(expected, data, out, **options):
+    weights = diffoseg.train(data, out, resume=True, **options).network.state_dict()
+    torch.testing.assert_close(weights, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("stage", "done"), [(1, 0), (1, 3), (2, 0), (2, 3)])
+def test_a_killed_run_resumes_to_the_same_weights(data, uninterrupted, tmp_path, stage, done):
+    interrupted(data, tmp_path, stage, done)
+    assert_resumes_to(uninterrupted, data, tmp_path, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("number", "raises"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_and_resume_needs_no_flags(data, uninterrupted, tmp_path, number, raises):
+    interrupted(data, tmp_path, 1, 0, lambda: os.kill(os.getpid(), number), raises)
+    assert_resumes_to(uninterrupted, data, tmp_path, device="cpu")
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(data, uninterrupted, tmp_path, caplog):
+    interrupted(data, tmp_path, 1, 4)
+    latest = tmp_path / "training/checkpoint.pt"
+    content = bytearray(latest.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 4096] = b"\xff" * 4096
+    latest.write_bytes(content)
+    assert_resumes_to(uninterrupted, data, tmp_path, **OPTIONS)
+    assert "the one before" in caplog.text
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch, caplog):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    workspace = checkpoints.Workspace(tmp_path)
+    assert workspace.save({"number": 1})
+    monkeypatch.setattr(os, "fsync", full)
+    assert not workspace.save({"number": 2})
+    assert workspace.load()["number"] == 1
+    assert "No space left" in caplog.text
+
+
+def test_an_unfinished_run_is_not_replaced_or_resumed_as_something_else(data, tmp_path):
+    run = tmp_path / "run"
+    interrupted(data, run, 1, 2)
+    with pytest.raises(DiffosegError, match="--resume"):
+        diffoseg.train(data, run, **OPTIONS)
+    with pytest.raises(DiffosegError, match="seed=0, not 5"):
+        diffoseg.train(data, run, resume=True, seed=5)
+    other = write_phantoms(tmp_path / "other", cases=4, shape=(16, 16), seed=1)
+    with pytest.raises(DiffosegError, match="same data"):
+        diffoseg.train(other, run, resume=True)
+
+
+def test_two_runs_cannot_share_a_folder(data, tmp_path):
+    with checkpoints.Workspace(tmp_path).locked(), pytest.raises(DiffosegError, match="another run"):
+        diffoseg.train(data, tmp_path, **OPTIONS)
