@@ -1,6 +1,6 @@
 """How often the sampler draws a disputed region, when the denoiser is exact.
 
-    python benchmarks/sampler_bias.py
+python benchmarks/sampler_bias.py
 """
 
 import math

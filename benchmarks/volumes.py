@@ -36,7 +36,9 @@ def ratio_with_interval(ours: np.ndarray, theirs: np.ndarray) -> str:
 def spread(out: Path, dims: int, iterations: int) -> None:
     data = write_phantoms(out / "data", cases=100, shape=SHAPE, num_classes=CLASSES, force=True)
     overrides = {"input.spatial_dims": dims}
-    model = diffoseg.train(data, out / "run", iterations=iterations, overrides=overrides, force=True)
+    model = diffoseg.train(
+        data, out / "run", iterations=iterations, overrides=overrides, force=True
+    )
     deviations = []
     for entry in open_data(data).select("test"):
         case = entry.load()

@@ -26,6 +26,5 @@ train:
   warmup_iterations: 0
   decay_share: 1
   weight_decay: 0
-  gradient_clip: null
   moving_average: 0.9999
   freeze_stage1: false

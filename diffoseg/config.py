@@ -69,7 +69,6 @@ class TrainSettings(Settings):
     warmup_iterations: NonNegativeInt = 30
     decay_share: Annotated[float, Field(gt=0, le=1)] = 0.6
     weight_decay: NonNegativeFloat = 0.05
-    gradient_clip: PositiveFloat | None = 1.0
     moving_average: Annotated[float, Field(ge=0, lt=1)] = 0.999
     freeze_stage1: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -135,7 +134,9 @@ def read_settings(path: StrPath) -> Overrides:
         text = str(from_bytes(Path(path).read_bytes()).best() or "\0").expandtabs(2)
         content = yaml.load(text, _UniqueKeyLoader)
     except OSError as error:
-        raise DiffosegError(f"cannot be read ({error.strerror}).", "Check --config.", path) from None
+        raise DiffosegError(
+            f"cannot be read ({error.strerror}).", "Check --config.", path
+        ) from None
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise DiffosegError(f"{line}{error.problem}.", example, path) from None

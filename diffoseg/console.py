@@ -21,7 +21,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 log.addHandler(_ConsoleHandler())
-log.setLevel(logging.INFO)
+log.setLevel(log.level or logging.INFO)
 
 
 def shows_progress() -> bool:

@@ -16,7 +16,9 @@ def choose_device(name: DeviceName = None) -> torch.device:
     for device in present:
         if wanted in (device, device.removesuffix(":0")):
             return torch.device(device)
-    raise DiffosegError(f"there is no device {wanted!r} here.", f"Choose from: {', '.join(present)}.")
+    raise DiffosegError(
+        f"there is no device {wanted!r} here.", f"Choose from: {', '.join(present)}."
+    )
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

@@ -53,7 +53,7 @@ class Settings(BaseModel):
 
     def flat(self) -> dict[str, Any]:
         """Every value by its dotted key."""
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in self:
             if isinstance(value, Settings):
                 values |= {f"{name}.{key}": inner for key, inner in value.flat().items()}

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,7 @@ def trained(phantoms, tmp_path_factory):
     """A model trained briefly on `phantoms`, through both stages."""
     import diffoseg
 
-    overrides = {"train.batch_size": 8, "train.stage2_share": 0.35}
-    folder = tmp_path_factory.mktemp("trained")
-    return diffoseg.train(phantoms, out=folder, iterations=500, overrides=overrides, device="cpu")
+    run = partial(diffoseg.train, phantoms, tmp_path_factory.mktemp("trained"), device="cpu")
+    run(stage=1, iterations=325, overrides={"train.batch_size": 8})
+    # Larger batches, or how often a rater misses a lesion would be learnt from too few draws.
+    return run(stage=2, iterations=125, overrides={"train.batch_size": 24})

@@ -24,4 +24,6 @@ from diffoseg.cli import options
 def command(**arguments: Any) -> None:
     """Draw masks for an image, or for every image in a folder."""
     folders = diffoseg.predict(**arguments)
-    click.echo(f"Masks: {folders[0]}" if len(folders) == 1 else f"{len(folders)} cases: {arguments['out']}")
+    click.echo(
+        f"Masks: {folders[0]}" if len(folders) == 1 else f"{len(folders)} cases: {arguments['out']}"
+    )

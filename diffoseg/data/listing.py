@@ -11,7 +11,7 @@ from diffoseg.errors import DiffosegError
 Listing = dict[tuple[str, ...], list[str]]
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "dicomdir"}
-_RESULT_FILES = {"summary.json", "scores.json"}
+_RESULT_FILES = {"summary.json", "scores.json", "raters.json"}
 
 
 def natural(name: str) -> list[str | int]:

@@ -17,4 +17,9 @@ def kl_loss(logits: Tensor, x_0: Tensor, x_a: Tensor, *, a: Level, b: Level) -> 
     """KL(q(x_b | x_a, x_0) || p(x_b | x_a)), the paper's loss."""
     true = posterior(x_a, one_hot(x_0, logits.shape[1]), a=a, b=b)
     predicted = posterior(x_a, logits.float().softmax(1), a=a, b=b)
-    return (torch.xlogy(true, true) - true * predicted.clamp_min(_TINY).log()).sum(1).flatten(1).mean(1)
+    return (
+        (torch.xlogy(true, true) - true * predicted.clamp_min(_TINY).log())
+        .sum(1)
+        .flatten(1)
+        .mean(1)
+    )

@@ -1,4 +1,4 @@
-"""Drawing masks for one normalised image: slice by slice and tile by tile, where a lesion can be."""
+"""Drawing masks for one normalised image, by slice and by tile, where a lesion can be."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffoseg.devices import channels_last
 from diffoseg.diffusion.sampler import sample
 from diffoseg.draws import seeded, uniform
 from diffoseg.inference.description import Description
@@ -67,13 +66,12 @@ def draw(
         for tile, seen in parts:
             size = [round_up(side.stop - side.start, network.size_multiple) for side in seen]
             inputs = network_input(plane, seen, size, description).unsqueeze(0)
-            features = network.encode(inputs.to(device, memory_format=channels_last(dims)))
+            features = network.encode(inputs.to(device))
             window = window_around(network.candidates(features)[0])
-            kept = window and overlap(shifted(window, seen), tile)
-            if not window or not kept:
+            if window is None or (kept := overlap(shifted(window, seen), tile)) is None:
                 continue
             for samples, probabilities in _sample_window(
-                network, features[:, :, *window], readers, request, description.num_classes
+                network, features[(..., *window)], readers, request, description.num_classes
             ):
                 box, labels = labels_on_own_grid(
                     probabilities, shifted(window, seen), kept, working, own
@@ -131,5 +129,3 @@ def _sample_window(
                     device=device,
                 ),
             )
-
-

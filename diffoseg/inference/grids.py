@@ -67,9 +67,7 @@ def resample_masks(raters: Tensor, shape: tuple[int, ...], num_classes: int) -> 
     return resampled
 
 
-def network_input(
-    image: Tensor, box: Box, size: Sequence[int], description: Description
-) -> Tensor:
+def network_input(image: Tensor, box: Box, size: Sequence[int], description: Description) -> Tensor:
     """A box of a normalised (C, *S) image with its position channels, padded to `size`."""
     part = image[:, *box].float()
     position = description.config.input.position
@@ -111,7 +109,9 @@ def labels_on_own_grid(
         zip(covered, kept, working, own, strict=True), start=2
     ):
         # Integers, so that neighbouring tiles agree on which pixel is whose.
-        first, stop = (-((source - 2 * edge * target) // (2 * source)) for edge in (want.start, want.stop))
+        first, stop = (
+            -((source - 2 * edge * target) // (2 * source)) for edge in (want.start, want.stop)
+        )
         box.append(slice(first, stop))
         if source == target:
             probabilities = probabilities.narrow(axis, first - have.start, stop - first)

@@ -170,10 +170,12 @@ class Model:
         if batch.ndim not in (4, 5) or batch.size == 0:
             raise DiffosegError(
                 f"images has the shape {batch.shape}.",
-                "Pass (batch, channels, rows, columns), or (batch, channels, slices, rows, columns).",
+                "Pass (batch, channels, rows, columns). For volumes, put slices before rows.",
             )
         if spacing is not None and (np.shape(spacing) != (batch.ndim - 2,) or not min(spacing) > 0):
-            raise DiffosegError(f"spacing is {spacing}.", "Give one positive size per spatial axis.")
+            raise DiffosegError(
+                f"spacing is {spacing}.", "Give one positive size per spatial axis."
+            )
         copies: Counter[bytes] = Counter()
         for image in batch:
             prepared = prepare_image(image, spacing, self.description)

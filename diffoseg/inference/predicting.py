@@ -11,7 +11,7 @@ from diffoseg import __version__
 from diffoseg.console import log, progress
 from diffoseg.data.case import Case
 from diffoseg.data.inputs import open_inputs
-from diffoseg.data.options import data_options
+from diffoseg.data.options import DataOptions, data_options
 from diffoseg.data.problems import collect, raise_all
 from diffoseg.data.writing import write_map, write_mask
 from diffoseg.defaults import NUM_SAMPLES, SEED
@@ -57,7 +57,7 @@ def predict(
         model.steps_or_default(steps),
         whole_number("seed", seed, least=0),
     )
-    entries = open_inputs(inputs, data_options(overrides, model.config.data))
+    entries = open_inputs(inputs, _reading_options(model, overrides))
     folder = check_output(out, [entry.id for entry in entries], force=force)
     for entry in entries:
         _refuse_other_content(folder / entry.id)
@@ -72,6 +72,14 @@ def predict(
     return [folder / entry.id for entry in entries]
 
 
+def _reading_options(model: Model, overrides: Overrides | None) -> DataOptions:
+    options, channels = data_options(overrides, model.config.data), model.description.facts.channels
+    # With no masks beside a file, only the model can tell its channels from slices.
+    if channels > 1 and options.channels is None and len(options.image) < 2:
+        return options.updated({"channels": channels})
+    return options
+
+
 def _refuse_other_content(folder: Path) -> None:
     """`force` replaces a case's whole folder, which must then never be the user's own data."""
     if folder.exists() and not (folder / _SUMMARY).is_file():
@@ -83,9 +91,9 @@ def _refuse_other_content(folder: Path) -> None:
 
 
 def _raters_by_name(model: Model, wanted: Rater | Sequence[Rater]) -> dict[str, Rater]:
-    single = wanted is None or isinstance(wanted, str | Mapping)
+    several = wanted if isinstance(wanted, Sequence) and not isinstance(wanted, str) else [wanted]
     named: dict[str, Rater] = {}
-    for rater in [wanted] if single else wanted:  # type: ignore[union-attr]
+    for rater in several:
         if rater == "all" and model.raters and "all" not in model.raters:
             named |= {name: name for name in model.raters}
         elif rater is not None:
@@ -127,7 +135,9 @@ class _Job:
             per_class = [size_of(mask, k, case.geometry) for k in range(1, len(values))]
             sizes.setdefault(kind, []).append(per_class)
 
-        samples = model.sample_case(case, num_samples=self.num_samples, rater=None, **options).numpy()
+        samples = model.sample_case(
+            case, num_samples=self.num_samples, rater=None, **options
+        ).numpy()
         with atomic(folder) as scratch:
             digits = max(len(str(self.num_samples - 1)), 2)
             for number in range(self.num_samples):

@@ -69,7 +69,8 @@ class DiffusionNetwork(nn.Module, ABC):
         """For training on the masks `x_0` (B, T, *S), of which the first `count` get noise.
 
         Args:
-            vote: (B, K, *S), the mean of the raters' masks that are not empty.
+            vote: (B, K, *S), the mean of the raters' masks without those that miss the lesion.
+                It is all zeros if that leaves none.
         """
 
     def place(self, device: torch.device) -> None:

@@ -1,5 +1,7 @@
 """The image encoder of the fast network."""
 
+from itertools import pairwise
+
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -18,7 +20,7 @@ class Encoder(nn.Module):
     def __init__(self, dims: int, in_channels: int, width: int) -> None:
         super().__init__()
         widths = [width, 2 * width, 4 * width, 6 * width]
-        pairs = list(zip(widths, widths[1:], strict=False))
+        pairs = list(pairwise(widths))
         self.stem = conv_norm_relu(dims, in_channels, width)
         self.down = nn.ModuleList(
             nn.Sequential(

@@ -9,6 +9,7 @@ resolution turns noise into a mask that varies around it as the raters' masks do
 import torch
 from torch import Tensor, nn
 
+from diffoseg.devices import channels_last
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson
 from diffoseg.networks.encoder import LEVELS, Encoder
@@ -48,7 +49,7 @@ class FastNetwork(DiffusionNetwork):
         self.prompt_block = SmallPromptBlock(self.dims, self.width, num_raters, self.readings)
 
     def encode(self, image: Tensor) -> Tensor:
-        return self.encoder(image)
+        return self.encoder(image.contiguous(memory_format=channels_last(self.dims)))
 
     def candidates(self, features: Tensor) -> Tensor:
         return self.head.lesion(features)[:, 0] > _CANDIDATE_VOTE
@@ -65,7 +66,7 @@ class FastNetwork(DiffusionNetwork):
         targets = targets.unflatten(0, x_0.shape[:2])
         with torch.autocast(features.device.type, enabled=False):
             assigned = readings.assign(targets)
-            own_loss = readings.loss(targets, assigned, vote[:, 1:].flatten(2))
+            own_loss = readings.loss(targets, assigned, vote.flatten(2))
         chosen = assigned[:, :count].argmax(2)
         weight = _DENOISER_WEIGHT * targets.shape[-1] * readings.pixel_weight()
         denoise = self._around(features, readings, chosen)

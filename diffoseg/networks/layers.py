@@ -15,7 +15,9 @@ def conv(dims: int, inputs: int, outputs: int, size: int = 3, **options: Any) ->
     return Conv[Conv.CONV, dims](inputs, outputs, size, padding=padding, **options)
 
 
-def conv_norm_relu(dims: int, inputs: int, outputs: int, size: int = 3, **options: Any) -> nn.Module:
+def conv_norm_relu(
+    dims: int, inputs: int, outputs: int, size: int = 3, **options: Any
+) -> nn.Module:
     return nn.Sequential(
         conv(dims, inputs, outputs, size, bias=False, **options),
         Norm[Norm.BATCH, dims](outputs),

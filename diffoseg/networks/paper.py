@@ -35,6 +35,13 @@ class PaperNetwork(DiffusionNetwork):
     def add_prompts(self, num_raters: int) -> None:
         self.prompt_block = PaperPromptBlock(self.dims, _CHANNELS[0], _CHANNELS[-1], num_raters)
 
+    def place(self, device: torch.device) -> None:
+        # On a CPU, group normalisation is slower in the channels-last layout.
+        if device.type == "cuda":
+            super().place(device)
+        else:
+            self.to(device)
+
     def encode(self, image: Tensor) -> Tensor:
         return image
 
@@ -47,7 +54,8 @@ class PaperNetwork(DiffusionNetwork):
     def lesson(
         self, features: Tensor, prompt: Tensor | None, x_0: Tensor, vote: Tensor, count: int
     ) -> Lesson:
-        return Lesson(self._repeated(features, prompt, count))
+        # Summed over pixels. The mean's gradients fall below Adam's epsilon in the deep layers.
+        return Lesson(self._repeated(features, prompt, count), weight=x_0[0, 0].numel())
 
     def _repeated(self, image: Tensor, prompt: Tensor | None, count: int) -> Denoiser:
         images = image.repeat_interleave(count, 0)

@@ -9,6 +9,8 @@ from diffoseg.networks.readings import lesion_size
 
 _BANK_SIZE = 5
 _CODE_SIZE = 32
+# The one-hot channels' value. At 1, their weights grow too slowly at the paper's learning rate.
+_CODE_HEIGHT = 10
 _SMALL_WIDTH = 24
 
 
@@ -58,7 +60,7 @@ class PaperPromptBlock(nn.Module):
 
     def input_term(self, prompt: Tensor, like: Tensor) -> Tensor:
         """What constant one-hot input channels add to the first convolution's output."""
-        return self.code(over_space(prompt, like).expand(-1, -1, *like.shape[2:]))
+        return self.code(over_space(_CODE_HEIGHT * prompt, like).expand(-1, -1, *like.shape[2:]))
 
     def forward(self, features: Tensor, prompt: Tensor) -> Tensor:
         weights = self.choose(features.flatten(2).mean(2)).softmax(1)
@@ -95,7 +97,9 @@ class SmallPromptBlock(nn.Module):
         """The features as this rater sees them, and a shift of the readings' log shares."""
         pooled = pool_where(features, lesion)
         context = self.choose(pooled).softmax(1) @ self.bank
-        style = self.style(torch.cat([prompt @ self.codes, context, pooled, lesion_size(lesion)], 1))
+        style = self.style(
+            torch.cat([prompt @ self.codes, context, pooled, lesion_size(lesion)], 1)
+        )
         scale, shift = over_space(self.modulate(style), features).chunk(2, 1)
         hidden = functional.relu(self.enter(halve(features)) * (1 + scale) + shift)
         spatial = resize(self.leave(self.attend(hidden, halve(lesion))), features.shape[2:])

@@ -85,9 +85,8 @@ class Readings:
         return (size + 16) ** -0.75
 
     def loss(self, targets: Tensor, assigned: Tensor, vote: Tensor) -> Tensor:
-        """Cross-entropy of the vote, of each reading against its targets, and of the shares."""
-        vote_loss = functional.softplus(_any_lesion_logit(self.vote_logits, 1)).sum((1, 2))
-        vote_loss = vote_loss - (vote * self.vote_logits).sum((1, 2))
+        """Cross-entropy of the vote (B, K, P), of each reading's targets, and of the shares."""
+        vote_loss = -(vote * with_background(self.vote_logits).log_softmax(1)).sum((1, 2))
         weights = assigned[:, :, 1:]
         weights = weights / weights.sum((1, 2), keepdim=True).clamp_min(1)
         normalisers = functional.softplus(_any_lesion_logit(self.logits, 2)).sum((2, 3))

@@ -38,7 +38,9 @@ def stage_budget(
         share = 1 - settings.stage2_share if shared and stage == 1 else 1
         return Budget(None, seconds_left * share)
     second = round(settings.iterations * settings.stage2_share)
-    own = (second if stage == 2 else settings.iterations - second) if shared else settings.iterations
+    own = (
+        (second if stage == 2 else settings.iterations - second) if shared else settings.iterations
+    )
     return Budget(max(own, 1), 0)
 
 

@@ -208,9 +208,7 @@ def _with_training_settings(description: Description, cases: Sequence[CaseStats]
     _check_axes("train.patch_size", patch, description.dims)
     multiple = KINDS[config.network.kind].size_multiple
     if any(side % multiple for side in patch):
-        raise DiffosegError(
-            f"train.patch_size is {list(patch)}.", f"Give multiples of {multiple}."
-        )
+        raise DiffosegError(f"train.patch_size is {list(patch)}.", f"Give multiples of {multiple}.")
     symmetric = config.input.position != "axes"
     # Interpolation roughens the masks of tiny lesions, so it pays only where cases are scarce.
     scarce = len(cases) < _FEW_CASES and not description.facts.lidc

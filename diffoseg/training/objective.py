@@ -48,9 +48,10 @@ def draw_targets(
         generator=generator,
     )
     x_0 = draw_mask(mix_masks(raters, weights, description.num_classes), generator=generator)
-    marked = heard & (raters.flatten(2).amax(2) > 0)
-    voters = torch.where(marked.any(1, keepdim=True), marked, heard)
-    vote_weights = draw_weights(voters, law="full", generator=generator)
+    # Whether a rater marks a lesion is learnt apart from its shape, so a miss casts no vote.
+    marked = raters.flatten(2).amax(2) > 0
+    voters = heard & (marked | ~marked.any(1, keepdim=True))
+    vote_weights = voters / voters.sum(1, keepdim=True).clamp_min(1)
     vote = mix_masks(raters, vote_weights, description.num_classes)
     return Targets(x_0.unflatten(0, (len(raters), draws)), vote, prompt)
 
@@ -66,7 +67,9 @@ def batch_loss(
     config, num_classes = description.config, description.num_classes
     count = min(config.train.noisy_draws, targets.x_0.shape[1])
     x_0 = targets.x_0[:, :count].flatten(0, 1)
-    a, b = description.schedule.training_levels(uniform((len(x_0),), generator, x_0.device))
+    # One level from each equal part of the range: the same expected loss, with less variance.
+    lots = torch.arange(len(x_0), device=x_0.device) + uniform((len(x_0),), generator, x_0.device)
+    a, b = description.schedule.training_levels((lots / len(x_0)).clamp_max(1 - 1e-6))
     x_a = add_noise(x_0, alpha_bar=a, num_classes=num_classes, generator=generator)
     features = network.encode(inputs)
     lesson = network.lesson(features, targets.prompt, targets.x_0, targets.vote, count)

@@ -74,10 +74,12 @@ def train(
             if resume:
                 log.info("%s: there is no checkpoint, so training starts afresh.", workspace.run)
             earlier = _starting_model(workspace, stages, init, replace=force, resume=resume)
-            requested = request.applied_to(earlier and earlier.config)
+            requested = request.applied_to(earlier.config if earlier else None)
             cohort = open_data(data, requested.data)
             plan = _plan(requested, stages, cohort, earlier)
-            Stages(plan, cohort, workspace, where, started).start(earlier and earlier.network)
+            Stages(plan, cohort, workspace, where, started).start(
+                earlier.network if earlier else None
+            )
     return load(workspace.run, device=where)
 
 
@@ -152,7 +154,9 @@ def _plan(
         config=description.config,
         facts=description.facts,
         split=split,
-        training_patients=sorted({*split["train"], *(earlier.training_patients if earlier else ())}),
+        training_patients=sorted(
+            {*split["train"], *(earlier.training_patients if earlier else ())}
+        ),
         stages=read_record(earlier.path).stages if earlier else [],
         versions=versions(),
     )

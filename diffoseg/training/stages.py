@@ -50,7 +50,9 @@ class Stages:
         self._curve: list[list[Any]] = []
         self._saved = started
         limit = self._settings.cache_gb * 2**30
-        self._store = CaseStore(cohort.select("train"), description, workspace.cache / "train", limit)
+        self._store = CaseStore(
+            cohort.select("train"), description, workspace.cache / "train", limit
+        )
         held_out = [entry for entry in cohort.entries if entry.split == "val"]
         order = np.random.default_rng(0).permutation(len(held_out))[:MOST_CASES]
         limit -= self._store.bytes_in_memory

@@ -8,7 +8,7 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import Trainer
 
-from diffoseg.devices import channels_last, has_fast_bfloat16
+from diffoseg.devices import has_fast_bfloat16
 from diffoseg.draws import seeded
 from diffoseg.errors import DiffosegError
 from diffoseg.inference.description import Description
@@ -24,7 +24,7 @@ from diffoseg.training.store import CaseStore
 # Looking at the loss makes the host wait for a GPU, so it is done only this often.
 _CHECK_EVERY = 25
 # Healthy runs stay far below both. Adam can blow a network up without ever reaching infinity.
-_DIVERGED_LOSS = 1e4
+_DIVERGED_LOSS = 1e6
 _DIVERGED_WEIGHT = 1000
 
 
@@ -50,7 +50,6 @@ class StageTrainer(Trainer):
         self.store, self.description, self.budget = store, description, budget
         self.settings = settings = description.config.train
         self.stage = 1 if network.prompt_block is None else 2
-        self.layout = channels_last(description.dims)
         network.place(device)
         self.network = network.eval().requires_grad_(False)
         learner = network.prompt_block if settings.freeze_stage1 else None
@@ -75,14 +74,12 @@ class StageTrainer(Trainer):
             image_channels=self.description.facts.channels,
             generator=generator,
         )
-        inputs = inputs.contiguous(memory_format=self.layout)
         targets = draw_targets(raters, self.description, self.stage, generator)
         with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16):
             loss = batch_loss(self.network, inputs, targets, self.description, generator)
         self.learner.zero_grad()
         loss.backward()
-        if self.settings.gradient_clip is not None:
-            torch.nn.utils.clip_grad_norm_(self.learner.parameters(), self.settings.gradient_clip)
+        # Gradients are not clipped: that favours empty masks, whose gradients are small.
         self.optimiser.step(learning_rate(self.settings, self.budget))
         self.average.update(self.budget.done)
         self.budget.done += 1
@@ -101,7 +98,9 @@ class StageTrainer(Trainer):
             return
         self.loss = float(torch.stack(self._losses).mean())
         self._losses.clear()
-        largest = float(torch.nn.utils.get_total_norm(self.learner.parameters(), torch.inf).detach())
+        largest = float(
+            torch.nn.utils.get_total_norm(self.learner.parameters(), torch.inf).detach()
+        )
         if not (self.loss < _DIVERGED_LOSS and largest < _DIVERGED_WEIGHT):
             raise DiffosegError(
                 f"training diverged by iteration {self.budget.done} of stage {self.stage}: "

@@ -22,6 +22,7 @@ from diffoseg.training.store import CaseStore
 MOST_CASES = 128
 _MOST_STEPS = 12
 _PICTURED = 4
+_PATIENCE_FOR_FEW = 4
 
 
 class Validation:
@@ -39,7 +40,7 @@ class Validation:
         self.count: int | None = None
 
     def ged(self, network: DiffusionNetwork, allowed_seconds: float) -> float | None:
-        deadline, scores = time.monotonic() + allowed_seconds, []
+        started, scores = time.monotonic(), []
         self._samples = []
         for name, image, raters in islice(self._cases(), self.count):
             samples = self._draw(network, image, Request(NUM_SAMPLES, None, self._levels, name))
@@ -47,7 +48,8 @@ class Validation:
             scores.append(float(metrics.ged(samples[None], raters[None], num_classes=classes)))
             if len(self._samples) < _PICTURED:
                 self._samples.append(samples)
-            if self.count is None and time.monotonic() > deadline:
+            patience = _PATIENCE_FOR_FEW if len(scores) < _PICTURED else 1
+            if self.count is None and time.monotonic() - started > patience * allowed_seconds:
                 break
         self.count = len(scores)
         return float(np.mean(scores)) if scores else None
@@ -55,7 +57,7 @@ class Validation:
     def save_picture(self, network: DiffusionNetwork, path: Path) -> None:
         """The first cases of the last call to `ged`."""
         names = self._description.facts.raters
-        prompts = [] if network.prompt_block is None else torch.eye(len(names))
+        prompts = [] if network.prompt_block is None else list(torch.eye(len(names)))
         pictures = []
         for samples, (title, image, raters) in zip(self._samples, self._cases(), strict=False):
             present = present_raters(raters[None])[0]

@@ -57,7 +57,8 @@ class RandConsensusd(Randomizable, MapTransform):
         masks = torch.cat([torch.as_tensor(source).as_subclass(Tensor) for source in sources])
         if masks.ndim not in (3, 4):
             raise DiffosegError(
-                f"the masks have the shape {tuple(masks.shape)}.", "Stack them as (raters, *spatial)."
+                f"the masks have the shape {tuple(masks.shape)}.",
+                "Stack them as (raters, *spatial).",
             )
         # Any -1 counts, because padding and rotation put zeros around a missing rater's mask.
         masks = masks[~(masks.long() == MISSING).flatten(1).any(1)].unsqueeze(0)

@@ -10,7 +10,9 @@ from diffoseg.training import demo
 
 
 def run(*arguments):
-    return CliRunner().invoke(cli, [str(argument) for argument in arguments], catch_exceptions=False)
+    return CliRunner().invoke(
+        cli, [str(argument) for argument in arguments], catch_exceptions=False
+    )
 
 
 def test_help_answers_without_importing_pytorch():

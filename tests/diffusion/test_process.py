@@ -49,7 +49,9 @@ def test_posterior_of_a_soft_prediction_is_the_mixture_of_posteriors(num_classes
     a, b = levels
     p_0 = torch.randn(num_classes, generator=seeded(0)).softmax(0)
     expected = sum(p_0[k] * bayes(1, k, a, b, num_classes) for k in range(num_classes))
-    torch.testing.assert_close(posterior(pixel(1), p_0.view(1, -1, 1, 1), a=a, b=b).flatten(), expected)
+    torch.testing.assert_close(
+        posterior(pixel(1), p_0.view(1, -1, 1, 1), a=a, b=b).flatten(), expected
+    )
 
 
 @given(classes, rising_levels(3))

@@ -91,7 +91,9 @@ def test_the_best_mask_is_the_best_level_set_by_brute_force(seed):
 
     def expected_dice(mask):
         sizes = samples.sum((1, 2)) + mask.sum()
-        return np.mean([2 * (s & mask).sum() / n if n else 1 for s, n in zip(samples, sizes, strict=True)])
+        return np.mean(
+            [2 * (s & mask).sum() / n if n else 1 for s, n in zip(samples, sizes, strict=True)]
+        )
 
     best = max(expected_dice(samples.sum(0) >= level) for level in range(1, 8))
     assert expected_dice(best_expected_dice(samples, 2)) == pytest.approx(best)

@@ -116,4 +116,4 @@ def test_the_readings_loss_equals_a_plain_loop_of_cross_entropies(classes):
     )
     expected = found.pixel_weight()[0] * (entropy(found.vote_logits[0], vote) + own / 2)
     expected -= (assigned[0] @ found.log_shares[0]).mean()
-    torch.testing.assert_close(found.loss(targets, assigned, vote[None, 1:]), expected)
+    torch.testing.assert_close(found.loss(targets, assigned, vote[None]), expected)

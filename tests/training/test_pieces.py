@@ -21,7 +21,9 @@ def augmented(masks, **settings):
 
 @pytest.mark.parametrize(("shape", "ways"), [((8, 8), 8), ((8, 16), 4), ((3, 8, 8), 8)])
 def test_flips_and_turns_are_lossless_and_move_image_and_masks_alike(shape, ways):
-    masks = torch.randint(3, (1, 3, *shape), generator=seeded(1)).repeat(100, *[1] * (len(shape) + 1))
+    masks = torch.randint(3, (1, 3, *shape), generator=seeded(1)).repeat(
+        100, *[1] * (len(shape) + 1)
+    )
     masks[:, 2] = -1
     inputs, moved = augmented(masks, flips=True, turns=True)
     torch.testing.assert_close(inputs, moved[:, :2].float(), atol=1e-4, rtol=0)
@@ -46,6 +48,15 @@ def test_stage_two_learns_the_prompted_raters_own_mask_and_never_a_missing_one(t
     chosen = targets.prompt.argmax(1)
     assert set(chosen.tolist()) == {0, 2, 3}
     assert (targets.x_0 == raters[torch.arange(64), chosen].unsqueeze(1)).all()
+
+
+def test_a_missed_lesion_does_not_shrink_the_shape_that_is_learnt(trained):
+    raters = torch.zeros(32, 4, 1, 2, dtype=torch.long)
+    raters[1:, 0], raters[1:, 1, 0, 0] = 1, 1
+    panel = draw_targets(raters, trained.description, 1, seeded(4))
+    assert panel.vote[:2, :, 0].tolist() == [[[1, 1], [0, 0]], [[0, 0.5], [1, 0.5]]]
+    own = draw_targets(raters[1:], trained.description, 2, seeded(4))
+    assert torch.equal(own.vote.flatten(1).any(1), own.prompt.argmax(1) < 2)
 
 
 def test_the_moving_average_forgets_the_start_of_a_short_run():
@@ -81,7 +92,9 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes():
     torch.testing.assert_close(sizes, torch.eye(8), atol=0.35, rtol=0)
 
 
-@pytest.mark.parametrize(("features", "fast"), [({"avx2": True}, False), ({"amx_bf16": True}, True)])
+@pytest.mark.parametrize(
+    ("features", "fast"), [({"avx2": True}, False), ({"amx_bf16": True}, True)]
+)
 def test_bfloat16_is_chosen_only_where_it_is_native(monkeypatch, features, fast):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     assert has_fast_bfloat16(torch.device("cpu")) is fast

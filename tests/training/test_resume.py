@@ -105,5 +105,8 @@ def test_an_unfinished_run_is_not_replaced_or_resumed_as_something_else(data, tm
 
 
 def test_two_runs_cannot_share_a_folder(data, tmp_path):
-    with checkpoints.Workspace(tmp_path).locked(), pytest.raises(DiffosegError, match="another run"):
+    with (
+        checkpoints.Workspace(tmp_path).locked(),
+        pytest.raises(DiffosegError, match="another run"),
+    ):
         diffoseg.train(data, tmp_path, **OPTIONS)

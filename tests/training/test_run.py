@@ -34,7 +34,7 @@ def test_a_run_holds_its_resolved_config_split_versions_curve_and_picture(traine
     assert [len(record["split"][name]) for name in ("train", "val", "test")] == [98, 21, 21]
     assert record["training_patients"] == record["split"]["train"]
     assert record["versions"]["torch"] == torch.__version__
-    assert [stage["iterations"] for stage in record["stages"]] == [325, 175]
+    assert [stage["iterations"] for stage in record["stages"]] == [325, 125]
     header, *_, last = (trained.path / "curve.csv").read_text().splitlines()
     assert 0 < float(last.split(",")[header.split(",").index("validation_ged")]) < 0.2
     assert (trained.path / "samples.png").read_bytes().startswith(b"\x89PNG")
@@ -82,7 +82,9 @@ def test_stage_two_leaves_the_panels_samples_exactly_as_they_were(trained, few, 
 
 
 def test_stage_two_can_learn_another_panel_from_a_named_model(trained, few, tmp_path):
-    model = train(few, tmp_path, stage=2, init=trained.path, overrides={"data.raters": "halo,tight"})
+    model = train(
+        few, tmp_path, stage=2, init=trained.path, overrides={"data.raters": "halo,tight"}
+    )
     assert model.raters == ["halo", "tight"]
 
 
