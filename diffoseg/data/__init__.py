@@ -5,7 +5,6 @@ from typing import Any
 
 # Imported on first use, so that reading files does not wait for PyTorch.
 _HOMES = {
-    "Case": "diffoseg.data.case",
     "MultiRaterDataset": "diffoseg.data.dataset",
     "write_phantoms": "diffoseg.data.phantoms",
 }

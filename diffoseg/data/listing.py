@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections.abc import Collection
 from pathlib import Path
 
 from diffoseg.errors import DiffosegError
@@ -11,7 +12,6 @@ from diffoseg.errors import DiffosegError
 Listing = dict[tuple[str, ...], list[str]]
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "dicomdir"}
-_RESULT_FILES = {"summary.json", "scores.json", "raters.json"}
 
 
 def natural(name: str) -> list[str | int]:
@@ -47,6 +47,15 @@ def full_path(path: Path) -> Path:
     return Path(os.path.normpath(path.absolute()))
 
 
+def is_prediction(files: Collection[str]) -> bool:
+    """Whether `predict` wrote the folder that holds `files`. Users have summary.json files too."""
+    return "summary.json" in files and any(name.startswith("sample_0") for name in files)
+
+
+def _is_report(files: Collection[str]) -> bool:
+    return "report.html" in files and ("scores.json" in files or "raters.json" in files)
+
+
 def list_tree(root: Path) -> Listing:
     """Every folder under `root`, parents first. Runs and predictions kept there are left out."""
     listing: Listing = {}
@@ -67,7 +76,7 @@ def _list_into(
         ) from error
     files = [item.name for item in items if item.name not in children]
     is_run = "configs" in children and Path(folder, "configs", "metadata.json").exists()
-    if parts and (is_run or not _RESULT_FILES.isdisjoint(files)):
+    if parts and (is_run or is_prediction(files) or _is_report(files)):
         return
     listing[parts] = sorted(files)
     for name in sorted(children, key=natural):

@@ -109,7 +109,7 @@ def _sample_window(
     request: Request,
     num_classes: int,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield sample numbers with their last p(x_0), a few at a time."""
+    """Yield the numbers of samples that may not be empty with their last p(x_0), a few at once."""
     device, space = features.device, features.shape[2:]
     # Every part starts from the same key. Parts of one shape then share their noise, which is
     # what holds the slices of a sample together for a network that ignores leanings.
@@ -117,7 +117,8 @@ def _sample_window(
     at_once = max(_PIXELS_AT_ONCE // math.prod(space), 1)
     for reader in readers:
         prompt = None if reader.prompt is None else reader.prompt.unsqueeze(0).to(device)
-        for group in torch.arange(len(reader.samples)).split(at_once):
+        marked = (reader.leaning >= network.empty_below(features, prompt).cpu()).nonzero()[:, 0]
+        for group in marked.split(at_once) if len(marked) else ():
             yield (
                 reader.samples[group],
                 sample(

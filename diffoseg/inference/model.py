@@ -70,10 +70,6 @@ class Model:
         return self.description.config
 
     @property
-    def training_layout(self) -> str:
-        return self.description.facts.layout
-
-    @property
     def trained_on_lidc(self) -> bool:
         return self.description.facts.lidc
 

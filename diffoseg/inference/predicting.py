@@ -11,6 +11,7 @@ from diffoseg import __version__
 from diffoseg.console import log, progress
 from diffoseg.data.case import Case
 from diffoseg.data.inputs import open_inputs
+from diffoseg.data.listing import is_prediction
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.data.problems import collect, raise_all
 from diffoseg.data.writing import write_map, write_mask
@@ -23,7 +24,6 @@ from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.summaries import Votes, size_of, size_unit, spread
 from diffoseg.settings import Overrides
 
-_SUMMARY = "summary.json"
 _FORMAT = 1
 
 
@@ -82,7 +82,7 @@ def _reading_options(model: Model, overrides: Overrides | None) -> DataOptions:
 
 def _refuse_other_content(folder: Path) -> None:
     """`force` replaces a case's whole folder, which must then never be the user's own data."""
-    if folder.exists() and not (folder / _SUMMARY).is_file():
+    if folder.exists() and not is_prediction([file.name for file in folder.glob("*")]):
         raise DiffosegError(
             "is not an earlier prediction, so --force does not replace it.",
             "Choose another --out.",
@@ -150,7 +150,7 @@ class _Job:
             for name, rater in self.raters.items():
                 mask = model.segment_case(case, rater=rater, **options).numpy()
                 save("raters", f"rater_{safe_name(name)}", mask)
-            write_json(scratch / _SUMMARY, self._summary(case, sizes))
+            write_json(scratch / "summary.json", self._summary(case, sizes))
 
     def _summary(self, case: Case, sizes: dict[str, list[list[float]]]) -> dict[str, Any]:
         by_rater = dict(zip(self.raters, sizes.get("raters", []), strict=True))

@@ -53,6 +53,10 @@ class DiffusionNetwork(nn.Module, ABC):
     def candidates(self, features: Tensor) -> Tensor:
         """(B, *S) booleans: where a mask can be anything but background."""
 
+    def empty_below(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        """(B,): a sample with a lower leaning is sure to be empty, and needs no denoising."""
+        return features.new_zeros(len(features))
+
     @abstractmethod
     def denoiser(self, features: Tensor, prompt: Tensor | None, leaning: Tensor) -> Denoiser:
         """The denoiser for these images, with all work on the images alone already done.

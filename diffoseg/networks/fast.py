@@ -25,6 +25,7 @@ _NEVER = -1e4
 
 class FastNetwork(DiffusionNetwork):
     size_multiple = 2 ** (LEVELS - 1)
+    prompt_block: SmallPromptBlock | None
 
     def __init__(
         self, dims: int, in_channels: int, num_classes: int, *, width: int, readings: int
@@ -54,6 +55,9 @@ class FastNetwork(DiffusionNetwork):
     def candidates(self, features: Tensor) -> Tensor:
         return self.head.lesion(features)[:, 0] > _CANDIDATE_VOTE
 
+    def empty_below(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        return self._share_logits(features, self.head.lesion(features), prompt).softmax(1)[:, 0]
+
     def denoiser(self, features: Tensor, prompt: Tensor | None, leaning: Tensor) -> Denoiser:
         features, readings = self._read(features, prompt)
         return self._around(features, readings, readings.at(leaning))
@@ -74,11 +78,16 @@ class FastNetwork(DiffusionNetwork):
 
     def _read(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Readings]:
         lesion = self.head.lesion(features)
-        share_logits = self.head.share_logits(features, lesion)
+        share_logits = self._share_logits(features, lesion, prompt)
         if prompt is not None and self.prompt_block is not None:
-            features, shift = self.prompt_block(features, lesion, prompt)
-            share_logits = share_logits + shift
+            features = self.prompt_block(features, lesion, prompt)
         return features, self.head(features, share_logits)
+
+    def _share_logits(self, features: Tensor, lesion: Tensor, prompt: Tensor | None) -> Tensor:
+        logits = self.head.share_logits(features, lesion)
+        if prompt is None or self.prompt_block is None:
+            return logits
+        return logits + self.prompt_block.share_shift(features, lesion, prompt)
 
     def _around(self, features: Tensor, readings: Readings, chosen: Tensor) -> Denoiser:
         """The denoiser for (B, N) chosen readings."""

@@ -93,16 +93,22 @@ class SmallPromptBlock(nn.Module):
         self.gain = zeroed(nn.Linear(96, channels))
         self.shares = zeroed(nn.Linear(96, readings))
 
-    def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> tuple[Tensor, Tensor]:
-        """The features as this rater sees them, and a shift of the readings' log shares."""
+    def _style(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
         pooled = pool_where(features, lesion)
         context = self.choose(pooled).softmax(1) @ self.bank
-        style = self.style(
+        return self.style(
             torch.cat([prompt @ self.codes, context, pooled, lesion_size(lesion)], 1)
         )
+
+    def share_shift(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+        """What this rater adds to the readings' log shares."""
+        return prompt.sum(1, keepdim=True) * self.shares(self._style(features, lesion, prompt))
+
+    def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+        """The features as this rater sees them."""
+        style = self._style(features, lesion, prompt)
         scale, shift = over_space(self.modulate(style), features).chunk(2, 1)
         hidden = functional.relu(self.enter(halve(features)) * (1 + scale) + shift)
         spatial = resize(self.leave(self.attend(hidden, halve(lesion))), features.shape[2:])
         residual = spatial + features * over_space(self.gain(style), features)
-        prompted = prompt.sum(1, keepdim=True)
-        return features + over_space(prompted, features) * residual, prompted * self.shares(style)
+        return features + over_space(prompt.sum(1, keepdim=True), features) * residual

@@ -97,6 +97,7 @@ def test_one_bad_file_is_reported_and_the_rest_are_written(trained, tmp_path):
 
 def test_force_replaces_a_whole_prediction_but_never_the_users_data(trained, tmp_path):
     save(tmp_path / "data/one/image.nii.gz", CASE.image[0])
+    (tmp_path / "data/one/summary.json").write_text('{"note": "the user\'s own"}')
     diffoseg.predict(trained, tmp_path / "data", tmp_path / "out", num_samples=3)
     with pytest.raises(DiffosegError, match="--force"):
         diffoseg.predict(trained, tmp_path / "data", tmp_path / "out")

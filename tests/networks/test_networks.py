@@ -68,6 +68,16 @@ def test_a_new_prompt_block_changes_nothing_and_a_trained_one_only_its_raters(
     assert torch.equal(logits(net, **shape), panel)
 
 
+@torch.no_grad()
+def test_exactly_the_samples_that_skip_denoising_would_have_been_empty():
+    net, prompt = network("fast", raters=2, disturbed=True), torch.tensor([[0.0, 1.0]])
+    features = net.encode(torch.randn(1, 1, 16, 16, generator=seeded(3)))
+    leaning = net.empty_below(features, prompt) + torch.tensor([-1e-4, 1e-4])
+    blank = torch.zeros(2, 16, 16, dtype=torch.long)
+    below, above = net.denoiser(features, prompt, leaning)(blank, torch.zeros(2)).softmax(1)[:, 1]
+    assert below.max() == 0 < above.min()
+
+
 def test_building_leaves_the_global_random_state_alone():
     before = torch.get_rng_state()
     network("fast", raters=2)
