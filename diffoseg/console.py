@@ -24,6 +24,10 @@ log.addHandler(_ConsoleHandler())
 log.setLevel(log.level or logging.INFO)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def shows_progress() -> bool:
     """Bars need a terminal or a notebook. In a log file they would be noise."""
     return (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)

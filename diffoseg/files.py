@@ -61,9 +61,9 @@ def check_output(out: StrPath, results: list[str], *, force: bool) -> Path:
     earlier = [name for name in results if (folder / name).exists()]
     if earlier and not force:
         raise DiffosegError(
-            f"holds earlier results ({earlier[0]}).",
+            "is there already, from earlier results.",
             "Choose another --out, or pass --force to replace them.",
-            folder,
+            folder / earlier[0],
         )
     return folder
 

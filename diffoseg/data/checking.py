@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from diffoseg.console import counted
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.options import data_options
 from diffoseg.data.splits import SPLITS
@@ -31,7 +32,7 @@ class DataReport:
         patients = Counter({entry.patient: entry.split for entry in entries}.values())
         unread = len(entries) - len(self.survey.cases)
         splits = [
-            f"{split}: {_counted(cases[split], 'case')}, {_counted(patients[split], 'patient')}"
+            f"{split}: {counted(cases[split], 'case')}, {counted(patients[split], 'patient')}"
             for split in SPLITS
             if cases[split]
         ]
@@ -47,7 +48,7 @@ class DataReport:
         masks = Counter(rater for case in cases for rater in case.raters)
         empty = Counter(rater for case in cases for rater in case.empty)
         raters = [
-            f"{rater}: {_counted(masks[rater], 'mask')}, {empty[rater]} empty"
+            f"{rater}: {counted(masks[rater], 'mask')}, {empty[rater]} empty"
             + (f", {len(cases) - masks[rater]} missing" if masks[rater] < len(cases) else "")
             for rater in self.cohort.raters
         ]
@@ -61,7 +62,7 @@ class DataReport:
             ("Classes", f"{len(labels)}, with the labels {', '.join(map(str, labels))}"),
             (
                 "Images",
-                f"{self.survey.spatial_dims}-D, {_counted(self.survey.channels, 'channel')}",
+                f"{self.survey.spatial_dims}-D, {counted(self.survey.channels, 'channel')}",
             ),
             ("Sizes", f"{_span([case.shape for case in usual])} ({axes})"),
             ("Spacing", f"{_span(spacings)} mm" if spacings else "not given"),
@@ -85,10 +86,6 @@ def inspect(data: StrPath, overrides: Overrides | None) -> DataReport:
     """As `check`, but leaving the problems in the report."""
     cohort = open_data(data, data_options(overrides))
     return DataReport(cohort, survey(cohort))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _titled(title: str, lines: list[str]) -> list[tuple[str, str]]:

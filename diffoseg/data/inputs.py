@@ -106,7 +106,10 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
         if not parts or folded(images[0].name) not in PLAIN_IMAGE_NAMES:
             unsure += [m.path for m in members if m not in images and not m.mask_like]
     if unsure:
-        log.info(f"Taken for masks, and not predicted: {some(unsure, 4)}.")
+        log.info(
+            f"Taken for masks, and not predicted: {some(unsure, 4)}. "
+            "If one is an image, predict on its own path, or rename it."
+        )
     ids = folder_ids(root, list(cases)) if cases else []
     items = [Item(name, name, read) for name, read in zip(ids, cases.values(), strict=True)]
     for name, path in zip(shortest_ids(list(loose.values())), loose, strict=True):

@@ -15,6 +15,7 @@ from diffoseg.errors import DiffosegError
 _PICKLES = (".pkl", ".pickle")
 _HDF5 = (".h5", ".hdf5")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _LAYOUTS = (
     "Give a folder with a folder per case (an image beside a mask per rater), a table with the "
     "columns case, image, rater and mask, or LIDC-IDRI or NPC-170 as downloaded."
@@ -87,6 +88,8 @@ def _file_layout(path: Path, options: DataOptions, need_masks: bool) -> Found | 
         return table.find(path, need_masks=need_masks)
     if name.endswith(_ARCHIVES):
         raise DiffosegError("is an archive.", "Unpack it, and give the folder.", path)
+    if name.endswith(_SPREADSHEETS):
+        raise DiffosegError("is a spreadsheet.", "Save it as CSV, and give that file.", path)
     if not name.endswith(_PICKLES + _HDF5):
         return None
     from diffoseg.data.layouts import npc, papers

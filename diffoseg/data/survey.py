@@ -11,7 +11,8 @@ import numpy as np
 from diffoseg.console import log, progress
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.masks import MAX_CLASSES, labels_in
+from diffoseg.data.doubts import Usage
+from diffoseg.data.masks import MAX_CLASSES
 from diffoseg.data.problems import collect, raise_all, some
 from diffoseg.data.statistics import CaseStats, measure
 from diffoseg.errors import DiffosegError
@@ -44,7 +45,7 @@ def survey(cohort: Cohort, entries: Sequence[Entry] | None = None) -> Survey:
     problems = list(cohort.problems)
     cases: list[CaseStats] = []
     paths: list[str] = []
-    labels: dict[str, set[int]] = {}
+    usage = Usage()
     legends: dict[str, dict[int, Path]] = {}
     duplicates = _Duplicates()
     for entry in progress(cohort.entries if entries is None else entries, "Checking"):
@@ -52,8 +53,7 @@ def survey(cohort: Cohort, entries: Sequence[Entry] | None = None) -> Survey:
             case = entry.load()
             cases.append(measure(case, entry.split))
             paths.append(str(case.path))
-            for rater, mask in case.masks.items():
-                labels.setdefault(rater, set()).update(labels_in(mask))
+            usage.add(case)
             for name, label in case.legend:
                 legends.setdefault(name, {}).setdefault(label, case.path)
             if not cohort.options.allow_duplicates and cases[-1].minimum != cases[-1].maximum:
@@ -62,14 +62,14 @@ def survey(cohort: Cohort, entries: Sequence[Entry] | None = None) -> Survey:
 
     channels = _usual([len(case.mean) for case in cases], paths, problems, _CHANNELS)
     spatial_dims = _usual([len(case.shape) for case in cases], paths, problems, _DIMENSIONS)
-    values = tuple(sorted({0}.union(*labels.values())))
+    values = usage.labels
     problems += _legend_problems(legends)
     if len(values) > MAX_CLASSES:
         cause = f"the masks hold {len(values)} labels, over the limit of {MAX_CLASSES}."
         problems.append(DiffosegError(cause, "Label classes, not single objects.", cohort.path))
     if cases and not problems and values == (0,) and entries is None:
         problems.append(DiffosegError("every mask is empty.", "Export them again.", cohort.path))
-    _warn_about_labels(labels, values)
+    usage.warn()
     return Survey(values, channels, spatial_dims, cases, problems)
 
 
@@ -135,18 +135,3 @@ def _legend_problems(legends: dict[str, dict[int, Path]]) -> list[DiffosegError]
         if len(names) > 1:
             log.warning(f"{some(names)} are all read as label {label}. data.legend can part them.")
     return problems
-
-
-def _warn_about_labels(by_rater: dict[str, set[int]], values: tuple[int, ...]) -> None:
-    for rater, own in by_rater.items():
-        others = set().union(*(each for name, each in by_rater.items() if name != rater))
-        if own and others and own.isdisjoint(others):
-            log.warning(
-                f"{rater} uses the labels {sorted(own)} and the other raters {sorted(others)}. "
-                "If they mean one structure, pass --set data.threshold=1."
-            )
-    if 1 in values and 255 in values:
-        log.warning(
-            "255 is one of several labels, but a mask of only 0 and 255 is read as 0 and 1. "
-            "Give that class another number."
-        )

@@ -45,6 +45,9 @@ def compare(
     if out is not None:
         check_table_path(Path(out), force=force)
     scored = [read_run(paths) for paths in runs]
+    if len(scored) == 1 and len(scored[0].files) > 1:
+        count = len(scored[0].files)
+        log.info(f"Pooling {count} runs as one. To compare them, give each as its own argument.")
     for other in scored[1:]:
         check_comparable(scored[0], other, ("convention", "labels"))
         _check_same_cases(scored[0], other)
@@ -132,7 +135,9 @@ def _chosen(runs: list[Run], measures: Sequence[str] | None) -> list[str]:
     names = list(dict.fromkeys([measures] if isinstance(measures, str) else measures))
     for name in names:
         if name not in known:
-            raise DiffosegError(f"these runs cannot be compared by {name!r}.", suggest(name, known))
+            why = ": no case defines it, or it has no better direction" if name in MEASURES else ""
+            cause = f"these runs cannot be compared by {name!r}{why}."
+            raise DiffosegError(cause, suggest(name, known))
         for other in runs[1:] if name in DISTANCES else ():
             settings = ("unit", "tolerance") if name in SURFACE_DICE else ("unit",)
             check_comparable(runs[0], other, settings)

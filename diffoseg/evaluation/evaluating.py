@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffoseg.console import log, progress
+from diffoseg.console import counted, log, progress
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.listing import full_path
@@ -58,7 +58,7 @@ def evaluate(
     cohort = open_data(data, data_options(overrides, loaded.config.data))
     split = split or ("test" if cohort.select("test") else "val")
     entries = select_cases(cohort, split)
-    log.info(f"Scoring the {split} split ({cohort.split_origin}): {len(entries):,} cases.")
+    log.info(f"Scoring {counted(len(entries), 'case')}. Split: {split} ({cohort.split_origin}).")
     _check_cases(cohort, entries, loaded.labels)
 
     scorer = Scorer(cohort.raters, Rules(loaded.labels, convention, float(tolerance)))

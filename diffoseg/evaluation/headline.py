@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from diffoseg.console import counted
 from diffoseg.evaluation.measures import MEASURES, shown
 from diffoseg.evaluation.tables import as_text
 
@@ -12,10 +13,6 @@ Scores = Mapping[str, Any]
 def conditions(scores: Scores) -> str:
     """What must stand beside every score."""
     return f"{counted(scores['samples'], 'sample')} per case, {scores['convention']} convention"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def title(name: str, scores: Scores) -> str:
@@ -72,7 +69,7 @@ def summary(scores: Scores) -> str:
         [
             f"{counted(scores['cases'], 'case')} of {counted(scores['patients'], 'patient')} "
             f"(split: {scores['source']['split']}), {conditions(scores)}.\n"
-            "Means, with 95% intervals over patients.\n",
+            f"Means{', with 95% intervals over patients' if scores['patients'] > 1 else ''}.\n",
             as_text(with_references(scores, ("ged", "soft_dice", "hm_iou", "pieces"))),
             as_text(by_identity(scores)),
         ]

@@ -52,7 +52,7 @@ def heat_map(
             return HeatCell("n/a", "#f3f4f6", "#555555", False)
         level = (estimate["mean"] - low) / span
         colour = to_hex(matplotlib.colormaps["Blues"](0.05 + 0.85 * level))
-        return HeatCell(shown(estimate), colour, "#ffffff" if level > 0.68 else "#111111", own)
+        return HeatCell(shown(estimate), colour, "#ffffff" if level > 0.66 else "#111111", own)
 
     return [(label, [cell(row.get(r), r == own) for r in raters]) for label, own, row in rows]
 

@@ -16,12 +16,7 @@ def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:
         return model if device is None else load(model.path, device=device)
     folder = Path(model)
     if not (folder / RECORD).is_file():
-        cause = f"is not a trained model: it has no {RECORD}."
-        raise DiffosegError(
-            cause if folder.exists() else "there is no such model folder.",
-            "Give the folder that `diffoseg train` wrote, or finish that run with --resume.",
-            folder,
-        )
+        raise _not_a_model(folder)
     record = read_record(folder)
     restore = "Restore it from a copy, or train again."
     weights = load_tensors(folder / WEIGHTS, restore)
@@ -36,3 +31,17 @@ def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:
         raise DiffosegError("holds NaN or infinite weights.", restore, folder / WEIGHTS)
     network.place(choose_device(device))
     return Model(network, record.description, folder, frozenset(record.training_patients))
+
+
+def _not_a_model(path: Path) -> DiffosegError:
+    fix = "Give the folder that `diffoseg train` wrote."
+    if not path.exists():
+        return DiffosegError("there is no such model folder.", fix, path)
+    nearby = (
+        run for run in (*path.parents[:2], *sorted(path.glob("*"))) if (run / RECORD).is_file()
+    )
+    if run := next(nearby, None):
+        fix += f" Did you mean {run}?"
+    elif (path / "training").is_dir():
+        fix += " If this run was interrupted, finish it with --resume."
+    return DiffosegError(f"is not a trained model: it has no {RECORD}.", fix, path)

@@ -18,7 +18,7 @@ from diffoseg.data.writing import write_map, write_mask
 from diffoseg.defaults import NUM_SAMPLES, SEED
 from diffoseg.devices import DeviceName
 from diffoseg.errors import DiffosegError, whole_number
-from diffoseg.files import StrPath, atomic, check_output, safe_name, write_json
+from diffoseg.files import StrPath, atomic, check_output, read_versioned_json, safe_name, write_json
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.summaries import Votes, size_of, size_unit, spread
@@ -58,6 +58,8 @@ def predict(
         whole_number("seed", seed, least=0),
     )
     entries = open_inputs(inputs, _reading_options(model, overrides))
+    if not force and Path(inputs).is_file():
+        _refuse_namesake(Path(inputs), Path(out) / entries[0].id)
     folder = check_output(out, [entry.id for entry in entries], force=force)
     for entry in entries:
         _refuse_other_content(folder / entry.id)
@@ -80,6 +82,20 @@ def _reading_options(model: Model, overrides: Overrides | None) -> DataOptions:
     return options
 
 
+def _refuse_namesake(image: Path, folder: Path) -> None:
+    """The usual advice, to pass --force, would here replace another image's masks."""
+    if not (folder / "summary.json").is_file():
+        return
+    settings = read_versioned_json(folder / "summary.json", newest=_FORMAT).get("settings", {})
+    earlier = Path(settings.get("input", image))
+    if earlier.name == image.name and earlier.resolve() != image.resolve():
+        raise DiffosegError(
+            f"holds the masks of another image of that name, {earlier}.",
+            "Choose another --out, or predict on the folder above both. --force would replace them.",
+            folder,
+        )
+
+
 def _refuse_other_content(folder: Path) -> None:
     """`force` replaces a case's whole folder, which must then never be the user's own data."""
     if folder.exists() and not is_prediction([file.name for file in folder.glob("*")]):
@@ -99,6 +115,10 @@ def _raters_by_name(model: Model, wanted: Rater | Sequence[Rater]) -> dict[str, 
         elif rater is not None:
             if isinstance(rater, str) and "=" in rater and rater not in model.raters:
                 rater = _parse_blend(rater)
+            elif isinstance(rater, str) and "," in rater and rater not in model.raters:
+                raise DiffosegError(
+                    f"the model has no rater {rater!r}.", "For several raters, repeat --rater."
+                )
             model.prompt_for(rater)
             blend = rater.items() if isinstance(rater, Mapping) else ()
             named[",".join(f"{name}={weight:g}" for name, weight in blend) or str(rater)] = rater
@@ -112,7 +132,10 @@ def _parse_blend(text: str) -> dict[str, float]:
     except ValueError:
         blend = {}
     if len(blend) != len(text.split(",")):
-        raise DiffosegError(f"{text!r} is not a blend.", "Name each rater once, as in a=0.3,b=0.7.")
+        raise DiffosegError(
+            f"{text!r} is not a blend.",
+            "Name each rater once, as in a=0.3,b=0.7. Names with commas blend only in Python.",
+        )
     return blend
 
 

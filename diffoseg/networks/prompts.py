@@ -96,9 +96,7 @@ class SmallPromptBlock(nn.Module):
     def _style(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
         pooled = pool_where(features, lesion)
         context = self.choose(pooled).softmax(1) @ self.bank
-        return self.style(
-            torch.cat([prompt @ self.codes, context, pooled, lesion_size(lesion)], 1)
-        )
+        return self.style(torch.cat([prompt @ self.codes, context, pooled, lesion_size(lesion)], 1))
 
     def share_shift(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
         """What this rater adds to the readings' log shares."""

@@ -37,7 +37,7 @@ def stage_budget(
     if settings.iterations is None:
         share = 1 - settings.stage2_share if shared and stage == 1 else 1
         return Budget(None, seconds_left * share)
-    second = round(settings.iterations * settings.stage2_share)
+    second = max(round(settings.iterations * settings.stage2_share), 1)
     own = (
         (second if stage == 2 else settings.iterations - second) if shared else settings.iterations
     )

@@ -9,6 +9,7 @@ from diffoseg.data.phantoms import write_phantoms
 from diffoseg.defaults import DEMO_FOLDER, DEMO_MINUTES, NUM_SAMPLES
 from diffoseg.devices import DeviceName, choose_device
 from diffoseg.evaluation.evaluating import evaluate
+from diffoseg.evaluation.headline import summary
 from diffoseg.evaluation.pictures import CasePicture, draw_cases
 from diffoseg.files import StrPath, check_output
 from diffoseg.inference.model import Model
@@ -32,7 +33,7 @@ def demo(
     log.info("Drawing %d phantoms, each outlined by four synthetic raters.", _CASES)
     data = write_phantoms(folder / "phantoms", cases=_CASES, force=force)
     model = train(data, folder / "run", minutes=minutes, device=device, force=force)
-    evaluate(model, data, out=folder / "scores", force=force)
+    log.info(summary(evaluate(model, data, out=folder / "scores", force=force)))
     _draw_test_cases(model, data, folder / "samples.png")
     return folder
 

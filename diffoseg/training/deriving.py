@@ -67,7 +67,15 @@ def describe_continued(
                 f"the {section} settings differ from those of the model that training starts from.",
                 "Leave them out, or train a new model.",
             )
-    facts = earlier.facts.model_copy(update={"raters": _raters(cohort, cases)})
+    known = earlier.facts
+    if survey.channels != known.channels or not set(survey.labels) <= set(known.labels):
+        raise DiffosegError(
+            f"has {survey.channels} channel(s) and the labels {list(survey.labels)}, but the model "
+            f"that training starts from has {known.channels} and {list(known.labels)}.",
+            "Train a new model on this data.",
+            cohort.path,
+        )
+    facts = known.model_copy(update={"raters": _raters(cohort, cases)})
     return _with_training_settings(Description(config, facts), cases)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from diffoseg.console import console, log, shows_progress
+from diffoseg.console import console, counted, log, shows_progress
 from diffoseg.files import write_text
 from diffoseg.training.trainer import StageTrainer
 from diffoseg.training.validation import Validation
@@ -78,7 +78,8 @@ class Monitor:
         if not math.isnan(loss):
             parts.append(f"loss {loss:.3g}")
         if self._ged is not None:
-            parts.append(f"validation GED {self._ged:.3f} on {self._validation.count} cases")
+            cases = counted(self._validation.count or 0, "case")
+            parts.append(f"validation GED {self._ged:.3f} on {cases}")
         if 0 < (progress := budget.progress) < 1:
             minutes, seconds = divmod(round(budget.elapsed * (1 - progress) / progress), 60)
             parts.append(f"{minutes}:{seconds:02d} left")

@@ -78,3 +78,20 @@ def test_a_case_name_cannot_leave_the_output_folder(table):
     (entry,) = open_inputs(table)
     assert "/" not in entry.id and not entry.id.startswith(".")
     np.testing.assert_array_equal(entry.load().image[0], noise((12, 14), 1))
+
+
+@pytest.mark.parametrize(
+    ("extra", "rows", "message"),
+    [
+        (",Patient ID", ["alice.nii.gz,p1", "bob.nii.gz,p1"], "'patient id' looks like one"),
+        (",Set", ["alice.nii.gz,Train", "bob.nii.gz,Train"], "no column named split"),
+        ("", ["alice.nii.gz", "alice.nii.gz"], "line 3 gives b the mask file that a has"),
+        ("", ["alice.nii.gz", "NA"], "leave the cell empty"),
+    ],
+)
+def test_slips_that_would_read_cleanly_are_problems(tmp_path, extra, rows, message):
+    save_case(tmp_path)
+    lines = [f"c,image.nii.gz,{rater},{row}" for rater, row in zip("ab", rows, strict=True)]
+    (tmp_path / "t.csv").write_text("\n".join([f"case,image,rater,mask{extra}", *lines]))
+    (problem,) = problems_of(tmp_path / "t.csv")
+    assert message in problem

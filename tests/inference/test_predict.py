@@ -106,3 +106,11 @@ def test_force_replaces_a_whole_prediction_but_never_the_users_data(trained, tmp
     with pytest.raises(DiffosegError, match="not an earlier prediction"):
         diffoseg.predict(trained, tmp_path / "data", tmp_path / "data", force=True)
     assert (tmp_path / "data/one/image.nii.gz").exists()
+
+
+def test_another_image_of_the_same_name_is_not_mistaken_for_a_rerun(trained, tmp_path):
+    for patient in "ab":
+        save(tmp_path / patient / "scan.nii.gz", CASE.image[0])
+    diffoseg.predict(trained, tmp_path / "a/scan.nii.gz", tmp_path / "out", num_samples=1)
+    with pytest.raises(DiffosegError, match="another image of that name"):
+        diffoseg.predict(trained, tmp_path / "b/scan.nii.gz", tmp_path / "out")

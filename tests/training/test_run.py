@@ -161,3 +161,9 @@ def test_bad_requests_are_refused_and_leave_nothing(few, tmp_path, options, mess
     with pytest.raises(DiffosegError, match=message):
         train(few, tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_starting_model_with_other_labels_is_refused(trained, tmp_path):
+    data = write_phantoms(tmp_path / "data", cases=3, shape=(32, 32), num_classes=3)
+    with pytest.raises(DiffosegError, match=r"labels \[0, 1, 2\], but the model"):
+        train(data, tmp_path / "run", init=trained)

@@ -122,7 +122,10 @@ def test_a_bad_settings_file_is_explained(tmp_path, text, message):
 
 def test_the_paper_preset_has_the_papers_two_schedules():
     settings = preset_config("paper").train
-    assert (settings.iterations, round(settings.iterations * settings.stage2_share)) == (210e3, 90e3)
+    assert (settings.iterations, round(settings.iterations * settings.stage2_share)) == (
+        210e3,
+        90e3,
+    )
 
 
 def test_the_docs_list_every_setting():

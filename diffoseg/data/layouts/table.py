@@ -1,5 +1,6 @@
 """A table with a row per mask: case, image, rater, mask, and perhaps patient and split."""
 
+import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,14 @@ from diffoseg.data.assembling import read_files
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
 from diffoseg.data.listing import folded, natural
 from diffoseg.data.problems import collect, some
-from diffoseg.data.splits import SPLITS_FILE, parse_split
+from diffoseg.data.splits import SPLITS_FILE, parse_split, split_named
 from diffoseg.data.tables import TABLE_SUFFIXES, NearHeader, NoHeader, Row, read_table
 from diffoseg.errors import DiffosegError
 
 _COLUMNS = ("case", "image", "rater", "mask")
 _OPTIONAL = ("patient", "split")
+_PATIENT_LIKE = re.compile(r"(patient|pat|subject|participant)s?[-_ .]*(id|no|nr|number|name)?|pid")
+_NO_FILE = ("na", "n/a", "nan", "none", "null", "-")
 
 
 def table_in(folder: Path, names: list[str]) -> Path | None:
@@ -41,7 +44,10 @@ def find(path: Path, *, need_masks: bool) -> Found:
     found = Found(f"the table {path.name}", path.parent, [], [])
     required = _COLUMNS if need_masks else _COLUMNS[:2]
     cases: dict[str, list[Row]] = {}
-    for row in read_table(path, required):
+    table = read_table(path, required)
+    if need_masks and table:
+        found.problems += _misnamed_columns(table, path)
+    for row in table:
         # A rater with no mask did not read the case.
         needed = ("case", "image", "rater") if need_masks and row.cells["mask"] else _COLUMNS[:2]
         if empty := [column for column in needed if not row.cells[column]]:
@@ -66,6 +72,29 @@ def find(path: Path, *, need_masks: bool) -> Found:
         found.items.append(item)
     found.raters = sorted(raters.values(), key=natural)
     return found
+
+
+def _misnamed_columns(rows: list[Row], path: Path) -> list[DiffosegError]:
+    """Passing over the user's patients or split would put one patient in two splits."""
+
+    def holds_splits(column: str) -> bool:
+        values = {row.cells[column] for row in rows} - {""}
+        return bool(values) and all(map(split_named, values))
+
+    columns = [column for column in rows[0].cells if column not in _COLUMNS + _OPTIONAL]
+    lookalikes = {
+        "patient": filter(_PATIENT_LIKE.fullmatch, columns),
+        "split": filter(holds_splits, columns),
+    }
+    return [
+        DiffosegError(
+            f"has no column named {wanted}, but {column!r} looks like one.",
+            f"Rename it to {wanted}. If it means something else, add a {wanted} column.",
+            path,
+        )
+        for wanted, found in lookalikes.items()
+        if wanted not in rows[0].cells and (column := next(found, None))
+    ]
 
 
 def _agreed(rows: list[Row], column: str, path: Path) -> str:
@@ -110,7 +139,20 @@ def _masks(
                 "Remove the line, or rename its case or rater.",
                 path,
             )
-        masks[rater] = files.locate(row.cells["mask"])
+        file = files.locate(row.cells["mask"])
+        if folded(row.cells["mask"]) in _NO_FILE and not file.exists():
+            raise DiffosegError(
+                f"line {row.line} has the mask {row.cells['mask']!r}.",
+                "Where a rater did not read a case, leave the cell empty or remove the line.",
+                path,
+            )
+        if twin := next((name for name, other in masks.items() if other == file), None):
+            raise DiffosegError(
+                f"line {row.line} gives {rater} the mask file that {twin} has.",
+                "Give each rater their own file.",
+                path,
+            )
+        masks[rater] = file
     return masks
 
 
