@@ -91,7 +91,7 @@ def _refuse_namesake(image: Path, folder: Path) -> None:
     if earlier.name == image.name and earlier.resolve() != image.resolve():
         raise DiffosegError(
             f"holds the masks of another image of that name, {earlier}.",
-            "Choose another --out, or predict on the folder above both. --force would replace them.",
+            "Choose another --out, or predict on the folder above both. --force replaces them.",
             folder,
         )
 
