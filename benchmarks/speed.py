@@ -24,6 +24,8 @@ from diffoseg.draws import seeded
 from diffoseg.networks.paper import TIMESTEPS, PaperNetwork
 
 SAMPLES, SLICES_PER_CALL, CALLS = 16, 10, 20
+# With channels last, the paper network's fastest way on a CPU. All 16 at once take twice as long.
+PAPER_AT_ONCE = 4
 
 
 def seconds(work: Callable[[], torch.Tensor]) -> float:
@@ -34,14 +36,19 @@ def seconds(work: Callable[[], torch.Tensor]) -> float:
 
 @torch.no_grad()
 def paper_masks(network: PaperNetwork, image: torch.Tensor, steps: int) -> torch.Tensor:
-    return sample(
-        network.denoiser(image, None, torch.zeros(SAMPLES)),
-        (SAMPLES, *image.shape[2:]),
-        num_classes=2,
-        levels=CosineSchedule(TIMESTEPS).levels(steps),
-        generator=seeded(0, device=image.device),
-        device=image.device,
-    ).argmax(1)
+    count = PAPER_AT_ONCE if image.is_cpu else SAMPLES
+    groups = [
+        sample(
+            network.denoiser(image, None, torch.zeros(count)),
+            (count, *image.shape[2:]),
+            num_classes=2,
+            levels=CosineSchedule(TIMESTEPS).levels(steps),
+            generator=seeded(group, device=image.device),
+            device=image.device,
+        )
+        for group in range(SAMPLES // count)
+    ]
+    return torch.cat(groups).argmax(1)
 
 
 def main() -> None:
@@ -60,7 +67,7 @@ def main() -> None:
     fast = [seconds(partial(model.sample, batch, SAMPLES)) / SLICES_PER_CALL for batch in batches]
 
     network = PaperNetwork(2, 1, 2).eval()
-    network.place(torch.device(arguments.device))
+    network.to(arguments.device, memory_format=torch.channels_last)
     image = torch.tensor(batches[0][:1] / 127.5 - 1, dtype=torch.float32, device=arguments.device)
     paper_masks(network, image, 1)
     steps = TIMESTEPS if arguments.full else 10

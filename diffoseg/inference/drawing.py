@@ -15,9 +15,6 @@ from diffoseg.inference.grids import labels_on_own_grid, network_input
 from diffoseg.inference.tiles import overlap, round_up, shifted, tiles, window_around
 from diffoseg.networks.base import DiffusionNetwork
 
-# Samples times pixels in one call of the denoiser. It bounds memory.
-_PIXELS_AT_ONCE = 2**19
-
 
 @dataclass(frozen=True)
 class Request:
@@ -71,12 +68,12 @@ def draw(
             if window is None or (kept := overlap(shifted(window, seen), tile)) is None:
                 continue
             for samples, probabilities in _sample_window(
-                network, features[(..., *window)], readers, request, description.num_classes
+                network, features[:, :, *window], readers, request, description.num_classes
             ):
                 box, labels = labels_on_own_grid(
                     probabilities, shifted(window, seen), kept, working, own
                 )
-                masks[:, index, *box][samples] = labels.cpu()
+                masks[:, index][:, *box][samples] = labels.cpu()
     return masks.view(request.num_samples, *own_shape)
 
 
@@ -114,7 +111,7 @@ def _sample_window(
     # Every part starts from the same key. Parts of one shape then share their noise, which is
     # what holds the slices of a sample together for a network that ignores leanings.
     generator = seeded(request.key, "noise", device=device if device.type == "cuda" else "cpu")
-    at_once = max(_PIXELS_AT_ONCE // math.prod(space), 1)
+    at_once = max(network.pixels_at_once // math.prod(space), 1)
     for reader in readers:
         prompt = None if reader.prompt is None else reader.prompt.unsqueeze(0).to(device)
         marked = (reader.leaning >= network.empty_below(features, prompt).cpu()).nonzero()[:, 0]

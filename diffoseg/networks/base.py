@@ -35,10 +35,12 @@ class DiffusionNetwork(nn.Module, ABC):
 
     Attributes:
         size_multiple: Every spatial size must be a multiple of this.
+        pixels_at_once: Samples times pixels in one call of the denoiser. It bounds memory.
         prompt_block: The Stage II plug-in, or None before `add_prompts`.
     """
 
     size_multiple: ClassVar[int]
+    pixels_at_once: ClassVar[int]
     prompt_block: nn.Module | None
 
     @abstractmethod

@@ -25,6 +25,7 @@ _NEVER = -1e4
 
 class FastNetwork(DiffusionNetwork):
     size_multiple = 2 ** (LEVELS - 1)
+    pixels_at_once = 2**19
     prompt_block: SmallPromptBlock | None
 
     def __init__(

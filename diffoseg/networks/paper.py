@@ -16,6 +16,7 @@ TIMESTEPS = 250
 
 class PaperNetwork(DiffusionNetwork):
     size_multiple = 2 ** (len(_CHANNELS) - 1)
+    pixels_at_once = 2**16
     prompt_block: PaperPromptBlock | None
 
     def __init__(self, dims: int, in_channels: int, num_classes: int) -> None:

@@ -85,7 +85,6 @@ def test_a_case_name_cannot_leave_the_output_folder(table):
     [
         (",Patient ID", ["alice.nii.gz,p1", "bob.nii.gz,p1"], "'patient id' looks like one"),
         (",Set", ["alice.nii.gz,Train", "bob.nii.gz,Train"], "no column named split"),
-        ("", ["alice.nii.gz", "alice.nii.gz"], "line 3 gives b the mask file that a has"),
         ("", ["alice.nii.gz", "NA"], "leave the cell empty"),
     ],
 )
@@ -95,3 +94,10 @@ def test_slips_that_would_read_cleanly_are_problems(tmp_path, extra, rows, messa
     (tmp_path / "t.csv").write_text("\n".join([f"case,image,rater,mask{extra}", *lines]))
     (problem,) = problems_of(tmp_path / "t.csv")
     assert message in problem
+
+
+def test_one_file_for_two_raters_draws_a_warning(tmp_path, caplog):
+    rows = [f"c,image.nii.gz,{rater},alice.nii.gz" for rater in "ab"]
+    (save_case(tmp_path) / "t.csv").write_text("\n".join(["case,image,rater,mask", *rows]))
+    assert problems_of(tmp_path / "t.csv") == []
+    assert "line 3 gives b the mask file that a has" in caplog.text

@@ -147,11 +147,7 @@ def _masks(
                 path,
             )
         if twin := next((name for name, other in masks.items() if other == file), None):
-            raise DiffosegError(
-                f"line {row.line} gives {rater} the mask file that {twin} has.",
-                "Give each rater their own file.",
-                path,
-            )
+            log.warning(f"{path}: line {row.line} gives {rater} the mask file that {twin} has.")
         masks[rater] = file
     return masks
 
