@@ -8,6 +8,7 @@ from charset_normalizer import from_bytes
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law
+from diffoseg.console import log
 from diffoseg.data.options import DataOptions
 from diffoseg.defaults import PRESET, SEED
 from diffoseg.errors import DiffosegError, suggest
@@ -144,4 +145,6 @@ def read_settings(path: StrPath) -> Overrides:
         raise DiffosegError("is not a text file.", example, path) from None
     if not isinstance(content, dict | None):
         raise DiffosegError("does not hold settings by name.", example, path)
+    if not content:
+        log.warning("%s holds no settings, so it changes nothing.", path)
     return content or {}

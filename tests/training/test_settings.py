@@ -120,6 +120,12 @@ def test_a_bad_settings_file_is_explained(tmp_path, text, message):
         read_settings(tmp_path / "settings.yaml")
 
 
+def test_an_empty_settings_file_draws_a_warning(tmp_path, caplog):
+    (tmp_path / "settings.yaml").write_text("")
+    assert read_settings(tmp_path / "settings.yaml") == {}
+    assert "holds no settings" in caplog.text
+
+
 def test_the_paper_preset_has_the_papers_two_schedules():
     settings = preset_config("paper").train
     assert (settings.iterations, round(settings.iterations * settings.stage2_share)) == (
