@@ -7,9 +7,13 @@ from torch import Tensor
 
 
 def seeded(*keys: object, device: torch.device | str = "cpu") -> torch.Generator:
-    """A generator that depends on `keys` alone. Different keys give unrelated streams."""
+    """A generator that depends on `keys` alone. Different keys give unrelated streams.
+
+    It lives on `device` if that is CUDA, and else on the CPU.
+    """
     digest = hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()
-    return torch.Generator(device).manual_seed(int.from_bytes(digest) >> 1)
+    home = device if torch.device(device).type == "cuda" else "cpu"
+    return torch.Generator(home).manual_seed(int.from_bytes(digest) >> 1)
 
 
 def uniform(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from diffoseg.boxes import bounding_box
 from diffoseg.data.case import Case
 
 _MAX_SAMPLE = 2**20
@@ -50,7 +51,7 @@ def measure(case: Case, split: str) -> CaseStats:
     union = np.zeros(shape, bool)
     for mask in case.masks.values():
         np.logical_or(union, mask, out=union)
-    box = bounding_box(union)
+    box = bounding_box(union) if union.any() else None
     foreground, by_slice = None, [0]
     if box is not None:
         inside = np.sort(_sample(case.image[:, *box][:, union[box]]), axis=1)
@@ -82,16 +83,6 @@ def measure(case: Case, split: str) -> CaseStats:
         largest_disputed_slice=max(by_slice),
         empty=tuple(rater for rater, mask in case.masks.items() if not mask.any()),
     )
-
-
-def bounding_box(mask: np.ndarray) -> tuple[slice, ...] | None:
-    box = []
-    for axis in range(mask.ndim):
-        filled = np.flatnonzero(mask.any(axis=tuple(a for a in range(mask.ndim) if a != axis)))
-        if not filled.size:
-            return None
-        box.append(slice(int(filled[0]), int(filled[-1]) + 1))
-    return tuple(box)
 
 
 def _sample(pixels: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import entr
 
-from diffoseg.metrics.packing import bounding_box
+from diffoseg.boxes import bounding_box
 
 _SAMPLES_SHOWN = 4
 _SMALLEST_SIDE = 24

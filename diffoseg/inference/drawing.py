@@ -110,7 +110,7 @@ def _sample_window(
     device, space = features.device, features.shape[2:]
     # Every part starts from the same key. Parts of one shape then share their noise, which is
     # what holds the slices of a sample together for a network that ignores leanings.
-    generator = seeded(request.key, "noise", device=device if device.type == "cuda" else "cpu")
+    generator = seeded(request.key, "noise", device=device)
     at_once = max(network.pixels_at_once // math.prod(space), 1)
     for reader in readers:
         prompt = None if reader.prompt is None else reader.prompt.unsqueeze(0).to(device)

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from diffoseg.boxes import bounding_box
+
 WORD = 64
 # Elements in one temporary array: enough to hide Python's overhead, and small beside a volume.
 BLOCK = 1 << 20
@@ -79,14 +81,6 @@ class PackedMasks:
         """A box that holds all that these masks mark. It is empty if they mark nothing."""
         union = np.bitwise_or.reduce(self.bits, axis=(0, 1), keepdims=True)
         return bounding_box(replace(self, bits=union).region(0, 0))
-
-
-def bounding_box(region: np.ndarray) -> tuple[slice, ...]:
-    box = []
-    for axis in range(region.ndim):
-        marked = np.flatnonzero(region.any(tuple(a for a in range(region.ndim) if a != axis)))
-        box.append(slice(int(marked[0]), int(marked[-1]) + 1) if len(marked) else slice(0, 0))
-    return tuple(box)
 
 
 def pack(masks: np.ndarray, num_classes: int) -> PackedMasks:

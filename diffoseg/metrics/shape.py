@@ -6,7 +6,8 @@ import numpy as np
 from monai.metrics.utils import get_mask_edges, get_surface_distance
 from scipy import ndimage
 
-from diffoseg.metrics.packing import PackedMasks, bounding_box
+from diffoseg.boxes import bounding_box
+from diffoseg.metrics.packing import PackedMasks
 
 
 def count_pieces(masks: PackedMasks) -> np.ndarray:

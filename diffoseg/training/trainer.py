@@ -65,7 +65,7 @@ class StageTrainer(Trainer):
     def _iteration(self, engine: Engine, batchdata: Any) -> dict[str, Any]:
         config, device = self.description.config, self.state.device
         key = (config.seed, self.stage, self.budget.done)
-        generator = seeded(*key, device=device if device.type == "cuda" else "cpu")
+        generator = seeded(*key, device=device)
         inputs, raters = cut_batch(self.store, self.description, np.random.default_rng(key))
         inputs, raters = augment(
             inputs.to(device),
