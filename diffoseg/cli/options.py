@@ -44,6 +44,11 @@ samples = click.option(
     show_default=True,
     help="Masks to draw per case.",
 )
+representative = click.option(
+    "--representative",
+    is_flag=True,
+    help="Draw a set that covers the range evenly, in place of independent samples.",
+)
 steps = click.option(
     "--steps", type=click.IntRange(min=1), help="Denoising steps.  [default: the model's]"
 )
