@@ -8,13 +8,17 @@ from diffoseg.files import StrPath
 from diffoseg.inference.model import Model
 from diffoseg.inference.stored import RECORD, WEIGHTS, load_tensors, read_record
 from diffoseg.networks.building import build_network
+from diffoseg.shipped import model_folder, shipped_bundles
 
 
 def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:
-    """The model in a run folder, on `device` or else the fastest device present."""
+    """The model in a run folder or a bundle, on `device` or else the fastest device present.
+
+    "lidc" names the shipped bundle, unless the working folder holds a run of that name.
+    """
     if isinstance(model, Model):
         return model if device is None else load(model.path, device=device)
-    folder = Path(model)
+    folder = model_folder(model)
     if not (folder / RECORD).is_file():
         raise _not_a_model(folder)
     record = read_record(folder)
@@ -36,7 +40,16 @@ def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:
 def _not_a_model(path: Path) -> DiffosegError:
     fix = "Give the folder that `diffoseg train` wrote."
     if not path.exists():
+        trained = [name for name, home in shipped_bundles().items() if (home / WEIGHTS).is_file()]
+        fix += f" Or name a shipped model: {', '.join(trained)}." if trained else ""
         return DiffosegError("there is no such model folder.", fix, path)
+    has_begun = (path / WEIGHTS).exists() or (path / "training").exists()
+    if (path / "configs/train.json").is_file() and not has_begun:
+        return DiffosegError(
+            "is a bundle with no weights, so it cannot draw masks.",
+            "Train with its configs/train.json, and use the run folder that this writes.",
+            path,
+        )
     nearby = (
         run for run in (*path.parents[:2], *sorted(path.glob("*"))) if (run / RECORD).is_file()
     )

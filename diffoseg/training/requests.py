@@ -9,6 +9,7 @@ from diffoseg.errors import DiffosegError
 from diffoseg.files import StrPath
 from diffoseg.inference.stored import RECORD, read_record
 from diffoseg.settings import Overrides
+from diffoseg.shipped import model_folder
 
 _STAGES = {"1": (1,), "2": (2,), "both": (1, 2)}
 
@@ -60,8 +61,10 @@ class TrainRequest:
     def _file_settings(self) -> Overrides:
         if self.config is None:
             return {}
-        if (Path(self.config) / RECORD).is_file():
-            return read_record(Path(self.config)).config.model_dump()
+        # A file of settings may be called lidc too.
+        run = Path(self.config) if Path(self.config).is_file() else model_folder(self.config)
+        if (run / RECORD).is_file():
+            return read_record(run).config.model_dump()
         return read_settings(self.config)
 
 
