@@ -16,6 +16,7 @@ from diffoseg.evaluation.headline import summary
     "--split", type=scoring_options.SPLIT, help="Cases to score.  [default: test, or else val]"
 )
 @options.samples
+@options.representative
 @options.seed
 @options.steps
 @scoring_options.convention

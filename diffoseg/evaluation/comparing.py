@@ -11,7 +11,14 @@ from diffoseg.data.problems import some
 from diffoseg.errors import DiffosegError, suggest
 from diffoseg.evaluation.headline import conditions, counted
 from diffoseg.evaluation.intervals import FEWEST_FOR_VERDICT, Bootstrap
-from diffoseg.evaluation.measures import DISTANCES, MEASURES, SURFACE_DICE, Estimate, shown
+from diffoseg.evaluation.measures import (
+    DISTANCES,
+    INDEPENDENT,
+    MEASURES,
+    SURFACE_DICE,
+    Estimate,
+    shown,
+)
 from diffoseg.evaluation.runs import Run, RunPaths, check_comparable, read_run
 from diffoseg.evaluation.tables import Cell, as_csv, as_latex, as_markdown, as_text
 from diffoseg.files import StrPath, check_output, write_text
@@ -37,8 +44,9 @@ def compare(
         measures: Keys of `metrics` in scores.json. The headline ones by default.
 
     Returns:
-        `cases`, `patients`, `convention`, `warnings` and `runs`. Each run has its `name`, `files`,
-        `samples` and `metrics`. Each later run has `differences` from the first, with a `verdict`.
+        `cases`, `patients`, `convention`, `sampling`, `warnings` and `runs`. Each run has its
+        `name`, `files`, `samples` and `metrics`. Each later run has `differences` from the first,
+        with a `verdict`.
     """
     if not runs:
         raise DiffosegError("there is nothing to compare.", "Pass one or more scored runs.")
@@ -122,6 +130,7 @@ def _compare(runs: dict[str, Run], measures: Sequence[str] | None) -> Comparison
         "cases": len(patients),
         "patients": len(set(patients)),
         "convention": first.convention,
+        "sampling": first.sampling,
         "measures": names,
         "warnings": warnings,
         "runs": rows,
@@ -178,8 +187,10 @@ def _wide(comparison: Comparison) -> list[list[str]]:
     measures = {name: MEASURES[name] for name in comparison["measures"]}
     first, *others = comparison["runs"]
     rows = [["Run", "Convention", "Samples", "Cases", *(m.title for m in measures.values())]]
+    kind = "" if comparison["sampling"] == INDEPENDENT else f" {comparison['sampling']}"
     for run in comparison["runs"]:
-        facts = (run["name"], comparison["convention"], run["samples"], comparison["cases"])
+        samples = f"{run['samples']}{kind}"
+        facts = (run["name"], comparison["convention"], samples, comparison["cases"])
         scores = (shown(run["metrics"].get(name), m.digits) for name, m in measures.items())
         rows.append([*map(str, facts), *scores])
     for run in others:
@@ -195,13 +206,15 @@ def _long(comparison: Comparison) -> list[list[Cell]]:
     bounds = ("mean", "low", "high")
     header = ["run", "convention", "samples", "cases", "measure", *bounds]
     rows: list[list[Cell]] = [
-        [*header, "difference", "difference_low", "difference_high", "verdict"]
+        [*header, "difference", "difference_low", "difference_high", "verdict", "sampling"]
     ]
     for run in comparison["runs"]:
         facts = (run["name"], comparison["convention"], run["samples"], comparison["cases"])
         for name, estimate in run["metrics"].items():
             difference = map(run["differences"].get(name, {}).get, (*bounds, "verdict"))
-            rows.append([*facts, name, *map(estimate.get, bounds), *difference])
+            rows.append(
+                [*facts, name, *map(estimate.get, bounds), *difference, comparison["sampling"]]
+            )
     return rows
 
 

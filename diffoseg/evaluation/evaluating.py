@@ -11,7 +11,7 @@ from diffoseg.data.problems import collect, raise_all
 from diffoseg.defaults import NUM_SAMPLES, SEED
 from diffoseg.errors import DiffosegError, whole_number
 from diffoseg.evaluation.leakage import leakage_warning
-from diffoseg.evaluation.measures import CONVENTION, TOLERANCE
+from diffoseg.evaluation.measures import CONVENTION, INDEPENDENT, REPRESENTATIVE, TOLERANCE
 from diffoseg.evaluation.measuring import Prediction, Rules
 from diffoseg.evaluation.scorer import RESULTS, Scorer, check_rules, packed_raters
 from diffoseg.evaluation.selection import select_cases
@@ -30,6 +30,7 @@ def evaluate(
     out: StrPath,
     split: str | None = None,
     num_samples: int = NUM_SAMPLES,
+    representative: bool = False,
     seed: int = SEED,
     steps: int | None = None,
     convention: str = CONVENTION,
@@ -42,6 +43,7 @@ def evaluate(
 
     Args:
         split: "train", "val", "test" or "all". By default test, or val if there is no test split.
+        representative: Score evenly spread sets in place of independent draws.
         convention: Two empty masks have IoU 1 under "standard" and 0 under "diffoseg".
         tolerance: Of surface Dice, in millimetres, or in pixels where the files give no size.
         overrides: `data.` settings, over those that the model was trained with.
@@ -61,14 +63,17 @@ def evaluate(
     log.info(f"Scoring {counted(len(entries), 'case')}. Split: {split} ({cohort.split_origin}).")
     _check_cases(cohort, entries, loaded.labels)
 
-    scorer = Scorer(cohort.raters, Rules(loaded.labels, convention, float(tolerance)))
+    sampling = REPRESENTATIVE if representative else INDEPENDENT
+    scorer = Scorer(cohort.raters, Rules(loaded.labels, convention, float(tolerance), sampling))
     if warning := leakage_warning(
         loaded.training_patients, loaded.trained_on_lidc, cohort, entries
     ):
         scorer.warn(warning)
     for entry in progress(entries, "Evaluating"):
         case = entry.load()
-        scorer.add(entry, case, _predict(loaded, case, num_samples, steps=steps, seed=seed))
+        scorer.add(
+            entry, case, _predict(loaded, case, num_samples, representative, steps=steps, seed=seed)
+        )
         del case  # Or two volumes would be held while the next one loads.
     source = {
         "name": full_path(loaded.path).name,
@@ -90,12 +95,15 @@ def _check_cases(cohort: Cohort, entries: list[Entry], labels: tuple[int, ...]) 
     raise_all(problems)
 
 
-def _predict(model: Model, case: Case, num_samples: int, **options: Any) -> Prediction:
+def _predict(
+    model: Model, case: Case, num_samples: int, representative: bool, **options: Any
+) -> Prediction:
     def packed(masks: Any) -> PackedMasks:
         return pack_checked(as_batch(masks[None], "samples")[0], "samples", len(model.labels))
 
+    drawing = {"representative": True, **options} if representative else options
     return Prediction(
-        samples=packed(model.sample_case(case, num_samples=num_samples, **options)),
+        samples=packed(model.sample_case(case, num_samples=num_samples, **drawing)),
         unprompted=packed(model.segment_case(case, **options)[None]),
         prompted={
             rater: packed(model.segment_case(case, rater=rater, **options)[None])

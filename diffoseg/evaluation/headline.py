@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffoseg.console import counted
-from diffoseg.evaluation.measures import MEASURES, shown
+from diffoseg.evaluation.measures import INDEPENDENT, MEASURES, shown
 from diffoseg.evaluation.tables import as_text
 
 Scores = Mapping[str, Any]
@@ -12,7 +12,10 @@ Scores = Mapping[str, Any]
 
 def conditions(scores: Scores) -> str:
     """What must stand beside every score."""
-    return f"{counted(scores['samples'], 'sample')} per case, {scores['convention']} convention"
+    return (
+        f"{counted(scores['samples'], 'sample')} per case, {scores['convention']} convention, "
+        f"{scores.get('sampling', INDEPENDENT)} sampling"
+    )
 
 
 def title(name: str, scores: Scores) -> str:

@@ -12,6 +12,8 @@ TOLERANCE = 2.0
 FUSIONS = ("majority", "staple", "mean")
 PROTOCOL_PRESET = "paper"
 SAMPLE_COUNTS = (10, 16, 30, 50)
+# The kinds of sampling. An evenly spread set has a lower GED, so their scores are never mixed.
+INDEPENDENT, REPRESENTATIVE = "independent", "representative"
 
 
 class Measure(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diffoseg.evaluation.measures import SAMPLE_COUNTS
+from diffoseg.evaluation.measures import INDEPENDENT, SAMPLE_COUNTS
 from diffoseg.evaluation.sheet import Key, Record
 from diffoseg.metrics.overlap import Energy, Overlap, dice_match, dice_max, matched_iou
 from diffoseg.metrics.packing import PackedMasks, align, join, majority
@@ -28,6 +28,7 @@ class Rules:
     labels: Sequence[int]
     convention: str
     tolerance: float
+    sampling: str = INDEPENDENT
 
 
 def measure_case(
@@ -86,14 +87,11 @@ class _Case:
         samples, panel, put = self.samples, self.panel, self.record.put
         energy, votes = self._put_set(("metrics",), samples, panel)
         self._put_pieces(("metrics",), count_pieces(samples))
-        put(("metrics", "ged_unbiased"), energy.unbiased_ged())
+        if self.rules.sampling == INDEPENDENT:
+            self._put_independent(energy, votes)
         for name, term in zip(("cross", "samples", "raters"), energy.terms(), strict=True):
             put(("metrics", f"ged_{name}"), term)
         put(("metrics", "soft_dice_qubiq"), votes.soft_dice(QUBIQ_THRESHOLDS))
-        for count in (count for count in SAMPLE_COUNTS if count <= len(samples)):
-            fewer = votes if count == len(samples) else Votes.of(samples[:count], panel)
-            put(("metrics", f"ged_{count}"), energy.first(count).ged())
-            put(("metrics", f"soft_dice_{count}"), fewer.soft_dice())
         dice = Overlap.of(samples, panel).dice()
         for name, pick in (("dice_max", dice_max), ("dice_match", dice_match)):
             put(("metrics", name), np.array([pick(d) for d in dice]), pick(dice.mean(0)))
@@ -127,6 +125,15 @@ class _Case:
             self._put_set(key, self.singles[[mask]], self.singles[panel])
             self._put_pieces(key, pieces[:, [mask]])
             self._put_pairs(key, [(mask, rater) for rater in panel])
+
+    def _put_independent(self, energy: Energy, votes: Votes) -> None:
+        """These take any few of the samples for a fair draw, which an even spread's are not."""
+        samples, put = self.samples, self.record.put
+        put(("metrics", "ged_unbiased"), energy.unbiased_ged())
+        for count in (count for count in SAMPLE_COUNTS if count <= len(samples)):
+            fewer = votes if count == len(samples) else Votes.of(samples[:count], self.panel)
+            put(("metrics", f"ged_{count}"), energy.first(count).ged())
+            put(("metrics", f"soft_dice_{count}"), fewer.soft_dice())
 
     def _put_set(self, key: Key, masks: PackedMasks, panel: PackedMasks) -> tuple[Energy, Votes]:
         energy, votes = Energy.of(masks, panel, self.rules.convention), Votes.of(masks, panel)

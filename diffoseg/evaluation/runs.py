@@ -12,7 +12,7 @@ import numpy as np
 from diffoseg.console import log
 from diffoseg.data.problems import some
 from diffoseg.errors import DiffosegError
-from diffoseg.evaluation.measures import FORMAT, MEASURES, SCORES_FILE
+from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, MEASURES, SCORES_FILE
 from diffoseg.files import StrPath, read_versioned_json
 
 RunPaths = StrPath | Sequence[StrPath]
@@ -29,6 +29,7 @@ class Run:
     files: list[Path]
     convention: str
     samples: int
+    sampling: str
     labels: list[int]
     unit: str | None
     tolerance: float
@@ -47,7 +48,14 @@ def read_run(paths: RunPaths) -> Run:
 
 
 def check_comparable(first: Run, other: Run, settings: Sequence[str]) -> None:
-    """Refuse runs that differ in one of `settings`, or in the raters' masks of a shared case."""
+    """Refuse runs that differ in sampling, in one of `settings`, or in a shared case's masks."""
+    if first.sampling != other.sampling:
+        raise DiffosegError(
+            f"scores {other.sampling} samples, but {first.files[0]} {first.sampling} ones. "
+            "An evenly spread set scores better than independent draws from the same model.",
+            "Draw both with --representative, or both without.",
+            other.files[0],
+        )
     for setting in settings:
         if getattr(first, setting) != getattr(other, setting):
             raise DiffosegError(
@@ -109,6 +117,7 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
         files=[file],
         convention=str(scores["convention"]),
         samples=int(scores["samples"]),
+        sampling=str(scores.get("sampling", INDEPENDENT)),
         labels=list(scores["labels"]),
         unit=scores["unit"],
         tolerance=float(scores["tolerance"]),

@@ -13,7 +13,7 @@ from diffoseg.data.masks import labels_in, read_mask
 from diffoseg.data.options import DataOptions
 from diffoseg.data.problems import some
 from diffoseg.errors import DiffosegError
-from diffoseg.evaluation.measures import SCORES_FILE
+from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, SCORES_FILE
 from diffoseg.evaluation.measuring import Prediction
 from diffoseg.files import safe_name
 from diffoseg.metrics.packing import PackedMasks, join, most_frequent, pack
@@ -24,11 +24,19 @@ _NOT_MASKS = ("image", "probability", "uncertainty")
 
 @dataclass(frozen=True)
 class Saved:
-    """The files of one case. `prompted` holds each `rater_<name>` by name."""
+    """The files of one case.
+
+    Attributes:
+        prompted: Each `rater_<name>` by name.
+        model: The model that `diffoseg predict` names as the author. Other tools name none.
+        sampling: Independent, unless the case's summary.json says otherwise.
+    """
 
     path: Path
     samples: list[Path]
     prompted: dict[str, Path]
+    model: Path | None = None
+    sampling: str = INDEPENDENT
 
     def read(self, case: Case, labels: Sequence[int], options: DataOptions) -> Prediction:
         """One file is unpacked at a time, so a volume's samples need not fit in memory."""
@@ -37,14 +45,6 @@ class Saved:
         samples = join([_read(path, case, labels, options) for path in self.samples])
         prompted = {n: _read(path, case, labels, options) for n, path in self.prompted.items()}
         return Prediction(samples, most_frequent(samples), prompted)
-
-    def model(self) -> Path | None:
-        """The model that `diffoseg predict` names as the author. Other tools name none."""
-        try:
-            summary = json.loads((self.path / "summary.json").read_bytes())
-            return Path(summary["settings"]["model"])
-        except (OSError, ValueError, LookupError, TypeError):
-            return None
 
 
 def predicted_cases(folder: Path) -> dict[str, Path]:
@@ -78,17 +78,35 @@ def list_case(path: Path, raters: Sequence[str]) -> Saved:
     if not samples:
         only = ", only probabilities" if "probability" in files else ""
         raise DiffosegError(f"holds zero samples{only}.", LAYOUT, path)
-    return Saved(path, samples, prompted)
+    model, sampling = _setting(path, "model"), _setting(path, "sampling")
+    sampling = REPRESENTATIVE if sampling == REPRESENTATIVE else INDEPENDENT
+    return Saved(path, samples, prompted, Path(model) if model else None, sampling)
+
+
+def _setting(folder: Path, name: str) -> str:
+    """From summary.json, which other tools leave out or write in their own way."""
+    try:
+        value = json.loads((folder / "summary.json").read_bytes())["settings"][name]
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""
+    return value if isinstance(value, str) else ""
 
 
 def check_alike(cases: Sequence[Saved]) -> None:
-    """Scores depend on the sample count, so a mean over unlike cases would mean nothing."""
+    """Scores depend on the samples' count and kind, so a mean over unlike cases means nothing."""
     first = cases[0]
     for case in cases:
         if len(case.samples) != len(first.samples):
             raise DiffosegError(
                 f"holds {len(case.samples)} samples, but {first.path} holds {len(first.samples)}.",
                 "Save the same number of samples for every case.",
+                case.path,
+            )
+        if case.sampling != first.sampling:
+            raise DiffosegError(
+                f"holds {case.sampling} samples, but {first.path} holds {first.sampling} ones.",
+                "Predict every case with --representative, or every case without. "
+                "Samples with no summary.json count as independent.",
                 case.path,
             )
         if odd := sorted(set(case.prompted) ^ set(first.prompted)):

@@ -100,6 +100,7 @@ class Scorer:
             "cases": len(sheet.cases),
             "patients": len(set(sheet.patients)),
             "samples": self._samples,
+            "sampling": self.rules.sampling,
             "convention": self.rules.convention,
             "warnings": self.warnings,
             "metrics": {name: estimates["metrics"][name] for name in measures},
@@ -117,7 +118,7 @@ class Scorer:
         }
         columns: list[Key] = [("metrics", name) for name in measures]
         columns += [key for key in keys if key[0] != "metrics" and not _is_reliability(key)]
-        constants = {name: scores[name] for name in ("convention", "samples")}
+        constants = {name: scores[name] for name in ("convention", "samples", "sampling")}
         table = as_csv(sheet.table(columns, constants))
         page = scores_page(scores, (self._gallery or self._unmarked).thirds())
         # scores.json goes first and comes last, so that it never stands beside another run's files.

@@ -58,7 +58,7 @@ def score(
     check_alike(saved)
 
     labels = labels_of(cohort)
-    scorer = Scorer(cohort.raters, Rules(labels, convention, float(tolerance)))
+    scorer = Scorer(cohort.raters, Rules(labels, convention, float(tolerance), saved[0].sampling))
     for warning in [*_leakage(saved, cohort, entries), *warnings]:
         scorer.warn(warning)
     for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):
@@ -112,8 +112,8 @@ def _leakage(saved: list[Saved], cohort: Cohort, entries: list[Entry]) -> Iterat
     # In cross-validation, each fold's cases have their own model.
     by_model = defaultdict(list)
     for files, entry in zip(saved, entries, strict=True):
-        if model := files.model():
-            by_model[model].append(entry)
+        if files.model:
+            by_model[files.model].append(entry)
     for model, own in by_model.items():
         try:
             record = read_record(model)
