@@ -10,7 +10,13 @@ from diffoseg.cli import options
 @click.argument("model", type=options.PATH)
 @click.argument("inputs", metavar="INPUT", type=options.PATH)
 @options.out
+@click.option(
+    "--at",
+    metavar="X,Y,Z",
+    help="Outline the lesion at this point of a whole scan, in LPS millimetres.",
+)
 @options.samples
+@options.representative
 @click.option(
     "--rater",
     multiple=True,
@@ -24,6 +30,10 @@ from diffoseg.cli import options
 def command(**arguments: Any) -> None:
     """Draw masks for an image, or for every image in a folder."""
     folders = diffoseg.predict(**arguments)
+    if arguments["at"] is not None:
+        from diffoseg.pointing.sizes import headline
+
+        click.echo(headline(folders[0]))
     click.echo(
         f"Masks: {folders[0]}" if len(folders) == 1 else f"{len(folders)} cases: {arguments['out']}"
     )

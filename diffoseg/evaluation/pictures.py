@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +20,7 @@ PALETTE = ("#56B4E9", "#E69F00", "#009E73", "#CC79A7", "#F0E442", "#D55E00", "#0
 # Yellow and blue come first, as the pair that is easiest to tell apart.
 _CLASS_COLOURS = tuple(PALETTE[index] for index in (4, 6, 5, 2, 3, 0, 1))
 _DASHES = ("solid", "dashed", "dotted")
-_PAPER, _INK, _FAINT = "#14171c", "#f2f4f7", "#a5adba"
+_PAPER, INK, _FAINT = "#14171c", "#f2f4f7", "#a5adba"
 _HEAT = "magma"
 # Lengths in tiles.
 _GAP, _GROUP_GAP, _TITLE, _MARGIN, _HEADER, _LEGEND_LINE = 0.03, 0.12, 0.24, 0.14, 0.2, 0.17
@@ -72,13 +72,17 @@ def _close_up(case: CasePicture) -> CloseUp:
 
 def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
     """The sheet as PNG bytes. `raters` fixes the order of colours across several sheets."""
+    return as_png(lambda: _Sheet(rows, raters).figure)
+
+
+def as_png(make: Callable[[], Figure]) -> bytes:
     # The settings of whoever calls must not turn names into TeX, or change the layout.
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams["text.parse_math"] = False
         warnings.filterwarnings("ignore", message="Glyph .* missing")
         png = io.BytesIO()
-        _Sheet(rows, raters).figure.savefig(png, format="png", dpi=_DPI, facecolor=_PAPER)
+        make().savefig(png, format="png", dpi=_DPI, facecolor=_PAPER)
     return png.getvalue()
 
 
@@ -206,7 +210,7 @@ class _Sheet:
         return _DASHES[self.index[name] // len(PALETTE) % len(_DASHES)]
 
     def _text(self, x: float, y: float, text: str, **style: str | float) -> None:
-        self.axes.text(x, y, text).set(**{"color": _INK, "size": 9, "va": "center", **style})
+        self.axes.text(x, y, text).set(**{"color": INK, "size": 9, "va": "center", **style})
 
 
 def _class_colour(label: int) -> str:

@@ -1,30 +1,24 @@
 """`predict`: a folder of masks for each input image, on that image's own grid."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from diffoseg import __version__
 from diffoseg.console import log, progress
-from diffoseg.data.case import Case
+from diffoseg.data.case import Entry
 from diffoseg.data.inputs import open_inputs
 from diffoseg.data.listing import is_prediction
 from diffoseg.data.options import DataOptions, data_options
-from diffoseg.data.problems import collect, raise_all
-from diffoseg.data.writing import write_map, write_mask
+from diffoseg.data.problems import collect, raise_all, some
 from diffoseg.defaults import NUM_SAMPLES, SEED
 from diffoseg.devices import DeviceName
 from diffoseg.errors import DiffosegError, whole_number
-from diffoseg.files import StrPath, atomic, check_output, read_versioned_json, safe_name, write_json
+from diffoseg.files import StrPath, check_output, read_versioned_json
+from diffoseg.inference.jobs import SUMMARY_FORMAT, Job
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model, Rater
-from diffoseg.inference.summaries import Votes, size_of, size_unit, spread
+from diffoseg.pointing.outlining import check_takes_points
+from diffoseg.pointing.points import Point, parse_point, point_text
 from diffoseg.settings import Overrides
-
-_FORMAT = 1
 
 
 def predict(
@@ -36,6 +30,8 @@ def predict(
     rater: Rater | Sequence[Rater] = None,
     steps: int | None = None,
     seed: int = SEED,
+    at: str | Sequence[float] | None = None,
+    representative: bool = False,
     overrides: Overrides | None = None,
     device: DeviceName = None,
     force: bool = False,
@@ -47,19 +43,28 @@ def predict(
     Args:
         inputs: An image file, a DICOM series, a folder of those, or a data set.
         rater: Also write the best mask of this rater, this blend, several, or "all".
+        at: Outline only the lesion at this point of one scan: (x, y, z) or "X,Y,Z", in LPS
+            millimetres. A model trained on centred crops needs it for a whole scan.
+        representative: Draw a set that covers the range evenly, not independent samples.
         overrides: Settings for reading the input, such as {"data.image": "t1"}.
     """
     model = load(model, device=device)
-    job = _Job(
+    job = Job(
         model,
         whole_number("num_samples", num_samples, least=1),
         _raters_by_name(model, rater),
         model.steps_or_default(steps),
         whole_number("seed", seed, least=0),
+        representative,
+        None if at is None else parse_point(at),
     )
-    entries = open_inputs(inputs, _reading_options(model, overrides))
-    if not force and Path(inputs).is_file():
-        _refuse_namesake(Path(inputs), Path(out) / entries[0].id)
+    if at is not None:
+        check_takes_points(model)
+    entries = open_inputs(inputs, _reading_options(model, overrides), whole_scans=at is not None)
+    if at is not None:
+        _refuse_several(entries, inputs)
+    if not force:
+        _refuse_other_results(Path(inputs), job.at, Path(out) / entries[0].id)
     folder = check_output(out, [entry.id for entry in entries], force=force)
     for entry in entries:
         _refuse_other_content(folder / entry.id)
@@ -82,16 +87,34 @@ def _reading_options(model: Model, overrides: Overrides | None) -> DataOptions:
     return options
 
 
-def _refuse_namesake(image: Path, folder: Path) -> None:
-    """The usual advice, to pass --force, would here replace another image's masks."""
-    if not (folder / "summary.json").is_file():
+def _refuse_several(entries: list[Entry], inputs: StrPath) -> None:
+    if len(entries) > 1:
+        raise DiffosegError(
+            f"holds {len(entries)} images ({some([entry.id for entry in entries], 3)}), "
+            "but a point belongs to one.",
+            "With --at, give one scan: its file, or its DICOM series' folder.",
+            inputs,
+        )
+
+
+def _refuse_other_results(image: Path, at: Point | None, folder: Path) -> None:
+    """The usual advice, to pass --force, would replace the masks of another image or lesion."""
+    if not ((image.is_file() or at) and (folder / "summary.json").is_file()):
         return
-    settings = read_versioned_json(folder / "summary.json", newest=_FORMAT).get("settings", {})
+    settings = read_versioned_json(folder / "summary.json", newest=SUMMARY_FORMAT).get(
+        "settings", {}
+    )
     earlier = Path(settings.get("input", image))
     if earlier.name == image.name and earlier.resolve() != image.resolve():
         raise DiffosegError(
             f"holds the masks of another image of that name, {earlier}.",
             "Choose another --out, or predict on the folder above both. --force replaces them.",
+            folder,
+        )
+    if at and tuple(settings.get("at", at)) != at:
+        raise DiffosegError(
+            f"holds the masks for another point, {point_text(settings['at'])}.",
+            "Give each point its own --out. --force replaces them.",
             folder,
         )
 
@@ -137,66 +160,3 @@ def _parse_blend(text: str) -> dict[str, float]:
             "Name each rater once, as in a=0.3,b=0.7. Names with commas blend only in Python.",
         )
     return blend
-
-
-@dataclass(frozen=True)
-class _Job:
-    model: Model
-    num_samples: int
-    raters: dict[str, Rater]
-    steps: int
-    seed: int
-
-    def write(self, case: Case, folder: Path) -> None:
-        model, options = self.model, {"steps": self.steps, "seed": self.seed}
-        sizes: dict[str, list[list[float]]] = {}
-
-        def save(kind: str, name: str, mask: np.ndarray) -> None:
-            values = np.array(model.labels, dtype=np.min_scalar_type(max(model.labels)))
-            renumbered = model.labels != tuple(range(len(values)))
-            write_mask(scratch / name, values[mask] if renumbered else mask, case.geometry)
-            per_class = [size_of(mask, k, case.geometry) for k in range(1, len(values))]
-            sizes.setdefault(kind, []).append(per_class)
-
-        samples = model.sample_case(
-            case, num_samples=self.num_samples, rater=None, **options
-        ).numpy()
-        with atomic(folder) as scratch:
-            digits = max(len(str(self.num_samples - 1)), 2)
-            for number in range(self.num_samples):
-                save("samples", f"sample_{number:0{digits}d}", samples[number])
-            votes = Votes(samples, len(model.labels))
-            del samples
-            save("consensus", "consensus", votes.consensus())
-            write_map(scratch / "probability", votes.probability(), case.geometry)
-            write_map(scratch / "uncertainty", votes.uncertainty(), case.geometry)
-            for name, rater in self.raters.items():
-                mask = model.segment_case(case, rater=rater, **options).numpy()
-                save("raters", f"rater_{safe_name(name)}", mask)
-            write_json(scratch / "summary.json", self._summary(case, sizes))
-
-    def _summary(self, case: Case, sizes: dict[str, list[list[float]]]) -> dict[str, Any]:
-        by_rater = dict(zip(self.raters, sizes.get("raters", []), strict=True))
-        return {
-            "format": _FORMAT,
-            "case": case.id,
-            "settings": {
-                "diffoseg": __version__,
-                "model": str(self.model.path),
-                "input": str(case.path),
-                "samples": self.num_samples,
-                "sampling": "independent",
-                "steps": self.steps,
-                "seed": self.seed,
-            },
-            "measure": "area" if case.image.ndim == 3 else "volume",
-            "unit": size_unit(case.geometry),
-            "classes": {
-                str(label): {
-                    **spread([sample[k] for sample in sizes["samples"]]),
-                    "consensus": sizes["consensus"][0][k],
-                    "raters": {name: per_class[k] for name, per_class in by_rater.items()},
-                }
-                for k, label in enumerate(self.model.labels[1:])
-            },
-        }

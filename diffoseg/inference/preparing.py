@@ -43,7 +43,8 @@ def prepare_case(case: Case, description: Description) -> Tensor:
         raise DiffosegError(
             f"the image is {plane[0]} x {plane[1]} in plane, but the model was trained on "
             f"{crop[0]} x {crop[1]} crops and outlines only the lesion at their centre.",
-            "Give it a crop of at most that size, centred on the lesion.",
+            "Point at the lesion with `diffoseg predict --at X,Y,Z`, in LPS millimetres, "
+            "or give it a crop of at most that size, centred on the lesion.",
             case.path,
         )
     image = on_lidc_scale(case.image) if facts.lidc and case.lidc_crop else case.image

@@ -1,0 +1,1 @@
+"""From a point in a whole scan to masks of the one lesion there."""
