@@ -5,18 +5,28 @@ files that MONAI parses: rater names and patient ids stay in the model's own rec
 """
 
 import platform
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from diffoseg import __version__
-from diffoseg.config import derived
 from diffoseg.defaults import NUM_SAMPLES, SEED
-from diffoseg.files import write_json
+from diffoseg.files import atomic, write_json, write_text
 from diffoseg.inference.stored import RECORD, WEIGHTS, Record, save_tensors
 from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.shipped import refuse_shipped
+from diffoseg.training.card import CARD, LICENCE, METADATA, documents, metadata
 
-_SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
+CONFIGS = {
+    name: f"configs/{name}.json" for name in ("inference", "evaluate", "train", "multi_gpu_train")
+}
+BUNDLE_FILES = (*CONFIGS.values(), METADATA, CARD, LICENCE, WEIGHTS, RECORD)
+
+_TORCHRUN = (
+    "Start it with: torchrun --nproc_per_node=GPUS -m monai.bundle run ... "
+    "Training joins the process group that torchrun makes."
+)
 
 
 def versions() -> dict[str, str]:
@@ -29,85 +39,50 @@ def versions() -> dict[str, str]:
 
 
 def write_bundle(folder: Path, record: Record, network: DiffusionNetwork) -> None:
+    refuse_shipped(folder)
     arguments = record.description.network_arguments(prompts=network.prompt_block is not None)
-    shared = {
-        "bundle_root": ".",
-        "dataset_dir": "data",
-        "output_dir": "output",
-        "force": False,
-        "network_def": {"_target_": "diffoseg.networks.build_network", **arguments},
-    }
-    for name, workflow in _workflows().items():
-        write_json(folder / "configs" / f"{name}.json", shared | workflow)
-    write_json(folder / "configs/metadata.json", _metadata(record, arguments))
     weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    save_tensors(folder / WEIGHTS, weights)
-    write_json(folder / RECORD, record.model_dump(mode="json"))
+    # Nothing is replaced until all is written, so a full disk leaves an earlier model whole.
+    with ExitStack() as files:
+
+        def scratch(name: str) -> Path:
+            return files.enter_context(atomic(folder / name))
+
+        # The first in is the last to land, and the record is what makes a folder a model.
+        write_json(scratch(RECORD), record.model_dump(mode="json"))
+        save_tensors(scratch(WEIGHTS), weights)
+        write_json(scratch(METADATA), metadata(record.description, record.versions))
+        for name, config in workflow_configs(arguments).items():
+            write_json(scratch(name), config)
+        for name, text in documents(folder, record).items():
+            write_text(scratch(name), text)
 
 
-def _workflows() -> dict[str, dict[str, Any]]:
-    def calling(function: str, arguments: dict[str, str], **options: Any) -> dict[str, Any]:
-        references = {name: f"@{name}" for name in options}
-        common = {"out": "@output_dir", "force": "@force"}
-        call = {"_target_": f"diffoseg.{function}", **arguments, **common, **references}
-        return options | {"run": [call]}
+def workflow_configs(network: dict[str, Any], preset: str | None = None) -> dict[str, Any]:
+    """Each config by its path. Training follows `preset`, or else the bundle's own settings."""
+
+    def calling(command: str, inputs: dict[str, str], **options: Any) -> dict[str, Any]:
+        options |= {"overrides": None, "device": None, "force": False}
+        call = {"_target_": "diffoseg.workflows.run", "command": command, **inputs}
+        return {
+            "bundle_root": ".",
+            "dataset_dir": "data",
+            "output_dir": "output",
+            **options,
+            "network_def": {"_target_": "diffoseg.networks.build_network", **network},
+            "run": [call | {"out": "@output_dir"} | {name: f"@{name}" for name in options}],
+        }
 
     sampling = {"num_samples": NUM_SAMPLES, "steps": None, "seed": SEED}
     model, data = {"model": "@bundle_root"}, {"data": "@dataset_dir"}
-    return {
+    settings = {"preset": preset} if preset else {"config": "@bundle_root"}
+    train = calling(
+        "train", data | settings, minutes=None, iterations=None, seed=None, resume=False
+    )
+    configs = {
         "inference": calling("predict", model | {"inputs": "@dataset_dir"}, rater=None, **sampling),
         "evaluate": calling("evaluate", model | data, split=None, **sampling),
-        "train": calling(
-            "train", data | {"config": "@bundle_root"}, minutes=None, iterations=None, seed=None
-        ),
+        "train": train,
+        "multi_gpu_train": {"_desc_": _TORCHRUN} | train,
     }
-
-
-def _metadata(record: Record, arguments: dict[str, Any]) -> dict[str, Any]:
-    facts, used = record.facts, record.versions
-    tensor = {
-        "spatial_shape": list(derived(record.config.train.patch_size)),
-        "dtype": "float32",
-        "value_range": [],
-        "is_patch_data": True,
-    }
-    channels = ["image"] * facts.channels
-    channels += ["position"] * (arguments["in_channels"] - facts.channels)
-    return {
-        "schema": _SCHEMA,
-        "version": "1.0.0",
-        "changelog": {"1.0.0": "Trained with diffoseg."},
-        "monai_version": used["monai"],
-        "pytorch_version": used["torch"],
-        "numpy_version": used["numpy"],
-        "required_packages_version": {name: used[name] for name in ("diffoseg", "pytorch-ignite")},
-        "name": "diffoseg run",
-        "task": "Multi-rater segmentation",
-        "description": f"Draws the masks of a panel of raters. Its settings are in {RECORD}.",
-        "authors": "Not stated",
-        "copyright": "Not stated",
-        "intended_use": "Research only. Not for clinical decisions.",
-        "network_data_format": {
-            "inputs": {
-                "image": {
-                    "type": "image",
-                    "format": "magnitude",
-                    "modality": {"ct": "CT", "mr": "MR"}.get(
-                        record.config.input.normalisation, "n/a"
-                    ),
-                    "num_channels": len(channels),
-                    "channel_def": dict(enumerate(channels)),
-                    **tensor,
-                }
-            },
-            "outputs": {
-                "pred": {
-                    "type": "image",
-                    "format": "segmentation",
-                    "num_channels": len(facts.labels),
-                    "channel_def": {k: f"label {label}" for k, label in enumerate(facts.labels)},
-                    **tensor,
-                }
-            },
-        },
-    }
+    return {CONFIGS[name]: config for name, config in configs.items()}

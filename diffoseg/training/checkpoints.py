@@ -4,7 +4,7 @@ import shutil
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,9 @@ from filelock import FileLock, Timeout
 from diffoseg.console import log
 from diffoseg.errors import DiffosegError
 from diffoseg.inference.stored import load_tensors, save_tensors
+from diffoseg.shipped import refuse_shipped
+from diffoseg.training.bundle import BUNDLE_FILES
+from diffoseg.training.monitor import CURVE, PICTURE
 
 _FORMAT = 1
 
@@ -21,6 +24,7 @@ class Workspace:
     """Holds RUN/training while a run is unfinished. A finished run has no such folder."""
 
     def __init__(self, run: Path) -> None:
+        refuse_shipped(run)
         self.run = run
         self._folder = run / "training"
         self.cache = self._folder / "cache"
@@ -41,19 +45,26 @@ class Workspace:
                 self.run,
             ) from None
         try:
+            self._remove_leftovers()
             yield
         finally:
-            shutil.rmtree(self.cache, ignore_errors=True)
+            self._remove_leftovers()
+            # Before the release, after which the file may be the lock of the next run.
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
             lock.release()
-            if not self.has_checkpoint():
-                self._remove_own_files(self._folder, self.run if is_new else None)
+            with suppress(OSError):  # A folder that still holds something stays.
+                self._folder.rmdir()
+                if is_new:
+                    self.run.rmdir()
 
-    def _remove_own_files(self, *folders: Path | None) -> None:
-        for path in (self._folder / "lock", *self._folder.glob(".partial-*")):
-            path.unlink(missing_ok=True)
-        for folder in folders:
-            if folder is not None and not any(folder.iterdir()):
-                folder.rmdir()
+    def _remove_leftovers(self) -> None:
+        """The cache, and the half-written files of a run that was killed."""
+        shutil.rmtree(self.cache, ignore_errors=True)
+        results = [self.run / name for name in (*BUNDLE_FILES, CURVE, PICTURE)]
+        for result in (*results, self._latest):
+            for partial in result.parent.glob(f".partial-*{result.name}"):
+                partial.unlink(missing_ok=True)
 
     def has_checkpoint(self) -> bool:
         return self._latest.exists() or self._previous.exists()
@@ -65,9 +76,10 @@ class Workspace:
             save_tensors(incoming, {"format": _FORMAT, **content})
         except OSError as error:
             log.warning(
-                "%s: no new checkpoint could be written (%s). The last good one is kept.",
+                "%s: no new checkpoint could be written (%s). %s",
                 self._latest,
                 error.strerror,
+                "The last good one is kept." if self.has_checkpoint() else "There is none yet.",
             )
             return False
         if self._latest.exists():

@@ -1,0 +1,91 @@
+"""Write the configs and weights of the shipped bundles.
+
+    python scripts/ship_bundles.py RUN    # RUN, trained on LIDC, becomes bundles/diffoseg_lidc
+    python scripts/ship_bundles.py        # keep the weights, and bring the configs up to date
+
+The cards and licences are written by hand, and are left alone. Nothing else of RUN is taken: its
+picture shows the data.
+"""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import click
+
+from diffoseg import DiffosegError, load
+from diffoseg.config import preset_config
+from diffoseg.data.layouts import npc
+from diffoseg.files import atomic, write_json
+from diffoseg.inference.description import DataFacts, Description
+from diffoseg.inference.stored import RECORD, WEIGHTS, read_record
+from diffoseg.training.bundle import workflow_configs
+from diffoseg.training.card import METADATA, metadata
+
+BUNDLES = Path(__file__).resolve().parents[1] / "bundles"
+MOST_BYTES = 10_000_000
+
+_OURS = {"authors": "The diffoseg contributors", "copyright": "Copyright the diffoseg contributors"}
+_LIDC = {
+    "name": "diffoseg LIDC-IDRI",
+    "task": "Multi-rater segmentation of lung nodules in CT",
+    "description": "Draws the range of outlines that four radiologists would give a lung nodule.",
+}
+_NPC = {
+    "name": "diffoseg NPC-170",
+    "task": "Multi-rater segmentation of nasopharyngeal carcinoma in MR",
+    "description": "Has no weights. It is ready to train on NPC-170: T1, T1c, T2 and four raters.",
+    "changelog": {"1.0.0": "Ready to train."},
+    "data_source": "NPC-170, of the MMIS-2024 challenge. None of it comes with this bundle.",
+}
+
+
+def ship(run: Path, bundles: Path) -> None:
+    model = load(run.resolve(), device="cpu")
+    if not (model.trained_on_lidc and model.raters):
+        raise DiffosegError("is not a LIDC run with both stages.", "Give one that is.", run)
+    if (run / WEIGHTS).stat().st_size >= MOST_BYTES:
+        raise DiffosegError("has 10 MB of weights or more.", "Train a narrower network.", run)
+    for name in (WEIGHTS, RECORD):
+        with atomic(bundles / "diffoseg_lidc" / name) as scratch:
+            shutil.copyfile(run / name, scratch)
+    # The run's versions serve both, so that the result does not depend on what is installed.
+    versions = read_record(run).versions
+    _write_configs(bundles / "diffoseg_lidc", model.description, versions, _LIDC, preset=None)
+    _write_configs(bundles / "diffoseg_npc", _npc_description(), versions, _NPC, preset="npc")
+
+
+def _npc_description() -> Description:
+    """As much as is known of an NPC-170 model without the data."""
+    config = preset_config("npc")
+    facts = DataFacts.model_construct(
+        lidc=False, channels=len(npc.CHANNELS), raters=npc.RATERS, labels=(0, 1)
+    )
+    return Description(config.updated({"train.patch_size": config.input.size}), facts)
+
+
+def _write_configs(
+    folder: Path,
+    description: Description,
+    versions: dict[str, str],
+    about: dict[str, Any],
+    preset: str | None,
+) -> None:
+    configs = workflow_configs(description.network_arguments(prompts=True), preset)
+    configs[METADATA] = metadata(description, versions) | _OURS | about
+    for name, content in configs.items():
+        write_json(folder / name, content)
+
+
+@click.command(help=__doc__)
+@click.argument("run", type=click.Path(path_type=Path), default=BUNDLES / "diffoseg_lidc")
+def main(run: Path) -> None:
+    try:
+        ship(run, BUNDLES)
+    except DiffosegError as error:
+        raise click.UsageError(str(error)) from None
+    click.echo(f"Wrote {BUNDLES}. If the weights are new, update the card's training and scores.")
+
+
+if __name__ == "__main__":
+    main()
