@@ -8,6 +8,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from diffoseg.console import console, counted, log, shows_progress
 from diffoseg.files import write_text
+from diffoseg.training import board
 from diffoseg.training.trainer import StageTrainer
 from diffoseg.training.validation import Validation
 
@@ -48,6 +49,8 @@ class Monitor:
             disable=not shows_progress(),
         )
         self._task = self.bar.add_task("", total=1)
+        if not any(int(row[0]) == trainer.stage for row in curve):
+            board.clear(folder, from_stage=trainer.stage)
 
     def update(self) -> None:
         budget = self._trainer.budget
@@ -63,14 +66,23 @@ class Monitor:
         trainer.check_health()
         allowance = max(_VALIDATION_SHARE * budget.elapsed, _LEAST_VALIDATION_SECONDS)
         self._ged = self._validation.ged(trainer.average.network, allowance)
-        self._validation.save_picture(trainer.average.network, self._folder / PICTURE)
-        self._reported = (budget.progress, budget.elapsed)
         ged = "" if self._ged is None else round(self._ged, 4)
         seconds, loss = round(budget.elapsed, 1), float(f"{trainer.loss:.4g}")
         self._curve.append([trainer.stage, budget.done, seconds, loss, ged, self._validation.count])
-        rows = [_COLUMNS, *self._curve]
-        write_text(self._folder / CURVE, "".join(",".join(map(str, r)) + "\n" for r in rows))
+        try:
+            self._write()
+        except OSError as error:
+            cause = error.strerror or error
+            log.warning("%s: the curve or picture could not be written (%s).", self._folder, cause)
+        self._reported = (budget.progress, budget.elapsed)
         log.info("%s: %s", self._title, self._status())
+
+    def _write(self) -> None:
+        trainer, rows = self._trainer, [_COLUMNS, *self._curve]
+        write_text(self._folder / CURVE, "".join(",".join(map(str, r)) + "\n" for r in rows))
+        values = {"loss": trainer.loss, "validation_ged": self._ged}
+        board.add_point(self._folder, trainer.stage, trainer.budget.done, values)
+        self._validation.save_picture(trainer.average.network, self._folder / PICTURE)
 
     def _status(self) -> str:
         budget, loss = self._trainer.budget, self._trainer.loss
