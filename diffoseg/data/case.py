@@ -1,8 +1,10 @@
 """What every reader yields, so that nothing after it knows the layout."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -23,6 +25,7 @@ class Case:
         path: The file or folder that errors name.
         lidc_crop: The image is a LIDC crop centred on its nodule, on any intensity scale.
         legend: Which label each segment name or colour in the mask files was given.
+        model_made: The raters whose mask here a model drew. Such a mask is never the truth.
     """
 
     id: str
@@ -33,6 +36,12 @@ class Case:
     path: Path
     lidc_crop: bool = False
     legend: frozenset[tuple[str, int]] = frozenset()
+    model_made: frozenset[str] = frozenset()
+
+    def real(self) -> Self:
+        """The case without its model-made masks, which may leave none."""
+        masks = {rater: mask for rater, mask in self.masks.items() if rater not in self.model_made}
+        return replace(self, masks=masks, model_made=frozenset())
 
     def stack(self, raters: Sequence[str], labels: Sequence[int]) -> np.ndarray:
         """(M, *S) int8 positions in `labels`, with MISSING for a rater who has no mask."""
@@ -68,3 +77,11 @@ class Entry:
     split: str
     load: Callable[[], Case]
     attributes: Mapping[str, str] = field(default_factory=dict)
+
+    def real(self) -> Self:
+        """An entry that loads as `Case.real`, with the same raters' names."""
+        return replace(self, load=partial(_load_real, self.load))
+
+
+def _load_real(load: Callable[[], Case]) -> Case:
+    return load().real()

@@ -47,8 +47,10 @@ class DataReport:
         cases, labels = self.survey.cases, self.survey.labels
         masks = Counter(rater for case in cases for rater in case.raters)
         empty = Counter(rater for case in cases for rater in case.empty)
+        drawn = Counter(rater for case in cases for rater in case.model_made)
         raters = [
             f"{rater}: {counted(masks[rater], 'mask')}, {empty[rater]} empty"
+            + (f", {drawn[rater]} model-made" if drawn[rater] else "")
             + (f", {len(cases) - masks[rater]} missing" if masks[rater] < len(cases) else "")
             for rater in self.cohort.raters
         ]

@@ -3,16 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
-
-import numpy as np
+from typing import Any
 
 from diffoseg.console import log
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.layouts.found import Found, Item, Journal
+from diffoseg.data.case import Entry
+from diffoseg.data.layouts.found import Found, Journal
+from diffoseg.data.loader import Loader, count_model_made, leave_out_model_made
 from diffoseg.data.options import DataOptions
 from diffoseg.data.problems import raise_all
 from diffoseg.data.recognising import recognise
@@ -33,6 +32,7 @@ class Cohort:
         problems: What is wrong beyond any one case. `select` raises them; `survey` lists them.
         doubtful: Some of `problems` concern the cases' ids or splits.
         details: Further facts by case id, such as LIDC's characteristics.
+        warnings: What `real_only` has left out, for a report to repeat.
     """
 
     path: Path
@@ -47,6 +47,7 @@ class Cohort:
     problems: tuple[DiffosegError, ...] = ()
     doubtful: bool = False
     details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
     def select(self, split: str | None) -> list[Entry]:
         """The cases of "train", "val" or "test", which may be none, or all for "all" or None."""
@@ -60,9 +61,18 @@ class Cohort:
 
 
 def open_data(
-    path: StrPath, options: DataOptions | None = None, *, journal: Journal | None = None
+    path: StrPath,
+    options: DataOptions | None = None,
+    *,
+    journal: Journal | None = None,
+    real_only: bool = False,
 ) -> Cohort:
-    """Find the cases under `path`, without reading their pixels."""
+    """Find the cases under `path`, without reading their pixels.
+
+    Args:
+        real_only: Read the data as if it had no model-made masks. Whatever takes masks as the
+            truth must ask for this.
+    """
     path, options = Path(path), options or DataOptions()
     found = recognise(path, options, journal)
     if not found.items:
@@ -75,6 +85,17 @@ def open_data(
     loader = Loader.of(found, options, path)
     for note in found.notes:
         log.info(note)
+    warnings: tuple[str, ...] = ()
+    if any(item.model_made for item in found.items):
+        if real_only:
+            loader, warning = leave_out_model_made(found, options, path)
+            log.warning(warning)
+            warnings = (warning,)
+        else:
+            log.info(
+                f"The data holds {count_model_made(found)}. Each is used where its rater has no "
+                "real mask, but none is ever scored against."
+            )
     return Cohort(
         path,
         found.layout,
@@ -93,54 +114,8 @@ def open_data(
         problems=tuple(found.problems),
         doubtful=len(found.problems) > unreadable,
         details={item.id: item.details for item in found.items if item.details},
+        warnings=warnings,
     )
-
-
-@dataclass(frozen=True)
-class Loader:
-    """Reads an item as a named case with the chosen raters."""
-
-    options: DataOptions
-    raters: tuple[str, ...]
-    lidc: bool
-    ranked: bool
-    sorts: bool
-
-    @classmethod
-    def of(cls, found: Found, options: DataOptions, path: Path) -> Self:
-        lidc = found.lidc if options.lidc is None else options.lidc
-        ranked = found.ranked if options.rank is None else options.rank
-        raters = tuple(found.raters)
-        sorts = ranked and not (found.ranked and all(name.startswith("rank") for name in raters))
-        if sorts:
-            raters = tuple(f"rank{place}" for place in range(1, len(raters) + 1))
-        # Ranks come from the whole panel, so they are chosen after reading.
-        reading = options.model_copy(update={"raters": ()}) if sorts else options
-        return cls(reading, _chosen_raters(raters, options, path), lidc, ranked, sorts)
-
-    def __call__(self, item: Item) -> Case:
-        case = item.read(self.options, True)
-        masks = case.masks
-        if self.sorts:
-            by_size = sorted(masks.values(), key=np.count_nonzero)
-            masks = {f"rank{place}": mask for place, mask in enumerate(by_size, 1)}
-        masks = {rater: masks[rater] for rater in self.raters if rater in masks}
-        if not masks:
-            raise DiffosegError(
-                "has no mask by any rater.",
-                "Add a mask, or move the case out of the data set.",
-                case.path,
-            )
-        return replace(case, id=item.id, patient=item.patient, masks=masks, lidc_crop=self.lidc)
-
-
-def _chosen_raters(raters: tuple[str, ...], options: DataOptions, path: Path) -> tuple[str, ...]:
-    for name in options.raters:
-        if name not in raters:
-            raise DiffosegError(
-                f"has no rater {name!r} (data.raters).", suggest(name, raters), path
-            )
-    return tuple(dict.fromkeys(options.raters)) or raters
 
 
 def _name_patients(found: Found, pattern: str | None) -> None:

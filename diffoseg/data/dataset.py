@@ -23,6 +23,7 @@ class MultiRaterDataset(Dataset):
         split: "train", "val" or "test". None gives every case.
         transform: Applied to each item after it is read.
         labels: The label values, from 0. Giving them saves a first pass over the masks.
+        real_only: Leave out model-made masks, as a data set to score against must.
         overrides: Reader settings, such as `{"data.task": 1}`.
 
     Attributes:
@@ -37,9 +38,10 @@ class MultiRaterDataset(Dataset):
         transform: Callable | Sequence[Callable] | None = None,
         *,
         labels: Sequence[int] | None = None,
+        real_only: bool = False,
         overrides: Overrides | None = None,
     ) -> None:
-        cohort = open_data(data, data_options(overrides))
+        cohort = open_data(data, data_options(overrides), real_only=real_only)
         entries = cohort.select(split)
         if not entries:
             raise DiffosegError(

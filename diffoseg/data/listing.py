@@ -11,6 +11,7 @@ from diffoseg.errors import DiffosegError
 # File names by folder, each folder given as its parts below the root.
 Listing = dict[tuple[str, ...], list[str]]
 
+TRIAGE_MAPS = ("between_raters", "against_panel")
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "dicomdir"}
 
 
@@ -52,6 +53,11 @@ def is_prediction(files: Collection[str]) -> bool:
     return "summary.json" in files and any(name.startswith("sample_0") for name in files)
 
 
+def is_triage(files: Collection[str]) -> bool:
+    """Whether `files` are the maps that `triage` writes for one case, and nothing else."""
+    return sorted(name.partition(".")[0] for name in files) == sorted(TRIAGE_MAPS)
+
+
 def _is_report(files: Collection[str]) -> bool:
     return "report.html" in files and ("scores.json" in files or "raters.json" in files)
 
@@ -76,7 +82,7 @@ def _list_into(
         ) from error
     files = [item.name for item in items if item.name not in children]
     is_run = "configs" in children and Path(folder, "configs", "metadata.json").exists()
-    if parts and (is_run or is_prediction(files) or _is_report(files)):
+    if parts and (is_run or is_prediction(files) or is_triage(files) or _is_report(files)):
         return
     listing[parts] = sorted(files)
     for name in sorted(children, key=natural):

@@ -74,7 +74,7 @@ def apply_manifest(found: Found) -> None:
     if not manifest.complete:
         found.problems.append(
             DiffosegError(
-                "`diffoseg prepare` was interrupted here, so cases are missing.",
+                "`diffoseg prepare` or `fill` was interrupted here, so cases are missing.",
                 "Run the same command again to finish it.",
                 found.folder,
             )

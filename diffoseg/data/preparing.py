@@ -11,8 +11,10 @@ import numpy as np
 
 from diffoseg.console import log, progress
 from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import Cohort, Loader, open_data
+from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.geometry import Geometry
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
+from diffoseg.data.loader import Loader
 from diffoseg.data.manifest import (
     MANIFEST,
     CaseRecord,
@@ -21,6 +23,7 @@ from diffoseg.data.manifest import (
     read_manifest,
     write_manifest,
 )
+from diffoseg.data.model_made import marked
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.data.problems import collect, raise_all
 from diffoseg.data.splits import SPLITS_FILE, write_splits
@@ -42,11 +45,8 @@ def prepare(
         DiffosegError: Listing what could not be read, after the rest is written.
     """
     options = data_options(overrides)
-    folder = check_output(out, [], force=force)
-    _refuse_overlap(Path(data), folder)
-    request = f"{Path(data).resolve()!a} {options.model_dump_json(exclude_defaults=True)}"
-    source = hashlib.sha256(request.encode()).hexdigest()
-    output = _Output(folder, source, options, force=force)
+    output = Output(data, out, options, force=force)
+    folder = output.folder
     cohort = open_data(data, options, journal=output)
     if cohort.doubtful:  # Writing a guess at the splits would hide the fault from later checks.
         raise_all(cohort.problems)
@@ -62,27 +62,37 @@ def prepare(
     return folder
 
 
-class _Output:
-    """The output folder and its manifest. Nothing is touched until there is a case to write."""
+class Output:
+    """The output folder and its manifest. Nothing is touched until there is a case to write.
 
-    def __init__(self, folder: Path, source: str, options: DataOptions, *, force: bool) -> None:
+    Args:
+        recipe: All else that decides the files. A run resumes only one with the same recipe.
+    """
+
+    def __init__(
+        self, data: StrPath, out: StrPath, options: DataOptions, *, force: bool, recipe: str = ""
+    ) -> None:
+        folder = check_output(out, [], force=force)
+        _refuse_overlap(Path(data), folder)
+        request = f"{Path(data).resolve()!a} {options.model_dump_json(exclude_defaults=True)}"
+        source = hashlib.sha256((request + recipe).encode()).hexdigest()
         earlier = read_manifest(folder)
-        self._folder, self._options, self._force = folder, options, force
-        self._resuming = not force and earlier is not None and earlier.source == source
-        if not self._resuming:
+        self.folder, self._options, self._force = folder, options, force
+        self.resuming = not force and earlier is not None and earlier.source == source
+        if not self.resuming:
             check_output(folder, [MANIFEST, SPLITS_FILE], force=force)
-        self._manifest = earlier if earlier and self._resuming else Manifest(source=source)
+        self._manifest = earlier if earlier and self.resuming else Manifest(source=source)
         self._stale = _case_ids(earlier) if earlier and force else set()
         self._written: set[str] = set()
         self._started = False
 
     def recall(self, scan: str) -> Found | None:
         record = self._manifest.scans.get(scan)
-        if record is None or not all((self._folder / name).is_dir() for name in record.patients):
+        if record is None or not all((self.folder / name).is_dir() for name in record.patients):
             return None
-        gone = partial(refuse, DiffosegError("lost a case meanwhile.", "Run again.", self._folder))
+        gone = partial(refuse, DiffosegError("lost a case meanwhile.", "Run again.", self.folder))
         items = [Item(name, patient, gone) for name, patient in record.patients.items()]
-        return Found("", self._folder, items, record.raters)
+        return Found("", self.folder, items, record.raters)
 
     def keep(self, scan: str, part: Found) -> None:
         load = Loader.of(part, self._options, part.folder)
@@ -93,14 +103,14 @@ class _Output:
         for item in part.items:
             if item.id in pending:
                 with collect([]):  # A case that fails is tried again, and reported, at the end.
-                    _write_case(self._folder / item.id, load(item), item.details)
+                    _write_case(self.folder / item.id, load(item), item.details)
                     self._written.add(item.id)
 
     def begin(self, cohort: Cohort) -> list[Entry]:
         """Record the cohort, and return the cases still to write."""
         pending = self._claim([e.id for e in cohort.entries if e.id not in self._written])
         if self._manifest.complete and not pending and not cohort.problems:
-            check_output(self._folder, [MANIFEST], force=False)
+            check_output(self.folder, [MANIFEST], force=False)
         if kept := len(cohort.entries) - len(pending) - len(self._written):
             log.info(f"Resuming: {kept} cases are kept. --force writes them again.")
         self._manifest.raters = [_file_stem(rater) for rater in cohort.raters]
@@ -110,28 +120,28 @@ class _Output:
             for entry in cohort.entries
         }
         self._save()
-        write_splits(self._folder, {entry.patient: entry.split for entry in cohort.entries})
+        write_splits(self.folder, {entry.patient: entry.split for entry in cohort.entries})
         return [entry for entry in cohort.entries if entry.id in pending]
 
     def finish(self) -> None:
         self._manifest.complete = True
-        write_manifest(self._folder, self._manifest)
+        write_manifest(self.folder, self._manifest)
 
     def _claim(self, ids: list[str]) -> set[str]:
         """Those of `ids` to write now."""
-        if self._resuming:
-            return {name for name in ids if not (self._folder / name).is_dir()}
-        check_output(self._folder, ids, force=self._force)
+        if self.resuming:
+            return {name for name in ids if not (self.folder / name).is_dir()}
+        check_output(self.folder, ids, force=self._force)
         return set(ids)
 
     def _save(self) -> None:
-        if not self._started and self._folder.is_dir():
-            for child in self._folder.iterdir():
+        if not self._started and self.folder.is_dir():
+            for child in self.folder.iterdir():
                 half_written = child.name.startswith(".partial-")
                 if child.is_dir() and (half_written or child.name in self._stale):
                     shutil.rmtree(child)
         self._started, self._manifest.complete = True, False
-        write_manifest(self._folder, self._manifest)
+        write_manifest(self.folder, self._manifest)
 
 
 def _case_ids(manifest: Manifest) -> set[str]:
@@ -153,11 +163,22 @@ def _file_stem(rater: str) -> str:
 
 
 def _write_case(folder: Path, case: Case, details: Mapping[str, Any] | None) -> None:
+    with atomic(folder) as scratch:
+        write_case_files(scratch, case, details)
+
+
+def write_case_files(folder: Path, case: Case, details: Mapping[str, Any] | None) -> None:
     # NIfTI has no 16-bit floats.
     dtype = np.float32 if case.image.dtype == np.float16 else case.image.dtype
-    with atomic(folder) as scratch:
-        write_volume(scratch / "image", case.image, case.geometry, dtype)
-        for rater, mask in case.masks.items():
-            write_volume(scratch / _file_stem(rater), mask[None], case.geometry, mask.dtype)
-        if details:
-            write_json(scratch / "characteristics.json", {"format": 1, **details})
+    write_volume(folder / "image", case.image, case.geometry, dtype)
+    for rater, mask in case.masks.items():
+        write_rater(folder, rater, mask, case.geometry, model_made=rater in case.model_made)
+    if details:
+        write_json(folder / "characteristics.json", {"format": 1, **details})
+
+
+def write_rater(
+    folder: Path, rater: str, mask: np.ndarray, geometry: Geometry, *, model_made: bool
+) -> Path:
+    stem = marked(_file_stem(rater)) if model_made else _file_stem(rater)
+    return write_volume(folder / stem, mask[None], geometry, mask.dtype)

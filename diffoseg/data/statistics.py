@@ -42,6 +42,7 @@ class CaseStats:
     disputed_size: int
     largest_disputed_slice: int
     empty: tuple[str, ...] = ()
+    model_made: frozenset[str] = frozenset()
 
 
 def measure(case: Case, split: str) -> CaseStats:
@@ -82,6 +83,7 @@ def measure(case: Case, split: str) -> CaseStats:
         disputed_size=sum(by_slice),
         largest_disputed_slice=max(by_slice),
         empty=tuple(rater for rater, mask in case.masks.items() if not mask.any()),
+        model_made=case.model_made,
     )
 
 

@@ -57,14 +57,15 @@ def evaluate(
     steps = None if steps is None else whole_number("steps", steps, least=1)
     folder = check_output(out, RESULTS, force=force)
     loaded = load(model, device=device)
-    cohort = open_data(data, data_options(overrides, loaded.config.data))
+    cohort = open_data(data, data_options(overrides, loaded.config.data), real_only=True)
     split = split or ("test" if cohort.select("test") else "val")
     entries = select_cases(cohort, split)
     log.info(f"Scoring {counted(len(entries), 'case')}. Split: {split} ({cohort.split_origin}).")
     _check_cases(cohort, entries, loaded.labels)
 
     sampling = REPRESENTATIVE if representative else INDEPENDENT
-    scorer = Scorer(cohort.raters, Rules(loaded.labels, convention, float(tolerance), sampling))
+    rules = Rules(loaded.labels, convention, float(tolerance), sampling)
+    scorer = Scorer(cohort.raters, rules, cohort.warnings)
     if warning := leakage_warning(
         loaded.training_patients, loaded.trained_on_lidc, cohort, entries
     ):

@@ -59,7 +59,7 @@ def raters(
         if name not in FUSIONS:
             raise DiffosegError(f"{name!r} is not a kind of fused mask.", suggest(name, FUSIONS))
     folder = check_output(out, [*_RESULTS, *fusions], force=force)
-    cohort = open_data(data, data_options(overrides))
+    cohort = open_data(data, data_options(overrides), real_only=True)
     entries = select_cases(cohort, split)
     labels = labels_of(cohort)
     sheet, gallery = Sheet(), Gallery(_DISPUTED_DRAWN)
@@ -89,6 +89,7 @@ def raters(
             "format": _FORMAT,
             "cases": len(entries),
             "patients": len(set(sheet.patients)),
+            "warnings": list(cohort.warnings),
             "source": source,
             "raters": list(cohort.raters),
             "ranked": cohort.ranked,

@@ -53,9 +53,9 @@ def case_facts(entry: Entry, raters: Mapping[str, PackedMasks]) -> CaseFacts:
 
 
 class Scorer:
-    def __init__(self, raters: Sequence[str], rules: Rules) -> None:
+    def __init__(self, raters: Sequence[str], rules: Rules, warnings: Sequence[str] = ()) -> None:
         self.raters, self.rules = raters, rules
-        self.warnings: list[str] = []
+        self.warnings = list(warnings)
         self._sheet = Sheet()
         self._samples = 0
         self._prompts: dict[str, None] = {}

@@ -52,13 +52,14 @@ def score(
     folder = check_output(out, RESULTS, force=force)
     predictions = Path(predictions)
     paths = predicted_cases(predictions)
-    cohort = open_data(data, data_options(overrides))
+    cohort = open_data(data, data_options(overrides), real_only=True)
     entries, warnings = _match(cohort, split, set(paths), predictions)
     saved = [list_case(paths[composed(entry.id)], cohort.raters) for entry in entries]
     check_alike(saved)
 
     labels = labels_of(cohort)
-    scorer = Scorer(cohort.raters, Rules(labels, convention, float(tolerance), saved[0].sampling))
+    rules = Rules(labels, convention, float(tolerance), saved[0].sampling)
+    scorer = Scorer(cohort.raters, rules, cohort.warnings)
     for warning in [*_leakage(saved, cohort, entries), *warnings]:
         scorer.warn(warning)
     for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):

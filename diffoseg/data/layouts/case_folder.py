@@ -7,6 +7,7 @@ from pathlib import Path
 
 from diffoseg.data.formats import file_kind, split_suffix
 from diffoseg.data.listing import Listing, composed, folded, full_path, natural
+from diffoseg.data.model_made import is_marked, unmarked
 from diffoseg.data.problems import some
 from diffoseg.errors import DiffosegError
 
@@ -28,6 +29,7 @@ class Member:
     path: Path
     series: bool = False
     mask_like: bool = False
+    model_made: bool = False
 
     def matches(self, pattern: str) -> bool:
         spellings = (folded(self.name), folded(self.path.name))
@@ -70,7 +72,10 @@ def _is_one_case(files: list[Member]) -> bool:
 def _member(path: Path, case: str, in_masks: bool) -> Member:
     stem = composed(split_suffix(path.name)[0])
     # case07_alice.nii.gz is alice's mask, in every case.
-    name = re.sub(rf"^{re.escape(composed(case))}[-_ .]+(?=.)", "", stem, flags=re.IGNORECASE)
+    prefix = re.compile(rf"^{re.escape(composed(case))}[-_ .]+(?=.)", re.IGNORECASE)
+    name = prefix.sub("", stem)
+    if is_marked(name):
+        return Member(prefix.sub("", unmarked(stem)), path, mask_like=True, model_made=True)
     segmentation = path.name.lower().endswith(".seg.nrrd")
     return Member(
         name, path, False, in_masks or segmentation or bool(_MASK_NAME.search(name.lower()))
@@ -89,12 +94,12 @@ def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path
                 folder,
             )
         return [member for match in matches for member in match]
-    unmarked = [member for member in members if not member.mask_like]
+    plain = [member for member in members if not member.mask_like]
     for candidates in (
-        [member for member in unmarked if folded(member.name) in PLAIN_IMAGE_NAMES],
-        [member for member in unmarked if member.series or looks_like_image(member)],
+        [member for member in plain if folded(member.name) in PLAIN_IMAGE_NAMES],
+        [member for member in plain if member.series or looks_like_image(member)],
         [member for member in members if folded(member.name) == folded(full_path(folder).name)],
-        unmarked,
+        plain,
     ):
         if len(candidates) == 1:
             return candidates

@@ -15,6 +15,7 @@ from diffoseg.data.layouts.case_folder import (
 from diffoseg.data.layouts.found import Found, Item, Reader, refuse, shortest_ids
 from diffoseg.data.listing import Listing, folded, full_path, natural
 from diffoseg.data.manifest import apply_manifest
+from diffoseg.data.model_made import MaskFiles, one_each
 from diffoseg.data.options import DataOptions
 from diffoseg.data.problems import some
 from diffoseg.data.splits import split_named
@@ -38,17 +39,19 @@ def find(root: Path, listing: Listing, options: DataOptions) -> Found | None:
     for name, (parts, members) in zip(folder_ids(root, list(groups)), groups.items(), strict=True):
         folder = root.joinpath(*parts)
         read: Reader
+        files: MaskFiles = {}
         try:
             images = choose_images(members, options.image, folder)
             others = [member for member in members if member not in images]
             spare = [member for member in others if _is_spare(member, images[0], options)]
             unread.update(member.path.name for member in spare)
             masks = [m for m in others if m not in spare and _task_of(m) in (None, task)]
-            read = partial(read_files, [m.path for m in images], _by_rater(masks, raters))
+            files = _by_rater(masks, raters)
+            read = partial(read_files, [m.path for m in images], one_each(files))
         except DiffosegError as error:
             read = partial(refuse, error)
         split = next(filter(None, map(split_named, reversed(parts[:-1]))), None)
-        items.append(Item(name, name, read, split))
+        items.append(Item(name, name, read, split, masks=tuple(files)))
     found = Found(
         "a folder per case",
         root.joinpath(*shared_parent(list(groups))),
@@ -113,16 +116,16 @@ def _choose_task(groups: Groups, wanted: int | None, root: Path) -> int | None:
     )
 
 
-def _by_rater(masks: list[Member], spellings: dict[str, str]) -> dict[str, Path]:
+def _by_rater(masks: list[Member], spellings: dict[str, str]) -> MaskFiles:
     """Name each mask's rater by the first spelling seen, so that Alice and alice are one."""
-    paths: dict[str, Path] = {}
+    paths: dict[tuple[str, bool], Path] = {}
     for mask in masks:
         rater = spellings.setdefault(folded(mask.name), mask.name)
-        if rater in paths:
+        if earlier := paths.get((rater, mask.model_made)):
             raise DiffosegError(
-                f"is a second mask by {rater}, beside {paths[rater].name}.",
+                f"is a second mask by {rater}, beside {earlier.name}.",
                 "Remove or rename one of them.",
                 mask.path,
             )
-        paths[rater] = mask.path
+        paths[rater, mask.model_made] = mask.path
     return paths

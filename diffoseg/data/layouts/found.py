@@ -23,6 +23,8 @@ class Item:
         read: Takes the options and whether to read the masks. It can be pickled, for workers.
         split: The split that the layout gives, if any.
         details: Facts that `prepare` keeps beside the case, such as LIDC's characteristics.
+        masks: The rater of each mask file, and whether it is model-made. Only layouts that can
+            hold model-made masks list them.
     """
 
     id: str
@@ -31,6 +33,15 @@ class Item:
     split: str | None = None
     attributes: Mapping[str, str] = field(default_factory=dict)
     details: Mapping[str, Any] | None = None
+    masks: tuple[tuple[str, bool], ...] = ()
+
+    @property
+    def real(self) -> set[str]:
+        return {rater for rater, model_made in self.masks if not model_made}
+
+    @property
+    def model_made(self) -> set[str]:
+        return {rater for rater, model_made in self.masks if model_made}
 
 
 @dataclass

@@ -9,6 +9,7 @@ from diffoseg.console import log
 from diffoseg.data.assembling import read_files
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
 from diffoseg.data.listing import folded, natural
+from diffoseg.data.model_made import MaskFiles, is_marked, one_each, unmarked
 from diffoseg.data.problems import collect, some
 from diffoseg.data.splits import SPLITS_FILE, parse_split, split_named
 from diffoseg.data.tables import TABLE_SUFFIXES, NearHeader, NoHeader, Row, read_table
@@ -63,7 +64,7 @@ def find(path: Path, *, need_masks: bool) -> Found:
         try:
             image = files.locate(_agreed(rows, "image", path))
             masks = _masks(rows, raters, files, path) if need_masks else {}
-            item.read = partial(read_files, [image], masks)
+            item.read, item.masks = partial(read_files, [image], one_each(masks)), tuple(masks)
         except DiffosegError as error:
             item.read = partial(refuse, error)
         with collect(found.problems if need_masks else []):
@@ -124,31 +125,30 @@ def _split(rows: list[Row], patient: str, path: Path) -> str | None:
     return next(iter(splits), None)
 
 
-def _masks(
-    rows: list[Row], spellings: dict[str, str], files: "_Files", path: Path
-) -> dict[str, Path]:
-    masks: dict[str, Path] = {}
+def _masks(rows: list[Row], spellings: dict[str, str], files: "_Files", path: Path) -> MaskFiles:
+    masks: dict[tuple[str, bool], Path] = {}
     for row in rows:
         if not row.cells["mask"]:
             continue
-        rater = spellings.setdefault(folded(row.cells["rater"]), row.cells["rater"])
-        if rater in masks:
+        file, name = files.locate(row.cells["mask"]), unmarked(row.cells["rater"])
+        rater = spellings.setdefault(folded(name), name)
+        model_made = is_marked(file.name) or is_marked(row.cells["rater"])
+        if (rater, model_made) in masks:
             raise DiffosegError(
                 f"line {row.line} is a duplicate: the case {row.cells['case']} already has a mask "
                 f"by {rater}.",
                 "Remove the line, or rename its case or rater.",
                 path,
             )
-        file = files.locate(row.cells["mask"])
         if folded(row.cells["mask"]) in _NO_FILE and not file.exists():
             raise DiffosegError(
                 f"line {row.line} has the mask {row.cells['mask']!r}.",
                 "Where a rater did not read a case, leave the cell empty or remove the line.",
                 path,
             )
-        if twin := next((name for name, other in masks.items() if other == file), None):
+        if twin := next((name for (name, _), other in masks.items() if other == file), None):
             log.warning(f"{path}: line {row.line} gives {rater} the mask file that {twin} has.")
-        masks[rater] = file
+        masks[rater, model_made] = file
     return masks
 
 
