@@ -7,6 +7,7 @@ import yaml
 from charset_normalizer import from_bytes
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from diffoseg.consensus.target import Hardening
 from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law
 from diffoseg.console import log
 from diffoseg.data.options import DataOptions
@@ -33,12 +34,19 @@ class ConsensusSettings(Settings):
     law: Law = DEFAULT_LAW
     alpha: PositiveFloat = DEFAULT_ALPHA
     draws: PositiveInt = 8
+    hardening: Hardening = "shared"
 
 
 class NetworkSettings(Settings):
-    kind: Literal["fast", "paper"] = "fast"
+    kind: Literal["fast", "paper", "unet", "prob-unet"] = "fast"
     width: Annotated[int, Field(ge=4)] = 16
     readings: Annotated[int, Field(ge=2)] = 12
+    spotter: bool | Auto = "auto"
+
+
+class PromptSettings(Settings):
+    conditioning: Literal["auto", "one-hot", "block", "both"] = "auto"
+    given: bool | Auto = "auto"
 
 
 class DiffusionSettings(Settings):
@@ -73,6 +81,7 @@ class TrainSettings(Settings):
     moving_average: Annotated[float, Field(ge=0, lt=1)] = 0.999
     freeze_stage1: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: bool = False
     cache_gb: NonNegativeFloat = 1.0
     checkpoint_seconds: NonNegativeFloat = 60.0
 
@@ -84,6 +93,7 @@ class Config(Settings):
     input: InputSettings = InputSettings()
     consensus: ConsensusSettings = ConsensusSettings()
     network: NetworkSettings = NetworkSettings()
+    prompts: PromptSettings = PromptSettings()
     diffusion: DiffusionSettings = DiffusionSettings()
     augment: AugmentSettings = AugmentSettings()
     train: TrainSettings = TrainSettings()

@@ -1,4 +1,7 @@
-"""Choosing the device, and the precision that is fastest on it."""
+"""Choosing the device and its fastest precision, and living within its memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -33,3 +36,22 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 def channels_last(spatial_dims: int) -> torch.memory_format:
     return torch.channels_last if spatial_dims == 2 else torch.channels_last_3d
+
+
+def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy on `device` that the host does not wait for."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@contextmanager
+def advising_on_memory(device: torch.device, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # Only CUDA has an exception of its own.
+        said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+        if not (said or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+            raise
+        raise DiffosegError(f"{device} ran out of memory.", fix) from None

@@ -1,6 +1,8 @@
-"""Seeded randomness that never touches PyTorch's global state."""
+"""Seeded randomness that leaves PyTorch's global state as it was."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -36,3 +38,16 @@ def pick(probabilities: Tensor, levels: Tensor, *, dim: int) -> Tensor:
         cumulative = cumulative + share
         index += cumulative <= threshold
     return index
+
+
+@contextmanager
+def global_seed(*keys: object, device: torch.device) -> Iterator[None]:
+    """Seed the layers that take no generator, such as dropout, and restore the state after."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        for state in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[g.index] for g in gpus),
+        ):
+            state.manual_seed(seeded(*keys).initial_seed())
+        yield

@@ -1,6 +1,6 @@
 """The soft consensus target, and the hard mask that diffusion trains on."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from diffoseg.diffusion.process import one_hot
 from diffoseg.draws import uniform
 from diffoseg.errors import DiffosegError
 from diffoseg.labels import MISSING
+
+Hardening = Literal["shared", "per-pixel", "truncated"]
 
 
 def consensus_target(raters: Any, weights: Any, num_classes: int = 2) -> Tensor:
@@ -71,13 +73,23 @@ def mix_masks(raters: Tensor, weights: Tensor, num_classes: int) -> Tensor:
     return mixed.view(-1, num_classes, *raters.shape[2:])
 
 
-def draw_mask(target: Tensor, *, generator: torch.Generator) -> Tensor:
+def draw_mask(
+    target: Tensor, *, generator: torch.Generator, hardening: Hardening = "shared"
+) -> Tensor:
     """x_0 = argmax_k (log z_k + g_k), with one Gumbel number per class for the whole image.
 
     Each pixel has exactly the probabilities z, and neighbours agree, where a draw per pixel
     would give speckle. (B, K, *S) -> (B, *S).
+
+    The other ways of `hardening` are there to be compared with. `truncated` casts z to integers,
+    as the paper's code does, which keeps only what every weighted rater marked.
     """
+    if hardening == "truncated":
+        most, label = target.max(1)
+        return label * (most > 1 - 1e-5)
     shape = (*target.shape[:2], *[1] * (target.ndim - 2))
+    if hardening == "per-pixel":
+        shape = tuple(target.shape)
     # exp(g) = 1 / E for an exponential E, so no logarithm of z is needed.
     exponential = -uniform(shape, generator, target.device).clamp_min(1e-12).log()
     return (target / exponential).max(1).indices

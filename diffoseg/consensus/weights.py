@@ -2,7 +2,6 @@
 
 from typing import Literal, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,8 +48,7 @@ def draw_weights(
 
 def _log_gamma(shape: tuple[int, ...], alpha: float, generator: torch.Generator) -> Tensor:
     """log Gamma(alpha) = log Gamma(alpha + 1) + log(U) / alpha, which cannot underflow."""
+    concentration = torch.full(shape, alpha + 1.0, device=generator.device)
     # PyTorch's public gamma sampler takes no generator.
-    seed = int(torch.randint(2**62, (), generator=generator, device=generator.device))
-    rng = np.random.default_rng(seed)
-    logs = np.log(rng.gamma(alpha + 1, size=shape)) - rng.exponential(size=shape) / alpha
-    return torch.from_numpy(logs).float()
+    gamma = torch._standard_gamma(concentration, generator)
+    return gamma.log() + (1 - uniform(shape, generator, generator.device)).log() / alpha

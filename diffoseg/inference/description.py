@@ -60,6 +60,7 @@ class Description:
         position_channels = {"none": 0, "centre": 1, "axes": self.dims}
         return {
             **self.config.network.model_dump(),
+            **(self.config.prompts.model_dump() if prompts else {}),
             "spatial_dims": self.dims,
             "in_channels": self.facts.channels + position_channels[self.config.input.position],
             "num_classes": self.num_classes,

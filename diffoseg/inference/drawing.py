@@ -1,19 +1,38 @@
 """Drawing masks for one normalised image, by slice and by tile, where a lesion can be."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffoseg.diffusion.sampler import sample
+from diffoseg.config import derived
+from diffoseg.devices import advising_on_memory
 from diffoseg.draws import seeded, uniform
 from diffoseg.inference.description import Description
-from diffoseg.inference.grids import labels_on_own_grid, network_input
-from diffoseg.inference.tiles import overlap, round_up, shifted, tiles, window_around
-from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.inference.grids import Box, labels_on_own_grid, network_input, pad_to
+from diffoseg.inference.tiles import (
+    WINDOW_MARGIN,
+    centre_view,
+    overlap,
+    round_up,
+    shifted,
+    tiles,
+    window_around,
+)
+from diffoseg.networks.base import Chance, Network
+
+
+@dataclass(frozen=True)
+class Given:
+    """One rater's classes on the working grid, and that rater's prompt: zeros for a stranger."""
+
+    mask: Tensor
+    giver: Tensor
 
 
 @dataclass(frozen=True)
@@ -24,6 +43,9 @@ class Request:
         prompt: (M,) weights over the raters, or None for the panel.
         key: Decides all randomness.
         spread: Cover the range evenly, which estimates averages better than independent draws.
+        finish: A last step on each window. It takes the probabilities (N, K, *S) of the samples
+            that may not be empty, and the network's input and features there, (1, C, *S) each.
+        margin: Pixels of the window around where a lesion may be.
     """
 
     num_samples: int
@@ -31,6 +53,9 @@ class Request:
     levels: Sequence[float]
     key: object
     spread: bool = False
+    given: Given | None = None
+    finish: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    margin: int = WINDOW_MARGIN
 
 
 @dataclass(frozen=True)
@@ -42,9 +67,18 @@ class _Reader:
     leaning: Tensor
 
 
+@dataclass(frozen=True)
+class _Window:
+    """Where a lesion can be: a box of the working grid, with the input and features in it."""
+
+    box: Box
+    inputs: Tensor
+    features: Tensor
+
+
 @torch.no_grad()
 def draw(
-    network: DiffusionNetwork,
+    network: Network,
     description: Description,
     image: Tensor,
     own_shape: tuple[int, ...],
@@ -54,31 +88,73 @@ def draw(
     dims = description.dims
     working, own = image.shape[-dims:], own_shape[-dims:]
     planes = image.reshape(len(image), -1, *working).unbind(1)
+    given = None if request.given is None else request.given.mask.reshape(-1, *working)
     parts = list(tiles(working))
     readers = _readers(network, description, request, whole=len(planes) * len(parts) == 1)
-    # NumPy's zeros take no memory until written, and most of a volume never is.
-    masks = torch.from_numpy(np.zeros((request.num_samples, len(planes), *own), dtype=np.uint8))
-    device = next(network.parameters()).device
-    for index, plane in enumerate(planes):
-        for tile, seen in parts:
-            size = [round_up(side.stop - side.start, network.size_multiple) for side in seen]
-            inputs = network_input(plane, seen, size, description).unsqueeze(0)
-            features = network.encode(inputs.to(device))
-            window = window_around(network.candidates(features)[0])
-            if window is None or (kept := overlap(shifted(window, seen), tile)) is None:
+    fix = "Lower the number of samples, or give --device cpu."
+    with advising_on_memory(device_of(network), fix):
+        # NumPy's zeros take no memory until written, and most of a volume never is.
+        masks = torch.from_numpy(np.zeros((request.num_samples, len(planes), *own), np.uint8))
+        for (index, plane), (tile, seen) in product(enumerate(planes), parts):
+            known = None if given is None else given[index]
+            window = _find_window(network, description, plane, known, seen, request)
+            if window is None or (kept := overlap(window.box, tile)) is None:
                 continue
-            for samples, probabilities in _sample_window(
-                network, features[:, :, *window], readers, request, description.num_classes
-            ):
-                box, labels = labels_on_own_grid(
-                    probabilities, shifted(window, seen), kept, working, own
-                )
+            for samples, probabilities in _sample_window(network, window, readers, request):
+                box, labels = labels_on_own_grid(probabilities, window.box, kept, working, own)
                 masks[:, index][:, *box][samples] = labels.cpu()
     return masks.view(request.num_samples, *own_shape)
 
 
+def device_of(network: Network) -> torch.device:
+    return next(network.parameters()).device
+
+
+def encode_box(
+    network: Network, description: Description, plane: Tensor, box: Box
+) -> tuple[Tensor, Tensor]:
+    """The network's input for a box of one plane, and its features, each as a batch of one."""
+    size = [round_up(side.stop - side.start, network.size_multiple) for side in box]
+    inputs = network_input(plane, box, size, description).unsqueeze(0).to(device_of(network))
+    return inputs, network.encode(inputs)
+
+
+def _find_window(
+    network: Network,
+    description: Description,
+    plane: Tensor,
+    known: Tensor | None,
+    seen: Box,
+    request: Request,
+) -> _Window | None:
+    """A centred model looks at the middle first, and at all of `seen` if the lesion may not fit."""
+    views = [seen]
+    if description.config.input.position == "centre":
+        middle = centre_view(plane.shape[1:], derived(description.config.train.patch_size))
+        holds_known = known is None or known[middle].count_nonzero() == known.count_nonzero()
+        if middle != seen and overlap(middle, seen) == middle and holds_known:
+            views.insert(0, middle)
+    for view in views:
+        inputs, features = encode_box(network, description, plane, view)
+        if known is not None and request.given is not None:
+            mask = pad_to(known[view], inputs.shape[2:]).unsqueeze(0).to(inputs.device)
+            giver, prompt = (_batch_of(p, inputs) for p in (request.given.giver, request.prompt))
+            features = network.informed(features, mask, giver, prompt)
+        box = window_around(network.candidates(features)[0], request.margin)
+        if box is None:
+            return None
+        sides = zip(box[-2:], features.shape[-2:], strict=True)
+        if view == seen or all(side.start > 0 and side.stop < length for side, length in sides):
+            return _Window(shifted(box, view), inputs[:, :, *box], features[:, :, *box])
+    return None
+
+
+def _batch_of(prompt: Tensor | None, like: Tensor) -> Any:
+    return None if prompt is None else prompt.unsqueeze(0).to(like.device)
+
+
 def _readers(
-    network: DiffusionNetwork, description: Description, request: Request, *, whole: bool
+    network: Network, description: Description, request: Request, *, whole: bool
 ) -> list[_Reader]:
     """Fix each sample's habits before any part is drawn, so that it reads as one rater.
 
@@ -89,7 +165,7 @@ def _readers(
         return [_Reader(samples, request.prompt, (samples + 0.5) / len(samples))]
     generator = seeded(request.key, "habits")
     leaning, lots = uniform((2, len(samples)), generator, samples.device)
-    if whole or request.prompt is not None or network.prompt_block is None:
+    if whole or request.given or request.prompt is not None or network.prompt_block is None:
         return [_Reader(samples, request.prompt, leaning)]
     prompts = torch.eye(len(description.facts.raters))
     rater = (lots * len(prompts)).long()
@@ -100,30 +176,21 @@ def _readers(
 
 
 def _sample_window(
-    network: DiffusionNetwork,
-    features: Tensor,
-    readers: list[_Reader],
-    request: Request,
-    num_classes: int,
+    network: Network, window: _Window, readers: list[_Reader], request: Request
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the numbers of samples that may not be empty with their last p(x_0), a few at once."""
-    device, space = features.device, features.shape[2:]
+    features, device = window.features, window.features.device
     # Every part starts from the same key. Parts of one shape then share their noise, which is
     # what holds the slices of a sample together for a network that ignores leanings.
     generator = seeded(request.key, "noise", device=device)
-    at_once = max(network.pixels_at_once // math.prod(space), 1)
+    at_once = max(network.pixels_at_once // math.prod(features.shape[2:]), 1)
     for reader in readers:
-        prompt = None if reader.prompt is None else reader.prompt.unsqueeze(0).to(device)
+        prompt = _batch_of(reader.prompt, features)
         marked = (reader.leaning >= network.empty_below(features, prompt).cpu()).nonzero()[:, 0]
         for group in marked.split(at_once) if len(marked) else ():
-            yield (
-                reader.samples[group],
-                sample(
-                    network.denoiser(features, prompt, reader.leaning[group].to(device)),
-                    (len(group), *space),
-                    num_classes=num_classes,
-                    levels=request.levels,
-                    generator=generator,
-                    device=device,
-                ),
-            )
+            leaning = reader.leaning[group].to(device)
+            chance = Chance(leaning, request.levels, generator, request.spread)
+            probabilities = network.draw(features, prompt, chance)
+            if request.finish is not None:
+                probabilities = request.finish(probabilities, window.inputs, features)
+            yield reader.samples[group], probabilities

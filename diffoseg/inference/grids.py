@@ -70,24 +70,32 @@ def resample_masks(raters: Tensor, shape: tuple[int, ...], num_classes: int) -> 
 def network_input(image: Tensor, box: Box, size: Sequence[int], description: Description) -> Tensor:
     """A box of a normalised (C, *S) image with its position channels, padded to `size`."""
     part = image[:, *box].float()
+    first = [
+        side.start - (length - 1) / 2 for side, length in zip(box, image.shape[1:], strict=True)
+    ]
+    lengths = torch.tensor([image.shape[1:]])
+    positions = position_maps(torch.tensor([first]), lengths, part.shape[1:], description)
+    return pad_to(torch.cat([part, positions[0]]), size)
+
+
+def position_maps(
+    first: Tensor, lengths: Tensor, size: Sequence[int], description: Description
+) -> Tensor:
+    """The position channels of B boxes of one `size`, (B, channels, *size).
+
+    Args:
+        first: (B, axes), how far each box's first pixel lies from its image's centre.
+        lengths: (B, axes), the images' sizes.
+    """
     position = description.config.input.position
-    if position != "none":
-        lengths = image.shape[1:]
-        offsets = torch.meshgrid(
-            [
-                torch.arange(side.start, side.stop) - (length - 1) / 2
-                for side, length in zip(box, lengths, strict=True)
-            ],
-            indexing="ij",
-        )
-        if position == "centre":
-            # Fading out makes any distance look alike, so the image may have any size.
-            distance = torch.hypot(offsets[-2], offsets[-1])
-            channels = [2 * torch.exp(-distance / _CENTRE_REACH)]
-        else:
-            channels = [4 * offset / n for offset, n in zip(offsets, lengths, strict=True)]
-        part = torch.cat([part, torch.stack(channels)])
-    return pad_to(part, size)
+    if position == "none":
+        return first.new_zeros(len(first), 0, *size)
+    steps = torch.meshgrid([torch.arange(n, device=first.device) for n in size], indexing="ij")
+    offsets = torch.stack(steps) + first.view(*first.shape, *[1] * len(size))
+    if position == "axes":
+        return 4 * offsets / lengths.view(*first.shape, *[1] * len(size))
+    # Fading out makes any distance look alike, so the image may have any size.
+    return 2 * torch.exp(-torch.hypot(offsets[:, -2:-1], offsets[:, -1:]) / _CENTRE_REACH)
 
 
 def pad_to(maps: Tensor, size: Sequence[int]) -> Tensor:

@@ -3,8 +3,8 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,17 @@ import torch
 from torch import Tensor
 
 from diffoseg.config import Config, derived
+from diffoseg.consensus.target import checked_classes
 from diffoseg.data.case import Case
 from diffoseg.defaults import NUM_SAMPLES, SEED
 from diffoseg.errors import DiffosegError, suggest, whole_number
 from diffoseg.inference.best_mask import best_expected_dice
 from diffoseg.inference.description import Description
-from diffoseg.inference.drawing import Request, draw
+from diffoseg.inference.drawing import Given, Request, draw
+from diffoseg.inference.grids import resample_masks
 from diffoseg.inference.preparing import prepare_case, prepare_image
-from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.inference.spotting import lesion_chance
+from diffoseg.networks.base import Network
 
 Rater = str | Mapping[str, float] | None
 
@@ -35,6 +38,7 @@ class _Prepared:
     image: Tensor
     own_shape: tuple[int, ...]
     repeat: int = 0
+    given: Given | None = None
 
 
 class Model:
@@ -42,7 +46,7 @@ class Model:
 
     def __init__(
         self,
-        network: DiffusionNetwork,
+        network: Network,
         description: Description,
         path: Path,
         training_patients: frozenset[str],
@@ -82,6 +86,9 @@ class Model:
         steps: int | None = None,
         seed: int = SEED,
         spacing: Sequence[float] | None = None,
+        representative: bool = False,
+        given: Any = None,
+        given_by: str | None = None,
     ) -> Tensor:
         """Independent draws: (B, C, *S) -> (B, N, *S) uint8 classes, on the device of `images`.
 
@@ -93,11 +100,14 @@ class Model:
             rater: None for the panel, a name in `raters`, or weights by name for a blend.
             steps: Denoising steps, if not the model's own number.
             spacing: Millimetres per pixel along each axis of S, if not the training data's.
+            representative: Cover the range evenly, from tight to generous, in place of drawing
+                independently. Scores of the two kinds do not compare.
+            given: (B, *S) classes that someone drew on these images. The result is then what
+                `rater`, or the rest of the panel, would have drawn on the same case.
+            given_by: Who drew `given`, if it was one of `raters`.
         """
-        masks = [
-            self._draw(image, num_samples, rater, steps, seed)
-            for image in self._prepare_batch(images, spacing)
-        ]
+        batch = self._knowing(self._prepare_batch(images, spacing), given, given_by, rater)
+        masks = [self._draw(one, num_samples, rater, steps, seed, representative) for one in batch]
         return _batched(masks, images)
 
     def segment(
@@ -108,12 +118,19 @@ class Model:
         steps: int | None = None,
         seed: int = SEED,
         spacing: Sequence[float] | None = None,
+        given: Any = None,
+        given_by: str | None = None,
     ) -> Tensor:
         """The mask with the best expected Dice, which may be empty: (B, C, *S) -> (B, *S)."""
-        masks = [
-            self._best(image, rater, steps, seed) for image in self._prepare_batch(images, spacing)
-        ]
-        return _batched(masks, images)
+        batch = self._knowing(self._prepare_batch(images, spacing), given, given_by, rater)
+        return _batched([self._best(one, rater, steps, seed) for one in batch], images)
+
+    def lesion_chance(self, images: Any) -> Tensor | None:
+        """(B,) or (B, slices): whether anyone would mark the centre. None if it was not learnt."""
+        if not derived(self.config.network.spotter):
+            return None
+        batch = self._prepare_batch(images, None)
+        return torch.stack([lesion_chance(self.network, self.description, p.image) for p in batch])
 
     def sample_case(
         self,
@@ -123,13 +140,24 @@ class Model:
         rater: Rater = None,
         steps: int | None = None,
         seed: int = SEED,
+        representative: bool = False,
+        given: Any = None,
+        given_by: str | None = None,
     ) -> Tensor:
-        return self._draw(self._prepare_case(case), num_samples, rater, steps, seed)
+        prepared = self._prepare_case(case, given, given_by, rater)
+        return self._draw(prepared, num_samples, rater, steps, seed, representative)
 
     def segment_case(
-        self, case: Case, *, rater: Rater = None, steps: int | None = None, seed: int = SEED
+        self,
+        case: Case,
+        *,
+        rater: Rater = None,
+        steps: int | None = None,
+        seed: int = SEED,
+        given: Any = None,
+        given_by: str | None = None,
     ) -> Tensor:
-        return self._best(self._prepare_case(case), rater, steps, seed)
+        return self._best(self._prepare_case(case, given, given_by, rater), rater, steps, seed)
 
     def steps_or_default(self, steps: int | None) -> int:
         if steps is None:
@@ -158,8 +186,49 @@ class Model:
             )
         return torch.tensor([float(weight) / sum(weights) for weight in weights])
 
-    def _prepare_case(self, case: Case) -> _Prepared:
-        return _Prepared(prepare_case(case, self.description), case.image.shape[1:])
+    def check_takes_given(self) -> None:
+        if not self.raters or not derived(self.config.prompts.given):
+            raise DiffosegError(
+                "this model has not learnt to draw from a given mask.",
+                "With the fast network and cases that two raters read, run `diffoseg train DATA "
+                "--init MODEL --stage 2 --set prompts.given=true --out NEW`.",
+                self.path,
+            )
+
+    def _prepare_case(
+        self, case: Case, given: Any, given_by: str | None, rater: Rater
+    ) -> _Prepared:
+        prepared = _Prepared(prepare_case(case, self.description), case.image.shape[1:])
+        masks = None if given is None else _as_array(given)[None]
+        return next(self._knowing([prepared], masks, given_by, rater))
+
+    def _knowing(
+        self, batch: Iterable[_Prepared], given: Any, given_by: str | None, rater: Rater
+    ) -> Iterator[_Prepared]:
+        """`batch`, each image with its given mask if there are any."""
+        if given is None:
+            if given_by is not None:
+                raise DiffosegError("given_by is set, but given is not.", "Pass that rater's mask.")
+            yield from batch
+            return
+        self.check_takes_given()
+        if given_by is not None and given_by == rater:
+            raise DiffosegError(
+                f"the mask of {rater!r} is the given one.", "Ask for another rater."
+            )
+        giver = self.prompt_for(given_by)
+        giver = torch.zeros(len(self.raters)) if giver is None else giver
+        batch, masks = list(batch), torch.from_numpy(np.array(_as_array(given)))
+        if masks.shape != (wanted := (len(batch), *batch[0].own_shape)):
+            raise DiffosegError(
+                f"given has the shape {tuple(masks.shape)}.", f"Pass one mask per image: {wanted}."
+            )
+        for prepared, mask in zip(batch, masks, strict=True):
+            classes = checked_classes(mask[None, None], len(self.labels))[0].to(torch.int8)
+            if classes.min() < 0:
+                raise DiffosegError("a given mask is -1, which means not read.", "Give a real one.")
+            classes = resample_masks(classes, prepared.image.shape[1:], len(self.labels))
+            yield replace(prepared, given=Given(classes[0], giver))
 
     def _prepare_batch(self, images: Any, spacing: Sequence[float] | None) -> Iterator[_Prepared]:
         batch = _as_array(images)
@@ -195,6 +264,7 @@ class Model:
             # Hashing the image keeps draws independent across cases, however they are batched.
             key=(whole_number("seed", seed, least=0), _digest(prepared.image), prepared.repeat),
             spread=spread,
+            given=prepared.given,
         )
         return draw(self.network, self.description, prepared.image, prepared.own_shape, request)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from diffoseg.config import Config
 from diffoseg.errors import DiffosegError
@@ -18,7 +18,7 @@ from diffoseg.settings import Settings
 
 RECORD = "configs/diffoseg.json"
 WEIGHTS = "models/model.pt"
-FORMAT = 1
+FORMAT = 2
 
 
 class Record(Settings):
@@ -37,6 +37,18 @@ class Record(Settings):
     training_patients: list[str]
     stages: list[dict[str, Any]]
     versions: dict[str, str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, content: Any) -> Any:
+        """Its networks had no spotter, and took no given mask."""
+        if not isinstance(content, dict) or content.get("format") != 1:
+            return content
+        config = content.get("config")
+        if isinstance(config, dict) and isinstance(config.get("network"), dict):
+            network = config["network"] | {"spotter": False}
+            config = config | {"network": network, "prompts": {"given": False}}
+        return content | {"format": FORMAT, "config": config}
 
     @property
     def description(self) -> Description:

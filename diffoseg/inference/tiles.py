@@ -6,12 +6,14 @@ from itertools import pairwise, product
 
 from torch import Tensor
 
+from diffoseg.boxes import bounding_box
 from diffoseg.inference.grids import Box
 
 # By number of spatial axes: a tile's longest side, and the context added around it.
 TILE_SIDE = {2: 768, 3: 96}
 _CONTEXT = {2: 48, 3: 16}
-_WINDOW_MARGIN = 4
+WINDOW_MARGIN = 4
+_AROUND_PATCH = 16
 
 
 def tiles(shape: Sequence[int]) -> Iterator[tuple[Box, Box]]:
@@ -35,15 +37,23 @@ def round_up(length: int, multiple: int) -> int:
     return -(-length // multiple) * multiple
 
 
-def window_around(candidates: Tensor) -> Box | None:
+def window_around(candidates: Tensor, margin: int) -> Box | None:
     """A box with even edges and a margin around the true pixels, or None if there are none."""
-    box = []
-    for axis, length in enumerate(candidates.shape):
-        marked = candidates.movedim(axis, 0).flatten(1).any(1).nonzero().flatten().tolist()
-        if not marked:
-            return None
-        start = max(marked[0] - _WINDOW_MARGIN, 0) // 2 * 2
-        box.append(slice(start, min(round_up(marked[-1] + 1 + _WINDOW_MARGIN, 2), length)))
+    box = bounding_box(candidates.cpu().numpy())
+    if not box[0].stop:
+        return None
+    return tuple(
+        slice(max(side.start - margin, 0) // 2 * 2, min(round_up(side.stop + margin, 2), length))
+        for side, length in zip(box, candidates.shape, strict=True)
+    )
+
+
+def centre_view(shape: Sequence[int], patch: Sequence[int]) -> Box:
+    """The middle of the plane, a little larger than a training patch, on the pooling grid."""
+    box = [slice(0, length) for length in shape]
+    for axis in (-2, -1):
+        start = max(shape[axis] - patch[axis] - _AROUND_PATCH, 0) // 16 * 8
+        box[axis] = slice(start, shape[axis] - start)
     return tuple(box)
 
 

@@ -3,11 +3,17 @@
 import torch
 
 from diffoseg.errors import DiffosegError, suggest
-from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.networks.base import Network, PromptOptions
+from diffoseg.networks.baselines import LevelSetUNet, ProbabilisticUNet
 from diffoseg.networks.fast import FastNetwork
 from diffoseg.networks.paper import PaperNetwork
 
-KINDS: dict[str, type[DiffusionNetwork]] = {"fast": FastNetwork, "paper": PaperNetwork}
+KINDS: dict[str, type[Network]] = {
+    "fast": FastNetwork,
+    "paper": PaperNetwork,
+    "unet": LevelSetUNet,
+    "prob-unet": ProbabilisticUNet,
+}
 
 
 def build_network(
@@ -20,22 +26,26 @@ def build_network(
     width: int,
     readings: int,
     seed: int = 0,
-) -> DiffusionNetwork:
+    spotter: bool = False,
+    conditioning: str = "auto",
+    given: bool = False,
+) -> Network:
     """An untrained network. With `num_raters` of 0 it has no prompt block.
 
-    `width` and `readings` size the fast network. The paper's sizes are fixed.
+    The other arguments are the `network.` and `prompts.` settings of the same names.
     """
     if kind not in KINDS:
         raise DiffosegError(f"{kind!r} is not a kind of network.", suggest(kind, KINDS))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network: DiffusionNetwork
+        network: Network
+        sizes = (spatial_dims, in_channels, num_classes)
         if kind == "paper":
-            network = PaperNetwork(spatial_dims, in_channels, num_classes)
+            network = PaperNetwork(*sizes)
+        elif kind == "fast":
+            network = FastNetwork(*sizes, width=width, readings=readings, spotter=spotter)
         else:
-            network = FastNetwork(
-                spatial_dims, in_channels, num_classes, width=width, readings=readings
-            )
+            network = KINDS[kind](*sizes, width=width)
         if num_raters:
-            network.add_prompts(num_raters)
+            network.add_prompts(num_raters, PromptOptions(conditioning, given))
     return network

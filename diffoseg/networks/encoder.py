@@ -1,13 +1,17 @@
-"""The image encoder of the fast network."""
+"""The image encoder that the fast network and the baselines share."""
 
+from abc import abstractmethod
 from itertools import pairwise
 
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffoseg.devices import channels_last
+from diffoseg.networks.base import Network
 from diffoseg.networks.layers import conv, conv_norm_relu
 
 LEVELS = 4
+_CANDIDATE_VOTE = 0.02
 
 
 class Encoder(nn.Module):
@@ -39,3 +43,29 @@ class Encoder(nn.Module):
         for narrow, up in zip(self.narrow, self.up, strict=True):
             features = up(skips.pop() + functional.interpolate(narrow(features), scale_factor=2))
         return features
+
+
+class EncoderNetwork(Network):
+    """A network that looks at the image once, and draws only where a lesion may be."""
+
+    size_multiple = 2 ** (LEVELS - 1)
+    pixels_at_once = 2**19
+
+    def __init__(self, dims: int, in_channels: int, num_classes: int, width: int) -> None:
+        super().__init__()
+        self.dims, self.num_classes, self.width = dims, num_classes, width
+        self.encoder = Encoder(dims, in_channels, width)
+        self.prompt_block = None
+
+    @abstractmethod
+    def lesion(self, features: Tensor) -> Tensor:
+        """(B, 1, *S): the panel's vote for any foreground class."""
+
+    def encode(self, image: Tensor) -> Tensor:
+        return self.encoder(image.contiguous(memory_format=channels_last(self.dims)))
+
+    def candidates(self, features: Tensor) -> Tensor:
+        return self.lesion(features)[:, 0] > _CANDIDATE_VOTE
+
+    def compile_core(self) -> None:
+        self.encoder.compile()

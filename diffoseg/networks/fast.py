@@ -9,32 +9,36 @@ resolution turns noise into a mask that varies around it as the raters' masks do
 import torch
 from torch import Tensor, nn
 
-from diffoseg.devices import channels_last
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson
-from diffoseg.networks.encoder import LEVELS, Encoder
-from diffoseg.networks.layers import conv, halve, over_space, resize, zeroed
-from diffoseg.networks.prompts import SmallPromptBlock
-from diffoseg.networks.readings import Readings, ReadingsHead, with_background
+from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson, PromptOptions, Targets
+from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.networks.given import GivenBlock
+from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
+from diffoseg.networks.lesions import lesion_summary, pixel_weight, with_background
+from diffoseg.networks.prompts import OneHotPrompt, SmallPromptBlock
+from diffoseg.networks.readings import Readings, ReadingsHead
 
-_CANDIDATE_VOTE = 0.02
 _DENOISER_WIDTH = 16
 _DENOISER_WEIGHT = 0.5
 _NEVER = -1e4
 
 
-class FastNetwork(DiffusionNetwork):
-    size_multiple = 2 ** (LEVELS - 1)
-    pixels_at_once = 2**19
-    prompt_block: SmallPromptBlock | None
+class FastNetwork(EncoderNetwork, DiffusionNetwork):
+    prompt_block: SmallPromptBlock | OneHotPrompt | None
 
     def __init__(
-        self, dims: int, in_channels: int, num_classes: int, *, width: int, readings: int
+        self,
+        dims: int,
+        in_channels: int,
+        num_classes: int,
+        *,
+        width: int,
+        readings: int,
+        spotter: bool,
     ) -> None:
-        super().__init__()
-        self.dims, self.num_classes, self.width, self.readings = dims, num_classes, width, readings
+        super().__init__(dims, in_channels, num_classes, width)
+        self.readings = readings
         lesions = num_classes - 1
-        self.encoder = Encoder(dims, in_channels, width)
         self.head = ReadingsHead(dims, width, num_classes, readings)
         self.from_image = conv(dims, width, _DENOISER_WIDTH, 1)
         self.from_level = nn.Linear(2, _DENOISER_WIDTH)
@@ -45,16 +49,38 @@ class FastNetwork(DiffusionNetwork):
             nn.ReLU(),
             zeroed(conv(dims, _DENOISER_WIDTH, lesions)),
         )
-        self.prompt_block = None
+        if spotter:
+            self.spotter = nn.Sequential(nn.Linear(2 * width + 1, 64), nn.SiLU(), nn.Linear(64, 1))
 
-    def add_prompts(self, num_raters: int) -> None:
-        self.prompt_block = SmallPromptBlock(self.dims, self.width, num_raters, self.readings)
+    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
+        options, sizes = options or PromptOptions(), (self.width, num_raters, self.readings)
+        if options.conditioning == "one-hot":
+            self.prompt_block = OneHotPrompt(*sizes)
+        else:
+            self.prompt_block = SmallPromptBlock(
+                self.dims, *sizes, one_hot=options.conditioning == "both"
+            )
+        if options.given:
+            # Inside the prompt block, so that it is trained and stored with Stage II.
+            self.prompt_block.given = GivenBlock(
+                self.dims, self.width, self.num_classes, num_raters
+            )
 
-    def encode(self, image: Tensor) -> Tensor:
-        return self.encoder(image.contiguous(memory_format=channels_last(self.dims)))
+    def lesion(self, features: Tensor) -> Tensor:
+        return self.head.lesion(features)
 
-    def candidates(self, features: Tensor) -> Tensor:
-        return self.head.lesion(features)[:, 0] > _CANDIDATE_VOTE
+    def informed(
+        self, features: Tensor, mask: Tensor, giver: Tensor, prompt: Tensor | None
+    ) -> Tensor:
+        foreground = one_hot(mask, self.num_classes)[:, 1:]
+        prompt = torch.zeros_like(giver) if prompt is None else prompt
+        block = self.get_submodule("prompt_block.given")
+        return features + block(features, self.lesion(features), foreground, giver, prompt)
+
+    def spot(self, features: Tensor, image: Tensor) -> Tensor:
+        at_centre = pool_where(features, (image[:, -1:] / 2) ** 4)
+        summary = lesion_summary(features, self.lesion(features))
+        return self.spotter(torch.cat([at_centre, summary], 1))[:, 0].float()
 
     def empty_below(self, features: Tensor, prompt: Tensor | None) -> Tensor:
         return self._share_logits(features, self.head.lesion(features), prompt).softmax(1)[:, 0]
@@ -63,17 +89,15 @@ class FastNetwork(DiffusionNetwork):
         features, readings = self._read(features, prompt)
         return self._around(features, readings, readings.at(leaning))
 
-    def lesson(
-        self, features: Tensor, prompt: Tensor | None, x_0: Tensor, vote: Tensor, count: int
-    ) -> Lesson:
-        features, readings = self._read(features, prompt)
-        targets = one_hot(x_0.flatten(0, 1), self.num_classes)[:, 1:].flatten(2)
-        targets = targets.unflatten(0, x_0.shape[:2])
+    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
+        features, readings = self._read(features, targets.prompt)
+        masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)[:, 1:].flatten(2)
+        masks = masks.unflatten(0, targets.x_0.shape[:2])
         with torch.autocast(features.device.type, enabled=False):
-            assigned = readings.assign(targets)
-            own_loss = readings.loss(targets, assigned, vote.flatten(2))
+            assigned = readings.assign(masks)
+            own_loss = readings.loss(masks, assigned, targets.vote.flatten(2))
         chosen = assigned[:, :count].argmax(2)
-        weight = _DENOISER_WEIGHT * targets.shape[-1] * readings.pixel_weight()
+        weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(readings.vote_logits)
         denoise = self._around(features, readings, chosen)
         return Lesson(denoise, weight.repeat_interleave(count), own_loss)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from diffoseg.diffusion.process import one_hot
 from diffoseg.diffusion.schedules import cosine_time
-from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson
+from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson, PromptOptions, Targets
 from diffoseg.networks.prompts import PaperPromptBlock
 
 _CHANNELS = (32, 32, 64, 96, 128)
@@ -32,9 +32,14 @@ class PaperNetwork(DiffusionNetwork):
             num_head_channels=32,
         )
         self.prompt_block = None
+        self._conditioning = "both"
 
-    def add_prompts(self, num_raters: int) -> None:
+    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
+        self._conditioning = (options or PromptOptions()).conditioning
         self.prompt_block = PaperPromptBlock(self.dims, _CHANNELS[0], _CHANNELS[-1], num_raters)
+
+    def compile_core(self) -> None:
+        self._predict = torch.compile(self._predict)  # type: ignore[method-assign]
 
     def place(self, device: torch.device) -> None:
         # On a CPU, group normalisation is slower in the channels-last layout.
@@ -52,11 +57,10 @@ class PaperNetwork(DiffusionNetwork):
     def denoiser(self, features: Tensor, prompt: Tensor | None, leaning: Tensor) -> Denoiser:
         return self._repeated(features, prompt, len(leaning))
 
-    def lesson(
-        self, features: Tensor, prompt: Tensor | None, x_0: Tensor, vote: Tensor, count: int
-    ) -> Lesson:
+    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
         # Summed over pixels. The mean's gradients fall below Adam's epsilon in the deep layers.
-        return Lesson(self._repeated(features, prompt, count), weight=x_0[0, 0].numel())
+        denoise = self._repeated(features, targets.prompt, count)
+        return Lesson(denoise, weight=targets.x_0[0, 0].numel())
 
     def _repeated(self, image: Tensor, prompt: Tensor | None, count: int) -> Denoiser:
         images = image.repeat_interleave(count, 0)
@@ -74,12 +78,16 @@ class PaperNetwork(DiffusionNetwork):
             return unet(inputs, timesteps)
         # MONAI's forward has no way to change the middle block's output from that output.
         time = unet.time_embed(get_timestep_embedding(timesteps, _CHANNELS[0]))
-        hidden = unet.conv_in(inputs) + block.input_term(prompt, inputs)
+        hidden = unet.conv_in(inputs)
+        if self._conditioning != "block":
+            hidden = hidden + block.input_term(prompt, inputs)
         skips = [hidden]
         for down in unet.down_blocks:
             hidden, outputs = down(hidden, time)
             skips += outputs
-        hidden = block(unet.middle_block(hidden, time), prompt)
+        hidden = unet.middle_block(hidden, time)
+        if self._conditioning != "one-hot":
+            hidden = block(hidden, prompt)
         per_block = len(skips) // len(_CHANNELS)
         for up in unet.up_blocks:
             hidden = up(hidden, skips[-per_block:], time)

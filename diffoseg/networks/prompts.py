@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
-from diffoseg.networks.readings import lesion_size
+from diffoseg.networks.lesions import lesion_size
 
 _BANK_SIZE = 5
 _CODE_SIZE = 32
@@ -73,6 +73,21 @@ class PaperPromptBlock(nn.Module):
         return features + prompted * self.fuse(torch.cat([features, own], 1))
 
 
+class OneHotPrompt(nn.Module):
+    """What the rater's one-hot code does as constant channels: it offsets features and shares."""
+
+    def __init__(self, channels: int, num_raters: int, readings: int) -> None:
+        super().__init__()
+        self.features = zeroed(nn.Linear(num_raters, channels, bias=False))
+        self.shares = zeroed(nn.Linear(num_raters, readings, bias=False))
+
+    def share_shift(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+        return self.shares(_CODE_HEIGHT * prompt)
+
+    def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+        return features + over_space(self.features(prompt), features)
+
+
 class SmallPromptBlock(nn.Module):
     """The same steps for the fast network, at half resolution.
 
@@ -80,7 +95,9 @@ class SmallPromptBlock(nn.Module):
     so nothing else depends on how many raters there are.
     """
 
-    def __init__(self, dims: int, channels: int, num_raters: int, readings: int) -> None:
+    def __init__(
+        self, dims: int, channels: int, num_raters: int, readings: int, *, one_hot: bool
+    ) -> None:
         super().__init__()
         self.codes = nn.Parameter(torch.randn(num_raters, _CODE_SIZE))
         self.bank = nn.Parameter(torch.randn(_BANK_SIZE, _CODE_SIZE))
@@ -92,6 +109,7 @@ class SmallPromptBlock(nn.Module):
         self.leave = zeroed(conv(dims, _SMALL_WIDTH, channels, 1))
         self.gain = zeroed(nn.Linear(96, channels))
         self.shares = zeroed(nn.Linear(96, readings))
+        self.one_hot = OneHotPrompt(channels, num_raters, readings) if one_hot else None
 
     def _style(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
         pooled = pool_where(features, lesion)
@@ -100,10 +118,15 @@ class SmallPromptBlock(nn.Module):
 
     def share_shift(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
         """What this rater adds to the readings' log shares."""
-        return prompt.sum(1, keepdim=True) * self.shares(self._style(features, lesion, prompt))
+        shift = prompt.sum(1, keepdim=True) * self.shares(self._style(features, lesion, prompt))
+        if self.one_hot is not None:
+            shift = shift + self.one_hot.share_shift(features, lesion, prompt)
+        return shift
 
     def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
         """The features as this rater sees them."""
+        if self.one_hot is not None:
+            features = self.one_hot(features, lesion, prompt)
         style = self._style(features, lesion, prompt)
         scale, shift = over_space(self.modulate(style), features).chunk(2, 1)
         hidden = functional.relu(self.enter(halve(features)) * (1 + scale) + shift)

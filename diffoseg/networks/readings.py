@@ -3,8 +3,6 @@
 Reading 0 is the empty mask. The others begin as evenly spaced level sets of the raters' vote, and
 each learns from the targets that it fits best. Drawing a reading by its share is exact, where a
 short reverse chain would under-draw minority opinions.
-
-Logits have K - 1 channels throughout, because the background's is fixed at zero.
 """
 
 from dataclasses import dataclass
@@ -14,24 +12,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffoseg.draws import pick
-from diffoseg.networks.layers import conv, pool_where, zeroed
+from diffoseg.networks.layers import conv, zeroed
+from diffoseg.networks.lesions import (
+    any_lesion_logit,
+    lesion_head,
+    lesion_map,
+    lesion_summary,
+    pixel_weight,
+    summed_cross_entropy,
+)
 
 # A target is shared among readings whose IoU with it is within about this much of the best.
 _IOU_TOLERANCE = 0.02
 _READING_WEIGHT = 0.5
-
-
-def with_background(logits: Tensor) -> Tensor:
-    return torch.cat([torch.zeros_like(logits[:, :1]), logits], 1)
-
-
-def _any_lesion_logit(logits: Tensor, dim: int) -> Tensor:
-    return logits if logits.shape[dim] == 1 else logits.logsumexp(dim, keepdim=True)
-
-
-def lesion_size(lesion: Tensor) -> Tensor:
-    """(B, 1, *S) -> (B, 1), on a scale that suits a linear layer."""
-    return lesion.flatten(1).sum(1, keepdim=True).log1p() / 4
 
 
 @dataclass(frozen=True)
@@ -76,26 +69,18 @@ class Readings:
         marked = targets.flatten(2).amax(2, keepdim=True)
         return torch.cat([1 - marked, marked * (iou / _IOU_TOLERANCE).softmax(2)], 2)
 
-    def pixel_weight(self) -> Tensor:
-        """(B,) weights for sums over pixels. Scores are relative, so small lesions count more.
-
-        The size is the predicted one. The true one would bias the probabilities.
-        """
-        size = _any_lesion_logit(self.vote_logits.detach(), 1).sigmoid().sum((1, 2))
-        return (size + 16) ** -0.75
-
     def loss(self, targets: Tensor, assigned: Tensor, vote: Tensor) -> Tensor:
         """Cross-entropy of the vote (B, K, P), of each reading's targets, and of the shares."""
-        vote_loss = -(vote * with_background(self.vote_logits).log_softmax(1)).sum((1, 2))
+        vote_loss = summed_cross_entropy(self.vote_logits, vote)
         weights = assigned[:, :, 1:]
         weights = weights / weights.sum((1, 2), keepdim=True).clamp_min(1)
-        normalisers = functional.softplus(_any_lesion_logit(self.logits, 2)).sum((2, 3))
+        normalisers = functional.softplus(any_lesion_logit(self.logits, 2)).sum((2, 3))
         wanted = weights.transpose(1, 2) @ targets.flatten(2)
         reading_loss = (weights.sum(1) * normalisers).sum(1)
         reading_loss = reading_loss - (wanted * self.logits.flatten(2)).sum((1, 2))
         share_loss = -(assigned.mean(1) * self.log_shares).sum(1)
         pixel_loss = vote_loss + _READING_WEIGHT * reading_loss
-        return (self.pixel_weight() * pixel_loss + share_loss).mean()
+        return (pixel_weight(self.vote_logits) * pixel_loss + share_loss).mean()
 
 
 class ReadingsHead(nn.Module):
@@ -104,8 +89,7 @@ class ReadingsHead(nn.Module):
     def __init__(self, dims: int, width: int, num_classes: int, count: int) -> None:
         super().__init__()
         lesions, marked = num_classes - 1, count - 1
-        self.vote = conv(dims, width, lesions, 1)
-        nn.init.constant_(self.vote.get_parameter("bias"), -3.0)
+        self.vote = lesion_head(dims, width, num_classes)
         self.departures = zeroed(conv(dims, width, marked * lesions, 1))
         cuts = torch.logit((torch.arange(marked) + 0.5) / marked)
         self.departures.get_parameter("bias").data.copy_(cuts.repeat_interleave(lesions))
@@ -115,10 +99,10 @@ class ReadingsHead(nn.Module):
 
     def lesion(self, features: Tensor) -> Tensor:
         """(B, 1, *S): the vote for any foreground class."""
-        return _any_lesion_logit(self.vote(features).detach().float(), 1).sigmoid()
+        return lesion_map(self.vote(features))
 
     def share_logits(self, features: Tensor, lesion: Tensor) -> Tensor:
-        return self.shares(torch.cat([pool_where(features, lesion), lesion_size(lesion)], 1))
+        return self.shares(lesion_summary(features, lesion))
 
     def forward(self, features: Tensor, share_logits: Tensor) -> Readings:
         vote = self.vote(features).float().flatten(2)

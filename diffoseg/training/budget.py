@@ -10,12 +10,17 @@ _LONGEST_WARMUP_SHARE = 0.1
 
 @dataclass
 class Budget:
-    """One stage's allowance, in iterations or else in seconds."""
+    """One stage's allowance, in iterations or else in seconds.
+
+    Attributes:
+        agreed: The elapsed time that all processes go by, so that they take the same steps.
+    """
 
     iterations: int | None
     seconds: float
     done: int = 0
     started: float = field(default_factory=time.monotonic)
+    agreed: float | None = None
 
     @property
     def elapsed(self) -> float:
@@ -26,7 +31,8 @@ class Budget:
         """From 0 to 1. A stage always gets one iteration."""
         if self.iterations is not None:
             return self.done / self.iterations
-        return min(self.elapsed / max(self.seconds, 1e-9), 1) if self.done else 0
+        elapsed = self.elapsed if self.agreed is None else self.agreed
+        return min(elapsed / max(self.seconds, 1e-9), 1) if self.done else 0
 
 
 def stage_budget(

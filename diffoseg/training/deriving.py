@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from diffoseg.config import Config, derived
+from diffoseg.console import log
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.survey import CaseStats, Survey
 from diffoseg.diffusion.schedules import default_steps, lowest_level
@@ -46,6 +47,9 @@ def describe(config: Config, cohort: Cohort, survey: Survey) -> Description:
         },
     )
     _check_input(config)
+    centred = config.network.kind == "fast" and config.input.position == "centre"
+    needs = "the fast network, and input.position=centre"
+    config = _where_possible(config, "network.spotter", centred, needs)
     description = Description(config, facts)
     lowest = config.diffusion.lowest_level
     if lowest == "auto":
@@ -186,6 +190,23 @@ def _check_input(config: Config) -> None:
         raise DiffosegError(f"input.window is {window}.", "Give [low, high], with low below high.")
 
 
+def _where_possible(config: Config, key: str, possible: bool, needs: str) -> Config:
+    """Switch on a part that is on `auto`. It may be on already, from a run on other data."""
+    if config.flat()[key] is True and not possible:
+        log.warning("%s is turned off, because it needs %s.", key, needs)
+        return config.updated({key: False})
+    return _filled(config, {key: possible})
+
+
+def _with_prompt_settings(config: Config, cases: Sequence[CaseStats]) -> Config:
+    kind = config.network.kind
+    possible = kind == "fast" and any(len(case.raters) > 1 for case in cases)
+    needs = "the fast network, and cases that two raters read"
+    config = _where_possible(config, "prompts.given", possible, needs)
+    own = {"fast": "block", "paper": "both"}.get(kind, "auto")
+    return _filled(config, {"prompts.conditioning": own})
+
+
 def _check_axes(key: str, value: Sequence[float] | None, dims: int) -> None:
     if value is not None and len(value) != dims:
         raise DiffosegError(
@@ -228,7 +249,7 @@ def _with_training_settings(description: Description, cases: Sequence[CaseStats]
         "augment.zoom": 0.1 if scarce else 0,
         "augment.contrast": 0.15 if scarce else 0,
     }
-    return Description(_filled(config, settings), description.facts)
+    return Description(_with_prompt_settings(_filled(config, settings), cases), description.facts)
 
 
 def _patch_size(description: Description, cases: Sequence[CaseStats]) -> list[int]:

@@ -1,44 +1,49 @@
 """The targets and the loss of one batch, in either stage."""
 
-from dataclasses import dataclass
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
+from diffoseg.config import derived
 from diffoseg.consensus.target import draw_mask, mix_masks, present_raters
 from diffoseg.consensus.weights import draw_weights
 from diffoseg.diffusion.losses import cross_entropy, kl_loss
 from diffoseg.diffusion.process import add_noise, one_hot
 from diffoseg.draws import uniform
 from diffoseg.inference.description import Description
-from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.networks.base import Network, Targets
+from diffoseg.networks.layers import over_space
 
-# When Stage II may change Stage I's weights, this share of images keeps teaching the panel.
+# Wherever Stage II can change the panel's masks, this share of images keeps teaching them.
 _PANEL_SHARE = 0.25
-
-
-@dataclass(frozen=True)
-class Targets:
-    """Masks (B, T, *S), the vote of the non-empty masks behind them, and whose they are."""
-
-    x_0: Tensor
-    vote: Tensor
-    prompt: Tensor | None
+_UNKNOWN_GIVER_SHARE = 0.2
+_IMAGES_PER_GIVEN = 2
+_SPOTTER_WEIGHT = 0.5
 
 
 def draw_targets(
-    raters: Tensor, description: Description, stage: int, generator: torch.Generator
+    raters: Tensor,
+    description: Description,
+    stage: int,
+    generator: torch.Generator,
+    *,
+    heard: Tensor | None = None,
 ) -> Targets:
-    """Stage I draws from the consensus. Stage II takes one rater's own mask for each image."""
+    """Stage I draws from the consensus. Stage II takes one rater's own mask for each image.
+
+    Args:
+        heard: (B, M), the raters to draw from when another's mask is given.
+    """
     consensus, frozen = description.config.consensus, description.config.train.freeze_stage1
     draws = consensus.draws
     if stage == 2 and frozen:
         draws = min(draws, description.config.train.noisy_draws)
-    heard = present_raters(raters)
+    teach_panel = heard is not None or not frozen
+    heard = present_raters(raters) if heard is None else heard
     prompt = None
     if stage == 2:
         prompt = draw_weights(heard, law="single", generator=generator)
-        if not frozen:
+        if teach_panel:
             prompt = prompt * (uniform((len(prompt), 1), generator, prompt.device) >= _PANEL_SHARE)
         heard = torch.where(prompt.any(1, keepdim=True), prompt > 0, heard)
     weights = draw_weights(
@@ -47,35 +52,84 @@ def draw_targets(
         alpha=consensus.alpha,
         generator=generator,
     )
-    x_0 = draw_mask(mix_masks(raters, weights, description.num_classes), generator=generator)
+    mixed = mix_masks(raters, weights, description.num_classes)
+    x_0 = draw_mask(mixed, generator=generator, hardening=consensus.hardening)
     # Whether a rater marks a lesion is learnt apart from its shape, so a miss casts no vote.
     marked = raters.flatten(2).amax(2) > 0
-    voters = heard & (marked | ~marked.any(1, keepdim=True))
-    vote_weights = voters / voters.sum(1, keepdim=True).clamp_min(1)
-    vote = mix_masks(raters, vote_weights, description.num_classes)
-    return Targets(x_0.unflatten(0, (len(raters), draws)), vote, prompt)
+    chosen = torch.stack([heard, heard & (marked | ~marked.any(1, keepdim=True))], 1)
+    shares = chosen / chosen.sum(2, keepdim=True).clamp_min(1)
+    means = mix_masks(raters, shares.flatten(0, 1), description.num_classes)
+    return Targets(x_0.unflatten(0, (len(raters), draws)), means[0::2], means[1::2], prompt)
 
 
-def batch_loss(
-    network: DiffusionNetwork,
-    inputs: Tensor,
-    targets: Targets,
-    description: Description,
-    generator: torch.Generator,
-) -> Tensor:
-    """Encode each image once, and denoise several noisy targets of it."""
-    config, num_classes = description.config, description.num_classes
-    count = min(config.train.noisy_draws, targets.x_0.shape[1])
-    x_0 = targets.x_0[:, :count].flatten(0, 1)
-    # One level from each equal part of the range: the same expected loss, with less variance.
-    lots = torch.arange(len(x_0), device=x_0.device) + uniform((len(x_0),), generator, x_0.device)
-    a, b = description.schedule.training_levels((lots / len(x_0)).clamp_max(1 - 1e-6))
-    x_a = add_noise(x_0, alpha_bar=a, num_classes=num_classes, generator=generator)
-    features = network.encode(inputs)
-    lesson = network.lesson(features, targets.prompt, targets.x_0, targets.vote, count)
-    logits = lesson.denoise(x_a, a)
-    if config.diffusion.loss == "kl":
-        denoising = kl_loss(logits, x_0, x_a, a=a, b=b)
-    else:
-        denoising = cross_entropy(logits, one_hot(x_0, num_classes))
-    return (lesson.weight * denoising).mean() + lesson.own_loss
+class Objective(nn.Module):
+    """The loss as a module's forward, which is what DistributedDataParallel wraps."""
+
+    def __init__(self, network: Network, description: Description, *, bfloat16: bool) -> None:
+        super().__init__()
+        self.network, self._description, self._bfloat16 = network, description, bfloat16
+        self._stage = 1 if network.prompt_block is None else 2
+
+    def forward(
+        self, inputs: Tensor, raters: Tensor, decoys: int, generator: torch.Generator
+    ) -> Tensor:
+        """Encode each image once, and learn from several targets of it."""
+        real = len(inputs) - decoys
+        targets = draw_targets(raters[:real], self._description, self._stage, generator)
+        with self._precision(inputs):
+            features = self.network.encode(inputs)
+        taught = features[:real]
+        if self._stage == 2 and derived(self._description.config.prompts.given):
+            again = -(-real // _IMAGES_PER_GIVEN)
+            informed, others = self._given_one(features[:again], raters[:again], generator)
+            taught, targets = torch.cat([taught, informed]), _joined(targets, others)
+        with self._precision(inputs):
+            loss = self._loss(taught, targets, generator)
+            if decoys:
+                marked = (raters.flatten(1).amax(1) > 0).float()
+                spotted = self.network.spot(features, inputs)
+                missed = functional.binary_cross_entropy_with_logits(spotted, marked)
+                loss = loss + _SPOTTER_WEIGHT * missed
+        return loss
+
+    def _precision(self, like: Tensor) -> torch.autocast:
+        return torch.autocast(like.device.type, torch.bfloat16, enabled=self._bfloat16)
+
+    def _given_one(
+        self, features: Tensor, raters: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Targets]:
+        """Features that know one rater's mask, and targets from the other raters."""
+        present = present_raters(raters)
+        giver = draw_weights(present, law="single", generator=generator)
+        several = present.sum(1, keepdim=True) > 1
+        others = present & ~(several & (giver > 0))
+        targets = draw_targets(raters, self._description, 2, generator, heard=others)
+        mask = (raters * over_space(giver > 0, raters)).sum(1)
+        known = uniform((len(giver), 1), generator, giver.device) >= _UNKNOWN_GIVER_SHARE
+        with self._precision(features):
+            informed = self.network.informed(features, mask, giver * known, targets.prompt)
+        return torch.where(over_space(several, features), informed, features), targets
+
+    def _loss(self, features: Tensor, targets: Targets, generator: torch.Generator) -> Tensor:
+        config, num_classes = self._description.config, self._description.num_classes
+        count = min(config.train.noisy_draws, targets.x_0.shape[1])
+        lesson = self.network.lesson(features, targets, count)
+        if lesson.denoise is None:
+            return torch.as_tensor(lesson.own_loss)
+        x_0 = targets.x_0[:, :count].flatten(0, 1)
+        # One level from each equal part of the range: the same expected loss, with less variance.
+        lots = uniform((2, len(x_0)), generator, x_0.device)
+        lots = (lots[0].argsort() + lots[1]) / len(x_0)
+        a, b = self._description.schedule.training_levels(lots.clamp_max(1 - 1e-6))
+        x_a = add_noise(x_0, alpha_bar=a, num_classes=num_classes, generator=generator)
+        logits = lesson.denoise(x_a, a)
+        if config.diffusion.loss == "kl":
+            denoising = kl_loss(logits, x_0, x_a, a=a, b=b)
+        else:
+            denoising = cross_entropy(logits, one_hot(x_0, num_classes))
+        return (lesson.weight * denoising).mean() + lesson.own_loss
+
+
+def _joined(first: Targets, second: Targets) -> Targets:
+    parts = zip(vars(first).values(), vars(second).values(), strict=True)
+    return Targets(*(torch.cat(pair) for pair in parts))

@@ -20,7 +20,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     x = matrix / (matrix.norm() + 1e-7)
     for _ in range(_ROUNDS):
         gram = x @ x.T
-        x = first * x + (third * gram + fifth * gram @ gram) @ x
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=third, alpha=fifth), x, beta=first)
     return x
 
 

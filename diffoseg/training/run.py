@@ -3,25 +3,29 @@
 import hashlib
 import json
 import time
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from diffoseg.config import Config
 from diffoseg.console import log
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.survey import Survey, survey
-from diffoseg.devices import DeviceName, choose_device
+from diffoseg.devices import DeviceName
 from diffoseg.errors import DiffosegError
 from diffoseg.files import StrPath, check_output
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.inference.stored import RECORD, WEIGHTS, Record, read_record
 from diffoseg.settings import Overrides
+from diffoseg.team import joined
 from diffoseg.training.bundle import versions
 from diffoseg.training.checkpoints import Workspace
 from diffoseg.training.deriving import describe, describe_continued
 from diffoseg.training.monitor import CURVE, PICTURE
 from diffoseg.training.requests import TrainRequest, stages_named
-from diffoseg.training.stages import Plan, Stages
+from diffoseg.training.stages import Plan, Stages, Weights
 
 _RESULTS = [WEIGHTS, RECORD, CURVE, PICTURE] + [
     f"configs/{name}.json" for name in ("metadata", "train", "evaluate", "inference")
@@ -46,6 +50,8 @@ def train(
 ) -> Model:
     """Train on the train split of `data`, write the run folder `out`, and return the model.
 
+    Under torchrun, every process makes this call, and they train one model together.
+
     Args:
         preset: "fast" unless another is named.
         stage: 1, 2 or "both". Stage 2 continues from Stage I in `out`, or from `init`.
@@ -58,29 +64,69 @@ def train(
     """
     started = time.monotonic()
     request = TrainRequest(preset, config, overrides, minutes, iterations, seed)
-    stages, where = stages_named(stage), choose_device(device)
+    stages = stages_named(stage)
     if resume and force:
         raise DiffosegError("both resume and force are given.", "Continue the run, or replace it.")
-    workspace = Workspace(check_output(out, [], force=False))
-    with workspace.locked():
-        if resume and workspace.has_checkpoint():
-            checkpoint = workspace.load()
-            plan = Plan.model_validate_json(checkpoint["plan"])
-            cohort = _reopened(data, plan, request)
-            Stages(plan, cohort, workspace, where, started).resume(checkpoint)
-        elif resume and _is_finished(workspace.run, stages):
-            log.info("%s: this run is already finished.", workspace.run)
-        else:
-            if resume:
-                log.info("%s: there is no checkpoint, so training starts afresh.", workspace.run)
-            earlier = _starting_model(workspace, stages, init, replace=force, resume=resume)
-            requested = request.applied_to(earlier.config if earlier else None)
-            cohort = open_data(data, requested.data)
-            plan = _plan(requested, stages, cohort, earlier)
-            Stages(plan, cohort, workspace, where, started).start(
-                earlier.network if earlier else None
+    with joined(device) as team, ExitStack() as lock:
+        workspace = Workspace(team.by_leader(lambda: check_output(out, [], force=False)))
+        team.by_leader(lambda: lock.enter_context(workspace.locked()))
+        job = team.by_leader(
+            lambda: _job(data, workspace, request, stages, init, resume=resume, force=force)
+        )
+        if job is not None:
+            plan, cohort = job.plan, job.cohort
+            runner = team.each(
+                lambda: Stages(plan, cohort or _reread(data, plan), workspace, team, started)
             )
-    return load(workspace.run, device=where)
+            if job.checkpoint is None:
+                runner.start(job.earlier)
+            else:
+                runner.resume(job.checkpoint)
+    return load(workspace.run, device=team.device)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A plan, with the weights or the checkpoint that it starts from."""
+
+    plan: Plan
+    cohort: Cohort | None
+    earlier: Weights | None = None
+    checkpoint: dict[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A cohort holds readers, which cannot be sent to another process.
+        return vars(self) | {"cohort": None}
+
+
+def _reread(data: StrPath, plan: Plan) -> Cohort:
+    return open_data(data, plan.requested.data)
+
+
+def _job(
+    data: StrPath,
+    workspace: Workspace,
+    request: TrainRequest,
+    stages: tuple[int, ...],
+    init: StrPath | Model | None,
+    *,
+    resume: bool,
+    force: bool,
+) -> _Job | None:
+    if resume and workspace.has_checkpoint():
+        checkpoint = workspace.load()
+        plan = Plan.model_validate_json(checkpoint["plan"])
+        return _Job(plan, _reopened(data, plan, request), checkpoint=checkpoint)
+    if resume and _is_finished(workspace.run, stages):
+        log.info("%s: this run is already finished.", workspace.run)
+        return None
+    if resume:
+        log.info("%s: there is no checkpoint, so training starts afresh.", workspace.run)
+    earlier = _starting_model(workspace, stages, init, replace=force, resume=resume)
+    requested = request.applied_to(earlier.config if earlier else None)
+    cohort = open_data(data, requested.data)
+    plan = _plan(requested, stages, cohort, earlier)
+    return _Job(plan, cohort, earlier.network.state_dict() if earlier else None)
 
 
 def _is_finished(run: Path, stages: tuple[int, ...]) -> bool:
@@ -172,7 +218,7 @@ def _reopened(data: StrPath, plan: Plan, request: TrainRequest) -> Cohort:
                 f"the interrupted run has {key}={stored[key]}, not {value}.",
                 "Resume it as it was, or start again with --force.",
             )
-    cohort = open_data(data, plan.requested.data)
+    cohort = _reread(data, plan)
     if _fingerprint(_checked(cohort)) != plan.data:
         raise DiffosegError(
             "the training cases are not those that the interrupted run had.",

@@ -4,6 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from ignite.engine import Events
 from diffoseg.config import Config
 from diffoseg.console import log
 from diffoseg.data.cohort import Cohort
-from diffoseg.errors import DiffosegError
+from diffoseg.devices import advising_on_memory
 from diffoseg.inference.stored import Record
-from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.networks.base import Network
 from diffoseg.networks.building import build_network
 from diffoseg.settings import Settings
+from diffoseg.team import Team
 from diffoseg.training.budget import stage_budget
 from diffoseg.training.bundle import write_bundle
 from diffoseg.training.checkpoints import Workspace, deferred_signals
@@ -25,6 +27,8 @@ from diffoseg.training.monitor import Monitor, read_curve
 from diffoseg.training.store import CaseStore
 from diffoseg.training.trainer import StageTrainer
 from diffoseg.training.validation import MOST_CASES, Validation
+
+Weights = dict[str, torch.Tensor]
 
 # Kept back from a time budget, for the last validation and for saving.
 _CLOSING_SHARE, _CLOSING_SECONDS = 0.05, 10
@@ -40,27 +44,27 @@ class Plan(Settings):
 
 
 class Stages:
+    """Every process of the team trains. The leader alone validates and writes."""
+
     def __init__(
-        self, plan: Plan, cohort: Cohort, workspace: Workspace, device: torch.device, started: float
+        self, plan: Plan, cohort: Cohort, workspace: Workspace, team: Team, started: float
     ) -> None:
-        self._plan, self._workspace, self._device = plan, workspace, device
+        self._plan, self._workspace, self._team = plan, workspace, team
         self._started = started
         self._description = description = plan.record.description
         self._settings = description.config.train
         self._curve: list[list[Any]] = []
         self._saved = started
-        limit = self._settings.cache_gb * 2**30
-        self._store = CaseStore(
-            cohort.select("train"), description, workspace.cache / "train", limit
-        )
-        held_out = [entry for entry in cohort.entries if entry.split == "val"]
+        limit, cache = self._settings.cache_gb * 2**30, workspace.cache / str(team.rank)
+        self._store = CaseStore(cohort.select("train"), description, cache / "train", limit)
+        held_out = cohort.select("val") if team.leads else []
         order = np.random.default_rng(0).permutation(len(held_out))[:MOST_CASES]
         limit -= self._store.bytes_in_memory
-        store = CaseStore([held_out[i] for i in order], description, workspace.cache / "val", limit)
+        store = CaseStore([held_out[i] for i in order], description, cache / "val", limit)
         self._validation = Validation(store, description)
 
-    def start(self, earlier: DiffusionNetwork | None) -> None:
-        self._workspace.discard_checkpoints()
+    def start(self, earlier: Weights | None) -> None:
+        self._team.by_leader(self._workspace.discard_checkpoints)
         if self._plan.stages == (2,):
             self._curve = read_curve(self._workspace.run, before_stage=2)
         if self._settings.minutes is not None and self._seconds_left() < 0:
@@ -75,28 +79,29 @@ class Stages:
         self._run([s for s in self._plan.stages if s >= snapshot["stage"]], None, snapshot)
 
     def _run(
-        self,
-        stages: Sequence[int],
-        earlier: DiffusionNetwork | None,
-        snapshot: dict[str, Any] | None,
+        self, stages: Sequence[int], earlier: Weights | None, snapshot: dict[str, Any] | None
     ) -> None:
+        team = self._team
+        fix = f"Lower train.batch_size, which is {self._settings.batch_size}, or train.patch_size."
         for stage in stages:
             network = self._network(stage, earlier)
-            budget = stage_budget(self._settings, stage, self._plan.stages, self._seconds_left())
-            trainer = StageTrainer(network, self._store, self._description, budget, self._device)
-            if snapshot is not None:
-                trainer.restore(snapshot)
-            self._train(trainer)
-            self._publish(trainer)
-            earlier, snapshot = trainer.average.network, None
-        self._workspace.discard_checkpoints()
+            seconds = team.by_leader(self._seconds_left)
+            budget = stage_budget(self._settings, stage, self._plan.stages, seconds)
+            with advising_on_memory(team.device, fix):
+                trainer = StageTrainer(network, self._store, self._description, budget, team)
+                if snapshot is not None:
+                    trainer.restore(snapshot)
+                self._train(trainer)
+            earlier, snapshot = team.by_leader(partial(self._publish, trainer)), None
+        team.by_leader(self._workspace.discard_checkpoints)
 
-    def _network(self, stage: int, earlier: DiffusionNetwork | None) -> DiffusionNetwork:
+    def _network(self, stage: int, earlier: Weights | None) -> Network:
         arguments = self._description.network_arguments(prompts=stage == 2)
         network = build_network(**arguments, seed=self._description.config.seed)
         if earlier is not None:
-            weights = earlier.state_dict().items()
-            stage1 = {name: w for name, w in weights if not name.startswith("prompt_block.")}
+            stage1 = {
+                name: w for name, w in earlier.items() if not name.startswith("prompt_block.")
+            }
             network.load_state_dict(stage1, strict=False)
         return network
 
@@ -106,34 +111,35 @@ class Stages:
         return total - closing - (time.monotonic() - self._started)
 
     def _train(self, trainer: StageTrainer) -> None:
-        monitor = Monitor(trainer, self._validation, self._workspace.run, self._curve)
         # Ignite would log each error that ends the loop, before the caller reports it.
         trainer.logger.setLevel(logging.CRITICAL)
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, monitor.update)
-        with deferred_signals() as signals, monitor.bar:
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, self._keep_safe, signals)
-            try:
-                if trainer.budget.progress < 1:
-                    trainer.run()
-            except torch.OutOfMemoryError:
-                raise DiffosegError(
-                    f"{self._device} ran out of memory.",
-                    f"Lower train.batch_size, which is {self._settings.batch_size}, "
-                    "or train.patch_size.",
-                ) from None
-        # With this checkpoint, a kill before the next stage's first one loses nothing.
-        self._save(trainer)
-        monitor.report()
-
-    def _keep_safe(self, trainer: StageTrainer, signals: list[int]) -> None:
-        if signals:
-            if self._save(trainer):
-                log.info("Stopped and saved. Run the same command with --resume to continue.")
-            if signals[0] == signal.SIGINT:
-                raise KeyboardInterrupt
-            raise SystemExit(128 + signals[0])
-        if time.monotonic() - self._saved >= self._settings.checkpoint_seconds:
+        monitor = Monitor(trainer, self._validation, self._workspace.run, self._curve)
+        if self._team.leads:
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, monitor.update)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._keep_safe)
+        with deferred_signals() as trainer.signals, monitor.bar:
+            trainer.agree()
+            if trainer.budget.progress < 1:
+                trainer.run()
+        if self._team.leads:
+            # With this checkpoint, a kill before the next stage's first one loses nothing.
             self._save(trainer)
+            monitor.report()
+        if late := self._team.largest([max(trainer.signals, default=0)])[0]:
+            self._stop(trainer, int(late))
+
+    def _keep_safe(self, trainer: StageTrainer) -> None:
+        if trainer.stop_signal:
+            self._stop(trainer, trainer.stop_signal)
+        if self._team.leads and time.monotonic() - self._saved >= self._settings.checkpoint_seconds:
+            self._save(trainer)
+
+    def _stop(self, trainer: StageTrainer, number: int) -> None:
+        if self._team.by_leader(partial(self._save, trainer)):
+            log.info("Stopped and saved. Run the same command with --resume to continue.")
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + number)
 
     def _save(self, trainer: StageTrainer) -> bool:
         self._saved = time.monotonic()
@@ -146,15 +152,17 @@ class Stages:
             }
         )
 
-    def _publish(self, trainer: StageTrainer) -> None:
+    def _publish(self, trainer: StageTrainer) -> Weights:
         summary = {
             "stage": trainer.stage,
             "iterations": trainer.budget.done,
             "seconds": round(trainer.budget.elapsed, 1),
-            "device": self._device.type,
+            "device": self._team.device.type,
+            "processes": self._team.size,
             "precision": "bfloat16" if trainer.bfloat16 else "float32",
         }
         record = self._plan.record
         record = record.model_copy(update={"stages": [*record.stages, summary]})
         self._plan = self._plan.model_copy(update={"record": record})
         write_bundle(self._workspace.run, record, trainer.average.network)
+        return {name: w.cpu() for name, w in trainer.average.network.state_dict().items()}

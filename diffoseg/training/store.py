@@ -47,11 +47,15 @@ class CaseStore:
         return len(self.ids)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        image, raters = self.arrays(index)
+        return torch.from_numpy(image), torch.from_numpy(raters)
+
+    def arrays(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         # Mapping reads only the patch that is cut, and holds nothing once that is copied.
         image, raters = self._held.get(index) or (
             np.load(path, mmap_mode="c") for path in self._paths(index)
         )
-        return torch.from_numpy(image), torch.from_numpy(raters)
+        return image, raters
 
     def _paths(self, index: int) -> Iterator[Path]:
         return (self._folder / f"{index}-{part}.npy" for part in ("image", "raters"))

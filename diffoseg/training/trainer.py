@@ -7,18 +7,21 @@ import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from monai.engines import Trainer
+from torch.nn.parallel import DistributedDataParallel
 
+from diffoseg.config import derived
 from diffoseg.devices import has_fast_bfloat16
-from diffoseg.draws import seeded
+from diffoseg.draws import global_seed, seeded
 from diffoseg.errors import DiffosegError
 from diffoseg.inference.description import Description
-from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.networks.base import Network
+from diffoseg.team import Team
 from diffoseg.training.augment import augment
 from diffoseg.training.averaging import MovingAverage
 from diffoseg.training.budget import Budget, learning_rate
-from diffoseg.training.objective import batch_loss, draw_targets
+from diffoseg.training.objective import Objective
 from diffoseg.training.optimiser import Optimiser
-from diffoseg.training.patches import cut_batch
+from diffoseg.training.patches import cut_batch, decoy_count
 from diffoseg.training.store import CaseStore
 
 # Looking at the loss makes the host wait for a GPU, so it is done only this often.
@@ -31,21 +34,24 @@ _DIVERGED_WEIGHT = 1000
 class StageTrainer(Trainer):
     """Trains Stage II if the network has a prompt block, else Stage I.
 
-    Each iteration's randomness comes from (seed, stage, iteration) alone, so a resumed run
-    continues exactly.
+    Each iteration's randomness comes from (seed, stage, iteration, rank) alone, so a resumed run
+    continues exactly. The team's processes share each batch.
 
     Attributes:
         loss: The mean over the last few iterations.
+        signals: Those that this process has received. The caller fills it.
+        stop_signal: The one that any process had received by the end of the last iteration, or 0.
     """
 
     def __init__(
         self,
-        network: DiffusionNetwork,
+        network: Network,
         store: CaseStore,
         description: Description,
         budget: Budget,
-        device: torch.device,
+        team: Team,
     ) -> None:
+        self.team, device = team, team.device
         super().__init__(device, max_epochs=1, data_loader=itertools.count(), decollate=False)
         self.store, self.description, self.budget = store, description, budget
         self.settings = settings = description.config.train
@@ -58,25 +64,36 @@ class StageTrainer(Trainer):
         self.optimiser = Optimiser(self.learner, settings)
         automatic = settings.precision == "auto" and has_fast_bfloat16(device)
         self.bfloat16 = automatic or settings.precision == "bfloat16"
+        if settings.compile:
+            network.compile_core()
+        self.objective: torch.nn.Module = Objective(network, description, bfloat16=self.bfloat16)
+        if team.size > 1:
+            # A static graph allows the layers that MONAI's U-Net holds and never uses.
+            self.objective = DistributedDataParallel(self.objective, static_graph=True)
+        self.signals: list[int] = []
+        self.stop_signal = 0
         self.loss = float("nan")
         self._losses: list[torch.Tensor] = []
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_iteration)
 
     def _iteration(self, engine: Engine, batchdata: Any) -> dict[str, Any]:
-        config, device = self.description.config, self.state.device
-        key = (config.seed, self.stage, self.budget.done)
+        config, device = self.description.config, self.team.device
+        key = (config.seed, self.stage, self.budget.done, self.team.rank)
         generator = seeded(*key, device=device)
-        inputs, raters = cut_batch(self.store, self.description, np.random.default_rng(key))
+        count = -(-derived(self.settings.batch_size) // self.team.size)
+        frozen = self.learner is not self.network
+        decoys = 0 if frozen else decoy_count(self.description, count)
+        rng = np.random.default_rng(key)
         inputs, raters = augment(
-            inputs.to(device),
-            raters.to(device),
+            *cut_batch(
+                self.store, self.description, rng, count=count, decoys=decoys, device=device
+            ),
             config.augment,
             image_channels=self.description.facts.channels,
             generator=generator,
         )
-        targets = draw_targets(raters, self.description, self.stage, generator)
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16):
-            loss = batch_loss(self.network, inputs, targets, self.description, generator)
+        with global_seed(*key, "layers", device=device):
+            loss = self.objective(inputs, raters, decoys, generator)
         self.learner.zero_grad()
         loss.backward()
         # Gradients are not clipped: that favours empty masks, whose gradients are small.
@@ -86,7 +103,14 @@ class StageTrainer(Trainer):
         self._losses.append(loss.detach())
         return {"loss": self._losses[-1]}
 
+    def agree(self) -> None:
+        """Take one clock and one signal for all processes, so that they stop together."""
+        own = (self.budget.elapsed, self.signals[0] if self.signals else 0)
+        self.budget.agreed, signal = self.team.largest(own)
+        self.stop_signal = int(signal)
+
     def _after_iteration(self) -> None:
+        self.agree()
         if self.budget.progress >= 1:
             self.terminate()
         if self.should_terminate or len(self._losses) >= _CHECK_EVERY:

@@ -16,7 +16,7 @@ from diffoseg.defaults import NUM_SAMPLES
 from diffoseg.evaluation.pictures import CasePicture, draw_cases
 from diffoseg.inference.description import Description
 from diffoseg.inference.drawing import Request, draw
-from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.networks.base import Network
 from diffoseg.training.store import CaseStore
 
 MOST_CASES = 128
@@ -39,7 +39,7 @@ class Validation:
         self._samples: list[Tensor] = []
         self.count: int | None = None
 
-    def ged(self, network: DiffusionNetwork, allowed_seconds: float) -> float | None:
+    def ged(self, network: Network, allowed_seconds: float) -> float | None:
         started, scores = time.monotonic(), []
         self._samples = []
         for name, image, raters in islice(self._cases(), self.count):
@@ -54,7 +54,7 @@ class Validation:
         self.count = len(scores)
         return float(np.mean(scores)) if scores else None
 
-    def save_picture(self, network: DiffusionNetwork, path: Path) -> None:
+    def save_picture(self, network: Network, path: Path) -> None:
         """The first cases of the last call to `ged`."""
         names = self._description.facts.raters
         prompts = [] if network.prompt_block is None else list(torch.eye(len(names)))
@@ -77,7 +77,7 @@ class Validation:
         if pictures:
             draw_cases(path, pictures)
 
-    def _draw(self, network: DiffusionNetwork, image: Tensor, request: Request) -> Tensor:
+    def _draw(self, network: Network, image: Tensor, request: Request) -> Tensor:
         return draw(network, self._description, image, image.shape[1:], request)
 
     def _cases(self) -> Iterator[tuple[str, Tensor, Tensor]]:

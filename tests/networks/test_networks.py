@@ -4,6 +4,7 @@ import torch
 from diffoseg.diffusion.process import one_hot
 from diffoseg.draws import seeded
 from diffoseg.networks import build_network
+from diffoseg.networks.lesions import pixel_weight
 from diffoseg.networks.readings import Readings
 
 
@@ -124,6 +125,6 @@ def test_the_readings_loss_equals_a_plain_loop_of_cross_entropies(classes):
         for t in range(3)
         for j in range(5)
     )
-    expected = found.pixel_weight()[0] * (entropy(found.vote_logits[0], vote) + own / 2)
+    expected = pixel_weight(found.vote_logits)[0] * (entropy(found.vote_logits[0], vote) + own / 2)
     expected -= (assigned[0] @ found.log_shares[0]).mean()
     torch.testing.assert_close(found.loss(targets, assigned, vote[None]), expected)

@@ -1,0 +1,8 @@
+# A baseline: the Probabilistic U-Net on the same encoder. It learns from single raters' masks.
+network:
+  kind: prob-unet
+consensus:
+  law: single
+  draws: 2
+diffusion:
+  steps: 1

@@ -1,0 +1,180 @@
+"""Networks without diffusion, on the fast network's encoder, to measure it against."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffoseg.diffusion.process import one_hot
+from diffoseg.networks.base import Chance, Lesson, PromptOptions, Targets
+from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.networks.layers import conv, halve, over_space, pool_where, zeroed
+from diffoseg.networks.lesions import (
+    any_lesion_logit,
+    lesion_head,
+    lesion_map,
+    lesion_size,
+    lesion_summary,
+    pixel_weight,
+    summed_cross_entropy,
+    with_background,
+)
+
+_HIDDEN = 32
+_LATENT = 6
+_KL_WEIGHT = 1.0
+
+
+def level_sets(logits: Tensor, leaning: Tensor) -> Tensor:
+    """Cut the chance of any lesion at 1 - leaning: (B, K - 1, *S), (N,) -> (B * N, K, *S)."""
+    logits = logits.float()
+    logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
+    cuts = over_space(leaning.logit(1e-6).unsqueeze(1), logits)
+    return with_background((logits.unsqueeze(1) + cuts).flatten(0, 1)).softmax(1)
+
+
+class RaterHeads(nn.Module):
+    """Each rater's difference from the panel's logits."""
+
+    def __init__(self, dims: int, width: int, num_classes: int, num_raters: int) -> None:
+        super().__init__()
+        self.near = conv(dims, width, _HIDDEN)
+        self.whole = nn.Sequential(nn.Linear(width + 1, 96), nn.SiLU(), nn.Linear(96, _HIDDEN))
+        self.heads = zeroed(conv(dims, _HIDDEN, num_raters * (num_classes - 1), 1))
+
+    def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+        whole = over_space(self.whole(lesion_summary(features, lesion)), features)
+        heads = self.heads(functional.relu(self.near(features) + whole)).float()
+        heads = heads.unflatten(1, (prompt.shape[1], -1))
+        return (heads * over_space(prompt, heads)).sum(1)
+
+
+class LevelSetUNet(EncoderNetwork):
+    """Predicts the raters' mean mask. A sample is that map cut at a uniform level."""
+
+    prompt_block: RaterHeads | None
+
+    def __init__(self, dims: int, in_channels: int, num_classes: int, *, width: int) -> None:
+        super().__init__(dims, in_channels, num_classes, width)
+        self.panel = lesion_head(dims, width, num_classes)
+
+    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
+        self.prompt_block = RaterHeads(self.dims, self.width, self.num_classes, num_raters)
+
+    def lesion(self, features: Tensor) -> Tensor:
+        return lesion_map(self.panel(features))
+
+    def draw(self, features: Tensor, prompt: Tensor | None, chance: Chance) -> Tensor:
+        return level_sets(self._logits(features, prompt), chance.leaning)
+
+    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
+        loss = summed_cross_entropy(self._logits(features, targets.prompt), targets.mean)
+        return Lesson(None, own_loss=(pixel_weight(self.panel(features)) * loss).mean())
+
+    def forward(self, image: Tensor) -> Tensor:
+        return with_background(self.panel(self.encode(image)))
+
+    def _logits(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        logits = self.panel(features).float()
+        if prompt is None or self.prompt_block is None:
+            return logits
+        return logits + self.prompt_block(features, lesion_map(logits), prompt)
+
+
+def _to_gaussian(inputs: int) -> nn.Module:
+    """A vector -> the latent's means and log deviations, starting as a standard normal."""
+    return nn.Sequential(nn.Linear(inputs, 96), nn.SiLU(), zeroed(nn.Linear(96, 2 * _LATENT)))
+
+
+class ProbabilisticUNet(EncoderNetwork):
+    """A latent z ~ N(prior(image)) joins the features before three 1 x 1 convolutions.
+
+    Training draws z from a posterior that sees the mask, and maximises the evidence lower bound.
+    A rater's prompt moves the prior.
+    """
+
+    def __init__(self, dims: int, in_channels: int, num_classes: int, *, width: int) -> None:
+        super().__init__(dims, in_channels, num_classes, width)
+        self.vote = lesion_head(dims, width, num_classes)
+        self.prior = _to_gaussian(width + 1)
+        self.compare = nn.Sequential(
+            conv(dims, width + num_classes - 1, _HIDDEN, stride=2),
+            nn.ReLU(),
+            conv(dims, _HIDDEN, _HIDDEN),
+            nn.ReLU(),
+        )
+        self.posterior = _to_gaussian(_HIDDEN + width + 2)
+        self.from_image = conv(dims, width, _HIDDEN, 1)
+        self.from_latent = nn.Linear(_LATENT, _HIDDEN, bias=False)
+        self.combine = nn.Sequential(
+            nn.ReLU(),
+            conv(dims, _HIDDEN, _HIDDEN, 1),
+            nn.ReLU(),
+            lesion_head(dims, _HIDDEN, num_classes),
+        )
+
+    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
+        self.prompt_block = _to_gaussian(self.width + 1 + num_raters)
+
+    def lesion(self, features: Tensor) -> Tensor:
+        return lesion_map(self.vote(features))
+
+    def draw(self, features: Tensor, prompt: Tensor | None, chance: Chance) -> Tensor:
+        mean, log_deviation = self._prior(features, prompt).unsqueeze(1).chunk(2, 2)
+        latent = mean + log_deviation.exp() * _normals(chance).to(features.device)
+        return with_background(self._decode(features, latent)).softmax(1)
+
+    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
+        masks = one_hot(targets.x_0[:, :count].flatten(0, 1), self.num_classes)
+        mean, log_deviation = self._posterior(features, masks[:, 1:], count).chunk(2, 2)
+        latent = mean + log_deviation.exp() * torch.randn_like(mean)
+        rebuilt = summed_cross_entropy(self._decode(features, latent), masks).view(-1, count)
+        prior_mean, prior_log = self._prior(features, targets.prompt).unsqueeze(1).chunk(2, 2)
+        divergence = gaussian_kl(mean, log_deviation, prior_mean, prior_log)
+        vote = self.vote(features)
+        loss = (rebuilt + _KL_WEIGHT * divergence).mean(1)
+        loss = loss + summed_cross_entropy(vote, targets.vote)
+        return Lesson(None, own_loss=(pixel_weight(vote) * loss).mean())
+
+    def forward(self, image: Tensor) -> Tensor:
+        features = self.encode(image)
+        mean = self._prior(features, None)[:, None, :_LATENT]
+        return with_background(self._decode(features, mean))
+
+    def _prior(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        summary = lesion_summary(features, self.lesion(features))
+        prior = self.prior(summary).float()
+        if prompt is None or self.prompt_block is None:
+            return prior
+        moved = self.prompt_block(torch.cat([summary, prompt], 1))
+        return prior + prompt.sum(1, keepdim=True) * moved
+
+    def _posterior(self, features: Tensor, masks: Tensor, count: int) -> Tensor:
+        lesion = self.lesion(features).repeat_interleave(count, 0)
+        features, marked = features.repeat_interleave(count, 0), masks.sum(1, keepdim=True)
+        compared = self.compare(torch.cat([features, masks], 1))
+        pooled = pool_where(compared, halve(lesion.maximum(marked)))
+        summary = torch.cat([pooled, lesion_summary(features, lesion), lesion_size(marked)], 1)
+        return self.posterior(summary).float().unflatten(0, (-1, count))
+
+    def _decode(self, features: Tensor, latent: Tensor) -> Tensor:
+        """(B, N, latent) -> logits (B * N, K - 1, *S)."""
+        image = self.from_image(features).repeat_interleave(latent.shape[1], 0)
+        return self.combine(
+            image + over_space(self.from_latent(latent.flatten(0, 1)), image)
+        ).float()
+
+
+def gaussian_kl(mean: Tensor, log_deviation: Tensor, to_mean: Tensor, to_log: Tensor) -> Tensor:
+    """KL between diagonal Gaussians, summed over the last axis."""
+    log_ratio = log_deviation - to_log
+    distance = (mean - to_mean) * (-to_log).exp()
+    return (((2 * log_ratio).exp() + distance.square() - 1) / 2 - log_ratio).sum(-1)
+
+
+def _normals(chance: Chance) -> Tensor:
+    """(N, latent). Spread samples form a Latin hypercube: each axis has every quantile once."""
+    generator, shape = chance.generator, (len(chance.leaning), _LATENT)
+    normals = torch.randn(shape, generator=generator, device=generator.device)
+    if not chance.spread:
+        return normals
+    return torch.special.ndtri((normals.argsort(0) + 0.5) / len(normals))

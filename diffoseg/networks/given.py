@@ -1,0 +1,41 @@
+"""The part of Stage II that reads one rater's mask, so that another's can be drawn to match."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffoseg.networks.layers import conv, over_space, pool_where, zeroed
+from diffoseg.networks.lesions import lesion_size, lesion_summary
+
+_WIDTH = 16
+_STYLE = 64
+
+
+class GivenBlock(nn.Module):
+    """A residual on the features, at full resolution so that it can copy the outline's details."""
+
+    def __init__(self, dims: int, channels: int, num_classes: int, num_raters: int) -> None:
+        super().__init__()
+        self.style = nn.Sequential(
+            nn.Linear(2 * num_raters + channels + 4, _STYLE),
+            nn.SiLU(),
+            nn.Linear(_STYLE, _STYLE),
+            nn.SiLU(),
+        )
+        self.from_masks = conv(dims, num_classes, _WIDTH, 5 if dims == 2 else 3)
+        self.from_image = conv(dims, channels, _WIDTH, 1)
+        self.modulate = nn.Linear(_STYLE, 4 * _WIDTH)
+        self.mix = conv(dims, _WIDTH, _WIDTH)
+        self.leave = zeroed(conv(dims, _WIDTH, channels, 1))
+
+    def forward(
+        self, features: Tensor, lesion: Tensor, mask: Tensor, giver: Tensor, prompt: Tensor
+    ) -> Tensor:
+        """`mask` is the given one's foreground classes, one-hot, (B, K - 1, *S)."""
+        marked = mask.sum(1, keepdim=True)
+        facts = [marked.flatten(2).amax(2), lesion_size(marked), pool_where(marked, lesion)]
+        style = self.style(torch.cat([giver, prompt, lesion_summary(features, lesion), *facts], 1))
+        scale, shift, late_scale, late_shift = over_space(self.modulate(style), mask).chunk(4, 1)
+        hidden = self.from_masks(torch.cat([mask, lesion], 1)) + self.from_image(features)
+        hidden = self.mix(functional.relu(hidden * (1 + scale) + shift))
+        return self.leave(functional.relu(hidden * (1 + late_scale) + late_shift))

@@ -1,0 +1,52 @@
+"""Maps of where the lesion is, and what heads and losses take from them.
+
+Logits have K - 1 channels throughout, because the background's is fixed at zero.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from diffoseg.networks.layers import conv, pool_where
+
+
+def lesion_head(dims: int, width: int, num_classes: int) -> nn.Module:
+    """Features -> logits that start out as background."""
+    head = conv(dims, width, num_classes - 1, 1)
+    nn.init.constant_(head.get_parameter("bias"), -3.0)
+    return head
+
+
+def with_background(logits: Tensor) -> Tensor:
+    return torch.cat([torch.zeros_like(logits[:, :1]), logits], 1)
+
+
+def any_lesion_logit(logits: Tensor, dim: int) -> Tensor:
+    return logits if logits.shape[dim] == 1 else logits.logsumexp(dim, keepdim=True)
+
+
+def lesion_map(logits: Tensor) -> Tensor:
+    """(B, K - 1, *S) -> (B, 1, *S): the chance of any foreground class, without a gradient."""
+    return any_lesion_logit(logits.detach().float(), 1).sigmoid()
+
+
+def lesion_size(lesion: Tensor) -> Tensor:
+    """(B, 1, *S) -> (B, 1), on a scale that suits a linear layer."""
+    return lesion.flatten(1).sum(1, keepdim=True).log1p() / 4
+
+
+def lesion_summary(features: Tensor, lesion: Tensor) -> Tensor:
+    """(B, D + 1): the features inside the lesion, and its size."""
+    return torch.cat([pool_where(features, lesion), lesion_size(lesion)], 1)
+
+
+def pixel_weight(logits: Tensor) -> Tensor:
+    """(B,) weights for sums over pixels. Scores are relative, so small lesions count more.
+
+    The size is the predicted one. The true one would bias the probabilities.
+    """
+    return (lesion_map(logits).flatten(1).sum(1) + 16) ** -0.75
+
+
+def summed_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """(B, K - 1, *S) against probabilities (B, K, *S) -> (B,)."""
+    return -(target * with_background(logits.float()).log_softmax(1)).flatten(1).sum(1)

@@ -1,0 +1,91 @@
+"""Training under torchrun, with two real processes on the CPU."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import hashlib, json, os, signal, sys
+from pathlib import Path
+
+import diffoseg
+from diffoseg.training import stages
+from diffoseg.training.trainer import StageTrainer
+
+data, folder, rank = sys.argv[1], Path(sys.argv[2]), os.environ["RANK"]
+seen = {"steps": [], "losses": [], "writes": 0}
+plain, publish, stop_at = StageTrainer._iteration, stages.write_bundle, None
+
+def digest(tensors):
+    return hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in tensors)).hexdigest()
+
+def iteration(self, engine, batch):
+    if (self.stage, self.budget.done) == stop_at and rank == "1":
+        signal.raise_signal(signal.SIGTERM)
+    output = plain(self, engine, batch)
+    seen["steps"].append(digest(self.network.parameters()))
+    seen["losses"].append(float(output["loss"]))
+    return output
+
+def write(*arguments):
+    seen["writes"] += 1
+    publish(*arguments)
+
+def train(name, **options):
+    overrides = {"train.batch_size": 4, "network.width": 4, "input.position": "centre"}
+    model = diffoseg.train(data, folder / name, device="cpu", overrides=overrides, **options)
+    return digest(model.network.state_dict().values())
+
+StageTrainer._iteration, stages.write_bundle = iteration, write
+seen["whole"] = train("whole", iterations=10)
+train("timed", minutes=0.04)
+stop_at = (1, 3)
+try:
+    train("stopped", iterations=10)
+except SystemExit as stop:
+    seen["exit"] = stop.code
+stop_at = None
+seen["resumed"] = train("stopped", resume=True)
+try:
+    train("whole", iterations=10)
+except diffoseg.DiffosegError as error:
+    seen["refusal"] = error.cause
+(folder / f"{rank}.json").write_text(json.dumps(seen))
+"""
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    from diffoseg.data import write_phantoms
+
+    folder = tmp_path_factory.mktemp("processes")
+    data = write_phantoms(folder / "data", cases=8, shape=(16, 16))
+    (folder / "script.py").write_text(SCRIPT)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [sys.executable, *launcher, "--nproc-per-node", "2", folder / "script.py"]
+    done = subprocess.run([*command, data, folder], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def test_the_ranks_learn_from_different_patches_and_stay_in_step(ranks):
+    leader, other = ranks
+    assert len(set(leader["steps"])) > 10
+    assert leader["steps"] == other["steps"]
+    assert leader["losses"][0] != other["losses"][0]
+
+
+def test_one_rank_writes_and_all_get_the_model(ranks):
+    assert [rank["writes"] for rank in ranks] == [6, 0]
+    assert ranks[0]["whole"] == ranks[1]["whole"]
+
+
+def test_a_signal_to_one_rank_stops_both_and_resuming_loses_nothing(ranks):
+    assert [rank["exit"] for rank in ranks] == [143, 143]
+    assert ranks[0]["resumed"] == ranks[0]["whole"]
+
+
+def test_the_leaders_refusal_reaches_every_rank(ranks):
+    assert all("is there already" in rank["refusal"] for rank in ranks)
