@@ -11,9 +11,10 @@ from diffoseg.data.problems import collect, raise_all
 from diffoseg.defaults import NUM_SAMPLES, SEED
 from diffoseg.errors import DiffosegError, whole_number
 from diffoseg.evaluation.leakage import leakage_warning
+from diffoseg.evaluation.measured import Measured, packed_raters
 from diffoseg.evaluation.measures import CONVENTION, INDEPENDENT, REPRESENTATIVE, TOLERANCE
 from diffoseg.evaluation.measuring import Prediction, Rules
-from diffoseg.evaluation.scorer import RESULTS, Scorer, check_rules, packed_raters
+from diffoseg.evaluation.scorer import RESULTS, Scorer, check_rules
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.files import StrPath, check_output
 from diffoseg.inference.loading import load
@@ -72,9 +73,8 @@ def evaluate(
         scorer.warn(warning)
     for entry in progress(entries, "Evaluating"):
         case = entry.load()
-        scorer.add(
-            entry, case, _predict(loaded, case, num_samples, representative, steps=steps, seed=seed)
-        )
+        prediction = _predict(loaded, case, num_samples, representative, steps=steps, seed=seed)
+        scorer.add(Measured.of(entry, case, prediction, cohort.raters, rules))
         del case  # Or two volumes would be held while the next one loads.
     source = {
         "name": full_path(loaded.path).name,

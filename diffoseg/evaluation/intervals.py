@@ -3,7 +3,7 @@
 A patient's slices rise and fall together, so resampling slices would claim too much certainty.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from scipy import special
@@ -34,15 +34,8 @@ class Bootstrap:
         np.add.at(sums[0], owner, totals)
         np.add.at(sums[1], owner, counts)
         self.patients = (sums[1] > 0).sum(0)
-        random = np.random.default_rng(0)
-        chances = np.full(len(names), 1 / len(names))
         self.means = _divide(sums.sum(1))
-        self.resampled = np.concatenate(
-            [
-                _divide(random.multinomial(len(names), chances, _RESAMPLES_AT_ONCE) @ sums)
-                for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE)
-            ]
-        )
+        self.resampled = np.concatenate([_divide(drawn @ sums) for drawn in _draws(len(names))])
 
     def estimate(self, column: int) -> Estimate:
         return _interval(self.means[column], self.resampled[:, column], self.patients[column])
@@ -65,6 +58,23 @@ class Bootstrap:
             and (estimate["low"] > _ROUNDING or estimate["high"] < -_ROUNDING)
         )
         return estimate
+
+
+def resampled_estimates(
+    patients: Sequence[str], statistics: Callable[[np.ndarray], Sequence[float]]
+) -> list[Estimate]:
+    """For figures that are not means. `statistics` takes how often each case is in a resample."""
+    names, owner = np.unique(np.asarray(patients), return_inverse=True)
+    resampled = np.array([statistics(row[owner]) for drawn in _draws(len(names)) for row in drawn])
+    whole = statistics(np.ones(len(owner), int))
+    return [_interval(*pair, len(names)) for pair in zip(whole, resampled.T, strict=True)]
+
+
+def _draws(patients: int) -> Iterator[np.ndarray]:
+    """(resamples, patients) blocks of how often each patient is drawn."""
+    random, chances = np.random.default_rng(0), np.full(patients, 1 / patients)
+    for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
+        yield random.multinomial(patients, chances, _RESAMPLES_AT_ONCE)
 
 
 def _divide(sums: np.ndarray) -> np.ndarray:

@@ -18,9 +18,9 @@ from diffoseg.data.writing import write_map, write_mask
 from diffoseg.errors import DiffosegError, suggest
 from diffoseg.evaluation.gallery import Gallery, close_ups
 from diffoseg.evaluation.intervals import Bootstrap
+from diffoseg.evaluation.measured import case_facts, packed_raters
 from diffoseg.evaluation.measures import FUSIONS
 from diffoseg.evaluation.panel_report import panel_page
-from diffoseg.evaluation.scorer import case_facts, packed_raters
 from diffoseg.evaluation.selection import labels_of, select_cases
 from diffoseg.evaluation.sheet import Record, Sheet
 from diffoseg.evaluation.tables import as_csv

@@ -1,28 +1,24 @@
 """The scorer that `evaluate` and `score` share: cases go in one at a time, three files come out."""
 
 import math
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from diffoseg import __version__
 from diffoseg.console import log
-from diffoseg.data.case import Case, Entry
 from diffoseg.data.problems import some
 from diffoseg.errors import DiffosegError
-from diffoseg.evaluation.gallery import Gallery, close_ups
+from diffoseg.evaluation.gallery import Gallery
 from diffoseg.evaluation.groups import MARKED_BY, MOST_GROUPS, split_scores
+from diffoseg.evaluation.measured import GED, Measured
 from diffoseg.evaluation.measures import DISTANCES, FORMAT, MEASURES, SCORES_FILE
-from diffoseg.evaluation.measuring import Prediction, Rules, measure_case
+from diffoseg.evaluation.measuring import Rules
 from diffoseg.evaluation.report import scores_page
-from diffoseg.evaluation.sheet import CaseFacts, Key, Sheet, rounded
+from diffoseg.evaluation.sheet import Key, Sheet, rounded
 from diffoseg.evaluation.tables import as_csv
 from diffoseg.files import write_json, write_text
 from diffoseg.metrics.overlap import check_convention
-from diffoseg.metrics.packing import PackedMasks, pack
 
 RESULTS = [SCORES_FILE, "cases.csv", "report.html"]
 _FEW_PATIENTS = 10
@@ -32,24 +28,6 @@ def check_rules(convention: str, tolerance: float) -> None:
     check_convention(convention)
     if not 0 <= tolerance < math.inf:
         raise DiffosegError(f"the tolerance is {tolerance}.", "Pass a distance of 0 or more.")
-
-
-def packed_raters(
-    case: Case, raters: Sequence[str], labels: Sequence[int]
-) -> dict[str, PackedMasks]:
-    """The mask of each of `raters` who read the case."""
-    masks = {r: pack(case.stack([r], labels), len(labels)) for r in raters if r in case.masks}
-    if not masks:
-        raise DiffosegError(
-            "no rater's mask was found.", "Add a mask, or remove the case.", case.path
-        )
-    return masks
-
-
-def case_facts(entry: Entry, raters: Mapping[str, PackedMasks]) -> CaseFacts:
-    marked = sum(bool(mask.bits.any()) for mask in raters.values())
-    extra = {f"table/{k}" if k == MARKED_BY else k: v for k, v in entry.attributes.items()}
-    return CaseFacts(entry.id, entry.patient, {MARKED_BY: str(marked), **extra})
 
 
 class Scorer:
@@ -69,22 +47,14 @@ class Scorer:
         log.warning(message)
         self.warnings.append(message)
 
-    def add(self, entry: Entry, case: Case, prediction: Prediction) -> None:
-        raters = packed_raters(case, self.raters, self.rules.labels)
-        facts = case_facts(entry, raters)
-        record = measure_case(prediction, raters, case.geometry.spacing, self.rules)
-        self._sheet.add(facts, record)
-        self._samples = len(prediction.samples)
-        self._prompts |= dict.fromkeys(prediction.prompted)
-        self._units.add(("mm" if case.geometry.physical else "px", case.image.ndim - 1))
-        self._fingerprints.append(_fingerprint(raters))
-        ged = record.mean(("metrics", "ged"))
-        title = f"{entry.id}, GED {ged:.3f}"
-        (self._unmarked if facts.groups[MARKED_BY] == "0" else self._gallery).offer(
-            entry.id,
-            ged,
-            lambda: close_ups(title, case.image, raters, prediction.samples, prediction.prompted),
-        )
+    def add(self, case: Measured) -> None:
+        self._sheet.add(case.facts, case.record)
+        self._samples = case.samples
+        self._prompts |= dict.fromkeys(case.prompts)
+        self._units.add(case.unit)
+        self._fingerprints.append(case.fingerprint)
+        gallery = self._unmarked if case.facts.groups[MARKED_BY] == "0" else self._gallery
+        gallery.offer(case.facts.id, case.record.mean(GED), case.draw)
 
     def finish(self, out: Path, source: dict[str, Any]) -> dict[str, Any]:
         """Write the results into `out`, and return the content of scores.json."""
@@ -169,9 +139,3 @@ class Scorer:
 
 def _is_reliability(key: Key) -> bool:
     return key[2 if key[0] == "classes" else 0] == "reliability"
-
-
-def _fingerprint(raters: Mapping[str, PackedMasks]) -> str:
-    # The raters' sizes tell apart cases that share an id, such as two tasks on one image.
-    sizes = np.sort([mask.volumes().sum() for mask in raters.values()])
-    return f"{zlib.crc32(sizes.astype('<i8').tobytes()):08x}"

@@ -13,6 +13,7 @@ from diffoseg.data.options import data_options
 from diffoseg.data.problems import some
 from diffoseg.errors import DiffosegError
 from diffoseg.evaluation.leakage import leakage_warning
+from diffoseg.evaluation.measured import Measured
 from diffoseg.evaluation.measures import CONVENTION, TOLERANCE
 from diffoseg.evaluation.measuring import Rules
 from diffoseg.evaluation.saved import LAYOUT, Saved, check_alike, list_case, predicted_cases
@@ -64,8 +65,9 @@ def score(
         scorer.warn(warning)
     for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):
         case = entry.load()
-        scorer.add(entry, case, files.read(case, labels, cohort.options))
-        del case  # Or two volumes would be held while the next one loads.
+        prediction = files.read(case, labels, cohort.options)
+        scorer.add(Measured.of(entry, case, prediction, cohort.raters, rules))
+        del case, prediction  # Or two volumes would be held while the next one loads.
     source = {
         "name": full_path(predictions).name,
         "data": full_path(cohort.path).name,
