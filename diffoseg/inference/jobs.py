@@ -41,11 +41,11 @@ class Job:
                 self._one_lesion(case, self.at, results)
 
     def _whole_image(self, case: Case, results: "_Results") -> None:
-        model, options = self.model, {"steps": self.steps, "seed": self.seed}
-        evenly = {"representative": True} if self.representative else {}
+        model = self.model
+        options: dict[str, Any] = {"steps": self.steps, "seed": self.seed}
         results.save_samples(
             model.sample_case(
-                case, num_samples=self.num_samples, rater=None, **evenly, **options
+                case, num_samples=self.num_samples, representative=self.representative, **options
             ).numpy()
         )
         for name, rater in self.raters.items():

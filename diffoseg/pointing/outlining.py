@@ -81,7 +81,7 @@ class Outliner:
     def _look(self, index: int, centre: Centre) -> tuple[np.ndarray, float]:
         crop = self._crops.cut(range(index, index + 1), centre)[:, 0]
         masks = self._draw(crop, _SPREAD_SAMPLES, None, _LOOK_STEPS, 0, representative=True)
-        chance = getattr(self._model, "lesion_chance", lambda _: None)(crop[None])
+        chance = self._model.lesion_chance(crop[None])
         return (masks > 0).mean(0), 1.0 if chance is None else float(chance)
 
     def _draw(
