@@ -15,6 +15,7 @@ _HOMES = {
     "consensus_target": "diffoseg.consensus.target",
     "demo": "diffoseg.training.demo",
     "evaluate": "diffoseg.evaluation.evaluating",
+    "fill": "diffoseg.second_reads.filling",
     "load": "diffoseg.inference.loading",
     "predict": "diffoseg.inference.predicting",
     "prepare": "diffoseg.data.preparing",
@@ -22,6 +23,7 @@ _HOMES = {
     "raters": "diffoseg.evaluation.panel",
     "score": "diffoseg.evaluation.scoring",
     "train": "diffoseg.training.run",
+    "triage": "diffoseg.second_reads.triaging",
 }
 _SUBPACKAGES = ("data", "metrics", "transforms")
 

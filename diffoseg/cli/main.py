@@ -18,6 +18,8 @@ _COMMANDS = (
     "score",
     "compare",
     "raters",
+    "triage",
+    "fill",
     "protocol",
 )
 BAD_INPUT = 2

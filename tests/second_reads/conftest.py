@@ -1,0 +1,20 @@
+import shutil
+
+import pytest
+from click.testing import CliRunner
+
+from diffoseg.cli.main import cli
+from diffoseg.data.cohort import open_data
+
+
+@pytest.fixture(scope="session")
+def run():
+    return lambda *words: CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)
+
+
+@pytest.fixture
+def unseen(phantoms, tmp_path):
+    """A copy of six phantoms that `trained` has not seen."""
+    for entry in open_data(phantoms).select("test")[:6]:
+        shutil.copytree(phantoms / entry.id, tmp_path / "data" / entry.id)
+    return tmp_path / "data"
