@@ -26,5 +26,9 @@ from diffoseg.evaluation.headline import summary
 @options.force
 def command(model: str, data: Path, out: Path, **settings: Any) -> None:
     """Score MODEL against the raters of DATA, and write a report."""
-    scores = diffoseg.evaluate(model, data, out=out, **settings)
-    click.echo(f"{summary(scores)}\nReport: {out / 'report.html'}")
+    from diffoseg.team import joined
+
+    with joined(settings["device"]) as team:
+        scores = diffoseg.evaluate(model, data, out=out, **settings)
+    if team.leads:
+        click.echo(f"{summary(scores)}\nReport: {out / 'report.html'}")

@@ -1,5 +1,6 @@
 """`evaluate`: draw masks from a model, and score them."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from diffoseg.console import counted, log, progress
@@ -16,12 +17,14 @@ from diffoseg.evaluation.measures import CONVENTION, INDEPENDENT, REPRESENTATIVE
 from diffoseg.evaluation.measuring import Prediction, Rules
 from diffoseg.evaluation.scorer import RESULTS, Scorer, check_rules
 from diffoseg.evaluation.selection import select_cases
+from diffoseg.evaluation.sharing import shared
 from diffoseg.files import StrPath, check_output
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.metrics.inputs import as_batch, pack_checked
 from diffoseg.metrics.packing import PackedMasks
 from diffoseg.settings import Overrides
+from diffoseg.team import Team, joined
 
 
 def evaluate(
@@ -42,6 +45,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model against the raters. Writes report.html, cases.csv and scores.json into `out`.
 
+    Under torchrun, every process makes this call. They share the cases, and one of them writes.
+
     Args:
         split: "train", "val", "test" or "all". By default test, or val if there is no test split.
         representative: Score evenly spread sets in place of independent draws.
@@ -56,58 +61,98 @@ def evaluate(
     num_samples = whole_number("num_samples", num_samples, least=1)
     seed = whole_number("seed", seed, least=0)
     steps = None if steps is None else whole_number("steps", steps, least=1)
-    folder = check_output(out, RESULTS, force=force)
-    loaded = load(model, device=device)
-    cohort = open_data(data, data_options(overrides, loaded.config.data), real_only=True)
+    sampling = REPRESENTATIVE if representative else INDEPENDENT
+    with joined(device) as team:
+        folder = team.by_leader(lambda: check_output(out, RESULTS, force=force))
+        loaded = team.each(lambda: load(model, device=team.device if team.size > 1 else device))
+        options = data_options(overrides, loaded.config.data)
+        cohort = team.each(lambda: open_data(data, options, real_only=True))
+        split, entries = team.each(lambda: _chosen_cases(cohort, split))
+        _check_same_cases(team, entries, cohort)
+        rules = Rules(loaded.labels, convention, float(tolerance), sampling)
+        job = _Job(team, loaded, cohort, rules, num_samples, steps, seed)
+        scorer = job.score(entries)
+        source = {
+            "name": full_path(loaded.path).name,
+            "data": full_path(cohort.path).name,
+            "split": split,
+            "preset": loaded.config.preset,
+            "seed": seed,
+            "steps": steps,
+        }
+        return team.by_leader(lambda: scorer.finish(folder, source))
+
+
+def _chosen_cases(cohort: Cohort, split: str | None) -> tuple[str, list[Entry]]:
     split = split or ("test" if cohort.select("test") else "val")
     entries = select_cases(cohort, split)
     log.info(f"Scoring {counted(len(entries), 'case')}. Split: {split} ({cohort.split_origin}).")
-    _check_cases(cohort, entries, loaded.labels)
-
-    sampling = REPRESENTATIVE if representative else INDEPENDENT
-    rules = Rules(loaded.labels, convention, float(tolerance), sampling)
-    scorer = Scorer(cohort.raters, rules, cohort.warnings)
-    if warning := leakage_warning(
-        loaded.training_patients, loaded.trained_on_lidc, cohort, entries
-    ):
-        scorer.warn(warning)
-    for entry in progress(entries, "Evaluating"):
-        case = entry.load()
-        prediction = _predict(loaded, case, num_samples, representative, steps=steps, seed=seed)
-        scorer.add(Measured.of(entry, case, prediction, cohort.raters, rules))
-        del case  # Or two volumes would be held while the next one loads.
-    source = {
-        "name": full_path(loaded.path).name,
-        "data": full_path(cohort.path).name,
-        "split": split,
-        "preset": loaded.config.preset,
-        "seed": seed,
-        "steps": steps,
-    }
-    return scorer.finish(folder, source)
+    return split, entries
 
 
-def _check_cases(cohort: Cohort, entries: list[Entry], labels: tuple[int, ...]) -> None:
-    """Find every bad file now, and not one at a time after hours of sampling."""
-    problems: list[DiffosegError] = []
-    for entry in progress(entries, "Checking"):
+def _check_same_cases(team: Team, entries: list[Entry], cohort: Cohort) -> None:
+    """Each machine lists its own copy of the data."""
+    if len(set(team.gather(tuple(entry.id for entry in entries)))) > 1:
+        raise DiffosegError(
+            "holds different cases for different processes.",
+            "Give every machine the same data.",
+            cohort.path,
+        )
+
+
+@dataclass(frozen=True)
+class _Job:
+    team: Team
+    model: Model
+    cohort: Cohort
+    rules: Rules
+    num_samples: int
+    steps: int | None
+    seed: int
+
+    def score(self, entries: list[Entry]) -> Scorer:
+        """A scorer that, in the leading process, holds every case."""
+        # Every bad file is found now, and not one at a time after hours of sampling.
+        checked = progress(shared(self.team, self._problems, entries), "Checking", len(entries))
+        raise_all([problem for problems in checked for problem in problems])
+        model, scorer = self.model, Scorer(self.cohort.raters, self.rules, self.cohort.warnings)
+        if warning := leakage_warning(
+            model.training_patients, model.trained_on_lidc, self.cohort, entries
+        ):
+            scorer.warn(warning)
+        for case in progress(shared(self.team, self._measure, entries), "Evaluating", len(entries)):
+            if self.team.leads:
+                scorer.add(case)
+        return scorer
+
+    def _problems(self, entry: Entry) -> list[DiffosegError]:
+        problems: list[DiffosegError] = []
         with collect(problems):
-            packed_raters(entry.load(), cohort.raters, labels)
-    raise_all(problems)
+            packed_raters(entry.load(), self.cohort.raters, self.rules.labels)
+        return problems
 
+    def _measure(self, entry: Entry) -> Measured:
+        case = entry.load()
+        # A case's draws depend on its image and the seed alone, so any process gives the same.
+        return Measured.of(entry, case, self._predict(case), self.cohort.raters, self.rules).light()
 
-def _predict(
-    model: Model, case: Case, num_samples: int, representative: bool, **options: Any
-) -> Prediction:
-    def packed(masks: Any) -> PackedMasks:
-        return pack_checked(as_batch(masks[None], "samples")[0], "samples", len(model.labels))
+    def _predict(self, case: Case) -> Prediction:
+        model = self.model
+        options: dict[str, Any] = {"steps": self.steps, "seed": self.seed}
 
-    drawing = {"representative": True, **options} if representative else options
-    return Prediction(
-        samples=packed(model.sample_case(case, num_samples=num_samples, **drawing)),
-        unprompted=packed(model.segment_case(case, **options)[None]),
-        prompted={
-            rater: packed(model.segment_case(case, rater=rater, **options)[None])
-            for rater in model.raters
-        },
-    )
+        def packed(masks: Any) -> PackedMasks:
+            return pack_checked(as_batch(masks[None], "samples")[0], "samples", len(model.labels))
+
+        evenly = self.rules.sampling == REPRESENTATIVE
+        return Prediction(
+            samples=packed(
+                model.sample_case(
+                    case, num_samples=self.num_samples, representative=evenly, **options
+                )
+            ),
+            unprompted=packed(model.segment_case(case, **options)[None]),
+            prompted={
+                rater: packed(model.segment_case(case, rater=rater, **options)[None])
+                for rater in model.raters
+            },
+        )

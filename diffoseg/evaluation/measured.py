@@ -67,8 +67,8 @@ class Measured:
             partial(close_ups, title, case.image, raters, prediction.samples, prediction.prompted),
         )
 
-    def portable(self) -> Self:
-        """With its close-ups in place of the whole image, to send to another process."""
+    def light(self) -> Self:
+        """With its close-ups in place of the whole image, so it is cheap to hold and to send."""
         return replace(self, draw=partial(list, self.draw()))
 
 

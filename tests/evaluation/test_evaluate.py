@@ -49,6 +49,21 @@ def test_evaluate_and_score_agree_on_one_models_masks(model, phantoms, tmp_path,
     assert "trained on 10 of the 14 patients" in seen["warnings"][0]
 
 
+def test_representative_sets_are_drawn_and_labelled(model, phantoms, tmp_path, run, monkeypatch):
+    kinds, sample = [], diffoseg.Model.sample_case
+
+    def noting(self, case, **options):
+        kinds.append(options["representative"])
+        return sample(self, case, **options)
+
+    monkeypatch.setattr(diffoseg.Model, "sample_case", noting)
+    result = run("evaluate", model.path, phantoms, "--out", tmp_path, "--representative")
+    scores = json.loads((tmp_path / "scores.json").read_bytes())
+    assert (kinds, scores["sampling"]) == ([True, True], "representative")
+    assert "representative sampling" in result.stdout
+    assert not {"ged_unbiased", "ged_16"} & set(scores["metrics"])
+
+
 def test_each_prompt_is_scored_against_its_own_rater(model, phantoms, tmp_path, monkeypatch):
     swapped = {None: "halo", "tight": "generous", "generous": "tight"}
     monkeypatch.setattr(
