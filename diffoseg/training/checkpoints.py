@@ -30,9 +30,11 @@ class Workspace:
         self.cache = self._folder / "cache"
         self._latest = self._folder / "checkpoint.pt"
         self._previous = self._folder / "checkpoint-previous.pt"
+        self._replacing = self._folder / "replacing"
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, *, replacing: bool = False) -> Iterator[None]:
+        """Keep other runs out. `replacing` notes, until a checkpoint, that old results must go."""
         is_new = not self.run.exists()
         self._folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._folder / "lock")
@@ -46,8 +48,15 @@ class Workspace:
             ) from None
         try:
             self._remove_leftovers()
+            if replacing:
+                self._replacing.touch()
             yield
+        except (KeyboardInterrupt, SystemExit):
+            replacing = False  # The note stays, as it would after a kill.
+            raise
         finally:
+            if replacing:
+                self._replacing.unlink(missing_ok=True)
             self._remove_leftovers()
             # Before the release, after which the file may be the lock of the next run.
             with suppress(OSError):
@@ -69,6 +78,16 @@ class Workspace:
     def has_checkpoint(self) -> bool:
         return self._latest.exists() or self._previous.exists()
 
+    def refuse_stale_model(self) -> None:
+        """Resuming must not pass off the model that a stopped run was about to replace."""
+        if self._replacing.exists():
+            raise DiffosegError(
+                "holds the earlier model: the run that was to replace it stopped before its "
+                "first checkpoint.",
+                "Start that run again with --force.",
+                self.run,
+            )
+
     def save(self, content: dict[str, Any]) -> bool:
         """Write a checkpoint. If the disk refuses, say so and keep the last good one."""
         incoming = self._folder / ".partial-checkpoint.pt"
@@ -85,6 +104,7 @@ class Workspace:
         if self._latest.exists():
             self._latest.replace(self._previous)
         incoming.replace(self._latest)
+        self._replacing.unlink(missing_ok=True)
         return True
 
     def load(self) -> dict[str, Any]:

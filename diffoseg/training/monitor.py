@@ -49,7 +49,7 @@ class Monitor:
             disable=not shows_progress(),
         )
         self._task = self.bar.add_task("", total=1)
-        if not any(int(row[0]) == trainer.stage for row in curve):
+        if trainer.team.leads and not any(int(row[0]) == trainer.stage for row in curve):
             board.clear(folder, from_stage=trainer.stage)
 
     def update(self) -> None:

@@ -69,7 +69,7 @@ def train(
         raise DiffosegError("both resume and force are given.", "Continue the run, or replace it.")
     with joined(device) as team, ExitStack() as lock:
         workspace = Workspace(team.by_leader(lambda: check_output(out, [], force=False)))
-        team.by_leader(lambda: lock.enter_context(workspace.locked()))
+        team.by_leader(lambda: lock.enter_context(workspace.locked(replacing=force)))
         job = team.by_leader(
             lambda: _job(data, workspace, request, stages, init, resume=resume, force=force)
         )
@@ -118,6 +118,7 @@ def _job(
         plan = Plan.model_validate_json(checkpoint["plan"])
         return _Job(plan, _reopened(data, plan, request), checkpoint=checkpoint)
     if resume and _is_finished(workspace.run, stages):
+        workspace.refuse_stale_model()
         log.info("%s: this run is already finished.", workspace.run)
         return None
     if resume:

@@ -15,6 +15,7 @@ from diffoseg.config import Config
 from diffoseg.console import log
 from diffoseg.data.cohort import Cohort
 from diffoseg.devices import advising_on_memory
+from diffoseg.errors import DiffosegError
 from diffoseg.inference.stored import Record
 from diffoseg.networks.base import Network
 from diffoseg.networks.building import build_network
@@ -117,16 +118,18 @@ class Stages:
         if self._team.leads:
             trainer.add_event_handler(Events.ITERATION_COMPLETED, monitor.update)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._keep_safe)
-        with deferred_signals() as trainer.signals, monitor.bar:
-            trainer.agree()
-            if trainer.budget.progress < 1:
-                trainer.run()
-        if self._team.leads:
-            # With this checkpoint, a kill before the next stage's first one loses nothing.
-            self._save(trainer)
-            monitor.report()
+        with deferred_signals() as trainer.signals:
+            with monitor.bar:
+                trainer.agree()
+                if trainer.budget.progress < 1:
+                    trainer.run()
+            if self._team.leads:
+                # With this checkpoint, a kill before the next stage's first one loses nothing.
+                self._save(trainer)
         if late := self._team.largest([max(trainer.signals, default=0)])[0]:
             self._stop(trainer, int(late))
+        if self._team.leads:
+            monitor.report()
 
     def _keep_safe(self, trainer: StageTrainer) -> None:
         if trainer.stop_signal:
@@ -164,5 +167,12 @@ class Stages:
         record = self._plan.record
         record = record.model_copy(update={"stages": [*record.stages, summary]})
         self._plan = self._plan.model_copy(update={"record": record})
-        write_bundle(self._workspace.run, record, trainer.average.network)
+        try:
+            write_bundle(self._workspace.run, record, trainer.average.network)
+        except OSError as error:
+            raise DiffosegError(
+                f"the model could not be written ({error.strerror}). Any earlier one is kept.",
+                "Free some space, then run the same command with --resume.",
+                self._workspace.run,
+            ) from None
         return {name: w.cpu() for name, w in trainer.average.network.state_dict().items()}

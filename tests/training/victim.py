@@ -1,0 +1,96 @@
+"""`diffoseg train` in a process of its own, to which something happens at a chosen line.
+
+Moments are counted in lines of diffoseg's code, not in seconds, so that a failure repeats.
+"""
+
+import io
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+from collections import Counter
+from contextlib import redirect_stderr, suppress
+from pathlib import Path
+
+import diffoseg
+from diffoseg.cli.main import cli
+
+PHASES = ("start-up", "stage 1", "stage 2", "saving", "publishing")
+_PACKAGE = str(Path(diffoseg.__file__).parent)
+_PHASE_DURING = {
+    "Workspace.save": "saving",
+    "write_bundle": "publishing",
+}
+
+# Forking from a server that has done the imports saves several seconds a process.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [__name__, "diffoseg.training.run", "torch._dynamo", "matplotlib.backends.backend_agg"]
+)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fill_disk():
+    """From here on the system refuses to write more than a few bytes to any file."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, resource.RLIM_INFINITY))
+
+
+class Victim:
+    """Starts at once. `mishap` is called on the `line`th line that is run in `phase`."""
+
+    def __init__(self, arguments, phase=None, line=None, mishap=kill):
+        self._pipe, theirs = _context.Pipe()
+        words = ["train", *map(str, arguments)]
+        self.process = _context.Process(
+            target=_train, args=(words, phase, line, mishap, theirs), daemon=True
+        )
+        self.process.start()
+        theirs.close()
+
+    def wait_for_mishap(self):
+        assert self._pipe.recv() == "reached"
+
+    def wait(self):
+        """Its exit status. Unless it was killed, `messages` and each phase's `lines` are set."""
+        with suppress(EOFError):
+            while (news := self._pipe.recv()) == "reached":
+                pass
+            self.messages, self.lines = news
+        self.process.join()
+        return self.process.exitcode
+
+
+def _train(words, phase, line, mishap, pipe):
+    lines, phases = Counter(), ["start-up"]
+
+    def on_call(frame, event, _):
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            return None
+        if frame.f_code.co_qualname == "StageTrainer._iteration":
+            phases[0] = f"stage {frame.f_locals['self'].stage}"
+        if during := _PHASE_DURING.get(frame.f_code.co_qualname):
+            phases.append(during)
+        return on_line
+
+    def on_line(frame, event, _):
+        if event == "return" and frame.f_code.co_qualname in _PHASE_DURING:
+            phases.pop()
+        elif event == "line":
+            lines[phases[-1]] += 1
+            if (phases[-1], lines[phases[-1]]) == (phase, line):
+                pipe.send("reached")
+                mishap()
+        return on_line
+
+    # A shell starts its background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with redirect_stderr(io.StringIO()) as messages:
+        sys.settrace(on_call if phase else None)
+        try:
+            cli(words)
+        finally:
+            pipe.send((messages.getvalue(), lines))
