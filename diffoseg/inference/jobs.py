@@ -72,7 +72,7 @@ class Job:
         if not consensus.any():
             log.warning(
                 "%s at %s, so the consensus is empty. overlay.png shows where that is. "
-                "If the point is RAS, as in 3D Slicer, pass --at %s.",
+                "If the point is RAS, as in 3D Slicer, pass it as LPS: --at %s",
                 "Most samples mark nothing" if samples.any() else "No lesion was found",
                 point_text(at),
                 point_text(from_ras(at)),
@@ -171,5 +171,5 @@ class _Results:
         shape, channels = self._case.image.shape[1:], values.shape[:-3]
         # NumPy's zeros take no memory until written.
         whole = np.zeros((*channels, *(1, *shape)[-3:]), values.dtype)
-        whole[..., *box] = values
+        whole[(slice(None),) * len(channels) + box] = values
         return whole.reshape(*channels, *shape)

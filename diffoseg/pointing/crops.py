@@ -66,7 +66,7 @@ class Crops:
             return _resampled(block, weights)
         # Padding would become the crop's black, and squeeze the lung into a few greys.
         block[block < _PADDING_BELOW] = _AIR
-        return np.floor(on_lidc_scale(_resampled(block, weights)) + 0.5)
+        return np.floor(on_lidc_scale(np.rint(_resampled(block, weights))) + 0.5)
 
     def on_scan(self, masks: np.ndarray, start: Sequence[int]) -> tuple[Box, np.ndarray]:
         """Working (N, *S) classes that begin at `start` -> a box of the scan, and them in it."""

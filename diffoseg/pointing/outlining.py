@@ -70,7 +70,7 @@ class Outliner:
         box, placed = self._crops.on_scan(
             np.concatenate([typical[None], masks])[:, *used], corner + [side.start for side in used]
         )
-        return box, np.stack([_one_piece(mask, placed[0] > 0) for mask in placed[1:]])
+        return box, np.stack([whole_lesion(mask, placed[0]) for mask in placed[1:]])
 
     def segment(self, rater: Rater, steps: int, seed: int) -> tuple[Box, np.ndarray]:
         """As `Model.segment`: the mask with the best expected Dice."""
@@ -100,6 +100,20 @@ class Outliner:
         levels = description.schedule.levels(steps)
         request = Request(num_samples, model.prompt_for(rater), levels, seed, representative)
         return draw(model.network, description, prepared, image.shape[1:], request).numpy()
+
+
+def whole_lesion(mask: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """`mask` as a reader would leave it: in one piece, and with no slice skipped between its ends.
+
+    Args:
+        typical: The lesion's typical outline, as 0 and 1. It fills the skipped slices.
+    """
+    marked = mask.any((1, 2))
+    skipped = ndimage.binary_fill_holes(marked) & ~marked
+    if skipped.any():
+        label = mask.dtype.type(np.bincount(mask[mask > 0]).argmax())
+        mask = np.where(skipped[:, None, None], label * typical, mask)
+    return _one_piece(mask, typical > 0)
 
 
 def _one_piece(mask: np.ndarray, lesion: np.ndarray) -> np.ndarray:

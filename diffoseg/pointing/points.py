@@ -59,7 +59,7 @@ def index_in(scan: Case, point: Point) -> np.ndarray:
     if inside(from_ras(point)):
         fix = (
             "It would be inside if it is RAS, as 3D Slicer and NIfTI viewers show points. "
-            f"If so, pass it as LPS: --at {point_text(from_ras(point))}."
+            f"If so, pass it as LPS: --at {point_text(from_ras(point))}"
         )
     raise DiffosegError(
         f"the point {point_text(point)} lies outside the scan, which spans {extent} mm.",

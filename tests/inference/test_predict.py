@@ -42,6 +42,17 @@ def test_the_files_agree_with_the_samples(trained, phantoms, tmp_path):
         assert sizes["raters"][name] == read(case / f"rater_{name}.nii.gz").sum()
 
 
+@pytest.mark.parametrize("sampling", ["independent", "representative"])
+def test_the_summary_names_the_kind_of_samples_written(trained, tmp_path, sampling):
+    save(tmp_path / "scan.nii.gz", CASE.image[0].T[::-1, ::-1])
+    options = {"num_samples": 4, "representative": sampling == "representative"}
+    (case,) = diffoseg.predict(trained, tmp_path / "scan.nii.gz", tmp_path / "out", **options)
+    summary = json.loads((case / "summary.json").read_text())
+    assert summary["settings"]["sampling"] == sampling
+    areas = trained.sample(CASE.image[None], **options).sum((0, 2, 3))
+    assert summary["classes"]["1"]["samples"] == areas.tolist()
+
+
 def test_a_tie_goes_to_the_higher_label_and_three_classes_get_a_channel_each():
     votes = Votes(np.array([[[0, 1, 2]], [[1, 2, 0]]]), 3)
     assert votes.consensus().tolist() == [[1, 2, 2]]

@@ -1,0 +1,250 @@
+"""`predict --at`: clicks on nodules, beside them and in clear lung, and the range of volumes.
+
+    python benchmarks/clicks.py MODEL DATA [scans] [clear] [stacks] [--points N]
+
+DATA holds lidc-dicom/ and LIDC-IDRI-slices/. Only validation patients are read. The baseline is
+the same model without the rules of `diffoseg.pointing`: it draws every slice near the click.
+"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+from scipy.stats import binomtest
+
+import diffoseg
+from diffoseg.boxes import bounding_box
+from diffoseg.data.case import Case
+from diffoseg.data.cohort import open_data
+from diffoseg.data.geometry import Geometry
+from diffoseg.data.inputs import open_inputs
+from diffoseg.defaults import NUM_SAMPLES
+from diffoseg.evaluation.intervals import Bootstrap
+from diffoseg.pointing.crops import Crops
+from diffoseg.pointing.outlining import Outliner
+
+# In millimetres.
+SHIFT, AWAY, CLEAR, BASELINE_DEPTH = 2.0, 3.0, 20.0, 20.0
+# The PNG files state no spacing, so they are given one that is usual in LIDC.
+STACK_SPACING = (2.0, 0.7, 0.7)
+
+
+@dataclass(frozen=True)
+class Nodule:
+    """`readers` is (4, *S) booleans on the grid of `scan`."""
+
+    name: str
+    patient: str
+    scan: Case
+    readers: np.ndarray
+
+    @property
+    def majority(self) -> np.ndarray:
+        """Two readers of four, as a tie goes in the consensus."""
+        return self.readers.sum(0) >= 2
+
+    @property
+    def centre(self) -> np.ndarray:
+        return np.argwhere(self.readers)[:, 1:].mean(0)
+
+
+def scan_nodules(data: Path) -> list[Nodule]:
+    nodules = []
+    for folder in sorted((data / "lidc-dicom").iterdir()):
+        scan = open_inputs(folder, whole_scans=True)[0].load()
+        for entry in open_data(folder).entries:
+            block = entry.load()
+            start = np.rint(scan.geometry.index_at(block.geometry.affine[:3, 3])).astype(int)
+            readers = np.zeros((len(block.masks), *scan.image.shape[1:]), bool)
+            for whole, mask in zip(readers, block.masks.values(), strict=True):
+                whole[*(np.argwhere(mask) + start).T] = True
+            nodules.append(Nodule(entry.id, entry.patient, scan, readers))
+    return nodules
+
+
+def stacked_nodules(data: Path) -> Iterator[Nodule]:
+    slices = defaultdict(list)
+    for entry in open_data(data / "LIDC-IDRI-slices").select("val"):
+        slices[entry.id.rpartition("_")[0], entry.patient].append(entry)
+    for (name, patient), entries in slices.items():
+        cases = [entry.load() for entry in entries]
+        # Any values will do as Hounsfield units, because each crop is scaled to 0 to 255 again.
+        image = np.stack([case.image for case in cases], 1).astype(np.int16) - 1024
+        readers = np.stack([list(case.masks.values()) for case in cases], 1) > 0
+        scan = Case(name, patient, image, {}, Geometry(STACK_SPACING, True), cases[0].path)
+        if readers.any():
+            yield Nodule(name, patient, scan, readers)
+
+
+def with_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: int) -> tuple:
+    point = tuple(scan.geometry.affine[:3] @ [*index, 1])
+    steps = model.steps_or_default(None)
+    return Outliner(model, scan, point).sample(NUM_SAMPLES, None, steps, seed, False)
+
+
+def without_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: int) -> tuple:
+    crops = Crops(scan, model.description)
+    at, *centre = np.rint(crops.working_index(index)).astype(int)
+    depth = round(BASELINE_DEPTH / crops.spacing[0])
+    slices = range(max(at - depth, 0), min(at + depth + 1, crops.slices))
+    samples = model.sample(crops.cut(slices, centre)[None], seed=seed)[0].numpy()
+    return crops.on_scan(samples, (slices.start, *crops.corner(centre)))
+
+
+METHODS = {"--at": with_rules, "baseline": without_rules}
+
+
+def consensus(scan: Case, box: tuple, samples: np.ndarray) -> np.ndarray:
+    whole = np.zeros(scan.image.shape[1:], bool)
+    whole[box] = samples.mean(0) >= 0.5
+    return whole
+
+
+def dice(first: np.ndarray, second: np.ndarray) -> float:
+    total = np.count_nonzero(first) + np.count_nonzero(second)
+    return 2 * np.count_nonzero(first & second) / total if total else 1.0
+
+
+def shifted(nodule: Nodule, direction: np.ndarray) -> np.ndarray:
+    step = SHIFT * direction / np.linalg.norm(direction) / nodule.scan.geometry.spacing
+    return np.clip(nodule.centre + step, 0, np.subtract(nodule.readers.shape[1:], 1))
+
+
+def within(marked: np.ndarray, scan: Case, reach: float) -> np.ndarray:
+    spacing, near = scan.geometry.spacing, np.zeros_like(marked)
+    margins = np.ceil(reach / np.array(spacing)).astype(int)
+    sides = zip(bounding_box(marked), margins, strict=True)
+    box = tuple(slice(max(side.start - margin, 0), side.stop + margin) for side, margin in sides)
+    near[box] = ndimage.distance_transform_edt(~marked[box], spacing) <= reach
+    return near
+
+
+def at_home(nodule: Nodule, nodules: Iterable[Nodule]) -> np.ndarray:
+    """Where a mask is not away: near any reader's outline, or in a nodule that touches it."""
+    near = within(nodule.readers.any(0), nodule.scan, AWAY)
+    others = [other.readers.any(0) for other in nodules if other.scan is nodule.scan]
+    return np.any([near, *(other for other in others if (other & near).any())], 0)
+
+
+def scans(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
+    nodules = scan_nodules(data)
+    print("Nodule | readers | method | Dice | share away | Dice with the centred click: least of 6")
+    for nodule in nodules:
+        scan, readers = nodule.scan, np.count_nonzero(nodule.readers.any((1, 2, 3)))
+        allowed = at_home(nodule, nodules)
+        for name in methods if readers > 1 else ():
+            clicks = [nodule.centre, *(shifted(nodule, d) for d in [*np.eye(3), *-np.eye(3)])]
+            mask, *others = (consensus(scan, *METHODS[name](model, scan, c, 0)) for c in clicks)
+            away = np.count_nonzero(mask & ~allowed) / max(np.count_nonzero(mask), 1)
+            least = min(dice(mask, other) for other in others)
+            overlap = dice(mask, nodule.majority)
+            print(f"{nodule.name} | {readers} | {name} | {overlap:.2f} | {away:.1%} | {least:.2f}")
+
+
+def lung_points(nodules: Sequence[Nodule], count: int) -> list[tuple[Case, np.ndarray]]:
+    """Seeded voxels of the lungs, small vessels included, far from every outline."""
+    pools = []
+    for scan in {nodule.patient: nodule.scan for nodule in nodules}.values():
+        air = scan.image[0] < -500
+        lungs = np.zeros_like(air)
+        for plane, lung in zip(air, lungs, strict=True):
+            pieces, _ = ndimage.label(plane)
+            large = np.bincount(pieces.ravel()) > 3000
+            large[[0, *pieces[[0, -1]].ravel(), *pieces[:, [0, -1]].ravel()]] = False
+            lung[:] = ndimage.binary_erosion(ndimage.binary_fill_holes(large[pieces]), iterations=3)
+        marked = np.any([n.readers.any(0) for n in nodules if n.scan is scan], 0)
+        pools.append((scan, np.argwhere(lungs & ~within(marked, scan, CLEAR))))
+    random = np.random.default_rng(0)
+    turns = (pools[number % len(pools)] for number in range(count))
+    return [(scan, pool[random.integers(len(pool))]) for scan, pool in turns]
+
+
+def clear(model: diffoseg.Model, data: Path, methods: Sequence[str], count: int) -> None:
+    points = lung_points(scan_nodules(data), count)
+    print("Method | points | empty consensus | every sample empty")
+    for name in methods:
+        # The baseline draws some 25 slices at every point, so it gets fewer.
+        chosen = points if name == "--at" else points[:20]
+        drawn = (METHODS[name](model, scan, index, 0)[1] for scan, index in chosen)
+        empty = np.array([(each.mean(0).max() < 0.5, not each.any()) for each in drawn])
+        for number in sorted({20, len(chosen)}):
+            cells = []
+            for total in empty[:number].sum(0):
+                low, high = binomtest(total, number).proportion_ci(method="wilson")
+                cells.append(f"{total} ({low:.0%} to {high:.0%})")
+            print(name, number, *cells, sep=" | ")
+
+
+def coverage(readers: np.ndarray, volumes: np.ndarray) -> dict[str, tuple[float, float]]:
+    """Totals and counts. Empty masks are left out: a range from 0 would cover too easily."""
+    readers, volumes = readers[readers > 0], volumes[volumes > 0]
+    low, high = (volumes.min(), volumes.max()) if len(volumes) else (0, 0)
+    covered = (low <= readers) & (readers <= high)
+    return {
+        "readers' volumes in the range": (covered.sum(), len(readers)),
+        "nodules with every reader in the range": (covered.all(), 1),
+        "width of the range over the readers' mean": ((high - low) / readers.mean(), 1),
+    }
+
+
+def stacks(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
+    random, rows, patients = np.random.default_rng(0), [], []
+    for seed, nodule in enumerate(stacked_nodules(data)):
+        scan, row = nodule.scan, {}
+        readers, aside = nodule.readers.sum((1, 2, 3)), shifted(nodule, random.normal(size=3))
+        agreed = int(np.count_nonzero(readers) >= 3)
+        for name in methods:
+            (box, samples), other = (
+                METHODS[name](model, scan, click, seed) for click in (nodule.centre, aside)
+            )
+            mask, off = consensus(scan, box, samples), consensus(scan, *other)
+            pieces = [ndimage.label(sample)[1] for sample in samples if sample.any()]
+            values = {
+                "3+ readers: found": mask.any(),
+                "3+ readers: Dice": dice(mask, nodule.majority),
+                "3+ readers: Dice, 2 mm off": dice(off, nodule.majority),
+                "3+ readers: Dice between the two clicks": dice(mask, off),
+            }
+            measures = {key: (agreed * value, agreed) for key, value in values.items()}
+            measures["nodules that any sample outlines"] = (samples.any(), 1)
+            measures["pieces per sample"] = (sum(pieces), len(pieces))
+            measures |= coverage(readers, samples.sum((1, 2, 3)))
+            row |= {(name, key): value for key, value in measures.items()}
+            if name == "--at":
+                apart = random.permuted(samples.sum((2, 3)), axis=0).sum(1)
+                row |= {("slices shuffled", k): v for k, v in coverage(readers, apart).items()}
+        rows.append(row)
+        patients.append(nodule.patient)
+    table = np.array([list(row.values()) for row in rows], float)
+    bootstrap = Bootstrap(patients, table[..., 0], table[..., 1])
+    print(f"{len(rows)} nodules of {len(set(patients))} patients")
+    for column, (name, key) in enumerate(rows[0]):
+        estimate = "{mean:.3f} ({low:.3f}, {high:.3f})".format(**bootstrap.estimate(column))
+        print(name, key, estimate, f"n = {table[:, column, 1].sum():.0f}", sep=" | ")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("parts", nargs="*", default=["scans", "clear", "stacks"])
+    parser.add_argument("--points", type=int, default=300)
+    parser.add_argument("--no-baseline", action="store_true")
+    arguments = parser.parse_args()
+    model, data = diffoseg.load(arguments.model), arguments.data
+    methods = ["--at"] if arguments.no_baseline else list(METHODS)
+    parts = {
+        "scans": lambda: scans(model, data, methods),
+        "clear": lambda: clear(model, data, methods, arguments.points),
+        "stacks": lambda: stacks(model, data, methods),
+    }
+    for part in arguments.parts:
+        parts[part]()
+
+
+if __name__ == "__main__":
+    main()
