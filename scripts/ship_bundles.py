@@ -61,7 +61,13 @@ def _npc_description() -> Description:
     facts = DataFacts.model_construct(
         lidc=False, channels=len(npc.CHANNELS), raters=npc.RATERS, labels=(0, 1)
     )
-    return Description(config.updated({"train.patch_size": config.input.size}), facts)
+    # What training derives from that data. A test trains on its layout, and compares.
+    derived = {
+        "train.patch_size": config.input.size,
+        "network.spotter": False,
+        "prompts": {"conditioning": "block", "given": True},
+    }
+    return Description(config.updated(derived), facts)
 
 
 def _write_configs(

@@ -73,14 +73,16 @@ def workflow_configs(network: dict[str, Any], preset: str | None = None) -> dict
             "run": [call | {"out": "@output_dir"} | {name: f"@{name}" for name in options}],
         }
 
-    sampling = {"num_samples": NUM_SAMPLES, "steps": None, "seed": SEED}
+    sampling = {"num_samples": NUM_SAMPLES, "representative": False, "steps": None, "seed": SEED}
     model, data = {"model": "@bundle_root"}, {"data": "@dataset_dir"}
     settings = {"preset": preset} if preset else {"config": "@bundle_root"}
     train = calling(
         "train", data | settings, minutes=None, iterations=None, seed=None, resume=False
     )
     configs = {
-        "inference": calling("predict", model | {"inputs": "@dataset_dir"}, rater=None, **sampling),
+        "inference": calling(
+            "predict", model | {"inputs": "@dataset_dir"}, at=None, rater=None, **sampling
+        ),
         "evaluate": calling("evaluate", model | data, split=None, **sampling),
         "train": train,
         "multi_gpu_train": {"_desc_": _TORCHRUN} | train,

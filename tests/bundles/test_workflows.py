@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from monai import bundle
@@ -13,7 +14,7 @@ from monai import bundle
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.shipped import shipped_bundles
-from tests.data.builders import save_npc
+from tests.data.builders import itk_image, save, save_npc
 
 LIDC, NPC = shipped_bundles()["lidc"], shipped_bundles()["npc"]
 CONFIGS = ("inference", "evaluate", "train", "multi_gpu_train")
@@ -117,9 +118,33 @@ def test_a_bundle_and_the_api_give_the_same_scores(with_data, tmp_path):
 def test_a_bundle_trains_a_new_bundle_with_its_own_settings(with_data, tmp_path):
     root, data = with_data
     run(root, "train", data, tmp_path, **SMALL)
-    assert diffoseg.load(tmp_path).config.input == diffoseg.load(root).config.input
-    assert read(tmp_path / "configs/inference.json") == read(root / "configs/inference.json")
+    new, own = diffoseg.load(tmp_path).config, diffoseg.load(root).config
+    assert (new.preset, new.input, new.network) == (own.preset, own.input, own.network)
+    assert new.train.patch_size == own.train.patch_size
     assert ("Armato" in (tmp_path / "docs/README.md").read_text()) == (root == LIDC)
+
+
+def test_the_multi_gpu_config_trains_one_model_in_torchruns_processes(crops, tmp_path):
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    flags = ("--device=cpu", "--iterations=2", "--overrides={'train.batch_size': 2}")
+    result = run_in_shell(
+        LIDC, "multi_gpu_train", crops, tmp_path, *flags, launcher=torchrun.split()
+    )
+    assert result.returncode == 0, result.stderr
+    stages = read(tmp_path / "configs/diffoseg.json")["stages"]
+    assert [stage["processes"] for stage in stages] == [2, 2]
+
+
+def test_a_bundle_takes_a_point_and_representative_sets_as_the_api_does(tmp_path):
+    slices, rows, columns = np.ogrid[-4:5, -80:80, -80:80]
+    nodule = (2 * slices) ** 2 + rows**2 + columns**2 < 36
+    scan = np.where(nodule, 30, -850) + np.random.default_rng(0).normal(0, 20, nodule.shape)
+    save(tmp_path / "ct.nii.gz", itk_image(scan.astype(np.int16), (0.8, 0.8, 1.6), (-70, 0, 0)))
+    data = tmp_path / "ct.nii.gz"
+    # The point is as MONAI's command line hands over --at -6,64,6.4.
+    run(LIDC, "inference", data, tmp_path / "bundle", at=(-6, 64, 6.4), representative="true")
+    diffoseg.predict("lidc", data, tmp_path / "api", at="-6,64,6.4", representative=True)
+    assert contents(tmp_path / "bundle") == contents(tmp_path / "api")
 
 
 def test_the_npc_bundle_trains_the_network_that_it_describes(tmp_path):

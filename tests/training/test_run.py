@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 import torch
-from monai import bundle
 
 import diffoseg
 from diffoseg import DiffosegError
@@ -39,31 +38,6 @@ def test_a_run_holds_its_resolved_config_split_versions_curve_and_picture(traine
     assert 0 < float(last.split(",")[header.split(",").index("validation_ged")]) < 0.2
     assert (trained.path / "samples.png").read_bytes().startswith(b"\x89PNG")
     assert not (trained.path / "training").exists()
-
-
-def test_a_run_is_a_monai_bundle_that_gives_the_apis_masks(trained, few, tmp_path):
-    root = trained.path
-    files = {"meta_file": str(root / "configs/metadata.json")}
-    files["config_file"] = str(root / "configs/inference.json")
-    network = bundle.load(root.name, bundle_dir=root.parent, device="cpu")
-    torch.testing.assert_close(network.state_dict(), trained.network.state_dict())
-    bundle.verify_net_in_out("network_def", **files)
-    folders = {"bundle_root": str(root), "dataset_dir": str(few)}
-    bundle.run(**files, **folders, output_dir=str(tmp_path / "bundle"), seed=3)
-    for case in diffoseg.predict(trained, few, tmp_path / "api", seed=3):
-        twin = tmp_path / "bundle" / case.name / "summary.json"
-        assert twin.read_text() == (case / "summary.json").read_text()
-
-
-@pytest.mark.parametrize(
-    ("workflow", "options", "result"),
-    [("evaluate", {}, "scores.json"), ("train", {"iterations": 2}, "models/model.pt")],
-)
-def test_a_runs_other_workflows_run(trained, few, tmp_path, workflow, options, result):
-    config = str(trained.path / f"configs/{workflow}.json")
-    folders = {"bundle_root": trained.path, "dataset_dir": few, "output_dir": tmp_path}
-    bundle.run(config_file=config, **{k: str(v) for k, v in folders.items()}, **options)
-    assert (tmp_path / result).is_file()
 
 
 def test_stage_two_leaves_the_panels_samples_exactly_as_they_were(trained, few, tmp_path):
