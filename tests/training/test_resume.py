@@ -1,14 +1,18 @@
+"""Resuming, within one process. test_mishaps.py has real kills."""
+
+import csv
 import errno
 import os
 import signal
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
-from diffoseg.training import checkpoints
+from diffoseg.training import checkpoints, monitor
 from diffoseg.training.trainer import StageTrainer
 
 OPTIONS = {
@@ -56,12 +60,6 @@ def assert_resumes_to(expected, data, out, **options):
     torch.testing.assert_close(weights, expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("stage", "done"), [(1, 0), (1, 3), (2, 0), (2, 3)])
-def test_a_killed_run_resumes_to_the_same_weights(data, uninterrupted, tmp_path, stage, done):
-    interrupted(data, tmp_path, stage, done)
-    assert_resumes_to(uninterrupted, data, tmp_path, **OPTIONS)
-
-
 @pytest.mark.parametrize(
     ("number", "raises"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
@@ -78,6 +76,33 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(data, uninterrupted, t
     latest.write_bytes(content)
     assert_resumes_to(uninterrupted, data, tmp_path, **OPTIONS)
     assert "the one before" in caplog.text
+
+
+def test_checkpoints_that_are_all_damaged_are_named_and_left_alone(data, tmp_path):
+    interrupted(data, tmp_path, 1, 3)
+    for path in tmp_path.glob("training/checkpoint*"):
+        path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(DiffosegError, match=r"(?s)checkpoint.*damaged or cut short.*--force"):
+        diffoseg.train(data, tmp_path, resume=True)
+    assert len(list(tmp_path.glob("training/checkpoint*"))) == 2
+
+
+def test_a_disk_that_fills_while_a_model_is_written_leaves_the_earlier_one(data, tmp_path):
+    def bundle():
+        return {path: path.read_bytes() for path in tmp_path.glob("[cm]*/*")}
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    diffoseg.train(data, tmp_path, stage=1, **OPTIONS)
+    before = bundle()
+    with pytest.MonkeyPatch.context() as patch:
+        # The card is written last, when all the rest is ready.
+        patch.setattr("diffoseg.training.bundle.write_text", full)
+        with pytest.raises(DiffosegError, match=r"(?s)No space left.*--resume"):
+            diffoseg.train(data, tmp_path, stage=2, **OPTIONS)
+    assert bundle() == before
+    assert diffoseg.train(data, tmp_path, stage=2, resume=True).raters
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch, caplog):
@@ -110,3 +135,29 @@ def test_two_runs_cannot_share_a_folder(data, tmp_path):
         pytest.raises(DiffosegError, match="another run"),
     ):
         diffoseg.train(data, tmp_path, **OPTIONS)
+
+
+def assert_tensorboard_shows_the_curve(run):
+    rows = list(csv.DictReader((run / "curve.csv").read_text().splitlines()))
+    for stage in {row["stage"] for row in rows}:
+        own = [row for row in rows if row["stage"] == stage]
+        events = EventAccumulator(str(run / f"tensorboard/stage{stage}")).Reload()
+        for name in ("loss", "validation_ged"):
+            points = events.Scalars(name)
+            assert [point.step for point in points] == [int(row["iteration"]) for row in own]
+            expected = [float(row[name]) for row in own]
+            assert [point.value for point in points] == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def test_tensorboard_shows_the_curve_once_after_a_resume_or_a_new_run(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(monitor, "_SECONDS_BETWEEN_REPORTS", (0, 0))
+    monkeypatch.setattr(monitor.Validation, "save_picture", lambda *_: None)
+    interrupted(data, tmp_path, 1, 3)
+    # Iteration 3 is reported, and will be run again.
+    (tmp_path / "training/checkpoint.pt").unlink()
+    diffoseg.train(data, tmp_path, resume=True)
+    assert len((tmp_path / "curve.csv").read_text().splitlines()) == 11
+    assert_tensorboard_shows_the_curve(tmp_path)
+    diffoseg.train(data, tmp_path, stage=1, seed=1, force=True, **OPTIONS)
+    assert_tensorboard_shows_the_curve(tmp_path)
+    assert not any(tmp_path.glob("tensorboard/stage2/*"))
