@@ -16,13 +16,16 @@ from diffoseg.errors import DiffosegError, suggest
 from diffoseg.files import StrPath, atomic, check_output
 
 RATERS = ("tight", "generous", "forgetful", "halo")
+# With `halo`, these make a panel whose habits are independent, so its masks are not nested.
+OTHER_RATERS = ("plain", "vessel", "halo-vessel")
 
 # Each outline as a multiple of the lesion's own.
-_REACH = {"tight": 0.74, "generous": 1.3, "forgetful": 1.0, "halo": 1.0}
+_REACH = {"tight": 0.74, "generous": 1.3}
 _REACH_JITTER = 0.02
 _MISS_RATE = 1 / 3
 _HALO_REACH = 1.25
 _HALO_SHIFT = 0.85
+_VESSEL_LENGTH, _VESSEL_RADIUS = 2.3, 0.42
 _SMALLEST_SIDE = 4
 _MAX_CLASSES = 6
 
@@ -39,10 +42,12 @@ def make_phantom(
 
     `tight` stays inside the blurred edge and `generous` outside it. `forgetful` follows the edge
     but misses a third of the lesions. `halo` follows it and adds the faint glow on one side.
+    `plain` just follows the edge. `vessel` adds a vessel on the other side, which the image has
+    only if a rater adds it, and `halo-vessel` adds both.
     """
     _check_request(shape, num_classes, raters)
     rng = np.random.default_rng([seed, index])
-    radius, glow_radius = _radii(rng, tuple(shape))
+    radius, glow_radius, vessel_radius = _radii(rng, tuple(shape))
     # From the whole lesion inwards, each class fills an equal share of it.
     shares = np.linspace(1, 0, num_classes)[:-1] ** (1 / len(shape))
 
@@ -51,6 +56,8 @@ def make_phantom(
     body = _soft_step(radius, 1.0, 0.1)
     contrast = rng.uniform(0.42, 0.52) * (1 + 0.06 * _texture(rng, shape, 0.03))
     image += 0.16 * glow * (1 - body) + contrast * body
+    if any("vessel" in rater for rater in raters):
+        image += 0.32 * _soft_step(vessel_radius, 1.0, 0.15) * (1 - body)
     for share in shares[1:]:
         image += 0.3 * _soft_step(radius, share, 0.05)
     image += rng.normal(0, 0.02, shape)
@@ -58,13 +65,16 @@ def make_phantom(
     # Drawn for every habit, so that a rater's mask does not depend on who else is asked.
     jitter = dict(zip(RATERS, rng.normal(1, _REACH_JITTER, len(RATERS)), strict=True))
     missed = rng.random() < _MISS_RATE
+    jitter |= dict(zip(OTHER_RATERS, rng.normal(1, _REACH_JITTER, len(OTHER_RATERS)), strict=True))
     masks = {}
     for rater in raters:
         mask = np.zeros(shape, np.uint8)
-        if rater == "halo":
+        if "halo" in rater:
             mask[glow_radius < _HALO_REACH * jitter[rater]] = 1
+        if "vessel" in rater:
+            mask[vessel_radius < jitter[rater]] = 1
         for label, share in enumerate(shares, 1):
-            mask[radius < share * _REACH[rater] * jitter[rater]] = label
+            mask[radius < share * _REACH.get(rater, 1.0) * jitter[rater]] = label
         masks[rater] = np.zeros_like(mask) if rater == "forgetful" and missed else mask
     name = f"phantom{index:04d}"
     geometry = Geometry((1.0,) * len(shape), physical=True)
@@ -86,7 +96,8 @@ def write_phantoms(
     Args:
         shape: (rows, columns) or (slices, rows, columns).
         num_classes: Counting the background.
-        raters: Any of "tight", "generous", "forgetful" and "halo".
+        raters: Any of "tight", "generous", "forgetful", "halo", "plain", "vessel" and
+            "halo-vessel".
         force: Replace the phantoms of an earlier call.
     """
     _check_request(shape, num_classes, raters)
@@ -122,13 +133,14 @@ def _check_request(shape: Sequence[int], num_classes: int, raters: Sequence[str]
             f"a phantom cannot have {num_classes} classes.",
             f"Ask for 2 to {_MAX_CLASSES}, counting the background.",
         )
+    known = RATERS + OTHER_RATERS
     for rater in raters or ("",):
-        if rater not in RATERS:
-            raise DiffosegError(f"{rater!r} is not a synthetic rater.", suggest(rater, RATERS))
+        if rater not in known:
+            raise DiffosegError(f"{rater!r} is not a synthetic rater.", suggest(rater, known))
 
 
-def _radii(rng: np.random.Generator, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Distance from the lesion's centre and from its glow's, each 1 on a lobed outline."""
+def _radii(rng: np.random.Generator, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """Distance from the middle of the lesion, its glow and its vessel, each 1 on the outline."""
     dims = len(shape)
     size = rng.uniform(0.13, 0.19) * (1.15 if dims == 3 else 1)
     side = rng.normal(size=dims)
@@ -144,7 +156,9 @@ def _radii(rng: np.random.Generator, shape: tuple[int, ...]) -> tuple[np.ndarray
         phases = (points / (distance[..., None] + 1e-6)) @ waves + rng.uniform(0, 2 * np.pi, 5)
         return distance * np.exp(depth * np.sin(phases).sum(axis=-1))
 
-    return lobed(offsets, 0.085), lobed(offsets - _HALO_SHIFT * side, 0.04)
+    along = np.clip(offsets @ -side, 0, _VESSEL_LENGTH - _VESSEL_RADIUS)
+    vessel = np.linalg.norm(offsets + along[..., None] * side, axis=-1) / _VESSEL_RADIUS
+    return lobed(offsets, 0.085), lobed(offsets - _HALO_SHIFT * side, 0.04), vessel
 
 
 def _texture(rng: np.random.Generator, shape: Sequence[int], grain: float) -> np.ndarray:
