@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `diffoseg --help` does not wait for PyTorch.
 _HOMES = {
     "Model": "diffoseg.inference.model",
+    "benchmark": "diffoseg.benchmarking.study",
     "check": "diffoseg.data.checking",
     "compare": "diffoseg.evaluation.comparing",
     "consensus_target": "diffoseg.consensus.target",

@@ -21,6 +21,7 @@ _COMMANDS = (
     "triage",
     "fill",
     "protocol",
+    "benchmark",
 )
 BAD_INPUT = 2
 

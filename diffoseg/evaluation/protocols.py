@@ -1,10 +1,7 @@
 """`protocol`: a paper's folds, sample counts, raters and convention, by name."""
 
-import json
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from diffoseg.config import preset_config
@@ -15,12 +12,12 @@ from diffoseg.errors import DiffosegError, suggest, whole_number
 from diffoseg.evaluation.comparing import Comparison, compare, write_table
 from diffoseg.evaluation.evaluating import evaluate
 from diffoseg.evaluation.measures import PROTOCOL_PRESET, SCORES_FILE
-from diffoseg.files import StrPath, check_output, read_versioned_json, write_json
+from diffoseg.evaluation.studies import claim
+from diffoseg.files import StrPath
 from diffoseg.settings import Overrides
 from diffoseg.training.requests import TrainRequest
 from diffoseg.training.run import train
 
-_FORMAT = 1
 _RECORD = "protocol.json"
 _TABLES = ["table.md", "table.csv", "table.tex"]
 _RATERS, _SAMPLES, _CONVENTION = 4, 50, "diffoseg"
@@ -80,8 +77,6 @@ def protocol(
     """
     if name not in PROTOCOLS:
         raise DiffosegError(f"{name!r} is not a protocol.", suggest(name, PROTOCOLS))
-    if resume and force:
-        raise DiffosegError("both resume and force are given.", "Continue the run, or replace it.")
     steps = None if steps is None else whole_number("steps", steps, least=1)
     folds = _fold_settings(PROTOCOLS[name], overrides or {})
     first = TrainRequest(preset, None, folds["fold0"], minutes, iterations, seed).applied_to(None)
@@ -98,7 +93,8 @@ def protocol(
             "so the table is not comparable with the paper's."
         )
     record = {"protocol": name, "cases": cases, "steps": steps, "settings": first.flat()}
-    folder = _claim(out, record, list(folds), resume=resume, force=force)
+    parts = [f"{kind}/{fold}" for kind in ("runs", "scores") for fold in folds]
+    folder = claim(out, _RECORD, record, [*_TABLES, *parts], resume=resume, force=force)
 
     for fold, settings in folds.items():
         if (folder / "scores" / fold / SCORES_FILE).exists():
@@ -137,27 +133,3 @@ def _fold_settings(chosen: Protocol, overrides: Overrides) -> dict[str, Override
     if fixed := sorted(set(overrides) & set(chosen.folds["fold0"])):
         raise DiffosegError(f"the protocol fixes {fixed[0]}.", "Leave that setting out.")
     return {name: {**shared, **overrides, **fold} for name, fold in chosen.folds.items()}
-
-
-def _claim(
-    out: StrPath, record: dict[str, Any], folds: list[str], *, resume: bool, force: bool
-) -> Path:
-    """Make sure that every fold in `out` comes from these settings."""
-    record = json.loads(json.dumps({"format": _FORMAT, **record}))
-    if resume and (Path(out) / _RECORD).exists():
-        if read_versioned_json(Path(out) / _RECORD, newest=_FORMAT) != record:
-            raise DiffosegError(
-                "was started with other data or settings.",
-                "Resume it as it was, or start again with --force.",
-                Path(out) / _RECORD,
-            )
-        return check_output(out, [], force=False)
-    parts = [f"{kind}/{fold}" for kind in ("runs", "scores") for fold in folds]
-    folder = check_output(out, [_RECORD, *_TABLES, *parts], force=force)
-    for part in parts:
-        if (folder / part).exists():
-            shutil.rmtree(folder / part)
-    for table in _TABLES:
-        (folder / table).unlink(missing_ok=True)
-    write_json(folder / _RECORD, record)
-    return folder

@@ -4,9 +4,10 @@ import torch
 
 from diffoseg.errors import DiffosegError, suggest
 from diffoseg.networks.base import Network, PromptOptions
-from diffoseg.networks.baselines import LevelSetUNet, ProbabilisticUNet
 from diffoseg.networks.fast import FastNetwork
+from diffoseg.networks.level_sets import LevelSetUNet
 from diffoseg.networks.paper import PaperNetwork
+from diffoseg.networks.prob_unet import ProbabilisticUNet
 
 KINDS: dict[str, type[Network]] = {
     "fast": FastNetwork,

@@ -1,0 +1,158 @@
+"""The paper's ablations on the fast network, each with three seeds, on the validation patients.
+
+    python benchmarks/ablations.py DATA OUT [--iterations 1000] [--jobs 1]
+
+Each variant trains Stage I for --iterations, or Stage II for half as many on the default's
+Stage I. The data is prepared once and shared by forked workers. Finished parts in OUT are kept.
+"""
+
+import argparse
+import multiprocessing
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from diffoseg import Model, metrics
+from diffoseg.config import preset_config
+from diffoseg.data.cohort import open_data
+from diffoseg.data.survey import survey
+from diffoseg.devices import choose_device
+from diffoseg.evaluation.intervals import Bootstrap
+from diffoseg.evaluation.measures import shown
+from diffoseg.evaluation.tables import as_markdown
+from diffoseg.files import atomic, write_text
+from diffoseg.inference.description import Description
+from diffoseg.networks import build_network
+from diffoseg.team import Team
+from diffoseg.training.budget import Budget
+from diffoseg.training.deriving import describe
+from diffoseg.training.store import CaseStore
+from diffoseg.training.trainer import StageTrainer
+
+SEEDS = (0, 1, 2)
+DEFAULT = "consensus.law=subset"
+PANELS = (
+    DEFAULT,
+    "consensus.law=single",
+    "consensus.law=full",
+    "consensus.law=dirichlet",
+    "consensus.hardening=per-pixel",
+    "consensus.hardening=truncated",
+)
+PROMPTS = tuple(f"prompts.conditioning={way}" for way in ("block", "one-hot", "both"))
+STEPS = tuple(f"steps={count}" for count in (9, 1, 2, 4, 16, 50, 250))
+# 250 steps on every case would take longer than all the training.
+CASES_PER_STEPS_CASE = 4
+TITLES = {"ged": "GED", "hm_iou": "HM-IoU", "pieces": "Pieces", "rater_dice": "Rater Dice"}
+
+
+class Study:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.out, self.iterations = arguments.out, arguments.iterations
+        self.device = arguments.device
+        cohort = open_data(arguments.data)
+        config = preset_config("fast").updated({"network.spotter": False, "prompts.given": False})
+        self.description = describe(config, cohort, survey(cohort))
+        self.store = CaseStore(cohort.select("train"), self.description, self.out, float("inf"))
+        self.cases = [entry.load() for entry in cohort.select("val")]
+
+    def model(self, variant: str, seed: int) -> Model:
+        key, value = variant.split("=")
+        config = self.description.config.updated({key: value, "seed": seed})
+        description, prompts = Description(config, self.description.facts), variant in PROMPTS
+        network = build_network(**description.network_arguments(prompts=prompts), seed=seed)
+        weights = self.out / f"{variant}-{seed}.pt"
+        if not weights.exists():
+            if prompts:
+                network.load_state_dict(self.model(DEFAULT, seed).network.state_dict(), False)
+            budget = Budget(self.iterations // 2 if prompts else self.iterations, 0)
+            team = Team(choose_device(self.device))
+            trainer = StageTrainer(network, self.store, description, budget, team)
+            trainer.run()
+            with atomic(weights) as scratch:
+                torch.save(trainer.average.network.state_dict(), scratch)
+        network.load_state_dict(torch.load(weights, "cpu", weights_only=True))
+        network.place(torch.device("cpu"))
+        return Model(network, description, self.out, frozenset())
+
+    def cases_for(self, variant: str) -> list:
+        return self.cases[:: CASES_PER_STEPS_CASE if variant in STEPS else 1]
+
+    def scores(self, variant: str, seed: int) -> dict[str, np.ndarray]:
+        """Each measure's value on each case, NaN where it is undefined."""
+        path = self.out / f"{variant}-{seed}.npz"
+        if not path.exists():
+            model = self.model(DEFAULT if variant in STEPS else variant, seed)
+            steps = int(variant.split("=")[1]) if variant in STEPS else None
+            rows = [measure(model, case, steps, seed) for case in self.cases_for(variant)]
+            with atomic(path) as scratch:
+                np.savez(scratch, **{name: [row[name] for row in rows] for name in rows[0]})
+            print(f"Done: {variant}, seed {seed}", flush=True)
+        return dict(np.load(path))
+
+    def table(self, variants: tuple[str, ...]) -> str:
+        """Means over the seeds, and the first measure's paired difference from the first row."""
+        runs = [[self.scores(variant, seed) for seed in SEEDS] for variant in variants]
+        names = list(runs[0][0])
+        # (cases, variants * measures, seeds)
+        values = np.array([[run[n] for run in row] for row in runs for n in names]).transpose(
+            2, 0, 1
+        )
+        patients = [case.patient for case in self.cases_for(variants[0])]
+        bootstrap = Bootstrap(patients, np.nansum(values, 2), (~np.isnan(values)).sum(2))
+        first = TITLES[names[0]]
+        rows = [["", first, "Against the first row", "Seeds", *(TITLES[n] for n in names[1:])]]
+        for column, variant in zip(range(0, values.shape[1], len(names)), variants, strict=True):
+            means = [shown(bootstrap.estimate(column + k)) for k in range(len(names))]
+            difference = shown(bootstrap.difference(column, 0), 3, "+") if column else ""
+            by_seed = values[:, column].mean(0)
+            seeds = f"{by_seed.min():.3f} to {by_seed.max():.3f}"
+            rows.append([variant, means[0], difference, seeds, *means[1:]])
+        return as_markdown(rows)
+
+
+def measure(model: Model, case, steps: int | None, seed: int) -> dict[str, float]:
+    raters = case.stack(model.description.facts.raters, model.labels)[None]
+    classes = {"num_classes": len(model.labels)}
+    if model.raters:
+        masks = torch.stack([model.segment_case(case, rater=r, seed=seed) for r in model.raters])
+        return {"rater_dice": float(metrics.rater_dice(masks[None], raters, **classes).nanmean())}
+    samples = model.sample_case(case, num_samples=16, steps=steps, seed=seed)[None]
+    return {
+        "ged": float(metrics.ged(samples, raters, **classes)),
+        "hm_iou": float(metrics.hm_iou(samples, raters, **classes)),
+        "pieces": float(metrics.pieces(samples, **classes).nanmean()),
+    }
+
+
+def work(job: tuple[str, int]) -> None:
+    study.scores(*job)
+
+
+def train_default(seed: int) -> None:
+    study.model(DEFAULT, seed)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--iterations", type=int, default=1000)
+    parser.add_argument("--jobs", type=int, default=1, help="Workers, of one CPU thread each.")
+    parser.add_argument("--device", help="For training. Sampling is on the CPU.")
+    arguments = parser.parse_args()
+    # A worker cannot use CUDA or threads if this process has.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    torch.set_num_threads(1)
+    study = Study(arguments)
+    with multiprocessing.get_context("fork").Pool(arguments.jobs) as pool:
+        defaults = pool.map_async(train_default, SEEDS, 1)
+        others = pool.map_async(work, [(v, seed) for v in PANELS[1:] for seed in SEEDS], 1)
+        defaults.get()
+        pool.map(work, [(v, seed) for v in (*PROMPTS, *STEPS[::-1], DEFAULT) for seed in SEEDS], 1)
+        others.get()
+    tables = "\n".join(study.table(variants) for variants in (PANELS, PROMPTS, STEPS))
+    write_text(arguments.out / "ablations.md", tables)
+    print(tables)

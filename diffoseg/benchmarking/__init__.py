@@ -1,0 +1,1 @@
+"""Every kind of model at one budget, in one table."""

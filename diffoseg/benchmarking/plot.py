@@ -1,0 +1,32 @@
+"""GED against time per mask."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from diffoseg.evaluation.pictures import as_png
+
+
+def ged_against_time(comparisons: Mapping[str, Any], seconds: Mapping[str, float]) -> bytes:
+    """A panel for each kind of sampling, so that the two are not read against each other."""
+
+    def figure() -> Figure:
+        sheet = Figure((9, 3.8), layout="constrained")
+        panels = sheet.subplots(1, len(comparisons), sharey=True)
+        for axes, (sampling, comparison) in zip(panels, comparisons.items(), strict=True):
+            for run, marker in zip(comparison["runs"], "osD^vP", strict=False):
+                ged, name = run["metrics"]["ged"], run["name"]
+                reach = None
+                if ged["low"] is not None:
+                    reach = [[ged["mean"] - ged["low"]], [ged["high"] - ged["mean"]]]
+                axes.errorbar(1000 * seconds[name], ged["mean"], reach, fmt=marker, label=name)
+            samples = comparison["runs"][0]["samples"]
+            axes.set(xscale="log", xlabel="Milliseconds per mask")
+            axes.set_title(f"{samples} {sampling} samples")
+            axes.grid(alpha=0.3)
+        panels[0].set_ylabel("GED with its 95% interval (lower is better)")
+        sheet.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+        return sheet
+
+    return as_png(figure)

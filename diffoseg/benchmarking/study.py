@@ -1,0 +1,161 @@
+"""`benchmark`: train every preset at one budget, score them alike, and write the table."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from diffoseg.benchmarking.plot import ged_against_time
+from diffoseg.benchmarking.rows import Row, with_own_level_sets
+from diffoseg.config import Config, preset_config
+from diffoseg.console import log
+from diffoseg.data.case import Entry
+from diffoseg.data.cohort import open_data
+from diffoseg.defaults import BENCHMARK_PRESETS, NUM_SAMPLES, SEED
+from diffoseg.errors import DiffosegError, whole_number
+from diffoseg.evaluation.comparing import Comparison, compare, write_table
+from diffoseg.evaluation.evaluating import evaluate
+from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, SCORES_FILE
+from diffoseg.evaluation.runs import read_run
+from diffoseg.evaluation.selection import select_cases
+from diffoseg.evaluation.studies import claim
+from diffoseg.files import StrPath, atomic, write_json
+from diffoseg.inference.loading import load
+from diffoseg.inference.model import Model
+from diffoseg.settings import Overrides
+from diffoseg.team import joined
+from diffoseg.training.requests import TrainRequest
+from diffoseg.training.run import train
+
+PLOT = "ged-time.png"
+
+_FORMAT = 1
+_MEASURES = {
+    INDEPENDENT: ("ged", "ged_unbiased", "hm_iou", "soft_dice", "rater_dice"),
+    REPRESENTATIVE: ("ged", "hm_iou", "soft_dice"),
+}
+_TABLES = {kind: [f"{kind}.{suffix}" for suffix in ("md", "csv", "tex")] for kind in _MEASURES}
+_BUDGET = ("train.minutes", "train.iterations")
+_SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width", "network.dropout")
+_TIMED_CASES = 100
+
+
+def benchmark(
+    data: StrPath,
+    *,
+    out: StrPath,
+    model: StrPath | Model | None = None,
+    preset: Sequence[str] = (),
+    minutes: float | None = None,
+    iterations: int | None = None,
+    split: str = "val",
+    num_samples: int = NUM_SAMPLES,
+    steps: int | None = None,
+    seed: int = SEED,
+    resume: bool = False,
+    device: str | None = None,
+    force: bool = False,
+    overrides: Overrides | None = None,
+) -> dict[str, Any]:
+    """Set each model against the first, with paired intervals, and plot GED against time.
+
+    Args:
+        model: A trained model for the first row, in place of `fast`. The presets then take its
+            budget, and those that share its encoder take its size, augmentation and optimiser.
+        preset: The presets to train. By default `fast`, `unet`, `prob-unet` and `paper`.
+        minutes: The training budget of each preset, as is `iterations`.
+        steps: Sampling steps for `paper`, whose own 250 take minutes a slice on a CPU.
+        resume: Keep the runs and scores that are done. Times are always measured anew.
+
+    Returns:
+        The content of results.json: what `compare` returns, under "independent" and
+        "representative", and `seconds_per_mask` by row.
+    """
+    num_samples = whole_number("num_samples", num_samples, least=1)
+    steps = None if steps is None else whole_number("steps", steps, least=1)
+    with joined(device) as team:
+        if team.size > 1:
+            raise DiffosegError("benchmark times one process.", "Run it without torchrun.")
+    given = None if model is None else load(model, device=device)
+    names = [preset] if isinstance(preset, str) else list(dict.fromkeys(preset))
+    names = names or [name for name in BENCHMARK_PRESETS if given is None or name != "fast"]
+    asked = TrainRequest(None, None, overrides, minutes, iterations, seed)
+    configs = {name: asked.applied_to(_like(name, given)) for name in names}
+    options = configs[names[0]].data
+    entries = select_cases(open_data(data, options, real_only=True), split)
+    record = {
+        "model": None if given is None else _fingerprint(given),
+        "cases": [entry.id for entry in entries],
+        "samples": num_samples,
+        "steps": steps,
+        "presets": names,
+        "settings": {name: config.flat() for name, config in configs.items()},
+    }
+    results = [
+        "runs",
+        *_MEASURES,
+        *_TABLES[INDEPENDENT],
+        *_TABLES[REPRESENTATIVE],
+        PLOT,
+        "results.json",
+    ]
+    folder = claim(out, "benchmark.json", record, results, resume=resume, force=force)
+
+    rows = [] if given is None else [Row("model", given)]
+    for name, config in configs.items():
+        log.info("Training %s.", name)
+        run = folder / "runs" / name
+        trained = train(data, run, overrides=config.flat(), resume=run.exists(), device=device)
+        rows.append(Row(name, trained, steps if config.network.kind == "paper" else None))
+    rows = with_own_level_sets(rows)
+    reading = {f"data.{key}": value for key, value in options.flat().items()}
+    scoring = {"split": split, "num_samples": num_samples, "seed": seed, "overrides": reading}
+    comparisons = {kind: _compared(rows, data, folder, kind, scoring) for kind in _MEASURES}
+    cases = [entry.load() for entry in entries[:: -(-len(entries) // _timed_cases(entries))]]
+    seconds = {row.name: row.seconds_per_mask(cases, num_samples) for row in rows}
+    with atomic(folder / PLOT) as scratch:
+        scratch.write_bytes(ged_against_time(comparisons, seconds))
+    content = {"format": _FORMAT, **comparisons, "seconds_per_mask": seconds}
+    write_json(folder / "results.json", content)
+    return content
+
+
+def _like(preset: str, given: Model | None) -> Config:
+    """The preset on the terms of the given model, or else of `fast`."""
+    config = preset_config(preset)
+    terms = preset_config("fast") if given is None else given.config
+    shared: tuple[str, ...] = (*_BUDGET, "data.")
+    if given is not None and "paper" not in (config.network.kind, terms.network.kind):
+        shared += _SHARED_WITH_ENCODER
+    return config.updated({k: v for k, v in terms.flat().items() if k.startswith(shared)})
+
+
+def _fingerprint(model: Model) -> str:
+    weights = (tensor.cpu().numpy().tobytes() for tensor in model.network.state_dict().values())
+    return hashlib.sha256(b"".join(weights)).hexdigest()
+
+
+def _timed_cases(entries: Sequence[Entry]) -> int:
+    """As many cases as fit in little memory."""
+    return max(min(_TIMED_CASES, 2**27 // entries[0].load().image.size), 1)
+
+
+def _compared(
+    rows: Sequence[Row], data: StrPath, folder: Path, kind: str, scoring: dict[str, Any]
+) -> Comparison:
+    measured: set[str] = set()
+    for row in rows:
+        out = folder / kind / row.name
+        if not (out / SCORES_FILE).exists():
+            log.info("Scoring the %s samples of %s.", kind, row.name)
+            evenly = kind == REPRESENTATIVE
+            model = row.panel_only() if evenly else row.model
+            evaluate(
+                model, data, out=out, steps=row.steps, representative=evenly, force=True, **scoring
+            )
+        measured |= set(read_run(out).values)
+    measures = [name for name in _MEASURES[kind] if name in measured]
+    comparison = compare(*(folder / kind / row.name for row in rows), measures=measures)
+    for table in _TABLES[kind]:
+        write_table(folder / table, comparison)
+    return comparison
