@@ -28,6 +28,7 @@ class Record(Settings):
         split: This run's patients, by split.
         training_patients: Those that any stage has trained on, in this run or before it.
         stages: What each finished stage did.
+        adapted: The raters added by `adapt`, in the order of their prompts' files.
     """
 
     format: int = FORMAT
@@ -37,6 +38,7 @@ class Record(Settings):
     training_patients: list[str]
     stages: list[dict[str, Any]]
     versions: dict[str, str]
+    adapted: tuple[str, ...] = ()
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,67 @@
+"""The new rater's cases, each with what the frozen network draws on it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffoseg.adaptation.habit import window_of
+from diffoseg.adaptation.misses import Outline
+from diffoseg.adaptation.prompt import Prompt
+from diffoseg.data.case import Case
+from diffoseg.inference.batches import Prepared
+from diffoseg.inference.description import Description
+from diffoseg.inference.grids import resample_masks
+from diffoseg.inference.model import Model
+from diffoseg.inference.preparing import prepare_case
+from diffoseg.metrics.batched import dice_matrix
+
+_MOST_SLICES = 8
+
+
+@dataclass(frozen=True)
+class Example:
+    """A case on the model's grid, cut down to what a habit can reach.
+
+    Attributes:
+        outlines: By the position of each rater that the network knows, and None for the panel.
+    """
+
+    id: str
+    patient: str
+    image: Tensor
+    truth: Tensor
+    outlines: dict[int | None, Outline]
+
+    def dice(self, prompt: Prompt, description: Description) -> float:
+        """Of the mask that `segment` gives for `prompt`."""
+        known, mask = self.outlines[prompt.start].best(prompt.misses), torch.zeros_like(self.truth)
+        prompt.habit.paint(mask, known, self.image, description)
+        return float(dice_matrix(mask[None, None], self.truth[None, None], description.num_classes))
+
+
+def example_of(case: Case, rater: str, model: Model, seed: int) -> Example:
+    description = model.description
+    image = prepare_case(case, description)
+    truth = torch.from_numpy(case.stack([rater], model.labels))
+    truth = resample_masks(truth, image.shape[1:], description.num_classes)[0].to(torch.uint8)
+    if truth.ndim > description.dims:
+        slices = _telling_slices(truth)
+        image, truth = image[:, slices], truth[slices]
+    sitting = model.sitting(Prepared(image, truth.shape), None, seed)
+    starts = [*range(len(model.trained_raters)), None]
+    outlines = {start: sitting.outline(start, truth.shape) for start in starts}
+    masks = [truth, *(outline.mask for outline in outlines.values())]
+    marked = np.logical_or.reduce([mask.numpy() > 0 for mask in masks])
+    marked = marked.reshape(-1, *marked.shape[-description.dims :]).any(0)
+    box = (slice(None),) * (truth.ndim - description.dims) + window_of(marked, description)
+    cut = {start: replace(own, mask=own.mask[box].clone()) for start, own in outlines.items()}
+    return Example(case.id, case.patient, image[:, *box].clone(), truth[box].clone(), cut)
+
+
+def _telling_slices(truth: Tensor) -> list[int]:
+    """A few slices, evenly spaced among the marked ones."""
+    marked = truth.flatten(1).any(1).nonzero()[:, 0].tolist() or list(range(len(truth)))
+    count = min(len(marked), _MOST_SLICES)
+    return [marked[(2 * n + 1) * len(marked) // (2 * count)] for n in range(count)]

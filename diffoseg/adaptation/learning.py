@@ -1,0 +1,141 @@
+"""Learning a prompt from examples, and keeping only as much of it as cross-validation supports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+from scipy import stats
+
+from diffoseg.adaptation.examples import Example
+from diffoseg.adaptation.fitting import evidence, fit
+from diffoseg.adaptation.prompt import Prompt
+from diffoseg.adaptation.refining import lesions_in, train_refiner
+from diffoseg.console import progress
+from diffoseg.inference.description import Description
+from diffoseg.training.budget import Budget
+
+_MOST_FOLDS = 5
+_FINAL_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """A new rater's prompt, and how it was chosen.
+
+    Attributes:
+        kept: "nearest" (a known rater, unchanged), "outline" or "refined".
+        nearest: The known rater with the best Dice on all the examples, or None if there is none.
+        held_out: For "panel" and each of those three, each example's Dice when its fold was left
+            out. It is empty if there is only one example.
+    """
+
+    prompt: Prompt
+    kept: str
+    nearest: str | None
+    held_out: dict[str, np.ndarray]
+    iterations: int
+
+
+def folds_of(examples: Sequence[Example]) -> list[list[int]]:
+    """By patient, or by case if they are all of one patient."""
+    patients = list(dict.fromkeys(example.patient for example in examples))
+    groups = [patients.index(e.patient) if patients[1:] else n for n, e in enumerate(examples)]
+    folds = [
+        [index for index, group in enumerate(groups) if group % _MOST_FOLDS == fold]
+        for fold in range(_MOST_FOLDS)
+    ]
+    return [fold for fold in folds if 0 < len(fold) < len(examples)]
+
+
+class Learner:
+    """Fits three kinds of prompt to any subset of the examples.
+
+    Args:
+        known: The prompts of the model's raters, by name.
+        budget: Of the whole task. It is already running.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        known: Mapping[str, Prompt],
+        description: Description,
+        budget: Budget,
+        seed: int,
+    ) -> None:
+        self._examples, self._description = examples, description
+        self._budget, self._seed = budget, seed
+        self._known: list[tuple[str | None, Prompt]] = [*known.items()] or [(None, Prompt(None))]
+        self._starts = list(examples[0].outlines)
+        self._known_dice = np.array(
+            [[e.dice(prompt, description) for _, prompt in self._known] for e in examples]
+        )
+        self._evidence = [
+            [evidence(outline, e.truth.numpy(), description) for outline in e.outlines.values()]
+            for e in examples
+        ]
+
+    def learn(self) -> Learnt:
+        everything = list(range(len(self._examples)))
+        held_out = self._cross_validate()
+        kept = _simplest_that_is_best(held_out) if held_out else "outline"
+        nearest, prompt = self._nearest(everything)
+        if kept != "nearest":
+            prompt = self._outline(everything)
+        if kept == "refined":
+            prompt = self._refined(prompt, everything, share=1)
+        return Learnt(prompt, kept, nearest, held_out, self._budget.done)
+
+    def _cross_validate(self) -> dict[str, np.ndarray]:
+        folds, count = folds_of(self._examples), len(self._examples)
+        dice: dict[str, np.ndarray] = {}
+        for done, fold in enumerate(progress(folds, "Cross-validating")):
+            rest = [index for index in range(count) if index not in fold]
+            each = (1 - _FINAL_SHARE) / len(folds)
+            outline = self._outline(rest)
+            prompts = {
+                "panel": Prompt(None),
+                "nearest": self._nearest(rest)[1],
+                "outline": outline,
+                "refined": self._refined(outline, rest, share=each / (1 - done * each)),
+            }
+            for name, prompt in prompts.items():
+                scores = [self._examples[index].dice(prompt, self._description) for index in fold]
+                dice.setdefault(name, np.zeros(count))[fold] = scores
+        return dice
+
+    def _nearest(self, chosen: list[int]) -> tuple[str | None, Prompt]:
+        return self._known[int(self._known_dice[chosen].mean(0).argmax())]
+
+    def _outline(self, chosen: list[int]) -> Prompt:
+        by_start = zip(*(self._evidence[index] for index in chosen), strict=True)
+        start, habit, misses = fit([reduce(add, own) for own in by_start], self._description)
+        return Prompt(self._starts[start], habit, misses)
+
+    def _refined(self, outline: Prompt, chosen: list[int], *, share: float) -> Prompt:
+        """`outline` with a refiner, trained on a `share` of what is left of the budget."""
+        # The refiner learns from flipped patches, in which a shift has no one direction.
+        habit, whole = replace(outline.habit, shift=()), self._budget
+        lesions = [
+            lesion
+            for e in (self._examples[index] for index in chosen)
+            for lesion in lesions_in(
+                e.image, e.outlines[outline.start].mask, e.truth, habit, self._description
+            )
+        ]
+        steps = None if whole.iterations is None else round(share * (whole.iterations - whole.done))
+        if not lesions or steps == 0:
+            return outline
+        part = Budget(steps, share * (whole.seconds - whole.elapsed))
+        refiner = train_refiner(lesions, self._description, part, self._seed)
+        whole.done += part.done
+        return replace(outline, habit=replace(habit, refiner=refiner))
+
+
+def _simplest_that_is_best(dice: dict[str, np.ndarray]) -> str:
+    """The outline has a prior that holds it back. The refiner must win by a standard error."""
+    kept = "outline" if dice["outline"].mean() > dice["nearest"].mean() else "nearest"
+    gain = dice["refined"] - dice[kept]
+    return "refined" if gain.mean() > stats.sem(gain) else kept
