@@ -18,9 +18,9 @@ Look = Callable[[int, Centre], tuple[np.ndarray, float]]
 
 # In millimetres: how far outside a lesion a click may land, and how far a lesion is followed.
 REACH, _FARTHEST = 2.5, 40.0
-# Half of one reader in four: below it, most likely nobody marks the slice.
-_LEAST_SUPPORT = 0.15
-_LEAST_CHANCE = 0.5
+# Nearly every training slice was marked by one reader in four, so the model draws about that
+# often on anything. A lesion needs more support in its best slice, and goes on while it has half.
+_SUPPORT_TO_EXIST, _SUPPORT_TO_CONTINUE = 1 / 3, 0.15
 # Two lesions touch where the area falls to this share of what it is on both sides.
 _NECK = 0.5
 _MOST_MOVES = 5
@@ -32,14 +32,13 @@ class Section:
 
     Attributes:
         pixels: (n, 3) working (slice, row, column) within the typical outline.
-        support: The share of the panel that marks it.
+        support: The share of the panel that marks it, times the chance that it is a lesion.
         area: The pixels that the panel's mean mask holds.
     """
 
     pixels: np.ndarray
     support: float
     area: float
-    chance: float
 
     @property
     def index(self) -> int:
@@ -68,7 +67,7 @@ class Lesion:
     @property
     def middle(self) -> Centre:
         """Where LIDC's crops would be centred."""
-        weights = np.concatenate([[s.support] * len(s.pixels) for s in self.sections])
+        weights = np.concatenate([[s.area / len(s.pixels)] * len(s.pixels) for s in self.sections])
         row, column = np.average(self.pixels[:, 1:], axis=0, weights=weights)
         return int(np.floor(row)), int(np.floor(column))
 
@@ -99,7 +98,7 @@ class Locator:
             if moved is None:
                 return None
             lesion = moved
-        believed = any(map(_is_marked, lesion.sections))
+        believed = max(section.support for section in lesion.sections) >= _SUPPORT_TO_EXIST
         return lesion if believed and self._distance(lesion.pixels, click) <= REACH else None
 
     def _trace(self, seed: Section, centre: Centre) -> Lesion | None:
@@ -114,7 +113,7 @@ class Locator:
         sections = [start]
         while len(sections) * self._crops.spacing[0] <= _FARTHEST:
             section = self._continuing(sections[-1], sections[-1].index + step, centre)
-            if section is None or not _is_marked(section):
+            if section is None or section.support < _SUPPORT_TO_CONTINUE:
                 break
             areas = np.array([each.area for each in sections])
             necks = areas <= _NECK * np.minimum(np.maximum.accumulate(areas), section.area)
@@ -141,13 +140,9 @@ class Locator:
         for number in range(1, count + 1):
             own = np.where(pieces == number, votes, 0)
             pixels = np.argwhere(own >= own.max() / 2) + self._crops.corner(centre)
-            yield Section(np.insert(pixels, 0, index, 1), own.max(), own.sum(), chance)
+            yield Section(np.insert(pixels, 0, index, 1), chance * own.max(), own.sum())
 
     def _distance(self, pixels: np.ndarray, click: np.ndarray) -> float:
         """Millimetres to the surface of the nearest voxel."""
         gaps = np.maximum(np.abs(pixels - click) - 0.5, 0) * self._crops.spacing
         return float(np.linalg.norm(gaps, axis=1).min())
-
-
-def _is_marked(section: Section) -> bool:
-    return section.support >= _LEAST_SUPPORT and section.chance >= _LEAST_CHANCE
