@@ -14,7 +14,7 @@ from diffoseg import __version__
 from diffoseg.defaults import NUM_SAMPLES, SEED
 from diffoseg.files import atomic, write_json, write_text
 from diffoseg.inference.stored import RECORD, WEIGHTS, Record, save_tensors
-from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.networks.base import Network
 from diffoseg.shipped import refuse_shipped
 from diffoseg.training.card import CARD, LICENCE, METADATA, documents, metadata
 
@@ -38,7 +38,7 @@ def versions() -> dict[str, str]:
     }
 
 
-def write_bundle(folder: Path, record: Record, network: DiffusionNetwork) -> None:
+def write_bundle(folder: Path, record: Record, network: Network) -> None:
     refuse_shipped(folder)
     arguments = record.description.network_arguments(prompts=network.prompt_block is not None)
     weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
