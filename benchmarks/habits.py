@@ -24,11 +24,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--iterations", type=int, default=600)
+    parser.add_argument("--raters", nargs="+", default=RATERS)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     arguments = parser.parse_args()
     out = arguments.out
     data = diffoseg.data.write_phantoms(
-        out / "data", cases=400, shape=(32, 32), raters=RATERS, force=True
+        out / "data", cases=400, raters=arguments.raters, force=True
     )
     for name in arguments.models:
         preset, overrides = MODELS[name]

@@ -79,3 +79,16 @@ def test_a_draw_from_nested_masks_is_one_of_them_and_stays_in_one_piece():
     masks = draw_mask(target.expand(50, -1, -1, -1), generator=seeded(5))
     assert {int(mask.sum()) for mask in masks} == {int(disc.sum()) for disc in discs}
     assert all(ndimage.label(mask.numpy())[1] == 1 for mask in masks)
+
+
+def test_a_draw_per_pixel_has_the_same_chances_but_neighbours_do_not_agree():
+    target = torch.tensor([0.7, 0.3]).view(1, 2, 1, 1).expand(200, 2, 10, 10)
+    masks = draw_mask(target, generator=seeded(6), hardening="per-pixel").float()
+    assert float(masks.mean()) == pytest.approx(0.3, abs=0.01)
+    assert masks.flatten(1).std(1).min() > 0.3
+
+
+def test_truncating_keeps_only_what_every_weighted_rater_marked():
+    raters = torch.tensor([[[1, 1, 2, 0], [1, 0, 2, 0], [1, 1, 2, 2], [0, 0, 0, 0]]])
+    target = consensus_target(raters, [[1, 1, 1, 0]], num_classes=3)
+    assert draw_mask(target, generator=seeded(7), hardening="truncated").tolist() == [[1, 0, 2, 0]]

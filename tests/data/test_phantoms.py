@@ -52,3 +52,12 @@ def test_a_bad_request_writes_nothing(tmp_path, request_):
     with pytest.raises(DiffosegError):
         write_phantoms(tmp_path, **request_)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_halo_and_the_vessel_are_separate_habits():
+    case = make_phantom(3, raters=("plain", "halo", "vessel", "halo-vessel"))
+    plain, halo, vessel, both = (mask > 0 for mask in case.masks.values())
+    assert min((halo & ~vessel).sum(), (vessel & ~halo).sum()) > 0.2 * plain.sum()
+    assert (both ^ (halo | vessel)).sum() < 0.1 * both.sum()
+    without = make_phantom(3).image[0]
+    assert (case.image[0] - without)[vessel & ~plain].mean() > 0.15

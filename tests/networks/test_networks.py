@@ -1,9 +1,12 @@
+from itertools import combinations
+
 import pytest
 import torch
 
 from diffoseg.diffusion.process import one_hot
-from diffoseg.draws import seeded
+from diffoseg.draws import global_seed, seeded
 from diffoseg.networks import build_network
+from diffoseg.networks.base import PromptOptions
 from diffoseg.networks.lesions import pixel_weight
 from diffoseg.networks.readings import Readings
 
@@ -67,6 +70,18 @@ def test_a_new_prompt_block_changes_nothing_and_a_trained_one_only_its_raters(
     assert not torch.allclose(prompted[0], panel[0])
     torch.testing.assert_close(prompted[1], panel[1])
     assert torch.equal(logits(net, **shape), panel)
+
+
+@pytest.mark.parametrize("kind", ["fast", "paper"])
+def test_each_way_of_conditioning_tells_the_raters_apart_in_its_own_way(kind):
+    answers = []
+    for way in ("one-hot", "block", "both"):
+        net = network(kind, disturbed=True)
+        with global_seed(0, device=torch.device("cpu")):
+            net.add_prompts(2, PromptOptions(conditioning=way))
+        disturb(net.prompt_block)
+        answers += [logits(net, torch.eye(2)), logits(net, torch.eye(2).flip(0))]
+    assert not any(torch.allclose(*pair) for pair in combinations(answers, 2))
 
 
 @torch.no_grad()

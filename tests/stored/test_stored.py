@@ -1,10 +1,12 @@
 """Files written by released versions still open whole. Never regenerate them."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
 import diffoseg
+from diffoseg.data.phantoms import make_phantom
 
 STORED = Path(__file__).parent / "format1"
 
@@ -25,3 +27,23 @@ def test_stored_predictions_still_score_as_they_did(tmp_path):
     assert [differences[name]["mean"] for name in ("ged", "rater_dice")] == pytest.approx(
         [0, 0], abs=1e-5
     )
+
+
+def test_an_unfinished_run_still_resumes_as_the_network_that_it_was(tmp_path):
+    raters = ("tight", "generous")
+    data = diffoseg.data.write_phantoms(tmp_path / "data", cases=4, shape=(16, 16), raters=raters)
+    run = shutil.copytree(STORED / "unfinished", tmp_path / "run")
+    model = diffoseg.train(data, run, iterations=8, resume=True, device="cpu")
+    assert model.raters == ["generous", "tight"]
+    assert (model.config.network.spotter, model.config.prompts.given) == (False, False)
+
+
+def test_a_stored_model_says_how_to_learn_from_a_given_mask_and_can(tmp_path):
+    case = make_phantom(0, shape=(32, 32))
+    options = {"rater": "tight", "given": case.masks["generous"][None]}
+    with pytest.raises(diffoseg.DiffosegError, match=r"prompts\.given=true"):
+        diffoseg.load(STORED / "run").segment(case.image[None], **options)
+    data = diffoseg.data.write_phantoms(tmp_path / "data", cases=4, shape=(32, 32))
+    settings = {"stage": 2, "iterations": 1, "overrides": {"prompts.given": True}}
+    model = diffoseg.train(data, tmp_path / "run", init=STORED / "run", **settings)
+    assert model.segment(case.image[None], **options).any()
