@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from typing import TypeVar
 
 from rich.console import Console
@@ -29,8 +30,9 @@ def counted(number: int, noun: str) -> str:
 
 
 def shows_progress() -> bool:
-    """Bars need a terminal or a notebook. In a log file they would be noise."""
-    return (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)
+    """Bars need a terminal, or a notebook with widgets. In a log file they would be noise."""
+    can_draw = find_spec("ipywidgets") is not None if console.is_jupyter else console.is_terminal
+    return can_draw and log.isEnabledFor(logging.INFO)
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:

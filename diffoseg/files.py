@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.errors import DiffosegError
+from diffoseg.shipped import refuse_shipped
 
 StrPath = str | PathLike[str]
 
@@ -46,6 +47,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def check_output(out: StrPath, results: list[str], *, force: bool) -> Path:
     """Refuse `out` if it cannot be written, or holds any of `results` and `force` is off."""
+    refuse_shipped(out)
     folder = Path(out)
     existing = next(p for p in (folder, *folder.absolute().parents) if p.exists())
     if not existing.is_dir():

@@ -25,7 +25,7 @@ from diffoseg.defaults import PRESET, SEED
 )
 @click.option("--iterations", type=click.IntRange(min=1), help="Budget in place of --minutes.")
 @click.option("--seed", type=click.IntRange(min=0), help=f"Random seed.  [default: {SEED}]")
-@click.option("--init", type=options.PATH, help="Start from this model's Stage I.")
+@click.option("--init", metavar="MODEL", help="Start from this model's Stage I.")
 @click.option("--resume", is_flag=True, help="Continue the interrupted run in --out.")
 @click.option("--config", type=options.PATH, help="YAML file of settings, or a run to copy.")
 @options.overrides

@@ -74,7 +74,7 @@ def network_input(image: Tensor, box: Box, size: Sequence[int], description: Des
         side.start - (length - 1) / 2 for side, length in zip(box, image.shape[1:], strict=True)
     ]
     lengths = torch.tensor([image.shape[1:]])
-    positions = position_maps(torch.tensor([first]), lengths, part.shape[1:], description)
+    positions = position_maps(torch.tensor([first]).float(), lengths, part.shape[1:], description)
     return pad_to(torch.cat([part, positions[0]]), size)
 
 
