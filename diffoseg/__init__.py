@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Model": "diffoseg.inference.model",
     "benchmark": "diffoseg.benchmarking.study",
+    "adapt": "diffoseg.adaptation.adapting",
     "check": "diffoseg.data.checking",
     "compare": "diffoseg.evaluation.comparing",
     "consensus_target": "diffoseg.consensus.target",

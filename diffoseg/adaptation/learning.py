@@ -18,6 +18,7 @@ from diffoseg.training.budget import Budget
 
 _MOST_FOLDS = 5
 _FINAL_SHARE = 0.4
+_NEVER_SEEN_TO_MISS = -2.0
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,9 @@ class Learner:
     def _outline(self, chosen: list[int]) -> Prompt:
         by_start = zip(*(self._evidence[index] for index in chosen), strict=True)
         start, habit, misses = fit([reduce(add, own) for own in by_start], self._description)
+        if all(self._examples[index].truth.any() for index in chosen):
+            # Clear lesions do not show who misses faint ones, so their shapes must not decide it.
+            misses = min(misses, _NEVER_SEEN_TO_MISS)
         return Prompt(self._starts[start], habit, misses)
 
     def _refined(self, outline: Prompt, chosen: list[int], *, share: float) -> Prompt:

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from diffoseg.adaptation.habit import REACH, Habit, Refiner
 from diffoseg.errors import DiffosegError
 from diffoseg.inference.description import Description
-from diffoseg.inference.stored import Record, load_tensors, save_tensors
+from diffoseg.inference.stored import RECORD, Record, load_tensors, save_tensors
 from diffoseg.settings import Settings
 
 FOLDER = "models/raters"
@@ -58,6 +58,9 @@ def save_prompt(path: Path, prompt: Prompt) -> None:
 
 
 def load_prompts(run: Path, record: Record, trained_raters: int) -> dict[str, Prompt]:
+    names = [*record.facts.raters[:trained_raters], *record.adapted]
+    if len(set(names)) < len(names):
+        raise DiffosegError("names a rater twice.", "Restore it from a copy.", run / RECORD)
     return {
         name: _load(run / FOLDER / prompt_name(position), record.description, trained_raters)
         for position, name in enumerate(record.adapted)

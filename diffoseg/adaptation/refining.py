@@ -21,7 +21,7 @@ _BATCH = {2: 4, 3: 2}
 _LEARNING_RATE = 0.02
 _WARMUP = 10
 _WEIGHT_DECAY = 0.05
-_CONTRAST = 0.1
+_CONTRAST = 0.2
 
 
 @dataclass(frozen=True)

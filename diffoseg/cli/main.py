@@ -13,6 +13,7 @@ _COMMANDS = (
     "check",
     "prepare",
     "train",
+    "adapt",
     "predict",
     "evaluate",
     "score",

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from diffoseg.adaptation.prompt import load_prompts
 from diffoseg.devices import DeviceName, choose_device
 from diffoseg.errors import DiffosegError
 from diffoseg.files import StrPath
@@ -34,7 +35,8 @@ def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise DiffosegError("holds NaN or infinite weights.", restore, folder / WEIGHTS)
     network.place(choose_device(device))
-    return Model(network, record.description, folder, frozenset(record.training_patients))
+    adapted = load_prompts(folder, record, len(record.facts.raters) if prompts else 0)
+    return Model(network, record.description, folder, frozenset(record.training_patients), adapted)
 
 
 def _not_a_model(path: Path) -> DiffosegError:

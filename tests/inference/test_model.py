@@ -142,6 +142,7 @@ def edit_record(run, **changes):
         (lambda run: (run / "models/model.pt").write_bytes(b"PK"), "model.pt: is damaged"),
         (lambda run: torch.save({"a": torch.ones(1)}, run / "models/model.pt"), "weights of"),
         (lambda run: edit_record(run, format=99), "Upgrade diffoseg"),
+        (lambda run: edit_record(run, adapted=["tight"]), "names a rater twice"),
         (lambda run: edit_record(run, facts={}), "diffoseg.json: facts"),
     ],
 )
