@@ -1,6 +1,6 @@
 """The paper's ablations on the fast network, each with three seeds, on the validation patients.
 
-    python benchmarks/ablations.py DATA OUT [--iterations 1000] [--jobs 1]
+    python benchmarks/ablations.py DATA OUT [--iterations 500] [--batch-size 16] [--every 2]
 
 Each variant trains Stage I for --iterations, or Stage II for half as many on the default's
 Stage I. The data is prepared once and shared by forked workers. Finished parts in OUT are kept.
@@ -32,6 +32,7 @@ from diffoseg.training.store import CaseStore
 from diffoseg.training.trainer import StageTrainer
 
 SEEDS = (0, 1, 2)
+SETTINGS = {"network.spotter": False, "prompts.given": False, "diffusion.lowest_level": 0.05}
 DEFAULT = "consensus.law=subset"
 PANELS = (
     DEFAULT,
@@ -42,7 +43,7 @@ PANELS = (
     "consensus.hardening=truncated",
 )
 PROMPTS = tuple(f"prompts.conditioning={way}" for way in ("block", "one-hot", "both"))
-STEPS = tuple(f"steps={count}" for count in (9, 1, 2, 4, 16, 50, 250))
+STEPS = tuple(f"steps={count}" for count in (5, 1, 2, 3, 10, 50, 250))
 # 250 steps on every case would take longer than all the training.
 CASES_PER_STEPS_CASE = 4
 TITLES = {"ged": "GED", "hm_iou": "HM-IoU", "pieces": "Pieces", "rater_dice": "Rater Dice"}
@@ -53,10 +54,12 @@ class Study:
         self.out, self.iterations = arguments.out, arguments.iterations
         self.device = arguments.device
         cohort = open_data(arguments.data)
-        config = preset_config("fast").updated({"network.spotter": False, "prompts.given": False})
+        config = preset_config("fast").updated(
+            SETTINGS | {"train.batch_size": arguments.batch_size}
+        )
         self.description = describe(config, cohort, survey(cohort))
         self.store = CaseStore(cohort.select("train"), self.description, self.out, float("inf"))
-        self.cases = [entry.load() for entry in cohort.select("val")]
+        self.cases = [entry.load() for entry in cohort.select("val")[:: arguments.every]]
 
     def model(self, variant: str, seed: int) -> Model:
         key, value = variant.split("=")
@@ -139,7 +142,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--iterations", type=int, default=1000)
+    parser.add_argument("--iterations", type=int, default=500)
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--every", type=int, default=2, help="Score every nth validation case.")
     parser.add_argument("--jobs", type=int, default=1, help="Workers, of one CPU thread each.")
     parser.add_argument("--device", help="For training. Sampling is on the CPU.")
     arguments = parser.parse_args()
