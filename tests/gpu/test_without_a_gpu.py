@@ -1,0 +1,61 @@
+"""What can be checked of the GPU path anywhere.
+
+PyTorch's meta device holds no values. So it refuses both a tensor left on the CPU, and any read
+that would make the host wait for a GPU.
+"""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from diffoseg.config import preset_config
+from diffoseg.data.cohort import open_data
+from diffoseg.data.phantoms import write_phantoms
+from diffoseg.data.survey import survey
+from diffoseg.draws import seeded
+from diffoseg.networks import build_network
+from diffoseg.networks.base import Chance
+from diffoseg.team import Team
+from diffoseg.training.budget import Budget
+from diffoseg.training.deriving import describe
+from diffoseg.training.store import CaseStore
+from diffoseg.training.trainer import StageTrainer
+
+META = torch.device("meta")
+
+
+@pytest.fixture(scope="module")
+def cohort(tmp_path_factory):
+    return open_data(write_phantoms(tmp_path_factory.mktemp("data"), cases=3, shape=(16, 16)))
+
+
+@pytest.mark.parametrize("prompts", [False, True])
+@pytest.mark.parametrize(
+    ("preset", "overrides"),
+    [
+        ("fast", {"input.position": "centre", "consensus.law": "dirichlet", "augment.noise": 0.1}),
+        ("paper", {}),
+        ("unet", {}),
+        ("prob-unet", {}),
+    ],
+)
+def test_a_step_stays_on_the_device_and_never_waits_for_it(
+    cohort, tmp_path, monkeypatch, preset, overrides, prompts
+):
+    # Neither of these exists for the meta device.
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)
+    config = preset_config(preset).updated(overrides | {"train.batch_size": 2})
+    description = describe(config, cohort, survey(cohort))
+    store = CaseStore(cohort.select("train"), description, tmp_path, 2**30)
+    network = build_network(**description.network_arguments(prompts=prompts))
+    trainer = StageTrainer(network, store, description, Budget(10, 0), Team(META))
+    loss = trainer._iteration(trainer, None)["loss"]
+    with pytest.raises(RuntimeError, match="meta"):
+        float(loss)
+    shape = (1, description.network_arguments(prompts=False)["in_channels"], 16, 16)
+    features = network.encode(torch.empty(shape, device=META))
+    prompt = torch.empty(1, 4, device=META) if prompts else None
+    chance = Chance(torch.empty(3, device=META), [0.1, 0.8], seeded(0))
+    assert network.draw(features, prompt, chance).shape == (3, 2, 16, 16)
