@@ -185,7 +185,8 @@ class Model:
             raise DiffosegError(
                 f"{dict(blend)} is not a blend.", "Give weights of 0 or more, not all of them 0."
             )
-        return torch.tensor([float(weight) / sum(weights) for weight in weights])
+        shares = torch.tensor([float(weight / max(weights)) for weight in weights])
+        return shares / shares.sum()
 
     def mix_for(self, rater: Rater) -> Mix:
         weights = self.prompt_for(rater)

@@ -40,6 +40,12 @@ def test_any_spatial_size_is_taken(trained, images, shape):
     assert trained.sample(image, 2, steps=1).shape == (1, 2, *shape)
 
 
+def test_only_the_ratio_of_a_blends_weights_counts(trained, images):
+    sizes = (0.5, np.float64(3), 1e308)
+    masks = [trained.segment(images[:1], {"tight": size, "halo": size}) for size in sizes]
+    assert all(torch.equal(mask, masks[0]) for mask in masks)
+
+
 def dice(first, second):
     return float(metrics.rater_dice(first[:, None], second[:, None]).mean())
 
