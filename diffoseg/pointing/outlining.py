@@ -1,25 +1,26 @@
 """Drawing the one lesion at a point, in a small box of the scan."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 from scipy import ndimage
+from torch import Tensor
 
 from diffoseg.boxes import bounding_box
 from diffoseg.data.case import Case
 from diffoseg.errors import DiffosegError
-from diffoseg.inference.best_mask import best_expected_dice
-from diffoseg.inference.drawing import Request, draw
+from diffoseg.inference.batches import Prepared
 from diffoseg.inference.grids import Box
 from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.preparing import prepare_image
+from diffoseg.inference.sitting import Sitting
 from diffoseg.pointing.crops import Centre, Crops
 from diffoseg.pointing.locating import Locator
 from diffoseg.pointing.points import Point, index_in
 
-_SPREAD_SAMPLES = 16
 # Finding the lesion needs only rough outlines.
-_LOOK_STEPS = 1
+_LOOK_SAMPLES, _LOOK_STEPS = 16, 1
 
 
 def check_takes_points(model: Model) -> None:
@@ -57,12 +58,28 @@ class Outliner:
         self, num_samples: int, rater: Rater, steps: int, seed: int, representative: bool
     ) -> tuple[Box, np.ndarray]:
         """A (slice, row, column) box of the scan, and (N, *box) masks of one piece each."""
+        mix = self._model.mix_for(rater)
+        return self._outline(
+            lambda sitting: sitting.samples(mix, num_samples, spread=representative),
+            num_samples,
+            steps,
+            seed,
+        )
+
+    def segment(self, rater: Rater, steps: int, seed: int) -> tuple[Box, np.ndarray]:
+        """As `Model.segment`: the mask with the best expected Dice."""
+        mix = self._model.mix_for(rater)
+        box, (mask,) = self._outline(lambda sitting: sitting.best(mix)[None], 1, steps, seed)
+        return box, mask
+
+    def _outline(
+        self, draw: Callable[[Sitting], Tensor], count: int, steps: int, seed: int
+    ) -> tuple[Box, np.ndarray]:
         if self.lesion is None:
             voxel = tuple(slice(at, at + 1) for at in np.rint(self.index).astype(int).tolist())
-            return voxel, np.zeros((num_samples, 1, 1, 1), np.uint8)
+            return voxel, np.zeros((count, 1, 1, 1), np.uint8)
         slices, centre = self.lesion.slices, self.lesion.centre
-        stack = self._crops.cut(slices, centre)
-        masks = self._draw(stack, num_samples, rater, steps, seed, representative)
+        masks = draw(self._sitting(self._crops.cut(slices, centre), steps, seed)).numpy()
         corner = np.array([slices.start, *self._crops.corner(centre)])
         typical = np.zeros(masks.shape[1:], np.uint8)
         typical[*(self.lesion.pixels - corner).T] = 1
@@ -72,53 +89,33 @@ class Outliner:
         )
         return box, np.stack([whole_lesion(mask, placed[0]) for mask in placed[1:]])
 
-    def segment(self, rater: Rater, steps: int, seed: int) -> tuple[Box, np.ndarray]:
-        """As `Model.segment`: the mask with the best expected Dice."""
-        box, samples = self.sample(_SPREAD_SAMPLES, rater, steps, seed, representative=True)
-        best = best_expected_dice(samples, len(self._model.labels))
-        return box, _one_piece(best, best > 0)
-
     def _look(self, index: int, centre: Centre) -> tuple[np.ndarray, float]:
         crop = self._crops.cut(range(index, index + 1), centre)[:, 0]
-        masks = self._draw(crop, _SPREAD_SAMPLES, None, _LOOK_STEPS, 0, representative=True)
+        panel = self._model.mix_for(None)
+        masks = self._sitting(crop, _LOOK_STEPS, 0).samples(panel, _LOOK_SAMPLES, spread=True)
         chance = self._model.lesion_chance(crop[None])
-        return (masks > 0).mean(0), 1.0 if chance is None else float(chance)
+        return (masks.numpy() > 0).mean(0), 1.0 if chance is None else float(chance)
 
-    def _draw(
-        self,
-        image: np.ndarray,
-        num_samples: int,
-        rater: Rater,
-        steps: int,
-        seed: int,
-        representative: bool,
-    ) -> np.ndarray:
-        model, description = self._model, self._model.description
+    def _sitting(self, image: np.ndarray, steps: int, seed: int) -> Sitting:
         spacing = self._crops.spacing[1 - image.ndim :].tolist()
-        prepared = prepare_image(image, spacing, description, self._scan.path)
-        # The key holds no hash of the crop, so that sample 3 is the same reader for any click.
-        levels = description.schedule.levels(steps)
-        request = Request(num_samples, model.prompt_for(rater), levels, seed, representative)
-        return draw(model.network, description, prepared, image.shape[1:], request).numpy()
+        prepared = prepare_image(image, spacing, self._model.description, self._scan.path)
+        # Randomness must not depend on the crop, or another click would get other readers.
+        return self._model.sitting(Prepared(prepared, image.shape[1:]), steps, seed, by_image=False)
 
 
 def whole_lesion(mask: np.ndarray, typical: np.ndarray) -> np.ndarray:
     """`mask` as a reader would leave it: in one piece, and with no slice skipped between its ends.
 
     Args:
-        typical: The lesion's typical outline, as 0 and 1. It fills the skipped slices.
+        typical: The lesion's typical outline, as 0 and 1. It fills the skipped slices, and the
+            piece that shares most with it is kept.
     """
     marked = mask.any((1, 2))
     skipped = ndimage.binary_fill_holes(marked) & ~marked
     if skipped.any():
         label = mask.dtype.type(np.bincount(mask[mask > 0]).argmax())
         mask = np.where(skipped[:, None, None], label * typical, mask)
-    return _one_piece(mask, typical > 0)
-
-
-def _one_piece(mask: np.ndarray, lesion: np.ndarray) -> np.ndarray:
-    """The connected piece of `mask` that shares most with `lesion`, or nothing if none touches."""
     pieces, count = ndimage.label(mask)
-    shared = np.bincount(pieces[lesion], minlength=count + 1)
+    shared = np.bincount(pieces[typical > 0], minlength=count + 1)
     shared[0] = 0
     return mask * (pieces == shared.argmax())
