@@ -20,12 +20,12 @@ from diffoseg.data.phantoms import make_phantom, write_phantoms
 from diffoseg.training.trainer import StageTrainer
 
 SHAPE, WARMUP = (128, 128), 5
-CENTRED = {"input.position": "centre", "train.patch_size": [48, 48]}
+CENTRED = {"input.position": "centre", "train.patch_size": [48, 48], "train.batch_size": 128}
 RUNS = [
-    ("lidc", "cpu", "float32", False, 4),
-    ("lidc", "cuda", "float32", False, 60),
-    ("lidc", "cuda", "bfloat16", False, 60),
-    ("lidc", "cuda", "bfloat16", True, 60),
+    ("fast", "cpu", "float32", False, 4),
+    ("fast", "cuda", "float32", False, 60),
+    ("fast", "cuda", "bfloat16", False, 60),
+    ("fast", "cuda", "bfloat16", True, 60),
     ("paper", "cuda", "float32", False, 30),
     ("paper", "cuda", "bfloat16", False, 30),
 ]
@@ -71,7 +71,7 @@ def main() -> None:
         data = write_phantoms(Path(scratch, "data"), cases=12, shape=SHAPE)
         for preset, device, precision, compiled, iterations in RUNS:
             settings = {"train.precision": precision, "train.compile": compiled}
-            settings |= CENTRED if preset == "lidc" else {}
+            settings |= CENTRED if preset == "fast" else {}
             torch.cuda.reset_peak_memory_stats()
             options = {"preset": preset, "device": device, "overrides": settings, "force": True}
             seconds = timed_training(data, Path(scratch, preset), iterations, **options)
@@ -79,8 +79,8 @@ def main() -> None:
             name = f"{preset}, {device}, {precision}{', compiled' * compiled}"
             print(f"train {name}: {seconds * 1e3:.1f} ms an iteration, {memory:.2f} GB on the GPU")
         for preset, device, count in (
-            ("lidc", "cpu", 9),
-            ("lidc", "cuda", 9),
+            ("fast", "cpu", 9),
+            ("fast", "cuda", 9),
             ("paper", "cuda", 1),
         ):
             seconds = timed_sampling(Path(scratch, preset), device, count)

@@ -52,6 +52,7 @@ class PromptSettings(Settings):
 class DiffusionSettings(Settings):
     schedule: Literal["geometric", "cosine"] = "geometric"
     lowest_level: Annotated[float, Field(gt=0, le=0.5)] | Auto = "auto"
+    first_level: Annotated[float, Field(gt=0, le=0.5)] | None = None
     steps: PositiveInt | Auto = "auto"
     loss: Literal["cross-entropy", "kl"] = "cross-entropy"
 

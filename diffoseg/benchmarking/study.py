@@ -36,7 +36,7 @@ _MEASURES = {
 }
 _TABLES = {kind: [f"{kind}.{suffix}" for suffix in ("md", "csv", "tex")] for kind in _MEASURES}
 _BUDGET = ("train.minutes", "train.iterations")
-_SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width", "network.dropout")
+_SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width")
 _TIMED_CASES = 100
 
 

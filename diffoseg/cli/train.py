@@ -10,7 +10,7 @@ from diffoseg.defaults import PRESET, SEED
 @click.command("train")
 @click.argument("data", type=options.PATH)
 @options.out
-@click.option("--preset", help=f"fast, paper, npc, lidc, unet or prob-unet.  [default: {PRESET}]")
+@click.option("--preset", help=f"fast, paper, npc, unet or prob-unet.  [default: {PRESET}]")
 @click.option(
     "--stage",
     type=click.Choice(["1", "2", "both"]),

@@ -23,13 +23,18 @@ class Schedule(Protocol):
 
 @dataclass(frozen=True)
 class GeometricSchedule:
-    """Levels evenly spaced in log(a), because a region of n pixels is decided near 1 / sqrt(n)."""
+    """Levels evenly spaced in log(a), because a region of n pixels is decided near 1 / sqrt(n).
+
+    Sampling starts at `first`, if that is above the lowest level of training.
+    """
 
     lowest: float
+    first: float = 0
 
     def levels(self, steps: int) -> list[float]:
-        span = _HIGHEST_SAMPLED / self.lowest
-        return [self.lowest * span ** (step / max(steps - 1, 1)) for step in range(steps)]
+        start = max(self.lowest, self.first)
+        span = _HIGHEST_SAMPLED / start
+        return [start * span ** (step / max(steps - 1, 1)) for step in range(steps)]
 
     def training_levels(self, lots: Tensor) -> tuple[Tensor, Tensor]:
         a = self.lowest * (_HIGHEST_TRAINED / self.lowest) ** lots

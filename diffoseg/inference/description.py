@@ -53,7 +53,8 @@ class Description:
     def schedule(self) -> Schedule:
         if self.config.diffusion.schedule == "cosine":
             return CosineSchedule(TIMESTEPS)
-        return GeometricSchedule(derived(self.config.diffusion.lowest_level))
+        settings = self.config.diffusion
+        return GeometricSchedule(derived(settings.lowest_level), settings.first_level or 0)
 
     def network_arguments(self, *, prompts: bool) -> dict[str, Any]:
         """The arguments of `build_network`."""

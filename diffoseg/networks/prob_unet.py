@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from diffoseg.devices import channels_last
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import Chance, Lesson, PromptOptions, Targets
 from diffoseg.networks.encoder import EncoderNetwork
@@ -39,19 +40,19 @@ class ProbabilisticUNet(EncoderNetwork):
         self.vote = lesion_head(dims, width, num_classes)
         self.prior = _to_gaussian(width + 1)
         self.compare = nn.Sequential(
-            conv(dims, width + num_classes - 1, _HIDDEN, stride=2),
+            conv(dims, width + num_classes - 1, _HIDDEN, 1),
             nn.ReLU(),
             conv(dims, _HIDDEN, _HIDDEN),
             nn.ReLU(),
         )
         self.posterior = _to_gaussian(_HIDDEN + width + 2)
-        self.from_image = conv(dims, width, _HIDDEN, 1)
-        self.from_latent = nn.Linear(_LATENT, _HIDDEN, bias=False)
+        self.from_image = conv(dims, width, width, 1)
+        self.from_latent = nn.Linear(_LATENT, width, bias=False)
         self.combine = nn.Sequential(
             nn.ReLU(),
-            conv(dims, _HIDDEN, _HIDDEN, 1),
+            conv(dims, width, width, 1),
             nn.ReLU(),
-            lesion_head(dims, _HIDDEN, num_classes),
+            lesion_head(dims, width, num_classes),
         )
 
     def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
@@ -91,16 +92,21 @@ class ProbabilisticUNet(EncoderNetwork):
         return prior + prompt.sum(1, keepdim=True) * moved
 
     def _posterior(self, features: Tensor, masks: Tensor, count: int) -> Tensor:
-        lesion = self.lesion(features).repeat_interleave(count, 0)
-        features, marked = features.repeat_interleave(count, 0), masks.sum(1, keepdim=True)
-        compared = self.compare(torch.cat([features, masks], 1))
-        pooled = pool_where(compared, halve(lesion.maximum(marked)))
-        summary = torch.cat([pooled, lesion_summary(features, lesion), lesion_size(marked)], 1)
+        lesion, marked = self.lesion(features), masks.sum(1, keepdim=True)
+        image, near, whole = (
+            part.repeat_interleave(count, 0)
+            for part in (halve(features), halve(lesion), lesion_summary(features, lesion))
+        )
+        inputs = torch.cat([image, halve(masks)], 1)
+        compared = self.compare(inputs.contiguous(memory_format=channels_last(self.dims)))
+        pooled = pool_where(compared, near.maximum(halve(marked)))
+        summary = torch.cat([pooled, whole, lesion_size(marked)], 1)
         return self.posterior(summary).float().unflatten(0, (-1, count))
 
     def _decode(self, features: Tensor, latent: Tensor) -> Tensor:
         """(B, N, latent) -> logits (B * N, K - 1, *S)."""
         image = self.from_image(features).repeat_interleave(latent.shape[1], 0)
+        image = image.contiguous(memory_format=channels_last(self.dims))
         return self.combine(
             image + over_space(self.from_latent(latent.flatten(0, 1)), image)
         ).float()

@@ -54,9 +54,8 @@ def describe(config: Config, cohort: Cohort, survey: Survey) -> Description:
     lowest = config.diffusion.lowest_level
     if lowest == "auto":
         lowest = float(f"{lowest_level(_largest_dispute(description, cases)):.2g}")
-    config = _filled(
-        config, {"diffusion.lowest_level": lowest, "diffusion.steps": default_steps(lowest)}
-    )
+    steps = default_steps(max(lowest, config.diffusion.first_level or 0))
+    config = _filled(config, {"diffusion.lowest_level": lowest, "diffusion.steps": steps})
     return _with_training_settings(Description(config, facts), cases)
 
 

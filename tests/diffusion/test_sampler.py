@@ -127,3 +127,9 @@ def test_cosine_training_covers_every_pair_of_neighbouring_steps():
 def test_cosine_time_inverts_cosine_level():
     time = torch.arange(1, 251) / 250
     torch.testing.assert_close(cosine_time(cosine_level(time)), time, atol=1e-4, rtol=0)
+
+
+def test_a_first_level_moves_sampling_but_not_training():
+    schedule = GeometricSchedule(0.006, first=0.05)
+    assert schedule.levels(default_steps(0.05)) == pytest.approx([0.05, 0.1, 0.2, 0.4, 0.8])
+    assert float(schedule.training_levels(torch.zeros(1))[0]) == pytest.approx(0.006)

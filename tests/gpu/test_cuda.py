@@ -67,7 +67,6 @@ def test_the_same_weights_draw_the_same_outline_on_a_cpu(model, unseen, given):
     ("preset", "overrides"),
     [
         ("fast", {"input.position": "centre", "consensus.law": "dirichlet"}),
-        ("lidc", {"input.position": "centre"}),
         ("paper", {}),
         ("unet", {}),
         ("prob-unet", {}),
