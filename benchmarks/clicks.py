@@ -95,7 +95,17 @@ def without_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: in
     return crops.on_scan(samples, (slices.start, *crops.corner(centre)))
 
 
-METHODS = {"--at": with_rules, "baseline": without_rules}
+METHODS = {"`--at`": with_rules, "Baseline": without_rules}
+
+
+def line(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*names: str) -> None:
+    print()
+    line(*names)
+    print("|---" * len(names) + "|")
 
 
 def consensus(scan: Case, box: tuple, samples: np.ndarray) -> np.ndarray:
@@ -132,7 +142,7 @@ def at_home(nodule: Nodule, nodules: Iterable[Nodule]) -> np.ndarray:
 
 def scans(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
     nodules = scan_nodules(data)
-    print("Nodule | readers | method | Dice | share away | Dice with the centred click: least of 6")
+    header("Nodule", "Readers", "Method", "Dice", "Share away", "Agreement 2 mm off, least of 6")
     for nodule in nodules:
         scan, readers = nodule.scan, np.count_nonzero(nodule.readers.any((1, 2, 3)))
         allowed = at_home(nodule, nodules)
@@ -142,7 +152,7 @@ def scans(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
             away = np.count_nonzero(mask & ~allowed) / max(np.count_nonzero(mask), 1)
             least = min(dice(mask, other) for other in others)
             overlap = dice(mask, nodule.majority)
-            print(f"{nodule.name} | {readers} | {name} | {overlap:.2f} | {away:.1%} | {least:.2f}")
+            line(nodule.name, readers, name, f"{overlap:.2f}", f"{away:.1%}", f"{least:.2f}")
 
 
 def lung_points(nodules: Sequence[Nodule], count: int) -> list[tuple[Case, np.ndarray]]:
@@ -165,10 +175,10 @@ def lung_points(nodules: Sequence[Nodule], count: int) -> list[tuple[Case, np.nd
 
 def clear(model: diffoseg.Model, data: Path, methods: Sequence[str], count: int) -> None:
     points = lung_points(scan_nodules(data), count)
-    print("Method | points | empty consensus | every sample empty")
+    header("Method", "Points", "Empty consensus", "Every sample empty")
     for name in methods:
         # The baseline draws some 25 slices at every point, so it gets fewer.
-        chosen = points if name == "--at" else points[:20]
+        chosen = points if name == "`--at`" else points[:20]
         drawn = (METHODS[name](model, scan, index, 0)[1] for scan, index in chosen)
         empty = np.array([(each.mean(0).max() < 0.5, not each.any()) for each in drawn])
         for number in sorted({20, len(chosen)}):
@@ -176,7 +186,7 @@ def clear(model: diffoseg.Model, data: Path, methods: Sequence[str], count: int)
             for total in empty[:number].sum(0):
                 low, high = binomtest(total, number).proportion_ci(method="wilson")
                 cells.append(f"{total} ({low:.0%} to {high:.0%})")
-            print(name, number, *cells, sep=" | ")
+            line(name, number, *cells)
 
 
 def coverage(readers: np.ndarray, volumes: np.ndarray) -> dict[str, tuple[float, float]]:
@@ -204,27 +214,31 @@ def stacks(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
             mask, off = consensus(scan, box, samples), consensus(scan, *other)
             pieces = [ndimage.label(sample)[1] for sample in samples if sample.any()]
             values = {
-                "3+ readers: found": mask.any(),
+                "3+ readers: consensus not empty": mask.any(),
                 "3+ readers: Dice": dice(mask, nodule.majority),
                 "3+ readers: Dice, 2 mm off": dice(off, nodule.majority),
-                "3+ readers: Dice between the two clicks": dice(mask, off),
+                "3+ readers: agreement of the two clicks": dice(mask, off),
             }
             measures = {key: (agreed * value, agreed) for key, value in values.items()}
             measures["nodules that any sample outlines"] = (samples.any(), 1)
             measures["pieces per sample"] = (sum(pieces), len(pieces))
             measures |= coverage(readers, samples.sum((1, 2, 3)))
             row |= {(name, key): value for key, value in measures.items()}
-            if name == "--at":
+            if name == "`--at`":
                 apart = random.permuted(samples.sum((2, 3)), axis=0).sum(1)
-                row |= {("slices shuffled", k): v for k, v in coverage(readers, apart).items()}
+                row |= {("Slices shuffled", k): v for k, v in coverage(readers, apart).items()}
         rows.append(row)
         patients.append(nodule.patient)
     table = np.array([list(row.values()) for row in rows], float)
     bootstrap = Bootstrap(patients, table[..., 0], table[..., 1])
-    print(f"{len(rows)} nodules of {len(set(patients))} patients")
+    cells, counts = {}, {}
     for column, (name, key) in enumerate(rows[0]):
-        estimate = "{mean:.3f} ({low:.3f}, {high:.3f})".format(**bootstrap.estimate(column))
-        print(name, key, estimate, f"n = {table[:, column, 1].sum():.0f}", sep=" | ")
+        cells[name, key] = "{mean:.2f} ({low:.2f}, {high:.2f})".format(**bootstrap.estimate(column))
+        counts.setdefault(key, f"{table[:, column, 1].sum():.0f}")
+    names = [*methods, "Slices shuffled"]
+    header(f"{len(rows)} nodules of {len(set(patients))} patients", "n", *names)
+    for key, count in counts.items():
+        line(key[0].upper() + key[1:], count, *(cells.get((name, key), "") for name in names))
 
 
 def main() -> None:
@@ -236,7 +250,7 @@ def main() -> None:
     parser.add_argument("--no-baseline", action="store_true")
     arguments = parser.parse_args()
     model, data = diffoseg.load(arguments.model), arguments.data
-    methods = ["--at"] if arguments.no_baseline else list(METHODS)
+    methods = ["`--at`"] if arguments.no_baseline else list(METHODS)
     parts = {
         "scans": lambda: scans(model, data, methods),
         "clear": lambda: clear(model, data, methods, arguments.points),

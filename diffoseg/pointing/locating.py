@@ -20,7 +20,7 @@ Look = Callable[[int, Centre], tuple[np.ndarray, float]]
 REACH, _FARTHEST = 2.5, 40.0
 # Nearly every training slice was marked by one reader in four, so the model draws about that
 # often on anything. A lesion needs more support in its best slice, and goes on while it has half.
-_SUPPORT_TO_EXIST, _SUPPORT_TO_CONTINUE = 1 / 3, 0.15
+_SUPPORT_TO_EXIST, _SUPPORT_TO_CONTINUE = 0.3, 0.15
 # Two lesions touch where the area falls to this share of what it is on both sides.
 _NECK = 0.5
 _MOST_MOVES = 5
