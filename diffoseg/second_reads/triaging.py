@@ -83,7 +83,7 @@ def triage(
         rows.sort(key=lambda row: -row[f"disagreement_{by}"])
         rows = [{"rank": place, **row} for place, row in enumerate(rows, start=1)]
         source = {"diffoseg": __version__, "model": str(model.path), "input": str(inputs)}
-        settings = {**source, "by": by, **drawing}
+        settings = {**source, "by": by, "samples": drawing.pop("num_samples"), **drawing}
         write_json(folder / _RECORD, {"format": _FORMAT, "cases": len(rows), "settings": settings})
         write_text(folder / TRIAGE_TABLE, as_csv([[*rows[0]], *([*r.values()] for r in rows)]))
         if problems:

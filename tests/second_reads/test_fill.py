@@ -1,5 +1,7 @@
+import copy
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data.cohort import open_data
+from diffoseg.data.writing import write_mask
 from diffoseg.evaluation import report
 
 RELEASED = Path(__file__).parents[1] / "stored/format1"
@@ -76,6 +79,18 @@ def test_an_unknown_reader_gives_panel_samples_with_a_message(trained, unseen, t
     )
     expected = trained.sample_case(case, num_samples=2, given=case.masks["zoe"], given_by=None)
     np.testing.assert_array_equal([case.masks["panel00"], case.masks["panel01"]], expected)
+
+
+def test_masks_carry_the_users_label_values(trained, unseen, tmp_path):
+    sevens, facts = copy.copy(trained), trained.description.facts
+    sevens.description = replace(trained.description, facts=facts.updated({"labels": (0, 7)}))
+    for case in cases(keep(unseen, "halo")):
+        write_mask(unseen / case.id / "halo", 7 * case.masks["halo"], case.geometry)
+    diffoseg.fill(sevens, unseen, tmp_path / "out", rater="generous")
+    assert np.unique([case.masks["generous"] for case in cases(tmp_path / "out")]).tolist() == [
+        0,
+        7,
+    ]
 
 
 def test_given_chooses_the_start_and_a_real_mask_is_never_replaced(

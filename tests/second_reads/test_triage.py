@@ -1,4 +1,3 @@
-import copy
 import csv
 import shutil
 from itertools import combinations
@@ -68,9 +67,9 @@ def test_a_bad_image_does_not_stop_the_others(trained, unseen, tmp_path, run):
 
 
 def test_bad_requests_are_refused_and_nothing_is_lost(trained, unseen, tmp_path):
+    tiny = {"network.width": 4, "train.batch_size": 2}
+    stage_one = diffoseg.train(unseen, tmp_path / "run", stage=1, iterations=1, overrides=tiny)
     before = sorted(tmp_path.rglob("*"))
-    stage_one = copy.deepcopy(trained)
-    stage_one.network.prompt_block = None
     for model, out, options, message in [
         (trained, unseen, {"force": True}, "never replaced"),
         (trained, tmp_path / "out", {"by": "pixel"}, "Did you mean 'pixels'"),
