@@ -117,7 +117,7 @@ class Network(nn.Module, ABC):
     ) -> Tensor:
         """The features once it is known that `giver` (B, M) drew `mask` (B, *S).
 
-        A giver of zeros is someone unknown.
+        A giver of zeros is someone unknown. The result may have more channels.
         """
         raise NotImplementedError(f"{type(self).__name__} takes no given mask")
 

@@ -9,6 +9,7 @@ resolution turns noise into a mask that varies around it as the raters' masks do
 import torch
 from torch import Tensor, nn
 
+from diffoseg.devices import channels_last
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson, PromptOptions, Targets
 from diffoseg.networks.encoder import EncoderNetwork
@@ -63,11 +64,11 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         if options.given:
             # Inside the prompt block, so that it is trained and stored with Stage II.
             self.prompt_block.given = GivenBlock(
-                self.dims, self.width, self.num_classes, num_raters
+                self.dims, self.width, self.num_classes, num_raters, self.readings
             )
 
     def lesion(self, features: Tensor) -> Tensor:
-        return self.head.lesion(features)
+        return self.head.lesion(features[:, : self.width])
 
     def informed(
         self, features: Tensor, mask: Tensor, giver: Tensor, prompt: Tensor | None
@@ -75,7 +76,10 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         foreground = one_hot(mask, self.num_classes)[:, 1:]
         prompt = torch.zeros_like(giver) if prompt is None else prompt
         block = self.get_submodule("prompt_block.given")
-        return features + block(features, self.lesion(features), foreground, giver, prompt)
+        residual, shares = block(features, self.lesion(features), foreground, giver, prompt)
+        # The shares' shift travels as constant channels, so any box of the features has it.
+        shares = over_space(shares, features).expand(-1, -1, *features.shape[2:])
+        return torch.cat([features + residual, shares], 1)
 
     def spot(self, features: Tensor, image: Tensor) -> Tensor:
         at_centre = pool_where(features, (image[:, -1:] / 2) ** 4)
@@ -83,7 +87,7 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         return self.spotter(torch.cat([at_centre, summary], 1))[:, 0].float()
 
     def empty_below(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        return self._share_logits(features, self.head.lesion(features), prompt).softmax(1)[:, 0]
+        return self._share_logits(features, self.lesion(features), prompt).softmax(1)[:, 0]
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, leaning: Tensor) -> Denoiser:
         features, readings = self._read(features, prompt)
@@ -102,14 +106,18 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         return Lesson(denoise, weight.repeat_interleave(count), own_loss)
 
     def _read(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Readings]:
-        lesion = self.head.lesion(features)
+        lesion = self.lesion(features)
         share_logits = self._share_logits(features, lesion, prompt)
+        features = features[:, : self.width].contiguous(memory_format=channels_last(self.dims))
         if prompt is not None and self.prompt_block is not None:
             features = self.prompt_block(features, lesion, prompt)
         return features, self.head(features, share_logits)
 
     def _share_logits(self, features: Tensor, lesion: Tensor, prompt: Tensor | None) -> Tensor:
+        features, given = features[:, : self.width], features[:, self.width :]
         logits = self.head.share_logits(features, lesion)
+        if given.shape[1]:
+            logits = logits + given[:, :, *[0] * self.dims]
         if prompt is None or self.prompt_block is None:
             return logits
         return logits + self.prompt_block.share_shift(features, lesion, prompt)

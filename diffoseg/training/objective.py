@@ -11,6 +11,7 @@ from diffoseg.diffusion.losses import cross_entropy, kl_loss
 from diffoseg.diffusion.process import add_noise, one_hot
 from diffoseg.draws import uniform
 from diffoseg.inference.description import Description
+from diffoseg.inference.grids import pad_to
 from diffoseg.networks.base import Network, Targets
 from diffoseg.networks.layers import over_space
 
@@ -78,27 +79,25 @@ class Objective(nn.Module):
         targets = draw_targets(raters[:real], self._description, self._stage, generator)
         with self._precision(inputs):
             features = self.network.encode(inputs)
-        taught = features[:real]
-        if self._stage == 2 and derived(self._description.config.prompts.given):
-            again = -(-real // _IMAGES_PER_GIVEN)
-            informed, others = self._given_one(features[:again], raters[:again], generator)
-            taught, targets = torch.cat([taught, informed]), _joined(targets, others)
-        with self._precision(inputs):
-            loss = self._loss(taught, targets, generator)
+            loss = self._loss(features[:real], targets, generator)
             if decoys:
                 marked = (raters.flatten(1).amax(1) > 0).float()
                 spotted = self.network.spot(features, inputs)
                 missed = functional.binary_cross_entropy_with_logits(spotted, marked)
                 loss = loss + _SPOTTER_WEIGHT * missed
+        if self._stage == 2 and derived(self._description.config.prompts.given):
+            again = -(-real // _IMAGES_PER_GIVEN)
+            given = self._loss_given_one(features[:again], raters[:again], generator)
+            loss = torch.lerp(loss, given, again / (real + again))
         return loss
 
     def _precision(self, like: Tensor) -> torch.autocast:
         return torch.autocast(like.device.type, torch.bfloat16, enabled=self._bfloat16)
 
-    def _given_one(
+    def _loss_given_one(
         self, features: Tensor, raters: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Targets]:
-        """Features that know one rater's mask, and targets from the other raters."""
+    ) -> Tensor:
+        """Learn the other raters' masks from one rater's. A case with no other is not told it."""
         present = present_raters(raters)
         giver = draw_weights(present, law="single", generator=generator)
         several = present.sum(1, keepdim=True) > 1
@@ -108,7 +107,9 @@ class Objective(nn.Module):
         known = uniform((len(giver), 1), generator, giver.device) >= _UNKNOWN_GIVER_SHARE
         with self._precision(features):
             informed = self.network.informed(features, mask, giver * known, targets.prompt)
-        return torch.where(over_space(several, features), informed, features), targets
+            plain = pad_to(features, informed.shape[1:])
+            told = torch.where(over_space(several, features), informed, plain)
+            return self._loss(told, targets, generator)
 
     def _loss(self, features: Tensor, targets: Targets, generator: torch.Generator) -> Tensor:
         config, num_classes = self._description.config, self._description.num_classes
@@ -128,8 +129,3 @@ class Objective(nn.Module):
         else:
             denoising = cross_entropy(logits, one_hot(x_0, num_classes))
         return (lesson.weight * denoising).mean() + lesson.own_loss
-
-
-def _joined(first: Targets, second: Targets) -> Targets:
-    parts = zip(vars(first).values(), vars(second).values(), strict=True)
-    return Targets(*(torch.cat(pair) for pair in parts))

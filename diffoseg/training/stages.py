@@ -61,7 +61,7 @@ class Stages:
         held_out = cohort.select("val") if team.leads else []
         order = np.random.default_rng(0).permutation(len(held_out))[:MOST_CASES]
         limit -= self._store.bytes_in_memory
-        store = CaseStore([held_out[i] for i in order], description, cache / "val", limit)
+        store = CaseStore([held_out[i].real() for i in order], description, cache / "val", limit)
         self._validation = Validation(store, description)
 
     def start(self, earlier: Weights | None) -> None:
