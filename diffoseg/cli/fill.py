@@ -8,7 +8,7 @@ from diffoseg.console import counted
 
 
 @click.command("fill")
-@click.argument("model", type=options.PATH)
+@click.argument("model")
 @click.argument("data", type=options.PATH)
 @options.out
 @click.option(

@@ -7,7 +7,7 @@ from diffoseg.cli import options
 
 
 @click.command("predict")
-@click.argument("model", type=options.PATH)
+@click.argument("model")
 @click.argument("inputs", metavar="INPUT", type=options.PATH)
 @options.out
 @click.option(

@@ -19,7 +19,7 @@ _COLUMNS = {
 
 
 @click.command("triage")
-@click.argument("model", type=options.PATH)
+@click.argument("model")
 @click.argument("inputs", metavar="INPUT", type=options.PATH)
 @options.out
 @click.option(

@@ -19,6 +19,8 @@ def shared(team: Team, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R
     step = _ROUND * team.size if team.size > 1 else 1
     for start in range(0, len(items), step):
         batch = items[start : start + step]
-        parts = team.gather(team.each(partial(list, map(work, batch[team.rank :: team.size]))))
+        own: list[R] = []
+        team.each(partial(own.extend, map(work, batch[team.rank :: team.size])))
+        parts = team.gather(own)
         # Popped, so that a result is not held while the next one is made.
         yield from (parts[index % team.size].pop(0) for index in range(len(batch)))

@@ -7,7 +7,6 @@ from diffoseg.console import log, progress
 from diffoseg.data.case import Entry
 from diffoseg.data.inputs import open_inputs
 from diffoseg.data.listing import is_prediction
-from diffoseg.data.options import DataOptions, data_options
 from diffoseg.data.problems import collect, raise_all, some
 from diffoseg.defaults import NUM_SAMPLES, SEED
 from diffoseg.devices import DeviceName
@@ -16,6 +15,7 @@ from diffoseg.files import StrPath, check_output, read_versioned_json
 from diffoseg.inference.jobs import SUMMARY_FORMAT, Job
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model, Rater
+from diffoseg.inference.reading import reading_options
 from diffoseg.pointing.outlining import check_takes_points
 from diffoseg.pointing.points import Point, parse_point, point_text
 from diffoseg.settings import Overrides
@@ -60,7 +60,7 @@ def predict(
     )
     if at is not None:
         check_takes_points(model)
-    entries = open_inputs(inputs, _reading_options(model, overrides), whole_scans=at is not None)
+    entries = open_inputs(inputs, reading_options(model, overrides), whole_scans=at is not None)
     if at is not None:
         _refuse_several(entries, inputs)
     if not force:
@@ -77,14 +77,6 @@ def predict(
         log.info("Wrote %d of %d cases to %s.", written, len(entries), folder)
     raise_all(problems)
     return [folder / entry.id for entry in entries]
-
-
-def _reading_options(model: Model, overrides: Overrides | None) -> DataOptions:
-    options, channels = data_options(overrides, model.config.data), model.description.facts.channels
-    # With no masks beside a file, only the model can tell its channels from slices.
-    if channels > 1 and options.channels is None and len(options.image) < 2:
-        return options.updated({"channels": channels})
-    return options
 
 
 def _refuse_several(entries: list[Entry], inputs: StrPath) -> None:
