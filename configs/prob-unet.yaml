@@ -3,6 +3,6 @@ network:
   kind: prob-unet
 consensus:
   law: single
-  draws: 2
+  draws: 1
 diffusion:
   steps: 1

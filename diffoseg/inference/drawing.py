@@ -1,7 +1,7 @@
 """Drawing masks for one normalised image, by slice and by tile, where a lesion can be."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -16,7 +16,6 @@ from diffoseg.draws import seeded, uniform
 from diffoseg.inference.description import Description
 from diffoseg.inference.grids import Box, labels_on_own_grid, network_input, pad_to
 from diffoseg.inference.tiles import (
-    WINDOW_MARGIN,
     centre_view,
     overlap,
     round_up,
@@ -43,9 +42,6 @@ class Request:
         prompt: (M,) weights over the raters, or None for the panel.
         key: Decides all randomness.
         spread: Cover the range evenly, which estimates averages better than independent draws.
-        finish: A last step on each window. It takes the probabilities (N, K, *S) of the samples
-            that may not be empty, and the network's input and features there, (1, C, *S) each.
-        margin: Pixels of the window around where a lesion may be.
     """
 
     num_samples: int
@@ -54,8 +50,6 @@ class Request:
     key: object
     spread: bool = False
     given: Given | None = None
-    finish: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    margin: int = WINDOW_MARGIN
 
 
 @dataclass(frozen=True)
@@ -69,10 +63,9 @@ class _Reader:
 
 @dataclass(frozen=True)
 class _Window:
-    """Where a lesion can be: a box of the working grid, with the input and features in it."""
+    """Where a lesion can be: a box of the working grid, with the features in it."""
 
     box: Box
-    inputs: Tensor
     features: Tensor
 
 
@@ -140,12 +133,12 @@ def _find_window(
             mask = pad_to(known[view], inputs.shape[2:]).unsqueeze(0).to(inputs.device)
             giver, prompt = (_batch_of(p, inputs) for p in (request.given.giver, request.prompt))
             features = network.informed(features, mask, giver, prompt)
-        box = window_around(network.candidates(features)[0], request.margin)
+        box = window_around(network.candidates(features)[0])
         if box is None:
             return None
         sides = zip(box[-2:], features.shape[-2:], strict=True)
         if view == seen or all(side.start > 0 and side.stop < length for side, length in sides):
-            return _Window(shifted(box, view), inputs[:, :, *box], features[:, :, *box])
+            return _Window(shifted(box, view), features[:, :, *box])
     return None
 
 
@@ -190,7 +183,4 @@ def _sample_window(
         for group in marked.split(at_once) if len(marked) else ():
             leaning = reader.leaning[group].to(device)
             chance = Chance(leaning, request.levels, generator, request.spread)
-            probabilities = network.draw(features, prompt, chance)
-            if request.finish is not None:
-                probabilities = request.finish(probabilities, window.inputs, features)
-            yield reader.samples[group], probabilities
+            yield reader.samples[group], network.draw(features, prompt, chance)

@@ -12,7 +12,7 @@ from diffoseg.inference.grids import Box
 # By number of spatial axes: a tile's longest side, and the context added around it.
 TILE_SIDE = {2: 768, 3: 96}
 _CONTEXT = {2: 48, 3: 16}
-WINDOW_MARGIN = 4
+_WINDOW_MARGIN = 4
 _AROUND_PATCH = 16
 
 
@@ -37,13 +37,16 @@ def round_up(length: int, multiple: int) -> int:
     return -(-length // multiple) * multiple
 
 
-def window_around(candidates: Tensor, margin: int) -> Box | None:
+def window_around(candidates: Tensor) -> Box | None:
     """A box with even edges and a margin around the true pixels, or None if there are none."""
     box = bounding_box(candidates.cpu().numpy())
     if not box[0].stop:
         return None
     return tuple(
-        slice(max(side.start - margin, 0) // 2 * 2, min(round_up(side.stop + margin, 2), length))
+        slice(
+            max(side.start - _WINDOW_MARGIN, 0) // 2 * 2,
+            min(round_up(side.stop + _WINDOW_MARGIN, 2), length),
+        )
         for side, length in zip(box, candidates.shape, strict=True)
     )
 

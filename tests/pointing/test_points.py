@@ -14,6 +14,8 @@ from scipy.special import expit
 
 import diffoseg
 from diffoseg import DiffosegError
+from diffoseg.adaptation.habit import Habit
+from diffoseg.adaptation.prompt import Prompt
 from diffoseg.cli.main import cli
 from diffoseg.pointing.points import parse_point
 
@@ -239,3 +241,11 @@ def test_a_centred_model_of_other_data_gets_crops_on_its_own_scale(lidc, tmp_pat
     sitk.WriteImage(changed(image, grey), tmp_path / "scan.nii")
     (case,) = diffoseg.predict(run, tmp_path / "scan.nii", tmp_path / "out", at=AT, num_samples=3)
     assert dice(np.asarray(nibabel.load(case / "consensus.nii.gz").dataobj).T == 7, truth) > 0.75
+
+
+def test_an_adapted_rater_outlines_the_lesion_at_a_point(lidc, scan, tmp_path):
+    wider = {"wide": Prompt(lidc.raters.index("rank4"), Habit(margin=2))}
+    model = diffoseg.Model(lidc.network, lidc.description, lidc.path, frozenset(), wider)
+    case = diffoseg.predict(model, scan, tmp_path, at=NODULE, rater=["rank4", "wide"])[0]
+    sizes = [read(case / f"rater_{name}.nii.gz").sum() for name in ("rank4", "wide")]
+    assert sizes[1] > 1.2 * sizes[0] > 0
