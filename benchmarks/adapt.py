@@ -38,7 +38,7 @@ from diffoseg.evaluation.measures import shown
 from diffoseg.inference.drawing import encode_box
 from diffoseg.inference.grids import pad_to, resample_masks
 from diffoseg.inference.preparing import prepare_case
-from diffoseg.inference.tiles import WINDOW_MARGIN, window_around
+from diffoseg.inference.tiles import window_around
 from diffoseg.labels import MISSING
 from diffoseg.training.objective import draw_targets
 
@@ -101,7 +101,7 @@ def with_tuned_code(model: Model, rater: str, five: Sequence[Case]) -> Model:
         )
         truth = resample_masks(torch.from_numpy(case.stack([NEW], (0, 1))), image.shape[1:], 2)
         truth = pad_to(truth, features.shape[2:])[0]
-        if window := window_around(network.candidates(features)[0] | (truth > 0), WINDOW_MARGIN):
+        if window := window_around(network.candidates(features)[0] | (truth > 0)):
             raters = torch.full(
                 (1, len(model.raters), *truth[window].shape), MISSING, dtype=torch.int8
             )
