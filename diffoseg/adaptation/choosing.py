@@ -37,6 +37,11 @@ def open_cases(data: StrPath, model: Model, overrides: Overrides | None) -> Coho
 
 def masks_named(cohort: Cohort, rater: str) -> str:
     """The name that the new rater's masks have in the data."""
+    if not cohort.raters:
+        raise_all(cohort.problems)
+        raise DiffosegError(
+            "holds no masks.", "`diffoseg check` shows how it is read.", cohort.path
+        )
     if same := [name for name in cohort.raters if folded(name) == folded(rater)]:
         return same[0]
     if len(cohort.raters) != 1:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffoseg.adaptation.centring import centred_on_outline
 from diffoseg.adaptation.habit import window_of
 from diffoseg.adaptation.misses import Outline
 from diffoseg.adaptation.prompt import Prompt
@@ -43,6 +44,7 @@ class Example:
 
 def example_of(case: Case, rater: str, model: Model, seed: int) -> Example:
     description = model.description
+    case = centred_on_outline(case, rater, description)
     image = prepare_case(case, description)
     truth = torch.from_numpy(case.stack([rater], model.labels))
     truth = resample_masks(truth, image.shape[1:], description.num_classes)[0].to(torch.uint8)

@@ -68,10 +68,11 @@ def announce(report: dict[str, Any]) -> None:
     if report["helped"] is False:
         log.warning("adapting did not help, so %s draws as %s does.", rater, nearest)
         return
-    log.info("%s draws as %s.", rater, _in_words(report["prompt"]))
+    log.info("%s is drawn by starting from %s.", rater, _in_words(report["prompt"]))
     if dice is not None and not dice["gain"]["detectable"]:
         log.info(
-            "The cases are too few to be sure of the gain. Score others with `diffoseg evaluate`."
+            "The cases are too few to be sure of the gain. "
+            "Score others with `diffoseg evaluate --split all`."
         )
 
 

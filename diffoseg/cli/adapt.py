@@ -7,7 +7,7 @@ from diffoseg.cli import options
 
 
 @click.command("adapt")
-@click.argument("model", type=options.PATH)
+@click.argument("model")
 @click.argument("data", type=options.PATH)
 @click.option("--rater", required=True, metavar="NAME", help="The new rater.")
 @options.out

@@ -1,5 +1,7 @@
 """The `diffoseg` command. Subcommands import the library only when they run."""
 
+import io
+import os
 import sys
 from importlib import import_module
 
@@ -61,4 +63,6 @@ def cli() -> None:
 
 
 def main() -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
+        sys.stdout = io.StringIO()  # Under torchrun, the first process speaks for all.
     cli(prog_name="diffoseg")

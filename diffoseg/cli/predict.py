@@ -13,7 +13,7 @@ from diffoseg.cli import options
 @click.option(
     "--at",
     metavar="X,Y,Z",
-    help="Outline the lesion at this point of a whole scan, in LPS millimetres.",
+    help="Outline the lesion at this point of a whole scan, in LPS millimetres, with no spaces.",
 )
 @options.samples
 @options.representative

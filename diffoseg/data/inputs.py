@@ -8,6 +8,7 @@ from diffoseg.console import log
 from diffoseg.data.assembling import read_files
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.formats import file_kind, split_suffix
+from diffoseg.data.layouts import lidc_dicom
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Member,
@@ -45,6 +46,11 @@ def open_inputs(
             listing = {k: [n for n in v if n[-4:].lower() != ".xml"] for k, v in listing.items()}
         found = find_named_layout(path, listing, options, need_masks=False) or _images(
             path, listing, options
+        )
+    if found.layout == lidc_dicom.LAYOUT:
+        log.info(
+            "This is LIDC data with its XML, so each nodule that the readers outlined is a case. "
+            "Nothing is searched for. For a point of your own, use `diffoseg predict --at`."
         )
     # What the layout could not open fails as one more case, so that the rest are written.
     broken = [

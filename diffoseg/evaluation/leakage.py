@@ -18,7 +18,8 @@ def leakage_warning(
     if seen := sorted(scored & trained):
         return (
             f"The model was trained on {len(seen)} of the {len(scored)} patients scored "
-            f"({some(seen, 3)}), so these scores are too good. Score patients it has not seen."
+            f"({some(seen, 3)}), so these scores are too good. Score patients it has not seen. "
+            "Patients are matched by id, so give different people different ids."
         )
     same_source = any(entry.patient in trained for entry in cohort.entries)
     public_ids = trained and all(_LIDC_ID.fullmatch(patient) for patient in scored | trained)

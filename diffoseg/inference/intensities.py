@@ -31,10 +31,16 @@ def check_intensities(image: np.ndarray, description: Description, path: StrPath
         )
     if _on_another_scale(image, low, high, description):
         trained_low, trained_high = description.facts.intensities
+        fix = "Pass the image with intensities as the training files store them."
+        if description.facts.lidc:
+            fix = (
+                "Scale each slice from its minimum to its maximum as 0 to 255. For files that are "
+                "crops centred on a nodule, --set data.lidc=true does that."
+            )
         raise DiffosegError(
             f"the intensities run from {low:.4g} to {high:.4g}, but the model was trained on "
             f"{trained_low:.4g} to {trained_high:.4g}.",
-            "Pass the image on the scale of the training files. The model normalises it itself.",
+            fix,
             path,
         )
 

@@ -36,10 +36,15 @@ def prepare_image(
     return resample_image(normalise(image, description.config.input), shape)
 
 
+def exceeds_crop(case: Case, description: Description) -> bool:
+    plane, crop = case.image.shape[-2:], description.facts.largest_shape[-2:]
+    return description.config.input.position == "centre" and bool(np.greater(plane, crop).any())
+
+
 def prepare_case(case: Case, description: Description) -> Tensor:
     facts = description.facts
     plane, crop = case.image.shape[-2:], facts.largest_shape[-2:]
-    if description.config.input.position == "centre" and np.greater(plane, crop).any():
+    if exceeds_crop(case, description):
         raise DiffosegError(
             f"the image is {plane[0]} x {plane[1]} in plane, but the model was trained on "
             f"{crop[0]} x {crop[1]} crops and outlines only the lesion at their centre.",

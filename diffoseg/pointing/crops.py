@@ -68,6 +68,16 @@ class Crops:
         block[block < _PADDING_BELOW] = _AIR
         return np.floor(on_lidc_scale(np.rint(_resampled(block, weights))) + 0.5)
 
+    def cut_mask(self, mask: np.ndarray, slices: range, centre: Centre) -> np.ndarray:
+        """The same box of a (slice, row, column) mask, by nearest voxel and empty outside."""
+        starts, sizes = (slices.start, *self.corner(centre)), (len(slices), *self._size)
+        for axis, (start, size, ratio) in enumerate(zip(starts, sizes, self._ratios, strict=True)):
+            voxels = np.floor((start + np.arange(size) + 0.5) * ratio).astype(int)
+            outside = (voxels < 0) | (voxels >= mask.shape[axis])
+            mask = mask.take(voxels, axis, mode="clip")
+            mask.swapaxes(0, axis)[outside] = 0
+        return mask
+
     def on_scan(self, masks: np.ndarray, start: Sequence[int]) -> tuple[Box, np.ndarray]:
         """Working (N, *S) classes that begin at `start` -> a box of the scan, and them in it."""
         padded = np.pad(masks, [(0, 0), (1, 1), (1, 1), (1, 1)])

@@ -1,6 +1,7 @@
 """One stage of training, as a MONAI engine."""
 
 import itertools
+import warnings
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,8 @@ class StageTrainer(Trainer):
             network.compile_core()
         self.objective: torch.nn.Module = Objective(network, description, bfloat16=self.bfloat16)
         if team.size > 1:
+            # A 1 x 1 kernel is in both layouts at once, which PyTorch takes for a mismatch.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             # A static graph allows the layers that MONAI's U-Net holds and never uses.
             self.objective = DistributedDataParallel(self.objective, static_graph=True)
         self.signals: list[int] = []

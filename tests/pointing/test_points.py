@@ -249,3 +249,20 @@ def test_an_adapted_rater_outlines_the_lesion_at_a_point(lidc, scan, tmp_path):
     case = diffoseg.predict(model, scan, tmp_path, at=NODULE, rater=["rank4", "wide"])[0]
     sizes = [read(case / f"rater_{name}.nii.gz").sum() for name in ("rank4", "wide")]
     assert sizes[1] > 1.2 * sizes[0] > 0
+
+
+@pytest.mark.parametrize("spacing", [(0.7, 0.7, 2.0), (0.35, 0.35, 2.0)])
+def test_a_rater_is_learnt_from_outlines_on_whole_scans(lidc, tmp_path, spacing):
+    for number in range(2):
+        image, truth = synthetic_ct(spacing, offset=(9, -6 + number, 2))
+        wide = ndimage.distance_transform_edt(~truth, spacing[::-1]) < 1.9
+        (case := tmp_path / f"data/case{number}").mkdir(parents=True)
+        sitk.WriteImage(image, case / "image.nii")
+        sitk.WriteImage(changed(image, wide.astype(np.uint8)), case / "ana.nii")
+    model = diffoseg.adapt(lidc, tmp_path / "data", rater="ana", out=tmp_path / "run", iterations=1)
+    (masks,) = diffoseg.predict(model, case / "image.nii", tmp_path / "out", at=AT, rater="all")
+    own, known = (dice(read(masks / f"rater_{r}.nii.gz"), wide) for r in ("ana", "rank4"))
+    assert own > max(known + 0.03, 0.85)
+    sitk.WriteImage(changed(image, np.zeros_like(wide, np.uint8)), case / "ana.nii")
+    with pytest.raises(DiffosegError, match="nothing says where"):
+        diffoseg.adapt(lidc, tmp_path / "data", rater="ana", out=tmp_path / "again", iterations=1)

@@ -15,6 +15,8 @@ from diffoseg.errors import DiffosegError
 
 _PATIENT = re.compile(r"LIDC-IDRI-\d+")
 
+LAYOUT = "LIDC DICOM and XML"
+
 
 def find(root: Path, listing: Listing, xml_files: list[Path], journal: Journal | None) -> Found:
     found = _nothing(root)
@@ -46,7 +48,7 @@ def find(root: Path, listing: Listing, xml_files: list[Path], journal: Journal |
 
 
 def _nothing(folder: Path) -> Found:
-    return Found("LIDC DICOM and XML", folder, [], [], lidc=True, labels=(0, 1))
+    return Found(LAYOUT, folder, [], [], lidc=True, labels=(0, 1))
 
 
 class _Scans:
