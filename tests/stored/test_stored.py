@@ -3,12 +3,14 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import diffoseg
 from diffoseg.data.phantoms import make_phantom
 
 STORED = Path(__file__).parent / "format1"
+FORMAT_2 = Path(__file__).parent / "format2"
 
 
 def test_a_stored_model_still_draws_each_rater(tmp_path):
@@ -47,3 +49,12 @@ def test_a_stored_model_says_how_to_learn_from_a_given_mask_and_can(tmp_path):
     settings = {"stage": 2, "iterations": 1, "overrides": {"prompts.given": True}}
     model = diffoseg.train(data, tmp_path / "run", init=STORED / "run", **settings)
     assert model.segment(case.image[None], **options).any()
+
+
+@pytest.mark.parametrize("preset", ["fast", "unet", "prob-unet"])
+def test_a_model_of_format_2_still_draws_the_masks_that_it_drew(preset):
+    """`fast` has a spotter, takes a given mask, and has an adapted rater."""
+    model, stored = diffoseg.load(FORMAT_2 / preset), np.load(FORMAT_2 / "masks.npz")
+    masks = np.stack([model.segment(stored["image"][None], rater) for rater in model.raters], 1)
+    assert stored[preset].any((1, 2)).all()
+    assert diffoseg.metrics.rater_dice(masks, stored[preset][None]).min() > 0.95
