@@ -117,7 +117,7 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         features, given = features[:, : self.width], features[:, self.width :]
         logits = self.head.share_logits(features, lesion)
         if given.shape[1]:
-            logits = logits + given[:, :, *[0] * self.dims]
+            logits = logits + given.flatten(2)[:, :, 0]
         if prompt is None or self.prompt_block is None:
             return logits
         return logits + self.prompt_block.share_shift(features, lesion, prompt)
