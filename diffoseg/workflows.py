@@ -17,7 +17,6 @@ from pydantic import TypeAdapter, ValidationError
 import diffoseg
 from diffoseg.cli.main import BAD_INPUT
 from diffoseg.errors import DiffosegError, suggest
-from diffoseg.shipped import refuse_shipped
 
 _COMMANDS = ("predict", "evaluate", "train")
 _READ_BY_MONAI = {"_meta_", "_desc_", "imports", "initialize", "run", "finalize", "network_def"}
@@ -49,7 +48,6 @@ def _checked_call(command: str, arguments: dict[str, Any]) -> Any:
     function = getattr(diffoseg, command)
     typed = {name: _typed(function, name, value) for name, value in arguments.items()}
     _refuse_unread_keys({"bundle_root", *(_PATH_KEYS.get(name, name) for name in arguments)})
-    refuse_shipped(typed["out"])
     return function(**typed)
 
 

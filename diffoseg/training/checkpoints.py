@@ -13,7 +13,6 @@ from filelock import FileLock, Timeout
 from diffoseg.console import log
 from diffoseg.errors import DiffosegError
 from diffoseg.inference.stored import load_tensors, save_tensors
-from diffoseg.shipped import refuse_shipped
 from diffoseg.training.bundle import BUNDLE_FILES
 from diffoseg.training.monitor import CURVE, PICTURE
 
@@ -24,7 +23,6 @@ class Workspace:
     """Holds RUN/training while a run is unfinished. A finished run has no such folder."""
 
     def __init__(self, run: Path) -> None:
-        refuse_shipped(run)
         self.run = run
         self._folder = run / "training"
         self.cache = self._folder / "cache"
