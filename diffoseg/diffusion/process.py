@@ -7,7 +7,7 @@ one per image.
 import torch
 from torch import Tensor
 
-from diffoseg.draws import uniform
+from diffoseg.draws import pick, uniform
 
 Level = float | Tensor
 
@@ -35,6 +35,19 @@ def add_noise(
     kept = uniform(x_0.shape, generator, x_0.device) < _per_image(alpha_bar, x_0)
     noise = (uniform(x_0.shape, generator, x_0.device) * num_classes).long()
     return torch.where(kept, x_0, noise)
+
+
+def step_back(x_a: Tensor, logits: Tensor, lots: Tensor, *, a: float, b: float) -> Tensor:
+    """x_b ~ p(x_b | x_a), from the logits of x_0 and one uniform number for each pixel."""
+    if logits.shape[1] > 2:
+        return pick(posterior(x_a, logits.softmax(1), a=a, b=b), lots, dim=1)
+    # With two classes, the chance of background is linear in p_0, on one line for each x_a.
+    kept, turned = (1 + a / b) * (1 + b) / (2 + 2 * a), (1 + a / b) * (1 - b) / (2 - 2 * a)
+    lesion = (logits[:, 1] - logits[:, 0]).sigmoid_()
+    observed = x_a.float()
+    if_background = kept + observed * (1 - turned - kept)
+    if_lesion = turned + observed * (1 - kept - turned)
+    return (lots >= if_background.lerp_(if_lesion, lesion)).long()
 
 
 def posterior(x_a: Tensor, p_0: Tensor, *, a: Level, b: Level) -> Tensor:

@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from diffoseg.diffusion.process import posterior
-from diffoseg.draws import pick, uniform
+from diffoseg.diffusion.process import step_back
+from diffoseg.draws import uniform
 
 
 def sample(
@@ -31,10 +31,9 @@ def sample(
     """
 
     def predict(x_a: Tensor, a: float) -> Tensor:
-        return denoise(x_a, torch.full(shape[:1], a, device=device)).float().softmax(1)
+        return denoise(x_a, torch.full(shape[:1], a, device=device)).float()
 
     x_a = (uniform(shape, generator, device) * num_classes).long()
     for a, b in pairwise(levels):
-        step = posterior(x_a, predict(x_a, a), a=a, b=b)
-        x_a = pick(step, uniform(shape, generator, device), dim=1)
-    return predict(x_a, levels[-1])
+        x_a = step_back(x_a, predict(x_a, a), uniform(shape, generator, device), a=a, b=b)
+    return predict(x_a, levels[-1]).softmax(1)

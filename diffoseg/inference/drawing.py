@@ -69,7 +69,6 @@ class _Window:
     features: Tensor
 
 
-@torch.no_grad()
 def draw(
     network: Network,
     description: Description,
@@ -85,9 +84,10 @@ def draw(
     parts = list(tiles(working))
     readers = _readers(network, description, request, whole=len(planes) * len(parts) == 1)
     fix = "Lower the number of samples, or give --device cpu."
-    with advising_on_memory(device_of(network), fix):
+    with advising_on_memory(device_of(network), fix), torch.inference_mode():
         # NumPy's zeros take no memory until written, and most of a volume never is.
-        masks = torch.from_numpy(np.zeros((request.num_samples, len(planes), *own), np.uint8))
+        drawn = np.zeros((request.num_samples, len(planes), *own), np.uint8)
+        masks = torch.from_numpy(drawn)
         for (index, plane), (tile, seen) in product(enumerate(planes), parts):
             known = None if given is None else given[index]
             window = _find_window(network, description, plane, known, seen, request)
@@ -96,7 +96,8 @@ def draw(
             for samples, probabilities in _sample_window(network, window, readers, request):
                 box, labels = labels_on_own_grid(probabilities, window.box, kept, working, own)
                 masks[:, index][:, *box][samples] = labels.cpu()
-    return masks.view(request.num_samples, *own_shape)
+    # Wrapped anew, because a caller could not change a tensor made in inference mode.
+    return torch.from_numpy(drawn).view(request.num_samples, *own_shape)
 
 
 def device_of(network: Network) -> torch.device:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffoseg.diffusion.losses import cross_entropy, kl_loss
-from diffoseg.diffusion.process import add_noise, noisy_marginal, one_hot, posterior
+from diffoseg.diffusion.process import add_noise, noisy_marginal, one_hot, posterior, step_back
 from diffoseg.draws import seeded
 
 classes = st.integers(2, 5)
@@ -52,6 +52,25 @@ def test_posterior_of_a_soft_prediction_is_the_mixture_of_posteriors(num_classes
     torch.testing.assert_close(
         posterior(pixel(1), p_0.view(1, -1, 1, 1), a=a, b=b).flatten(), expected
     )
+
+
+@given(classes, rising_levels(2))
+def test_a_step_draws_each_label_as_often_as_bayes_rule_says(num_classes, levels):
+    a, b = levels
+    logits, lots = torch.randn(num_classes, generator=seeded(0)), (torch.arange(500) + 0.5) / 500
+    for x_a in range(num_classes):
+        drawn = step_back(
+            torch.full((1, 500), x_a),
+            logits.view(1, -1, 1).expand(-1, -1, 500),
+            lots[None],
+            a=a,
+            b=b,
+        )
+        expected = sum(
+            p * bayes(x_a, k, a, b, num_classes) for k, p in enumerate(logits.softmax(0))
+        )
+        found = drawn[0].bincount(minlength=num_classes) / 500
+        torch.testing.assert_close(found, expected, atol=1.01 / 500, rtol=0)
 
 
 @given(classes, rising_levels(3))

@@ -27,6 +27,10 @@ def test_four_representative_masks_cover_the_panel_better_than_four_draws(traine
     assert (spread.sum((0, 2, 3)).diff() > 0).all()
 
 
+def test_the_caller_may_change_the_masks(trained, unseen):
+    assert not trained.sample(unseen[0][:1]).is_inference()
+
+
 def test_a_given_mask_changes_the_answer_but_not_the_masks_without_one(trained, unseen):
     images, raters = unseen
     before = trained.sample(images[:4], rater="generous")
