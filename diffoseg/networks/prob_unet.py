@@ -20,7 +20,8 @@ from diffoseg.networks.lesions import (
 
 _HIDDEN = 32
 _LATENT = 6
-_KL_WEIGHT = 1.0
+# The best of 1, 4, 7, 12 and 30 on LIDC's validation patients.
+_KL_WEIGHT = 7.0
 
 
 def _to_gaussian(inputs: int) -> nn.Module:
