@@ -32,7 +32,13 @@ from diffoseg.training.store import CaseStore
 from diffoseg.training.trainer import StageTrainer
 
 SEEDS = (0, 1, 2)
-SETTINGS = {"network.spotter": False, "prompts.given": False, "diffusion.lowest_level": 0.05}
+SETTINGS = {
+    "network.spotter": False,
+    "prompts.given": False,
+    "diffusion.lowest_level": 0.05,
+    # So that the drawn targets alone say how often a mask is empty.
+    "train.miss_weight": 0,
+}
 DEFAULT = "consensus.law=subset"
 PANELS = (
     DEFAULT,

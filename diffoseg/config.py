@@ -73,6 +73,7 @@ class TrainSettings(Settings):
     patch_size: tuple[PositiveInt, ...] | Auto = "auto"
     batch_size: PositiveInt | Auto = "auto"
     noisy_draws: PositiveInt = 2
+    miss_weight: NonNegativeFloat = 7.0
     optimiser: Literal["muon", "adam"] = "muon"
     learning_rate: PositiveFloat = 4e-3
     final_learning_rate: NonNegativeFloat = 0.0

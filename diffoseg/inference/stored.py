@@ -18,7 +18,25 @@ from diffoseg.settings import Settings
 
 RECORD = "configs/diffoseg.json"
 WEIGHTS = "models/model.pt"
-FORMAT = 2
+FORMAT = 3
+
+# By format: the settings that it added, with the values that describe the models before it.
+_ADDED: dict[int, dict[str, dict[str, Any]]] = {
+    2: {"network": {"spotter": False}, "prompts": {"given": False}},
+    3: {"train": {"miss_weight": 0}},
+}
+
+
+def upgraded_config(config: Any, version: Any) -> Any:
+    """A config stored in format `version`, as today's. A damaged one is left for validation."""
+    if not isinstance(config, dict) or version not in range(1, FORMAT):
+        return config
+    config = dict(config)
+    for later in range(int(version) + 1, FORMAT + 1):
+        for section, added in _ADDED[later].items():
+            if isinstance(stored := config.get(section, {}), dict):
+                config[section] = stored | added
+    return config
 
 
 class Record(Settings):
@@ -42,14 +60,10 @@ class Record(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_format_1(cls, content: Any) -> Any:
-        """Its networks had no spotter, and took no given mask."""
-        if not isinstance(content, dict) or content.get("format") != 1:
+    def _from_earlier_formats(cls, content: Any) -> Any:
+        if not isinstance(content, dict) or content.get("format") not in range(1, FORMAT):
             return content
-        config = content.get("config")
-        if isinstance(config, dict) and isinstance(config.get("network"), dict):
-            network = config["network"] | {"spotter": False}
-            config = config | {"network": network, "prompts": {"given": False}}
+        config = upgraded_config(content.get("config"), content["format"])
         return content | {"format": FORMAT, "config": config}
 
     @property

@@ -23,12 +23,14 @@ class Targets:
         x_0: (B, T, *S) masks.
         mean: (B, K, *S), the mean of the raters' masks that those were drawn from.
         vote: The same without the masks that miss the lesion. All zeros if that leaves none.
+        missed: (B,), the share of those raters whose mask is empty.
         prompt: Whose masks they are.
     """
 
     x_0: Tensor
     mean: Tensor
     vote: Tensor
+    missed: Tensor
     prompt: Tensor | None
 
 
@@ -40,11 +42,13 @@ class Lesson:
         denoise: None for a network without diffusion.
         weight: Multiplies the denoising loss of each mask.
         own_loss: What the network learns from the masks without any noise.
+        miss_logit: (B,), of an empty mask, if the network predicts that apart from the shape.
     """
 
     denoise: Denoiser | None
     weight: Tensor | float = 1.0
     own_loss: Tensor | float = 0.0
+    miss_logit: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,13 @@ class Network(nn.Module, ABC):
     Attributes:
         size_multiple: Every spatial size must be a multiple of this.
         pixels_at_once: Samples times pixels in one call of `draw`. It bounds memory.
+        pool_times: How many masks to draw for each one of a representative set.
         prompt_block: The Stage II plug-in, or None before `add_prompts`.
     """
 
     size_multiple: ClassVar[int]
     pixels_at_once: ClassVar[int]
+    pool_times: ClassVar[int] = 5
     num_classes: int
     prompt_block: nn.Module | None
 

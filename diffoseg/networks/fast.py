@@ -45,9 +45,9 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         self.from_level = nn.Linear(2, _DENOISER_WIDTH)
         self.from_masks = conv(dims, 2 * lesions, _DENOISER_WIDTH)
         self.correct = nn.Sequential(
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             conv(dims, _DENOISER_WIDTH, _DENOISER_WIDTH, dilation=2),
-            nn.ReLU(),
+            nn.ReLU(inplace=True),
             zeroed(conv(dims, _DENOISER_WIDTH, lesions)),
         )
         if spotter:
@@ -103,7 +103,7 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         chosen = assigned[:, :count].argmax(2)
         weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(readings.vote_logits)
         denoise = self._around(features, readings, chosen)
-        return Lesson(denoise, weight.repeat_interleave(count), own_loss)
+        return Lesson(denoise, weight.repeat_interleave(count), own_loss, readings.miss_logit())
 
     def _read(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Readings]:
         lesion = self.lesion(features)
@@ -128,17 +128,19 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         base = readings.logits_of(chosen).detach().unflatten(2, space)
         expected = with_background(base).softmax(1)[:, 1:]
         outline = halve(2 * expected - 1)
+        layout = channels_last(self.dims)
         image = self.from_image(halve(features)).repeat_interleave(chosen.shape[1], 0)
+        image = image.contiguous(memory_format=layout)
         base = base.masked_fill(over_space(chosen.view(-1, 1) == 0, base), _NEVER)
 
         def denoise(x_a: Tensor, alpha_bar: Tensor) -> Tensor:
             a = alpha_bar.unsqueeze(1)
-            observed = one_hot(x_a, self.num_classes)
+            observed = halve(one_hot(x_a, self.num_classes))
             # log q(x_a | class) - log q(x_a | background), averaged over each block of pixels.
             strength = torch.log1p(a * self.num_classes / (1 - a))
-            evidence = halve(observed[:, 1:] - observed[:, :1]) * over_space(strength, base)
+            evidence = (observed[:, 1:] - observed[:, :1]) * over_space(strength, base)
             level = over_space(self.from_level(torch.cat([a, a.sqrt()], 1)), base)
-            hidden = self.from_masks(torch.cat([evidence, outline], 1)) + image + level
+            hidden = self.from_masks(torch.cat([evidence, outline], 1)).add_(image).add_(level)
             return with_background(base + resize(self.correct(hidden).float(), space))
 
         return denoise

@@ -49,6 +49,10 @@ class Readings:
             marked &= logits == logits.amax(2, keepdim=True)
         return marked.float()
 
+    def miss_logit(self) -> Tensor:
+        """(B,) log odds of the empty reading."""
+        return self.log_shares[:, 0] - self.log_shares[:, 1:].logsumexp(1)
+
     def at(self, leaning: Tensor) -> Tensor:
         """(N,) quantiles of area -> (B, N) readings. Uniform ones give each its exact share."""
         by_area = functional.pad(self.masks().sum((2, 3)).argsort(dim=1, stable=True) + 1, (1, 0))

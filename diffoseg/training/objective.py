@@ -60,7 +60,8 @@ def draw_targets(
     chosen = torch.stack([heard, heard & (marked | ~marked.any(1, keepdim=True))], 1)
     shares = chosen / chosen.sum(2, keepdim=True).clamp_min(1)
     means = mix_masks(raters, shares.flatten(0, 1), description.num_classes)
-    return Targets(x_0.unflatten(0, (len(raters), draws)), means[0::2], means[1::2], prompt)
+    missed = (shares[:, 0] * ~marked).sum(1)
+    return Targets(x_0.unflatten(0, (len(raters), draws)), means[0::2], means[1::2], missed, prompt)
 
 
 class Objective(nn.Module):
@@ -128,4 +129,8 @@ class Objective(nn.Module):
             denoising = kl_loss(logits, x_0, x_a, a=a, b=b)
         else:
             denoising = cross_entropy(logits, one_hot(x_0, num_classes))
-        return (lesson.weight * denoising).mean() + lesson.own_loss
+        loss = (lesson.weight * denoising).mean() + lesson.own_loss
+        if lesson.miss_logit is None:
+            return loss
+        misses = functional.binary_cross_entropy_with_logits(lesson.miss_logit, targets.missed)
+        return loss + config.train.miss_weight * misses

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from ignite.engine import Events
+from pydantic import model_validator
 
 from diffoseg.config import Config
 from diffoseg.console import log
 from diffoseg.data.cohort import Cohort
 from diffoseg.devices import advising_on_memory
 from diffoseg.errors import DiffosegError
-from diffoseg.inference.stored import Record
+from diffoseg.inference.stored import Record, upgraded_config
 from diffoseg.networks.base import Network
 from diffoseg.networks.building import build_network
 from diffoseg.settings import Settings
@@ -42,6 +43,14 @@ class Plan(Settings):
     record: Record
     stages: tuple[int, ...]
     data: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_old_as_its_record(cls, content: Any) -> Any:
+        if not isinstance(content, dict) or not isinstance(content.get("record"), dict):
+            return content
+        version = content["record"].get("format")
+        return content | {"requested": upgraded_config(content.get("requested"), version)}
 
 
 class Stages:

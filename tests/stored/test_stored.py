@@ -40,6 +40,21 @@ def test_an_unfinished_run_still_resumes_as_the_network_that_it_was(tmp_path):
     assert (model.config.network.spotter, model.config.prompts.given) == (False, False)
 
 
+def test_an_unfinished_run_resumes_under_the_settings_that_it_implied(tmp_path):
+    raters = ("tight", "generous")
+    data = diffoseg.data.write_phantoms(tmp_path / "data", cases=4, shape=(16, 16), raters=raters)
+    run = shutil.copytree(STORED / "unfinished", tmp_path / "run")
+    implied = {"train.miss_weight": 0, "network.spotter": False}
+    model = diffoseg.train(data, run, resume=True, overrides=implied, device="cpu")
+    assert model.config.train.miss_weight == 0
+
+
+@pytest.mark.parametrize(("run", "spotter"), [(STORED / "run", False), (FORMAT_2 / "fast", True)])
+def test_a_stored_model_is_not_said_to_have_had_a_later_loss(run, spotter):
+    config = diffoseg.load(run).config
+    assert (config.train.miss_weight, config.network.spotter) == (0, spotter)
+
+
 def test_a_stored_model_says_how_to_learn_from_a_given_mask_and_can(tmp_path):
     case = make_phantom(0, shape=(32, 32))
     options = {"rater": "tight", "given": case.masks["generous"][None]}

@@ -1,13 +1,16 @@
+import copy
+
 import pytest
 import torch
 
 from diffoseg.config import AugmentSettings, TrainSettings
 from diffoseg.devices import has_fast_bfloat16
 from diffoseg.draws import seeded
+from diffoseg.inference.description import Description
 from diffoseg.training.augment import augment
 from diffoseg.training.averaging import MovingAverage
 from diffoseg.training.budget import Budget, learning_rate, stage_budget
-from diffoseg.training.objective import draw_targets
+from diffoseg.training.objective import Objective, draw_targets
 from diffoseg.training.optimiser import orthogonalised
 
 PLAIN = {"flips": False, "turns": False, "rotation": 0, "zoom": 0, "contrast": 0}
@@ -57,6 +60,34 @@ def test_a_missed_lesion_does_not_shrink_the_shape_that_is_learnt(trained):
     assert panel.vote[:2, :, 0].tolist() == [[[1, 1], [0, 0]], [[0, 0.5], [1, 0.5]]]
     own = draw_targets(raters[1:], trained.description, 2, seeded(4))
     assert torch.equal(own.vote.flatten(1).any(1), own.prompt.argmax(1) < 2)
+
+
+def test_misses_are_counted_among_the_raters_who_read_the_case(trained):
+    raters = torch.zeros(32, 4, 1, 2, dtype=torch.long)
+    raters[1:, 0], raters[2:, 3] = 1, -1
+    panel = draw_targets(raters, trained.description, 1, seeded(4))
+    assert panel.missed[:3].tolist() == pytest.approx([1, 3 / 4, 2 / 3])
+    own = draw_targets(raters[1:], trained.description, 2, seeded(4))
+    assert torch.equal(own.missed, 1 - own.prompt[:, 0])
+
+
+def test_the_miss_weight_adds_the_cross_entropy_of_the_empty_share(trained):
+    images = torch.randn(2, 1, 16, 16, generator=seeded(5))
+    raters = torch.zeros(2, 4, 16, 16, dtype=torch.long)
+    raters[:, 0, 4:9, 4:9] = 1
+    network = copy.deepcopy(trained.network)
+    network.prompt_block = None
+
+    def loss(weight):
+        config = trained.config.updated({"train.miss_weight": weight})
+        objective = Objective(
+            network, Description(config, trained.description.facts), bfloat16=False
+        )
+        return objective(images, raters, 0, seeded(6))
+
+    empty = network.empty_below(network.encode(images), None)
+    entropy = -(0.75 * empty.log() + 0.25 * (1 - empty).log()).mean()
+    torch.testing.assert_close(loss(3) - loss(0), 3 * entropy, atol=1e-3, rtol=1e-3)
 
 
 def test_the_moving_average_forgets_the_start_of_a_short_run():
