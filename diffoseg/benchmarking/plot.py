@@ -10,21 +10,24 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from diffoseg.evaluation.pictures import as_png
 
 
-def ged_against_time(comparisons: Mapping[str, Any], seconds: Mapping[str, float]) -> bytes:
+def ged_against_time(
+    comparisons: Mapping[str, Any], seconds: Mapping[str, Mapping[str, float]]
+) -> bytes:
     """A panel for each kind of sampling, so that the two are not read against each other."""
-    narrow = max(seconds.values()) < 100 * min(seconds.values())
 
     def figure() -> Figure:
         style.use("dark_background")  # For this figure alone, as `as_png` restores the settings.
         sheet = Figure((9, 3.8), layout="constrained")
         panels = sheet.subplots(1, len(comparisons), sharey=True)
         for axes, (sampling, comparison) in zip(panels, comparisons.items(), strict=True):
+            times = seconds[sampling]
+            narrow = max(times.values()) < 100 * min(times.values())
             for run, marker in zip(comparison["runs"], "osD^vP", strict=False):
                 ged, name = run["metrics"]["ged"], run["name"]
                 reach = None
                 if ged["low"] is not None:
                     reach = [[ged["mean"] - ged["low"]], [ged["high"] - ged["mean"]]]
-                axes.errorbar(1000 * seconds[name], ged["mean"], reach, fmt=marker, label=name)
+                axes.errorbar(1000 * times[name], ged["mean"], reach, fmt=marker, label=name)
             samples = comparison["runs"][0]["samples"]
             axes.set(xscale="log", xlabel="Milliseconds per mask")
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,)))

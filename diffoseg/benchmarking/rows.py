@@ -27,12 +27,16 @@ class Row:
         network.prompt_block = None
         return _with_network(self.model, network)
 
-    def seconds_per_mask(self, cases: Sequence[Case], num_samples: int) -> float:
+    def seconds_per_mask(
+        self, cases: Sequence[Case], num_samples: int, *, representative: bool
+    ) -> float:
         times: list[float] = []
         # The first call sets up kernels and buffers, and is not counted.
         for case in (cases[0], *cases):
             started = time.perf_counter()
-            self.model.sample_case(case, num_samples=num_samples, steps=self.steps)
+            self.model.sample_case(
+                case, num_samples=num_samples, steps=self.steps, representative=representative
+            )
             times.append(time.perf_counter() - started)
             if sum(times[1:]) > _MOST_SECONDS:
                 break

@@ -69,7 +69,7 @@ def benchmark(
 
     Returns:
         The content of results.json: what `compare` returns, under "independent" and
-        "representative", and `seconds_per_mask` by row.
+        "representative", and by row `seconds_per_mask` and `seconds_per_representative_mask`.
     """
     num_samples = whole_number("num_samples", num_samples, least=1)
     steps = None if steps is None else whole_number("steps", steps, least=1)
@@ -112,10 +112,23 @@ def benchmark(
     scoring = {"split": split, "num_samples": num_samples, "seed": seed, "overrides": reading}
     comparisons = {kind: _compared(rows, data, folder, kind, scoring) for kind in _MEASURES}
     cases = [entry.load() for entry in entries[:: -(-len(entries) // _timed_cases(entries))]]
-    seconds = {row.name: row.seconds_per_mask(cases, num_samples) for row in rows}
+    seconds = {
+        kind: {
+            row.name: row.seconds_per_mask(
+                cases, num_samples, representative=kind == REPRESENTATIVE
+            )
+            for row in rows
+        }
+        for kind in _MEASURES
+    }
     with atomic(folder / PLOT) as scratch:
         scratch.write_bytes(ged_against_time(comparisons, seconds))
-    content = {"format": _FORMAT, **comparisons, "seconds_per_mask": seconds}
+    content = {
+        "format": _FORMAT,
+        **comparisons,
+        "seconds_per_mask": seconds[INDEPENDENT],
+        "seconds_per_representative_mask": seconds[REPRESENTATIVE],
+    }
     write_json(folder / "results.json", content)
     return content
 

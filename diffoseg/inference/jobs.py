@@ -10,6 +10,7 @@ from diffoseg import __version__
 from diffoseg.console import log
 from diffoseg.data.case import Case
 from diffoseg.data.writing import write_map, write_mask
+from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
 from diffoseg.files import atomic, safe_name, write_json
 from diffoseg.inference.grids import Box
 from diffoseg.inference.model import Model, Rater
@@ -84,7 +85,7 @@ class Job:
             "model": str(self.model.path),
             "input": str(case.path),
             "samples": self.num_samples,
-            "sampling": "representative" if self.representative else "independent",
+            "sampling": REPRESENTATIVE if self.representative else INDEPENDENT,
             "steps": self.steps,
             "seed": self.seed,
         }

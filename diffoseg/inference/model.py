@@ -204,6 +204,9 @@ class Model:
         key = (seed, digest(prepared.image), prepared.repeat) if by_image else seed
         return Sitting(self.network, self.description, prepared, levels, key)
 
+    def sitting_for(self, case: Case, steps: int | None, seed: int) -> Sitting:
+        return self.sitting(self._prepare_case(case, None, None, None), steps, seed)
+
     def check_takes_given(self) -> None:
         if not self.trained_raters or not derived(self.config.prompts.given):
             raise DiffosegError(
@@ -243,11 +246,11 @@ class Model:
         rater: Rater,
         steps: int | None,
         seed: int,
-        spread: bool,
+        representative: bool,
     ) -> Tensor:
         count = whole_number("num_samples", num_samples, least=1)
-        return self.sitting(prepared, steps, seed).samples(
-            self.mix_for(rater), count, spread=spread
+        return self.sitting(prepared, steps, seed).requested(
+            self.mix_for(rater), count, representative=representative
         )
 
     def _best(self, prepared: Prepared, rater: Rater, steps: int | None, seed: int) -> Tensor:

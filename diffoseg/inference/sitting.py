@@ -1,5 +1,6 @@
 """One image before the model, to be drawn as the panel, a trained or adapted rater, or a blend."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from diffoseg.adaptation.prompt import Prompt
 from diffoseg.draws import seeded, uniform
 from diffoseg.inference.batches import Prepared
 from diffoseg.inference.best_mask import best_expected_dice
+from diffoseg.inference.choosing import pool_size, representatives
 from diffoseg.inference.description import Description
 from diffoseg.inference.drawing import Request, draw
 from diffoseg.networks.base import Network
@@ -46,6 +48,16 @@ class Sitting:
         else:
             lots = uniform((count,), seeded(self.key, "blend"), each[0].device)
         return blend_samples(each, weights, lots, self.description.num_classes)
+
+    def requested(self, mix: Mix, count: int, *, representative: bool) -> Tensor:
+        """(N, *own_shape): independent draws, or a set that stands for a larger, even spread."""
+        if not representative:
+            return self.samples(mix, count, spread=False)
+        size = pool_size(count, math.prod(self.prepared.own_shape), self.network.pool_times)
+        pool = self.samples(mix, size, spread=True)
+        if size == count:
+            return pool
+        return pool[representatives(pool.numpy(), count, self.description.num_classes)]
 
     def best(self, mix: Mix) -> Tensor:
         """(*own_shape): a rater's mask with the best expected Dice, or a blend of those."""

@@ -17,6 +17,7 @@ TIMESTEPS = 250
 class PaperNetwork(DiffusionNetwork):
     size_multiple = 2 ** (len(_CHANNELS) - 1)
     pixels_at_once = 2**16
+    pool_times = 1  # Each mask takes many seconds on a CPU.
     prompt_block: PaperPromptBlock | None
 
     def __init__(self, dims: int, in_channels: int, num_classes: int) -> None:

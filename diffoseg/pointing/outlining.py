@@ -60,7 +60,7 @@ class Outliner:
         """A (slice, row, column) box of the scan, and (N, *box) masks of one piece each."""
         mix = self._model.mix_for(rater)
         return self._outline(
-            lambda sitting: sitting.samples(mix, num_samples, spread=representative),
+            lambda sitting: sitting.requested(mix, num_samples, representative=representative),
             num_samples,
             steps,
             seed,

@@ -92,10 +92,19 @@ def triage(
     return rows
 
 
-def expected_disagreement(model: Model, case: Case, **drawing: Any) -> Disagreement:
+def expected_disagreement(
+    model: Model,
+    case: Case,
+    *,
+    num_samples: int,
+    steps: int | None = None,
+    seed: int = SEED,
+) -> Disagreement:
+    sitting = model.sitting_for(case, steps, seed)
+
     def samples(rater: str | None) -> PackedMasks:
         # An even spread estimates these means with less noise than independent draws.
-        masks = model.sample_case(case, rater=rater, representative=True, **drawing)
+        masks = sitting.samples(model.mix_for(rater), num_samples, spread=True)
         return pack(masks.numpy(), len(model.labels))
 
     return disagreement(samples(None), {rater: samples(rater) for rater in model.raters})

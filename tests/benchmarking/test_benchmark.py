@@ -34,7 +34,11 @@ def test_every_preset_gets_one_budget_and_a_row_of_each_kind(study):
     for run in (out / "runs").iterdir():
         stages = json.loads((run / "configs/diffoseg.json").read_text())["stages"]
         assert sum(stage["iterations"] for stage in stages) == 4
-    assert list(results["seconds_per_mask"]) == names
+    assert (
+        list(results["seconds_per_mask"])
+        == list(results["seconds_per_representative_mask"])
+        == names
+    )
     assert (out / "ged-time.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((out / "results.json").read_text()) == results
 
