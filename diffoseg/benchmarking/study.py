@@ -7,19 +7,21 @@ from typing import Any
 
 from diffoseg.benchmarking.plot import ged_against_time
 from diffoseg.benchmarking.rows import Row, with_own_level_sets
+from diffoseg.benchmarking.terms import announce, footnotes, terms_of, unequal_budgets, unlearnt
 from diffoseg.config import Config, preset_config
 from diffoseg.console import log
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import open_data
 from diffoseg.defaults import BENCHMARK_PRESETS, NUM_SAMPLES, SEED
+from diffoseg.devices import choose_device
 from diffoseg.errors import DiffosegError, whole_number
 from diffoseg.evaluation.comparing import Comparison, compare, write_table
 from diffoseg.evaluation.evaluating import evaluate
-from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, SCORES_FILE
+from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, REPRESENTATIVE, SCORES_FILE
 from diffoseg.evaluation.runs import read_run
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.evaluation.studies import claim
-from diffoseg.files import StrPath, atomic, write_json
+from diffoseg.files import StrPath, atomic, read_versioned_json, write_json
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.settings import Overrides
@@ -30,6 +32,7 @@ from diffoseg.training.run import train
 PLOT = "ged-time.png"
 
 _FORMAT = 1
+_RECORD = "benchmark.json"
 _MEASURES = {
     INDEPENDENT: ("ged", "ged_unbiased", "hm_iou", "soft_dice", "rater_dice"),
     REPRESENTATIVE: ("ged", "hm_iou", "soft_dice"),
@@ -69,7 +72,8 @@ def benchmark(
 
     Returns:
         The content of results.json: what `compare` returns, under "independent" and
-        "representative", and by row `seconds_per_mask` and `seconds_per_representative_mask`.
+        "representative", `ged_of_nothing`, and by row the terms under "models",
+        `seconds_per_mask` and `seconds_per_representative_mask`.
     """
     num_samples = whole_number("num_samples", num_samples, least=1)
     steps = None if steps is None else whole_number("steps", steps, least=1)
@@ -80,7 +84,9 @@ def benchmark(
     names = [preset] if isinstance(preset, str) else list(dict.fromkeys(preset))
     names = names or [name for name in BENCHMARK_PRESETS if given is None or name != "fast"]
     asked = TrainRequest(None, None, overrides, minutes, iterations, seed)
-    configs = {name: asked.applied_to(_like(name, given)) for name in names}
+    started = _started_with(Path(out), names) if resume else names
+    recorded = {name: asked.applied_to(_like(name, given)) for name in started}
+    configs = {name: recorded[name] for name in names}
     options = configs[names[0]].data
     entries = select_cases(open_data(data, options, real_only=True), split)
     record = {
@@ -88,8 +94,8 @@ def benchmark(
         "cases": [entry.id for entry in entries],
         "samples": num_samples,
         "steps": steps,
-        "presets": names,
-        "settings": {name: config.flat() for name, config in configs.items()},
+        "presets": started,
+        "settings": {name: config.flat() for name, config in recorded.items()},
     }
     results = [
         "runs",
@@ -99,7 +105,11 @@ def benchmark(
         PLOT,
         "results.json",
     ]
-    folder = claim(out, "benchmark.json", record, results, resume=resume, force=force)
+    folder = claim(out, _RECORD, record, results, resume=resume, force=force)
+    announce(configs, steps, len(entries), cpu=choose_device(device).type == "cpu")
+    unequal = unequal_budgets(given, configs)
+    for warning in unequal:
+        log.warning(warning)
 
     rows = [] if given is None else [Row("model", given)]
     for name, config in configs.items():
@@ -111,6 +121,15 @@ def benchmark(
     reading = {f"data.{key}": value for key, value in options.flat().items()}
     scoring = {"split": split, "num_samples": num_samples, "seed": seed, "overrides": reading}
     comparisons = {kind: _compared(rows, data, folder, kind, scoring) for kind in _MEASURES}
+    models = {row.name: terms_of(row) for row in rows}
+    scores = read_versioned_json(folder / INDEPENDENT / rows[0].name / SCORES_FILE, newest=FORMAT)
+    nothing = scores["references"]["nothing"]["ged"]
+    for kind, comparison in comparisons.items():
+        comparison["warnings"] += unequal + unlearnt(comparison, nothing)
+        for table in _TABLES[kind]:
+            write_table(folder / table, comparison, footnotes(comparison, split, models, nothing))
+    for warning in unlearnt(comparisons[INDEPENDENT], nothing):
+        log.warning(warning)
     cases = [entry.load() for entry in entries[:: -(-len(entries) // _timed_cases(entries))]]
     seconds = {
         kind: {
@@ -126,11 +145,21 @@ def benchmark(
     content = {
         "format": _FORMAT,
         **comparisons,
+        "models": models,
+        "ged_of_nothing": nothing,
         "seconds_per_mask": seconds[INDEPENDENT],
         "seconds_per_representative_mask": seconds[REPRESENTATIVE],
     }
     write_json(folder / "results.json", content)
     return content
+
+
+def _started_with(out: Path, names: list[str]) -> list[str]:
+    """The presets of the study in `out`, which may go on without some of them."""
+    if not (out / _RECORD).is_file():
+        return names
+    stored = read_versioned_json(out / _RECORD, newest=_FORMAT).get("presets")
+    return stored if isinstance(stored, list) and all(name in stored for name in names) else names
 
 
 def _like(preset: str, given: Model | None) -> Config:
@@ -168,7 +197,4 @@ def _compared(
             )
         measured |= set(read_run(out).values)
     measures = [name for name in _MEASURES[kind] if name in measured]
-    comparison = compare(*(folder / kind / row.name for row in rows), measures=measures)
-    for table in _TABLES[kind]:
-        write_table(folder / table, comparison)
-    return comparison
+    return compare(*(folder / kind / row.name for row in rows), measures=measures)

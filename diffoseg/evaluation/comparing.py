@@ -233,5 +233,7 @@ def check_table_path(path: Path, *, force: bool) -> None:
     check_output(path.parent, [path.name], force=force)
 
 
-def write_table(path: Path, comparison: Comparison) -> None:
-    write_text(path, _FORMATS[path.suffix.lower()](comparison))
+def write_table(path: Path, comparison: Comparison, markdown_notes: str = "") -> None:
+    suffix = path.suffix.lower()
+    notes = f"\n{markdown_notes}" if markdown_notes and suffix == ".md" else ""
+    write_text(path, _FORMATS[suffix](comparison) + notes)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from diffoseg.data.problems import some
 from diffoseg.errors import DiffosegError
 from diffoseg.files import StrPath, check_output, read_versioned_json, write_json
 
@@ -27,13 +28,19 @@ def claim(
     record = json.loads(json.dumps({"format": _FORMAT, **record}))
     if resume and (Path(out) / name).exists():
         stored = read_versioned_json(Path(out) / name, newest=_FORMAT)
-        if not _agrees(stored, record):
+        if differing := list(dict.fromkeys(_differences(stored, record, name))):
             raise DiffosegError(
-                "was started with other data or settings.",
+                f"was started with other data or settings: {some(differing, 3)}.",
                 "Resume it as it was, or start again with --force.",
                 Path(out) / name,
             )
         return check_output(out, [], force=False)
+    if (Path(out) / name).exists() and not force:
+        raise DiffosegError(
+            "is there already, from an earlier study.",
+            "Pass --resume to continue it, or --force to replace it, or choose another --out.",
+            Path(out) / name,
+        )
     folder = check_output(out, [name, *results], force=force)
     for result in (folder / part for part in results):
         if result.is_dir():
@@ -44,8 +51,12 @@ def claim(
     return folder
 
 
-def _agrees(stored: Any, wanted: Any) -> bool:
-    """A setting that is newer than the stored record is no difference."""
-    if isinstance(stored, dict) and isinstance(wanted, dict):
-        return all(key in wanted and _agrees(stored[key], wanted[key]) for key in stored)
-    return bool(stored == wanted)
+def _differences(stored: Any, wanted: Any, name: str) -> list[str]:
+    """The keys whose values differ. A setting that is newer than the stored record is none."""
+    if not (isinstance(stored, dict) and isinstance(wanted, dict)):
+        return [] if stored == wanted else [name]
+    return [
+        found
+        for key in stored
+        for found in (_differences(stored[key], wanted[key], key) if key in wanted else [key])
+    ]

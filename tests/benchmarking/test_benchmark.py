@@ -1,11 +1,14 @@
 import json
+import shutil
 
 import pytest
 from click.testing import CliRunner
 
 import diffoseg
 from diffoseg import DiffosegError
+from diffoseg.benchmarking.terms import announce
 from diffoseg.cli.main import cli
+from diffoseg.config import preset_config
 from diffoseg.data import write_phantoms
 
 SMALL = {"train.batch_size": 4, "network.width": 4}
@@ -49,10 +52,47 @@ def test_a_study_is_resumed_only_as_it_was(data, study):
     again = diffoseg.benchmark(data, out=out, resume=True, **OPTIONS)
     assert again["independent"] == results["independent"]
     assert (out / "runs/unet/models/model.pt").stat().st_mtime_ns == weights
-    with pytest.raises(DiffosegError, match="other data or settings"):
+    with pytest.raises(DiffosegError, match=r"other data or settings: train\.iterations"):
         diffoseg.benchmark(data, out=out, resume=True, **OPTIONS | {"iterations": 5})
-    with pytest.raises(DiffosegError, match="--force"):
+    with pytest.raises(DiffosegError, match=r"--resume.*--force"):
         diffoseg.benchmark(data, out=out, **OPTIONS)
+
+
+def test_the_table_says_on_what_terms_each_model_competed(study):
+    out, results = study
+    assert results["models"]["paper"] == {
+        "preset": "paper",
+        "iterations": 4,
+        "width": None,
+        "steps": 1,
+    }
+    text = (out / "independent.md").read_text()
+    assert "| unet | unet | 4 | 4 | n/a |" in text
+    assert f"Predicting nothing has a GED of {results['ged_of_nothing']['mean']:.3f}" in text
+    assert "No better than predicting nothing" in text
+    assert "No difference is detectable" in text
+
+
+def test_a_study_may_go_on_without_its_slow_preset(data, study, tmp_path):
+    out = shutil.copytree(study[0], tmp_path / "study")
+    fewer = diffoseg.benchmark(data, out=out, resume=True, preset=["fast", "unet"], **OPTIONS)
+    assert list(fewer["models"]) == ["fast", "fast-level-sets", "unet"]
+    assert (out / "runs/paper").is_dir()
+
+
+def test_the_papers_steps_are_warned_of_on_a_cpu_alone(caplog):
+    configs = {"paper": preset_config("paper")}
+    announce(configs, None, 10, cpu=False)
+    announce(configs, 5, 10, cpu=True)
+    assert "--steps" not in caplog.text
+    announce(configs, None, 10, cpu=True)
+    assert "250 steps" in caplog.text
+
+
+def test_unequal_budgets_are_named(data, study, tmp_path):
+    options = OPTIONS | {"iterations": 2, "model": study[0] / "runs/fast", "preset": ["unet"]}
+    diffoseg.benchmark(data, out=tmp_path, **options)
+    assert "model had 4 iterations, and each preset 2" in (tmp_path / "independent.md").read_text()
 
 
 def test_baselines_take_a_given_models_encoder_and_budget(data, study, tmp_path):
