@@ -30,6 +30,8 @@ _LIDC = {
     "name": "diffoseg LIDC-IDRI",
     "task": "Multi-rater segmentation of lung nodules in CT",
     "description": "Draws the range of outlines that four radiologists would give a lung nodule.",
+    "version": "1.1.0",
+    "changelog": {"1.1.0": "Trained for 25,000 iterations."},
 }
 _NPC = {
     "name": "diffoseg NPC-170",
