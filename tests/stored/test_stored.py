@@ -11,6 +11,7 @@ from diffoseg.data.phantoms import make_phantom
 
 STORED = Path(__file__).parent / "format1"
 FORMAT_2 = Path(__file__).parent / "format2"
+FORMAT_3 = Path(__file__).parent / "format3"
 
 
 def test_a_stored_model_still_draws_each_rater(tmp_path):
@@ -66,10 +67,17 @@ def test_a_stored_model_says_how_to_learn_from_a_given_mask_and_can(tmp_path):
     assert model.segment(case.image[None], **options).any()
 
 
-@pytest.mark.parametrize("preset", ["fast", "unet", "prob-unet"])
-def test_a_model_of_format_2_still_draws_the_masks_that_it_drew(preset):
-    """`fast` has a spotter, takes a given mask, and has an adapted rater."""
-    model, stored = diffoseg.load(FORMAT_2 / preset), np.load(FORMAT_2 / "masks.npz")
+def test_a_model_of_format_3_keeps_its_miss_weight():
+    assert diffoseg.load(FORMAT_3 / "fast").config.train.miss_weight == 3
+
+
+@pytest.mark.parametrize(
+    ("folder", "preset"),
+    [(FORMAT_2, "fast"), (FORMAT_2, "unet"), (FORMAT_2, "prob-unet"), (FORMAT_3, "fast")],
+)
+def test_a_stored_model_still_draws_the_masks_that_it_drew(folder, preset):
+    """Format 2's `fast` has a spotter, takes a given mask, and has an adapted rater."""
+    model, stored = diffoseg.load(folder / preset), np.load(folder / "masks.npz")
     masks = np.stack([model.segment(stored["image"][None], rater) for rater in model.raters], 1)
     assert stored[preset].any((1, 2)).all()
     assert diffoseg.metrics.rater_dice(masks, stored[preset][None]).min() > 0.95
