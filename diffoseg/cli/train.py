@@ -4,7 +4,6 @@ import click
 
 import diffoseg
 from diffoseg.cli import options
-from diffoseg.cli.allocator import reuse_freed_memory
 from diffoseg.defaults import PRESET, SEED
 
 
@@ -34,7 +33,6 @@ from diffoseg.defaults import PRESET, SEED
 @options.force
 def command(**arguments: Any) -> None:
     """Train a model on DATA, and write its run folder."""
-    reuse_freed_memory()
     model = diffoseg.train(**arguments)
     click.echo(f"Model: {model.path}")
     if (model.path / "samples.png").exists():
