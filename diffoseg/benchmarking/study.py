@@ -115,7 +115,9 @@ def benchmark(
     for name, config in configs.items():
         log.info("Training %s.", name)
         run = folder / "runs" / name
-        trained = train(data, run, overrides=config.flat(), resume=run.exists(), device=device)
+        trained = train(
+            data, run, preset=name, overrides=_changes(config), resume=run.exists(), device=device
+        )
         rows.append(Row(name, trained, steps if config.network.kind == "paper" else None))
     rows = with_own_level_sets(rows)
     reading = {f"data.{key}": value for key, value in options.flat().items()}
@@ -170,6 +172,12 @@ def _like(preset: str, given: Model | None) -> Config:
     if given is not None and "paper" not in (config.network.kind, terms.network.kind):
         shared += _SHARED_WITH_ENCODER
     return config.updated({k: v for k, v in terms.flat().items() if k.startswith(shared)})
+
+
+def _changes(config: Config) -> Overrides:
+    """What differs from the preset. A run that is older than a default must not be asked for it."""
+    preset = preset_config(config.preset).flat()
+    return {key: value for key, value in config.flat().items() if value != preset[key]}
 
 
 def _fingerprint(model: Model) -> str:

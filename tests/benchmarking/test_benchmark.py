@@ -10,6 +10,7 @@ from diffoseg.benchmarking.terms import announce
 from diffoseg.cli.main import cli
 from diffoseg.config import preset_config
 from diffoseg.data import write_phantoms
+from diffoseg.training.checkpoints import Workspace
 
 SMALL = {"train.batch_size": 4, "network.width": 4}
 OPTIONS = {"iterations": 4, "num_samples": 4, "steps": 1, "overrides": SMALL, "device": "cpu"}
@@ -78,6 +79,26 @@ def test_a_study_may_go_on_without_its_slow_preset(data, study, tmp_path):
     fewer = diffoseg.benchmark(data, out=out, resume=True, preset=["fast", "unet"], **OPTIONS)
     assert list(fewer["models"]) == ["fast", "fast-level-sets", "unet"]
     assert (out / "runs/paper").is_dir()
+
+
+def test_a_study_interrupted_before_a_setting_existed_resumes(data, tmp_path, monkeypatch):
+    options = OPTIONS | {"preset": ["fast"], "overrides": SMALL | {"train.checkpoint_seconds": 0}}
+    save = Workspace.save
+
+    def save_as_format_2_and_stop(workspace, content):
+        plan = json.loads(content["plan"])
+        plan["record"]["format"] = 2
+        for config in (plan["requested"], plan["record"]["config"]):
+            del config["train"]["miss_weight"]
+        save(workspace, content | {"plan": json.dumps(plan)})
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Workspace, "save", save_as_format_2_and_stop)
+        diffoseg.benchmark(data, out=tmp_path, **options)
+    results = diffoseg.benchmark(data, out=tmp_path, resume=True, **options)
+    assert results["models"]["fast"]["iterations"] == 4
+    assert diffoseg.load(tmp_path / "runs/fast").config.train.miss_weight == 0
 
 
 def test_the_papers_steps_are_warned_of_on_a_cpu_alone(caplog):
