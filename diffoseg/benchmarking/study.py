@@ -13,7 +13,6 @@ from diffoseg.console import log
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import open_data
 from diffoseg.defaults import BENCHMARK_PRESETS, NUM_SAMPLES, SEED
-from diffoseg.devices import choose_device
 from diffoseg.errors import DiffosegError, whole_number
 from diffoseg.evaluation.comparing import Comparison, compare, write_table
 from diffoseg.evaluation.evaluating import evaluate
@@ -106,7 +105,7 @@ def benchmark(
         "results.json",
     ]
     folder = claim(out, _RECORD, record, results, resume=resume, force=force)
-    announce(configs, steps, len(entries), cpu=choose_device(device).type == "cpu")
+    announce(configs, steps, len(entries), cpu=team.device.type == "cpu")
     unequal = unequal_budgets(given, configs)
     for warning in unequal:
         log.warning(warning)
@@ -126,11 +125,12 @@ def benchmark(
     models = {row.name: terms_of(row) for row in rows}
     scores = read_versioned_json(folder / INDEPENDENT / rows[0].name / SCORES_FILE, newest=FORMAT)
     nothing = scores["references"]["nothing"]["ged"]
+    poor = {kind: unlearnt(comparison, nothing) for kind, comparison in comparisons.items()}
     for kind, comparison in comparisons.items():
-        comparison["warnings"] += unequal + unlearnt(comparison, nothing)
+        comparison["warnings"] += unequal + poor[kind]
         for table in _TABLES[kind]:
             write_table(folder / table, comparison, footnotes(comparison, split, models, nothing))
-    for warning in unlearnt(comparisons[INDEPENDENT], nothing):
+    for warning in poor[INDEPENDENT]:
         log.warning(warning)
     cases = [entry.load() for entry in entries[:: -(-len(entries) // _timed_cases(entries))]]
     seconds = {
