@@ -15,21 +15,21 @@ import numpy as np
 import torch
 
 from diffoseg import Model, metrics
+from diffoseg.bundle.spec import Description
 from diffoseg.config import preset_config
 from diffoseg.data.cohort import open_data
-from diffoseg.data.survey import survey
-from diffoseg.devices import choose_device
-from diffoseg.evaluation.intervals import Bootstrap
+from diffoseg.data.validation.survey import survey
 from diffoseg.evaluation.measures import shown
-from diffoseg.evaluation.tables import as_markdown
-from diffoseg.files import atomic, write_text
-from diffoseg.inference.description import Description
+from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.networks import build_network
-from diffoseg.team import Team
 from diffoseg.training.budget import Budget
-from diffoseg.training.deriving import describe
-from diffoseg.training.store import CaseStore
+from diffoseg.training.cache import CaseStore
+from diffoseg.training.derived_settings import describe
 from diffoseg.training.trainer import StageTrainer
+from diffoseg.utils.devices import choose_device
+from diffoseg.utils.distributed import Team
+from diffoseg.utils.files import atomic, write_text
+from diffoseg.utils.tables import as_markdown
 
 SEEDS = (0, 1, 2)
 SETTINGS = {

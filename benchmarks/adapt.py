@@ -26,21 +26,21 @@ from scipy import ndimage
 import diffoseg
 from diffoseg import Model
 from diffoseg.adaptation.examples import Example, example_of
-from diffoseg.adaptation.prompt import Prompt
+from diffoseg.bundle.pipeline import prepare_case
 from diffoseg.data import write_phantoms
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_data
+from diffoseg.data.io.writing import write_volume
 from diffoseg.data.phantoms import RATERS, make_phantom
-from diffoseg.data.writing import write_volume
-from diffoseg.draws import seeded
-from diffoseg.evaluation.intervals import Bootstrap
 from diffoseg.evaluation.measures import shown
-from diffoseg.inference.drawing import encode_box
-from diffoseg.inference.grids import pad_to, resample_masks
-from diffoseg.inference.preparing import prepare_case
-from diffoseg.inference.tiles import window_around
-from diffoseg.labels import MISSING
+from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.inference.raters.prompt import Prompt
+from diffoseg.inferers.diffusion import encode_box
+from diffoseg.inferers.tiling import window_around
 from diffoseg.training.objective import draw_targets
+from diffoseg.transforms.resampling import pad_to, resample_masks
+from diffoseg.utils.labels import MISSING
+from diffoseg.utils.rng import seeded
 
 NEW = "new"
 SHAPE = (48, 48)

@@ -12,14 +12,14 @@ import numpy as np
 
 import diffoseg
 from diffoseg import Model
+from diffoseg.bundle.pipeline import prepare_case
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_data
-from diffoseg.evaluation.intervals import Bootstrap
 from diffoseg.evaluation.measures import shown
+from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.inference.batches import Prepared
-from diffoseg.inference.best_mask import best_expected_dice
-from diffoseg.inference.drawing import Request, draw
-from diffoseg.inference.preparing import prepare_case
+from diffoseg.inferers.diffusion import Request, draw
+from diffoseg.metrics.fusion import best_expected_dice
 
 WEIGHTS = np.linspace(0, 1, 9)
 SAMPLES = 4

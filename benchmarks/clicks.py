@@ -3,7 +3,7 @@
     python benchmarks/clicks.py MODEL DATA [scans] [clear] [stacks] [--points N]
 
 DATA holds lidc-dicom/ and LIDC-IDRI-slices/. Only validation patients are read. The baseline is
-the same model without the rules of `diffoseg.pointing`: it draws every slice near the click.
+the same model without the rules that follow a lesion: it draws every slice near the click.
 """
 
 import argparse
@@ -17,15 +17,15 @@ from scipy import ndimage
 from scipy.stats import binomtest
 
 import diffoseg
-from diffoseg.boxes import bounding_box
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_data
 from diffoseg.data.geometry import Geometry
-from diffoseg.data.inputs import open_inputs
-from diffoseg.defaults import NUM_SAMPLES
-from diffoseg.evaluation.intervals import Bootstrap
-from diffoseg.pointing.crops import Crops
-from diffoseg.pointing.outlining import Outliner
+from diffoseg.data.layouts.images import open_inputs
+from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.inference.point_prompts.crops import Crops
+from diffoseg.inference.point_prompts.outlining import Outliner
+from diffoseg.utils.boxes import bounding_box
+from diffoseg.utils.defaults import NUM_SAMPLES
 
 # In millimetres.
 SHIFT, AWAY, CLEAR, BASELINE_DEPTH = 2.0, 3.0, 20.0, 20.0

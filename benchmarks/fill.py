@@ -12,14 +12,14 @@ from itertools import permutations
 import numpy as np
 
 import diffoseg
-from diffoseg.console import progress
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_data
-from diffoseg.evaluation.intervals import Bootstrap
 from diffoseg.evaluation.measures import shown
-from diffoseg.evaluation.tables import as_markdown
+from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.metrics.overlap import Overlap
 from diffoseg.metrics.packing import pack
+from diffoseg.utils.console import progress
+from diffoseg.utils.tables import as_markdown
 
 WAYS = ("Given", "Copying", "Ignoring")
 

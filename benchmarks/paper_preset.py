@@ -15,8 +15,8 @@ import torch
 import diffoseg
 from diffoseg import metrics
 from diffoseg.data import MultiRaterDataset, write_phantoms
-from diffoseg.evaluation.intervals import Bootstrap
 from diffoseg.evaluation.measures import shown
+from diffoseg.evaluation.statistics import Bootstrap
 
 
 def estimates(values: torch.Tensor) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 
 from diffoseg.diffusion.process import posterior
 from diffoseg.diffusion.schedules import GeometricSchedule, default_steps, lowest_level
-from diffoseg.draws import seeded
+from diffoseg.utils.rng import seeded
 
 DRAWS = 200_000
 

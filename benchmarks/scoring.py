@@ -21,9 +21,9 @@ from typing import Any
 import numpy as np
 
 import diffoseg
-from diffoseg.console import log
 from diffoseg.data.geometry import Geometry
-from diffoseg.data.writing import write_mask, write_volume
+from diffoseg.data.io.writing import write_mask, write_volume
+from diffoseg.utils.console import log
 
 RATERS = 4
 

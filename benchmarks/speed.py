@@ -18,10 +18,10 @@ import torch
 
 import diffoseg
 from diffoseg.data.cohort import open_data
-from diffoseg.diffusion.sampler import sample
 from diffoseg.diffusion.schedules import CosineSchedule
-from diffoseg.draws import seeded
+from diffoseg.inferers.chain import sample
 from diffoseg.networks.paper import TIMESTEPS, PaperNetwork
+from diffoseg.utils.rng import seeded
 
 SAMPLES, SLICES_PER_CALL, CALLS = 16, 10, 20
 # With channels last, the paper network's fastest way on a CPU. All 16 at once take twice as long.

@@ -17,8 +17,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import diffoseg
-from diffoseg.console import log
 from diffoseg.data import write_phantoms
+from diffoseg.utils.console import log
 
 GROWTH = 10
 # The fewest that give each of the two stages a step.

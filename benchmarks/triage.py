@@ -12,13 +12,13 @@ from itertools import combinations
 import numpy as np
 
 import diffoseg
-from diffoseg.console import progress
+from diffoseg.commands.triage import expected_disagreement
 from diffoseg.data.cohort import open_data
-from diffoseg.defaults import NUM_SAMPLES
-from diffoseg.evaluation.intervals import resampled_estimates
 from diffoseg.evaluation.measures import shown
-from diffoseg.evaluation.tables import as_markdown
-from diffoseg.second_reads.triaging import expected_disagreement
+from diffoseg.evaluation.statistics import resampled_estimates
+from diffoseg.utils.console import progress
+from diffoseg.utils.defaults import NUM_SAMPLES
+from diffoseg.utils.tables import as_markdown
 
 TOP = 0.2
 

@@ -20,8 +20,8 @@ import diffoseg
 from diffoseg.data import write_phantoms
 from diffoseg.data.cohort import open_data
 from diffoseg.data.geometry import Geometry
+from diffoseg.data.io.writing import write_volume
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.data.writing import write_volume
 
 SHAPE, CLASSES, SAMPLES = (32, 32, 32), 3, 16
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from diffoseg.data.geometry import Geometry
-from diffoseg.data.inputs import open_inputs
-from diffoseg.data.writing import write_volume
-from diffoseg.pointing.points import point_text
+from diffoseg.data.io.writing import write_volume
+from diffoseg.data.layouts.images import open_inputs
+from diffoseg.inference.point_prompts.points import point_text
 
 SLICES, NODULE = 300, (15, 350, 366)
 

@@ -3,29 +3,29 @@
 from importlib import import_module
 from typing import Any
 
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `diffoseg --help` does not wait for PyTorch.
 _HOMES = {
     "Model": "diffoseg.inference.model",
-    "benchmark": "diffoseg.benchmarking.study",
-    "adapt": "diffoseg.adaptation.adapting",
-    "check": "diffoseg.data.checking",
-    "compare": "diffoseg.evaluation.comparing",
+    "benchmark": "diffoseg.commands.benchmark",
+    "adapt": "diffoseg.commands.adapt",
+    "check": "diffoseg.commands.check",
+    "compare": "diffoseg.evaluation.comparison",
     "consensus_target": "diffoseg.consensus.target",
-    "demo": "diffoseg.training.demo",
-    "evaluate": "diffoseg.evaluation.evaluating",
-    "fill": "diffoseg.second_reads.filling",
+    "demo": "diffoseg.commands.demo",
+    "evaluate": "diffoseg.commands.evaluate",
+    "fill": "diffoseg.commands.fill",
     "load": "diffoseg.inference.loading",
-    "predict": "diffoseg.inference.predicting",
-    "prepare": "diffoseg.data.preparing",
-    "protocol": "diffoseg.evaluation.protocols",
-    "raters": "diffoseg.evaluation.panel",
-    "score": "diffoseg.evaluation.scoring",
-    "train": "diffoseg.training.run",
-    "triage": "diffoseg.second_reads.triaging",
+    "predict": "diffoseg.commands.predict",
+    "prepare": "diffoseg.commands.prepare",
+    "protocol": "diffoseg.commands.protocol",
+    "raters": "diffoseg.commands.raters",
+    "score": "diffoseg.commands.score",
+    "train": "diffoseg.commands.train",
+    "triage": "diffoseg.commands.triage",
 }
 _SUBPACKAGES = ("data", "metrics", "transforms")
 

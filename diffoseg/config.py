@@ -9,12 +9,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from diffoseg.consensus.target import Hardening
 from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law
-from diffoseg.console import log
 from diffoseg.data.options import DataOptions
-from diffoseg.defaults import PRESET, SEED
-from diffoseg.errors import DiffosegError, suggest
-from diffoseg.files import StrPath
-from diffoseg.settings import Overrides, Settings
+from diffoseg.utils.console import log
+from diffoseg.utils.defaults import PRESET, SEED
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.settings import Overrides, Settings
 
 Auto = Literal["auto"]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -14,13 +14,13 @@ from typing import Any
 import click
 
 from diffoseg import DiffosegError, load
+from diffoseg.bundle.card import METADATA, metadata
+from diffoseg.bundle.record import RECORD, WEIGHTS, read_record
+from diffoseg.bundle.spec import DataFacts, Description
+from diffoseg.bundle.writing import workflow_configs
 from diffoseg.config import preset_config
 from diffoseg.data.layouts import npc
-from diffoseg.files import atomic, write_json
-from diffoseg.inference.description import DataFacts, Description
-from diffoseg.inference.stored import RECORD, WEIGHTS, read_record
-from diffoseg.training.bundle import workflow_configs
-from diffoseg.training.card import METADATA, metadata
+from diffoseg.utils.files import atomic, write_json
 
 BUNDLES = Path(__file__).resolve().parents[1] / "bundles"
 MOST_BYTES = 10_000_000

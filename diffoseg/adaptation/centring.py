@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
+from diffoseg.bundle.pipeline import exceeds_crop
+from diffoseg.bundle.spec import Description
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Geometry
-from diffoseg.errors import DiffosegError
-from diffoseg.inference.description import Description
-from diffoseg.inference.preparing import exceeds_crop
-from diffoseg.pointing.crops import Crops
+from diffoseg.inference.point_prompts.crops import Crops
+from diffoseg.utils.errors import DiffosegError
 
 
 def centred_on_outline(case: Case, rater: str, description: Description) -> Case:

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from diffoseg.adaptation.centring import centred_on_outline
-from diffoseg.adaptation.habit import window_of
-from diffoseg.adaptation.misses import Outline
-from diffoseg.adaptation.prompt import Prompt
+from diffoseg.bundle.pipeline import prepare_case
+from diffoseg.bundle.spec import Description
 from diffoseg.data.case import Case
 from diffoseg.inference.batches import Prepared
-from diffoseg.inference.description import Description
-from diffoseg.inference.grids import resample_masks
 from diffoseg.inference.model import Model
-from diffoseg.inference.preparing import prepare_case
-from diffoseg.metrics.batched import dice_matrix
+from diffoseg.inference.raters.correction import window_of
+from diffoseg.inference.raters.misses import Outline
+from diffoseg.inference.raters.prompt import Prompt
+from diffoseg.metrics.functional import dice_matrix
+from diffoseg.transforms.resampling import resample_masks
 
 _MOST_SLICES = 8
 

@@ -11,10 +11,10 @@ from itertools import product
 import numpy as np
 from scipy import special
 
-from diffoseg.adaptation.distances import class_distances
-from diffoseg.adaptation.habit import REACH, Habit, pixel_size, smoothed
-from diffoseg.adaptation.misses import Outline, chance_of_empty
-from diffoseg.inference.description import Description
+from diffoseg.bundle.spec import Description
+from diffoseg.inference.raters.correction import REACH, Habit, pixel_size, smoothed
+from diffoseg.inference.raters.distances import class_distances
+from diffoseg.inference.raters.misses import Outline, chance_of_empty
 
 SMOOTHINGS = np.array([0, 1, 1.5, 2, 3, 4.5])
 MARGINS = np.arange(-8, 8.1, 0.25)

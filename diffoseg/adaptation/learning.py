@@ -10,11 +10,11 @@ from scipy import stats
 
 from diffoseg.adaptation.examples import Example
 from diffoseg.adaptation.fitting import evidence, fit
-from diffoseg.adaptation.prompt import Prompt
 from diffoseg.adaptation.refining import lesions_in, train_refiner
-from diffoseg.console import progress
-from diffoseg.inference.description import Description
+from diffoseg.bundle.spec import Description
+from diffoseg.inference.raters.prompt import Prompt
 from diffoseg.training.budget import Budget
+from diffoseg.utils.console import progress
 
 _MOST_FOLDS = 5
 _FINAL_SHARE = 0.4

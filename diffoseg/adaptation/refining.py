@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.adaptation.habit import Habit, Refiner, window_of
+from diffoseg.bundle.spec import Description
 from diffoseg.config import AugmentSettings, TrainSettings
-from diffoseg.draws import seeded
-from diffoseg.inference.description import Description
-from diffoseg.training.augment import augment
+from diffoseg.inference.raters.correction import Habit, Refiner, window_of
 from diffoseg.training.budget import Budget
 from diffoseg.training.optimiser import Optimiser
+from diffoseg.transforms.augmentation import augment
+from diffoseg.utils.rng import seeded
 
 _PATCH = {2: (32, 32), 3: (16, 20, 20)}
 _BATCH = {2: 4, 3: 2}

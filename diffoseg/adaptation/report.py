@@ -7,10 +7,10 @@ import numpy as np
 
 from diffoseg.adaptation.examples import Example
 from diffoseg.adaptation.learning import Learnt
-from diffoseg.console import counted, log
-from diffoseg.evaluation.intervals import Bootstrap
 from diffoseg.evaluation.measures import shown
-from diffoseg.evaluation.tables import as_text
+from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.utils.console import counted, log
+from diffoseg.utils.tables import as_text
 
 REPORT = "adaptation.json"
 FORMAT = 1

@@ -1,0 +1,1 @@
+"""Parsing and printing. Nothing here imports PyTorch until a command runs."""

@@ -5,7 +5,7 @@ import click
 
 import diffoseg
 from diffoseg.cli import options, scoring_options
-from diffoseg.defaults import BENCHMARK_PRESETS
+from diffoseg.utils.defaults import BENCHMARK_PRESETS
 
 
 @click.command("benchmark")
@@ -31,8 +31,8 @@ from diffoseg.defaults import BENCHMARK_PRESETS
 @options.force
 def command(data: Path, out: Path, **settings: Any) -> None:
     """Train diffoseg and its baselines at one budget, and compare them."""
-    from diffoseg.benchmarking.study import PLOT
-    from diffoseg.evaluation.comparing import summary
+    from diffoseg.commands.benchmark import PLOT
+    from diffoseg.evaluation.comparison import summary
 
     results = diffoseg.benchmark(data, out=out, **settings)
     for kind in ("independent", "representative"):

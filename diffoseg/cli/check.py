@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from diffoseg.cli import options
-from diffoseg.settings import Overrides
+from diffoseg.utils.settings import Overrides
 
 
 @click.command("check")
@@ -13,7 +13,7 @@ from diffoseg.settings import Overrides
 @options.overrides
 def command(data: Path, overrides: Overrides) -> None:
     """Read all of DATA, summarise it and list every problem."""
-    from diffoseg.data.checking import inspect
+    from diffoseg.commands.check import inspect
 
     report = inspect(data, overrides)
     click.echo(report)

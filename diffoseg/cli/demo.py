@@ -4,7 +4,7 @@ import click
 
 import diffoseg
 from diffoseg.cli import options
-from diffoseg.defaults import DEMO_FOLDER, DEMO_MINUTES
+from diffoseg.utils.defaults import DEMO_FOLDER, DEMO_MINUTES
 
 
 @click.command("demo")

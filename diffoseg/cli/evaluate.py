@@ -5,7 +5,7 @@ import click
 
 import diffoseg
 from diffoseg.cli import options, scoring_options
-from diffoseg.evaluation.headline import summary
+from diffoseg.evaluation.report.headline import summary
 
 
 @click.command("evaluate")
@@ -26,7 +26,7 @@ from diffoseg.evaluation.headline import summary
 @options.force
 def command(model: str, data: Path, out: Path, **settings: Any) -> None:
     """Score MODEL against the raters of DATA, and write a report."""
-    from diffoseg.team import joined
+    from diffoseg.utils.distributed import joined
 
     with joined(settings["device"]) as team:
         scores = diffoseg.evaluate(model, data, out=out, **settings)

@@ -4,7 +4,7 @@ import click
 
 import diffoseg
 from diffoseg.cli import options, scoring_options
-from diffoseg.console import counted
+from diffoseg.utils.console import counted
 
 
 @click.command("fill")

@@ -8,7 +8,7 @@ from importlib import import_module
 import click
 
 from diffoseg import __version__
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
 
 _COMMANDS = (
     "demo",

@@ -6,7 +6,7 @@ from typing import Any
 import click
 import yaml
 
-from diffoseg.defaults import NUM_SAMPLES, SEED
+from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 
 
 def _parse_overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> Any:

@@ -31,7 +31,7 @@ def command(**arguments: Any) -> None:
     """Draw masks for an image, or for every image in a folder."""
     folders = diffoseg.predict(**arguments)
     if arguments["at"] is not None:
-        from diffoseg.pointing.sizes import headline
+        from diffoseg.inference.point_prompts.sizes import headline
 
         click.echo(headline(folders[0]))
     click.echo(

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from diffoseg.cli import options
-from diffoseg.settings import Overrides
+from diffoseg.utils.settings import Overrides
 
 
 @click.command("prepare")
@@ -18,6 +18,6 @@ def command(data: Path, out: Path, overrides: Overrides, force: bool) -> None:
 
     Run it again to resume after an interruption.
     """
-    from diffoseg.data.preparing import prepare
+    from diffoseg.commands.prepare import prepare
 
     prepare(data, out=out, force=force, overrides=overrides)

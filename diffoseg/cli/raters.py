@@ -23,7 +23,7 @@ from diffoseg.evaluation.measures import FUSIONS
 @options.force
 def command(data: Path, out: Path, **settings: Any) -> None:
     """Measure how the raters of DATA agree. Needs no model."""
-    from diffoseg.evaluation.panel import raters
-    from diffoseg.evaluation.panel_report import summary
+    from diffoseg.commands.raters import raters
+    from diffoseg.evaluation.report.agreement import summary
 
     click.echo(f"{summary(raters(data, out=out, **settings))}\nReport: {out / 'report.html'}")

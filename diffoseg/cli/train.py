@@ -4,7 +4,7 @@ import click
 
 import diffoseg
 from diffoseg.cli import options
-from diffoseg.defaults import PRESET, SEED
+from diffoseg.utils.defaults import PRESET, SEED
 
 
 @click.command("train")

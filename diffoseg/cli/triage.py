@@ -4,9 +4,9 @@ import click
 
 import diffoseg
 from diffoseg.cli import options
-from diffoseg.console import counted
-from diffoseg.evaluation.tables import as_text
-from diffoseg.second_reads import ORDERS, TRIAGE_TABLE
+from diffoseg.commands import ORDERS, TRIAGE_TABLE
+from diffoseg.utils.console import counted
+from diffoseg.utils.tables import as_text
 
 _SHOWN = 5
 _COLUMNS = {

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from diffoseg.diffusion.process import one_hot
-from diffoseg.draws import uniform
-from diffoseg.errors import DiffosegError
-from diffoseg.labels import MISSING
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.labels import MISSING
+from diffoseg.utils.rng import uniform
 
 Hardening = Literal["shared", "per-pixel", "truncated"]
 

@@ -5,8 +5,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from diffoseg.draws import uniform
-from diffoseg.errors import DiffosegError, suggest
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.rng import uniform
 
 Law = Literal["subset", "single", "full", "dirichlet"]
 DEFAULT_LAW: Law = "subset"

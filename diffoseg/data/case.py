@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 
 from diffoseg.data.geometry import Geometry
-from diffoseg.errors import DiffosegError
-from diffoseg.labels import MISSING
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.labels import MISSING
 
 
 @dataclass(frozen=True)

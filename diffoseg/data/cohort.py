@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from diffoseg.console import log
 from diffoseg.data.case import Entry
+from diffoseg.data.layouts.discovery import recognise
 from diffoseg.data.layouts.found import Found, Journal
 from diffoseg.data.loader import Loader, count_model_made, leave_out_model_made
 from diffoseg.data.options import DataOptions
-from diffoseg.data.problems import raise_all
-from diffoseg.data.recognising import recognise
 from diffoseg.data.splits import SPLITS, assign_splits, split_named
-from diffoseg.errors import DiffosegError, suggest
-from diffoseg.files import StrPath
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.problems import raise_all
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 
 from monai.data import Dataset
 
-from diffoseg.console import progress
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.masks import labels_in
 from diffoseg.data.options import data_options
-from diffoseg.data.problems import collect
-from diffoseg.errors import DiffosegError
-from diffoseg.files import StrPath
-from diffoseg.settings import Overrides
 from diffoseg.transforms.loading import LoadCased
+from diffoseg.utils.console import progress
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.problems import collect
+from diffoseg.utils.settings import Overrides
 
 
 class MultiRaterDataset(Dataset):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.formats.raster import Raster, decoding
+from diffoseg.data.io.raster import Raster, decoding
 from diffoseg.data.listing import folded
 from diffoseg.data.options import DataOptions
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
 
 Legend = dict[str, int]
 

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
 
 # File names by folder, each folder given as its parts below the root.
 Listing = dict[tuple[str, ...], list[str]]

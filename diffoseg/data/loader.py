@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from diffoseg.console import counted
 from diffoseg.data.case import Case
 from diffoseg.data.layouts.found import Found, Item
 from diffoseg.data.options import DataOptions
-from diffoseg.errors import DiffosegError, suggest
+from diffoseg.utils.console import counted
+from diffoseg.utils.errors import DiffosegError, suggest
 
 
 @dataclass(frozen=True)

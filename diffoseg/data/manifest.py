@@ -6,8 +6,8 @@ from pydantic import BaseModel, ValidationError
 
 from diffoseg.data.layouts.found import Found
 from diffoseg.data.listing import full_path
-from diffoseg.errors import DiffosegError
-from diffoseg.files import read_versioned_json, write_json
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import read_versioned_json, write_json
 
 MANIFEST = "diffoseg-data.json"
 _FORMAT = 1

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.aligning import align
+from diffoseg.data.alignment import align
 from diffoseg.data.case import Case
-from diffoseg.data.formats import read_raster
-from diffoseg.data.formats.raster import Raster
 from diffoseg.data.geometry import Geometry
+from diffoseg.data.io import read_raster
+from diffoseg.data.io.raster import Raster
 from diffoseg.data.legends import (
     Legend,
     colour_labels,
@@ -17,8 +17,8 @@ from diffoseg.data.legends import (
     segment_labels,
 )
 from diffoseg.data.options import MAX_LABEL, DataOptions
-from diffoseg.data.problems import some
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import some
 
 MAX_CLASSES = 127
 _NEAR_INTEGER = 0.01

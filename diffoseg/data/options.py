@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from diffoseg.settings import Overrides, Settings
+from diffoseg.utils.settings import Overrides, Settings
 
 MAX_LABEL = 65535
 

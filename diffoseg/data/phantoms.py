@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from diffoseg.console import progress
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Geometry
+from diffoseg.data.io.writing import write_mask, write_volume
 from diffoseg.data.splits import SPLITS_FILE, write_splits
-from diffoseg.data.writing import write_mask, write_volume
-from diffoseg.errors import DiffosegError, suggest
-from diffoseg.files import StrPath, atomic, check_output
+from diffoseg.utils.console import progress
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.files import StrPath, atomic, check_output
 
 RATERS = ("tight", "generous", "forgetful", "halo")
 # With `halo`, these make a panel whose habits are independent, so its masks are not nested.

@@ -11,10 +11,10 @@ import numpy as np
 from diffoseg.data.layouts.found import Found
 from diffoseg.data.listing import folded
 from diffoseg.data.options import DataOptions
-from diffoseg.data.problems import some
 from diffoseg.data.tables import read_table
-from diffoseg.errors import DiffosegError
-from diffoseg.files import write_text
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import write_text
+from diffoseg.utils.problems import some
 
 SPLITS = ("train", "val", "test")
 SPLITS_FILE = "splits.csv"

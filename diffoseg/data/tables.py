@@ -10,9 +10,9 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from diffoseg.data.formats.raster import decoding
+from diffoseg.data.io.raster import decoding
 from diffoseg.data.listing import folded, tidied
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 MAX_TABLE_BYTES = 2**28

@@ -7,7 +7,7 @@ one per image.
 import torch
 from torch import Tensor
 
-from diffoseg.draws import pick, uniform
+from diffoseg.utils.rng import pick, uniform
 
 Level = float | Tensor
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from diffoseg.data.listing import natural
-from diffoseg.evaluation.intervals import Bootstrap
-from diffoseg.evaluation.sheet import Sheet
+from diffoseg.evaluation.score_table import Sheet
+from diffoseg.evaluation.statistics import Bootstrap
 
 MARKED_BY = "marked_by"
 # Beyond this a column is an id or a measurement, not a grouping.

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.problems import some
+from diffoseg.utils.problems import some
 
 _LIDC_ID = re.compile(r"LIDC-IDRI-\d{4}")
 

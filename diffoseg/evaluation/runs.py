@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.console import log
-from diffoseg.data.problems import some
-from diffoseg.errors import DiffosegError
 from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, MEASURES, SCORES_FILE
-from diffoseg.files import StrPath, read_versioned_json
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath, read_versioned_json
+from diffoseg.utils.problems import some
 
 RunPaths = StrPath | Sequence[StrPath]
 _RESCORE = "Pass the folder that `diffoseg evaluate` or `diffoseg score` wrote."

@@ -1,11 +1,11 @@
 """Which cases of a data set are scored, and with which labels."""
 
-from diffoseg.console import log
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.masks import MAX_CLASSES
-from diffoseg.data.survey import survey
-from diffoseg.errors import DiffosegError
+from diffoseg.data.validation.survey import survey
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
 
 
 def select_cases(cohort: Cohort, split: str) -> list[Entry]:

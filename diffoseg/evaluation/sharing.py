@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
-from diffoseg.team import Team
+from diffoseg.utils.distributed import Team
 
 T = TypeVar("T")
 R = TypeVar("R")

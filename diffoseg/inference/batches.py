@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffoseg.bundle.pipeline import prepare_image
+from diffoseg.bundle.spec import Description
 from diffoseg.consensus.target import checked_classes
-from diffoseg.errors import DiffosegError
-from diffoseg.inference.description import Description
-from diffoseg.inference.drawing import Given
-from diffoseg.inference.grids import resample_masks
-from diffoseg.inference.preparing import prepare_image
+from diffoseg.inferers.diffusion import Given
+from diffoseg.transforms.resampling import resample_masks
+from diffoseg.utils.errors import DiffosegError
 
 
 @dataclass(frozen=True)

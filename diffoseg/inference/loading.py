@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from diffoseg.adaptation.prompt import load_prompts
-from diffoseg.devices import DeviceName, choose_device
-from diffoseg.errors import DiffosegError
-from diffoseg.files import StrPath
+from diffoseg.bundle.record import RECORD, WEIGHTS, load_tensors, read_record
+from diffoseg.bundle.shipped import model_folder, shipped_bundles
 from diffoseg.inference.model import Model
-from diffoseg.inference.stored import RECORD, WEIGHTS, load_tensors, read_record
-from diffoseg.networks.building import build_network
-from diffoseg.shipped import model_folder, shipped_bundles
+from diffoseg.inference.raters.prompt import load_prompts
+from diffoseg.networks.methods import build_network
+from diffoseg.utils.devices import DeviceName, choose_device
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath
 
 
 def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:

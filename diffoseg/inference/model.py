@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffoseg.adaptation.prompt import Prompt
+from diffoseg.bundle.pipeline import prepare_case
+from diffoseg.bundle.spec import Description
 from diffoseg.config import Config, derived
 from diffoseg.data.case import Case
-from diffoseg.defaults import NUM_SAMPLES, SEED
-from diffoseg.errors import DiffosegError, suggest, whole_number
 from diffoseg.inference.batches import (
     Prepared,
     as_array,
@@ -22,11 +21,12 @@ from diffoseg.inference.batches import (
     prepare_batch,
     with_given,
 )
-from diffoseg.inference.description import Description
-from diffoseg.inference.preparing import prepare_case
-from diffoseg.inference.sitting import Mix, Sitting
-from diffoseg.inference.spotting import lesion_chance
+from diffoseg.inference.presence import lesion_chance
+from diffoseg.inference.raters.inferer import Mix, Sitting
+from diffoseg.inference.raters.prompt import Prompt
 from diffoseg.networks.base import Network
+from diffoseg.utils.defaults import NUM_SAMPLES, SEED
+from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 
 Rater = str | Mapping[str, float] | None
 

@@ -2,7 +2,7 @@
 
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.inference.model import Model
-from diffoseg.settings import Overrides
+from diffoseg.utils.settings import Overrides
 
 
 def reading_options(model: Model, overrides: Overrides | None) -> DataOptions:

@@ -1,7 +1,7 @@
 """Scores of a set of sampled masks against a panel of raters. See docs/metrics.md."""
 
-from diffoseg.metrics.batched import dice_matrix, ged, hm_iou, pieces, rater_dice, soft_dice
 from diffoseg.metrics.cumulative import GEDMetric, HMIoUMetric, RaterDiceMetric, SoftDiceMetric
+from diffoseg.metrics.functional import dice_matrix, ged, hm_iou, pieces, rater_dice, soft_dice
 
 __all__ = [
     "GEDMetric",

@@ -9,10 +9,10 @@ import torch
 from monai.metrics import CumulativeIterationMetric
 from monai.metrics.utils import do_metric_reduction
 
-from diffoseg.errors import DiffosegError
-from diffoseg.metrics import batched
+from diffoseg.metrics import functional as batched
+from diffoseg.metrics.calibration import PAPER_THRESHOLDS
 from diffoseg.metrics.overlap import check_convention
-from diffoseg.metrics.votes import PAPER_THRESHOLDS
+from diffoseg.utils.errors import DiffosegError
 
 
 class _PanelMetric(CumulativeIterationMetric):

@@ -6,9 +6,9 @@ from numbers import Integral
 import numpy as np
 import torch
 
-from diffoseg.errors import DiffosegError
-from diffoseg.labels import MISSING
 from diffoseg.metrics.packing import BLOCK, PackedMasks, align, pack
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.labels import MISSING
 
 Masks = torch.Tensor | np.ndarray
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from diffoseg.errors import DiffosegError, suggest
 from diffoseg.metrics.packing import PackedMasks
+from diffoseg.utils.errors import DiffosegError, suggest
 
 # The IoU of two empty masks under each convention.
 EMPTY_IOU = {"standard": 1.0, "diffoseg": 0.0}

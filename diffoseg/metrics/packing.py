@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from diffoseg.boxes import bounding_box
+from diffoseg.utils.boxes import bounding_box
 
 WORD = 64
 # Elements in one temporary array: enough to hide Python's overhead, and small beside a volume.

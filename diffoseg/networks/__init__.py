@@ -1,5 +1,5 @@
 """The `fast` and `paper` networks, behind the interface in `base`."""
 
-from diffoseg.networks.building import build_network
+from diffoseg.networks.methods import build_network
 
 __all__ = ["build_network"]

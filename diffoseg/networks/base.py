@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from diffoseg.devices import channels_last
-from diffoseg.diffusion.sampler import sample
+from diffoseg.inferers.chain import sample
+from diffoseg.utils.devices import channels_last
 
 # N noisy masks for each of B images (B * N, *S), and their levels (B * N,) -> logits of x_0.
 Denoiser = Callable[[Tensor, Tensor], Tensor]

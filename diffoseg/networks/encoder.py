@@ -6,9 +6,9 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.devices import channels_last
 from diffoseg.networks.base import Network
 from diffoseg.networks.layers import conv, conv_norm_relu
+from diffoseg.utils.devices import channels_last
 
 LEVELS = 4
 _CANDIDATE_VOTE = 0.02

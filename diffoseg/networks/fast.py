@@ -9,15 +9,15 @@ resolution turns noise into a mask that varies around it as the raters' masks do
 import torch
 from torch import Tensor, nn
 
-from diffoseg.devices import channels_last
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson, PromptOptions, Targets
 from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.given import GivenBlock
+from diffoseg.networks.foreground import lesion_summary, pixel_weight, with_background
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
-from diffoseg.networks.lesions import lesion_summary, pixel_weight, with_background
+from diffoseg.networks.mask_conditioning import GivenBlock
+from diffoseg.networks.mixture import Readings, ReadingsHead
 from diffoseg.networks.prompts import OneHotPrompt, SmallPromptBlock
-from diffoseg.networks.readings import Readings, ReadingsHead
+from diffoseg.utils.devices import channels_last
 
 _DENOISER_WIDTH = 16
 _DENOISER_WEIGHT = 0.5

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffoseg.networks.foreground import lesion_size
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
-from diffoseg.networks.lesions import lesion_size
 
 _BANK_SIZE = 5
 _CODE_SIZE = 32

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffoseg.bundle.spec import Description
 from diffoseg.config import derived
 from diffoseg.consensus.target import draw_mask, mix_masks, present_raters
 from diffoseg.consensus.weights import draw_weights
-from diffoseg.diffusion.losses import cross_entropy, kl_loss
 from diffoseg.diffusion.process import add_noise, one_hot
-from diffoseg.draws import uniform
-from diffoseg.inference.description import Description
-from diffoseg.inference.grids import pad_to
+from diffoseg.losses.diffusion import cross_entropy, kl_loss
 from diffoseg.networks.base import Network, Targets
 from diffoseg.networks.layers import over_space
+from diffoseg.transforms.resampling import pad_to
+from diffoseg.utils.rng import uniform
 
 # Wherever Stage II can change the panel's masks, this share of images keeps teaching them.
 _PANEL_SHARE = 0.25

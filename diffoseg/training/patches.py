@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffoseg.bundle.spec import Description
 from diffoseg.config import derived
-from diffoseg.devices import sent
-from diffoseg.inference.description import Description
-from diffoseg.inference.grids import position_maps
-from diffoseg.labels import MISSING
-from diffoseg.training.store import CaseStore
+from diffoseg.training.cache import CaseStore
+from diffoseg.transforms.resampling import position_maps
+from diffoseg.utils.devices import sent
+from diffoseg.utils.labels import MISSING
 
 # The other patches fall anywhere, and teach the network what is not a lesion.
 _SHARE_ON_LESION = 0.7

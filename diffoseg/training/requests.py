@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from diffoseg.bundle.record import RECORD, read_record
+from diffoseg.bundle.shipped import model_folder
 from diffoseg.config import Config, preset_config, read_settings
-from diffoseg.defaults import PRESET
-from diffoseg.errors import DiffosegError
-from diffoseg.files import StrPath
-from diffoseg.inference.stored import RECORD, read_record
-from diffoseg.settings import Overrides
-from diffoseg.shipped import model_folder
+from diffoseg.utils.defaults import PRESET
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.settings import Overrides
 
 _STAGES = {"1": (1,), "2": (2,), "both": (1, 2)}
 

@@ -1,244 +1,187 @@
-"""`train`: decide what is to be trained, and from what."""
+"""Running a plan's stages in order, with checkpoints, and publishing the model after each."""
 
-import hashlib
-import json
+import logging
+import signal
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+from ignite.engine import Events
+from pydantic import model_validator
+
+from diffoseg.bundle.record import Record, upgraded_config
+from diffoseg.bundle.writing import write_bundle
 from diffoseg.config import Config
-from diffoseg.console import log
-from diffoseg.data.cohort import Cohort, open_data
-from diffoseg.data.survey import Survey, survey
-from diffoseg.devices import DeviceName
-from diffoseg.errors import DiffosegError
-from diffoseg.files import StrPath, check_output
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
-from diffoseg.inference.stored import RECORD, WEIGHTS, Record, read_record
-from diffoseg.settings import Overrides
-from diffoseg.team import joined
-from diffoseg.training.bundle import versions
-from diffoseg.training.checkpoints import Workspace
-from diffoseg.training.deriving import describe, describe_continued
-from diffoseg.training.monitor import CURVE, PICTURE
-from diffoseg.training.requests import TrainRequest, stages_named
-from diffoseg.training.stages import Plan, Stages, Weights
+from diffoseg.data.cohort import Cohort
+from diffoseg.networks.base import Network
+from diffoseg.networks.methods import build_network
+from diffoseg.training.budget import stage_budget
+from diffoseg.training.cache import CaseStore
+from diffoseg.training.handlers.curve import Monitor, read_curve
+from diffoseg.training.handlers.validation import MOST_CASES, Validation
+from diffoseg.training.trainer import StageTrainer
+from diffoseg.training.workspace import Workspace, deferred_signals
+from diffoseg.utils.console import log
+from diffoseg.utils.devices import advising_on_memory
+from diffoseg.utils.distributed import Team
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.settings import Settings
 
-_RESULTS = [WEIGHTS, RECORD, CURVE, PICTURE] + [
-    f"configs/{name}.json" for name in ("metadata", "train", "evaluate", "inference")
-]
+Weights = dict[str, torch.Tensor]
+
+# Kept back from a time budget, for the last validation and for saving.
+_CLOSING_SHARE, _CLOSING_SECONDS = 0.05, 10
 
 
-def train(
-    data: StrPath,
-    out: StrPath,
-    *,
-    preset: str | None = None,
-    stage: int | str = "both",
-    minutes: float | None = None,
-    iterations: int | None = None,
-    seed: int | None = None,
-    init: StrPath | Model | None = None,
-    resume: bool = False,
-    config: StrPath | None = None,
-    overrides: Overrides | None = None,
-    device: DeviceName = None,
-    force: bool = False,
-) -> Model:
-    """Train on the train split of `data`, write the run folder `out`, and return the model.
+class Plan(Settings):
+    """What a command set out to do. `data` is a fingerprint of the training cases."""
 
-    Under torchrun, every process makes this call, and they train one model together.
+    requested: Config
+    record: Record
+    stages: tuple[int, ...]
+    data: str
 
-    Args:
-        preset: "fast" unless another is named.
-        stage: 1, 2 or "both". Stage 2 continues from Stage I in `out`, or from `init`.
-        minutes: The budget of the whole call, reading the data included.
-        iterations: The budget of both stages together, in place of `minutes`.
-        init: A model whose Stage I weights training starts from.
-        resume: Continue an interrupted run in `out`, with the settings that it had.
-        config: A YAML or JSON file of settings, or a run folder whose settings to reuse.
-        overrides: Settings by dotted key, such as {"train.batch_size": 8}.
-    """
-    started = time.monotonic()
-    request = TrainRequest(preset, config, overrides, minutes, iterations, seed)
-    stages = stages_named(stage)
-    if resume and force:
-        raise DiffosegError("both resume and force are given.", "Continue the run, or replace it.")
-    with joined(device) as team, ExitStack() as lock:
-        workspace = Workspace(team.by_leader(lambda: check_output(out, [], force=False)))
-        team.by_leader(lambda: lock.enter_context(workspace.locked(replacing=force)))
-        job = team.by_leader(
-            lambda: _job(data, workspace, request, stages, init, resume=resume, force=force)
+    @model_validator(mode="before")
+    @classmethod
+    def _as_old_as_its_record(cls, content: Any) -> Any:
+        if not isinstance(content, dict) or not isinstance(content.get("record"), dict):
+            return content
+        version = content["record"].get("format")
+        return content | {"requested": upgraded_config(content.get("requested"), version)}
+
+
+class Stages:
+    """Every process of the team trains. The leader alone validates and writes."""
+
+    def __init__(
+        self, plan: Plan, cohort: Cohort, workspace: Workspace, team: Team, started: float
+    ) -> None:
+        self._plan, self._workspace, self._team = plan, workspace, team
+        self._started = started
+        self._description = description = plan.record.description
+        self._settings = description.config.train
+        self._curve: list[list[Any]] = []
+        self._saved = started
+        limit, cache = self._settings.cache_gb * 2**30, workspace.cache / str(team.rank)
+        self._store = CaseStore(cohort.select("train"), description, cache / "train", limit)
+        held_out = cohort.select("val") if team.leads else []
+        order = np.random.default_rng(0).permutation(len(held_out))[:MOST_CASES]
+        limit -= self._store.bytes_in_memory
+        store = CaseStore([held_out[i].real() for i in order], description, cache / "val", limit)
+        self._validation = Validation(store, description)
+
+    def start(self, earlier: Weights | None) -> None:
+        self._team.by_leader(self._workspace.discard_checkpoints)
+        if self._plan.stages == (2,):
+            self._curve = read_curve(self._workspace.run, before_stage=2)
+        if self._settings.minutes is not None and self._seconds_left() < 0:
+            log.warning("reading the data took the whole budget, so the model will be untrained.")
+        self._run(self._plan.stages, earlier, None)
+
+    def resume(self, checkpoint: dict[str, Any]) -> None:
+        snapshot = checkpoint["trainer"]
+        log.info("Resuming stage %d after iteration %d.", snapshot["stage"], snapshot["done"])
+        self._curve = checkpoint["curve"]
+        self._started = time.monotonic() - checkpoint["spent"]
+        self._run([s for s in self._plan.stages if s >= snapshot["stage"]], None, snapshot)
+
+    def _run(
+        self, stages: Sequence[int], earlier: Weights | None, snapshot: dict[str, Any] | None
+    ) -> None:
+        team = self._team
+        fix = f"Lower train.batch_size, which is {self._settings.batch_size}, or train.patch_size."
+        for stage in stages:
+            network = self._network(stage, earlier)
+            seconds = team.by_leader(self._seconds_left)
+            budget = stage_budget(self._settings, stage, self._plan.stages, seconds)
+            with advising_on_memory(team.device, fix):
+                trainer = StageTrainer(network, self._store, self._description, budget, team)
+                if snapshot is not None:
+                    trainer.restore(snapshot)
+                self._train(trainer)
+            earlier, snapshot = team.by_leader(partial(self._publish, trainer)), None
+        team.by_leader(self._workspace.discard_checkpoints)
+
+    def _network(self, stage: int, earlier: Weights | None) -> Network:
+        arguments = self._description.network_arguments(prompts=stage == 2)
+        network = build_network(**arguments, seed=self._description.config.seed)
+        if earlier is not None:
+            stage1 = {
+                name: w for name, w in earlier.items() if not name.startswith("prompt_block.")
+            }
+            network.load_state_dict(stage1, strict=False)
+        return network
+
+    def _seconds_left(self) -> float:
+        total = 60 * (self._settings.minutes or 0)
+        closing = min(_CLOSING_SHARE * total, _CLOSING_SECONDS)
+        return total - closing - (time.monotonic() - self._started)
+
+    def _train(self, trainer: StageTrainer) -> None:
+        # Ignite would log each error that ends the loop, before the caller reports it.
+        trainer.logger.setLevel(logging.CRITICAL)
+        monitor = Monitor(trainer, self._validation, self._workspace.run, self._curve)
+        if self._team.leads:
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, monitor.update)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._keep_safe)
+        with deferred_signals() as trainer.signals:
+            with monitor.bar:
+                trainer.agree()
+                if trainer.budget.progress < 1:
+                    trainer.run()
+            if self._team.leads:
+                # With this checkpoint, a kill before the next stage's first one loses nothing.
+                self._save(trainer)
+        if late := self._team.largest([max(trainer.signals, default=0)])[0]:
+            self._stop(trainer, int(late))
+        if self._team.leads:
+            monitor.report()
+
+    def _keep_safe(self, trainer: StageTrainer) -> None:
+        if trainer.stop_signal:
+            self._stop(trainer, trainer.stop_signal)
+        if self._team.leads and time.monotonic() - self._saved >= self._settings.checkpoint_seconds:
+            self._save(trainer)
+
+    def _stop(self, trainer: StageTrainer, number: int) -> None:
+        if self._team.by_leader(partial(self._save, trainer)):
+            log.info("Stopped and saved. Run the same command with --resume to continue.")
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + number)
+
+    def _save(self, trainer: StageTrainer) -> bool:
+        self._saved = time.monotonic()
+        return self._workspace.save(
+            {
+                "plan": self._plan.model_dump_json(),
+                "trainer": trainer.snapshot(),
+                "curve": self._curve,
+                "spent": self._saved - self._started,
+            }
         )
-        if job is not None:
-            plan, cohort = job.plan, job.cohort
-            runner = team.each(
-                lambda: Stages(plan, cohort or _reread(data, plan), workspace, team, started)
-            )
-            if job.checkpoint is None:
-                runner.start(job.earlier)
-            else:
-                runner.resume(job.checkpoint)
-    return load(workspace.run, device=team.device)
 
-
-@dataclass(frozen=True)
-class _Job:
-    """A plan, with the weights or the checkpoint that it starts from."""
-
-    plan: Plan
-    cohort: Cohort | None
-    earlier: Weights | None = None
-    checkpoint: dict[str, Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A cohort holds readers, which cannot be sent to another process.
-        return vars(self) | {"cohort": None}
-
-
-def _reread(data: StrPath, plan: Plan) -> Cohort:
-    return open_data(data, plan.requested.data)
-
-
-def _job(
-    data: StrPath,
-    workspace: Workspace,
-    request: TrainRequest,
-    stages: tuple[int, ...],
-    init: StrPath | Model | None,
-    *,
-    resume: bool,
-    force: bool,
-) -> _Job | None:
-    if resume and workspace.has_checkpoint():
-        checkpoint = workspace.load()
-        plan = Plan.model_validate_json(checkpoint["plan"])
-        return _Job(plan, _reopened(data, plan, request), checkpoint=checkpoint)
-    if resume and _is_finished(workspace.run, stages):
-        workspace.refuse_stale_model()
-        log.info("%s: this run is already finished.", workspace.run)
-        return None
-    if resume:
-        log.info("%s: there is no checkpoint, so training starts afresh.", workspace.run)
-    earlier = _starting_model(workspace, stages, init, replace=force, resume=resume)
-    requested = request.applied_to(earlier.config if earlier else None)
-    cohort = open_data(data, requested.data)
-    plan = _plan(requested, stages, cohort, earlier)
-    return _Job(plan, cohort, earlier.network.state_dict() if earlier else None)
-
-
-def _is_finished(run: Path, stages: tuple[int, ...]) -> bool:
-    return (run / RECORD).is_file() and read_record(run).stages[-1]["stage"] >= stages[-1]
-
-
-def _starting_model(
-    workspace: Workspace,
-    stages: tuple[int, ...],
-    init: StrPath | Model | None,
-    *,
-    replace: bool,
-    resume: bool,
-) -> Model | None:
-    """The model that training continues, once it is sure that nothing will be lost."""
-    run = workspace.run
-    if workspace.has_checkpoint() and not replace:
-        raise DiffosegError(
-            "holds an unfinished run.",
-            "Pass --resume to continue it, or --force to start again.",
-            run,
-        )
-    if init is not None or stages != (2,):
-        # A run killed before its first checkpoint has left nothing worth protecting.
-        check_output(run, [WEIGHTS, RECORD] if resume else _RESULTS, force=replace)
-        return None if init is None else load(init, device="cpu")
-    if not (run / RECORD).is_file():
-        raise DiffosegError(
-            "holds no Stage I model for Stage II to start from.",
-            "Train --stage 1 here first, or name a model with --init.",
-            run,
-        )
-    earlier = load(run, device="cpu")
-    if earlier.raters and not replace:
-        raise DiffosegError(
-            "already has a Stage II.",
-            "Pass --force to train it again, or name it with --init and choose another --out.",
-            run,
-        )
-    return earlier
-
-
-def _checked(cohort: Cohort) -> Survey:
-    findings = survey(cohort)
-    findings.raise_problems()
-    return findings
-
-
-def _fingerprint(findings: Survey) -> str:
-    cases = [
-        (case.id, case.shape, case.raters, case.union_size, case.disputed_size, case.maximum)
-        for case in findings.cases
-        if case.split == "train"
-    ]
-    return hashlib.sha256(repr(cases).encode()).hexdigest()
-
-
-def _plan(
-    requested: Config, stages: tuple[int, ...], cohort: Cohort, earlier: Model | None
-) -> Plan:
-    findings = _checked(cohort)
-    if earlier is None:
-        description = describe(requested, cohort, findings)
-    else:
-        description = describe_continued(requested, earlier.description, cohort, findings)
-    split = {
-        name: sorted({entry.patient for entry in cohort.entries if entry.split == name})
-        for name in ("train", "val", "test")
-    }
-    record = Record(
-        config=description.config,
-        facts=description.facts,
-        split=split,
-        training_patients=sorted(
-            {*split["train"], *(earlier.training_patients if earlier else ())}
-        ),
-        stages=read_record(earlier.path).stages if earlier else [],
-        versions=versions(),
-    )
-    _announce(requested, record, cohort)
-    return Plan(requested=requested, record=record, stages=stages, data=_fingerprint(findings))
-
-
-def _reopened(data: StrPath, plan: Plan, request: TrainRequest) -> Cohort:
-    asked, stored = request.applied_to(plan.requested).flat(), plan.requested.flat()
-    for key, value in asked.items():
-        if value != stored[key]:
+    def _publish(self, trainer: StageTrainer) -> Weights:
+        summary = {
+            "stage": trainer.stage,
+            "iterations": trainer.budget.done,
+            "seconds": round(trainer.budget.elapsed, 1),
+            "device": self._team.device.type,
+            "processes": self._team.size,
+            "precision": "bfloat16" if trainer.bfloat16 else "float32",
+        }
+        record = self._plan.record
+        record = record.model_copy(update={"stages": [*record.stages, summary]})
+        self._plan = self._plan.model_copy(update={"record": record})
+        try:
+            write_bundle(self._workspace.run, record, trainer.average.network)
+        except OSError as error:
             raise DiffosegError(
-                f"the interrupted run has {key}={stored[key]}, not {value}.",
-                "Resume it as it was, or start again with --force.",
-            )
-    cohort = _reread(data, plan)
-    if _fingerprint(_checked(cohort)) != plan.data:
-        raise DiffosegError(
-            "the training cases are not those that the interrupted run had.",
-            "Resume on the same data, or start again with --force.",
-            data,
-        )
-    return cohort
-
-
-def _announce(requested: Config, record: Record, cohort: Cohort) -> None:
-    facts = record.facts
-    sizes = ", ".join(f"{len(patients)} {name}" for name, patients in record.split.items())
-    log.info("Patients: %s. Raters: %s.", sizes, ", ".join(facts.raters))
-    log.info("From the data: channels=%d, labels=%s", facts.channels, list(facts.labels))
-    resolved = record.config.flat()
-    for key, value in requested.flat().items():
-        if value == "auto" and resolved[key] != "auto":
-            log.info("  %s=%s", key, json.dumps(resolved[key], separators=(",", ":")).strip('"'))
-    if absent := [rater for rater in cohort.raters if rater not in facts.raters]:
-        log.warning("no training case has a mask by %s, who gets no prompt.", ", ".join(absent))
-    if not record.split["val"]:
-        log.warning("no patient is in the val split, so training cannot show validation GED.")
+                f"the model could not be written ({error.strerror}). Any earlier one is kept.",
+                "Free some space, then run the same command with --resume.",
+                self._workspace.run,
+            ) from None
+        return {name: w.cpu() for name, w in trainer.average.network.state_dict().items()}

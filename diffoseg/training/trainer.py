@@ -10,20 +10,20 @@ from ignite.engine import Engine, Events
 from monai.engines import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
+from diffoseg.bundle.spec import Description
 from diffoseg.config import derived
-from diffoseg.devices import has_fast_bfloat16
-from diffoseg.draws import global_seed, seeded
-from diffoseg.errors import DiffosegError
-from diffoseg.inference.description import Description
 from diffoseg.networks.base import Network
-from diffoseg.team import Team
-from diffoseg.training.augment import augment
-from diffoseg.training.averaging import MovingAverage
 from diffoseg.training.budget import Budget, learning_rate
+from diffoseg.training.cache import CaseStore
+from diffoseg.training.moving_average import MovingAverage
 from diffoseg.training.objective import Objective
 from diffoseg.training.optimiser import Optimiser
 from diffoseg.training.patches import cut_batch, decoy_count
-from diffoseg.training.store import CaseStore
+from diffoseg.transforms.augmentation import augment
+from diffoseg.utils.devices import has_fast_bfloat16
+from diffoseg.utils.distributed import Team
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.rng import global_seed, seeded
 
 # Looking at the loss makes the host wait for a GPU, so it is done only this often.
 _CHECK_EVERY = 25

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from diffoseg.consensus.target import checked_classes, draw_mask, mix_masks
 from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law, check_law, draw_weights
-from diffoseg.draws import seeded
-from diffoseg.errors import DiffosegError
-from diffoseg.labels import MISSING
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.labels import MISSING
+from diffoseg.utils.rng import seeded
 
 
 class RandConsensusd(Randomizable, MapTransform):

@@ -14,9 +14,9 @@ from diffoseg.data.cohort import open_data
 from diffoseg.data.geometry import LPS_TO_RAS, Geometry
 from diffoseg.data.masks import MAX_CLASSES
 from diffoseg.data.options import data_options
-from diffoseg.errors import DiffosegError
-from diffoseg.files import StrPath
-from diffoseg.settings import Overrides
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.settings import Overrides
 
 
 class LoadCased(MapTransform):

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from diffoseg.cli.main import cli
-from diffoseg.training import demo
+from diffoseg.commands import demo
 
 
 def run(*arguments):

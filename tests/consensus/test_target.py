@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from diffoseg import DiffosegError, consensus_target
 from diffoseg.consensus.target import draw_mask
-from diffoseg.draws import seeded
+from diffoseg.utils.rng import seeded
 
 
 @given(

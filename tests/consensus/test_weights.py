@@ -7,7 +7,7 @@ import torch
 
 from diffoseg import DiffosegError
 from diffoseg.consensus.weights import draw_weights
-from diffoseg.draws import seeded
+from diffoseg.utils.rng import seeded
 
 PRESENT = torch.tensor([True, False, True, True]).expand(20_000, -1)
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from diffoseg.data.cohort import open_data
 from diffoseg.data.options import DataOptions
-from diffoseg.data.survey import survey
+from diffoseg.data.validation.survey import survey
 
 
 def load_one(path, **options):

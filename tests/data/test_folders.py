@@ -7,7 +7,7 @@ import pytest
 
 from diffoseg import DiffosegError
 from diffoseg.data.cohort import open_data
-from diffoseg.data.inputs import open_inputs
+from diffoseg.data.layouts.images import open_inputs
 from diffoseg.data.options import DataOptions
 from tests.data.builders import (
     blob,

@@ -4,7 +4,7 @@ from PIL import Image
 
 from diffoseg import DiffosegError
 from diffoseg.data.cohort import open_data
-from diffoseg.data.inputs import open_inputs
+from diffoseg.data.layouts.images import open_inputs
 from diffoseg.data.layouts.lidc_xml import MAX_XML_BYTES, is_lidc_xml, read_reading
 from tests.data.builders import (
     load_one,

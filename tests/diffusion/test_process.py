@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diffoseg.diffusion.losses import cross_entropy, kl_loss
 from diffoseg.diffusion.process import add_noise, noisy_marginal, one_hot, posterior, step_back
-from diffoseg.draws import seeded
+from diffoseg.losses.diffusion import cross_entropy, kl_loss
+from diffoseg.utils.rng import seeded
 
 classes = st.integers(2, 5)
 

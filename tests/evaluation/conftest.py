@@ -9,8 +9,9 @@ from PIL import Image
 import diffoseg
 from diffoseg.cli.main import cli
 from diffoseg.data.cohort import open_data
+from diffoseg.data.io.writing import write_mask
 from diffoseg.data.phantoms import make_phantom, write_phantoms
-from diffoseg.data.writing import write_mask
+from diffoseg.utils.files import safe_name
 
 
 def save_png(path, values):
@@ -64,7 +65,8 @@ def study(tmp_path_factory):
         save_png(root / f"files/{index}.png", 200 * phantom.image[0].clip(0, 1))
         for number, (name, mask) in enumerate(zip(names, masks, strict=True)):
             save_png(
-                root / "masks" / case / f"rater_{diffoseg.files.safe_name(name)}.png", 5 * mask
+                root / "masks" / case / f"rater_{safe_name(name)}.png",
+                5 * mask,
             )
             if (index, number) == (4, 1):
                 mask[:] = -1

@@ -5,7 +5,7 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.evaluation.tables import as_csv, as_latex, as_markdown
+from diffoseg.utils.tables import as_csv, as_latex, as_markdown
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import make_phantom, write_phantoms
-from diffoseg.evaluation import report
 from diffoseg.evaluation.leakage import leakage_warning
+from diffoseg.evaluation.report import pages as report
 
 TINY = {"network.width": 4, "train.batch_size": 2, "diffusion.steps": 2}
 

@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 import diffoseg
-from diffoseg.evaluation.closeups import close_up, disputed_slices
-from diffoseg.evaluation.pictures import PALETTE, CasePicture, draw_cases
+from diffoseg.evaluation.report.closeups import close_up, disputed_slices
+from diffoseg.evaluation.report.pictures import PALETTE, CasePicture, draw_cases
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None

@@ -9,7 +9,7 @@ import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.data.cohort import open_data
 from diffoseg.data.geometry import Geometry
-from diffoseg.data.writing import write_map, write_mask, write_volume
+from diffoseg.data.io.writing import write_map, write_mask, write_volume
 
 SET_METRICS = {"ged": metrics.ged, "soft_dice": metrics.soft_dice, "hm_iou": metrics.hm_iou}
 

@@ -8,9 +8,9 @@ import torch
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
+from diffoseg.bundle.record import read_record
 from diffoseg.data import write_phantoms
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.inference.stored import read_record
 from diffoseg.training.trainer import StageTrainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -12,15 +12,15 @@ import torch
 from diffoseg.config import preset_config
 from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import write_phantoms
-from diffoseg.data.survey import survey
-from diffoseg.draws import seeded
+from diffoseg.data.validation.survey import survey
 from diffoseg.networks import build_network
 from diffoseg.networks.base import Chance
-from diffoseg.team import Team
 from diffoseg.training.budget import Budget
-from diffoseg.training.deriving import describe
-from diffoseg.training.store import CaseStore
+from diffoseg.training.cache import CaseStore
+from diffoseg.training.derived_settings import describe
 from diffoseg.training.trainer import StageTrainer
+from diffoseg.utils.distributed import Team
+from diffoseg.utils.rng import seeded
 
 META = torch.device("meta")
 

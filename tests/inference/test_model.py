@@ -9,8 +9,8 @@ import torch
 import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.inference import tiles
-from diffoseg.inference.best_mask import best_expected_dice
+from diffoseg.inferers import tiling as tiles
+from diffoseg.metrics.fusion import best_expected_dice
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from monai.data import MetaTensor
 from monai.metrics import CumulativeIterationMetric
 
 from diffoseg import DiffosegError, metrics
-from diffoseg.labels import MISSING
+from diffoseg.utils.labels import MISSING
 
 SAMPLES, RATERS = torch.randint(3, (2, 5, 4, 6, 7), generator=torch.Generator().manual_seed(0))
 

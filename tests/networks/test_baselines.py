@@ -6,11 +6,11 @@ from torch.distributions import Normal, kl_divergence
 import diffoseg
 from diffoseg import metrics
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.draws import seeded
 from diffoseg.networks.base import Chance
-from diffoseg.networks.lesions import with_background
-from diffoseg.networks.level_sets import OwnLevelSets, level_sets
-from diffoseg.networks.prob_unet import gaussian_kl
+from diffoseg.networks.baselines.prob_unet import gaussian_kl
+from diffoseg.networks.baselines.unet import OwnLevelSets, level_sets
+from diffoseg.networks.foreground import with_background
+from diffoseg.utils.rng import seeded
 
 EVEN = (torch.arange(200) + 0.5) / 200
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from diffoseg.diffusion.process import one_hot
-from diffoseg.draws import global_seed, seeded
 from diffoseg.networks import build_network
 from diffoseg.networks.base import PromptOptions
-from diffoseg.networks.lesions import pixel_weight
-from diffoseg.networks.readings import Readings
+from diffoseg.networks.foreground import pixel_weight
+from diffoseg.networks.mixture import Readings
+from diffoseg.utils.rng import global_seed, seeded
 
 
 def network(kind, *, dims=2, classes=2, raters=0, disturbed=False):

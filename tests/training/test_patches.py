@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from diffoseg.inference.description import Description
-from diffoseg.inference.grids import network_input
+from diffoseg.bundle.spec import Description
 from diffoseg.training.patches import cut_batch
+from diffoseg.transforms.resampling import network_input
 
 
 class OneCase:

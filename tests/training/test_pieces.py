@@ -3,15 +3,15 @@ import copy
 import pytest
 import torch
 
+from diffoseg.bundle.spec import Description
 from diffoseg.config import AugmentSettings, TrainSettings
-from diffoseg.devices import has_fast_bfloat16
-from diffoseg.draws import seeded
-from diffoseg.inference.description import Description
-from diffoseg.training.augment import augment
-from diffoseg.training.averaging import MovingAverage
 from diffoseg.training.budget import Budget, learning_rate, stage_budget
+from diffoseg.training.moving_average import MovingAverage
 from diffoseg.training.objective import Objective, draw_targets
 from diffoseg.training.optimiser import orthogonalised
+from diffoseg.transforms.augmentation import augment
+from diffoseg.utils.devices import has_fast_bfloat16
+from diffoseg.utils.rng import seeded
 
 PLAIN = {"flips": False, "turns": False, "rotation": 0, "zoom": 0, "contrast": 0}
 

@@ -11,7 +11,7 @@ import hashlib, json, os, signal, sys
 from pathlib import Path
 
 import diffoseg
-from diffoseg.training import stages
+from diffoseg.training import run as stages
 from diffoseg.training.trainer import StageTrainer
 
 data, folder, rank = sys.argv[1], Path(sys.argv[2]), os.environ["RANK"]

@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
-from diffoseg.training import checkpoints, monitor
+from diffoseg.training import workspace as checkpoints
+from diffoseg.training.handlers import curve as monitor
 from diffoseg.training.trainer import StageTrainer
 
 OPTIONS = {
@@ -98,7 +99,7 @@ def test_a_disk_that_fills_while_a_model_is_written_leaves_the_earlier_one(data,
     before = bundle()
     with pytest.MonkeyPatch.context() as patch:
         # The card is written last, when all the rest is ready.
-        patch.setattr("diffoseg.training.bundle.write_text", full)
+        patch.setattr("diffoseg.bundle.writing.write_text", full)
         with pytest.raises(DiffosegError, match=r"(?s)No space left.*--resume"):
             diffoseg.train(data, tmp_path, stage=2, **OPTIONS)
     assert bundle() == before

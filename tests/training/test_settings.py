@@ -10,8 +10,8 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.config import Config, preset_config, read_settings
 from diffoseg.data.cohort import open_data
-from diffoseg.data.survey import survey
-from diffoseg.training.deriving import describe
+from diffoseg.data.validation.survey import survey
+from diffoseg.training.derived_settings import describe
 from tests.data.builders import save, save_nifti, save_npc
 
 CLEAN = "# réglages\ntrain:\n  batch_size: 3\n"

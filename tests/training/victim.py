@@ -26,7 +26,7 @@ _PHASE_DURING = {
 # Forking from a server that has done the imports saves several seconds a process.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    [__name__, "diffoseg.training.run", "torch._dynamo", "matplotlib.backends.backend_agg"]
+    [__name__, "diffoseg.commands.train", "torch._dynamo", "matplotlib.backends.backend_agg"]
 )
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from diffoseg.data.formats import file_kind, split_suffix
+from diffoseg.data.io import file_kind, split_suffix
 from diffoseg.data.listing import Listing, composed, folded, full_path, natural
 from diffoseg.data.model_made import is_marked, unmarked
-from diffoseg.data.problems import some
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import some
 
 PLAIN_IMAGE_NAMES = ("image", "img")
 _IMAGE_NAME = re.compile(

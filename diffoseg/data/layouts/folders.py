@@ -4,7 +4,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.assembling import read_files
+from diffoseg.data.assembly import read_files
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Member,
@@ -17,9 +17,9 @@ from diffoseg.data.listing import Listing, folded, full_path, natural
 from diffoseg.data.manifest import apply_manifest
 from diffoseg.data.model_made import MaskFiles, one_each
 from diffoseg.data.options import DataOptions
-from diffoseg.data.problems import some
 from diffoseg.data.splits import split_named
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import some
 
 _TASK = re.compile(r"task[-_ ]?(\d+)[-_ ]", re.IGNORECASE)
 

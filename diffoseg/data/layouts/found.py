@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from diffoseg.data.case import Case
 from diffoseg.data.listing import composed
 from diffoseg.data.options import DataOptions
-from diffoseg.errors import DiffosegError
-from diffoseg.files import safe_name
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import safe_name
 
 Reader = Callable[[DataOptions, bool], Case]
 

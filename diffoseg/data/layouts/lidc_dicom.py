@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from diffoseg.console import progress
-from diffoseg.data.formats import dicom, file_kind
+from diffoseg.data.io import dicom, file_kind
 from diffoseg.data.layouts.found import Found, Journal
 from diffoseg.data.layouts.lidc_scan import add_nodules
 from diffoseg.data.layouts.lidc_xml import Reading, read_reading, series_of
 from diffoseg.data.listing import Listing, full_path
-from diffoseg.data.problems import collect, some
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.console import progress
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import collect, some
 
 _PATIENT = re.compile(r"LIDC-IDRI-\d+")
 

@@ -4,7 +4,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.assembling import read_files
+from diffoseg.data.assembly import read_files
 from diffoseg.data.case import Case
 from diffoseg.data.layouts.found import Found, Item, case_id
 from diffoseg.data.listing import Listing, full_path, natural

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.assembling import Source, assemble
+from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
-from diffoseg.data.formats import dicom
-from diffoseg.data.formats.raster import Raster
 from diffoseg.data.geometry import Grid
+from diffoseg.data.io import dicom
+from diffoseg.data.io.raster import Raster
 from diffoseg.data.layouts.found import Found, Item, case_id
 from diffoseg.data.layouts.lidc_nodules import Placed, group_annotations
 from diffoseg.data.layouts.lidc_xml import Annotation, Reading
 from diffoseg.data.options import DataOptions
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
 
 _CROP = 128
 _MARGIN_SLICES = 2

@@ -8,8 +8,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from defusedxml import DefusedXmlException, ElementTree
 
-from diffoseg.data.formats.raster import decoding
-from diffoseg.errors import DiffosegError
+from diffoseg.data.io.raster import decoding
+from diffoseg.utils.errors import DiffosegError
 
 MAX_XML_BYTES = 2**26
 _ROOT = "LidcReadMessage"

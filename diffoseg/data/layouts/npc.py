@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.assembling import Source, assemble
+from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
-from diffoseg.data.formats import hdf5
-from diffoseg.data.formats.raster import Raster, bare_raster
+from diffoseg.data.io import hdf5
+from diffoseg.data.io.raster import Raster, bare_raster
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
 from diffoseg.data.listing import full_path, natural
 from diffoseg.data.options import DataOptions
-from diffoseg.data.problems import collect, some
 from diffoseg.data.splits import split_named
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import collect, some
 
 LAYOUT = "NPC-170"
 CHANNELS = ("t1", "t1c", "t2")

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.assembling import Source, assemble
+from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
-from diffoseg.data.formats import hdf5
-from diffoseg.data.formats.pickles import load_arrays
-from diffoseg.data.formats.raster import Raster, bare_raster, decoding
+from diffoseg.data.io import hdf5
+from diffoseg.data.io.pickles import load_arrays
+from diffoseg.data.io.raster import Raster, bare_raster, decoding
 from diffoseg.data.layouts.found import Found, Item, case_id
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError
 
 _KEYS = ("image", "masks", "series_uid")
 _LIDC_READERS = 4

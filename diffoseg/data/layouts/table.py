@@ -5,15 +5,15 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from diffoseg.console import log
-from diffoseg.data.assembling import read_files
+from diffoseg.data.assembly import read_files
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
 from diffoseg.data.listing import folded, natural
 from diffoseg.data.model_made import MaskFiles, is_marked, one_each, unmarked
-from diffoseg.data.problems import collect, some
 from diffoseg.data.splits import SPLITS_FILE, parse_split, split_named
 from diffoseg.data.tables import TABLE_SUFFIXES, NearHeader, NoHeader, Row, read_table
-from diffoseg.errors import DiffosegError
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import collect, some
 
 _COLUMNS = ("case", "image", "rater", "mask")
 _OPTIONAL = ("patient", "split")

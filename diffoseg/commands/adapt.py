@@ -1,0 +1,135 @@
+"""`adapt`: add a rater to a trained model, from a few outlined cases."""
+
+import math
+import shutil
+from numbers import Real
+from pathlib import Path
+
+from diffoseg.adaptation.cases import EVERY_RATER, gather, masks_named, open_cases
+from diffoseg.adaptation.learning import Learner
+from diffoseg.adaptation.report import FORMAT, REPORT, announce, describe
+from diffoseg.bundle.card import LICENCE
+from diffoseg.bundle.record import Record, read_record
+from diffoseg.bundle.shipped import refuse_shipped
+from diffoseg.bundle.writing import BUNDLE_FILES, write_bundle
+from diffoseg.data.listing import folded
+from diffoseg.data.model_made import MARK
+from diffoseg.inference.loading import load
+from diffoseg.inference.model import Model
+from diffoseg.inference.raters.prompt import FOLDER, Prompt, prompt_name, save_prompt
+from diffoseg.inferers.diffusion import device_of
+from diffoseg.training.budget import Budget
+from diffoseg.training.handlers.curve import CURVE, PICTURE
+from diffoseg.training.workspace import Workspace
+from diffoseg.utils.defaults import SEED
+from diffoseg.utils.devices import DeviceName
+from diffoseg.utils.errors import DiffosegError, whole_number
+from diffoseg.utils.files import StrPath, atomic, check_output, safe_name, write_json
+from diffoseg.utils.settings import Overrides
+
+_MINUTES = 1
+# Kept back from a time budget, for saving.
+_CLOSING_SHARE = 0.05
+_LONGEST_NAME = 100
+
+
+def adapt(
+    model: Model | StrPath,
+    data: StrPath,
+    *,
+    rater: str,
+    out: StrPath,
+    minutes: float | None = None,
+    iterations: int | None = None,
+    seed: int = SEED,
+    overrides: Overrides | None = None,
+    device: DeviceName = None,
+    force: bool = False,
+) -> Model:
+    """Write a copy of `model` that can also draw as `rater`, and return it.
+
+    The panel's and the other raters' masks do not change. adaptation.json in `out` has the Dice
+    before and after, by cross-validation.
+
+    Args:
+        data: Cases with masks named `rater`, or with only one mask each.
+        minutes: The most that the whole call should take. One minute, unless a budget is given.
+        iterations: The budget in place of `minutes`, which makes the result repeatable.
+        overrides: `data.` settings, over those that the model was trained with.
+    """
+    budget = _budget(minutes, iterations)
+    seed = whole_number("seed", seed, least=0)
+    base = load(model, device=device)
+    _check_name(rater, base)
+    record = read_record(base.path)
+    folder = _checked_output(out, base, force=force)
+    cohort = open_cases(data, base, overrides)
+    masks = masks_named(cohort, rater)
+    examples = gather(cohort, masks, base, budget, seed)
+    learnt = Learner(examples, base.prompts, base.description, budget, seed).learn()
+
+    report = {"format": FORMAT, "rater": rater, "masks": masks, "seed": seed}
+    report |= describe(learnt, examples, base.trained_raters)
+    prompts = base.adapted | {rater: learnt.prompt}
+    patients = sorted({*base.training_patients, *(example.patient for example in examples)})
+    changes = {"adapted": tuple(prompts), "training_patients": patients}
+    record = record.model_copy(update=changes | {"config": record.config.updated(EVERY_RATER)})
+    with Workspace(folder).locked(), atomic(folder / REPORT) as scratch:
+        _checked_output(out, base, force=force)  # Another run may have finished there meanwhile.
+        write_json(scratch, report | {"seconds": round(budget.elapsed, 1)})
+        _write_model(folder, record, base, list(prompts.values()))
+    announce(report)
+    return load(folder, device=device_of(base.network))
+
+
+def _budget(minutes: float | None, iterations: int | None) -> Budget:
+    if iterations is not None:
+        if minutes is not None:
+            raise DiffosegError("both minutes and iterations are given.", "Give one budget.")
+        return Budget(whole_number("iterations", iterations, least=1), 0)
+    minutes = _MINUTES if minutes is None else minutes
+    if isinstance(minutes, bool) or not isinstance(minutes, Real) or not 0 < minutes < math.inf:
+        raise DiffosegError(f"minutes is {minutes!r}.", "Give a number above 0.")
+    return Budget(None, 60 * minutes * (1 - _CLOSING_SHARE))
+
+
+def _check_name(rater: object, model: Model) -> None:
+    if not (
+        isinstance(rater, str)
+        and rater.isprintable()
+        and rater == rater.strip()
+        and 0 < len(safe_name(rater).encode()) <= _LONGEST_NAME
+    ):
+        fix = "Give a short name, on one line and with no space at either end."
+        raise DiffosegError(f"{rater!r} cannot be a rater's name.", fix)
+    if folded(rater) == "all" or MARK in folded(rater):
+        raise DiffosegError(f"{rater!r} has another meaning in diffoseg.", "Choose another name.")
+    # Names that only look different would share a file on some systems.
+    if taken := [name for name in model.raters if folded(name) == folded(rater)]:
+        raise DiffosegError(
+            f"the model already has a rater {taken[0]!r}.",
+            "Choose another name. If the masks have this one, add --set data.raters=NAME too.",
+            model.path,
+        )
+
+
+def _checked_output(out: StrPath, base: Model, *, force: bool) -> Path:
+    refuse_shipped(out)
+    if Path(out).resolve().is_relative_to(base.path.resolve()):
+        cause = "is the model that adapting starts from, or lies in it. That is never changed."
+        raise DiffosegError(cause, "Choose another --out.", out)
+    if Workspace(Path(out)).has_checkpoint():
+        raise DiffosegError("holds an unfinished training run.", "Choose another --out.", out)
+    return check_output(out, [*BUNDLE_FILES, FOLDER, REPORT, CURVE, PICTURE], force=force)
+
+
+def _write_model(folder: Path, record: Record, base: Model, prompts: list[Prompt]) -> None:
+    with atomic(folder / FOLDER) as scratch:
+        for position, prompt in enumerate(prompts):
+            save_prompt(scratch / prompt_name(position), prompt)
+        write_bundle(folder, record, base.network)
+    if (base.path / LICENCE).is_file():
+        with atomic(folder / LICENCE) as scratch:
+            shutil.copyfile(base.path / LICENCE, scratch)
+    for stale in (CURVE, PICTURE):
+        (folder / stale).unlink(missing_ok=True)

@@ -1,0 +1,99 @@
+"""`diffoseg check`: read everything, describe it, and list every problem."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.options import data_options
+from diffoseg.data.splits import SPLITS
+from diffoseg.data.validation.survey import Survey, survey
+from diffoseg.utils.console import counted
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.settings import Overrides
+
+
+@dataclass(frozen=True, repr=False)
+class DataReport:
+    """A data set and what reading it showed. `str` gives the summary."""
+
+    cohort: Cohort
+    survey: Survey
+
+    def __repr__(self) -> str:
+        rows = self._cohort_rows() + (self._survey_rows() if self.survey.cases else [])
+        return "\n".join(f"{title:<13}{text}" for title, text in rows)
+
+    def _cohort_rows(self) -> list[tuple[str, str]]:
+        entries = self.cohort.entries
+        cases = Counter(entry.split for entry in entries)
+        patients = Counter({entry.patient: entry.split for entry in entries}.values())
+        unread = len(entries) - len(self.survey.cases)
+        splits = [
+            f"{split}: {counted(cases[split], 'case')}, {counted(patients[split], 'patient')}"
+            for split in SPLITS
+            if cases[split]
+        ]
+        return [
+            ("Layout", self.cohort.layout),
+            ("Cases", f"{len(entries)}" + (f", {unread} unreadable" if unread else "")),
+            ("Patients", str(patients.total())),
+            *_titled("Splits", [self.cohort.split_origin, *splits]),
+        ]
+
+    def _survey_rows(self) -> list[tuple[str, str]]:
+        cases, labels = self.survey.cases, self.survey.labels
+        masks = Counter(rater for case in cases for rater in case.raters)
+        empty = Counter(rater for case in cases for rater in case.empty)
+        drawn = Counter(rater for case in cases for rater in case.model_made)
+        raters = [
+            f"{rater}: {counted(masks[rater], 'mask')}, {empty[rater]} empty"
+            + (f", {drawn[rater]} model-made" if drawn[rater] else "")
+            + (f", {len(cases) - masks[rater]} missing" if masks[rater] < len(cases) else "")
+            for rater in self.cohort.raters
+        ]
+        kind = " (ranks by mask size, not people)" if self.cohort.ranked else ""
+        usual = [case for case in cases if len(case.shape) == self.survey.spatial_dims]
+        axes = " x ".join(("slices", "rows", "columns")[-self.survey.spatial_dims :])
+        spacings = [case.spacing for case in usual if case.physical]
+        low, high = min(min(c.minimum) for c in cases), max(max(c.maximum) for c in cases)
+        return [
+            *_titled("Raters", [f"{len(raters)}{kind}", *raters]),
+            ("Classes", f"{len(labels)}, with the labels {', '.join(map(str, labels))}"),
+            (
+                "Images",
+                f"{self.survey.spatial_dims}-D, {counted(self.survey.channels, 'channel')}",
+            ),
+            ("Sizes", f"{_span([case.shape for case in usual])} ({axes})"),
+            ("Spacing", f"{_span(spacings)} mm" if spacings else "not given"),
+            ("Intensities", f"{low:g} to {high:g}"),
+            ("Empty masks", f"{empty.total()} of {masks.total()}"),
+        ]
+
+
+def check(data: StrPath, *, overrides: Overrides | None = None) -> DataReport:
+    """Read every case, and return a summary.
+
+    Raises:
+        DiffosegError: Listing every problem, each with its file, cause and fix.
+    """
+    report = inspect(data, overrides)
+    report.survey.raise_problems()
+    return report
+
+
+def inspect(data: StrPath, overrides: Overrides | None) -> DataReport:
+    """As `check`, but leaving the problems in the report."""
+    cohort = open_data(data, data_options(overrides))
+    return DataReport(cohort, survey(cohort))
+
+
+def _titled(title: str, lines: list[str]) -> list[tuple[str, str]]:
+    return [("" if index else title, line) for index, line in enumerate(lines)]
+
+
+def _span(sizes: Sequence[Sequence[float]]) -> str:
+    ends = (np.min(sizes, axis=0), np.max(sizes, axis=0))
+    return " to ".join(dict.fromkeys(" x ".join(f"{side:g}" for side in end) for end in ends))

@@ -1,0 +1,58 @@
+"""`demo`: the whole path on phantoms, from data to report."""
+
+from itertools import count
+from pathlib import Path
+
+from diffoseg.commands.evaluate import evaluate
+from diffoseg.commands.train import train
+from diffoseg.data.cohort import open_data
+from diffoseg.data.phantoms import write_phantoms
+from diffoseg.evaluation.report.headline import summary
+from diffoseg.evaluation.report.pictures import CasePicture, draw_cases
+from diffoseg.inference.model import Model
+from diffoseg.utils.console import log
+from diffoseg.utils.defaults import DEMO_FOLDER, DEMO_MINUTES, NUM_SAMPLES
+from diffoseg.utils.devices import DeviceName, choose_device
+from diffoseg.utils.files import StrPath, check_output
+
+_CASES = 300
+_PICTURED = 4
+
+
+def demo(
+    out: StrPath | None = None,
+    *,
+    minutes: float = DEMO_MINUTES,
+    device: DeviceName = None,
+    force: bool = False,
+) -> Path:
+    """Write phantoms, train on them, score the test patients and draw some. Returns the folder."""
+    device = choose_device(device)
+    results = ["phantoms", "run", "scores", "samples.png"]
+    folder = check_output(_unused_folder() if out is None else out, results, force=force)
+    log.info("Drawing %d phantoms, each outlined by four synthetic raters.", _CASES)
+    data = write_phantoms(folder / "phantoms", cases=_CASES, force=force)
+    model = train(data, folder / "run", minutes=minutes, device=device, force=force)
+    log.info(summary(evaluate(model, data, out=folder / "scores", force=force)))
+    _draw_test_cases(model, data, folder / "samples.png")
+    return folder
+
+
+def _unused_folder() -> Path:
+    names = (DEMO_FOLDER if number == 1 else f"{DEMO_FOLDER}-{number}" for number in count(1))
+    return next(Path(name) for name in names if not Path(name).exists())
+
+
+def _draw_test_cases(model: Model, data: Path, path: Path) -> None:
+    cases = [entry.load() for entry in open_data(data).select("test")[:_PICTURED]]
+    pictures = [
+        CasePicture(
+            title=f"{case.id}, unseen in training, with synthetic raters",
+            image=case.image,
+            raters=case.masks,
+            samples=model.sample_case(case, num_samples=NUM_SAMPLES).numpy(),
+            prompted={name: model.segment_case(case, rater=name).numpy() for name in model.raters},
+        )
+        for case in cases
+    ]
+    draw_cases(path, pictures)

@@ -1,0 +1,176 @@
+"""`fill`: from each case's real mask, draw what other raters would have drawn."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diffoseg import __version__
+from diffoseg.bundle.record import WEIGHTS
+from diffoseg.commands.fill_plans import Plan, Wishes
+from diffoseg.commands.prepare import Output, write_case_files, write_rater
+from diffoseg.data.case import Case, Entry
+from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.options import data_options
+from diffoseg.evaluation.selection import select_cases
+from diffoseg.inference.loading import load
+from diffoseg.inference.model import Model
+from diffoseg.utils.console import counted, log, progress
+from diffoseg.utils.defaults import SEED
+from diffoseg.utils.devices import DeviceName
+from diffoseg.utils.errors import DiffosegError, whole_number
+from diffoseg.utils.files import StrPath, atomic, check_output, read_versioned_json, write_json
+from diffoseg.utils.problems import collect, raise_all, some
+from diffoseg.utils.settings import Overrides
+
+_FORMAT = 1
+_SUMMARY = "summary.json"
+_CASE_RECORD = "model-made.json"
+
+
+def fill(
+    model: StrPath | Model,
+    data: StrPath,
+    out: StrPath,
+    *,
+    rater: str | Sequence[str] | None = None,
+    num_samples: int = 0,
+    given: str | Sequence[str] | None = None,
+    split: str = "all",
+    steps: int | None = None,
+    seed: int = SEED,
+    overrides: Overrides | None = None,
+    device: DeviceName = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Write `data` as `prepare` does, with a `<rater>.model-made.nii.gz` for each mask drawn.
+
+    With neither `rater` nor `num_samples`, it draws the model's raters whom a case lacks. The same
+    call again writes only the cases that are missing.
+
+    Args:
+        rater: Draw the best mask of this rater, of several, or of "all".
+        num_samples: Draw this many of the panel's samples.
+        given: Whose mask to start from where a case has several: a name, or names by preference.
+        overrides: `data.` settings, over those that the model was trained with.
+
+    Returns:
+        The content of summary.json.
+    """
+    model = load(model, device=device)
+    model.check_takes_given()
+    # The model's choice of raters and ranks would rename a lone reader, or miss the absent ones.
+    trained_with = model.config.data.model_copy(update={"raters": (), "rank": None})
+    options = data_options(overrides, trained_with)
+    drawing = {"steps": model.steps_or_default(steps), "seed": whole_number("seed", seed, least=0)}
+    cohort = open_data(data, options, real_only=True)
+    wishes = Wishes.checked(model, cohort, rater, num_samples, given)
+    settings = {
+        "diffoseg": __version__,
+        "model": str(model.path),
+        "weights_sha256": hashlib.sha256((model.path / WEIGHTS).read_bytes()).hexdigest(),
+        "raters": list(wishes.raters),
+        "samples": len(wishes.samples),
+        "given": list(wishes.given),
+        "split": split,
+        **drawing,
+    }
+    output = Output(data, out, options, force=force, recipe=ascii(settings))
+    check_output(output.folder, [] if output.resuming else [_SUMMARY], force=force)
+    entries = select_cases(cohort, split)
+    _refuse_if_nothing_to_draw(wishes, entries, cohort.path)
+    job = _Job(model, wishes, drawing, settings)
+
+    pending = output.begin(replace(cohort, entries=entries, raters=wishes.everyone(cohort.raters)))
+    (output.folder / _SUMMARY).unlink(missing_ok=True)
+    problems: list[DiffosegError] = []
+    for entry in progress(pending, "Filling"):
+        with collect(problems):
+            job.write(entry.load(), output.folder / entry.id, cohort)
+    summary = _summary(output.folder, entries, settings)
+    write_json(output.folder / _SUMMARY, summary)
+    output.finish()
+    _tell(summary, len(entries), output.folder)
+    raise_all(problems)
+    return summary
+
+
+def _refuse_if_nothing_to_draw(wishes: Wishes, entries: list[Entry], path: Path) -> None:
+    problems: list[DiffosegError] = []
+    for entry in entries:
+        with collect(problems):
+            if wishes.samples or wishes.plan(entry.load()).raters:
+                return
+    raise_all(problems)
+    raise DiffosegError(
+        "leaves nothing to draw: every case has the masks asked for.",
+        "Ask for others with --rater or --samples, or read only some raters with "
+        "--set data.raters=NAME.",
+        path,
+    )
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: Model
+    wishes: Wishes
+    drawing: dict[str, Any]
+    settings: dict[str, Any]
+
+    def write(self, case: Case, folder: Path, cohort: Cohort) -> None:
+        plan = self.wishes.plan(case)
+        values = np.array(self.model.labels, dtype=np.min_scalar_type(max(self.model.labels)))
+        with atomic(folder) as scratch:
+            write_case_files(scratch, case, cohort.details.get(case.id))
+            files = [
+                write_rater(scratch, name, values[mask], case.geometry, model_made=True).name
+                for name, mask in self._draw(case, plan)
+            ]
+            record = {
+                "format": _FORMAT,
+                "real": list(case.masks),
+                "given": plan.given,
+                "given_by": plan.given_by,
+                "model_made": files,
+                "settings": self.settings,
+            }
+            write_json(scratch / _CASE_RECORD, record)
+
+    def _draw(self, case: Case, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
+        given = case.stack([plan.given], self.model.labels)[0]
+        options = {"given": given, "given_by": plan.given_by, **self.drawing}
+        for name, rater in plan.raters.items():
+            yield name, self.model.segment_case(case, rater=rater, **options).numpy()
+        if names := self.wishes.samples:
+            samples = self.model.sample_case(case, num_samples=len(names), **options)
+            yield from zip(names, samples.numpy(), strict=True)
+
+
+def _summary(folder: Path, entries: list[Entry], settings: dict[str, Any]) -> dict[str, Any]:
+    """From the cases' own records, so that it covers those of an interrupted run too."""
+    cases = {}
+    for entry in entries:
+        if (folder / entry.id).is_dir():
+            record = read_versioned_json(folder / entry.id / _CASE_RECORD, newest=_FORMAT)
+            cases[entry.id] = {k: v for k, v in record.items() if k not in ("format", "settings")}
+    drawn = sum(len(case["model_made"]) for case in cases.values())
+    return {"format": _FORMAT, "model_made": drawn, "settings": settings, "cases": cases}
+
+
+def _tell(summary: dict[str, Any], total: int, folder: Path) -> None:
+    filled = [case for case in summary["cases"].values() if case["model_made"]]
+    if unknown := list(dict.fromkeys(case["given"] for case in filled if not case["given_by"])):
+        log.info(
+            f"The model does not know {some(unknown)}, so it took those masks as any one rater's."
+        )
+    asked = summary["settings"]["given"]
+    chosen = Counter(c["given"] for c in filled if len(c["real"]) > 1 and c["given"] not in asked)
+    if chosen:
+        counts = [f"{rater} in {counted(count, 'case')}" for rater, count in chosen.items()]
+        log.info(f"Among several real masks it started from {some(counts)}. --given chooses.")
+    if len(summary["cases"]) < total:
+        log.info(f"Wrote {len(summary['cases'])} of {total} cases to {folder}.")

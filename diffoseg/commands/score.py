@@ -1,0 +1,131 @@
+"""`score`: score the masks that any tool has saved."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from diffoseg.bundle.record import read_record
+from diffoseg.data.case import Entry
+from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.listing import composed, full_path
+from diffoseg.data.options import data_options
+from diffoseg.evaluation.case_scores import Rules
+from diffoseg.evaluation.leakage import leakage_warning
+from diffoseg.evaluation.measures import CONVENTION, TOLERANCE
+from diffoseg.evaluation.predictions import LAYOUT, Saved, check_alike, list_case, predicted_cases
+from diffoseg.evaluation.results import RESULTS, Scorer, check_rules
+from diffoseg.evaluation.scored_case import Measured
+from diffoseg.evaluation.selection import labels_of, select_cases
+from diffoseg.utils.console import log, progress
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath, check_output
+from diffoseg.utils.problems import some
+from diffoseg.utils.settings import Overrides
+
+
+def score(
+    predictions: StrPath,
+    data: StrPath,
+    *,
+    out: StrPath,
+    split: str | None = None,
+    convention: str = CONVENTION,
+    tolerance: float = TOLERANCE,
+    force: bool = False,
+    overrides: Overrides | None = None,
+) -> dict[str, Any]:
+    """Score saved masks against the raters. Writes report.html, cases.csv and scores.json.
+
+    Args:
+        predictions: A folder with `<case>/sample_*` files, or with one mask per case.
+            `<case>/rater_<name>` files are scored as that rater's prompt.
+        split: "train", "val", "test" or "all": every case in it must be predicted. By default,
+            all the cases that are predicted.
+        convention: Two empty masks have IoU 1 under "standard" and 0 under "diffoseg".
+        tolerance: Of surface Dice, in millimetres, or in pixels where the files give no size.
+        overrides: `data.` settings.
+
+    Returns:
+        The content of scores.json.
+    """
+    check_rules(convention, tolerance)
+    folder = check_output(out, RESULTS, force=force)
+    predictions = Path(predictions)
+    paths = predicted_cases(predictions)
+    cohort = open_data(data, data_options(overrides), real_only=True)
+    entries, warnings = _match(cohort, split, set(paths), predictions)
+    saved = [list_case(paths[composed(entry.id)], cohort.raters) for entry in entries]
+    check_alike(saved)
+
+    labels = labels_of(cohort)
+    rules = Rules(labels, convention, float(tolerance), saved[0].sampling)
+    scorer = Scorer(cohort.raters, rules, cohort.warnings)
+    for warning in [*_leakage(saved, cohort, entries), *warnings]:
+        scorer.warn(warning)
+    for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):
+        case = entry.load()
+        prediction = files.read(case, labels, cohort.options)
+        scorer.add(Measured.of(entry, case, prediction, cohort.raters, rules))
+        del case, prediction  # Or two volumes would be held while the next one loads.
+    source = {
+        "name": full_path(predictions).name,
+        "data": full_path(cohort.path).name,
+        "split": split or "all predicted",
+    }
+    return scorer.finish(folder, source)
+
+
+def _match(
+    cohort: Cohort, split: str | None, predicted: set[str], folder: Path
+) -> tuple[list[Entry], list[str]]:
+    """The cases to score, and warnings that name the missing and the extra ones."""
+    known = {composed(entry.id): entry for entry in cohort.select(None)}
+    extra = sorted(predicted - set(known))
+    if len(extra) == len(predicted):
+        raise DiffosegError(
+            f"none of its cases ({some(extra, 3)}) is in {cohort.path}, "
+            f"whose cases are {some(list(known), 3)}.",
+            LAYOUT,
+            folder,
+        )
+    warnings = [f"Extra cases, not in the data and not scored: {some(extra, 20)}."] * bool(extra)
+    if split is None:
+        splits = {known[name].split for name in predicted & set(known)}
+        expected = [entry for entry in known.values() if entry.split in splits]
+    else:
+        expected = select_cases(cohort, split)
+    entries = [entry for entry in expected if composed(entry.id) in predicted]
+    if missing := [entry.id for entry in expected if composed(entry.id) not in predicted]:
+        names = some(missing, 20)
+        if split is not None:
+            raise DiffosegError(
+                f"predictions are missing for {len(missing)} of the {len(expected)} cases in the "
+                f"split {split!r}: {names}. {' '.join(warnings)}".strip(),
+                "Predict them, or leave out --split to score only what is here.",
+                folder,
+            )
+        warnings.append(f"Missing cases, in the same splits but not predicted: {names}.")
+    if outside := len(predicted) - len(extra) - len(entries):
+        log.info(f"Leaving out {outside:,} predicted cases that are not in the {split} split.")
+    return entries, warnings
+
+
+def _leakage(saved: list[Saved], cohort: Cohort, entries: list[Entry]) -> Iterator[str]:
+    # In cross-validation, each fold's cases have their own model.
+    by_model = defaultdict(list)
+    for files, entry in zip(saved, entries, strict=True):
+        if files.model:
+            by_model[files.model].append(entry)
+    for model, own in by_model.items():
+        try:
+            record = read_record(model)
+        except DiffosegError:
+            yield (
+                f"The model {model.name} that made these masks cannot be read, "
+                "so it is not known whether it was trained on these patients."
+            )
+            continue
+        trained = set(record.training_patients)
+        if warning := leakage_warning(trained, record.facts.lidc, cohort, own):
+            yield warning

@@ -1,0 +1,145 @@
+"""Building a Case from an image's and its masks' pixels, whichever layout holds them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from diffoseg.data.alignment import align
+from diffoseg.data.case import Case
+from diffoseg.data.geometry import Grid, standard_geometry
+from diffoseg.data.io import read_raster, split_suffix
+from diffoseg.data.io.raster import Raster
+from diffoseg.data.masks import place_mask
+from diffoseg.data.options import DataOptions
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import collect, raise_all
+
+# More planes than this beside a 2-D mask are a volume with a wrong mask, not channels.
+_MAX_STACKED_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Source:
+    """Pixels not yet read, and the name that errors give them."""
+
+    path: Path
+    read: Callable[[], Raster]
+
+
+def file_source(path: Path, series: str | None = None) -> Source:
+    return Source(path, partial(read_raster, path, series))
+
+
+def read_files(
+    images: Sequence[Path], masks: Mapping[str, Path], options: DataOptions, with_masks: bool
+) -> Case:
+    """A case whose channels and masks each have a file."""
+    return assemble(
+        [file_source(path, options.series) for path in images],
+        {rater: file_source(path) for rater, path in masks.items()},
+        options,
+        with_masks,
+    )
+
+
+def assemble(
+    images: Sequence[Source], masks: Mapping[str, Source], options: DataOptions, with_masks: bool
+) -> Case:
+    """Read and check a case, raising all its problems together. The caller names it."""
+    problems: list[DiffosegError] = []
+    rasters: list[Raster] = []
+    for source in images:
+        with collect(problems):
+            raster = _plain_channels(source.read(), options)
+            if len(images) == 1:
+                raster = _unstack_channels(raster, masks, options)
+            rasters.append(raster)
+            _check_intensities(raster.values, source.path)
+    if len(rasters) < len(images):
+        for source in masks.values() if with_masks else ():
+            with collect(problems):  # With no image, a mask can still be checked on its own grid.
+                raster = source.read()
+                place_mask(raster, standard_geometry(raster.grid), (), source.path, options)
+        raise_all(problems)
+
+    grid = rasters[0].grid
+    geometry = standard_geometry(grid)
+    channels = []
+    for source, raster in zip(images, rasters, strict=True):
+        with collect(problems):
+            moved = align(
+                raster.values, raster.grid, grid, source.path, mode=options.align, may_pad=False
+            )
+            channels.append(geometry.from_file(moved))
+    image = channels[0] if len(channels) == 1 else np.concatenate(channels)
+
+    labels = {}
+    legend: set[tuple[str, int]] = set()
+    for rater, source in masks.items() if with_masks else ():
+        if options.raters and rater not in options.raters:
+            continue
+        with collect(problems):
+            mask = source.read()
+            labels[rater], names = place_mask(mask, geometry, image.shape[1:], source.path, options)
+            legend.update(names.items())
+    raise_all(problems)
+    dtype = np.uint8 if image.dtype == bool else image.dtype.newbyteorder("=")
+    image = np.ascontiguousarray(image, dtype)
+    return Case("", "", image, labels, geometry, images[0].path, legend=frozenset(legend))
+
+
+def _plain_channels(raster: Raster, options: DataOptions) -> Raster:
+    """Drop alpha, and the two spare channels of a grey picture saved in colour."""
+    if raster.palette is not None:
+        values = np.moveaxis(raster.palette[raster.values[0].astype(int)], -1, 0)
+    elif raster.colour:
+        values = raster.values[:3] if len(raster.values) >= 3 else raster.values[:1]
+    else:
+        return raster
+    grey = options.channels != 3 and (values == values[0]).all()
+    return Raster(values[:1] if grey else values, raster.grid)
+
+
+def _unstack_channels(raster: Raster, masks: Mapping[str, Source], options: DataOptions) -> Raster:
+    """QUBIQ stores a 2-D image's channels along a spatial axis. Its 2-D masks give that away."""
+    grid = raster.grid
+    depth = min(grid.shape)
+    if len(raster.values) > 1 or depth == 1:
+        return raster
+    axis = max(axis for axis in range(3) if grid.shape[axis] == depth)
+    plane = (*grid.shape[:axis], *grid.shape[axis + 1 :], 1)
+    if options.channels is not None:
+        stacked = options.channels == depth
+    else:
+        stacked = depth <= _MAX_STACKED_CHANNELS and _all_planes(masks, plane)
+    if not stacked:
+        return raster
+    values = np.moveaxis(raster.values[0], axis, 0)[..., None]
+    return Raster(values, replace(grid, shape=plane, ndim=2, placed=grid.placed and axis == 2))
+
+
+def _all_planes(masks: Mapping[str, Source], plane: tuple[int, ...]) -> bool:
+    grids: list[Grid] = []
+    for source in masks.values():
+        with collect([]):  # A damaged mask is reported when it is read as one.
+            if split_suffix(source.path.name)[1] == "NIfTI":
+                from diffoseg.data.io.nifti import nifti_grid
+
+                grids.append(nifti_grid(source.path))
+            else:
+                grids.append(source.read().grid)
+    return bool(grids) and all(grid.shape == plane for grid in grids)
+
+
+def _check_intensities(values: np.ndarray, path: Path) -> None:
+    if values.dtype.kind not in "biuf":
+        raise DiffosegError(f"holds {values.dtype} values.", "Save real intensities.", path)
+    if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
+        raise DiffosegError(
+            f"holds {np.count_nonzero(~np.isfinite(values)):,} NaN or infinite values.",
+            "Replace them with the background intensity.",
+            path,
+        )

@@ -1,0 +1,126 @@
+"""NIfTI, through nibabel, which keeps NaN where SimpleITK reads 0."""
+
+import gzip
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedIOBase
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
+from numpy.typing import DTypeLike
+
+from diffoseg.data.geometry import LPS_TO_RAS, Grid
+from diffoseg.data.io.raster import Raster, check_size, checked_affine, decoding
+from diffoseg.utils.errors import DiffosegError
+
+_MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}
+_PLACEMENT_FIELDS = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
+)
+_CHUNK = 2**22
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, BufferedIOBase]]:
+    # By content, because browsers unpack .gz files and keep the name.
+    with decoding(path, "NIfTI"), path.open("rb") as file:
+        stream: BufferedIOBase = (
+            gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        )
+        start = stream.read(nib.Nifti2Header.sizeof_hdr)
+        kind: Any = nib.Nifti2Header if start[4:7] == b"n+2" else nib.Nifti1Header
+        header = kind(start[: kind.sizeof_hdr], check=False)
+        if header["magic"].item()[:2] != b"n+":
+            raise ValueError("no NIfTI header")
+        check_size(header.get_data_shape(), path)
+        yield header, stream
+
+
+def nifti_grid(path: Path) -> Grid:
+    with _opened(path) as (header, _):
+        return _grid(header, path)
+
+
+def read_nifti(path: Path) -> Raster:
+    with _opened(path) as (header, stream):
+        grid = _grid(header, path)
+        if sum(side > 1 for side in header.get_data_shape()[3:]) > 1:
+            raise DiffosegError(
+                "has more than one axis beyond the three of space.",
+                "Save one time point per case.",
+                path,
+            )
+        stream.seek(max(header.get_data_offset(), header.single_vox_offset))
+        stored = np.empty(np.prod(header.get_data_shape()), header.get_data_dtype())
+        _fill(stored, stream)
+        slope, intercept = header.get_slope_inter()
+    if stored.dtype.names:
+        colours = structured_to_unstructured(stored).reshape(*grid.shape[::-1], -1)
+        return Raster(colours.transpose(3, 2, 1, 0), grid, colour=True)
+    if slope is not None and (slope, intercept) != (1, 0):
+        stored = stored.astype(np.float32)
+        stored *= slope
+        stored += intercept
+    return Raster(stored.reshape(-1, *grid.shape[::-1]).transpose(0, 3, 2, 1), grid)
+
+
+def _fill(array: np.ndarray, stream: BufferedIOBase) -> None:
+    # In pieces, since gzip would otherwise hold a second copy of the volume.
+    buffer = array.view(np.uint8)
+    for start in range(0, len(buffer), _CHUNK):
+        piece = buffer[start : start + _CHUNK]
+        if stream.readinto(piece.data) < len(piece):
+            raise EOFError("the pixels end early")
+    stream.read(1)  # Reaching the end makes gzip verify its checksum.
+
+
+def _grid(header: Any, path: Path) -> Grid:
+    shape = header.get_data_shape()
+    placed = bool(header["sform_code"] or header["qform_code"])
+    header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
+    header["pixdim"][1:4] = [abs(step) or 1 for step in header["pixdim"][1:4]]
+    if placed:
+        affine = LPS_TO_RAS @ header.get_best_affine()
+    else:
+        affine = np.diag([*header["pixdim"][1:4], 1.0])
+    if not affine[:3, 2].any():
+        normal = np.cross(affine[:3, 0], affine[:3, 1])
+        affine[:3, 2] = normal / (np.linalg.norm(normal) or 1)
+    unit = _MILLIMETRES.get(int(header["xyzt_units"]) % 8)
+    affine[:3] *= unit or 1
+    default = np.allclose(np.abs(affine), np.eye(4))
+    return Grid(
+        shape=(*shape, 1, 1)[:3],
+        affine=checked_affine(affine, path),
+        ndim=2 if len(shape) < 3 else 3,
+        physical=unit is not None or not default,
+        placed=placed,
+        header=header,
+    )
+
+
+def write_nifti(path: Path, values: np.ndarray, grid: Grid, dtype: DTypeLike) -> None:
+    """Write (C, i, j, k) slice by slice, so that a turned view is never copied whole."""
+    header: Any = nib.Nifti1Header() if max(values.shape) < 2**15 else nib.Nifti2Header()
+    header.set_data_dtype(dtype)
+    header.set_data_shape(
+        (*grid.shape, len(values)) if len(values) > 1 else grid.shape[: grid.ndim]
+    )
+    if grid.header is None:
+        header.set_qform(LPS_TO_RAS @ grid.affine, code="scanner")
+        header.set_sform(LPS_TO_RAS @ grid.affine, code="scanner")
+        header.set_xyzt_units("mm" if grid.physical else "unknown")
+    else:
+        for name in _PLACEMENT_FIELDS:
+            header[name] = grid.header[name]
+        header["pixdim"][:4] = grid.header["pixdim"][:4]
+    header.set_slope_inter(1, 0)
+    with path.open("wb") as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as stream:
+        header.write_to(stream)
+        for channel in values:
+            for plane in channel.T:
+                stream.write(np.ascontiguousarray(plane, dtype).tobytes())

@@ -1,0 +1,146 @@
+"""Finding the images to predict on. Masks are neither needed nor read."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from diffoseg.data.assembly import read_files
+from diffoseg.data.case import Case, Entry
+from diffoseg.data.io import file_kind, split_suffix
+from diffoseg.data.layouts import lidc_dicom
+from diffoseg.data.layouts.case_folder import (
+    PLAIN_IMAGE_NAMES,
+    Member,
+    choose_images,
+    looks_like_image,
+    members_by_folder,
+)
+from diffoseg.data.layouts.discovery import find_named_layout
+from diffoseg.data.layouts.folders import folder_ids, shared_parent
+from diffoseg.data.layouts.found import Found, Item, Reader, case_id, distinct, refuse, shortest_ids
+from diffoseg.data.layouts.lidc_png import slice_id
+from diffoseg.data.listing import Listing, existing, folded, full_path, list_tree
+from diffoseg.data.manifest import apply_manifest
+from diffoseg.data.options import DataOptions
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.problems import some
+
+
+def open_inputs(
+    path: StrPath, options: DataOptions | None = None, *, whole_scans: bool = False
+) -> list[Entry]:
+    """The images at `path`: a file, a DICOM series, a folder of those, or any data layout.
+
+    Args:
+        whole_scans: Give LIDC's DICOM scans whole, not as a block around each outlined nodule.
+            A series' own folder is always given whole.
+    """
+    path, options = existing(Path(path)), options or DataOptions()
+    if path.is_file() and file_kind(path):
+        found = _one_file(path)
+    else:
+        listing = list_tree(path) if path.is_dir() else {}
+        if whole_scans or any(file_kind(path / name) == "DICOM" for name in listing.get((), ())):
+            listing = {k: [n for n in v if n[-4:].lower() != ".xml"] for k, v in listing.items()}
+        found = find_named_layout(path, listing, options, need_masks=False) or _images(
+            path, listing, options
+        )
+    if found.layout == lidc_dicom.LAYOUT:
+        log.info(
+            "This is LIDC data with its XML, so each nodule that the readers outlined is a case. "
+            "Nothing is searched for. For a point of your own, use `diffoseg predict --at`."
+        )
+    # What the layout could not open fails as one more case, so that the rest are written.
+    broken = [
+        Item(case_id(Path(problem.path or path).name), "", partial(refuse, problem))
+        for problem in found.problems
+    ]
+    items = found.items + broken
+    if not items:
+        raise DiffosegError(
+            "holds no images that diffoseg reads.",
+            "Give a NIfTI, NRRD, MHA, PNG or TIFF file, a DICOM series, or a folder of them.",
+            path,
+        )
+    lidc = found.lidc if options.lidc is None else options.lidc
+    return [
+        Entry(
+            name, item.patient, "test", partial(_load, item, name, options, lidc), item.attributes
+        )
+        for name, item in zip(distinct(item.id for item in items), items, strict=True)
+    ]
+
+
+def _load(item: Item, name: str, options: DataOptions, lidc: bool) -> Case:
+    return replace(item.read(options, False), id=name, patient=item.patient, lidc_crop=lidc)
+
+
+def _one_file(path: Path) -> Found:
+    stem = split_suffix(path.name)[0]
+    in_lidc = slice_id(path)
+    in_case = folded(stem) in PLAIN_IMAGE_NAMES
+    name = in_lidc or case_id(full_path(path).parent.name or stem if in_case else stem)
+    # The masks beside a case's image show whether its third axis holds channels.
+    beside = sorted(path.parent.glob("*seg*.nii*")) if in_case else []
+    read = partial(read_files, [path], {mask.name: mask for mask in beside})
+    found = Found("an image", path.parent, [Item(name, name, read)], (), lidc=bool(in_lidc))
+    if in_case:
+        apply_manifest(found)
+        found.problems.clear()
+    return found
+
+
+def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
+    cases: dict[tuple[str, ...], Reader] = {}
+    loose: dict[Path, tuple[str, ...]] = {}
+    unsure: list[Path] = []
+    for parts, members in members_by_folder(root, listing).items():
+        try:
+            images = _case_images(members, root.joinpath(*parts), not parts, options)
+        except DiffosegError as error:
+            cases[parts] = partial(refuse, error)
+            continue
+        if images is None:
+            kept = [member for member in members if not member.mask_like] or members
+            loose |= {m.path: (*parts, split_suffix(full_path(m.path).name)[0]) for m in kept}
+            unsure += [member.path for member in members if member not in kept]
+            continue
+        masks = {member.name: member.path for member in members if member not in images}
+        cases[parts] = partial(read_files, [member.path for member in images], masks)
+        if not parts or folded(images[0].name) not in PLAIN_IMAGE_NAMES:
+            unsure += [m.path for m in members if m not in images and not m.mask_like]
+    if unsure:
+        log.info(
+            f"Taken for masks, and not predicted: {some(unsure, 4)}. "
+            "If one is an image, predict on its own path, or rename it."
+        )
+    ids = folder_ids(root, list(cases)) if cases else []
+    items = [Item(name, name, read) for name, read in zip(ids, cases.values(), strict=True)]
+    for name, path in zip(shortest_ids(list(loose.values())), loose, strict=True):
+        name = slice_id(path) or name
+        items.append(Item(name, name, partial(read_files, [path], {})))
+    found = Found("images", root.joinpath(*shared_parent(list(cases) or [()])), items, ())
+    apply_manifest(found)
+    return found
+
+
+def _case_images(
+    members: list[Member], folder: Path, is_root: bool, options: DataOptions
+) -> list[Member] | None:
+    """The channels of a folder that is one case. None where each file is an image of its own."""
+    if any(member.matches(pattern) for member in members for pattern in options.image):
+        return choose_images(members, options.image, folder)
+    plain = any(folded(member.name) in PLAIN_IMAGE_NAMES for member in members)
+    with_masks = len({member.mask_like for member in members}) == 2
+    if is_root and not (plain or with_masks or all(member.series for member in members)):
+        return None
+    if not with_masks and sum(map(looks_like_image, members)) > 1:
+        return None
+    try:
+        return choose_images(members, (), folder)
+    except DiffosegError:
+        if with_masks and not is_root:
+            raise
+        return None

@@ -1,0 +1,92 @@
+"""A case in a few numbers, cheap enough to take for every slice of a large data set."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from diffoseg.data.case import Case
+from diffoseg.utils.boxes import bounding_box
+
+_MAX_SAMPLE = 2**20
+_FOREGROUND_QUANTILES = np.array([0.005, 0.995])
+
+
+@dataclass(frozen=True, slots=True)
+class CaseStats:
+    """Intensity figures have one value per channel.
+
+    Attributes:
+        foreground_range: The 0.5 and 99.5 percentiles under the union of the masks.
+        raters: Those who read the case.
+        box: The bounding box of the union of the masks.
+        disputed_size: Pixels on which the raters differ.
+        largest_disputed_slice: The most of them in one slice.
+        empty: The raters whose mask is empty.
+    """
+
+    id: str
+    patient: str
+    split: str
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+    physical: bool
+    dtype: str
+    minimum: tuple[float, ...]
+    maximum: tuple[float, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    foreground_range: tuple[tuple[float, float], ...] | None
+    raters: tuple[str, ...]
+    box: tuple[slice, ...] | None
+    union_size: int
+    disputed_size: int
+    largest_disputed_slice: int
+    empty: tuple[str, ...] = ()
+    model_made: frozenset[str] = frozenset()
+
+
+def measure(case: Case, split: str) -> CaseStats:
+    shape = case.image.shape[1:]
+    pixels = case.image.reshape(len(case.image), -1)
+    sample = _sample(pixels).astype(np.float64)
+    union = np.zeros(shape, bool)
+    for mask in case.masks.values():
+        np.logical_or(union, mask, out=union)
+    box = bounding_box(union) if union.any() else None
+    foreground, by_slice = None, [0]
+    if box is not None:
+        inside = np.sort(_sample(case.image[:, *box][:, union[box]]), axis=1)
+        places = np.rint(_FOREGROUND_QUANTILES * (inside.shape[1] - 1)).astype(int)
+        foreground = tuple((float(low), float(high)) for low, high in inside[:, places])
+        first, *others = (mask[box] for mask in case.masks.values())
+        disputed = np.zeros(first.shape, bool)
+        for mask in others:
+            disputed |= mask != first
+        planes = disputed if disputed.ndim == 3 else disputed[None]
+        by_slice = [int(np.count_nonzero(plane)) for plane in planes]
+    return CaseStats(
+        id=case.id,
+        patient=case.patient,
+        split=split,
+        shape=shape,
+        spacing=case.geometry.spacing,
+        physical=case.geometry.physical,
+        dtype=case.image.dtype.name,
+        minimum=tuple(map(float, pixels.min(axis=1))),
+        maximum=tuple(map(float, pixels.max(axis=1))),
+        mean=tuple(sample.mean(axis=1).tolist()),
+        std=tuple(sample.std(axis=1).tolist()),
+        foreground_range=foreground,
+        raters=tuple(case.masks),
+        box=box,
+        union_size=int(np.count_nonzero(union)),
+        disputed_size=sum(by_slice),
+        largest_disputed_slice=max(by_slice),
+        empty=tuple(rater for rater, mask in case.masks.items() if not mask.any()),
+        model_made=case.model_made,
+    )
+
+
+def _sample(pixels: np.ndarray) -> np.ndarray:
+    # An odd stride does not fall on the same few columns of a power-of-two image.
+    return pixels[:, :: pixels.shape[1] // _MAX_SAMPLE | 1]

@@ -1,0 +1,86 @@
+"""The terms on which each model competed, and the warnings that belong beside the table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from diffoseg.bundle.record import read_record
+from diffoseg.config import Config, derived
+from diffoseg.evaluation.benchmark.rows import Row
+from diffoseg.evaluation.comparison import Comparison
+from diffoseg.evaluation.measures import Estimate, shown
+from diffoseg.inference.model import Model
+from diffoseg.networks.base import DiffusionNetwork
+from diffoseg.networks.baselines.unet import OwnLevelSets
+from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.utils.console import counted, log
+from diffoseg.utils.tables import as_markdown
+
+_BEARABLE_CPU_STEPS = 25
+
+
+def budget_of(config: Config) -> str:
+    iterations, minutes = config.train.iterations, config.train.minutes
+    return f"{minutes:g} min" if iterations is None else counted(iterations, "iteration")
+
+
+def announce(configs: Mapping[str, Config], steps: int | None, cases: int, *, cpu: bool) -> None:
+    """Say what the study will cost, before it starts."""
+    plan = ", ".join(f"{name} for {budget_of(config)}" for name, config in configs.items())
+    log.info("To train: %s. To score: %s.", plan, counted(cases, "case"))
+    for name, config in configs.items():
+        if cpu and config.network.kind == "paper":
+            count = steps or derived(config.diffusion.steps)
+            if count > _BEARABLE_CPU_STEPS:
+                log.warning(
+                    f"on a CPU, {name}'s {count} steps take minutes for each 128 x 128 slice. "
+                    "Lower --steps, or name the other presets with --preset."
+                )
+
+
+def unequal_budgets(given: Model | None, configs: Mapping[str, Config]) -> list[str]:
+    if given is None:
+        return []
+    own, theirs = budget_of(given.config), budget_of(next(iter(configs.values())))
+    if own == theirs:
+        return []
+    return [f"The budgets differ: model had {own}, and each preset {theirs}."]
+
+
+def terms_of(row: Row) -> dict[str, Any]:
+    """None where the network has no such thing."""
+    model, network = row.model, row.model.network
+    diffuses = isinstance(network, DiffusionNetwork) and not isinstance(network, OwnLevelSets)
+    return {
+        "preset": model.config.preset,
+        "iterations": sum(stage["iterations"] for stage in read_record(model.path).stages),
+        "width": network.width if isinstance(network, EncoderNetwork) else None,
+        "steps": model.steps_or_default(row.steps) if diffuses else None,
+    }
+
+
+def unlearnt(comparison: Comparison, nothing: Estimate) -> list[str]:
+    names = [
+        run["name"]
+        for run in comparison["runs"]
+        if run["metrics"]["ged"]["mean"] > nothing["mean"] - 1e-6
+    ]
+    said = f"No better than predicting nothing: {', '.join(names)}. Train for longer."
+    return [said] if names else []
+
+
+def footnotes(
+    comparison: Comparison, split: str, models: Mapping[str, Mapping[str, Any]], nothing: Estimate
+) -> str:
+    """Markdown, to follow the comparison's table."""
+    terms = [["Run", "Preset", "Iterations", "Width", "Sampling steps"]]
+    for name, own in models.items():
+        terms.append([name, *("n/a" if value is None else str(value) for value in own.values())])
+    scope = (
+        f"These are {comparison['sampling']} samples on the {split} split, with 95% intervals over "
+        f"{counted(comparison['patients'], 'patient')}. A lower GED is better, and higher is "
+        f"better for the rest. Predicting nothing has a GED of {shown(nothing)}.\n"
+    )
+    warnings = comparison["warnings"]
+    # As a table, whose cells are escaped: warnings quote users' names.
+    warned = [as_markdown([["Warnings"], *([text] for text in warnings)])] if warnings else []
+    return "\n".join([scope, as_markdown(terms), *warned])

@@ -1,0 +1,153 @@
+"""Predictions that any tool has saved: a folder of samples, or one mask, for each case."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote
+
+from diffoseg.data.case import Case
+from diffoseg.data.io import split_suffix
+from diffoseg.data.listing import composed, existing, natural
+from diffoseg.data.masks import labels_in, read_mask
+from diffoseg.data.options import DataOptions
+from diffoseg.evaluation.case_scores import Prediction
+from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, SCORES_FILE
+from diffoseg.metrics.packing import PackedMasks, join, most_frequent, pack
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import safe_name
+from diffoseg.utils.problems import some
+
+LAYOUT = "Save <case>/sample_00.nii.gz and so on, or one <case>.nii.gz. PNG, NRRD and MHA work too."
+_NOT_MASKS = ("image", "probability", "uncertainty")
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The files of one case.
+
+    Attributes:
+        prompted: Each `rater_<name>` by name.
+        model: The model that `diffoseg predict` names as the author. Other tools name none.
+        sampling: Independent, unless the case's summary.json says otherwise.
+    """
+
+    path: Path
+    samples: list[Path]
+    prompted: dict[str, Path]
+    model: Path | None = None
+    sampling: str = INDEPENDENT
+
+    def read(self, case: Case, labels: Sequence[int], options: DataOptions) -> Prediction:
+        """One file is unpacked at a time, so a volume's samples need not fit in memory."""
+        # A threshold meant for the raters' files must not let probabilities pass as masks.
+        options = options.model_copy(update={"threshold": None})
+        samples = join([_read(path, case, labels, options) for path in self.samples])
+        prompted = {n: _read(path, case, labels, options) for n, path in self.prompted.items()}
+        return Prediction(samples, most_frequent(samples), prompted)
+
+
+def predicted_cases(folder: Path) -> dict[str, Path]:
+    """Each case's folder or file, by the case id that its name gives."""
+    if not existing(folder).is_dir():
+        raise DiffosegError("is a file, not a folder of predictions.", LAYOUT, folder)
+    found = _masks_in(folder)
+    for path in _visible(folder):
+        if path.is_dir() and not (path / SCORES_FILE).exists():
+            _add_once(found, composed(path.name), path)
+    if not found:
+        raise DiffosegError("holds no predictions.", LAYOUT, folder)
+    return found
+
+
+def list_case(path: Path, raters: Sequence[str]) -> Saved:
+    if not path.is_dir():
+        return Saved(path, [path], {})
+    files = _masks_in(path)
+    prompts = {stem[6:]: file for stem, file in files.items() if stem.startswith("rater_")}
+    prompted = {r: prompts.pop(safe_name(r)) for r in raters if safe_name(r) in prompts}
+    prompted |= {unquote(name): file for name, file in prompts.items()}
+    samples = [file for stem, file in files.items() if stem.startswith("sample_")]
+    if not samples:
+        samples = [
+            f for s, f in files.items() if s not in _NOT_MASKS and f not in prompted.values()
+        ]
+        if len(samples) > 1:
+            names = some([file.name for file in samples], 3)
+            raise DiffosegError(f"holds {names}, but no sample_* files.", LAYOUT, path)
+    if not samples:
+        only = ", only probabilities" if "probability" in files else ""
+        raise DiffosegError(f"holds zero samples{only}.", LAYOUT, path)
+    model, sampling = _setting(path, "model"), _setting(path, "sampling")
+    sampling = REPRESENTATIVE if sampling == REPRESENTATIVE else INDEPENDENT
+    return Saved(path, samples, prompted, Path(model) if model else None, sampling)
+
+
+def _setting(folder: Path, name: str) -> str:
+    """From summary.json, which other tools leave out or write in their own way."""
+    try:
+        value = json.loads((folder / "summary.json").read_bytes())["settings"][name]
+    except (OSError, ValueError, LookupError, TypeError):
+        return ""
+    return value if isinstance(value, str) else ""
+
+
+def check_alike(cases: Sequence[Saved]) -> None:
+    """Scores depend on the samples' count and kind, so a mean over unlike cases means nothing."""
+    first = cases[0]
+    for case in cases:
+        if len(case.samples) != len(first.samples):
+            raise DiffosegError(
+                f"holds {len(case.samples)} samples, but {first.path} holds {len(first.samples)}.",
+                "Save the same number of samples for every case.",
+                case.path,
+            )
+        if case.sampling != first.sampling:
+            raise DiffosegError(
+                f"holds {case.sampling} samples, but {first.path} holds {first.sampling} ones.",
+                "Predict every case with --representative, or every case without. "
+                "Samples with no summary.json count as independent.",
+                case.path,
+            )
+        if odd := sorted(set(case.prompted) ^ set(first.prompted)):
+            raise DiffosegError(
+                f"only one of this and {first.path} holds rater_{odd[0]}.",
+                "Save the same raters' masks for every case.",
+                case.path,
+            )
+
+
+def _visible(folder: Path) -> list[Path]:
+    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    return sorted(paths, key=lambda path: natural(path.name))
+
+
+def _masks_in(folder: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in _visible(folder):
+        stem, kind = split_suffix(path.name)
+        if kind is not None and not path.is_dir():
+            _add_once(found, composed(stem), path)
+    return found
+
+
+def _add_once(found: dict[str, Path], name: str, path: Path) -> None:
+    if found.setdefault(name, path) != path:
+        raise DiffosegError(f"has the same name as {found[name].name}.", "Remove one.", path)
+
+
+def _read(path: Path, case: Case, labels: Sequence[int], options: DataOptions) -> PackedMasks:
+    try:
+        mask = read_mask(path, case, options)
+    except DiffosegError as error:
+        if "data.threshold" not in error.fix:
+            raise
+        fix = "Save integer masks: threshold the values, or draw from them, first."
+        raise DiffosegError(error.cause, fix, path) from error
+    if unknown := [label for label in labels_in(mask) if label not in labels]:
+        raise DiffosegError(
+            f"holds the label {unknown[0]}, which is out of range: the data has {list(labels)}.",
+            "Save predictions with the raters' label values.",
+            path,
+        )
+    return pack(replace(case, masks={path.name: mask}).stack([path.name], labels), len(labels))

@@ -1,0 +1,1 @@
+"""Scores and masks as pages, tables and pictures."""

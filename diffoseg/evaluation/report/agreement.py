@@ -1,0 +1,85 @@
+"""The raters' agreement, as text and as report.html."""
+
+from collections.abc import Sequence
+
+from diffoseg.evaluation.measures import shown
+from diffoseg.evaluation.report.gallery import Exhibit
+from diffoseg.evaluation.report.headline import Scores, counted
+from diffoseg.evaluation.report.pages import heat_map, picture, render_page
+from diffoseg.utils.tables import as_text
+
+_OVERALL = {
+    "dice": "Pairwise Dice",
+    "dice_marked": "Pairwise Dice, where either marks",
+    "fleiss_kappa": "Fleiss' kappa",
+}
+# Title, digits and sign.
+_BY_RATER = {
+    "dice": ("Dice with the others", 3, ""),
+    "volume_bias": ("Volume bias", 2, "+"),
+    "sensitivity": ("STAPLE sensitivity", 3, ""),
+    "specificity": ("STAPLE specificity", 4, ""),
+}
+
+
+def summary(content: Scores) -> str:
+    disputed = ", ".join(case["case"] for case in content["most_disputed"][:3])
+    return "\n".join(
+        [
+            f"{counted(content['cases'], 'case')} of {counted(content['patients'], 'patient')}. "
+            "Means, with 95% intervals over patients.\n",
+            as_text(_overall(content)),
+            as_text(_by_rater(content, content["raters"])),
+            _outlier(content),
+            f"Most disputed: {disputed}.\n",
+        ]
+    )
+
+
+def panel_page(content: Scores, disputed: Sequence[Exhibit]) -> str:
+    names, pairs = content["raters"], content["pairwise_dice"]
+    cases = [[case["case"], f"{case['dice']:.3f}"] for case in content["most_disputed"]]
+    return render_page(
+        "agreement.html",
+        content=content,
+        overall=_overall(content),
+        by_rater={name: _by_rater(part, names) for name, part in _parts(content).items()},
+        outlier=_outlier(content),
+        pairwise=heat_map([(name, None, pairs.get(name, {})) for name in names], names),
+        disputed=[["Case", "Pairwise Dice"], *cases],
+        picture=picture(disputed, names),
+    )
+
+
+def _parts(content: Scores) -> dict[str, Scores]:
+    return {"Overall": content} | {f"Label {k}": part for k, part in content["classes"].items()}
+
+
+def _overall(content: Scores) -> list[list[str]]:
+    parts = _parts(content)
+    rows = (
+        [title, *(shown(part["metrics"].get(name)) for part in parts.values())]
+        for name, title in _OVERALL.items()
+    )
+    return [["", *parts], *rows]
+
+
+def _by_rater(part: Scores, raters: Sequence[str]) -> list[list[str]]:
+    rows = [["Rater", *(title for title, _, _ in _BY_RATER.values())]]
+    for rater in raters:
+        own = part["by_rater"].get(rater, {})
+        cells = (
+            shown(own.get(name), digits, sign) for name, (_, digits, sign) in _BY_RATER.items()
+        )
+        rows.append([rater, *cells])
+    return rows
+
+
+def _outlier(content: Scores) -> str:
+    outlier = content["outlier"]
+    if outlier is None:
+        return "With two raters, neither can be called the outlier."
+    gap = f"{shown(outlier['gap'])} in Dice below {outlier['next']}"
+    if outlier["gap"]["detectable"]:
+        return f"The outlying rater is {outlier['rater']}: {gap}."
+    return f"No rater is a clear outlier. {outlier['rater']} agrees least, {gap}."

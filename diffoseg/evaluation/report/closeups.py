@@ -1,0 +1,94 @@
+"""The part of a case worth looking at: one slice, zoomed to the lesion."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import entr
+
+from diffoseg.utils.boxes import bounding_box
+
+_SAMPLES_SHOWN = 4
+_SMALLEST_SIDE = 24
+_CONTEXT = 1.6
+
+
+@dataclass(frozen=True)
+class CloseUp:
+    """A row of a picture. Arrays are (row, column). The two entropy maps run from 0 to 1."""
+
+    title: str
+    image: np.ndarray
+    raters: Mapping[str, np.ndarray]
+    prompted: Mapping[str, np.ndarray]
+    samples: np.ndarray
+    uncertainty: np.ndarray | None
+    disagreement: np.ndarray
+    classes: int
+
+
+def disputed_slices(masks: Iterable[np.ndarray], count: int) -> list[int]:
+    """Up to `count` slices where most voxels are disputed, else marked, else the middle one."""
+    remaining = iter(masks)
+    first = next(remaining)
+    disputed = np.zeros(first.shape, bool)
+    for mask in remaining:
+        disputed |= mask != first
+    disputes, marks = (np.count_nonzero(volume, axis=(1, 2)) for volume in (disputed, first))
+    order = np.lexsort((-marks, -disputes))[:count]
+    return [int(at) for at in order if disputes[at] or marks[at]] or [len(first) // 2]
+
+
+def close_up(
+    title: str,
+    image: np.ndarray,
+    raters: Mapping[str, np.ndarray],
+    samples: np.ndarray,
+    prompted: Mapping[str, np.ndarray],
+) -> CloseUp:
+    """Crop a slice to what anyone marks. `samples` is (N, row, column), and N may be 0."""
+    masks = [*raters.values(), *prompted.values(), *samples]
+    window = _window(np.any([mask > 0 for mask in masks], axis=0))
+    classes = max(2, max(int(mask.max()) for mask in masks) + 1)
+    raters, prompted = (
+        {name: mask[window].astype(np.uint8) for name, mask in group.items() if mask.min() >= 0}
+        for group in (raters, prompted)
+    )
+    drawn = samples[:, *window]
+    grey = _grey(image[window])
+    return CloseUp(
+        title=title,
+        image=grey,
+        raters=raters,
+        prompted=prompted,
+        samples=drawn[:_SAMPLES_SHOWN].astype(np.uint8),
+        uncertainty=_entropy(list(drawn), classes, grey.shape) if len(drawn) else None,
+        disagreement=_entropy(list(raters.values()), classes, grey.shape),
+        classes=classes,
+    )
+
+
+def _window(marked: np.ndarray) -> tuple[slice, ...]:
+    if not marked.any():
+        return (slice(None), slice(None))
+    box = bounding_box(marked)
+    side = max(_SMALLEST_SIDE, round(_CONTEXT * max(part.stop - part.start for part in box)))
+    starts = (
+        max(0, min((part.start + part.stop - side) // 2, size - side))
+        for part, size in zip(box, marked.shape, strict=True)
+    )
+    return tuple(slice(start, start + side) for start in starts)
+
+
+def _grey(image: np.ndarray) -> np.ndarray:
+    values = image.astype(np.float64)
+    low, high = np.percentile(values, (0.5, 99.5))
+    return (255 * np.clip((values - low) / ((high - low) or 1), 0, 1)).astype(np.uint8)
+
+
+def _entropy(masks: Sequence[np.ndarray], classes: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Entropy of the label frequencies in bits, capped at 1: an even split between two labels."""
+    entropy = np.zeros(shape, np.float32)
+    for label in range(classes if masks else 0):
+        entropy += entr(np.mean([mask == label for mask in masks], axis=0)) / np.log(2)
+    return entropy.clip(0, 1)

@@ -1,0 +1,42 @@
+"""GED against time per mask."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib import style
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from diffoseg.evaluation.report.pictures import as_png
+
+
+def ged_against_time(
+    comparisons: Mapping[str, Any], seconds: Mapping[str, Mapping[str, float]]
+) -> bytes:
+    """A panel for each kind of sampling, so that the two are not read against each other."""
+
+    def figure() -> Figure:
+        style.use("dark_background")  # For this figure alone, as `as_png` restores the settings.
+        sheet = Figure((9, 3.8), layout="constrained")
+        panels = sheet.subplots(1, len(comparisons), sharey=True)
+        for axes, (sampling, comparison) in zip(panels, comparisons.items(), strict=True):
+            times = seconds[sampling]
+            narrow = max(times.values()) < 100 * min(times.values())
+            for run, marker in zip(comparison["runs"], "osD^vP", strict=False):
+                ged, name = run["metrics"]["ged"], run["name"]
+                reach = None
+                if ged["low"] is not None:
+                    reach = [[ged["mean"] - ged["low"]], [ged["high"] - ged["mean"]]]
+                axes.errorbar(1000 * times[name], ged["mean"], reach, fmt=marker, label=name)
+            samples = comparison["runs"][0]["samples"]
+            axes.set(xscale="log", xlabel="Milliseconds per mask")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,)))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter(NullFormatter())
+            axes.set_title(f"{samples} {sampling} samples")
+            axes.grid(alpha=0.3)
+        panels[0].set_ylabel("GED with its 95% interval (lower is better)")
+        sheet.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+        return sheet
+
+    return as_png(figure)

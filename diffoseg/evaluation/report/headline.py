@@ -1,0 +1,79 @@
+"""The few scores that are read first, as rows for the terminal and for the report."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from diffoseg.evaluation.measures import INDEPENDENT, MEASURES, shown
+from diffoseg.utils.console import counted
+from diffoseg.utils.tables import as_text
+
+Scores = Mapping[str, Any]
+
+
+def conditions(scores: Scores) -> str:
+    """What must stand beside every score."""
+    return (
+        f"{counted(scores['samples'], 'sample')} per case, {scores['convention']} convention, "
+        f"{scores.get('sampling', INDEPENDENT)} sampling"
+    )
+
+
+def title(name: str, scores: Scores) -> str:
+    """A measure's name with its unit."""
+    plain, unit = MEASURES[name].title, scores["unit"]
+    if name.endswith("surface_dice"):
+        return f"{plain} at {scores['tolerance']:g} {unit}"
+    if name.endswith("hd95"):
+        return f"{plain}, {unit}"
+    if name == "volume_crps":
+        return f"{plain}, {unit}{'²' if scores['spatial_dims'] == 2 else '³'}"
+    return plain
+
+
+def cells(estimates: Scores, names: Sequence[str]) -> list[str]:
+    return [shown(estimates.get(name), MEASURES[name].digits) for name in names]
+
+
+def with_references(scores: Scores, names: Sequence[str]) -> list[list[str]]:
+    """A header, the model's row, and the rows that show what its numbers mean."""
+    references = scores["references"]
+    others = references.get("raters", {})
+    rows = [
+        ("Model", scores["metrics"]),
+        ("Raters' majority", references["majority"]),
+        *(
+            (f"{name} against the rest", others[name])
+            for name in scores["raters"]
+            if name in others
+        ),
+        ("Predicting nothing", references["nothing"]),
+    ]
+    names = [name for name in names if any(name in estimates for _, estimates in rows)]
+    header = ["", *(title(name, scores) for name in names)]
+    return [header, *([label, *cells(estimates, names)] for label, estimates in rows)]
+
+
+def by_identity(scores: Scores) -> list[list[str]]:
+    """Dice against each rater, with and without that rater's prompt, and for an empty mask."""
+    names, references = ("dice", "dice_nonempty", "presence"), scores["references"]
+    own = {name: scores["metrics"].get(f"rater_{name}") for name in names}
+    rows = [
+        *([("With their prompt", own)] if own["dice"] else []),
+        ("Unprompted", scores["metrics"]),
+        ("Predicting nothing", references["nothing"]),
+    ]
+    header = ["One mask against each rater", *(title(name, scores) for name in names)]
+    return [header, *([label, *cells(estimates, names)] for label, estimates in rows)]
+
+
+def summary(scores: Scores) -> str:
+    """The headline as text."""
+    return "\n".join(
+        [
+            f"{counted(scores['cases'], 'case')} of {counted(scores['patients'], 'patient')} "
+            f"(split: {scores['source']['split']}), {conditions(scores)}.\n"
+            f"Means{', with 95% intervals over patients' if scores['patients'] > 1 else ''}.\n",
+            as_text(with_references(scores, ("ged", "soft_dice", "hm_iou", "pieces"))),
+            as_text(by_identity(scores)),
+        ]
+    )

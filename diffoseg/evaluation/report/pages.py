@@ -1,0 +1,154 @@
+"""report.html: one file with its pictures inside, so that it opens offline."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+import matplotlib
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+
+from diffoseg.evaluation.groups import GROUPED, MARKED_BY
+from diffoseg.evaluation.measures import MEASURES, shown
+from diffoseg.evaluation.report import headline
+from diffoseg.evaluation.report.gallery import Exhibit
+from diffoseg.evaluation.report.headline import Scores
+from diffoseg.evaluation.report.pictures import PALETTE, render
+
+_HEADLINE = ("ged", "soft_dice", "hm_iou", "pieces", "dice")
+_MORE = ("dice_nonempty", "surface_dice", "hd95", "brier", "volume_crps")
+
+
+class HeatCell(NamedTuple):
+    text: str
+    background: str
+    ink: str
+    own: bool
+
+
+def render_page(template: str, **content: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("diffoseg.evaluation.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(counted=headline.counted, shown=shown)
+    return environment.get_template(template).render(content)
+
+
+def heat_map(
+    rows: Sequence[tuple[str, str | None, Scores]], raters: Sequence[str]
+) -> list[tuple[str, list[HeatCell]]]:
+    """Colour (label, own rater, estimates by rater) rows, from their lowest mean to the highest."""
+    means = [estimate["mean"] for *_, row in rows for estimate in row.values()] or [0]
+    low, span = min(means), max(max(means) - min(means), 0.05)
+
+    def cell(estimate: Any, own: bool) -> HeatCell:
+        if estimate is None:
+            return HeatCell("n/a", "#f3f4f6", "#555555", False)
+        level = (estimate["mean"] - low) / span
+        colour = to_hex(matplotlib.colormaps["Blues"](0.05 + 0.85 * level))
+        return HeatCell(shown(estimate), colour, "#ffffff" if level > 0.66 else "#111111", own)
+
+    return [(label, [cell(row.get(r), r == own) for r in raters]) for label, own, row in rows]
+
+
+def picture(exhibits: Sequence[Exhibit], raters: Sequence[str]) -> dict[str, Any]:
+    rows = [row for exhibit in exhibits for row in exhibit.rows]
+    return {"source": _embedded(render(rows, raters)), "titles": [row.title for row in rows]}
+
+
+def scores_page(scores: Scores, thirds: Sequence[Sequence[Exhibit]]) -> str:
+    return render_page(
+        "scores.html",
+        scores=scores,
+        conditions=headline.conditions(scores),
+        headline=headline.with_references(scores, _HEADLINE),
+        more=headline.with_references(scores, _MORE),
+        identity=headline.by_identity(scores),
+        matrices={
+            "All references": _cross_rater(scores, "dice"),
+            "Non-empty references alone": _cross_rater(scores, "dice_nonempty"),
+        },
+        everything=_every_measure(scores),
+        calibration=_embedded(_reliability_curve(scores)),
+        calibration_scores=[
+            [headline.title(name, scores), *headline.cells(scores["metrics"], [name])]
+            for name in ("brier", "uncertainty_correlation", "volume_crps")
+            if name in scores["metrics"]
+        ],
+        groups=[_group_table(scores, column) for column in scores["groups"]],
+        gallery={
+            name: picture(exhibits, scores["raters"])
+            for name, exhibits in zip(("Best", "Typical", "Worst"), thirds, strict=True)
+            if exhibits
+        },
+    )
+
+
+def _cross_rater(scores: Scores, measure: str) -> list[tuple[str, list[HeatCell]]]:
+    matrix = scores["cross_rater"].get(measure, {})
+    prompts = matrix.get("prompts", {})
+    return heat_map(
+        [
+            *((f"Prompt {name}", name, prompts.get(name, {})) for name in scores["prompts"]),
+            ("Unprompted", None, matrix.get("unprompted", {})),
+            ("Predicting nothing", None, matrix.get("nothing", {})),
+        ],
+        scores["raters"],
+    )
+
+
+def _every_measure(scores: Scores) -> list[list[str]]:
+    columns = {"Overall": scores["metrics"]}
+    columns |= {f"Label {label}": part["metrics"] for label, part in scores["classes"].items()}
+    rows = [["Measure", *columns, "Better", "Meaning"]]
+    for name in scores["metrics"]:
+        measure = MEASURES[name]
+        values = (shown(column.get(name), measure.digits) for column in columns.values())
+        rows.append([headline.title(name, scores), *values, measure.better or "", measure.meaning])
+    return rows
+
+
+def _group_table(scores: Scores, column: str) -> list[list[str]]:
+    split = scores["groups"][column]
+    names = [name for name in GROUPED[:5] if name in scores["metrics"]]
+    heading = "Raters who marked the case" if column == MARKED_BY else column
+    rows = [[heading, "Cases", "Patients", *(headline.title(name, scores) for name in names)]]
+    for value, group in split["values"].items():
+        sizes = (f"{group['cases']:,}", f"{group['patients']:,}")
+        rows.append([value, *sizes, *headline.cells(group["metrics"], names)])
+    if split["gap"]:
+        rows.append(["Highest minus lowest", "", "", *headline.cells(split["gap"], names)])
+    return rows
+
+
+def _reliability_curve(scores: Scores) -> bytes:
+    curves: Mapping[str, Any] = {
+        f"Label {label}": part["reliability"] for label, part in scores["classes"].items()
+    } or {"Model": scores["reliability"]}
+    figure = Figure(figsize=(4.4, 4.2))
+    axes = figure.add_axes((0.15, 0.13, 0.82, 0.84))
+    axes.plot([0, 1], [0, 1], color="#888888", linestyle="dashed", lw=1, label="Calibrated")
+    for number, (label, bins) in enumerate(curves.items()):
+        points = [bins[index] for index in sorted(bins, key=int)]
+        colour = PALETTE[number - 1 if number < len(PALETTE) else number % len(PALETTE)]
+        x, y = ([point[axis]["mean"] for point in points] for axis in ("predicted", "observed"))
+        axes.plot(x, y, marker="os^D"[number % 4], color=colour, label=label)
+        for position, observed in zip(x, (point["observed"] for point in points), strict=True):
+            if observed["low"] is not None:
+                axes.plot([position] * 2, [observed["low"], observed["high"]], color=colour, lw=1)
+    axes.set(xlabel="Share of samples that mark a pixel", ylabel="Share of raters who mark it")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=150, facecolor="white")
+    return png.getvalue()
+
+
+def _embedded(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"

@@ -1,0 +1,222 @@
+"""A sheet of cases: the image, the raters' outlines, the model's masks and the uncertainty."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+
+from diffoseg.evaluation.report.closeups import CloseUp, close_up, disputed_slices
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath, atomic
+
+# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+PALETTE = ("#56B4E9", "#E69F00", "#009E73", "#CC79A7", "#F0E442", "#D55E00", "#0072B2")
+# Yellow and blue come first, as the pair that is easiest to tell apart.
+_CLASS_COLOURS = tuple(PALETTE[index] for index in (4, 6, 5, 2, 3, 0, 1))
+_DASHES = ("solid", "dashed", "dotted")
+_PAPER, INK, _FAINT = "#14171c", "#f2f4f7", "#a5adba"
+_HEAT = "magma"
+# Lengths in tiles.
+_GAP, _GROUP_GAP, _TITLE, _MARGIN, _HEADER, _LEGEND_LINE = 0.03, 0.12, 0.24, 0.14, 0.2, 0.17
+_TILE_INCHES, _DPI = 1.15, 140
+_MOST_PROMPTS = 8
+
+
+@dataclass(frozen=True)
+class CasePicture:
+    """One case to draw. Masks hold class indices, with 0 as the background.
+
+    Attributes:
+        image: (C, *S). The first channel is shown.
+        raters: (*S) masks by rater name.
+        samples: (N, *S). The first few are shown, and all give the uncertainty.
+        prompted: The model's (*S) mask for each rater.
+    """
+
+    title: str
+    image: np.ndarray
+    raters: Mapping[str, np.ndarray]
+    samples: np.ndarray
+    prompted: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+
+def draw_cases(path: StrPath, cases: Sequence[CasePicture]) -> None:
+    """Write a PNG with a row per case, zoomed to the lesion, on a volume's most disputed slice."""
+    if not cases:
+        raise DiffosegError("there are no cases to draw.", "Pass at least one.", path)
+    png = render([_close_up(case) for case in cases])
+    with atomic(Path(path)) as scratch:
+        scratch.write_bytes(png)
+
+
+def _close_up(case: CasePicture) -> CloseUp:
+    title, image, samples = case.title, np.asarray(case.image[0]), np.asarray(case.samples)
+    raters, prompted = (
+        {name: np.asarray(mask) for name, mask in masks.items()}
+        for masks in (case.raters, case.prompted)
+    )
+    if image.ndim == 3:
+        (at,) = disputed_slices(list(raters.values()) or list(samples), count=1)
+        title, image, samples = f"{title}, slice {at}", image[at], samples[:, at]
+        raters, prompted = (
+            {name: mask[at] for name, mask in masks.items()} for masks in (raters, prompted)
+        )
+    return close_up(title, image, raters, samples, prompted)
+
+
+def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
+    """The sheet as PNG bytes. `raters` fixes the order of colours across several sheets."""
+    return as_png(lambda: _Sheet(rows, raters).figure)
+
+
+def as_png(make: Callable[[], Figure]) -> bytes:
+    # The settings of whoever calls must not turn names into TeX, or change the layout.
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams["text.parse_math"] = False
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        png = io.BytesIO()
+        make().savefig(png, format="png", dpi=_DPI, facecolor=_PAPER)
+    return png.getvalue()
+
+
+class _Sheet:
+    """Tiles of side 1 on a single pair of axes, which draws far faster than axes for each."""
+
+    def __init__(self, rows: Sequence[CloseUp], raters: Sequence[str]) -> None:
+        self.prompts = list(dict.fromkeys(n for row in rows for n in row.prompted))[:_MOST_PROMPTS]
+        shown = dict.fromkeys([*(name for row in rows for name in row.raters), *self.prompts])
+        self.index = {name: i for i, name in enumerate(dict.fromkeys([*raters, *shown]))}
+        self.classes = max(row.classes for row in rows)
+        drawn = max(len(row.samples) for row in rows)
+        groups = [
+            ["Image", "Raters"],
+            [f"As {_short(name, 12)}" for name in self.prompts],
+            [f"Sample {i + 1}" for i in range(drawn)],
+            ["Uncertainty"] * (drawn > 0) + ["Disagreement"],
+        ]
+        self.lefts: list[float] = []
+        right = _MARGIN
+        for group in filter(None, groups):
+            self.lefts += [right + i * (1 + _GAP) for i in range(len(group))]
+            right = self.lefts[-1] + 1 + _GROUP_GAP
+        self.width = self.lefts[-1] + 1 + _MARGIN
+        legend = [(n, self._colour(n), self._dashes(n), 2.4) for n in self.index if n in shown]
+        if self.classes > 2 and drawn:
+            legend += [(f"Class {k}", _class_colour(k), "solid", 7) for k in range(1, self.classes)]
+        self.per_line = max(1, int(self.width - 1.3))
+        bottom = _MARGIN + _HEADER + len(rows) * (1 + _TITLE)
+        height = bottom + (-(-len(legend) // self.per_line) + 1) * _LEGEND_LINE + _MARGIN
+
+        self.figure = Figure(figsize=(self.width * _TILE_INCHES, height * _TILE_INCHES))
+        self.axes = self.figure.add_axes((0, 0, 1, 1))
+        self.axes.set(xlim=(0, self.width), ylim=(height, 0), autoscale_on=False)
+        self.axes.set_axis_off()
+        for left, name in zip(self.lefts, (n for group in groups for n in group), strict=True):
+            self._text(left + 0.5, _MARGIN + 0.07, name, ha="center", weight="bold", size=8)
+        for number, row in enumerate(rows):
+            self._row(row, _MARGIN + _HEADER + _TITLE + number * (1 + _TITLE))
+        self._legend(legend, bottom + _LEGEND_LINE)
+
+    def _row(self, row: CloseUp, top: float) -> None:
+        self._text(_MARGIN, top - 0.09, _short(row.title, int(13 * self.width)), color=_FAINT)
+        grey = np.repeat(row.image[..., None] / 255, 3, axis=-1)
+        lefts = iter(self.lefts)
+        self._tile(grey, next(lefts), top)
+        box = self._tile(0.55 * grey, next(lefts), top)
+        # Later outlines are thinner, so that outlines that coincide all stay visible.
+        marked = {name: mask for name, mask in row.raters.items() if mask.any()}
+        widths = np.linspace(1.1, min(0.7 + 0.4 * len(marked), 2.6), len(marked))[::-1]
+        for (name, mask), width in zip(marked.items(), widths, strict=True):
+            self._outline(mask, box, self._colour(name), width, self._dashes(name))
+        for name in self.prompts:
+            left = next(lefts)
+            if name in row.prompted:
+                box = self._mask(grey, row.prompted[name], left, top, self._colour(name))
+                if name in row.raters:
+                    self._outline(row.raters[name], box, "white", 0.8, "dashed")
+        *rest, last = lefts
+        for left, mask in zip(rest, row.samples, strict=False):
+            self._mask(grey, mask, left, top, _class_colour(1))
+        heat = matplotlib.colormaps[_HEAT]
+        if row.uncertainty is not None:
+            self._tile(heat(row.uncertainty), rest[-1], top)
+        self._tile(heat(row.disagreement), last, top)
+
+    def _tile(self, pixels: np.ndarray, left: float, top: float) -> tuple[float, ...]:
+        tall, wide = np.array(pixels.shape[:2]) / max(pixels.shape[:2])
+        x, y = left + (1 - wide) / 2, top + (1 - tall) / 2
+        box = (x, x + wide, y + tall, y)
+        self.axes.imshow(pixels, extent=box, aspect="auto", interpolation="nearest")
+        return box
+
+    def _mask(
+        self, grey: np.ndarray, mask: np.ndarray, left: float, top: float, colour: str
+    ) -> tuple[float, ...]:
+        pixels = 0.7 * grey
+        for label in range(1, self.classes):
+            tint = to_rgb(colour if self.classes == 2 else _class_colour(label))
+            pixels[mask == label] = 0.35 * pixels[mask == label] + 0.65 * np.array(tint)
+        box = self._tile(pixels, left, top)
+        if not mask.any():
+            self._text(left + 0.5, top + 0.9, "empty", ha="center", size=7, backgroundcolor=_PAPER)
+        return box
+
+    def _outline(
+        self, mask: np.ndarray, box: tuple[float, ...], colour: str, width: float, dashes: str
+    ) -> None:
+        left, right, bottom, top = box
+        # Pixel centres, and a ring of background on the tile's edge that closes the outlines.
+        y, x = (np.clip((np.arange(size + 2) - 0.5) / size, 0, 1) for size in mask.shape)
+        for label in np.unique(mask[mask > 0]):
+            self.axes.contour(
+                left + x * (right - left),
+                top + y * (bottom - top),
+                np.pad(mask == label, 1).astype(float),
+                levels=[0.5],
+                colors=colour,
+                linewidths=width,
+                linestyles=dashes,
+            )
+
+    def _legend(self, keys: Sequence[tuple[str, str, str, float]], top: float) -> None:
+        for number, (name, colour, dashes, width) in enumerate(keys):
+            line, place = divmod(number, self.per_line)
+            x, y = _MARGIN + place, top + line * _LEGEND_LINE
+            self.axes.plot(
+                [x, x + 0.16], [y, y], c=colour, ls=dashes, lw=width, solid_capstyle="butt"
+            )
+            self._text(x + 0.21, y, _short(name, 11))
+        if self.prompts:
+            below = top + -(-len(keys) // self.per_line) * _LEGEND_LINE
+            note = "As a rater: the model's mask, under that rater's own outline in dashes."
+            self._text(_MARGIN, below, note, color=_FAINT, size=8)
+        left = self.lefts[-1]
+        ramp = np.linspace(0, 1, 64)[None]
+        self.axes.imshow(ramp, _HEAT, extent=(left, left + 1, top, top - 0.07), aspect="auto")
+        self._text(left, top + 0.09, "agreed", color=_FAINT, size=8)
+        self._text(left + 1, top + 0.09, "split", ha="right", color=_FAINT, size=8)
+
+    def _colour(self, name: str) -> str:
+        return PALETTE[self.index[name] % len(PALETTE)]
+
+    def _dashes(self, name: str) -> str:
+        return _DASHES[self.index[name] // len(PALETTE) % len(_DASHES)]
+
+    def _text(self, x: float, y: float, text: str, **style: str | float) -> None:
+        self.axes.text(x, y, text).set(**{"color": INK, "size": 9, "va": "center", **style})
+
+
+def _class_colour(label: int) -> str:
+    return _CLASS_COLOURS[(label - 1) % len(_CLASS_COLOURS)]
+
+
+def _short(text: str, length: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= length else f"{text[: length - 4]}…{text[-3:]}"

@@ -1,0 +1,115 @@
+"""Each case's scores as a row of numbers: all that is kept of a case once it is scored."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.utils.files import safe_name
+from diffoseg.utils.tables import Cell
+
+# Where a score goes in the JSON file, such as ("metrics", "ged").
+Key = tuple[str, ...]
+
+
+class Record:
+    """One case's scores. Each is a total and a count, so that undefined values weigh nothing."""
+
+    def __init__(self, labels: Sequence[int]) -> None:
+        self.scores: dict[Key, tuple[float, float]] = {}
+        # With one foreground class, the class's scores are the overall ones.
+        self._classes = [("classes", str(label)) for label in labels[1:] if len(labels) > 2]
+
+    def put(self, key: Key, values: np.ndarray, overall: float | None = None) -> None:
+        """Keep the mean of (F, ...) `values` that are not NaN, by class and over all classes."""
+        rows = [[v for v in np.ravel(row).tolist() if not math.isnan(v)] for row in values]
+        self.put_ratio(key, [sum(row) for row in rows], [len(row) for row in rows])
+        if overall is not None and key in self.scores:
+            self.scores[key] = (overall, 1)
+
+    def put_ratio(self, key: Key, totals: Any, counts: Any) -> None:
+        """Keep (F,) totals with their (F,) counts."""
+        parts = [((), sum(totals), sum(counts)), *zip(self._classes, totals, counts, strict=False)]
+        for prefix, total, count in parts:
+            if total or count:
+                self.scores[(*prefix, *key)] = (total, count)
+
+    def mean(self, key: Key) -> float:
+        total, count = self.scores.get(key, (0, 0))
+        return total / count if count else math.nan
+
+
+@dataclass(frozen=True)
+class CaseFacts:
+    """`groups` says which group the case is in for each way of splitting the cases."""
+
+    id: str
+    patient: str
+    groups: Mapping[str, str]
+
+
+class Sheet:
+    def __init__(self) -> None:
+        self.cases: list[CaseFacts] = []
+        self.columns: dict[Key, int] = {}
+        self._rows: list[np.ndarray] = []
+
+    def add(self, case: CaseFacts, record: Record) -> None:
+        places = [self.columns.setdefault(key, len(self.columns)) for key in record.scores]
+        row = np.zeros((len(self.columns), 2))
+        row[places] = np.reshape(list(record.scores.values()), (-1, 2))
+        self.cases.append(case)
+        self._rows.append(row)
+
+    @property
+    def patients(self) -> list[str]:
+        return [case.patient for case in self.cases]
+
+    def values(self, keys: Sequence[Key]) -> tuple[np.ndarray, np.ndarray]:
+        """(cases, keys) totals and counts."""
+        places = np.array([self.columns[key] for key in keys], dtype=int)
+        table = np.zeros((len(self._rows), len(keys), 2))
+        for target, row in zip(table, self._rows, strict=True):
+            known = places < len(row)
+            target[known] = row[places[known]]
+        return table[..., 0], table[..., 1]
+
+    def estimates(self, keys: Sequence[Key]) -> dict[str, Any]:
+        """The mean and interval of each key that any case defines, nested as the keys say."""
+        bootstrap = Bootstrap(self.patients, *self.values(keys))
+        nested: dict[str, Any] = {}
+        for column, (*parents, name) in enumerate(keys):
+            if bootstrap.patients[column]:
+                section = nested
+                for parent in parents:
+                    section = section.setdefault(parent, {})
+                section[name] = bootstrap.estimate(column)
+        return nested
+
+    def table(self, keys: Sequence[Key], constants: Mapping[str, Cell]) -> list[list[Cell]]:
+        """A header, then a row per case. An undefined score is left blank."""
+        names = ["/".join(safe_name(part) for part in k).removeprefix("metrics/") for k in keys]
+        groups = list(dict.fromkeys(name for case in self.cases for name in case.groups))
+        taken = {"case", "patient", *constants, *names}
+        headers = [f"table/{name}" if name in taken else name for name in groups]
+        rows: list[list[Cell]] = [["case", "patient", *headers, *constants, *names]]
+        for case, totals, counts in zip(self.cases, *self.values(keys), strict=True):
+            pairs = zip(totals.tolist(), counts.tolist(), strict=True)
+            rows.append(
+                [
+                    case.id,
+                    case.patient,
+                    *(case.groups.get(name, "") for name in groups),
+                    *constants.values(),
+                    *(rounded(total / count) if count else None for total, count in pairs),
+                ]
+            )
+        return rows
+
+
+def rounded(value: float) -> float:
+    """Ten significant digits, which keeps files readable and loses nothing that matters."""
+    return float(f"{value:.10g}")

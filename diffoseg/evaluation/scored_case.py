@@ -1,0 +1,78 @@
+"""One scored case, apart from the others, so that any process can score it."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from diffoseg.data.case import Case, Entry
+from diffoseg.evaluation.case_scores import Prediction, Rules, measure_case
+from diffoseg.evaluation.groups import MARKED_BY
+from diffoseg.evaluation.report.closeups import CloseUp
+from diffoseg.evaluation.report.gallery import close_ups
+from diffoseg.evaluation.score_table import CaseFacts, Record
+from diffoseg.metrics.packing import PackedMasks, pack
+from diffoseg.utils.errors import DiffosegError
+
+GED = ("metrics", "ged")
+
+
+def packed_raters(
+    case: Case, raters: Sequence[str], labels: Sequence[int]
+) -> dict[str, PackedMasks]:
+    """The mask of each of `raters` who read the case."""
+    masks = {r: pack(case.stack([r], labels), len(labels)) for r in raters if r in case.masks}
+    if not masks:
+        raise DiffosegError(
+            "no rater's mask was found.", "Add a mask, or remove the case.", case.path
+        )
+    return masks
+
+
+def case_facts(entry: Entry, raters: Mapping[str, PackedMasks]) -> CaseFacts:
+    marked = sum(bool(mask.bits.any()) for mask in raters.values())
+    extra = {f"table/{k}" if k == MARKED_BY else k: v for k, v in entry.attributes.items()}
+    return CaseFacts(entry.id, entry.patient, {MARKED_BY: str(marked), **extra})
+
+
+@dataclass(frozen=True)
+class Measured:
+    """All that the scorer keeps of a case. `draw` is called only if the gallery wants it."""
+
+    facts: CaseFacts
+    record: Record
+    samples: int
+    prompts: tuple[str, ...]
+    unit: tuple[str, int]
+    fingerprint: str
+    draw: Callable[[], Sequence[CloseUp]]
+
+    @classmethod
+    def of(
+        cls, entry: Entry, case: Case, prediction: Prediction, names: Sequence[str], rules: Rules
+    ) -> Self:
+        raters = packed_raters(case, names, rules.labels)
+        record = measure_case(prediction, raters, case.geometry.spacing, rules)
+        title = f"{entry.id}, GED {record.mean(GED):.3f}"
+        return cls(
+            case_facts(entry, raters),
+            record,
+            len(prediction.samples),
+            tuple(prediction.prompted),
+            ("mm" if case.geometry.physical else "px", case.image.ndim - 1),
+            _fingerprint(raters),
+            partial(close_ups, title, case.image, raters, prediction.samples, prediction.prompted),
+        )
+
+    def light(self) -> Self:
+        """With its close-ups in place of the whole image, so it is cheap to hold and to send."""
+        return replace(self, draw=partial(list, self.draw()))
+
+
+def _fingerprint(raters: Mapping[str, PackedMasks]) -> str:
+    # The raters' sizes tell apart cases that share an id, such as two tasks on one image.
+    sizes = np.sort([mask.volumes().sum() for mask in raters.values()])
+    return f"{zlib.crc32(sizes.astype('<i8').tobytes()):08x}"

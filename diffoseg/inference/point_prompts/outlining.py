@@ -1,0 +1,121 @@
+"""Drawing the one lesion at a point, in a small box of the scan."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from scipy import ndimage
+from torch import Tensor
+
+from diffoseg.bundle.pipeline import prepare_image
+from diffoseg.data.case import Case
+from diffoseg.inference.batches import Prepared
+from diffoseg.inference.model import Model, Rater
+from diffoseg.inference.point_prompts.crops import Centre, Crops
+from diffoseg.inference.point_prompts.locating import Locator
+from diffoseg.inference.point_prompts.points import Point, index_in
+from diffoseg.inference.raters.inferer import Sitting
+from diffoseg.transforms.resampling import Box
+from diffoseg.utils.boxes import bounding_box
+from diffoseg.utils.errors import DiffosegError
+
+# Finding the lesion needs only rough outlines.
+_LOOK_SAMPLES, _LOOK_STEPS = 16, 1
+
+
+def check_takes_points(model: Model) -> None:
+    if model.config.input.position != "centre":
+        raise DiffosegError(
+            "this model was trained on whole images, not on crops centred on a lesion.",
+            "Leave --at out: it outlines everything that it finds in the image.",
+            model.path,
+        )
+    if model.description.dims != 2:
+        raise DiffosegError(
+            "--at follows a lesion from slice to slice, but this model is 3-D.",
+            "Use a 2-D model, or give this one a block centred on the lesion, without --at.",
+            model.path,
+        )
+
+
+class Outliner:
+    """Finds the lesion at a point once, and then draws it as often as asked.
+
+    Attributes:
+        index: The point's fractional (slice, row, column) in the scan.
+        lesion: None if there is none at the point. All masks are then empty.
+    """
+
+    def __init__(self, model: Model, scan: Case, point: Point) -> None:
+        check_takes_points(model)
+        self._model, self._scan = model, scan
+        self.index = index_in(scan, point)
+        self._crops = Crops(scan, model.description)
+        locator = Locator(self._crops, cache(self._look))
+        self.lesion = locator.find(self._crops.working_index(self.index))
+
+    def sample(
+        self, num_samples: int, rater: Rater, steps: int, seed: int, representative: bool
+    ) -> tuple[Box, np.ndarray]:
+        """A (slice, row, column) box of the scan, and (N, *box) masks of one piece each."""
+        mix = self._model.mix_for(rater)
+        return self._outline(
+            lambda sitting: sitting.requested(mix, num_samples, representative=representative),
+            num_samples,
+            steps,
+            seed,
+        )
+
+    def segment(self, rater: Rater, steps: int, seed: int) -> tuple[Box, np.ndarray]:
+        """As `Model.segment`: the mask with the best expected Dice."""
+        mix = self._model.mix_for(rater)
+        box, (mask,) = self._outline(lambda sitting: sitting.best(mix)[None], 1, steps, seed)
+        return box, mask
+
+    def _outline(
+        self, draw: Callable[[Sitting], Tensor], count: int, steps: int, seed: int
+    ) -> tuple[Box, np.ndarray]:
+        if self.lesion is None:
+            voxel = tuple(slice(at, at + 1) for at in np.rint(self.index).astype(int).tolist())
+            return voxel, np.zeros((count, 1, 1, 1), np.uint8)
+        slices, centre = self.lesion.slices, self.lesion.centre
+        masks = draw(self._sitting(self._crops.cut(slices, centre), steps, seed)).numpy()
+        corner = np.array([slices.start, *self._crops.corner(centre)])
+        typical = np.zeros(masks.shape[1:], np.uint8)
+        typical[*(self.lesion.pixels - corner).T] = 1
+        used = bounding_box(masks.any(0) | typical)
+        box, placed = self._crops.on_scan(
+            np.concatenate([typical[None], masks])[:, *used], corner + [side.start for side in used]
+        )
+        return box, np.stack([whole_lesion(mask, placed[0]) for mask in placed[1:]])
+
+    def _look(self, index: int, centre: Centre) -> tuple[np.ndarray, float]:
+        crop = self._crops.cut(range(index, index + 1), centre)[:, 0]
+        panel = self._model.mix_for(None)
+        masks = self._sitting(crop, _LOOK_STEPS, 0).samples(panel, _LOOK_SAMPLES, spread=True)
+        chance = self._model.lesion_chance(crop[None])
+        return (masks.numpy() > 0).mean(0), 1.0 if chance is None else float(chance)
+
+    def _sitting(self, image: np.ndarray, steps: int, seed: int) -> Sitting:
+        spacing = self._crops.spacing[1 - image.ndim :].tolist()
+        prepared = prepare_image(image, spacing, self._model.description, self._scan.path)
+        # Randomness must not depend on the crop, or another click would get other readers.
+        return self._model.sitting(Prepared(prepared, image.shape[1:]), steps, seed, by_image=False)
+
+
+def whole_lesion(mask: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """`mask` as a reader would leave it: in one piece, and with no slice skipped between its ends.
+
+    Args:
+        typical: The lesion's typical outline, as 0 and 1. It fills the skipped slices, and the
+            piece that shares most with it is kept.
+    """
+    marked = mask.any((1, 2))
+    skipped = ndimage.binary_fill_holes(marked) & ~marked
+    if skipped.any():
+        label = mask.dtype.type(np.bincount(mask[mask > 0]).argmax())
+        mask = np.where(skipped[:, None, None], label * typical, mask)
+    pieces, count = ndimage.label(mask)
+    shared = np.bincount(pieces[typical > 0], minlength=count + 1)
+    shared[0] = 0
+    return mask * (pieces == shared.argmax())

@@ -1,0 +1,1 @@
+"""Named raters: trained ones, adapted ones, and blends."""

@@ -1,0 +1,111 @@
+"""What a new rater does to a known rater's outline. Lengths are in the model's finest pixels."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor, nn
+
+from diffoseg.bundle.spec import Description
+from diffoseg.config import derived
+from diffoseg.inference.raters.distances import box_around, class_distances
+from diffoseg.networks.layers import conv, zeroed
+from diffoseg.transforms.resampling import Box, labels_on_own_grid
+
+# No habit marks a pixel further than this from the known rater's mask.
+REACH = 24
+_WIDTH = {2: 16, 3: 8}
+_DILATIONS = (1, 2, 4, 1)
+
+
+class Refiner(nn.Module):
+    """Moves an outline by what the image shows near it."""
+
+    def __init__(self, description: Description) -> None:
+        super().__init__()
+        dims, classes = description.dims, description.num_classes
+        width = _WIDTH[dims]
+        self.enter = conv(dims, description.facts.channels + classes, width, 1)
+        self.layers = nn.ModuleList(conv(dims, width, width, dilation=d) for d in _DILATIONS)
+        self.leave = conv(dims, width, classes, 1)
+
+    @classmethod
+    def blank(cls, description: Description) -> Self:
+        """With all weights at zero, and without drawing on the global random state."""
+        with torch.device("meta"):
+            refiner = cls(description)
+        return zeroed(refiner.to_empty(device="cpu"))
+
+    def forward(self, distances: Tensor, image: Tensor) -> Tensor:
+        """(B, K, *S) and (B, C, *S) -> (B, K, *S) logits."""
+        logits = distances.asinh()
+        hidden = self.enter(torch.cat([logits / 2, image], 1)).relu()
+        for layer in self.layers:
+            hidden = hidden + layer(hidden).relu()
+        return logits + self.leave(hidden)
+
+
+def pixel_size(description: Description) -> tuple[float, ...]:
+    """The sides of a pixel on the model's grid, as multiples of the shortest."""
+    sides = derived(description.config.input.spacing) or description.facts.spacing
+    return tuple(side / min(sides) for side in sides)
+
+
+def window_of(marked: np.ndarray, description: Description) -> Box:
+    """All that a habit can reach from the `marked` pixels."""
+    return box_around(marked, [math.ceil(REACH / side) for side in pixel_size(description)])
+
+
+def smoothed(distances: np.ndarray, sigma: float, description: Description) -> np.ndarray:
+    """(K, *S) distances after a Gaussian blur, which rounds the outline off."""
+    sigmas = [0, *(sigma / side for side in pixel_size(description))]
+    return ndimage.gaussian_filter(distances, sigmas, mode="nearest") if sigma else distances
+
+
+@dataclass(frozen=True)
+class Habit:
+    """Smooth, widen, shift, then refine. The default changes nothing.
+
+    Attributes:
+        margin: Added all round the lesion, or taken away if negative.
+        shift: Whole pixels along each of the model's axes, or () for none.
+    """
+
+    smoothing: float = 0.0
+    margin: float = 0.0
+    shift: tuple[int, ...] = ()
+    refiner: Refiner | None = None
+
+    def distances(self, mask: np.ndarray, description: Description) -> Tensor:
+        """(*S) -> (K, *S): the outline before the refiner."""
+        fields = class_distances(mask, description.num_classes, REACH, pixel_size(description))
+        fields = smoothed(fields, self.smoothing, description)
+        if self.shift:
+            fields = ndimage.shift(fields, (0, *self.shift), order=0, mode="nearest")
+        fields[0] -= self.margin
+        fields[1:] += self.margin
+        return torch.from_numpy(fields)
+
+    @torch.no_grad()
+    def paint(self, target: Tensor, mask: Tensor, image: Tensor, description: Description) -> None:
+        """Draw into the blank `target`, from a mask and its (C, *S) image on the model's grid."""
+        dims = description.dims
+        working, own = mask.shape[-dims:], target.shape[-dims:]
+        planes = mask.reshape(-1, *working).numpy()
+        images = image.reshape(len(image), -1, *working).unbind(1)
+        for plane, seen, result in zip(planes, images, target.view(-1, *own), strict=True):
+            if plane.any():
+                window = window_of(plane > 0, description)
+                scores = self._scores(plane[window], seen[:, *window], description)
+                box, labels = labels_on_own_grid(scores, window, window, working, own)
+                result[box] = labels[0]
+
+    def _scores(self, mask: np.ndarray, image: Tensor, description: Description) -> Tensor:
+        distances = self.distances(mask, description).unsqueeze(0)
+        if self.refiner is None:
+            return distances
+        in_reach = distances[:, :1] + self.margin < REACH - 1
+        return torch.where(in_reach, self.refiner(distances, image.unsqueeze(0)), distances)

@@ -1,0 +1,97 @@
+"""How often a rater leaves a lesion out altogether.
+
+One number says how a new rater differs from a known one. Above zero it is the share of the known
+rater's marks that are dropped. Below zero it is added to the log odds of an empty mask, so that an
+image which is surely clear stays clear.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffoseg.metrics.functional import dice_matrix
+from diffoseg.metrics.fusion import best_expected_dice
+from diffoseg.utils.rng import uniform
+
+
+def chance_of_empty(known: float, misses: float) -> float:
+    """The new rater's chance of an empty mask, from the known rater's."""
+    if misses >= 0:
+        return known + misses * (1 - known)
+    odds = known * math.exp(misses)
+    return odds / (odds + 1 - known)
+
+
+def marks(samples: Tensor) -> Tensor:
+    """(N, *S) -> (N,) booleans: which samples are not empty."""
+    return samples.flatten(1).amax(1) > 0
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A rater's samples of one image, with the shape told apart from whether it is marked.
+
+    Attributes:
+        mask: The best mask, given that the rater marks anything.
+        dice: Its mean Dice with the samples that do.
+        empty: The share of samples that do not.
+    """
+
+    mask: Tensor
+    dice: float
+    empty: float
+
+    @classmethod
+    def of(cls, samples: Tensor, num_classes: int) -> Self:
+        marked = samples[marks(samples)]
+        if not len(marked):
+            return cls(samples[0].clone(), 0.0, 1.0)
+        mask = torch.from_numpy(best_expected_dice(marked.numpy(), num_classes))
+        dice = float(dice_matrix(mask[None, None], marked[None], num_classes).mean())
+        return cls(mask, dice, 1 - len(marked) / len(samples))
+
+    def best(self, misses: float) -> Tensor:
+        """`mask` or nothing, whichever has the better expected Dice."""
+        empty = chance_of_empty(self.empty, misses)
+        return self.mask if (1 - empty) * self.dice >= empty else torch.zeros_like(self.mask)
+
+
+def with_misses(
+    samples: Tensor,
+    misses: float,
+    spares: Callable[[], Tensor],
+    generator: torch.Generator,
+    *,
+    spread: bool,
+) -> Tensor:
+    """Empty some of the known rater's (N, *S) samples, or fill some empty ones, in place.
+
+    Args:
+        spares: Draws N or more further samples, to fill from.
+        spread: Change evenly spaced samples, and not independently drawn ones.
+    """
+    changeable = (marks(samples) == (misses > 0)).nonzero()[:, 0]
+    if not misses or not len(changeable):
+        return samples
+    if misses > 0:
+        samples[_some(changeable, misses, generator, spread=spread)] = 0
+        return samples
+    pool = spares()
+    donors = marks(pool).nonzero()[:, 0]
+    if len(donors):
+        known = max(1 - len(donors) / len(pool), 0.5 / len(pool))
+        filled = _some(changeable, 1 - chance_of_empty(known, misses) / known, generator, spread)
+        places = (np.arange(len(filled)) + 0.5) * len(donors) // max(len(filled), 1)
+        samples[filled] = pool[donors[places.astype(int)]]
+    return samples
+
+
+def _some(items: Tensor, share: float, generator: torch.Generator, spread: bool) -> Tensor:
+    if spread:
+        return items[(torch.arange(len(items) + 1) * share + 0.5).floor().diff() > 0]
+    return items[uniform((len(items),), generator, items.device) < share]

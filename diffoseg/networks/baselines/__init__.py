@@ -1,0 +1,1 @@
+"""Other methods on the same encoder, to compare with."""

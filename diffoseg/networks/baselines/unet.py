@@ -1,0 +1,94 @@
+"""Baselines whose samples are level sets of one probability map."""
+
+import copy
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffoseg.networks.base import Chance, Lesson, PromptOptions, Targets
+from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.networks.fast import FastNetwork
+from diffoseg.networks.foreground import (
+    any_lesion_logit,
+    lesion_head,
+    lesion_map,
+    lesion_summary,
+    pixel_weight,
+    summed_cross_entropy,
+    with_background,
+)
+from diffoseg.networks.layers import conv, over_space, zeroed
+
+_HIDDEN = 32
+
+
+def level_sets(logits: Tensor, leaning: Tensor) -> Tensor:
+    """Cut the chance of any lesion at 1 - leaning: (B, K - 1, *S), (N,) -> (B * N, K, *S)."""
+    logits = logits.float()
+    logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
+    cuts = over_space(leaning.logit(1e-6).unsqueeze(1), logits)
+    return with_background((logits.unsqueeze(1) + cuts).flatten(0, 1)).softmax(1)
+
+
+class RaterHeads(nn.Module):
+    """Each rater's difference from the panel's logits."""
+
+    def __init__(self, dims: int, width: int, num_classes: int, num_raters: int) -> None:
+        super().__init__()
+        self.near = conv(dims, width, _HIDDEN)
+        self.whole = nn.Sequential(nn.Linear(width + 1, 96), nn.SiLU(), nn.Linear(96, _HIDDEN))
+        self.heads = zeroed(conv(dims, _HIDDEN, num_raters * (num_classes - 1), 1))
+
+    def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+        whole = over_space(self.whole(lesion_summary(features, lesion)), features)
+        heads = self.heads(functional.relu(self.near(features) + whole)).float()
+        heads = heads.unflatten(1, (prompt.shape[1], -1))
+        return (heads * over_space(prompt, heads)).sum(1)
+
+
+class LevelSetUNet(EncoderNetwork):
+    """Predicts the raters' mean mask. A sample is that map cut at a uniform level."""
+
+    prompt_block: RaterHeads | None
+
+    def __init__(self, dims: int, in_channels: int, num_classes: int, *, width: int) -> None:
+        super().__init__(dims, in_channels, num_classes, width)
+        self.panel = lesion_head(dims, width, num_classes)
+
+    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
+        self.prompt_block = RaterHeads(self.dims, self.width, self.num_classes, num_raters)
+
+    def lesion(self, features: Tensor) -> Tensor:
+        return lesion_map(self.panel(features))
+
+    def draw(self, features: Tensor, prompt: Tensor | None, chance: Chance) -> Tensor:
+        return level_sets(self._logits(features, prompt), chance.leaning)
+
+    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
+        loss = summed_cross_entropy(self._logits(features, targets.prompt), targets.mean)
+        return Lesson(None, own_loss=(pixel_weight(self.panel(features)) * loss).mean())
+
+    def forward(self, image: Tensor) -> Tensor:
+        return with_background(self.panel(self.encode(image)))
+
+    def _logits(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        logits = self.panel(features).float()
+        if prompt is None or self.prompt_block is None:
+            return logits
+        return logits + self.prompt_block(features, lesion_map(logits), prompt)
+
+
+class OwnLevelSets(FastNetwork):
+    """A trained fast network's encoder, cut like the U-Net's map: no readings and no diffusion."""
+
+    def __init__(self, fast: FastNetwork) -> None:
+        vars(self).update(vars(copy.deepcopy(fast)))
+        self.prompt_block = None
+
+    def draw(self, features: Tensor, prompt: Tensor | None, chance: Chance) -> Tensor:
+        # The vote is that of the raters who mark anything, so it is scaled by their share.
+        logits = self.head.vote(features)
+        lesion = lesion_map(logits)
+        marking = 1 - self.empty_below(features, None).unsqueeze(1)
+        scaled = (lesion * over_space(marking, lesion)).logit(1e-7)
+        return level_sets(logits - any_lesion_logit(logits, 1) + scaled, chance.leaning)

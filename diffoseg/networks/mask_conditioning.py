@@ -1,0 +1,61 @@
+"""The part of Stage II that reads one rater's mask, so that another's can be drawn to match."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffoseg.networks.foreground import lesion_size, lesion_summary
+from diffoseg.networks.layers import conv, over_space, pool_where, zeroed
+
+_WIDTH = 16
+_STYLE = 64
+# A given mask can make a lesion certain. At 1, the shares would take too long to get there.
+_SHARE_GAIN = 8
+
+
+class GivenBlock(nn.Module):
+    """Changes the readings' shares, and the features: at full resolution, to copy details."""
+
+    def __init__(
+        self, dims: int, channels: int, num_classes: int, num_raters: int, readings: int
+    ) -> None:
+        super().__init__()
+        self.style = nn.Sequential(
+            nn.Linear(2 * num_raters + channels + 5, _STYLE),
+            nn.SiLU(),
+            nn.Linear(_STYLE, _STYLE),
+            nn.SiLU(),
+        )
+        self.from_masks = conv(dims, num_classes, _WIDTH, 5 if dims == 2 else 3)
+        self.from_image = conv(dims, channels, _WIDTH, 1)
+        self.modulate = nn.Linear(_STYLE, 4 * _WIDTH)
+        self.mix = conv(dims, _WIDTH, _WIDTH)
+        self.shares = zeroed(nn.Linear(_STYLE, readings))
+        self.empty = zeroed(nn.Linear(2 * (num_raters + 1) ** 2, 1, bias=False))
+        self.leave = zeroed(conv(dims, _WIDTH, channels, 1))
+
+    def forward(
+        self, features: Tensor, lesion: Tensor, mask: Tensor, giver: Tensor, prompt: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What to add to the features and to the log shares.
+
+        Args:
+            mask: The given one's foreground classes, one-hot, (B, K - 1, *S).
+        """
+        marked = mask.sum(1, keepdim=True)
+        marks, size = marked.flatten(2).amax(2), lesion_size(marked)
+        facts = [marks, size, 4 * marks * (size - lesion_size(lesion)), pool_where(marked, lesion)]
+        style = self.style(torch.cat([giver, prompt, lesion_summary(features, lesion), *facts], 1))
+        scale, shift, late_scale, late_shift = over_space(self.modulate(style), mask).chunk(4, 1)
+        hidden = self.from_masks(torch.cat([mask, lesion], 1)) + self.from_image(features)
+        hidden = self.mix(functional.relu(hidden * (1 + scale) + shift))
+        residual = self.leave(functional.relu(hidden * (1 + late_scale) + late_shift))
+        # One number for each giver, rater asked for, and whether the giver marked anything.
+        situation = torch.einsum("bg,br,bm->bgrm", *map(_with_rest, (giver, prompt, marks)))
+        shares = self.shares(style)
+        empty = shares[:, :1] + _SHARE_GAIN * self.empty(situation.flatten(1))
+        return residual, torch.cat([empty, shares[:, 1:]], 1)
+
+
+def _with_rest(weights: Tensor) -> Tensor:
+    return torch.cat([weights, 1 - weights.sum(1, keepdim=True)], 1)

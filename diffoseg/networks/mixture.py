@@ -1,0 +1,115 @@
+"""The few ways in which a panel reads one image: the coarse choice that each sample starts from.
+
+Reading 0 is the empty mask. The others begin as evenly spaced level sets of the raters' vote, and
+each learns from the targets that it fits best. Drawing a reading by its share is exact, where a
+short reverse chain would under-draw minority opinions.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffoseg.networks.foreground import (
+    any_lesion_logit,
+    lesion_head,
+    lesion_map,
+    lesion_summary,
+    pixel_weight,
+    summed_cross_entropy,
+)
+from diffoseg.networks.layers import conv, zeroed
+from diffoseg.utils.rng import pick
+
+# A target is shared among readings whose IoU with it is within about this much of the best.
+_IOU_TOLERANCE = 0.02
+_READING_WEIGHT = 0.5
+
+
+@dataclass(frozen=True)
+class Readings:
+    """For B images of P pixels, with J readings besides the empty one.
+
+    Attributes:
+        vote_logits: (B, K - 1, P), of the mean of the masks that are not empty.
+        logits: (B, J, K - 1, P).
+        log_shares: (B, 1 + J).
+    """
+
+    vote_logits: Tensor
+    logits: Tensor
+    log_shares: Tensor
+
+    def masks(self) -> Tensor:
+        """Each reading's most likely foreground labels, one-hot and shaped like `logits`."""
+        logits = self.logits.detach()
+        marked = logits > 0
+        if logits.shape[2] > 1:
+            marked &= logits == logits.amax(2, keepdim=True)
+        return marked.float()
+
+    def miss_logit(self) -> Tensor:
+        """(B,) log odds of the empty reading."""
+        return self.log_shares[:, 0] - self.log_shares[:, 1:].logsumexp(1)
+
+    def at(self, leaning: Tensor) -> Tensor:
+        """(N,) quantiles of area -> (B, N) readings. Uniform ones give each its exact share."""
+        by_area = functional.pad(self.masks().sum((2, 3)).argsort(dim=1, stable=True) + 1, (1, 0))
+        shares = self.log_shares.exp().gather(1, by_area)
+        return by_area.gather(1, pick(shares.unsqueeze(1), leaning.unsqueeze(0), dim=2))
+
+    def logits_of(self, chosen: Tensor) -> Tensor:
+        """(B, N) readings -> (B * N, K - 1, P). The empty one's are arbitrary."""
+        images = torch.arange(len(chosen), device=chosen.device).unsqueeze(1)
+        return self.logits[images, (chosen - 1).clamp_min(0)].flatten(0, 1)
+
+    def assign(self, targets: Tensor) -> Tensor:
+        """One-hot foregrounds (B, T, K - 1, P) -> each one's weights on readings, (B, T, 1 + J)."""
+        masks = self.masks()
+        shared = torch.einsum("btkp,bjkp->btjk", targets, masks)
+        union = targets.sum(3).unsqueeze(2) + masks.sum(3).unsqueeze(1) - shared
+        iou = torch.where(union > 0, shared / union.clamp_min(1), 1).mean(3)
+        marked = targets.flatten(2).amax(2, keepdim=True)
+        return torch.cat([1 - marked, marked * (iou / _IOU_TOLERANCE).softmax(2)], 2)
+
+    def loss(self, targets: Tensor, assigned: Tensor, vote: Tensor) -> Tensor:
+        """Cross-entropy of the vote (B, K, P), of each reading's targets, and of the shares."""
+        vote_loss = summed_cross_entropy(self.vote_logits, vote)
+        weights = assigned[:, :, 1:]
+        weights = weights / weights.sum((1, 2), keepdim=True).clamp_min(1)
+        normalisers = functional.softplus(any_lesion_logit(self.logits, 2)).sum((2, 3))
+        wanted = weights.transpose(1, 2) @ targets.flatten(2)
+        reading_loss = (weights.sum(1) * normalisers).sum(1)
+        reading_loss = reading_loss - (wanted * self.logits.flatten(2)).sum((1, 2))
+        share_loss = -(assigned.mean(1) * self.log_shares).sum(1)
+        pixel_loss = vote_loss + _READING_WEIGHT * reading_loss
+        return (pixel_weight(self.vote_logits) * pixel_loss + share_loss).mean()
+
+
+class ReadingsHead(nn.Module):
+    """From the encoder's features to `count` readings, the empty one included."""
+
+    def __init__(self, dims: int, width: int, num_classes: int, count: int) -> None:
+        super().__init__()
+        lesions, marked = num_classes - 1, count - 1
+        self.vote = lesion_head(dims, width, num_classes)
+        self.departures = zeroed(conv(dims, width, marked * lesions, 1))
+        cuts = torch.logit((torch.arange(marked) + 0.5) / marked)
+        self.departures.get_parameter("bias").data.copy_(cuts.repeat_interleave(lesions))
+        self.shares = nn.Sequential(
+            nn.Linear(width + 1, 64), nn.SiLU(), zeroed(nn.Linear(64, count))
+        )
+
+    def lesion(self, features: Tensor) -> Tensor:
+        """(B, 1, *S): the vote for any foreground class."""
+        return lesion_map(self.vote(features))
+
+    def share_logits(self, features: Tensor, lesion: Tensor) -> Tensor:
+        return self.shares(lesion_summary(features, lesion))
+
+    def forward(self, features: Tensor, share_logits: Tensor) -> Readings:
+        vote = self.vote(features).float().flatten(2)
+        departures = self.departures(features).float().contiguous().flatten(2)
+        logits = vote.unsqueeze(1) + departures.unflatten(1, (-1, vote.shape[1]))
+        return Readings(vote, logits, share_logits.float().log_softmax(1))

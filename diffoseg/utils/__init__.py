@@ -1,0 +1,1 @@
+"""What every other package needs: errors, files, random numbers, devices and the console."""

@@ -1,0 +1,119 @@
+"""The processes that `torchrun` started, or this one alone."""
+
+import atexit
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from diffoseg.utils.console import log
+from diffoseg.utils.devices import DeviceName, choose_device
+from diffoseg.utils.errors import DiffosegError
+
+T = TypeVar("T")
+
+# The others wait while the leader checks a large data set. torchrun notices a dead process itself.
+_PATIENCE = timedelta(hours=12)
+
+
+@dataclass(frozen=True)
+class Team:
+    """Every process must make the same calls in the same order.
+
+    Attributes:
+        hosts: A group that talks between CPUs, so that agreeing never waits for a GPU.
+    """
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    hosts: Any = None
+
+    @property
+    def leads(self) -> bool:
+        """Only the leader writes and prints."""
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank, for every process."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Do `work` in every process. Bad input in any of them is raised in all."""
+        try:
+            result = work()
+        except (DiffosegError, OSError) as error:
+            self.gather(error)
+            raise
+        for elsewhere in self.gather(None):
+            if elsewhere is not None:
+                raise elsewhere
+        return result
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """Do `work` once, and give every process its result or its error."""
+        result: Any = self.each(work if self.leads else lambda: None)
+        return self.gather(result)[0]
+
+    def largest(self, numbers: Sequence[float]) -> list[float]:
+        """The maximum of each number over the processes. Quick enough for every iteration."""
+        if self.size == 1:
+            return list(numbers)
+        shared = torch.tensor(numbers, dtype=torch.float64)
+        distributed.all_reduce(shared, distributed.ReduceOp.MAX, group=self.hosts)
+        return shared.tolist()
+
+
+@contextmanager
+def joined(device: DeviceName = None) -> Iterator[Team]:
+    """Join torchrun's other processes, if there are any, each on its own GPU."""
+    where = choose_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
+        yield Team(where)
+        return
+    if where.type != "cpu":
+        where = _own_gpu(where, int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(where)
+    if not distributed.is_initialized():
+        # It stays up for later calls, because torchrun's store cannot start a group twice.
+        distributed.init_process_group("gloo" if where.type == "cpu" else "nccl", timeout=_PATIENCE)
+        atexit.register(_leave)
+    hosts = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    team, level = (
+        Team(where, distributed.get_rank(), distributed.get_world_size(), hosts),
+        log.level,
+    )
+    if not team.leads:
+        log.setLevel(logging.ERROR)
+    try:
+        yield team
+    finally:
+        log.setLevel(level)
+
+
+def _own_gpu(asked: torch.device, local_rank: int) -> torch.device:
+    if asked.type != "cuda" or asked.index:
+        raise DiffosegError(
+            f"processes under torchrun cannot share the device {asked}.",
+            "Give --device cpu, or leave it out and choose GPUs with CUDA_VISIBLE_DEVICES.",
+        )
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise DiffosegError(
+            f"torchrun started more processes on this machine than its {count} GPU(s).",
+            "Lower --nproc-per-node, or give --device cpu.",
+        )
+    return torch.device("cuda", local_rank)
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

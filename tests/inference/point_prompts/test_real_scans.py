@@ -1,0 +1,63 @@
+"""The shipped model on two real scans. `benchmarks/clicks.py` reads them and chooses the points."""
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from PIL import Image
+
+import diffoseg
+from benchmarks import clicks
+from diffoseg.inference.point_prompts.crops import Crops
+
+
+@pytest.fixture(scope="module")
+def lidc():
+    return diffoseg.load("lidc", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def nodules(real_data):
+    return {nodule.name: nodule for nodule in clicks.scan_nodules(real_data)}
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "centre"),
+    [
+        ("0002_nodule-0", 11, (363, 345)),
+        ("0003_nodule-0", 2, (346, 368)),
+        ("0003_nodule-1", 10, (349, 365)),
+        ("0003_nodule-2", 21, (197, 307)),
+        ("0003_nodule-3", 21, (219, 221)),
+    ],
+)
+def test_crops_equal_the_training_pictures(lidc, nodules, real_data, name, first, centre):
+    folder = real_data / "LIDC-IDRI-slices" / f"LIDC-IDRI-{name.replace('_', '/')}" / "images"
+    count = len(list(folder.glob("*.png")))
+    pictures = np.stack([Image.open(folder / f"slice-{number}.png") for number in range(count)])
+    crops = Crops(nodules[f"LIDC-IDRI-{name}"].scan, lidc.description)
+    differences = np.abs(crops.cut(range(first, first + count), centre)[0] - pictures)
+    # A value exactly halfway between two greys can round either way.
+    assert differences.max() <= 1
+    assert differences.mean() < 0.002
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_click_gives_the_readers_nodule_and_so_does_one_beside_it(
+    lidc, nodules, tmp_path, number
+):
+    nodule = nodules[f"LIDC-IDRI-0003_nodule-{number}"]
+    scan = nodule.scan
+    point = scan.geometry.affine[:3] @ [*nodule.centre, 1]
+    (case,) = diffoseg.predict(lidc, scan.path, tmp_path, at=point)
+    mask = sitk.GetArrayFromImage(sitk.ReadImage(case / "consensus.nii.gz")) > 0
+    assert clicks.dice(mask, nodule.majority) >= 0.7
+    assert (mask & ~clicks.at_home(nodule, nodules.values())).sum() <= 0.05 * mask.sum()
+    for direction in ([1, 0, 0], [0, -1, 1], [-1, 1, 1]):
+        drawn = clicks.with_rules(lidc, scan, clicks.shifted(nodule, np.array(direction)), 0)
+        assert clicks.dice(mask, clicks.consensus(scan, *drawn)) >= 0.9
+
+
+def test_clear_lung_gives_an_empty_consensus(lidc, nodules):
+    points = clicks.lung_points(list(nodules.values()), 20)
+    votes = [clicks.with_rules(lidc, scan, index, 0)[1].mean(0).max() for scan, index in points]
+    assert sum(vote < 0.5 for vote in votes) >= 18
