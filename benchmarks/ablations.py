@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from diffoseg import Model, metrics
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import preset_config
 from diffoseg.data.cohort import open_data
 from diffoseg.data.validation.survey import survey
@@ -23,11 +23,11 @@ from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.networks import build_network
 from diffoseg.training.budget import Budget
-from diffoseg.training.cache import CaseStore
-from diffoseg.training.derived_settings import describe
-from diffoseg.training.trainer import StageTrainer
+from diffoseg.training.cache import CaseCache
+from diffoseg.training.derived_settings import derive_spec
+from diffoseg.training.trainer import MultiRaterTrainer
 from diffoseg.utils.devices import choose_device
-from diffoseg.utils.distributed import Team
+from diffoseg.utils.distributed import DistributedContext
 from diffoseg.utils.files import atomic, write_text
 from diffoseg.utils.tables import as_markdown
 
@@ -63,28 +63,28 @@ class Study:
         config = preset_config("fast").updated(
             SETTINGS | {"train.batch_size": arguments.batch_size}
         )
-        self.description = describe(config, cohort, survey(cohort))
-        self.store = CaseStore(cohort.select("train"), self.description, self.out, float("inf"))
+        self.spec = derive_spec(config, cohort, survey(cohort))
+        self.store = CaseCache(cohort.select("train"), self.spec, self.out, float("inf"))
         self.cases = [entry.load() for entry in cohort.select("val")[:: arguments.every]]
 
     def model(self, variant: str, seed: int) -> Model:
         key, value = variant.split("=")
-        config = self.description.config.updated({key: value, "seed": seed})
-        description, prompts = Description(config, self.description.facts), variant in PROMPTS
-        network = build_network(**description.network_arguments(prompts=prompts), seed=seed)
+        config = self.spec.config.updated({key: value, "seed": seed})
+        spec, prompts = ModelSpec(config, self.spec.fingerprint), variant in PROMPTS
+        network = build_network(**spec.network_arguments(prompts=prompts), seed=seed)
         weights = self.out / f"{variant}-{seed}.pt"
         if not weights.exists():
             if prompts:
                 network.load_state_dict(self.model(DEFAULT, seed).network.state_dict(), False)
             budget = Budget(self.iterations // 2 if prompts else self.iterations, 0)
-            team = Team(choose_device(self.device))
-            trainer = StageTrainer(network, self.store, description, budget, team)
+            context = DistributedContext(choose_device(self.device))
+            trainer = MultiRaterTrainer(network, self.store, spec, budget, context)
             trainer.run()
             with atomic(weights) as scratch:
                 torch.save(trainer.average.network.state_dict(), scratch)
         network.load_state_dict(torch.load(weights, "cpu", weights_only=True))
         network.place(torch.device("cpu"))
-        return Model(network, description, self.out, frozenset())
+        return Model(network, spec, self.out, frozenset())
 
     def cases_for(self, variant: str) -> list:
         return self.cases[:: CASES_PER_STEPS_CASE if variant in STEPS else 1]
@@ -123,7 +123,7 @@ class Study:
 
 
 def measure(model: Model, case, steps: int | None, seed: int) -> dict[str, float]:
-    raters = case.stack(model.description.facts.raters, model.labels)[None]
+    raters = case.stack(model.spec.fingerprint.raters, model.labels)[None]
     classes = {"num_classes": len(model.labels)}
     if model.raters:
         masks = torch.stack([model.segment_case(case, rater=r, seed=seed) for r in model.raters])
@@ -145,7 +145,7 @@ def train_default(seed: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(spec=__doc__)
     parser.add_argument("data")
     parser.add_argument("out", type=Path)
     parser.add_argument("--iterations", type=int, default=500)

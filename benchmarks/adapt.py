@@ -92,13 +92,11 @@ def adapted(model: Model, five: Sequence[Case], iterations: int) -> tuple[Prompt
 
 def with_tuned_code(model: Model, rater: str, five: Sequence[Case]) -> Model:
     """A copy in which the code of `rater`, and nothing else, has learnt the five cases."""
-    tuned, description = copy.deepcopy(model), model.description
+    tuned, spec = copy.deepcopy(model), model.spec
     network, lessons = tuned.network.requires_grad_(False).cpu(), []
     for case in five:
-        image = prepare_case(case, description)
-        _, features = encode_box(
-            network, description, image, tuple(map(slice, (0, 0), image.shape[1:]))
-        )
+        image = prepare_case(case, spec)
+        _, features = encode_box(network, spec, image, tuple(map(slice, (0, 0), image.shape[1:])))
         truth = resample_masks(torch.from_numpy(case.stack([NEW], (0, 1))), image.shape[1:], 2)
         truth = pad_to(truth, features.shape[2:])[0]
         if window := window_around(network.candidates(features)[0] | (truth > 0)):
@@ -112,8 +110,8 @@ def with_tuned_code(model: Model, rater: str, five: Sequence[Case]) -> Model:
     for step in range(CODE_STEPS):
         features, raters = lessons[step % len(lessons)]
         optimiser.zero_grad()
-        network.lesson(
-            features, draw_targets(raters, description, 2, generator), 1
+        network.training_output(
+            features, draw_targets(raters, spec, 2, generator), 1
         ).own_loss.backward()
         optimiser.step()
     return tuned
@@ -130,7 +128,7 @@ class Trial:
 
     def scored(self, prompt: Prompt) -> list[float]:
         """What `segment` would score, from outlines that were drawn once."""
-        return [example.dice(prompt, self.model.description) for example in self.examples]
+        return [example.dice(prompt, self.model.spec) for example in self.examples]
 
     def run(self, choices: Sequence[Sequence[Case]], options: argparse.Namespace) -> None:
         for number, five in enumerate(choices):
@@ -252,9 +250,7 @@ def lidc(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = argparse.ArgumentParser(spec=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
     for run, paths, choices in (
         (phantoms, ["out"], 5),

@@ -27,14 +27,12 @@ SAMPLES = 4
 
 def areas(model: Model, case: Case, blend: dict[str, float]) -> np.ndarray:
     """Ours and the baseline's: the best mask's area, then each sample's."""
-    prepared = Prepared(prepare_case(case, model.description), case.image.shape[1:])
-    sitting = model.sitting(prepared, None, 0)
+    prepared = Prepared(prepare_case(case, model.spec), case.image.shape[1:])
+    inferer = model.inferer(prepared, None, 0)
 
     def mixed(count: int, spread: bool) -> np.ndarray:
-        request = Request(count, model.prompt_for(blend), sitting.levels, sitting.key, spread)
-        return draw(
-            model.network, model.description, prepared.image, prepared.own_shape, request
-        ).numpy()
+        request = Request(count, model.prompt_for(blend), inferer.levels, inferer.key, spread)
+        return draw(model.network, model.spec, prepared.image, prepared.own_shape, request).numpy()
 
     ours = [
         model.segment_case(case, rater=blend),
@@ -45,7 +43,7 @@ def areas(model: Model, case: Case, blend: dict[str, float]) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(spec=__doc__)
     for name in ("model", "data"):
         parser.add_argument(name, type=Path)
     parser.add_argument("tight")

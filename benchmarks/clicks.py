@@ -87,7 +87,7 @@ def with_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: int) 
 
 
 def without_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: int) -> tuple:
-    crops = Crops(scan, model.description)
+    crops = Crops(scan, model.spec)
     at, *centre = np.rint(crops.working_index(index)).astype(int)
     depth = round(BASELINE_DEPTH / crops.spacing[0])
     slices = range(max(at - depth, 0), min(at + depth + 1, crops.slices))
@@ -242,7 +242,7 @@ def stacks(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(spec=__doc__)
     parser.add_argument("model")
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=["scans", "clear", "stacks"])

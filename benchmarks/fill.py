@@ -39,7 +39,7 @@ def row(patients: list[str], dice: np.ndarray) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(spec=__doc__)
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--split", default="val")

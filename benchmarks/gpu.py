@@ -17,7 +17,7 @@ import torch
 
 import diffoseg
 from diffoseg.data.phantoms import make_phantom, write_phantoms
-from diffoseg.training.trainer import StageTrainer
+from diffoseg.training.trainer import MultiRaterTrainer
 
 SHAPE, WARMUP = (128, 128), 5
 CENTRED = {"input.position": "centre", "train.patch_size": [48, 48], "train.batch_size": 128}
@@ -33,7 +33,7 @@ RUNS = [
 
 def timed_training(data: Path, out: Path, iterations: int, **options) -> float:
     """Seconds per iteration of Stage I, after a warm-up."""
-    plain, clock = StageTrainer._iteration, []
+    plain, clock = MultiRaterTrainer._iteration, []
 
     def iteration(self, engine, batch):
         output = plain(self, engine, batch)
@@ -42,7 +42,7 @@ def timed_training(data: Path, out: Path, iterations: int, **options) -> float:
             clock.append(time.perf_counter())
         return output
 
-    with patch.object(StageTrainer, "_iteration", iteration):
+    with patch.object(MultiRaterTrainer, "_iteration", iteration):
         diffoseg.train(data, out, stage=1, iterations=WARMUP + iterations, **options)
     return (clock[1] - clock[0]) / iterations
 

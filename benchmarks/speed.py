@@ -52,7 +52,7 @@ def paper_masks(network: PaperNetwork, image: torch.Tensor, steps: int) -> torch
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(spec=__doc__)
     parser.add_argument("run")
     parser.add_argument("data")
     parser.add_argument("--full", action="store_true")

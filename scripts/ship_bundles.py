@@ -16,7 +16,7 @@ import click
 from diffoseg import DiffosegError, load
 from diffoseg.bundle.card import METADATA, metadata
 from diffoseg.bundle.record import RECORD, WEIGHTS, read_record
-from diffoseg.bundle.spec import DataFacts, Description
+from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.bundle.writing import workflow_configs
 from diffoseg.config import preset_config
 from diffoseg.data.layouts import npc
@@ -53,14 +53,14 @@ def ship(run: Path, bundles: Path) -> None:
             shutil.copyfile(run / name, scratch)
     # The run's versions serve both, so that the result does not depend on what is installed.
     versions = read_record(run).versions
-    _write_configs(bundles / "diffoseg_lidc", model.description, versions, _LIDC, preset=None)
+    _write_configs(bundles / "diffoseg_lidc", model.spec, versions, _LIDC, preset=None)
     _write_configs(bundles / "diffoseg_npc", _npc_description(), versions, _NPC, preset="npc")
 
 
-def _npc_description() -> Description:
+def _npc_description() -> ModelSpec:
     """As much as is known of an NPC-170 model without the data."""
     config = preset_config("npc")
-    facts = DataFacts.model_construct(
+    facts = DatasetFingerprint.model_construct(
         lidc=False, channels=len(npc.CHANNELS), raters=npc.RATERS, labels=(0, 1)
     )
     # What training derives from that data. A test trains on its layout, and compares.
@@ -69,18 +69,18 @@ def _npc_description() -> Description:
         "network.spotter": False,
         "prompts": {"conditioning": "block", "given": True},
     }
-    return Description(config.updated(derived), facts)
+    return ModelSpec(config.updated(derived), facts)
 
 
 def _write_configs(
     folder: Path,
-    description: Description,
+    spec: ModelSpec,
     versions: dict[str, str],
     about: dict[str, Any],
     preset: str | None,
 ) -> None:
-    configs = workflow_configs(description.network_arguments(prompts=True), preset)
-    configs[METADATA] = metadata(description, versions) | _OURS | about
+    configs = workflow_configs(spec.network_arguments(prompts=True), preset)
+    configs[METADATA] = metadata(spec, versions) | _OURS | about
     for name, content in configs.items():
         write_json(folder / name, content)
 

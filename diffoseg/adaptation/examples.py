@@ -8,7 +8,7 @@ from torch import Tensor
 
 from diffoseg.adaptation.centring import centred_on_outline
 from diffoseg.bundle.pipeline import prepare_case
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.case import Case
 from diffoseg.inference.batches import Prepared
 from diffoseg.inference.model import Model
@@ -35,29 +35,29 @@ class Example:
     truth: Tensor
     outlines: dict[int | None, Outline]
 
-    def dice(self, prompt: Prompt, description: Description) -> float:
+    def dice(self, prompt: Prompt, spec: ModelSpec) -> float:
         """Of the mask that `segment` gives for `prompt`."""
         known, mask = self.outlines[prompt.start].best(prompt.misses), torch.zeros_like(self.truth)
-        prompt.habit.paint(mask, known, self.image, description)
-        return float(dice_matrix(mask[None, None], self.truth[None, None], description.num_classes))
+        prompt.correction.paint(mask, known, self.image, spec)
+        return float(dice_matrix(mask[None, None], self.truth[None, None], spec.num_classes))
 
 
 def example_of(case: Case, rater: str, model: Model, seed: int) -> Example:
-    description = model.description
-    case = centred_on_outline(case, rater, description)
-    image = prepare_case(case, description)
+    spec = model.spec
+    case = centred_on_outline(case, rater, spec)
+    image = prepare_case(case, spec)
     truth = torch.from_numpy(case.stack([rater], model.labels))
-    truth = resample_masks(truth, image.shape[1:], description.num_classes)[0].to(torch.uint8)
-    if truth.ndim > description.dims:
+    truth = resample_masks(truth, image.shape[1:], spec.num_classes)[0].to(torch.uint8)
+    if truth.ndim > spec.dims:
         slices = _telling_slices(truth)
         image, truth = image[:, slices], truth[slices]
-    sitting = model.sitting(Prepared(image, truth.shape), None, seed)
+    inferer = model.inferer(Prepared(image, truth.shape), None, seed)
     starts = [*range(len(model.trained_raters)), None]
-    outlines = {start: sitting.outline(start, truth.shape) for start in starts}
+    outlines = {start: inferer.outline(start, truth.shape) for start in starts}
     masks = [truth, *(outline.mask for outline in outlines.values())]
     marked = np.logical_or.reduce([mask.numpy() > 0 for mask in masks])
-    marked = marked.reshape(-1, *marked.shape[-description.dims :]).any(0)
-    box = (slice(None),) * (truth.ndim - description.dims) + window_of(marked, description)
+    marked = marked.reshape(-1, *marked.shape[-spec.dims :]).any(0)
+    box = (slice(None),) * (truth.ndim - spec.dims) + window_of(marked, spec)
     cut = {start: replace(own, mask=own.mask[box].clone()) for start, own in outlines.items()}
     return Example(case.id, case.patient, image[:, *box].clone(), truth[box].clone(), cut)
 

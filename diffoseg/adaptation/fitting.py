@@ -11,8 +11,8 @@ from itertools import product
 import numpy as np
 from scipy import special
 
-from diffoseg.bundle.spec import Description
-from diffoseg.inference.raters.correction import REACH, Habit, pixel_size, smoothed
+from diffoseg.bundle.spec import ModelSpec
+from diffoseg.inference.raters.correction import REACH, RaterCorrection, pixel_size, smoothed
 from diffoseg.inference.raters.distances import class_distances
 from diffoseg.inference.raters.misses import Outline, chance_of_empty
 
@@ -49,18 +49,18 @@ class Evidence:
         return Evidence(self.shape + other.shape, self.presence + other.presence)
 
 
-def shifts(description: Description) -> np.ndarray:
+def shifts(spec: ModelSpec) -> np.ndarray:
     """(shifts, axes) whole pixels."""
-    longest = [int(_LONGEST_SHIFT[description.dims] / side) for side in pixel_size(description)]
+    longest = [int(_LONGEST_SHIFT[spec.dims] / side) for side in pixel_size(spec)]
     return np.array(list(product(*(range(-n, n + 1) for n in longest))))
 
 
-def dice_table(mask: np.ndarray, truth: np.ndarray, description: Description) -> np.ndarray:
+def dice_table(mask: np.ndarray, truth: np.ndarray, spec: ModelSpec) -> np.ndarray:
     """(smoothings, margins, shifts): the foreground's Dice with `truth` after each habit."""
-    moves = shifts(description)
+    moves = shifts(spec)
     shared = np.zeros((len(SMOOTHINGS), len(MARGINS), len(moves)))
     sizes = np.zeros((len(SMOOTHINGS), len(MARGINS), 1))
-    planes = [array.reshape(-1, *array.shape[-description.dims :]) for array in (mask, truth)]
+    planes = [array.reshape(-1, *array.shape[-spec.dims :]) for array in (mask, truth)]
     most = _MOST_POINTS / max(int(np.count_nonzero(truth)), 1)
     for plane, wanted in zip(*planes, strict=True):
         if not plane.any():
@@ -70,9 +70,9 @@ def dice_table(mask: np.ndarray, truth: np.ndarray, description: Description) ->
         some = np.random.default_rng(0).permutation(points)[:count]
         sources = np.moveaxis(some - moves[:, None], 2, 0)
         sources = np.ravel_multi_index(tuple(sources), plane.shape, mode="clip")
-        fields = class_distances(plane, description.num_classes, REACH, pixel_size(description))
+        fields = class_distances(plane, spec.num_classes, REACH, pixel_size(spec))
         for index, sigma in enumerate(SMOOTHINGS):
-            blurred = smoothed(fields, sigma, description)
+            blurred = smoothed(fields, sigma, spec)
             # The first margin at which each pixel is inside.
             first = np.searchsorted(MARGINS, (blurred[0] - blurred[1:].max(0)) / 2, side="right")
             sizes[index] += _inside_by_margin(first.reshape(1, -1))
@@ -90,8 +90,8 @@ def _inside_by_margin(first: np.ndarray) -> np.ndarray:
     return counts.reshape(-1, bins).cumsum(1)[:, :-1].T
 
 
-def evidence(outline: Outline, truth: np.ndarray, description: Description) -> Evidence:
-    dice = dice_table(outline.mask.numpy(), truth, description)
+def evidence(outline: Outline, truth: np.ndarray, spec: ModelSpec) -> Evidence:
+    dice = dice_table(outline.mask.numpy(), truth, spec)
     known = float(np.clip(outline.empty, _SURPRISE, 1 - _SURPRISE))
     empty = np.array([chance_of_empty(known, misses) for misses in _MISSES]).clip(_SURPRISE / 2)
     if truth.any():
@@ -102,10 +102,10 @@ def evidence(outline: Outline, truth: np.ndarray, description: Description) -> E
     return Evidence(np.zeros_like(dice), np.log(np.maximum(empty, vanished)))
 
 
-def fit(by_start: Sequence[Evidence], description: Description) -> tuple[int, Habit, float]:
+def fit(by_start: Sequence[Evidence], spec: ModelSpec) -> tuple[int, RaterCorrection, float]:
     """The most probable start, and the median habit and miss rate from that start."""
-    moves = shifts(description)
-    lengths = np.linalg.norm(moves * pixel_size(description), axis=1)
+    moves = shifts(spec)
+    lengths = np.linalg.norm(moves * pixel_size(spec), axis=1)
     prior = sum(np.ix_(_prior(SMOOTHINGS), _prior(np.abs(MARGINS)), _prior(lengths)))
     presence = np.stack([e.presence for e in by_start]) + np.log(list(_MISSES.values()))
     any_rate = special.logsumexp(presence, 3, keepdims=True)
@@ -119,7 +119,11 @@ def fit(by_start: Sequence[Evidence], description: Description) -> tuple[int, Ha
     shift = np.average(moves, 0, weights[smoothing, margin]).round().astype(int)
     misses = list(_MISSES)[_median(special.softmax(presence[start, smoothing, margin]))]
     moved = tuple(shift.tolist()) if shift.any() else ()
-    return start, Habit(float(SMOOTHINGS[smoothing]), float(MARGINS[margin]), moved), misses
+    return (
+        start,
+        RaterCorrection(float(SMOOTHINGS[smoothing]), float(MARGINS[margin]), moved),
+        misses,
+    )
 
 
 def _prior(sizes: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from scipy import stats
 from diffoseg.adaptation.examples import Example
 from diffoseg.adaptation.fitting import evidence, fit
 from diffoseg.adaptation.refining import lesions_in, train_refiner
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.inference.raters.prompt import Prompt
 from diffoseg.training.budget import Budget
 from diffoseg.utils.console import progress
@@ -62,19 +62,19 @@ class Learner:
         self,
         examples: Sequence[Example],
         known: Mapping[str, Prompt],
-        description: Description,
+        spec: ModelSpec,
         budget: Budget,
         seed: int,
     ) -> None:
-        self._examples, self._description = examples, description
+        self._examples, self._spec = examples, spec
         self._budget, self._seed = budget, seed
         self._known: list[tuple[str | None, Prompt]] = [*known.items()] or [(None, Prompt(None))]
         self._starts = list(examples[0].outlines)
         self._known_dice = np.array(
-            [[e.dice(prompt, description) for _, prompt in self._known] for e in examples]
+            [[e.dice(prompt, spec) for _, prompt in self._known] for e in examples]
         )
         self._evidence = [
-            [evidence(outline, e.truth.numpy(), description) for outline in e.outlines.values()]
+            [evidence(outline, e.truth.numpy(), spec) for outline in e.outlines.values()]
             for e in examples
         ]
 
@@ -103,7 +103,7 @@ class Learner:
                 "refined": self._refined(outline, rest, share=each / (1 - done * each)),
             }
             for name, prompt in prompts.items():
-                scores = [self._examples[index].dice(prompt, self._description) for index in fold]
+                scores = [self._examples[index].dice(prompt, self._spec) for index in fold]
                 dice.setdefault(name, np.zeros(count))[fold] = scores
         return dice
 
@@ -112,30 +112,30 @@ class Learner:
 
     def _outline(self, chosen: list[int]) -> Prompt:
         by_start = zip(*(self._evidence[index] for index in chosen), strict=True)
-        start, habit, misses = fit([reduce(add, own) for own in by_start], self._description)
+        start, correction, misses = fit([reduce(add, own) for own in by_start], self._spec)
         if all(self._examples[index].truth.any() for index in chosen):
             # Clear lesions do not show who misses faint ones, so their shapes must not decide it.
             misses = min(misses, _NEVER_SEEN_TO_MISS)
-        return Prompt(self._starts[start], habit, misses)
+        return Prompt(self._starts[start], correction, misses)
 
     def _refined(self, outline: Prompt, chosen: list[int], *, share: float) -> Prompt:
         """`outline` with a refiner, trained on a `share` of what is left of the budget."""
         # The refiner learns from flipped patches, in which a shift has no one direction.
-        habit, whole = replace(outline.habit, shift=()), self._budget
+        correction, whole = replace(outline.correction, shift=()), self._budget
         lesions = [
             lesion
             for e in (self._examples[index] for index in chosen)
             for lesion in lesions_in(
-                e.image, e.outlines[outline.start].mask, e.truth, habit, self._description
+                e.image, e.outlines[outline.start].mask, e.truth, correction, self._spec
             )
         ]
         steps = None if whole.iterations is None else round(share * (whole.iterations - whole.done))
         if not lesions or steps == 0:
             return outline
         part = Budget(steps, share * (whole.seconds - whole.elapsed))
-        refiner = train_refiner(lesions, self._description, part, self._seed)
+        refiner = train_refiner(lesions, self._spec, part, self._seed)
         whole.done += part.done
-        return replace(outline, habit=replace(habit, refiner=refiner))
+        return replace(outline, correction=replace(correction, refiner=refiner))
 
 
 def _simplest_that_is_best(dice: dict[str, np.ndarray]) -> str:

@@ -19,7 +19,7 @@ FORMAT = 1
 def describe(
     learnt: Learnt, examples: Sequence[Example], trained_raters: Sequence[str]
 ) -> dict[str, Any]:
-    prompt, habit = learnt.prompt, learnt.prompt.habit
+    prompt, correction = learnt.prompt, learnt.prompt.correction
     return {
         "cases": [example.id for example in examples],
         "patients": len({example.patient for example in examples}),
@@ -28,10 +28,10 @@ def describe(
         "dice": _held_out_dice(learnt, examples) if learnt.held_out else None,
         "prompt": {
             "start": None if prompt.start is None else trained_raters[prompt.start],
-            "smoothing": habit.smoothing,
-            "margin": habit.margin,
-            "shift": list(habit.shift),
-            "refiner": habit.refiner is not None,
+            "smoothing": correction.smoothing,
+            "margin": correction.margin,
+            "shift": list(correction.shift),
+            "refiner": correction.refiner is not None,
             "misses": prompt.misses,
         },
         "iterations": learnt.iterations,

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.bundle.record import RECORD, Record
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import derived
 from diffoseg.utils.console import counted
 
@@ -71,7 +71,7 @@ It has learnt only these raters, and only images like the training images.
 """
 
 
-def metadata(description: Description, versions: dict[str, str]) -> dict[str, Any]:
+def metadata(spec: ModelSpec, versions: dict[str, str]) -> dict[str, Any]:
     """The content of METADATA, as MONAI's bundle specification asks for it."""
     source = {"data_source": _LIDC_SOURCE, "references": list(LIDC_CREDITS)}
     return {
@@ -88,13 +88,13 @@ def metadata(description: Description, versions: dict[str, str]) -> dict[str, An
         "authors": "Not stated",
         "copyright": "Not stated",
         "intended_use": _INTENDED_USE,
-        **(source if description.facts.lidc else {}),
-        "network_data_format": _data_format(description),
+        **(source if spec.fingerprint.lidc else {}),
+        "network_data_format": _data_format(spec),
     }
 
 
-def _data_format(description: Description) -> dict[str, Any]:
-    config, facts = description.config, description.facts
+def _data_format(spec: ModelSpec) -> dict[str, Any]:
+    config, facts = spec.config, spec.fingerprint
 
     def tensor(kind: str, modality: str, channels: list[str]) -> dict[str, Any]:
         return {
@@ -109,7 +109,7 @@ def _data_format(description: Description) -> dict[str, Any]:
             "is_patch_data": True,
         }
 
-    positions = description.network_arguments(prompts=False)["in_channels"] - facts.channels
+    positions = spec.network_arguments(prompts=False)["in_channels"] - facts.channels
     channels = ["image"] * facts.channels + ["position"] * positions
     scale = "ct" if facts.lidc else config.input.normalisation
     modality = {"ct": "CT", "mr": "MR"}.get(scale, "n/a")

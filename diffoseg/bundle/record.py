@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError, model_validator
 
-from diffoseg.bundle.spec import DataFacts, Description
+from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import Config
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import atomic, read_versioned_json
@@ -51,7 +51,7 @@ class Record(Settings):
 
     format: int = FORMAT
     config: Config
-    facts: DataFacts
+    facts: DatasetFingerprint
     split: dict[str, list[str]]
     training_patients: list[str]
     stages: list[dict[str, Any]]
@@ -67,8 +67,8 @@ class Record(Settings):
         return content | {"format": FORMAT, "config": config}
 
     @property
-    def description(self) -> Description:
-        return Description(self.config, self.facts)
+    def spec(self) -> ModelSpec:
+        return ModelSpec(self.config, self.facts)
 
 
 def read_record(folder: Path) -> Record:

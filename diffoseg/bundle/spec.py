@@ -9,7 +9,7 @@ from diffoseg.networks.paper import TIMESTEPS
 from diffoseg.utils.settings import Settings
 
 
-class DataFacts(Settings):
+class DatasetFingerprint(Settings):
     """What the training data was like.
 
     Attributes:
@@ -35,11 +35,11 @@ class DataFacts(Settings):
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelSpec:
     """A config with nothing left on `auto`, and the facts that it was derived from."""
 
     config: Config
-    facts: DataFacts
+    fingerprint: DatasetFingerprint
 
     @property
     def dims(self) -> int:
@@ -47,7 +47,7 @@ class Description:
 
     @property
     def num_classes(self) -> int:
-        return len(self.facts.labels)
+        return len(self.fingerprint.labels)
 
     @property
     def schedule(self) -> Schedule:
@@ -63,7 +63,8 @@ class Description:
             **self.config.network.model_dump(),
             **(self.config.prompts.model_dump() if prompts else {}),
             "spatial_dims": self.dims,
-            "in_channels": self.facts.channels + position_channels[self.config.input.position],
+            "in_channels": self.fingerprint.channels
+            + position_channels[self.config.input.position],
             "num_classes": self.num_classes,
-            "num_raters": len(self.facts.raters) if prompts else 0,
+            "num_raters": len(self.fingerprint.raters) if prompts else 0,
         }

@@ -14,7 +14,7 @@ from diffoseg import __version__
 from diffoseg.bundle.card import CARD, LICENCE, METADATA, documents, metadata
 from diffoseg.bundle.record import RECORD, WEIGHTS, Record, save_tensors
 from diffoseg.bundle.shipped import refuse_shipped
-from diffoseg.networks.base import Network
+from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.files import atomic, write_json, write_text
 
@@ -38,9 +38,9 @@ def versions() -> dict[str, str]:
     }
 
 
-def write_bundle(folder: Path, record: Record, network: Network) -> None:
+def write_bundle(folder: Path, record: Record, network: MultiRaterNetwork) -> None:
     refuse_shipped(folder)
-    arguments = record.description.network_arguments(prompts=network.prompt_block is not None)
+    arguments = record.spec.network_arguments(prompts=network.prompt_block is not None)
     weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
     # Nothing is replaced until all is written, so a full disk leaves an earlier model whole.
     with ExitStack() as files:
@@ -51,7 +51,7 @@ def write_bundle(folder: Path, record: Record, network: Network) -> None:
         # The first in is the last to land, and the record is what makes a folder a model.
         write_json(scratch(RECORD), record.model_dump(mode="json"))
         save_tensors(scratch(WEIGHTS), weights)
-        write_json(scratch(METADATA), metadata(record.description, record.versions))
+        write_json(scratch(METADATA), metadata(record.spec, record.versions))
         for name, config in workflow_configs(arguments).items():
             write_json(scratch(name), config)
         for name, text in documents(folder, record).items():

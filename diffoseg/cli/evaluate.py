@@ -26,9 +26,9 @@ from diffoseg.evaluation.report.headline import summary
 @options.force
 def command(model: str, data: Path, out: Path, **settings: Any) -> None:
     """Score MODEL against the raters of DATA, and write a report."""
-    from diffoseg.utils.distributed import joined
+    from diffoseg.utils.distributed import distributed_context
 
-    with joined(settings["device"]) as team:
+    with distributed_context(settings["device"]) as context:
         scores = diffoseg.evaluate(model, data, out=out, **settings)
-    if team.leads:
+    if context.is_main:
         click.echo(f"{summary(scores)}\nReport: {out / 'report.html'}")

@@ -66,7 +66,7 @@ def adapt(
     cohort = open_cases(data, base, overrides)
     masks = masks_named(cohort, rater)
     examples = gather(cohort, masks, base, budget, seed)
-    learnt = Learner(examples, base.prompts, base.description, budget, seed).learn()
+    learnt = Learner(examples, base.prompts, base.spec, budget, seed).learn()
 
     report = {"format": FORMAT, "rater": rater, "masks": masks, "seed": seed}
     report |= describe(learnt, examples, base.trained_raters)

@@ -13,8 +13,8 @@ from diffoseg.data.case import Entry
 from diffoseg.data.cohort import open_data
 from diffoseg.evaluation.benchmark.conditions import (
     announce,
+    conditions_of,
     footnotes,
-    terms_of,
     unequal_budgets,
     unlearnt,
 )
@@ -29,7 +29,7 @@ from diffoseg.inference.model import Model
 from diffoseg.training.requests import TrainRequest
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import BENCHMARK_PRESETS, NUM_SAMPLES, SEED
-from diffoseg.utils.distributed import joined
+from diffoseg.utils.distributed import distributed_context
 from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath, atomic, read_versioned_json, write_json
 from diffoseg.utils.settings import Overrides
@@ -82,8 +82,8 @@ def benchmark(
     """
     num_samples = whole_number("num_samples", num_samples, least=1)
     steps = None if steps is None else whole_number("steps", steps, least=1)
-    with joined(device) as team:
-        if team.size > 1:
+    with distributed_context(device) as context:
+        if context.size > 1:
             raise DiffosegError("benchmark times one process.", "Run it without torchrun.")
     given = None if model is None else load(model, device=device)
     names = [preset] if isinstance(preset, str) else list(dict.fromkeys(preset))
@@ -111,7 +111,7 @@ def benchmark(
         "results.json",
     ]
     folder = claim(out, _RECORD, record, results, resume=resume, force=force)
-    announce(configs, steps, len(entries), cpu=team.device.type == "cpu")
+    announce(configs, steps, len(entries), cpu=context.device.type == "cpu")
     unequal = unequal_budgets(given, configs)
     for warning in unequal:
         log.warning(warning)
@@ -128,7 +128,7 @@ def benchmark(
     reading = {f"data.{key}": value for key, value in options.flat().items()}
     scoring = {"split": split, "num_samples": num_samples, "seed": seed, "overrides": reading}
     comparisons = {kind: _compared(rows, data, folder, kind, scoring) for kind in _MEASURES}
-    models = {row.name: terms_of(row) for row in rows}
+    models = {row.name: conditions_of(row) for row in rows}
     scores = read_versioned_json(folder / INDEPENDENT / rows[0].name / SCORES_FILE, newest=FORMAT)
     nothing = scores["references"]["nothing"]["ged"]
     poor = {kind: unlearnt(comparison, nothing) for kind, comparison in comparisons.items()}

@@ -7,11 +7,11 @@ from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.listing import full_path
 from diffoseg.data.options import data_options
-from diffoseg.evaluation.case_scores import Prediction, Rules
+from diffoseg.evaluation.case_scores import Prediction, ScoringOptions
 from diffoseg.evaluation.leakage import leakage_warning
 from diffoseg.evaluation.measures import CONVENTION, INDEPENDENT, REPRESENTATIVE, TOLERANCE
-from diffoseg.evaluation.results import RESULTS, Scorer, check_rules
-from diffoseg.evaluation.scored_case import Measured, packed_raters
+from diffoseg.evaluation.results import RESULTS, Results, check_options
+from diffoseg.evaluation.scored_case import ScoredCase, packed_raters
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.evaluation.sharing import shared
 from diffoseg.inference.loading import load
@@ -20,7 +20,7 @@ from diffoseg.metrics.inputs import as_batch, pack_checked
 from diffoseg.metrics.packing import PackedMasks
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
-from diffoseg.utils.distributed import Team, joined
+from diffoseg.utils.distributed import DistributedContext, distributed_context
 from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath, check_output
 from diffoseg.utils.problems import collect, raise_all
@@ -57,21 +57,23 @@ def evaluate(
     Returns:
         The content of scores.json.
     """
-    check_rules(convention, tolerance)
+    check_options(convention, tolerance)
     num_samples = whole_number("num_samples", num_samples, least=1)
     seed = whole_number("seed", seed, least=0)
     steps = None if steps is None else whole_number("steps", steps, least=1)
     sampling = REPRESENTATIVE if representative else INDEPENDENT
-    with joined(device) as team:
-        folder = team.by_leader(lambda: check_output(out, RESULTS, force=force))
-        loaded = team.each(lambda: load(model, device=team.device if team.size > 1 else device))
+    with distributed_context(device) as context:
+        folder = context.on_main(lambda: check_output(out, RESULTS, force=force))
+        loaded = context.each(
+            lambda: load(model, device=context.device if context.size > 1 else device)
+        )
         options = data_options(overrides, loaded.config.data)
-        cohort = team.each(lambda: open_data(data, options, real_only=True))
-        split, entries = team.each(lambda: _chosen_cases(cohort, split))
-        _check_same_cases(team, entries, cohort)
-        rules = Rules(loaded.labels, convention, float(tolerance), sampling)
-        job = _Job(team, loaded, cohort, rules, num_samples, steps, seed)
-        scorer = job.score(entries)
+        cohort = context.each(lambda: open_data(data, options, real_only=True))
+        split, entries = context.each(lambda: _chosen_cases(cohort, split))
+        _check_same_cases(context, entries, cohort)
+        scoring = ScoringOptions(loaded.labels, convention, float(tolerance), sampling)
+        job = _Job(context, loaded, cohort, scoring, num_samples, steps, seed)
+        results = job.score(entries)
         source = {
             "name": full_path(loaded.path).name,
             "data": full_path(cohort.path).name,
@@ -80,7 +82,7 @@ def evaluate(
             "seed": seed,
             "steps": steps,
         }
-        return team.by_leader(lambda: scorer.finish(folder, source))
+        return context.on_main(lambda: results.finish(folder, source))
 
 
 def _chosen_cases(cohort: Cohort, split: str | None) -> tuple[str, list[Entry]]:
@@ -90,9 +92,9 @@ def _chosen_cases(cohort: Cohort, split: str | None) -> tuple[str, list[Entry]]:
     return split, entries
 
 
-def _check_same_cases(team: Team, entries: list[Entry], cohort: Cohort) -> None:
+def _check_same_cases(context: DistributedContext, entries: list[Entry], cohort: Cohort) -> None:
     """Each machine lists its own copy of the data."""
-    if len(set(team.gather(tuple(entry.id for entry in entries)))) > 1:
+    if len(set(context.gather(tuple(entry.id for entry in entries)))) > 1:
         raise DiffosegError(
             "holds different cases for different processes.",
             "Give every machine the same data.",
@@ -102,39 +104,43 @@ def _check_same_cases(team: Team, entries: list[Entry], cohort: Cohort) -> None:
 
 @dataclass(frozen=True)
 class _Job:
-    team: Team
+    context: DistributedContext
     model: Model
     cohort: Cohort
-    rules: Rules
+    scoring: ScoringOptions
     num_samples: int
     steps: int | None
     seed: int
 
-    def score(self, entries: list[Entry]) -> Scorer:
+    def score(self, entries: list[Entry]) -> Results:
         """A scorer that, in the leading process, holds every case."""
         # Every bad file is found now, and not one at a time after hours of sampling.
-        checked = progress(shared(self.team, self._problems, entries), "Checking", len(entries))
+        checked = progress(shared(self.context, self._problems, entries), "Checking", len(entries))
         raise_all([problem for problems in checked for problem in problems])
-        model, scorer = self.model, Scorer(self.cohort.raters, self.rules, self.cohort.warnings)
+        model, results = self.model, Results(self.cohort.raters, self.scoring, self.cohort.warnings)
         if warning := leakage_warning(
             model.training_patients, model.trained_on_lidc, self.cohort, entries
         ):
-            scorer.warn(warning)
-        for case in progress(shared(self.team, self._measure, entries), "Evaluating", len(entries)):
-            if self.team.leads:
-                scorer.add(case)
-        return scorer
+            results.warn(warning)
+        for case in progress(
+            shared(self.context, self._measure, entries), "Evaluating", len(entries)
+        ):
+            if self.context.is_main:
+                results.add(case)
+        return results
 
     def _problems(self, entry: Entry) -> list[DiffosegError]:
         problems: list[DiffosegError] = []
         with collect(problems):
-            packed_raters(entry.load(), self.cohort.raters, self.rules.labels)
+            packed_raters(entry.load(), self.cohort.raters, self.scoring.labels)
         return problems
 
-    def _measure(self, entry: Entry) -> Measured:
+    def _measure(self, entry: Entry) -> ScoredCase:
         case = entry.load()
         # A case's draws depend on its image and the seed alone, so any process gives the same.
-        return Measured.of(entry, case, self._predict(case), self.cohort.raters, self.rules).light()
+        return ScoredCase.of(
+            entry, case, self._predict(case), self.cohort.raters, self.scoring
+        ).light()
 
     def _predict(self, case: Case) -> Prediction:
         model = self.model
@@ -143,7 +149,7 @@ class _Job:
         def packed(masks: Any) -> PackedMasks:
             return pack_checked(as_batch(masks[None], "samples")[0], "samples", len(model.labels))
 
-        evenly = self.rules.sampling == REPRESENTATIVE
+        evenly = self.scoring.sampling == REPRESENTATIVE
         return Prediction(
             samples=packed(
                 model.sample_case(

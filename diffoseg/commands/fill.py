@@ -11,7 +11,7 @@ import numpy as np
 
 from diffoseg import __version__
 from diffoseg.bundle.record import WEIGHTS
-from diffoseg.commands.fill_plans import Plan, Wishes
+from diffoseg.commands.fill_plans import FillRequest, Plan
 from diffoseg.commands.prepare import Output, write_case_files, write_rater
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort, open_data
@@ -68,24 +68,24 @@ def fill(
     options = data_options(overrides, trained_with)
     drawing = {"steps": model.steps_or_default(steps), "seed": whole_number("seed", seed, least=0)}
     cohort = open_data(data, options, real_only=True)
-    wishes = Wishes.checked(model, cohort, rater, num_samples, given)
+    request = FillRequest.checked(model, cohort, rater, num_samples, given)
     settings = {
         "diffoseg": __version__,
         "model": str(model.path),
         "weights_sha256": hashlib.sha256((model.path / WEIGHTS).read_bytes()).hexdigest(),
-        "raters": list(wishes.raters),
-        "samples": len(wishes.samples),
-        "given": list(wishes.given),
+        "raters": list(request.raters),
+        "samples": len(request.samples),
+        "given": list(request.given),
         "split": split,
         **drawing,
     }
     output = Output(data, out, options, force=force, recipe=ascii(settings))
     check_output(output.folder, [] if output.resuming else [_SUMMARY], force=force)
     entries = select_cases(cohort, split)
-    _refuse_if_nothing_to_draw(wishes, entries, cohort.path)
-    job = _Job(model, wishes, drawing, settings)
+    _refuse_if_nothing_to_draw(request, entries, cohort.path)
+    job = _Job(model, request, drawing, settings)
 
-    pending = output.begin(replace(cohort, entries=entries, raters=wishes.everyone(cohort.raters)))
+    pending = output.begin(replace(cohort, entries=entries, raters=request.everyone(cohort.raters)))
     (output.folder / _SUMMARY).unlink(missing_ok=True)
     problems: list[DiffosegError] = []
     for entry in progress(pending, "Filling"):
@@ -99,11 +99,11 @@ def fill(
     return summary
 
 
-def _refuse_if_nothing_to_draw(wishes: Wishes, entries: list[Entry], path: Path) -> None:
+def _refuse_if_nothing_to_draw(request: FillRequest, entries: list[Entry], path: Path) -> None:
     problems: list[DiffosegError] = []
     for entry in entries:
         with collect(problems):
-            if wishes.samples or wishes.plan(entry.load()).raters:
+            if request.samples or request.plan(entry.load()).raters:
                 return
     raise_all(problems)
     raise DiffosegError(
@@ -117,12 +117,12 @@ def _refuse_if_nothing_to_draw(wishes: Wishes, entries: list[Entry], path: Path)
 @dataclass(frozen=True)
 class _Job:
     model: Model
-    wishes: Wishes
+    request: FillRequest
     drawing: dict[str, Any]
     settings: dict[str, Any]
 
     def write(self, case: Case, folder: Path, cohort: Cohort) -> None:
-        plan = self.wishes.plan(case)
+        plan = self.request.plan(case)
         values = np.array(self.model.labels, dtype=np.min_scalar_type(max(self.model.labels)))
         with atomic(folder) as scratch:
             write_case_files(scratch, case, cohort.details.get(case.id))
@@ -145,7 +145,7 @@ class _Job:
         options = {"given": given, "given_by": plan.given_by, **self.drawing}
         for name, rater in plan.raters.items():
             yield name, self.model.segment_case(case, rater=rater, **options).numpy()
-        if names := self.wishes.samples:
+        if names := self.request.samples:
             samples = self.model.sample_case(case, num_samples=len(names), **options)
             yield from zip(names, samples.numpy(), strict=True)
 

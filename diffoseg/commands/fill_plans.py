@@ -27,7 +27,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class FillRequest:
     """Attributes:
     known: The model's name for each of its raters, by the data's spelling of it.
     raters: Those asked for by name.

@@ -48,7 +48,9 @@ def prepare(
     output = Output(data, out, options, force=force)
     folder = output.folder
     cohort = open_data(data, options, journal=output)
-    if cohort.doubtful:  # Writing a guess at the splits would hide the fault from later checks.
+    if (
+        cohort.has_split_problems
+    ):  # Writing a guess at the splits would hide the fault from later checks.
         raise_all(cohort.problems)
     problems = list(cohort.problems)
     pending = output.begin(cohort)

@@ -15,10 +15,10 @@ from diffoseg.data.io.writing import write_map, write_mask
 from diffoseg.data.listing import full_path
 from diffoseg.data.options import data_options
 from diffoseg.evaluation.measures import FUSIONS
-from diffoseg.evaluation.report.agreement import panel_page
+from diffoseg.evaluation.report.agreement import agreement_page
 from diffoseg.evaluation.report.gallery import Gallery, close_ups
-from diffoseg.evaluation.score_table import Record, Sheet
-from diffoseg.evaluation.scored_case import case_facts, packed_raters
+from diffoseg.evaluation.score_table import CaseScores, ScoreTable
+from diffoseg.evaluation.scored_case import case_info, packed_raters
 from diffoseg.evaluation.selection import labels_of, select_cases
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.metrics.agreement import Staple, fleiss_kappa, staple
@@ -62,7 +62,7 @@ def raters(
     cohort = open_data(data, data_options(overrides), real_only=True)
     entries = select_cases(cohort, split)
     labels = labels_of(cohort)
-    sheet, gallery = Sheet(), Gallery(_DISPUTED_DRAWN)
+    score_table, gallery = ScoreTable(), Gallery(_DISPUTED_DRAWN)
     with ExitStack() as stack:
         targets = {name: stack.enter_context(atomic(folder / name)) for name in fusions}
         for entry in progress(entries, "Comparing raters"):
@@ -71,36 +71,36 @@ def raters(
             panel = join(list(masks.values()))
             estimate = staple(panel)
             record = _measure(panel, list(masks), estimate, labels)
-            sheet.add(case_facts(entry, masks), record)
+            score_table.add(case_info(entry, masks), record)
             _write_fused(targets, case, panel, estimate, labels)
             if _DICE in record.scores:
                 title = f"{entry.id}, Dice {record.mean(_DICE):.3f}"
                 draw = partial(close_ups, title, case.image, masks)
                 gallery.offer(entry.id, _dispute(record.mean(_DICE), panel), draw)
-        if _DICE not in sheet.columns:
+        if _DICE not in score_table.columns:
             raise DiffosegError(
                 "no case has masks by two raters, so there is no agreement to measure.",
                 "Add a second rater's masks.",
                 cohort.path,
             )
-        keys = list(sheet.columns)
+        keys = list(score_table.columns)
         source = {"data": full_path(cohort.path).name, "split": split, "diffoseg": __version__}
         content = {
             "format": _FORMAT,
             "cases": len(entries),
-            "patients": len(set(sheet.patients)),
+            "patients": len(set(score_table.patients)),
             "warnings": list(cohort.warnings),
             "source": source,
             "raters": list(cohort.raters),
             "ranked": cohort.ranked,
             "labels": list(labels),
             "classes": {},
-            **sheet.estimates(keys),
-            "outlier": _outlier(sheet, cohort.raters),
-            "most_disputed": _most_disputed(sheet, gallery),
+            **score_table.estimates(keys),
+            "outlier": _outlier(score_table, cohort.raters),
+            "most_disputed": _most_disputed(score_table, gallery),
         }
-        page = panel_page(content, gallery.highest())
-    write_text(folder / "cases.csv", as_csv(sheet.table(keys, {})))
+        page = agreement_page(content, gallery.highest())
+    write_text(folder / "cases.csv", as_csv(score_table.table(keys, {})))
     write_text(folder / "report.html", page)
     write_json(folder / "raters.json", content)
     return content
@@ -108,8 +108,8 @@ def raters(
 
 def _measure(
     panel: PackedMasks, names: Sequence[str], estimate: Staple, labels: Sequence[int]
-) -> Record:
-    record = Record(labels)
+) -> CaseScores:
+    record = CaseScores(labels)
     if len(panel) < 2:
         return record
     overlap, volumes = Overlap.of(panel, panel), panel.volumes()
@@ -135,21 +135,23 @@ def _dispute(dice: float, panel: PackedMasks) -> float:
     return 1 - dice - 1e-9 / (1 + panel.volumes().sum())
 
 
-def _most_disputed(sheet: Sheet, gallery: Gallery) -> list[dict[str, Any]]:
-    totals, counts = sheet.values([_DICE])
-    row = {case.id: index for index, case in enumerate(sheet.cases)}
+def _most_disputed(score_table: ScoreTable, gallery: Gallery) -> list[dict[str, Any]]:
+    totals, counts = score_table.values([_DICE])
+    row = {case.id: index for index, case in enumerate(score_table.cases)}
     return [
         {"case": case, "dice": float(totals[row[case], 0] / counts[row[case], 0])}
         for case in gallery.ranking()[:_DISPUTED_LISTED]
     ]
 
 
-def _outlier(sheet: Sheet, raters: Sequence[str]) -> dict[str, Any] | None:
+def _outlier(score_table: ScoreTable, raters: Sequence[str]) -> dict[str, Any] | None:
     """Who agrees least with the others, and how far below the next. Two raters have no outlier."""
-    names = [name for name in raters if ("by_rater", name, "dice") in sheet.columns]
+    names = [name for name in raters if ("by_rater", name, "dice") in score_table.columns]
     if len(names) < 3:
         return None
-    bootstrap = Bootstrap(sheet.patients, *sheet.values([("by_rater", n, "dice") for n in names]))
+    bootstrap = Bootstrap(
+        score_table.patients, *score_table.values([("by_rater", n, "dice") for n in names])
+    )
     lowest, following, *_ = np.argsort(bootstrap.means, kind="stable")
     gap = bootstrap.difference(following, lowest)
     return {"rater": names[lowest], "next": names[following], "gap": gap}

@@ -10,12 +10,12 @@ from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.listing import composed, full_path
 from diffoseg.data.options import data_options
-from diffoseg.evaluation.case_scores import Rules
+from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.leakage import leakage_warning
 from diffoseg.evaluation.measures import CONVENTION, TOLERANCE
 from diffoseg.evaluation.predictions import LAYOUT, Saved, check_alike, list_case, predicted_cases
-from diffoseg.evaluation.results import RESULTS, Scorer, check_rules
-from diffoseg.evaluation.scored_case import Measured
+from diffoseg.evaluation.results import RESULTS, Results, check_options
+from diffoseg.evaluation.scored_case import ScoredCase
 from diffoseg.evaluation.selection import labels_of, select_cases
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
@@ -49,7 +49,7 @@ def score(
     Returns:
         The content of scores.json.
     """
-    check_rules(convention, tolerance)
+    check_options(convention, tolerance)
     folder = check_output(out, RESULTS, force=force)
     predictions = Path(predictions)
     paths = predicted_cases(predictions)
@@ -59,21 +59,21 @@ def score(
     check_alike(saved)
 
     labels = labels_of(cohort)
-    rules = Rules(labels, convention, float(tolerance), saved[0].sampling)
-    scorer = Scorer(cohort.raters, rules, cohort.warnings)
+    scoring = ScoringOptions(labels, convention, float(tolerance), saved[0].sampling)
+    results = Results(cohort.raters, scoring, cohort.warnings)
     for warning in [*_leakage(saved, cohort, entries), *warnings]:
-        scorer.warn(warning)
+        results.warn(warning)
     for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):
         case = entry.load()
         prediction = files.read(case, labels, cohort.options)
-        scorer.add(Measured.of(entry, case, prediction, cohort.raters, rules))
+        results.add(ScoredCase.of(entry, case, prediction, cohort.raters, scoring))
         del case, prediction  # Or two volumes would be held while the next one loads.
     source = {
         "name": full_path(predictions).name,
         "data": full_path(cohort.path).name,
         "split": split or "all predicted",
     }
-    return scorer.finish(folder, source)
+    return results.finish(folder, source)
 
 
 def _match(

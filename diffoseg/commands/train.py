@@ -15,14 +15,14 @@ from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.validation.survey import Survey, survey
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
-from diffoseg.training.derived_settings import describe, describe_continued
+from diffoseg.training.derived_settings import derive_continued_spec, derive_spec
 from diffoseg.training.handlers.curve import CURVE, PICTURE
 from diffoseg.training.requests import TrainRequest, stages_named
 from diffoseg.training.run import Plan, Stages, Weights
 from diffoseg.training.workspace import Workspace
 from diffoseg.utils.console import log
 from diffoseg.utils.devices import DeviceName
-from diffoseg.utils.distributed import joined
+from diffoseg.utils.distributed import distributed_context
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, check_output
 from diffoseg.utils.settings import Overrides
@@ -67,22 +67,22 @@ def train(
     stages = stages_named(stage)
     if resume and force:
         raise DiffosegError("both resume and force are given.", "Continue the run, or replace it.")
-    with joined(device) as team, ExitStack() as lock:
-        workspace = Workspace(team.by_leader(lambda: check_output(out, [], force=False)))
-        team.by_leader(lambda: lock.enter_context(workspace.locked(replacing=force)))
-        job = team.by_leader(
+    with distributed_context(device) as context, ExitStack() as lock:
+        workspace = Workspace(context.on_main(lambda: check_output(out, [], force=False)))
+        context.on_main(lambda: lock.enter_context(workspace.locked(replacing=force)))
+        job = context.on_main(
             lambda: _job(data, workspace, request, stages, init, resume=resume, force=force)
         )
         if job is not None:
             plan, cohort = job.plan, job.cohort
-            runner = team.each(
-                lambda: Stages(plan, cohort or _reread(data, plan), workspace, team, started)
+            runner = context.each(
+                lambda: Stages(plan, cohort or _reread(data, plan), workspace, context, started)
             )
             if job.checkpoint is None:
                 runner.start(job.earlier)
             else:
                 runner.resume(job.checkpoint)
-    return load(workspace.run, device=team.device)
+    return load(workspace.run, device=context.device)
 
 
 @dataclass(frozen=True)
@@ -190,16 +190,16 @@ def _plan(
 ) -> Plan:
     findings = _checked(cohort)
     if earlier is None:
-        description = describe(requested, cohort, findings)
+        spec = derive_spec(requested, cohort, findings)
     else:
-        description = describe_continued(requested, earlier.description, cohort, findings)
+        spec = derive_continued_spec(requested, earlier.spec, cohort, findings)
     split = {
         name: sorted({entry.patient for entry in cohort.entries if entry.split == name})
         for name in ("train", "val", "test")
     }
     record = Record(
-        config=description.config,
-        facts=description.facts,
+        config=spec.config,
+        facts=spec.fingerprint,
         split=split,
         training_patients=sorted(
             {*split["train"], *(earlier.training_patients if earlier else ())}

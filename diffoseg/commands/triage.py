@@ -100,11 +100,11 @@ def expected_disagreement(
     steps: int | None = None,
     seed: int = SEED,
 ) -> Disagreement:
-    sitting = model.sitting_for(case, steps, seed)
+    inferer = model.inferer_for(case, steps, seed)
 
     def samples(rater: str | None) -> PackedMasks:
         # An even spread estimates these means with less noise than independent draws.
-        masks = sitting.samples(model.mix_for(rater), num_samples, spread=True)
+        masks = inferer.samples(model.mix_for(rater), num_samples, spread=True)
         return pack(masks.numpy(), len(model.labels))
 
     return disagreement(samples(None), {rater: samples(rater) for rater in model.raters})

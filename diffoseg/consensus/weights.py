@@ -38,8 +38,8 @@ def draw_weights(
         logs = _log_gamma(present.shape, alpha, generator).to(present.device)
         chosen = logs.masked_fill(~present, -torch.inf).softmax(1)
     else:
-        lots = uniform(present.shape, generator, present.device).masked_fill(~present, 2)
-        places = lots.argsort(1).argsort(1)
+        uniforms = uniform(present.shape, generator, present.device).masked_fill(~present, 2)
+        places = uniforms.argsort(1).argsort(1)
         count = present.sum(1, keepdim=True)
         last = 0 if law == "single" else uniform(count.shape, generator, count.device) * count
         chosen = ((places <= last) & present).float()

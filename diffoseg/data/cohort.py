@@ -45,7 +45,7 @@ class Cohort:
     split_origin: str = ""
     options: DataOptions = field(default_factory=DataOptions)
     problems: tuple[DiffosegError, ...] = ()
-    doubtful: bool = False
+    has_split_problems: bool = False
     details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
@@ -112,7 +112,7 @@ def open_data(
         split_origin=origin,
         options=options,
         problems=tuple(found.problems),
-        doubtful=len(found.problems) > unreadable,
+        has_split_problems=len(found.problems) > unreadable,
         details={item.id: item.details for item in found.items if item.details},
         warnings=warnings,
     )

@@ -37,17 +37,17 @@ def add_noise(
     return torch.where(kept, x_0, noise)
 
 
-def step_back(x_a: Tensor, logits: Tensor, lots: Tensor, *, a: float, b: float) -> Tensor:
+def step_back(x_a: Tensor, logits: Tensor, uniforms: Tensor, *, a: float, b: float) -> Tensor:
     """x_b ~ p(x_b | x_a), from the logits of x_0 and one uniform number for each pixel."""
     if logits.shape[1] > 2:
-        return pick(posterior(x_a, logits.softmax(1), a=a, b=b), lots, dim=1)
+        return pick(posterior(x_a, logits.softmax(1), a=a, b=b), uniforms, dim=1)
     # With two classes, the chance of background is linear in p_0, on one line for each x_a.
     kept, turned = (1 + a / b) * (1 + b) / (2 + 2 * a), (1 + a / b) * (1 - b) / (2 - 2 * a)
     lesion = (logits[:, 1] - logits[:, 0]).sigmoid_()
     observed = x_a.float()
     if_background = kept + observed * (1 - turned - kept)
     if_lesion = turned + observed * (1 - kept - turned)
-    return (lots >= if_background.lerp_(if_lesion, lesion)).long()
+    return (uniforms >= if_background.lerp_(if_lesion, lesion)).long()
 
 
 def posterior(x_a: Tensor, p_0: Tensor, *, a: Level, b: Level) -> Tensor:

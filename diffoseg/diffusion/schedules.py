@@ -17,8 +17,8 @@ class Schedule(Protocol):
     def levels(self, steps: int) -> list[float]:
         """The rising levels at which the sampler calls the denoiser."""
 
-    def training_levels(self, lots: Tensor) -> tuple[Tensor, Tensor]:
-        """Neighbouring levels a < b for each uniform number in `lots`."""
+    def training_levels(self, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        """Neighbouring levels a < b for each uniform number in `uniforms`."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class GeometricSchedule:
         span = _HIGHEST_SAMPLED / start
         return [start * span ** (step / max(steps - 1, 1)) for step in range(steps)]
 
-    def training_levels(self, lots: Tensor) -> tuple[Tensor, Tensor]:
-        a = self.lowest * (_HIGHEST_TRAINED / self.lowest) ** lots
+    def training_levels(self, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        a = self.lowest * (_HIGHEST_TRAINED / self.lowest) ** uniforms
         return a, (a * _LEVEL_RATIO).clamp_max(1)
 
 
@@ -60,8 +60,8 @@ class CosineSchedule:
     def levels(self, steps: int) -> list[float]:
         return cosine_level(torch.arange(steps, 0, -1, dtype=torch.float64) / steps).tolist()
 
-    def training_levels(self, lots: Tensor) -> tuple[Tensor, Tensor]:
-        step = (lots * self.training_steps).floor()
+    def training_levels(self, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        step = (uniforms * self.training_steps).floor()
         return (
             cosine_level((step + 1) / self.training_steps),
             cosine_level(step / self.training_steps),

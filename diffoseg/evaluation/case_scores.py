@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from diffoseg.evaluation.measures import INDEPENDENT, SAMPLE_COUNTS
-from diffoseg.evaluation.score_table import Key, Record
+from diffoseg.evaluation.score_table import CaseScores, Key
 from diffoseg.metrics.calibration import QUBIQ_THRESHOLDS, Votes, volume_crps
 from diffoseg.metrics.distance import count_pieces, surface_scores
 from diffoseg.metrics.overlap import Energy, Overlap, dice_match, dice_max, matched_iou
@@ -24,7 +24,7 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Rules:
+class ScoringOptions:
     labels: Sequence[int]
     convention: str
     tolerance: float
@@ -35,10 +35,10 @@ def measure_case(
     prediction: Prediction,
     raters: Mapping[str, PackedMasks],
     spacing: Sequence[float],
-    rules: Rules,
-) -> Record:
+    scoring: ScoringOptions,
+) -> CaseScores:
     """Score `prediction`, and the reference rows, against the raters who read the case."""
-    case = _Case(prediction, raters, spacing, rules)
+    case = _Case(prediction, raters, spacing, scoring)
     case.score_samples()
     case.score_prompts()
     case.score_references()
@@ -53,10 +53,10 @@ class _Case:
         prediction: Prediction,
         raters: Mapping[str, PackedMasks],
         spacing: Sequence[float],
-        rules: Rules,
+        scoring: ScoringOptions,
     ) -> None:
-        self.record = Record(rules.labels)
-        self.rules, self.spacing = rules, spacing
+        self.record = CaseScores(scoring.labels)
+        self.scoring, self.spacing = scoring, spacing
         panel = join(list(raters.values()))
         nothing = PackedMasks(panel.bits[:, :1, :0], panel.words[:0], panel.shape)
         singles = [panel, majority(panel), nothing, prediction.unprompted]
@@ -75,7 +75,7 @@ class _Case:
         marked = self.singles.volumes() > 0
         rater_marked = marked[:, None, : len(raters)]
         pairs = [(i, j) for i in range(self.unprompted + 1) for j in self.everyone if i != j]
-        surfaces = surface_scores(self.singles, pairs + self.own, spacing, rules.tolerance)
+        surfaces = surface_scores(self.singles, pairs + self.own, spacing, scoring.tolerance)
         self.surfaces = dict(zip(("surface_dice", "hd95"), surfaces, strict=True))
         self.tables = {
             "dice": dice,
@@ -87,7 +87,7 @@ class _Case:
         samples, panel, put = self.samples, self.panel, self.record.put
         energy, votes = self._put_set(("metrics",), samples, panel)
         self._put_pieces(("metrics",), count_pieces(samples))
-        if self.rules.sampling == INDEPENDENT:
+        if self.scoring.sampling == INDEPENDENT:
             self._put_independent(energy, votes)
         for name, term in zip(("cross", "samples", "raters"), energy.terms(), strict=True):
             put(("metrics", f"ged_{name}"), term)
@@ -136,7 +136,7 @@ class _Case:
             put(("metrics", f"soft_dice_{count}"), fewer.soft_dice())
 
     def _put_set(self, key: Key, masks: PackedMasks, panel: PackedMasks) -> tuple[Energy, Votes]:
-        energy, votes = Energy.of(masks, panel, self.rules.convention), Votes.of(masks, panel)
+        energy, votes = Energy.of(masks, panel, self.scoring.convention), Votes.of(masks, panel)
         iou, put = 1 - energy.cross, self.record.put
         put((*key, "ged"), energy.ged())
         put((*key, "soft_dice"), votes.soft_dice())

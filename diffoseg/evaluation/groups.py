@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from diffoseg.data.listing import natural
-from diffoseg.evaluation.score_table import Sheet
+from diffoseg.evaluation.score_table import ScoreTable
 from diffoseg.evaluation.statistics import Bootstrap
 
 MARKED_BY = "marked_by"
@@ -16,13 +16,13 @@ GROUPED = ("ged", "soft_dice", "hm_iou", "dice", "rater_dice", "surface_dice", "
 _BLANK = "(blank)"
 
 
-def split_scores(sheet: Sheet, measures: list[str]) -> tuple[dict[str, Any], list[str]]:
+def split_scores(score_table: ScoreTable, measures: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The scores for each way of grouping the cases, and the columns with too many values."""
     measures = [name for name in GROUPED if name in measures]
-    totals, counts = sheet.values([("metrics", name) for name in measures])
+    totals, counts = score_table.values([("metrics", name) for name in measures])
     splits, skipped = {}, []
-    for column in dict.fromkeys(name for case in sheet.cases for name in case.groups):
-        values = np.array([case.groups.get(column) or _BLANK for case in sheet.cases])
+    for column in dict.fromkeys(name for case in score_table.cases for name in case.groups):
+        values = np.array([case.groups.get(column) or _BLANK for case in score_table.cases])
         names = sorted(set(values.tolist()), key=natural)
         if len(names) > MOST_GROUPS and column != MARKED_BY:
             skipped.append(column)
@@ -30,10 +30,10 @@ def split_scores(sheet: Sheet, measures: list[str]) -> tuple[dict[str, Any], lis
         members = {name: values == name for name in names}
         # One bootstrap for all groups, since a patient can have cases in several.
         bootstrap = Bootstrap(
-            sheet.patients,
+            score_table.patients,
             *(np.hstack([t * m[:, None] for m in members.values()]) for t in (totals, counts)),
         )
-        splits[column] = _split(bootstrap, members, np.array(sheet.patients), measures)
+        splits[column] = _split(bootstrap, members, np.array(score_table.patients), measures)
     return splits, skipped
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg import __version__
-from diffoseg.evaluation.case_scores import Rules
+from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.groups import MARKED_BY, MOST_GROUPS, split_scores
 from diffoseg.evaluation.measures import DISTANCES, FORMAT, MEASURES, SCORES_FILE
 from diffoseg.evaluation.report.gallery import Gallery
 from diffoseg.evaluation.report.pages import scores_page
-from diffoseg.evaluation.score_table import Key, Sheet, rounded
-from diffoseg.evaluation.scored_case import GED, Measured
+from diffoseg.evaluation.score_table import Key, ScoreTable, rounded
+from diffoseg.evaluation.scored_case import GED, ScoredCase
 from diffoseg.metrics.overlap import check_convention
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
@@ -24,17 +24,19 @@ RESULTS = [SCORES_FILE, "cases.csv", "report.html"]
 _FEW_PATIENTS = 10
 
 
-def check_rules(convention: str, tolerance: float) -> None:
+def check_options(convention: str, tolerance: float) -> None:
     check_convention(convention)
     if not 0 <= tolerance < math.inf:
         raise DiffosegError(f"the tolerance is {tolerance}.", "Pass a distance of 0 or more.")
 
 
-class Scorer:
-    def __init__(self, raters: Sequence[str], rules: Rules, warnings: Sequence[str] = ()) -> None:
-        self.raters, self.rules = raters, rules
+class Results:
+    def __init__(
+        self, raters: Sequence[str], scoring: ScoringOptions, warnings: Sequence[str] = ()
+    ) -> None:
+        self.raters, self.scoring = raters, scoring
         self.warnings = list(warnings)
-        self._sheet = Sheet()
+        self._table = ScoreTable()
         self._samples = 0
         self._prompts: dict[str, None] = {}
         self._units: set[tuple[str, int]] = set()
@@ -47,40 +49,40 @@ class Scorer:
         log.warning(message)
         self.warnings.append(message)
 
-    def add(self, case: Measured) -> None:
-        self._sheet.add(case.facts, case.record)
+    def add(self, case: ScoredCase) -> None:
+        self._table.add(case.info, case.record)
         self._samples = case.samples
         self._prompts |= dict.fromkeys(case.prompts)
         self._units.add(case.unit)
         self._fingerprints.append(case.fingerprint)
-        gallery = self._unmarked if case.facts.groups[MARKED_BY] == "0" else self._gallery
-        gallery.offer(case.facts.id, case.record.mean(GED), case.draw)
+        gallery = self._unmarked if case.info.groups[MARKED_BY] == "0" else self._gallery
+        gallery.offer(case.info.id, case.record.mean(GED), case.draw)
 
     def finish(self, out: Path, source: dict[str, Any]) -> dict[str, Any]:
         """Write the results into `out`, and return the content of scores.json."""
-        sheet = self._sheet
+        score_table = self._table
         keys = self._keys()
-        estimates = sheet.estimates(keys)
+        estimates = score_table.estimates(keys)
         measures = [name for name in MEASURES if name in estimates["metrics"]]
-        groups, skipped = split_scores(sheet, measures)
+        groups, skipped = split_scores(score_table, measures)
         self._warn_of_limits(skipped, "rater_dice" in measures)
         unit, dims = next(iter(self._units)) if len(self._units) == 1 else (None, None)
         scores = {
             "format": FORMAT,
-            "cases": len(sheet.cases),
-            "patients": len(set(sheet.patients)),
+            "cases": len(score_table.cases),
+            "patients": len(set(score_table.patients)),
             "samples": self._samples,
-            "sampling": self.rules.sampling,
-            "convention": self.rules.convention,
+            "sampling": self.scoring.sampling,
+            "convention": self.scoring.convention,
             "warnings": self.warnings,
             "metrics": {name: estimates["metrics"][name] for name in measures},
             "source": {**source, "diffoseg": __version__},
             "raters": list(self.raters),
             "prompts": list(self._prompts),
-            "labels": [int(label) for label in self.rules.labels],
+            "labels": [int(label) for label in self.scoring.labels],
             "unit": unit,
             "spatial_dims": dims,
-            "tolerance": self.rules.tolerance,
+            "tolerance": self.scoring.tolerance,
             **{name: estimates[name] for name in ("references", "cross_rater", "reliability")},
             "classes": estimates.get("classes", {}),
             "groups": groups,
@@ -89,7 +91,7 @@ class Scorer:
         columns: list[Key] = [("metrics", name) for name in measures]
         columns += [key for key in keys if key[0] != "metrics" and not _is_reliability(key)]
         constants = {name: scores[name] for name in ("convention", "samples", "sampling")}
-        table = as_csv(sheet.table(columns, constants))
+        table = as_csv(score_table.table(columns, constants))
         page = scores_page(scores, (self._gallery or self._unmarked).thirds())
         # scores.json goes first and comes last, so that it never stands beside another run's files.
         (out / SCORES_FILE).unlink(missing_ok=True)
@@ -100,15 +102,15 @@ class Scorer:
 
     def _keys(self) -> list[Key]:
         if len(self._units) == 1:
-            return list(self._sheet.columns)
+            return list(self._table.columns)
         self.warn(
             "The cases mix millimetres with pixels, or slices with volumes, "
             "so surface distances and volume CRPS are left out."
         )
-        return [k for k in self._sheet.columns if "cross_rater" in k or k[-1] not in DISTANCES]
+        return [k for k in self._table.columns if "cross_rater" in k or k[-1] not in DISTANCES]
 
     def _warn_of_limits(self, skipped: list[str], has_rater_dice: bool) -> None:
-        patients = len(set(self._sheet.patients))
+        patients = len(set(self._table.patients))
         if patients == 1:
             self.warn("All cases are of one patient, so there are no intervals.")
         elif patients < _FEW_PATIENTS:
@@ -127,10 +129,10 @@ class Scorer:
     def _per_case(self, measures: list[str]) -> dict[str, Any]:
         """What `compare` needs, so that scores.json can travel alone."""
         compared = [name for name in measures if MEASURES[name].better]
-        totals, counts = self._sheet.values([("metrics", name) for name in compared])
+        totals, counts = self._table.values([("metrics", name) for name in compared])
         return {
-            "case": [case.id for case in self._sheet.cases],
-            "patient": self._sheet.patients,
+            "case": [case.id for case in self._table.cases],
+            "patient": self._table.patients,
             "fingerprint": self._fingerprints,
             "total": {n: [rounded(v) for v in t] for n, t in zip(compared, totals.T, strict=True)},
             "count": dict(zip(compared, counts.T.astype(int).tolist(), strict=True)),

@@ -15,7 +15,7 @@ from diffoseg.utils.tables import Cell
 Key = tuple[str, ...]
 
 
-class Record:
+class CaseScores:
     """One case's scores. Each is a total and a count, so that undefined values weigh nothing."""
 
     def __init__(self, labels: Sequence[int]) -> None:
@@ -43,7 +43,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class CaseFacts:
+class CaseInfo:
     """`groups` says which group the case is in for each way of splitting the cases."""
 
     id: str
@@ -51,13 +51,13 @@ class CaseFacts:
     groups: Mapping[str, str]
 
 
-class Sheet:
+class ScoreTable:
     def __init__(self) -> None:
-        self.cases: list[CaseFacts] = []
+        self.cases: list[CaseInfo] = []
         self.columns: dict[Key, int] = {}
         self._rows: list[np.ndarray] = []
 
-    def add(self, case: CaseFacts, record: Record) -> None:
+    def add(self, case: CaseInfo, record: CaseScores) -> None:
         places = [self.columns.setdefault(key, len(self.columns)) for key in record.scores]
         row = np.zeros((len(self.columns), 2))
         row[places] = np.reshape(list(record.scores.values()), (-1, 2))

@@ -9,11 +9,11 @@ from typing import Self
 import numpy as np
 
 from diffoseg.data.case import Case, Entry
-from diffoseg.evaluation.case_scores import Prediction, Rules, measure_case
+from diffoseg.evaluation.case_scores import Prediction, ScoringOptions, measure_case
 from diffoseg.evaluation.groups import MARKED_BY
 from diffoseg.evaluation.report.closeups import CloseUp
 from diffoseg.evaluation.report.gallery import close_ups
-from diffoseg.evaluation.score_table import CaseFacts, Record
+from diffoseg.evaluation.score_table import CaseInfo, CaseScores
 from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.utils.errors import DiffosegError
 
@@ -32,18 +32,18 @@ def packed_raters(
     return masks
 
 
-def case_facts(entry: Entry, raters: Mapping[str, PackedMasks]) -> CaseFacts:
+def case_info(entry: Entry, raters: Mapping[str, PackedMasks]) -> CaseInfo:
     marked = sum(bool(mask.bits.any()) for mask in raters.values())
     extra = {f"table/{k}" if k == MARKED_BY else k: v for k, v in entry.attributes.items()}
-    return CaseFacts(entry.id, entry.patient, {MARKED_BY: str(marked), **extra})
+    return CaseInfo(entry.id, entry.patient, {MARKED_BY: str(marked), **extra})
 
 
 @dataclass(frozen=True)
-class Measured:
+class ScoredCase:
     """All that the scorer keeps of a case. `draw` is called only if the gallery wants it."""
 
-    facts: CaseFacts
-    record: Record
+    info: CaseInfo
+    record: CaseScores
     samples: int
     prompts: tuple[str, ...]
     unit: tuple[str, int]
@@ -52,13 +52,18 @@ class Measured:
 
     @classmethod
     def of(
-        cls, entry: Entry, case: Case, prediction: Prediction, names: Sequence[str], rules: Rules
+        cls,
+        entry: Entry,
+        case: Case,
+        prediction: Prediction,
+        names: Sequence[str],
+        scoring: ScoringOptions,
     ) -> Self:
-        raters = packed_raters(case, names, rules.labels)
-        record = measure_case(prediction, raters, case.geometry.spacing, rules)
+        raters = packed_raters(case, names, scoring.labels)
+        record = measure_case(prediction, raters, case.geometry.spacing, scoring)
         title = f"{entry.id}, GED {record.mean(GED):.3f}"
         return cls(
-            case_facts(entry, raters),
+            case_info(entry, raters),
             record,
             len(prediction.samples),
             tuple(prediction.prompted),

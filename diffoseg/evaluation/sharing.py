@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
-from diffoseg.utils.distributed import Team
+from diffoseg.utils.distributed import DistributedContext
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -14,13 +14,13 @@ R = TypeVar("R")
 _ROUND = 8
 
 
-def shared(team: Team, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+def shared(context: DistributedContext, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """`map(work, items)` in every process, with each item worked on by only one of them."""
-    step = _ROUND * team.size if team.size > 1 else 1
+    step = _ROUND * context.size if context.size > 1 else 1
     for start in range(0, len(items), step):
         batch = items[start : start + step]
         own: list[R] = []
-        team.each(partial(own.extend, map(work, batch[team.rank :: team.size])))
-        parts = team.gather(own)
+        context.each(partial(own.extend, map(work, batch[context.rank :: context.size])))
+        parts = context.gather(own)
         # Popped, so that a result is not held while the next one is made.
-        yield from (parts[index % team.size].pop(0) for index in range(len(batch)))
+        yield from (parts[index % context.size].pop(0) for index in range(len(batch)))

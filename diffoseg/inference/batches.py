@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from diffoseg.bundle.pipeline import prepare_image
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.consensus.target import checked_classes
 from diffoseg.inferers.diffusion import Given
 from diffoseg.transforms.resampling import resample_masks
@@ -29,7 +29,7 @@ class Prepared:
 
 
 def prepare_batch(
-    images: Any, spacing: Sequence[float] | None, description: Description
+    images: Any, spacing: Sequence[float] | None, spec: ModelSpec
 ) -> Iterator[Prepared]:
     batch = as_array(images)
     if batch.ndim not in (4, 5) or batch.size == 0:
@@ -41,14 +41,14 @@ def prepare_batch(
         raise DiffosegError(f"spacing is {spacing}.", "Give one positive size per spatial axis.")
     copies: Counter[bytes] = Counter()
     for image in batch:
-        prepared = prepare_image(image, spacing, description)
+        prepared = prepare_image(image, spacing, spec)
         seen = digest(prepared)
         yield Prepared(prepared, image.shape[1:], copies[seen])
         copies[seen] += 1
 
 
 def with_given(
-    batch: Iterable[Prepared], given: Any, giver: Tensor, num_classes: int
+    batch: Iterable[Prepared], given: Any, reference_rater: Tensor, num_classes: int
 ) -> Iterator[Prepared]:
     """`batch`, each image with its mask from the (B, *S) classes `given`."""
     batch, masks = list(batch), torch.from_numpy(np.array(as_array(given)))
@@ -61,7 +61,7 @@ def with_given(
         if classes.min() < 0:
             raise DiffosegError("a given mask is -1, which means not read.", "Give a real one.")
         classes = resample_masks(classes, prepared.image.shape[1:], num_classes)
-        yield replace(prepared, given=Given(classes[0], giver))
+        yield replace(prepared, given=Given(classes[0], reference_rater))
 
 
 def as_array(images: Any) -> np.ndarray:

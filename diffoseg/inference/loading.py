@@ -26,7 +26,7 @@ def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:
     restore = "Restore it from a copy, or train again."
     weights = load_tensors(folder / WEIGHTS, restore)
     prompts = any(str(name).startswith("prompt_block.") for name in weights)
-    network = build_network(**record.description.network_arguments(prompts=prompts))
+    network = build_network(**record.spec.network_arguments(prompts=prompts))
     try:
         network.load_state_dict(weights)
     except (RuntimeError, AttributeError):
@@ -36,7 +36,7 @@ def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:
         raise DiffosegError("holds NaN or infinite weights.", restore, folder / WEIGHTS)
     network.place(choose_device(device))
     adapted = load_prompts(folder, record, len(record.facts.raters) if prompts else 0)
-    return Model(network, record.description, folder, frozenset(record.training_patients), adapted)
+    return Model(network, record.spec, folder, frozenset(record.training_patients), adapted)
 
 
 def _not_a_model(path: Path) -> DiffosegError:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diffoseg.bundle.pipeline import prepare_case
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config, derived
 from diffoseg.data.case import Case
 from diffoseg.inference.batches import (
@@ -21,10 +21,10 @@ from diffoseg.inference.batches import (
     prepare_batch,
     with_given,
 )
-from diffoseg.inference.presence import lesion_chance
-from diffoseg.inference.raters.inferer import Mix, Sitting
+from diffoseg.inference.presence import presence_probability
+from diffoseg.inference.raters.inferer import Mix, RaterInferer
 from diffoseg.inference.raters.prompt import Prompt
-from diffoseg.networks.base import Network
+from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 
@@ -36,17 +36,17 @@ class Model:
 
     def __init__(
         self,
-        network: Network,
-        description: Description,
+        network: MultiRaterNetwork,
+        spec: ModelSpec,
         path: Path,
         training_patients: frozenset[str],
         adapted: Mapping[str, Prompt] | None = None,
     ) -> None:
         self.network = network.eval()
-        self.description = description
+        self.spec = spec
         self.path = path
         self.training_patients = training_patients
-        self.trained_raters = () if network.prompt_block is None else description.facts.raters
+        self.trained_raters = () if network.prompt_block is None else spec.fingerprint.raters
         self.adapted = dict(adapted or {})
 
     def __repr__(self) -> str:
@@ -64,15 +64,15 @@ class Model:
     @property
     def labels(self) -> tuple[int, ...]:
         """The training files' label value for each class. Masks hold positions in this."""
-        return self.description.facts.labels
+        return self.spec.fingerprint.labels
 
     @property
     def config(self) -> Config:
-        return self.description.config
+        return self.spec.config
 
     @property
     def trained_on_lidc(self) -> bool:
-        return self.description.facts.lidc
+        return self.spec.fingerprint.lidc
 
     def sample(
         self,
@@ -103,9 +103,7 @@ class Model:
                 `rater`, or the rest of the panel, would have drawn on the same case.
             given_by: Who drew `given`, if it was one of `raters`.
         """
-        batch = self._knowing(
-            prepare_batch(images, spacing, self.description), given, given_by, rater
-        )
+        batch = self._knowing(prepare_batch(images, spacing, self.spec), given, given_by, rater)
         masks = [self._draw(one, num_samples, rater, steps, seed, representative) for one in batch]
         return batched(masks, images)
 
@@ -121,17 +119,15 @@ class Model:
         given_by: str | None = None,
     ) -> Tensor:
         """The mask with the best expected Dice, which may be empty: (B, C, *S) -> (B, *S)."""
-        batch = self._knowing(
-            prepare_batch(images, spacing, self.description), given, given_by, rater
-        )
+        batch = self._knowing(prepare_batch(images, spacing, self.spec), given, given_by, rater)
         return batched([self._best(one, rater, steps, seed) for one in batch], images)
 
-    def lesion_chance(self, images: Any) -> Tensor | None:
+    def presence_probability(self, images: Any) -> Tensor | None:
         """(B,) or (B, slices): whether anyone would mark the centre. None if it was not learnt."""
         if not derived(self.config.network.spotter):
             return None
-        batch = prepare_batch(images, None, self.description)
-        return torch.stack([lesion_chance(self.network, self.description, p.image) for p in batch])
+        batch = prepare_batch(images, None, self.spec)
+        return torch.stack([presence_probability(self.network, self.spec, p.image) for p in batch])
 
     def sample_case(
         self,
@@ -195,17 +191,17 @@ class Model:
         pairs = zip(self.prompts.values(), weights.tolist(), strict=True)
         return [(prompt, weight) for prompt, weight in pairs if weight]
 
-    def sitting(
+    def inferer(
         self, prepared: Prepared, steps: int | None, seed: int, *, by_image: bool = True
-    ) -> Sitting:
+    ) -> RaterInferer:
         """Hashing the image keeps draws independent across cases, however they are batched."""
-        levels = self.description.schedule.levels(self.steps_or_default(steps))
+        levels = self.spec.schedule.levels(self.steps_or_default(steps))
         seed = whole_number("seed", seed, least=0)
         key = (seed, digest(prepared.image), prepared.repeat) if by_image else seed
-        return Sitting(self.network, self.description, prepared, levels, key)
+        return RaterInferer(self.network, self.spec, prepared, levels, key)
 
-    def sitting_for(self, case: Case, steps: int | None, seed: int) -> Sitting:
-        return self.sitting(self._prepare_case(case, None, None, None), steps, seed)
+    def inferer_for(self, case: Case, steps: int | None, seed: int) -> RaterInferer:
+        return self.inferer(self._prepare_case(case, None, None, None), steps, seed)
 
     def check_takes_given(self) -> None:
         if not self.trained_raters or not derived(self.config.prompts.given):
@@ -217,7 +213,7 @@ class Model:
             )
 
     def _prepare_case(self, case: Case, given: Any, given_by: str | None, rater: Rater) -> Prepared:
-        prepared = Prepared(prepare_case(case, self.description), case.image.shape[1:])
+        prepared = Prepared(prepare_case(case, self.spec), case.image.shape[1:])
         masks = None if given is None else as_array(given)[None]
         return next(iter(self._knowing([prepared], masks, given_by, rater)))
 
@@ -235,9 +231,9 @@ class Model:
                 f"the mask of {rater!r} is the given one.", "Ask for another rater."
             )
         # To the network, an adapted rater is a stranger.
-        giver, known = self.prompt_for(given_by), len(self.trained_raters)
-        giver = torch.zeros(known) if giver is None else giver[:known]
-        return with_given(batch, given, giver, len(self.labels))
+        reference_rater, known = self.prompt_for(given_by), len(self.trained_raters)
+        reference_rater = torch.zeros(known) if reference_rater is None else reference_rater[:known]
+        return with_given(batch, given, reference_rater, len(self.labels))
 
     def _draw(
         self,
@@ -249,9 +245,9 @@ class Model:
         representative: bool,
     ) -> Tensor:
         count = whole_number("num_samples", num_samples, least=1)
-        return self.sitting(prepared, steps, seed).requested(
+        return self.inferer(prepared, steps, seed).requested(
             self.mix_for(rater), count, representative=representative
         )
 
     def _best(self, prepared: Prepared, rater: Rater, steps: int | None, seed: int) -> Tensor:
-        return self.sitting(prepared, steps, seed).best(self.mix_for(rater))
+        return self.inferer(prepared, steps, seed).best(self.mix_for(rater))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import derived
 from diffoseg.inferers.tiling import (
     centre_view,
@@ -20,7 +20,7 @@ from diffoseg.inferers.tiling import (
     tiles,
     window_around,
 )
-from diffoseg.networks.base import Chance, Network
+from diffoseg.networks.base import MultiRaterNetwork, SamplingNoise
 from diffoseg.transforms.resampling import Box, labels_on_own_grid, network_input, pad_to
 from diffoseg.utils.devices import advising_on_memory
 from diffoseg.utils.rng import seeded, uniform
@@ -31,7 +31,7 @@ class Given:
     """One rater's classes on the working grid, and that rater's prompt: zeros for a stranger."""
 
     mask: Tensor
-    giver: Tensor
+    reference_rater: Tensor
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class _Reader:
 
     samples: Tensor
     prompt: Tensor | None
-    leaning: Tensor
+    quantile: Tensor
 
 
 @dataclass(frozen=True)
@@ -70,19 +70,19 @@ class _Window:
 
 
 def draw(
-    network: Network,
-    description: Description,
+    network: MultiRaterNetwork,
+    spec: ModelSpec,
     image: Tensor,
     own_shape: tuple[int, ...],
     request: Request,
 ) -> Tensor:
     """(C, *S) on the working grid -> (N, *own_shape) uint8 on the CPU."""
-    dims = description.dims
+    dims = spec.dims
     working, own = image.shape[-dims:], own_shape[-dims:]
     planes = image.reshape(len(image), -1, *working).unbind(1)
     given = None if request.given is None else request.given.mask.reshape(-1, *working)
     parts = list(tiles(working))
-    readers = _readers(network, description, request, whole=len(planes) * len(parts) == 1)
+    readers = _readers(network, spec, request, whole=len(planes) * len(parts) == 1)
     fix = "Lower the number of samples, or give --device cpu."
     with advising_on_memory(device_of(network), fix), torch.inference_mode():
         # NumPy's zeros take no memory until written, and most of a volume never is.
@@ -90,7 +90,7 @@ def draw(
         masks = torch.from_numpy(drawn)
         for (index, plane), (tile, seen) in product(enumerate(planes), parts):
             known = None if given is None else given[index]
-            window = _find_window(network, description, plane, known, seen, request)
+            window = _find_window(network, spec, plane, known, seen, request)
             if window is None or (kept := overlap(window.box, tile)) is None:
                 continue
             for samples, probabilities in _sample_window(network, window, readers, request):
@@ -100,22 +100,22 @@ def draw(
     return torch.from_numpy(drawn).view(request.num_samples, *own_shape)
 
 
-def device_of(network: Network) -> torch.device:
+def device_of(network: MultiRaterNetwork) -> torch.device:
     return next(network.parameters()).device
 
 
 def encode_box(
-    network: Network, description: Description, plane: Tensor, box: Box
+    network: MultiRaterNetwork, spec: ModelSpec, plane: Tensor, box: Box
 ) -> tuple[Tensor, Tensor]:
     """The network's input for a box of one plane, and its features, each as a batch of one."""
     size = [round_up(side.stop - side.start, network.size_multiple) for side in box]
-    inputs = network_input(plane, box, size, description).unsqueeze(0).to(device_of(network))
+    inputs = network_input(plane, box, size, spec).unsqueeze(0).to(device_of(network))
     return inputs, network.encode(inputs)
 
 
 def _find_window(
-    network: Network,
-    description: Description,
+    network: MultiRaterNetwork,
+    spec: ModelSpec,
     plane: Tensor,
     known: Tensor | None,
     seen: Box,
@@ -123,17 +123,19 @@ def _find_window(
 ) -> _Window | None:
     """A centred model looks at the middle first, and at all of `seen` if the lesion may not fit."""
     views = [seen]
-    if description.config.input.position == "centre":
-        middle = centre_view(plane.shape[1:], derived(description.config.train.patch_size))
+    if spec.config.input.position == "centre":
+        middle = centre_view(plane.shape[1:], derived(spec.config.train.patch_size))
         holds_known = known is None or known[middle].count_nonzero() == known.count_nonzero()
         if middle != seen and overlap(middle, seen) == middle and holds_known:
             views.insert(0, middle)
     for view in views:
-        inputs, features = encode_box(network, description, plane, view)
+        inputs, features = encode_box(network, spec, plane, view)
         if known is not None and request.given is not None:
             mask = pad_to(known[view], inputs.shape[2:]).unsqueeze(0).to(inputs.device)
-            giver, prompt = (_batch_of(p, inputs) for p in (request.given.giver, request.prompt))
-            features = network.informed(features, mask, giver, prompt)
+            reference_rater, prompt = (
+                _batch_of(p, inputs) for p in (request.given.reference_rater, request.prompt)
+            )
+            features = network.condition_on_mask(features, mask, reference_rater, prompt)
         box = window_around(network.candidates(features)[0])
         if box is None:
             return None
@@ -148,7 +150,7 @@ def _batch_of(prompt: Tensor | None, like: Tensor) -> Any:
 
 
 def _readers(
-    network: Network, description: Description, request: Request, *, whole: bool
+    network: MultiRaterNetwork, spec: ModelSpec, request: Request, *, whole: bool
 ) -> list[_Reader]:
     """Fix each sample's habits before any part is drawn, so that it reads as one rater.
 
@@ -158,19 +160,19 @@ def _readers(
     if request.spread:
         return [_Reader(samples, request.prompt, (samples + 0.5) / len(samples))]
     generator = seeded(request.key, "habits")
-    leaning, lots = uniform((2, len(samples)), generator, samples.device)
+    quantile, uniforms = uniform((2, len(samples)), generator, samples.device)
     if whole or request.given or request.prompt is not None or network.prompt_block is None:
-        return [_Reader(samples, request.prompt, leaning)]
-    prompts = torch.eye(len(description.facts.raters))
-    rater = (lots * len(prompts)).long()
+        return [_Reader(samples, request.prompt, quantile)]
+    prompts = torch.eye(len(spec.fingerprint.raters))
+    rater = (uniforms * len(prompts)).long()
     return [
-        _Reader(samples[rater == m], prompts[m], leaning[rater == m])
+        _Reader(samples[rater == m], prompts[m], quantile[rater == m])
         for m in rater.unique().tolist()
     ]
 
 
 def _sample_window(
-    network: Network, window: _Window, readers: list[_Reader], request: Request
+    network: MultiRaterNetwork, window: _Window, readers: list[_Reader], request: Request
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the numbers of samples that may not be empty with their last p(x_0), a few at once."""
     features, device = window.features, window.features.device
@@ -180,8 +182,8 @@ def _sample_window(
     at_once = max(network.pixels_at_once // math.prod(features.shape[2:]), 1)
     for reader in readers:
         prompt = _batch_of(reader.prompt, features)
-        marked = (reader.leaning >= network.empty_below(features, prompt).cpu()).nonzero()[:, 0]
+        marked = (reader.quantile >= network.empty_below(features, prompt).cpu()).nonzero()[:, 0]
         for group in marked.split(at_once) if len(marked) else ():
-            leaning = reader.leaning[group].to(device)
-            chance = Chance(leaning, request.levels, generator, request.spread)
+            quantile = reader.quantile[group].to(device)
+            chance = SamplingNoise(quantile, request.levels, generator, request.spread)
             yield reader.samples[group], network.draw(features, prompt, chance)

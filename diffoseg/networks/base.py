@@ -35,7 +35,7 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingOutput:
     """A network made ready to learn from known masks.
 
     Attributes:
@@ -52,7 +52,7 @@ class Lesson:
 
 
 @dataclass(frozen=True)
-class Chance:
+class SamplingNoise:
     """The randomness of N samples.
 
     Attributes:
@@ -62,7 +62,7 @@ class Chance:
         spread: Whether the samples should cover the range evenly. Their leanings then do.
     """
 
-    leaning: Tensor
+    quantile: Tensor
     levels: Sequence[float]
     generator: torch.Generator
     spread: bool = False
@@ -76,7 +76,7 @@ class PromptOptions:
     given: bool = False
 
 
-class Network(nn.Module, ABC):
+class MultiRaterNetwork(nn.Module, ABC):
     """p(mask | image, prompt) for two or three spatial axes.
 
     A prompt is (B, M) weights over the raters. None, or a row of zeros, asks for the panel.
@@ -111,17 +111,17 @@ class Network(nn.Module, ABC):
         return features.new_zeros(len(features))
 
     @abstractmethod
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: Chance) -> Tensor:
+    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
         """(B * N, K, *S) probabilities, whose most likely labels are N samples of each image."""
 
     @abstractmethod
-    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
+    def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         """For training on `targets`. Costly parts take only the first `count` masks of an image."""
 
-    def informed(
-        self, features: Tensor, mask: Tensor, giver: Tensor, prompt: Tensor | None
+    def condition_on_mask(
+        self, features: Tensor, mask: Tensor, reference_rater: Tensor, prompt: Tensor | None
     ) -> Tensor:
-        """The features once it is known that `giver` (B, M) drew `mask` (B, *S).
+        """The features once it is known that `reference_rater` (B, M) drew `mask` (B, *S).
 
         A giver of zeros is someone unknown. The result may have more channels.
         """
@@ -148,17 +148,17 @@ class Network(nn.Module, ABC):
         """Logits of a typical mask, (B, K, *S)."""
 
 
-class DiffusionNetwork(Network):
+class DiffusionNetwork(MultiRaterNetwork):
     """A network that draws by running the reverse chain."""
 
     @abstractmethod
-    def denoiser(self, features: Tensor, prompt: Tensor | None, leaning: Tensor) -> Denoiser:
+    def denoiser(self, features: Tensor, prompt: Tensor | None, quantile: Tensor) -> Denoiser:
         """p(x_0 | x_a) for these images, with all work on the images alone already done."""
 
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: Chance) -> Tensor:
+    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
         return sample(
-            self.denoiser(features, prompt, chance.leaning),
-            (len(features) * len(chance.leaning), *features.shape[2:]),
+            self.denoiser(features, prompt, chance.quantile),
+            (len(features) * len(chance.quantile), *features.shape[2:]),
             num_classes=self.num_classes,
             levels=chance.levels,
             generator=chance.generator,

@@ -6,7 +6,7 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.networks.base import Network
+from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.networks.layers import conv, conv_norm_relu
 from diffoseg.utils.devices import channels_last
 
@@ -45,7 +45,7 @@ class Encoder(nn.Module):
         return features
 
 
-class EncoderNetwork(Network):
+class EncoderNetwork(MultiRaterNetwork):
     """A network that looks at the image once, and draws only where a lesion may be."""
 
     size_multiple = 2 ** (LEVELS - 1)

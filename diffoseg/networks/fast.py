@@ -10,12 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson, PromptOptions, Targets
+from diffoseg.networks.base import (
+    Denoiser,
+    DiffusionNetwork,
+    PromptOptions,
+    Targets,
+    TrainingOutput,
+)
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.foreground import lesion_summary, pixel_weight, with_background
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
-from diffoseg.networks.mask_conditioning import GivenBlock
-from diffoseg.networks.mixture import Readings, ReadingsHead
+from diffoseg.networks.mask_conditioning import MaskConditioningBlock
+from diffoseg.networks.mixture import Mixture, MixtureHead
 from diffoseg.networks.prompts import OneHotPrompt, SmallPromptBlock
 from diffoseg.utils.devices import channels_last
 
@@ -40,7 +46,7 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         super().__init__(dims, in_channels, num_classes, width)
         self.readings = readings
         lesions = num_classes - 1
-        self.head = ReadingsHead(dims, width, num_classes, readings)
+        self.head = MixtureHead(dims, width, num_classes, readings)
         self.from_image = conv(dims, width, _DENOISER_WIDTH, 1)
         self.from_level = nn.Linear(2, _DENOISER_WIDTH)
         self.from_masks = conv(dims, 2 * lesions, _DENOISER_WIDTH)
@@ -63,20 +69,22 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
             )
         if options.given:
             # Inside the prompt block, so that it is trained and stored with Stage II.
-            self.prompt_block.given = GivenBlock(
+            self.prompt_block.given = MaskConditioningBlock(
                 self.dims, self.width, self.num_classes, num_raters, self.readings
             )
 
     def lesion(self, features: Tensor) -> Tensor:
         return self.head.lesion(features[:, : self.width])
 
-    def informed(
-        self, features: Tensor, mask: Tensor, giver: Tensor, prompt: Tensor | None
+    def condition_on_mask(
+        self, features: Tensor, mask: Tensor, reference_rater: Tensor, prompt: Tensor | None
     ) -> Tensor:
         foreground = one_hot(mask, self.num_classes)[:, 1:]
-        prompt = torch.zeros_like(giver) if prompt is None else prompt
+        prompt = torch.zeros_like(reference_rater) if prompt is None else prompt
         block = self.get_submodule("prompt_block.given")
-        residual, shares = block(features, self.lesion(features), foreground, giver, prompt)
+        residual, shares = block(
+            features, self.lesion(features), foreground, reference_rater, prompt
+        )
         # The shares' shift travels as constant channels, so any box of the features has it.
         shares = over_space(shares, features).expand(-1, -1, *features.shape[2:])
         return torch.cat([features + residual, shares], 1)
@@ -87,13 +95,13 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         return self.spotter(torch.cat([at_centre, summary], 1))[:, 0].float()
 
     def empty_below(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        return self._share_logits(features, self.lesion(features), prompt).softmax(1)[:, 0]
+        return self._weight_logits(features, self.lesion(features), prompt).softmax(1)[:, 0]
 
-    def denoiser(self, features: Tensor, prompt: Tensor | None, leaning: Tensor) -> Denoiser:
+    def denoiser(self, features: Tensor, prompt: Tensor | None, quantile: Tensor) -> Denoiser:
         features, readings = self._read(features, prompt)
-        return self._around(features, readings, readings.at(leaning))
+        return self._around(features, readings, readings.at(quantile))
 
-    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
+    def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         features, readings = self._read(features, targets.prompt)
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)[:, 1:].flatten(2)
         masks = masks.unflatten(0, targets.x_0.shape[:2])
@@ -103,26 +111,28 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
         chosen = assigned[:, :count].argmax(2)
         weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(readings.vote_logits)
         denoise = self._around(features, readings, chosen)
-        return Lesson(denoise, weight.repeat_interleave(count), own_loss, readings.miss_logit())
+        return TrainingOutput(
+            denoise, weight.repeat_interleave(count), own_loss, readings.miss_logit()
+        )
 
-    def _read(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Readings]:
+    def _read(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
         lesion = self.lesion(features)
-        share_logits = self._share_logits(features, lesion, prompt)
+        weight_logits = self._weight_logits(features, lesion, prompt)
         features = features[:, : self.width].contiguous(memory_format=channels_last(self.dims))
         if prompt is not None and self.prompt_block is not None:
             features = self.prompt_block(features, lesion, prompt)
-        return features, self.head(features, share_logits)
+        return features, self.head(features, weight_logits)
 
-    def _share_logits(self, features: Tensor, lesion: Tensor, prompt: Tensor | None) -> Tensor:
+    def _weight_logits(self, features: Tensor, lesion: Tensor, prompt: Tensor | None) -> Tensor:
         features, given = features[:, : self.width], features[:, self.width :]
-        logits = self.head.share_logits(features, lesion)
+        logits = self.head.weight_logits(features, lesion)
         if given.shape[1]:
             logits = logits + given.flatten(2)[:, :, 0]
         if prompt is None or self.prompt_block is None:
             return logits
-        return logits + self.prompt_block.share_shift(features, lesion, prompt)
+        return logits + self.prompt_block.weight_shift(features, lesion, prompt)
 
-    def _around(self, features: Tensor, readings: Readings, chosen: Tensor) -> Denoiser:
+    def _around(self, features: Tensor, readings: Mixture, chosen: Tensor) -> Denoiser:
         """The denoiser for (B, N) chosen readings."""
         space = features.shape[2:]
         base = readings.logits_of(chosen).detach().unflatten(2, space)

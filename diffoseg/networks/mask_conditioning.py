@@ -13,7 +13,7 @@ _STYLE = 64
 _SHARE_GAIN = 8
 
 
-class GivenBlock(nn.Module):
+class MaskConditioningBlock(nn.Module):
     """Changes the readings' shares, and the features: at full resolution, to copy details."""
 
     def __init__(
@@ -35,7 +35,12 @@ class GivenBlock(nn.Module):
         self.leave = zeroed(conv(dims, _WIDTH, channels, 1))
 
     def forward(
-        self, features: Tensor, lesion: Tensor, mask: Tensor, giver: Tensor, prompt: Tensor
+        self,
+        features: Tensor,
+        lesion: Tensor,
+        mask: Tensor,
+        reference_rater: Tensor,
+        prompt: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """What to add to the features and to the log shares.
 
@@ -45,13 +50,17 @@ class GivenBlock(nn.Module):
         marked = mask.sum(1, keepdim=True)
         marks, size = marked.flatten(2).amax(2), lesion_size(marked)
         facts = [marks, size, 4 * marks * (size - lesion_size(lesion)), pool_where(marked, lesion)]
-        style = self.style(torch.cat([giver, prompt, lesion_summary(features, lesion), *facts], 1))
+        style = self.style(
+            torch.cat([reference_rater, prompt, lesion_summary(features, lesion), *facts], 1)
+        )
         scale, shift, late_scale, late_shift = over_space(self.modulate(style), mask).chunk(4, 1)
         hidden = self.from_masks(torch.cat([mask, lesion], 1)) + self.from_image(features)
         hidden = self.mix(functional.relu(hidden * (1 + scale) + shift))
         residual = self.leave(functional.relu(hidden * (1 + late_scale) + late_shift))
         # One number for each giver, rater asked for, and whether the giver marked anything.
-        situation = torch.einsum("bg,br,bm->bgrm", *map(_with_rest, (giver, prompt, marks)))
+        situation = torch.einsum(
+            "bg,br,bm->bgrm", *map(_with_rest, (reference_rater, prompt, marks))
+        )
         shares = self.shares(style)
         empty = shares[:, :1] + _SHARE_GAIN * self.empty(situation.flatten(1))
         return residual, torch.cat([empty, shares[:, 1:]], 1)

@@ -2,14 +2,14 @@
 
 import torch
 
-from diffoseg.networks.base import Network, PromptOptions
+from diffoseg.networks.base import MultiRaterNetwork, PromptOptions
 from diffoseg.networks.baselines.prob_unet import ProbabilisticUNet
 from diffoseg.networks.baselines.unet import LevelSetUNet
 from diffoseg.networks.fast import FastNetwork
 from diffoseg.networks.paper import PaperNetwork
 from diffoseg.utils.errors import DiffosegError, suggest
 
-KINDS: dict[str, type[Network]] = {
+KINDS: dict[str, type[MultiRaterNetwork]] = {
     "fast": FastNetwork,
     "paper": PaperNetwork,
     "unet": LevelSetUNet,
@@ -30,7 +30,7 @@ def build_network(
     spotter: bool = False,
     conditioning: str = "auto",
     given: bool = False,
-) -> Network:
+) -> MultiRaterNetwork:
     """An untrained network. With `num_raters` of 0 it has no prompt block.
 
     The other arguments are the `network.` and `prompts.` settings of the same names.
@@ -39,7 +39,7 @@ def build_network(
         raise DiffosegError(f"{kind!r} is not a kind of network.", suggest(kind, KINDS))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network: Network
+        network: MultiRaterNetwork
         sizes = (spatial_dims, in_channels, num_classes)
         if kind == "paper":
             network = PaperNetwork(*sizes)

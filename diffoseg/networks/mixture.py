@@ -24,11 +24,11 @@ from diffoseg.utils.rng import pick
 
 # A target is shared among readings whose IoU with it is within about this much of the best.
 _IOU_TOLERANCE = 0.02
-_READING_WEIGHT = 0.5
+_COMPONENT_LOSS_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
-class Readings:
+class Mixture:
     """For B images of P pixels, with J readings besides the empty one.
 
     Attributes:
@@ -39,7 +39,7 @@ class Readings:
 
     vote_logits: Tensor
     logits: Tensor
-    log_shares: Tensor
+    log_weights: Tensor
 
     def masks(self) -> Tensor:
         """Each reading's most likely foreground labels, one-hot and shaped like `logits`."""
@@ -51,13 +51,13 @@ class Readings:
 
     def miss_logit(self) -> Tensor:
         """(B,) log odds of the empty reading."""
-        return self.log_shares[:, 0] - self.log_shares[:, 1:].logsumexp(1)
+        return self.log_weights[:, 0] - self.log_weights[:, 1:].logsumexp(1)
 
-    def at(self, leaning: Tensor) -> Tensor:
+    def at(self, quantile: Tensor) -> Tensor:
         """(N,) quantiles of area -> (B, N) readings. Uniform ones give each its exact share."""
         by_area = functional.pad(self.masks().sum((2, 3)).argsort(dim=1, stable=True) + 1, (1, 0))
-        shares = self.log_shares.exp().gather(1, by_area)
-        return by_area.gather(1, pick(shares.unsqueeze(1), leaning.unsqueeze(0), dim=2))
+        shares = self.log_weights.exp().gather(1, by_area)
+        return by_area.gather(1, pick(shares.unsqueeze(1), quantile.unsqueeze(0), dim=2))
 
     def logits_of(self, chosen: Tensor) -> Tensor:
         """(B, N) readings -> (B * N, K - 1, P). The empty one's are arbitrary."""
@@ -82,12 +82,12 @@ class Readings:
         wanted = weights.transpose(1, 2) @ targets.flatten(2)
         reading_loss = (weights.sum(1) * normalisers).sum(1)
         reading_loss = reading_loss - (wanted * self.logits.flatten(2)).sum((1, 2))
-        share_loss = -(assigned.mean(1) * self.log_shares).sum(1)
-        pixel_loss = vote_loss + _READING_WEIGHT * reading_loss
+        share_loss = -(assigned.mean(1) * self.log_weights).sum(1)
+        pixel_loss = vote_loss + _COMPONENT_LOSS_WEIGHT * reading_loss
         return (pixel_weight(self.vote_logits) * pixel_loss + share_loss).mean()
 
 
-class ReadingsHead(nn.Module):
+class MixtureHead(nn.Module):
     """From the encoder's features to `count` readings, the empty one included."""
 
     def __init__(self, dims: int, width: int, num_classes: int, count: int) -> None:
@@ -105,11 +105,11 @@ class ReadingsHead(nn.Module):
         """(B, 1, *S): the vote for any foreground class."""
         return lesion_map(self.vote(features))
 
-    def share_logits(self, features: Tensor, lesion: Tensor) -> Tensor:
+    def weight_logits(self, features: Tensor, lesion: Tensor) -> Tensor:
         return self.shares(lesion_summary(features, lesion))
 
-    def forward(self, features: Tensor, share_logits: Tensor) -> Readings:
+    def forward(self, features: Tensor, weight_logits: Tensor) -> Mixture:
         vote = self.vote(features).float().flatten(2)
         departures = self.departures(features).float().contiguous().flatten(2)
         logits = vote.unsqueeze(1) + departures.unflatten(1, (-1, vote.shape[1]))
-        return Readings(vote, logits, share_logits.float().log_softmax(1))
+        return Mixture(vote, logits, weight_logits.float().log_softmax(1))

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from diffoseg.diffusion.process import one_hot
 from diffoseg.diffusion.schedules import cosine_time
-from diffoseg.networks.base import Denoiser, DiffusionNetwork, Lesson, PromptOptions, Targets
+from diffoseg.networks.base import (
+    Denoiser,
+    DiffusionNetwork,
+    PromptOptions,
+    Targets,
+    TrainingOutput,
+)
 from diffoseg.networks.prompts import PaperPromptBlock
 
 _CHANNELS = (32, 32, 64, 96, 128)
@@ -55,13 +61,13 @@ class PaperNetwork(DiffusionNetwork):
     def candidates(self, features: Tensor) -> Tensor:
         return torch.ones_like(features[:, 0], dtype=torch.bool)
 
-    def denoiser(self, features: Tensor, prompt: Tensor | None, leaning: Tensor) -> Denoiser:
-        return self._repeated(features, prompt, len(leaning))
+    def denoiser(self, features: Tensor, prompt: Tensor | None, quantile: Tensor) -> Denoiser:
+        return self._repeated(features, prompt, len(quantile))
 
-    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
+    def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         # Summed over pixels. The mean's gradients fall below Adam's epsilon in the deep layers.
         denoise = self._repeated(features, targets.prompt, count)
-        return Lesson(denoise, weight=targets.x_0[0, 0].numel())
+        return TrainingOutput(denoise, weight=targets.x_0[0, 0].numel())
 
     def _repeated(self, image: Tensor, prompt: Tensor | None, count: int) -> Denoiser:
         images = image.repeat_interleave(count, 0)

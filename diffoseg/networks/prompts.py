@@ -81,7 +81,7 @@ class OneHotPrompt(nn.Module):
         self.features = zeroed(nn.Linear(num_raters, channels, bias=False))
         self.shares = zeroed(nn.Linear(num_raters, readings, bias=False))
 
-    def share_shift(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+    def weight_shift(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
         return self.shares(_CODE_HEIGHT * prompt)
 
     def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
@@ -116,11 +116,11 @@ class SmallPromptBlock(nn.Module):
         context = self.choose(pooled).softmax(1) @ self.bank
         return self.style(torch.cat([prompt @ self.codes, context, pooled, lesion_size(lesion)], 1))
 
-    def share_shift(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+    def weight_shift(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
         """What this rater adds to the readings' log shares."""
         shift = prompt.sum(1, keepdim=True) * self.shares(self._style(features, lesion, prompt))
         if self.one_hot is not None:
-            shift = shift + self.one_hot.share_shift(features, lesion, prompt)
+            shift = shift + self.one_hot.weight_shift(features, lesion, prompt)
         return shift
 
     def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from diffoseg.bundle.pipeline import prepare_case
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.case import Entry
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.console import progress
@@ -15,7 +15,7 @@ from diffoseg.utils.console import progress
 _LESION_POINTS = 64
 
 
-class CaseStore:
+class CaseCache:
     """`store[i]` is a normalised image (C, *S) and its raters' classes (M, *S).
 
     It lasts for one command, so it cannot serve a file that has since changed.
@@ -25,7 +25,7 @@ class CaseStore:
     """
 
     def __init__(
-        self, entries: Sequence[Entry], description: Description, folder: Path, limit_bytes: float
+        self, entries: Sequence[Entry], spec: ModelSpec, folder: Path, limit_bytes: float
     ) -> None:
         self.ids = [entry.id for entry in entries]
         self.points: list[np.ndarray] = []
@@ -33,7 +33,7 @@ class CaseStore:
         self._folder = folder
         self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         for index, entry in enumerate(progress(entries, "Preparing cases")):
-            image, raters = _prepared(entry, description)
+            image, raters = _prepared(entry, spec)
             self.points.append(_lesion_points(raters))
             if self.bytes_in_memory + image.nbytes + raters.nbytes <= limit_bytes:
                 self.bytes_in_memory += image.nbytes + raters.nbytes
@@ -61,11 +61,11 @@ class CaseStore:
         return (self._folder / f"{index}-{part}.npy" for part in ("image", "raters"))
 
 
-def _prepared(entry: Entry, description: Description) -> tuple[np.ndarray, np.ndarray]:
-    case, facts = entry.load(), description.facts
-    image = prepare_case(case, description)
+def _prepared(entry: Entry, spec: ModelSpec) -> tuple[np.ndarray, np.ndarray]:
+    case, facts = entry.load(), spec.fingerprint
+    image = prepare_case(case, spec)
     raters = torch.from_numpy(case.stack(facts.raters, facts.labels))
-    raters = resample_masks(raters, image.shape[1:], description.num_classes)
+    raters = resample_masks(raters, image.shape[1:], spec.num_classes)
     return image.half().numpy(), raters.numpy()
 
 

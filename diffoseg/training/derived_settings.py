@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.bundle.spec import DataFacts, Description
+from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import Config, derived
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.validation.survey import CaseStats, Survey
@@ -25,7 +25,7 @@ _PIXELS_PER_BATCH = 32 * 48 * 48
 _FEW_CASES = 1000
 
 
-def describe(config: Config, cohort: Cohort, survey: Survey) -> Description:
+def derive_spec(config: Config, cohort: Cohort, survey: Survey) -> ModelSpec:
     """The description of a new model."""
     cases = training_cases(cohort, survey)
     dims = config.input.spatial_dims
@@ -50,18 +50,18 @@ def describe(config: Config, cohort: Cohort, survey: Survey) -> Description:
     centred = config.network.kind == "fast" and config.input.position == "centre"
     needs = "the fast network, and input.position=centre"
     config = _where_possible(config, "network.spotter", centred, needs)
-    description = Description(config, facts)
+    spec = ModelSpec(config, facts)
     lowest = config.diffusion.lowest_level
     if lowest == "auto":
-        lowest = float(f"{lowest_level(_largest_dispute(description, cases)):.2g}")
+        lowest = float(f"{lowest_level(_largest_dispute(spec, cases)):.2g}")
     steps = default_steps(max(lowest, config.diffusion.first_level or 0))
     config = _filled(config, {"diffusion.lowest_level": lowest, "diffusion.steps": steps})
-    return _with_training_settings(Description(config, facts), cases)
+    return _with_training_settings(ModelSpec(config, facts), cases)
 
 
-def describe_continued(
-    config: Config, earlier: Description, cohort: Cohort, survey: Survey
-) -> Description:
+def derive_continued_spec(
+    config: Config, earlier: ModelSpec, cohort: Cohort, survey: Survey
+) -> ModelSpec:
     """The description of a model that starts from another one, on this data's raters."""
     cases = training_cases(cohort, survey)
     for section in ("input", "network", "diffusion"):
@@ -70,7 +70,7 @@ def describe_continued(
                 f"the {section} settings differ from those of the model that training starts from.",
                 "Leave them out, or train a new model.",
             )
-    known = earlier.facts
+    known = earlier.fingerprint
     if survey.channels != known.channels or not set(survey.labels) <= set(known.labels):
         raise DiffosegError(
             f"has {survey.channels} channel(s) and the labels {list(survey.labels)}, but the model "
@@ -79,7 +79,7 @@ def describe_continued(
             cohort.path,
         )
     facts = known.model_copy(update={"raters": _raters(cohort, cases)})
-    return _with_training_settings(Description(config, facts), cases)
+    return _with_training_settings(ModelSpec(config, facts), cases)
 
 
 def training_cases(cohort: Cohort, survey: Survey) -> list[CaseStats]:
@@ -107,12 +107,14 @@ def _raters(cohort: Cohort, cases: Sequence[CaseStats]) -> tuple[str, ...]:
     return tuple(rater for rater in cohort.raters if rater in seen)
 
 
-def _facts(cohort: Cohort, survey: Survey, cases: Sequence[CaseStats], dims: int) -> DataFacts:
+def _facts(
+    cohort: Cohort, survey: Survey, cases: Sequence[CaseStats], dims: int
+) -> DatasetFingerprint:
     lows = [0.0] if cohort.lidc else [min(case.minimum) for case in cases]
     highs = [255.0] if cohort.lidc else [max(case.maximum) for case in cases]
     measured = [case for case in cases if case.physical]
     spacing = np.median([case.spacing[-dims:] for case in measured or cases], axis=0)
-    return DataFacts(
+    return DatasetFingerprint(
         layout=cohort.layout,
         lidc=cohort.lidc,
         channels=survey.channels,
@@ -126,7 +128,7 @@ def _facts(cohort: Cohort, survey: Survey, cases: Sequence[CaseStats], dims: int
     )
 
 
-def _normalisation(facts: DataFacts, cases: Sequence[CaseStats]) -> Any:
+def _normalisation(facts: DatasetFingerprint, cases: Sequence[CaseStats]) -> Any:
     low, high = facts.intensities
     if facts.lidc or (low >= 0 and 64 <= high <= 255):
         return "8-bit"
@@ -149,7 +151,9 @@ def _extents(cases: Sequence[CaseStats], dims: int) -> np.ndarray:
     return np.array([[side.stop - side.start for side in c.box[-dims:]] for c in cases if c.box])
 
 
-def _spacing(facts: DataFacts, cases: Sequence[CaseStats], dims: int) -> tuple[float, ...] | None:
+def _spacing(
+    facts: DatasetFingerprint, cases: Sequence[CaseStats], dims: int
+) -> tuple[float, ...] | None:
     """The median pixel size, coarsened until a solid lesion fits in the network's view."""
     if facts.lidc:
         return None
@@ -214,32 +218,32 @@ def _check_axes(key: str, value: Sequence[float] | None, dims: int) -> None:
         )
 
 
-def _zoom(case: CaseStats, description: Description) -> np.ndarray:
-    shape = working_shape(case.shape, case.spacing if case.physical else None, description)
-    return np.divide(shape, case.shape)[-description.dims :]
+def _zoom(case: CaseStats, spec: ModelSpec) -> np.ndarray:
+    shape = working_shape(case.shape, case.spacing if case.physical else None, spec)
+    return np.divide(shape, case.shape)[-spec.dims :]
 
 
-def _largest_dispute(description: Description, cases: Sequence[CaseStats]) -> int:
-    in_volume = description.dims == 3
+def _largest_dispute(spec: ModelSpec, cases: Sequence[CaseStats]) -> int:
+    in_volume = spec.dims == 3
     return math.ceil(
         max(
             (case.disputed_size if in_volume else case.largest_disputed_slice)
-            * _zoom(case, description).prod()
+            * _zoom(case, spec).prod()
             for case in cases
         )
     )
 
 
-def _with_training_settings(description: Description, cases: Sequence[CaseStats]) -> Description:
-    config = _filled(description.config, {"train.patch_size": _patch_size(description, cases)})
+def _with_training_settings(spec: ModelSpec, cases: Sequence[CaseStats]) -> ModelSpec:
+    config = _filled(spec.config, {"train.patch_size": _patch_size(spec, cases)})
     patch = derived(config.train.patch_size)
-    _check_axes("train.patch_size", patch, description.dims)
+    _check_axes("train.patch_size", patch, spec.dims)
     multiple = KINDS[config.network.kind].size_multiple
     if any(side % multiple for side in patch):
         raise DiffosegError(f"train.patch_size is {list(patch)}.", f"Give multiples of {multiple}.")
     symmetric = config.input.position != "axes"
     # Interpolation roughens the masks of tiny lesions, so it pays only where cases are scarce.
-    scarce = len(cases) < _FEW_CASES and not description.facts.lidc
+    scarce = len(cases) < _FEW_CASES and not spec.fingerprint.lidc
     settings = {
         "train.batch_size": min(max(_PIXELS_PER_BATCH // math.prod(patch), 2), 32),
         "augment.flips": symmetric,
@@ -248,17 +252,17 @@ def _with_training_settings(description: Description, cases: Sequence[CaseStats]
         "augment.zoom": 0.1 if scarce else 0,
         "augment.contrast": 0.15 if scarce else 0,
     }
-    return Description(_with_prompt_settings(_filled(config, settings), cases), description.facts)
+    return ModelSpec(_with_prompt_settings(_filled(config, settings), cases), spec.fingerprint)
 
 
-def _patch_size(description: Description, cases: Sequence[CaseStats]) -> list[int]:
-    dims, kind = description.dims, description.config.network.kind
-    shapes = [np.multiply(case.shape[-dims:], _zoom(case, description)) for case in cases]
+def _patch_size(spec: ModelSpec, cases: Sequence[CaseStats]) -> list[int]:
+    dims, kind = spec.dims, spec.config.network.kind
+    shapes = [np.multiply(case.shape[-dims:], _zoom(case, spec)) for case in cases]
     if kind == "paper":
         # Its attention and normalisation look at the whole input, so it trains on whole images.
         wanted = np.full(dims, _WHOLE_IMAGE_SIDE[dims])
     else:
-        lesions = [_extents([c], dims)[0] * _zoom(c, description) for c in cases if c.box]
+        lesions = [_extents([c], dims)[0] * _zoom(c, spec) for c in cases if c.box]
         wanted = np.clip(np.quantile(lesions, 0.95, axis=0) + 8, *_PATCH_SIDES[dims])
         wanted[-2:] = wanted[-2:].max()
     sides = np.minimum(wanted, np.median(shapes, axis=0))

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from diffoseg.networks.base import Network
+from diffoseg.networks.base import MultiRaterNetwork
 
 
 class MovingAverage:
@@ -14,7 +14,7 @@ class MovingAverage:
     short run would keep mostly its random starting weights.
     """
 
-    def __init__(self, network: Network, decay: float) -> None:
+    def __init__(self, network: MultiRaterNetwork, decay: float) -> None:
         self.network = copy.deepcopy(network).eval().requires_grad_(False)
         self._decay = decay
         self._own, self._followed = (

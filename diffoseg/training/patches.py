@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import derived
-from diffoseg.training.cache import CaseStore
+from diffoseg.training.cache import CaseCache
 from diffoseg.transforms.resampling import position_maps
 from diffoseg.utils.devices import sent
 from diffoseg.utils.labels import MISSING
@@ -16,9 +16,9 @@ from diffoseg.utils.labels import MISSING
 # The other patches fall anywhere, and teach the network what is not a lesion.
 _SHARE_ON_LESION = 0.7
 _SHARE_ON_CENTRE = 0.9
-_PATCHES_PER_DECOY = 4
-_DECOY_TRIES = 48
-_DECOY_CLEARANCE = 8
+_PATCHES_PER_NEGATIVE = 4
+_NEGATIVE_TRIES = 48
+_NEGATIVE_CLEARANCE = 8
 _RING = np.array([(r, c) for r in (-6, 0, 6) for c in (-6, 0, 6) if r or c])
 
 
@@ -32,25 +32,25 @@ class _Cut:
     lengths: np.ndarray
 
 
-def decoy_count(description: Description, count: int) -> int:
+def negative_count(spec: ModelSpec, count: int) -> int:
     """How many patches with a false centre go with `count` real ones, to teach the spotter."""
-    return -(-count // _PATCHES_PER_DECOY) if derived(description.config.network.spotter) else 0
+    return -(-count // _PATCHES_PER_NEGATIVE) if derived(spec.config.network.spotter) else 0
 
 
 def cut_batch(
-    store: CaseStore,
-    description: Description,
+    store: CaseCache,
+    spec: ModelSpec,
     rng: np.random.Generator,
     *,
     count: int,
-    decoys: int,
+    negatives: int,
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
     """Network inputs (B, C, *patch) and raters' classes (B, M, *patch). The decoys come last."""
-    patch = np.array(derived(description.config.train.patch_size))
+    patch = np.array(derived(spec.config.train.patch_size))
     cuts = [
-        _cut(store, int(index), description, patch, rng, decoy=number >= count)
-        for number, index in enumerate(rng.integers(len(store), size=count + decoys))
+        _cut(store, int(index), spec, patch, rng, negative=number >= count)
+        for number, index in enumerate(rng.integers(len(store), size=count + negatives))
     ]
     images = np.zeros((len(cuts), len(cuts[0].image) + 1, *patch), np.float16)
     raters = np.zeros((len(cuts), len(cuts[0].raters), *patch), np.int8)
@@ -63,28 +63,28 @@ def cut_batch(
     places = np.array([(cut.first, cut.lengths) for cut in cuts], np.float32)
     first, lengths = sent(torch.from_numpy(places), device).unbind(1)
     padded = sent(torch.from_numpy(images), device).float()
-    positions = position_maps(first, lengths, patch.tolist(), description) * padded[:, -1:]
+    positions = position_maps(first, lengths, patch.tolist(), spec) * padded[:, -1:]
     return torch.cat([padded[:, :-1], positions], 1), sent(torch.from_numpy(raters), device)
 
 
 def _cut(
-    store: CaseStore,
+    store: CaseCache,
     index: int,
-    description: Description,
+    spec: ModelSpec,
     patch: np.ndarray,
     rng: np.random.Generator,
     *,
-    decoy: bool,
+    negative: bool,
 ) -> _Cut:
     image, raters = store.arrays(index)
     shape, points = np.array(image.shape[1:]), store.points[index]
     centre = (rng.random(len(shape)) * shape).astype(int)
     origin = (shape - 1) / 2
-    if description.config.input.position == "centre":
-        if decoy:
+    if spec.config.input.position == "centre":
+        if negative:
             plane = (0, *centre[:-2])
-            origin[-2:] = _decoy_point(image[plane], raters[:, *plane[1:]], rng) - 0.5
-        if decoy or rng.random() < _SHARE_ON_CENTRE:
+            origin[-2:] = _negative_point(image[plane], raters[:, *plane[1:]], rng) - 0.5
+        if negative or rng.random() < _SHARE_ON_CENTRE:
             jitter = np.rint((rng.random(2) - 0.5) * patch[-2:] / 4)
             centre[-2:] = origin[-2:] + 0.5 + jitter
     elif len(points) and rng.random() < _SHARE_ON_LESION:
@@ -96,20 +96,22 @@ def _cut(
     start = np.maximum(np.minimum(centre - patch // 2, shape - patch), 0)
     box = tuple(map(slice, start.tolist(), (start + patch).tolist()))
     masks = raters[:, *box]
-    return _Cut(image[:, *box], np.minimum(masks, 0) if decoy else masks, start - origin, shape)
+    return _Cut(image[:, *box], np.minimum(masks, 0) if negative else masks, start - origin, shape)
 
 
-def _decoy_point(plane: np.ndarray, raters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _negative_point(plane: np.ndarray, raters: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A point clear of every mark. Half are bright spots such as vessels, which mislead most."""
     shape = np.array(plane.shape)
-    points = (shape * (0.15 + 0.7 * rng.random((_DECOY_TRIES, 2)))).astype(int)
+    points = (shape * (0.15 + 0.7 * rng.random((_NEGATIVE_TRIES, 2)))).astype(int)
     appeal = rng.random(len(points))
     if appeal[0] < 0.5:
         ring = np.clip(points[:, None] + _RING, 0, shape - 1)
         around = plane[ring[..., 0], ring[..., 1]].astype(np.float32).mean(1)
         appeal = plane[points[:, 0], points[:, 1]] - around
     for point in points[np.argsort(-appeal)]:
-        near = tuple(slice(max(at - _DECOY_CLEARANCE, 0), at + _DECOY_CLEARANCE) for at in point)
+        near = tuple(
+            slice(max(at - _NEGATIVE_CLEARANCE, 0), at + _NEGATIVE_CLEARANCE) for at in point
+        )
         if raters[:, *near].max() <= 0:
             return point
     return np.zeros(2, int)

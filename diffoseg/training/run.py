@@ -16,17 +16,17 @@ from diffoseg.bundle.record import Record, upgraded_config
 from diffoseg.bundle.writing import write_bundle
 from diffoseg.config import Config
 from diffoseg.data.cohort import Cohort
-from diffoseg.networks.base import Network
+from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.networks.methods import build_network
 from diffoseg.training.budget import stage_budget
-from diffoseg.training.cache import CaseStore
+from diffoseg.training.cache import CaseCache
 from diffoseg.training.handlers.curve import Monitor, read_curve
 from diffoseg.training.handlers.validation import MOST_CASES, Validation
-from diffoseg.training.trainer import StageTrainer
+from diffoseg.training.trainer import MultiRaterTrainer
 from diffoseg.training.workspace import Workspace, deferred_signals
 from diffoseg.utils.console import log
 from diffoseg.utils.devices import advising_on_memory
-from diffoseg.utils.distributed import Team
+from diffoseg.utils.distributed import DistributedContext
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Settings
 
@@ -57,24 +57,29 @@ class Stages:
     """Every process of the team trains. The leader alone validates and writes."""
 
     def __init__(
-        self, plan: Plan, cohort: Cohort, workspace: Workspace, team: Team, started: float
+        self,
+        plan: Plan,
+        cohort: Cohort,
+        workspace: Workspace,
+        context: DistributedContext,
+        started: float,
     ) -> None:
-        self._plan, self._workspace, self._team = plan, workspace, team
+        self._plan, self._workspace, self._context = plan, workspace, context
         self._started = started
-        self._description = description = plan.record.description
-        self._settings = description.config.train
+        self._spec = spec = plan.record.spec
+        self._settings = spec.config.train
         self._curve: list[list[Any]] = []
         self._saved = started
-        limit, cache = self._settings.cache_gb * 2**30, workspace.cache / str(team.rank)
-        self._store = CaseStore(cohort.select("train"), description, cache / "train", limit)
-        held_out = cohort.select("val") if team.leads else []
+        limit, cache = self._settings.cache_gb * 2**30, workspace.cache / str(context.rank)
+        self._store = CaseCache(cohort.select("train"), spec, cache / "train", limit)
+        held_out = cohort.select("val") if context.is_main else []
         order = np.random.default_rng(0).permutation(len(held_out))[:MOST_CASES]
         limit -= self._store.bytes_in_memory
-        store = CaseStore([held_out[i].real() for i in order], description, cache / "val", limit)
-        self._validation = Validation(store, description)
+        store = CaseCache([held_out[i].real() for i in order], spec, cache / "val", limit)
+        self._validation = Validation(store, spec)
 
     def start(self, earlier: Weights | None) -> None:
-        self._team.by_leader(self._workspace.discard_checkpoints)
+        self._context.on_main(self._workspace.discard_checkpoints)
         if self._plan.stages == (2,):
             self._curve = read_curve(self._workspace.run, before_stage=2)
         if self._settings.minutes is not None and self._seconds_left() < 0:
@@ -91,23 +96,23 @@ class Stages:
     def _run(
         self, stages: Sequence[int], earlier: Weights | None, snapshot: dict[str, Any] | None
     ) -> None:
-        team = self._team
+        context = self._context
         fix = f"Lower train.batch_size, which is {self._settings.batch_size}, or train.patch_size."
         for stage in stages:
             network = self._network(stage, earlier)
-            seconds = team.by_leader(self._seconds_left)
+            seconds = context.on_main(self._seconds_left)
             budget = stage_budget(self._settings, stage, self._plan.stages, seconds)
-            with advising_on_memory(team.device, fix):
-                trainer = StageTrainer(network, self._store, self._description, budget, team)
+            with advising_on_memory(context.device, fix):
+                trainer = MultiRaterTrainer(network, self._store, self._spec, budget, context)
                 if snapshot is not None:
                     trainer.restore(snapshot)
                 self._train(trainer)
-            earlier, snapshot = team.by_leader(partial(self._publish, trainer)), None
-        team.by_leader(self._workspace.discard_checkpoints)
+            earlier, snapshot = context.on_main(partial(self._publish, trainer)), None
+        context.on_main(self._workspace.discard_checkpoints)
 
-    def _network(self, stage: int, earlier: Weights | None) -> Network:
-        arguments = self._description.network_arguments(prompts=stage == 2)
-        network = build_network(**arguments, seed=self._description.config.seed)
+    def _network(self, stage: int, earlier: Weights | None) -> MultiRaterNetwork:
+        arguments = self._spec.network_arguments(prompts=stage == 2)
+        network = build_network(**arguments, seed=self._spec.config.seed)
         if earlier is not None:
             stage1 = {
                 name: w for name, w in earlier.items() if not name.startswith("prompt_block.")
@@ -120,11 +125,11 @@ class Stages:
         closing = min(_CLOSING_SHARE * total, _CLOSING_SECONDS)
         return total - closing - (time.monotonic() - self._started)
 
-    def _train(self, trainer: StageTrainer) -> None:
+    def _train(self, trainer: MultiRaterTrainer) -> None:
         # Ignite would log each error that ends the loop, before the caller reports it.
         trainer.logger.setLevel(logging.CRITICAL)
         monitor = Monitor(trainer, self._validation, self._workspace.run, self._curve)
-        if self._team.leads:
+        if self._context.is_main:
             trainer.add_event_handler(Events.ITERATION_COMPLETED, monitor.update)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._keep_safe)
         with deferred_signals() as trainer.signals:
@@ -132,28 +137,31 @@ class Stages:
                 trainer.agree()
                 if trainer.budget.progress < 1:
                     trainer.run()
-            if self._team.leads:
+            if self._context.is_main:
                 # With this checkpoint, a kill before the next stage's first one loses nothing.
                 self._save(trainer)
-        if late := self._team.largest([max(trainer.signals, default=0)])[0]:
+        if late := self._context.largest([max(trainer.signals, default=0)])[0]:
             self._stop(trainer, int(late))
-        if self._team.leads:
+        if self._context.is_main:
             monitor.report()
 
-    def _keep_safe(self, trainer: StageTrainer) -> None:
+    def _keep_safe(self, trainer: MultiRaterTrainer) -> None:
         if trainer.stop_signal:
             self._stop(trainer, trainer.stop_signal)
-        if self._team.leads and time.monotonic() - self._saved >= self._settings.checkpoint_seconds:
+        if (
+            self._context.is_main
+            and time.monotonic() - self._saved >= self._settings.checkpoint_seconds
+        ):
             self._save(trainer)
 
-    def _stop(self, trainer: StageTrainer, number: int) -> None:
-        if self._team.by_leader(partial(self._save, trainer)):
+    def _stop(self, trainer: MultiRaterTrainer, number: int) -> None:
+        if self._context.on_main(partial(self._save, trainer)):
             log.info("Stopped and saved. Run the same command with --resume to continue.")
         if number == signal.SIGINT:
             raise KeyboardInterrupt
         raise SystemExit(128 + number)
 
-    def _save(self, trainer: StageTrainer) -> bool:
+    def _save(self, trainer: MultiRaterTrainer) -> bool:
         self._saved = time.monotonic()
         return self._workspace.save(
             {
@@ -164,13 +172,13 @@ class Stages:
             }
         )
 
-    def _publish(self, trainer: StageTrainer) -> Weights:
+    def _publish(self, trainer: MultiRaterTrainer) -> Weights:
         summary = {
             "stage": trainer.stage,
             "iterations": trainer.budget.done,
             "seconds": round(trainer.budget.elapsed, 1),
-            "device": self._team.device.type,
-            "processes": self._team.size,
+            "device": self._context.device.type,
+            "processes": self._context.size,
             "precision": "bfloat16" if trainer.bfloat16 else "float32",
         }
         record = self._plan.record

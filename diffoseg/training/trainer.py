@@ -10,18 +10,18 @@ from ignite.engine import Engine, Events
 from monai.engines import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import derived
-from diffoseg.networks.base import Network
+from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.training.budget import Budget, learning_rate
-from diffoseg.training.cache import CaseStore
+from diffoseg.training.cache import CaseCache
 from diffoseg.training.moving_average import MovingAverage
 from diffoseg.training.objective import Objective
 from diffoseg.training.optimiser import Optimiser
-from diffoseg.training.patches import cut_batch, decoy_count
+from diffoseg.training.patches import cut_batch, negative_count
 from diffoseg.transforms.augmentation import augment
 from diffoseg.utils.devices import has_fast_bfloat16
-from diffoseg.utils.distributed import Team
+from diffoseg.utils.distributed import DistributedContext
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.rng import global_seed, seeded
 
@@ -32,7 +32,7 @@ _DIVERGED_LOSS = 1e6
 _DIVERGED_WEIGHT = 1000
 
 
-class StageTrainer(Trainer):
+class MultiRaterTrainer(Trainer):
     """Trains Stage II if the network has a prompt block, else Stage I.
 
     Each iteration's randomness comes from (seed, stage, iteration, rank) alone, so a resumed run
@@ -46,16 +46,16 @@ class StageTrainer(Trainer):
 
     def __init__(
         self,
-        network: Network,
-        store: CaseStore,
-        description: Description,
+        network: MultiRaterNetwork,
+        store: CaseCache,
+        spec: ModelSpec,
         budget: Budget,
-        team: Team,
+        context: DistributedContext,
     ) -> None:
-        self.team, device = team, team.device
+        self.context, device = context, context.device
         super().__init__(device, max_epochs=1, data_loader=itertools.count(), decollate=False)
-        self.store, self.description, self.budget = store, description, budget
-        self.settings = settings = description.config.train
+        self.store, self.spec, self.budget = store, spec, budget
+        self.settings = settings = spec.config.train
         self.stage = 1 if network.prompt_block is None else 2
         network.place(device)
         self.network = network.eval().requires_grad_(False)
@@ -67,8 +67,8 @@ class StageTrainer(Trainer):
         self.bfloat16 = automatic or settings.precision == "bfloat16"
         if settings.compile:
             network.compile_core()
-        self.objective: torch.nn.Module = Objective(network, description, bfloat16=self.bfloat16)
-        if team.size > 1:
+        self.objective: torch.nn.Module = Objective(network, spec, bfloat16=self.bfloat16)
+        if context.size > 1:
             # A 1 x 1 kernel is in both layouts at once, which PyTorch takes for a mismatch.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             # A static graph allows the layers that MONAI's U-Net holds and never uses.
@@ -80,23 +80,21 @@ class StageTrainer(Trainer):
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_iteration)
 
     def _iteration(self, engine: Engine, batchdata: Any) -> dict[str, Any]:
-        config, device = self.description.config, self.team.device
-        key = (config.seed, self.stage, self.budget.done, self.team.rank)
+        config, device = self.spec.config, self.context.device
+        key = (config.seed, self.stage, self.budget.done, self.context.rank)
         generator = seeded(*key, device=device)
-        count = -(-derived(self.settings.batch_size) // self.team.size)
+        count = -(-derived(self.settings.batch_size) // self.context.size)
         frozen = self.learner is not self.network
-        decoys = 0 if frozen else decoy_count(self.description, count)
+        negatives = 0 if frozen else negative_count(self.spec, count)
         rng = np.random.default_rng(key)
         inputs, raters = augment(
-            *cut_batch(
-                self.store, self.description, rng, count=count, decoys=decoys, device=device
-            ),
+            *cut_batch(self.store, self.spec, rng, count=count, negatives=negatives, device=device),
             config.augment,
-            image_channels=self.description.facts.channels,
+            image_channels=self.spec.fingerprint.channels,
             generator=generator,
         )
         with global_seed(*key, "layers", device=device):
-            loss = self.objective(inputs, raters, decoys, generator)
+            loss = self.objective(inputs, raters, negatives, generator)
         self.learner.zero_grad()
         loss.backward()
         # Gradients are not clipped: that favours empty masks, whose gradients are small.
@@ -109,7 +107,7 @@ class StageTrainer(Trainer):
     def agree(self) -> None:
         """Take one clock and one signal for all processes, so that they stop together."""
         own = (self.budget.elapsed, self.signals[0] if self.signals else 0)
-        self.budget.agreed, signal = self.team.largest(own)
+        self.budget.agreed, signal = self.context.largest(own)
         self.stop_signal = int(signal)
 
     def _after_iteration(self) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import InputSettings, derived
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
@@ -23,16 +23,16 @@ def on_lidc_scale(image: np.ndarray) -> np.ndarray:
     return values
 
 
-def check_intensities(image: np.ndarray, description: Description, path: StrPath | None) -> None:
+def check_intensities(image: np.ndarray, spec: ModelSpec, path: StrPath | None) -> None:
     low, high = float(image.min()), float(image.max())
     if not np.isfinite([low, high]).all():
         raise DiffosegError(
             "the image holds NaN or infinite values.", "Replace them with finite ones.", path
         )
-    if _on_another_scale(image, low, high, description):
-        trained_low, trained_high = description.facts.intensities
+    if _on_another_scale(image, low, high, spec):
+        trained_low, trained_high = spec.fingerprint.intensities
         fix = "Pass the image with intensities as the training files store them."
-        if description.facts.lidc:
+        if spec.fingerprint.lidc:
             fix = (
                 "Scale each slice from its minimum to its maximum as 0 to 255. For files that are "
                 "crops centred on a nodule, --set data.lidc=true does that."
@@ -45,11 +45,11 @@ def check_intensities(image: np.ndarray, description: Description, path: StrPath
         )
 
 
-def _on_another_scale(image: np.ndarray, low: float, high: float, description: Description) -> bool:
-    trained_low, trained_high = description.facts.intensities
+def _on_another_scale(image: np.ndarray, low: float, high: float, spec: ModelSpec) -> bool:
+    trained_low, trained_high = spec.fingerprint.intensities
     peak = max(-low, high)
-    faintness = description.facts.smallest_peak / peak if low < high else 0
-    normalisation = description.config.input.normalisation
+    faintness = spec.fingerprint.smallest_peak / peak if low < high else 0
+    normalisation = spec.config.input.normalisation
     if normalisation == "mr":
         # Scanners differ widely and each image is standardised, so only a gross change counts.
         return max(faintness, peak / max(-trained_low, trained_high, 1e-12)) > _TIMES_APART_MR

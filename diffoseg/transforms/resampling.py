@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import derived
 from diffoseg.utils.labels import MISSING
 
@@ -18,10 +18,10 @@ _CENTRE_REACH = 12
 
 
 def working_shape(
-    shape: Sequence[int], spacing: Sequence[float] | None, description: Description
+    shape: Sequence[int], spacing: Sequence[float] | None, spec: ModelSpec
 ) -> tuple[int, ...]:
     """The shape at which the model sees an image. `spacing` is in millimetres, if it is known."""
-    dims, settings, facts = description.dims, description.config.input, description.facts
+    dims, settings, facts = spec.dims, spec.config.input, spec.fingerprint
     kept, own = tuple(shape[:-dims]), tuple(shape[-dims:])
     if settings.size is not None:
         return kept + settings.size
@@ -67,27 +67,25 @@ def resample_masks(raters: Tensor, shape: tuple[int, ...], num_classes: int) -> 
     return resampled
 
 
-def network_input(image: Tensor, box: Box, size: Sequence[int], description: Description) -> Tensor:
+def network_input(image: Tensor, box: Box, size: Sequence[int], spec: ModelSpec) -> Tensor:
     """A box of a normalised (C, *S) image with its position channels, padded to `size`."""
     part = image[:, *box].float()
     first = [
         side.start - (length - 1) / 2 for side, length in zip(box, image.shape[1:], strict=True)
     ]
     lengths = torch.tensor([image.shape[1:]])
-    positions = position_maps(torch.tensor([first]).float(), lengths, part.shape[1:], description)
+    positions = position_maps(torch.tensor([first]).float(), lengths, part.shape[1:], spec)
     return pad_to(torch.cat([part, positions[0]]), size)
 
 
-def position_maps(
-    first: Tensor, lengths: Tensor, size: Sequence[int], description: Description
-) -> Tensor:
+def position_maps(first: Tensor, lengths: Tensor, size: Sequence[int], spec: ModelSpec) -> Tensor:
     """The position channels of B boxes of one `size`, (B, channels, *size).
 
     Args:
         first: (B, axes), how far each box's first pixel lies from its image's centre.
         lengths: (B, axes), the images' sizes.
     """
-    position = description.config.input.position
+    position = spec.config.input.position
     if position == "none":
         return first.new_zeros(len(first), 0, *size)
     steps = torch.meshgrid([torch.arange(n, device=first.device) for n in size], indexing="ij")

@@ -23,7 +23,7 @@ _PATIENCE = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
-class Team:
+class DistributedContext:
     """Every process must make the same calls in the same order.
 
     Attributes:
@@ -36,7 +36,7 @@ class Team:
     hosts: Any = None
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Only the leader writes and prints."""
         return self.rank == 0
 
@@ -59,9 +59,9 @@ class Team:
                 raise elsewhere
         return result
 
-    def by_leader(self, work: Callable[[], T]) -> T:
+    def on_main(self, work: Callable[[], T]) -> T:
         """Do `work` once, and give every process its result or its error."""
-        result: Any = self.each(work if self.leads else lambda: None)
+        result: Any = self.each(work if self.is_main else lambda: None)
         return self.gather(result)[0]
 
     def largest(self, numbers: Sequence[float]) -> list[float]:
@@ -74,11 +74,11 @@ class Team:
 
 
 @contextmanager
-def joined(device: DeviceName = None) -> Iterator[Team]:
+def distributed_context(device: DeviceName = None) -> Iterator[DistributedContext]:
     """Join torchrun's other processes, if there are any, each on its own GPU."""
     where = choose_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
-        yield Team(where)
+        yield DistributedContext(where)
         return
     if where.type != "cpu":
         where = _own_gpu(where, int(os.environ["LOCAL_RANK"]))
@@ -88,14 +88,14 @@ def joined(device: DeviceName = None) -> Iterator[Team]:
         distributed.init_process_group("gloo" if where.type == "cpu" else "nccl", timeout=_PATIENCE)
         atexit.register(_leave)
     hosts = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    team, level = (
-        Team(where, distributed.get_rank(), distributed.get_world_size(), hosts),
+    context, level = (
+        DistributedContext(where, distributed.get_rank(), distributed.get_world_size(), hosts),
         log.level,
     )
-    if not team.leads:
+    if not context.is_main:
         log.setLevel(logging.ERROR)
     try:
-        yield team
+        yield context
     finally:
         log.setLevel(level)
 

@@ -31,17 +31,17 @@ def glow_alone(case):
     return (case.masks["halo"] > 0) & ~ndimage.binary_dilation(case.masks["tight"], iterations=2)
 
 
-def write_cases(folder, habit, *, name="mask", count=5, channels=1, **phantom):
+def write_cases(folder, correction, *, name="mask", count=5, channels=1, **phantom):
     for index in range(count):
         case = make_phantom(index, seed=5, **{"shape": SHAPE} | phantom)
         image = case.image.repeat(channels, 0)
         write_volume(folder / f"site{index}/image", image, case.geometry, np.float32)
-        write_mask(folder / f"site{index}/{name}", habit(case), case.geometry)
+        write_mask(folder / f"site{index}/{name}", correction(case), case.geometry)
     return folder
 
 
-def dice(model, rater, habit):
-    truth = torch.from_numpy(np.stack([habit(case) for case in UNSEEN]))
+def dice(model, rater, correction):
+    truth = torch.from_numpy(np.stack([correction(case) for case in UNSEEN]))
     return float(metrics.rater_dice(model.segment(IMAGES, rater)[:, None], truth[:, None]).mean())
 
 
@@ -102,7 +102,7 @@ def test_the_report_scores_the_mask_that_segment_gives(twice):
         example = example_of(UNSEEN[0], "halo", twice, seed=0)
         mask, truth = twice.segment(IMAGES[:1], rater), torch.from_numpy(UNSEEN[0].masks["halo"])
         wanted = float(metrics.rater_dice(mask[None], truth[None, None]))
-        assert example.dice(twice.prompts[rater], twice.description) == pytest.approx(wanted)
+        assert example.dice(twice.prompts[rater], twice.spec) == pytest.approx(wanted)
 
 
 def test_an_adapted_rater_is_sampled_on_the_images_own_grid(once):
@@ -126,11 +126,11 @@ def test_a_blend_grows_steadily_between_its_ends(once, generous):
 
 def test_an_adapted_rater_is_drawn_from_a_given_mask_and_gives_one(once):
     case = UNSEEN[0]
-    for rater, giver, given, wanted in (
+    for rater, reference_rater, given, wanted in (
         ("Dr Ö/1", "generous", case.masks["generous"], moved(case)),
         ("tight", "Dr Ö/1", moved(case), case.masks["tight"]),
     ):
-        mask = once.segment(IMAGES[:1], rater, given=given[None], given_by=giver)
+        mask = once.segment(IMAGES[:1], rater, given=given[None], given_by=reference_rater)
         assert metrics.rater_dice(mask[None], torch.from_numpy(wanted)[None, None]) > 0.7
 
 
@@ -205,8 +205,8 @@ def test_a_3d_model_of_three_classes_with_stage_one_alone_gets_its_first_rater(t
 )
 def test_bad_requests_are_refused_and_write_nothing(trained, tmp_path, options, message):
     options = {"rater": "new", "iterations": 1} | options
-    habit, channels = options.pop("habit", moved), options.pop("channels", 1)
-    data = write_cases(tmp_path / "data", habit, count=1, channels=channels)
+    correction, channels = options.pop("habit", moved), options.pop("channels", 1)
+    data = write_cases(tmp_path / "data", correction, count=1, channels=channels)
     with pytest.raises(DiffosegError, match=message):
         diffoseg.adapt(trained, data, out=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()

@@ -15,7 +15,7 @@ from diffoseg.adaptation import fitting
 from diffoseg.bundle.record import read_record
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.inference.raters.blending import blend_masks, blend_samples
-from diffoseg.inference.raters.correction import Habit
+from diffoseg.inference.raters.correction import RaterCorrection
 from diffoseg.inference.raters.distances import signed_distance
 from diffoseg.inference.raters.misses import Outline, chance_of_empty, marks, with_misses
 from diffoseg.metrics.fusion import best_expected_dice
@@ -23,7 +23,7 @@ from diffoseg.utils.rng import seeded
 
 
 def described(dims=2, classes=2, spacing=None):
-    stored = read_record(Path(__file__).parents[1] / "stored/format1/run").description
+    stored = read_record(Path(__file__).parents[1] / "stored/format1/run").spec
     settings = {"input.spatial_dims": dims, "input.spacing": spacing or (1,) * dims}
     facts = stored.facts.updated({"labels": range(classes)})
     return replace(stored, config=stored.config.updated(settings), facts=facts)
@@ -33,9 +33,9 @@ def phantom(index, rater="tight", shape=(32, 32), classes=2):
     return torch.from_numpy(make_phantom(index, shape=shape, num_classes=classes).masks[rater])
 
 
-def painted(habit, mask, description, shape=None):
+def painted(correction, mask, spec, shape=None):
     target = torch.zeros(shape or mask.shape, dtype=torch.uint8)
-    habit.paint(target, mask, torch.zeros(1, *mask.shape), description)
+    correction.paint(target, mask, torch.zeros(1, *mask.shape), spec)
     return target
 
 
@@ -50,18 +50,20 @@ def test_signed_distance_by_brute_force():
 @pytest.mark.parametrize(("dims", "shape", "classes"), [(2, (4, 24, 24), 2), (3, (10, 16, 16), 3)])
 def test_no_habit_changes_nothing(dims, shape, classes):
     mask = phantom(0, "generous", shape, classes)
-    assert torch.equal(painted(Habit(), mask, described(dims, classes)), mask)
+    assert torch.equal(painted(RaterCorrection(), mask, described(dims, classes)), mask)
 
 
 def test_a_margin_and_a_shift_are_a_dilation_and_a_move():
     mask = phantom(1)
     wanted = np.roll(ndimage.binary_dilation(mask), (2, -1), (0, 1))
-    assert np.array_equal(painted(Habit(margin=0.75, shift=(2, -1)), mask, described()), wanted)
+    assert np.array_equal(
+        painted(RaterCorrection(margin=0.75, shift=(2, -1)), mask, described()), wanted
+    )
 
 
 def test_a_margin_does_not_cross_thick_slices_or_open_gaps_between_classes():
     mask = phantom(0, "generous", (8, 24, 24), 3)
-    wider = painted(Habit(margin=1.5), mask, described(3, 3, (4, 1, 1)))
+    wider = painted(RaterCorrection(margin=1.5), mask, described(3, 3, (4, 1, 1)))
     assert wider.count_nonzero() > mask.count_nonzero()
     assert torch.equal(wider.any((1, 2)), mask.any((1, 2)))
     assert torch.equal(wider[mask > 0], mask[mask > 0])
@@ -69,14 +71,14 @@ def test_a_margin_does_not_cross_thick_slices_or_open_gaps_between_classes():
 
 @pytest.mark.parametrize(("dims", "shape"), [(2, (32, 32)), (2, (4, 32, 32)), (3, (14, 20, 20))])
 def test_the_table_holds_the_dice_of_each_habit(dims, shape):
-    description, rng = described(dims), np.random.default_rng(0)
+    spec, rng = described(dims), np.random.default_rng(0)
     mask, truth = phantom(2, "generous", shape), phantom(2, "halo", shape).numpy()
-    table = fitting.dice_table(mask.numpy(), truth, description)
+    table = fitting.dice_table(mask.numpy(), truth, spec)
     for _ in range(8):
         sigma, margin, shift = rng.integers((0, 24, 0), (3, 44, table.shape[2]))
-        move = tuple(fitting.shifts(description)[shift])
-        habit = Habit(fitting.SMOOTHINGS[sigma], fitting.MARGINS[margin], move)
-        drawn = painted(habit, mask, description).numpy()
+        move = tuple(fitting.shifts(spec)[shift])
+        correction = RaterCorrection(fitting.SMOOTHINGS[sigma], fitting.MARGINS[margin], move)
+        drawn = painted(correction, mask, spec).numpy()
         dice = 2 * (drawn & truth).sum() / (drawn.sum() + truth.sum())
         assert table[sigma, margin, shift] == pytest.approx(dice, abs=0.015)
 
@@ -90,12 +92,16 @@ def fitted(truths, empty=0.0):
     return fitting.fit([evidence("halo"), evidence("generous")], described())
 
 
-@pytest.mark.parametrize("habit", [Habit(), Habit(margin=-1.75), Habit(shift=(1, -2))], ids=str)
-def test_a_habit_is_recovered_from_five_masks(habit):
-    truths = [painted(habit, phantom(index, "generous"), described()) for index in range(5)]
+@pytest.mark.parametrize(
+    "habit",
+    [RaterCorrection(), RaterCorrection(margin=-1.75), RaterCorrection(shift=(1, -2))],
+    ids=str,
+)
+def test_a_habit_is_recovered_from_five_masks(correction):
+    truths = [painted(correction, phantom(index, "generous"), described()) for index in range(5)]
     start, found, misses = fitted(truths)
-    assert (start, found.shift, misses) == (1, habit.shift, 0)
-    assert found.margin == pytest.approx(habit.margin, abs=0.3)
+    assert (start, found.shift, misses) == (1, correction.shift, 0)
+    assert found.margin == pytest.approx(correction.margin, abs=0.3)
 
 
 def test_the_miss_rate_follows_the_empty_masks():

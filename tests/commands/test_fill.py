@@ -82,8 +82,8 @@ def test_an_unknown_reader_gives_panel_samples_with_a_message(trained, unseen, t
 
 
 def test_masks_carry_the_users_label_values(trained, unseen, tmp_path):
-    sevens, facts = copy.copy(trained), trained.description.facts
-    sevens.description = replace(trained.description, facts=facts.updated({"labels": (0, 7)}))
+    sevens, facts = copy.copy(trained), trained.spec.fingerprint
+    sevens.spec = replace(trained.spec, facts=facts.updated({"labels": (0, 7)}))
     for case in cases(keep(unseen, "halo")):
         write_mask(unseen / case.id / "halo", 7 * case.masks["halo"], case.geometry)
     diffoseg.fill(sevens, unseen, tmp_path / "out", rater="generous")

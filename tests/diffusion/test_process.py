@@ -57,12 +57,15 @@ def test_posterior_of_a_soft_prediction_is_the_mixture_of_posteriors(num_classes
 @given(classes, rising_levels(2))
 def test_a_step_draws_each_label_as_often_as_bayes_rule_says(num_classes, levels):
     a, b = levels
-    logits, lots = torch.randn(num_classes, generator=seeded(0)), (torch.arange(500) + 0.5) / 500
+    logits, uniforms = (
+        torch.randn(num_classes, generator=seeded(0)),
+        (torch.arange(500) + 0.5) / 500,
+    )
     for x_a in range(num_classes):
         drawn = step_back(
             torch.full((1, 500), x_a),
             logits.view(1, -1, 1).expand(-1, -1, 500),
-            lots[None],
+            uniforms[None],
             a=a,
             b=b,
         )

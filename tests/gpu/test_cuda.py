@@ -11,7 +11,7 @@ from diffoseg import DiffosegError, metrics
 from diffoseg.bundle.record import read_record
 from diffoseg.data import write_phantoms
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.training.trainer import StageTrainer
+from diffoseg.training.trainer import MultiRaterTrainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -73,7 +73,7 @@ def test_the_same_weights_draw_the_same_outline_on_a_cpu(model, unseen, given):
     ],
 )
 def test_no_iteration_waits_for_the_device(phantoms, tmp_path, monkeypatch, preset, overrides):
-    plain, strict = StageTrainer._iteration, []
+    plain, strict = MultiRaterTrainer._iteration, []
 
     def iteration(self, engine, batch):
         if self.budget.done:
@@ -84,7 +84,7 @@ def test_no_iteration_waits_for_the_device(phantoms, tmp_path, monkeypatch, pres
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(StageTrainer, "_iteration", iteration)
+    monkeypatch.setattr(MultiRaterTrainer, "_iteration", iteration)
     overrides = overrides | {"train.stage2_share": 0.5, "diffusion.steps": 2}
     diffoseg.train(phantoms, tmp_path, preset=preset, iterations=6, overrides=overrides)
     assert strict == [1, 1, 2, 2]
@@ -107,14 +107,14 @@ def test_a_compiled_run_gives_weights_that_load_plainly(phantoms, tmp_path, unse
 
 
 def test_an_interrupted_run_resumes(phantoms, tmp_path, monkeypatch, caplog):
-    plain = StageTrainer._iteration
+    plain = MultiRaterTrainer._iteration
 
     def iteration(self, engine, batch):
         self.signals += [2] * (self.budget.done == 3)
         return plain(self, engine, batch)
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(StageTrainer, "_iteration", iteration)
+        patched.setattr(MultiRaterTrainer, "_iteration", iteration)
         diffoseg.train(phantoms, tmp_path, iterations=10)
     with caplog.at_level(logging.INFO, "diffoseg"):
         assert diffoseg.train(phantoms, tmp_path, resume=True).raters

@@ -14,12 +14,12 @@ from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import write_phantoms
 from diffoseg.data.validation.survey import survey
 from diffoseg.networks import build_network
-from diffoseg.networks.base import Chance
+from diffoseg.networks.base import SamplingNoise
 from diffoseg.training.budget import Budget
-from diffoseg.training.cache import CaseStore
-from diffoseg.training.derived_settings import describe
-from diffoseg.training.trainer import StageTrainer
-from diffoseg.utils.distributed import Team
+from diffoseg.training.cache import CaseCache
+from diffoseg.training.derived_settings import derive_spec
+from diffoseg.training.trainer import MultiRaterTrainer
+from diffoseg.utils.distributed import DistributedContext
 from diffoseg.utils.rng import seeded
 
 META = torch.device("meta")
@@ -47,15 +47,15 @@ def test_a_step_stays_on_the_device_and_never_waits_for_it(
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)
     config = preset_config(preset).updated(overrides | {"train.batch_size": 2})
-    description = describe(config, cohort, survey(cohort))
-    store = CaseStore(cohort.select("train"), description, tmp_path, 2**30)
-    network = build_network(**description.network_arguments(prompts=prompts))
-    trainer = StageTrainer(network, store, description, Budget(10, 0), Team(META))
+    spec = derive_spec(config, cohort, survey(cohort))
+    store = CaseCache(cohort.select("train"), spec, tmp_path, 2**30)
+    network = build_network(**spec.network_arguments(prompts=prompts))
+    trainer = MultiRaterTrainer(network, store, spec, Budget(10, 0), DistributedContext(META))
     loss = trainer._iteration(trainer, None)["loss"]
     with pytest.raises(RuntimeError, match="meta"):
         float(loss)
-    shape = (1, description.network_arguments(prompts=False)["in_channels"], 16, 16)
+    shape = (1, spec.network_arguments(prompts=False)["in_channels"], 16, 16)
     features = network.encode(torch.empty(shape, device=META))
     prompt = torch.empty(1, 4, device=META) if prompts else None
-    chance = Chance(torch.empty(3, device=META), [0.1, 0.8], seeded(0))
+    chance = SamplingNoise(torch.empty(3, device=META), [0.1, 0.8], seeded(0))
     assert network.draw(features, prompt, chance).shape == (3, 2, 16, 16)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from diffoseg import DiffosegError, Model, metrics
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.inferers import diffusion as drawing
 from diffoseg.networks import build_network
@@ -59,8 +59,8 @@ def test_a_centred_model_looks_past_the_middle_only_for_a_lesion_that_leaves_it(
     trained, monkeypatch, radius, seen
 ):
     config = trained.config.updated({"input.position": "centre"})
-    description = Description(config, trained.description.facts)
-    network = build_network(**description.network_arguments(prompts=False))
+    spec = ModelSpec(config, trained.spec.fingerprint)
+    network = build_network(**spec.network_arguments(prompts=False))
     sides, plain = [], drawing.encode_box
 
     def encode_box(*arguments):
@@ -71,7 +71,7 @@ def test_a_centred_model_looks_past_the_middle_only_for_a_lesion_that_leaves_it(
 
     monkeypatch.setattr(drawing, "encode_box", encode_box)
     network.head.vote.weight.data.fill_(1)
-    model = Model(network, description, trained.path, frozenset())
+    model = Model(network, spec, trained.path, frozenset())
     mask = model.segment(make_phantom(0, shape=(96, 96)).image[None], steps=1)
     assert sides == seen
     assert float(mask.sum()) == pytest.approx(np.pi * radius**2, rel=0.06)

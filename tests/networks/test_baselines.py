@@ -6,7 +6,7 @@ from torch.distributions import Normal, kl_divergence
 import diffoseg
 from diffoseg import metrics
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.networks.base import Chance
+from diffoseg.networks.base import SamplingNoise
 from diffoseg.networks.baselines.prob_unet import gaussian_kl
 from diffoseg.networks.baselines.unet import OwnLevelSets, level_sets
 from diffoseg.networks.foreground import with_background
@@ -31,7 +31,9 @@ def test_a_models_own_level_sets_allow_for_the_raters_who_mark_nothing(trained):
     network = OwnLevelSets(trained.network).cpu()
     features = network.encode(torch.randn(1, 1, 16, 16, generator=seeded(1)))
     network.head.vote.bias.add_(8)
-    marked = network.draw(features, None, Chance(EVEN, [], seeded(2))).argmax(1).float().mean(0)
+    marked = (
+        network.draw(features, None, SamplingNoise(EVEN, [], seeded(2))).argmax(1).float().mean(0)
+    )
     expected = network.lesion(features)[0, 0] * (1 - network.empty_below(features, None))
     torch.testing.assert_close(marked, expected, atol=0.003, rtol=0)
     assert trained.network.prompt_block is not None

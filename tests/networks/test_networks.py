@@ -7,7 +7,7 @@ from diffoseg.diffusion.process import one_hot
 from diffoseg.networks import build_network
 from diffoseg.networks.base import PromptOptions
 from diffoseg.networks.foreground import pixel_weight
-from diffoseg.networks.mixture import Readings
+from diffoseg.networks.mixture import Mixture
 from diffoseg.utils.rng import global_seed, seeded
 
 
@@ -88,9 +88,9 @@ def test_each_way_of_conditioning_tells_the_raters_apart_in_its_own_way(kind):
 def test_exactly_the_samples_that_skip_denoising_would_have_been_empty():
     net, prompt = network("fast", raters=2, disturbed=True), torch.tensor([[0.0, 1.0]])
     features = net.encode(torch.randn(1, 1, 16, 16, generator=seeded(3)))
-    leaning = net.empty_below(features, prompt) + torch.tensor([-1e-4, 1e-4])
+    quantile = net.empty_below(features, prompt) + torch.tensor([-1e-4, 1e-4])
     blank = torch.zeros(2, 16, 16, dtype=torch.long)
-    below, above = net.denoiser(features, prompt, leaning)(blank, torch.zeros(2)).softmax(1)[:, 1]
+    below, above = net.denoiser(features, prompt, quantile)(blank, torch.zeros(2)).softmax(1)[:, 1]
     assert below.max() == 0 < above.min()
 
 
@@ -103,7 +103,7 @@ def test_building_leaves_the_global_random_state_alone():
 def readings(areas, shares):
     masks = torch.stack([torch.arange(8) < area for area in areas]).float()
     logits = (10 * masks - 5).view(1, len(areas), 1, 8)
-    return Readings(logits.mean(1), logits, torch.tensor([shares]).log())
+    return Mixture(logits.mean(1), logits, torch.tensor([shares]).log())
 
 
 def test_leanings_give_each_reading_its_share_from_the_smallest_to_the_largest():
@@ -123,7 +123,7 @@ def test_the_readings_loss_equals_a_plain_loop_of_cross_entropies(classes):
     x_0 = torch.randint(classes, (3, 8), generator=generator)
     x_0[0] = 0
     vote = one_hot(x_0[1:], classes).mean(0)
-    found = Readings(
+    found = Mixture(
         torch.randn(1, classes - 1, 8, generator=generator),
         torch.randn(1, 5, classes - 1, 8, generator=generator),
         torch.randn(1, 6, generator=generator).log_softmax(1),
@@ -141,5 +141,5 @@ def test_the_readings_loss_equals_a_plain_loop_of_cross_entropies(classes):
         for j in range(5)
     )
     expected = pixel_weight(found.vote_logits)[0] * (entropy(found.vote_logits[0], vote) + own / 2)
-    expected -= (assigned[0] @ found.log_shares[0]).mean()
+    expected -= (assigned[0] @ found.log_weights[0]).mean()
     torch.testing.assert_close(found.loss(targets, assigned, vote[None]), expected)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.training.patches import cut_batch
 from diffoseg.transforms.resampling import network_input
 
@@ -25,22 +25,22 @@ class OneCase:
         return self.image, self.raters
 
 
-def cut(trained, store, position, count, decoys):
+def cut(trained, store, position, count, negatives):
     config = trained.config.updated({"input.position": position, "train.patch_size": [16, 16]})
-    description = Description(config, trained.description.facts)
-    options = {"count": count, "decoys": decoys, "device": torch.device("cpu")}
-    return description, *cut_batch(store, description, np.random.default_rng(0), **options)
+    spec = ModelSpec(config, trained.spec.fingerprint)
+    options = {"count": count, "decoys": negatives, "device": torch.device("cpu")}
+    return spec, *cut_batch(store, spec, np.random.default_rng(0), **options)
 
 
 @pytest.mark.parametrize("position", ["none", "centre", "axes"])
 @pytest.mark.parametrize("shape", [(40, 45), (11, 30)])
 def test_a_patch_equals_the_input_that_sampling_makes_of_its_box(trained, position, shape):
     store = OneCase(shape)
-    description, inputs, raters = cut(trained, store, position, 20, 0)
+    spec, inputs, raters = cut(trained, store, position, 20, 0)
     for patch, masks in zip(inputs, raters, strict=True):
         corner = np.unravel_index(int(patch[0, 0, 0]), shape)
         box = tuple(slice(at, min(at + 16, n)) for at, n in zip(corner, shape, strict=True))
-        expected = network_input(torch.from_numpy(store.image), box, (16, 16), description)
+        expected = network_input(torch.from_numpy(store.image), box, (16, 16), spec)
         torch.testing.assert_close(patch, expected)
         assert masks[0].sum() == store.raters[0][box].sum()
         assert (masks[1] == -1).all()

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import diffoseg
 from diffoseg.training import run as stages
-from diffoseg.training.trainer import StageTrainer
+from diffoseg.training.trainer import MultiRaterTrainer
 
 data, folder, rank = sys.argv[1], Path(sys.argv[2]), os.environ["RANK"]
 seen = {"steps": [], "losses": [], "writes": 0}
-plain, publish, stop_at = StageTrainer._iteration, stages.write_bundle, None
+plain, publish, stop_at = MultiRaterTrainer._iteration, stages.write_bundle, None
 
 def digest(tensors):
     return hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in tensors)).hexdigest()
@@ -38,7 +38,7 @@ def train(name, **options):
     model = diffoseg.train(data, folder / name, device="cpu", overrides=overrides, **options)
     return digest(model.network.state_dict().values())
 
-StageTrainer._iteration, stages.write_bundle = iteration, write
+MultiRaterTrainer._iteration, stages.write_bundle = iteration, write
 seen["whole"] = train("whole", iterations=10)
 train("timed", minutes=0.04)
 stop_at = (1, 3)

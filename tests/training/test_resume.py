@@ -14,7 +14,7 @@ from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
 from diffoseg.training import workspace as checkpoints
 from diffoseg.training.handlers import curve as monitor
-from diffoseg.training.trainer import StageTrainer
+from diffoseg.training.trainer import MultiRaterTrainer
 
 OPTIONS = {
     "iterations": 10,
@@ -43,7 +43,7 @@ def uninterrupted(data, tmp_path_factory):
 
 def interrupted(data, out, stage, done, action=kill, raises=Killed):
     """Train until `action` strikes, as the iteration after `done` begins."""
-    iterate = StageTrainer._iteration
+    iterate = MultiRaterTrainer._iteration
 
     def iteration(self, engine, batch):
         if (self.stage, self.budget.done) == (stage, done):
@@ -51,7 +51,7 @@ def interrupted(data, out, stage, done, action=kill, raises=Killed):
         return iterate(self, engine, batch)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(StageTrainer, "_iteration", iteration)
+        patch.setattr(MultiRaterTrainer, "_iteration", iteration)
         with pytest.raises(raises):
             diffoseg.train(data, out, **OPTIONS)
 

@@ -11,7 +11,7 @@ from diffoseg import DiffosegError
 from diffoseg.config import Config, preset_config, read_settings
 from diffoseg.data.cohort import open_data
 from diffoseg.data.validation.survey import survey
-from diffoseg.training.derived_settings import describe
+from diffoseg.training.derived_settings import derive_spec
 from tests.data.builders import save, save_nifti, save_npc
 
 CLEAN = "# réglages\ntrain:\n  batch_size: 3\n"
@@ -19,7 +19,7 @@ CLEAN = "# réglages\ntrain:\n  batch_size: 3\n"
 
 def derived(path, **overrides):
     cohort = open_data(path)
-    return describe(Config().updated(overrides), cohort, survey(cohort)).config
+    return derive_spec(Config().updated(overrides), cohort, survey(cohort)).config
 
 
 def squares(root, *, side, size, low, high, corner=None, cases=12):

@@ -70,7 +70,7 @@ def _train(words, phase, line, mishap, pipe):
     def on_call(frame, event, _):
         if not frame.f_code.co_filename.startswith(_PACKAGE):
             return None
-        if frame.f_code.co_qualname == "StageTrainer._iteration":
+        if frame.f_code.co_qualname == "MultiRaterTrainer._iteration":
             phases[0] = f"stage {frame.f_locals['self'].stage}"
         if during := _PHASE_DURING.get(frame.f_code.co_qualname):
             phases.append(during)

@@ -35,7 +35,7 @@ class Slice:
     thickness: float
     series: str
     series_number: str
-    description: str
+    spec: str
     patient: str
     uid: str
 
@@ -83,7 +83,7 @@ def choose_series(slices: Sequence[Slice], wanted: str | None) -> list[Slice]:
     chosen = [uid for uid, each in examples.items() if wanted in (uid, each.series_number)]
     if len(chosen) != 1:
         choices = "; ".join(
-            f"{uid} (number {each.series_number or 'none'}, {each.description or 'no description'})"
+            f"{uid} (number {each.series_number or 'none'}, {each.spec or 'no spec'})"
             for uid, each in examples.items()
         )
         raise DiffosegError(

@@ -11,7 +11,7 @@ from diffoseg.utils.problems import some
 _RARE_COUNT, _RARE_SHARE = 3, 0.15
 
 
-class Usage:
+class LabelUsage:
     """Which raters and labels occur, how often, and where they were first seen."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.masks import MAX_CLASSES
-from diffoseg.data.validation.sanity_checks import Usage
+from diffoseg.data.validation.sanity_checks import LabelUsage
 from diffoseg.data.validation.statistics import CaseStats, measure
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
@@ -45,7 +45,7 @@ def survey(cohort: Cohort, entries: Sequence[Entry] | None = None) -> Survey:
     problems = list(cohort.problems)
     cases: list[CaseStats] = []
     paths: list[str] = []
-    usage = Usage()
+    usage = LabelUsage()
     legends: dict[str, dict[int, Path]] = {}
     duplicates = _Duplicates()
     for entry in progress(cohort.entries if entries is None else entries, "Checking"):

@@ -46,7 +46,7 @@ def unequal_budgets(given: Model | None, configs: Mapping[str, Config]) -> list[
     return [f"The budgets differ: model had {own}, and each preset {theirs}."]
 
 
-def terms_of(row: Row) -> dict[str, Any]:
+def conditions_of(row: Row) -> dict[str, Any]:
     """None where the network has no such thing."""
     model, network = row.model, row.model.network
     diffuses = isinstance(network, DiffusionNetwork) and not isinstance(network, OwnLevelSets)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from diffoseg.data.case import Case
 from diffoseg.inference.model import Model
-from diffoseg.networks.base import Network
+from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.networks.baselines.unet import OwnLevelSets
 from diffoseg.networks.fast import FastNetwork
 
@@ -52,5 +52,5 @@ def with_own_level_sets(rows: Sequence[Row]) -> list[Row]:
     return [first, cut, *others]
 
 
-def _with_network(model: Model, network: Network) -> Model:
-    return Model(network, model.description, model.path, model.training_patients)
+def _with_network(model: Model, network: MultiRaterNetwork) -> Model:
+    return Model(network, model.spec, model.path, model.training_patients)

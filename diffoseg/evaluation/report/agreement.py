@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from diffoseg.evaluation.measures import shown
-from diffoseg.evaluation.report.gallery import Exhibit
+from diffoseg.evaluation.report.gallery import GalleryCase
 from diffoseg.evaluation.report.headline import Scores, counted
 from diffoseg.evaluation.report.pages import heat_map, picture, render_page
 from diffoseg.utils.tables import as_text
@@ -36,7 +36,7 @@ def summary(content: Scores) -> str:
     )
 
 
-def panel_page(content: Scores, disputed: Sequence[Exhibit]) -> str:
+def agreement_page(content: Scores, disputed: Sequence[GalleryCase]) -> str:
     names, pairs = content["raters"], content["pairwise_dice"]
     cases = [[case["case"], f"{case['dice']:.3f}"] for case in content["most_disputed"]]
     return render_page(

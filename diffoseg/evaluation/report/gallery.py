@@ -14,7 +14,7 @@ _SLICES_OF_A_VOLUME = 2
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class GalleryCase:
     case: str
     score: float
     rows: Sequence[CloseUp]
@@ -26,7 +26,7 @@ class Gallery:
     def __init__(self, shown: int = _SHOWN) -> None:
         self._shown = shown
         self._scores: dict[str, float] = {}
-        self._kept: dict[str, Exhibit] = {}
+        self._kept: dict[str, GalleryCase] = {}
 
     def __len__(self) -> int:
         return len(self._scores)
@@ -38,7 +38,7 @@ class Gallery:
         inner = ranked[self._shown : -self._shown]
         dropped = self._by_distance_from_median(inner)[_MIDDLING_KEPT:]
         if case not in dropped:
-            self._kept[case] = Exhibit(case, score, draw())
+            self._kept[case] = GalleryCase(case, score, draw())
         for name in dropped:
             self._kept.pop(name, None)
 
@@ -46,10 +46,10 @@ class Gallery:
         """Every case offered, from the highest score down."""
         return sorted(self._scores, key=self._scores.__getitem__)[::-1]
 
-    def highest(self) -> list[Exhibit]:
+    def highest(self) -> list[GalleryCase]:
         return [self._kept[case] for case in self.ranking()[: self._shown]]
 
-    def thirds(self) -> list[list[Exhibit]]:
+    def thirds(self) -> list[list[GalleryCase]]:
         """The lowest, the typical and the highest. With few cases, some lists are empty."""
         ranked = sorted(self._kept, key=self._scores.__getitem__)
         ends = min(self._shown, (len(ranked) + 1) // 3)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from diffoseg.evaluation.groups import GROUPED, MARKED_BY
 from diffoseg.evaluation.measures import MEASURES, shown
 from diffoseg.evaluation.report import headline
-from diffoseg.evaluation.report.gallery import Exhibit
+from diffoseg.evaluation.report.gallery import GalleryCase
 from diffoseg.evaluation.report.headline import Scores
 from diffoseg.evaluation.report.pictures import PALETTE, render
 
@@ -57,12 +57,12 @@ def heat_map(
     return [(label, [cell(row.get(r), r == own) for r in raters]) for label, own, row in rows]
 
 
-def picture(exhibits: Sequence[Exhibit], raters: Sequence[str]) -> dict[str, Any]:
+def picture(exhibits: Sequence[GalleryCase], raters: Sequence[str]) -> dict[str, Any]:
     rows = [row for exhibit in exhibits for row in exhibit.rows]
     return {"source": _embedded(render(rows, raters)), "titles": [row.title for row in rows]}
 
 
-def scores_page(scores: Scores, thirds: Sequence[Sequence[Exhibit]]) -> str:
+def scores_page(scores: Scores, thirds: Sequence[Sequence[GalleryCase]]) -> str:
     return render_page(
         "scores.html",
         scores=scores,

@@ -72,7 +72,7 @@ def _close_up(case: CasePicture) -> CloseUp:
 
 def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
     """The sheet as PNG bytes. `raters` fixes the order of colours across several sheets."""
-    return as_png(lambda: _Sheet(rows, raters).figure)
+    return as_png(lambda: _Montage(rows, raters).figure)
 
 
 def as_png(make: Callable[[], Figure]) -> bytes:
@@ -86,7 +86,7 @@ def as_png(make: Callable[[], Figure]) -> bytes:
     return png.getvalue()
 
 
-class _Sheet:
+class _Montage:
     """Tiles of side 1 on a single pair of axes, which draws far faster than axes for each."""
 
     def __init__(self, rows: Sequence[CloseUp], raters: Sequence[str]) -> None:

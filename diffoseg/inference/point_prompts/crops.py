@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.case import Case
 from diffoseg.transforms.intensity import on_lidc_scale
 from diffoseg.transforms.resampling import Box
@@ -31,10 +31,10 @@ class Crops:
         slices: How many working slices the scan has.
     """
 
-    def __init__(self, scan: Case, description: Description) -> None:
+    def __init__(self, scan: Case, spec: ModelSpec) -> None:
         self._image = scan.image if scan.image.ndim == 4 else scan.image[:, None]
-        self._lidc = description.facts.lidc
-        self._size = np.array(description.facts.largest_shape[-2:])
+        self._lidc = spec.fingerprint.lidc
+        self._size = np.array(spec.fingerprint.largest_shape[-2:])
         own = np.linalg.norm(scan.geometry.affine[:3, :3], axis=0)
         if self._lidc:
             _check_hounsfield(scan)

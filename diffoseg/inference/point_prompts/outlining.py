@@ -14,7 +14,7 @@ from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.point_prompts.crops import Centre, Crops
 from diffoseg.inference.point_prompts.locating import Locator
 from diffoseg.inference.point_prompts.points import Point, index_in
-from diffoseg.inference.raters.inferer import Sitting
+from diffoseg.inference.raters.inferer import RaterInferer
 from diffoseg.transforms.resampling import Box
 from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.errors import DiffosegError
@@ -30,7 +30,7 @@ def check_takes_points(model: Model) -> None:
             "Leave --at out: it outlines everything that it finds in the image.",
             model.path,
         )
-    if model.description.dims != 2:
+    if model.spec.dims != 2:
         raise DiffosegError(
             "--at follows a lesion from slice to slice, but this model is 3-D.",
             "Use a 2-D model, or give this one a block centred on the lesion, without --at.",
@@ -50,7 +50,7 @@ class Outliner:
         check_takes_points(model)
         self._model, self._scan = model, scan
         self.index = index_in(scan, point)
-        self._crops = Crops(scan, model.description)
+        self._crops = Crops(scan, model.spec)
         locator = Locator(self._crops, cache(self._look))
         self.lesion = locator.find(self._crops.working_index(self.index))
 
@@ -60,7 +60,7 @@ class Outliner:
         """A (slice, row, column) box of the scan, and (N, *box) masks of one piece each."""
         mix = self._model.mix_for(rater)
         return self._outline(
-            lambda sitting: sitting.requested(mix, num_samples, representative=representative),
+            lambda inferer: inferer.requested(mix, num_samples, representative=representative),
             num_samples,
             steps,
             seed,
@@ -69,11 +69,11 @@ class Outliner:
     def segment(self, rater: Rater, steps: int, seed: int) -> tuple[Box, np.ndarray]:
         """As `Model.segment`: the mask with the best expected Dice."""
         mix = self._model.mix_for(rater)
-        box, (mask,) = self._outline(lambda sitting: sitting.best(mix)[None], 1, steps, seed)
+        box, (mask,) = self._outline(lambda inferer: inferer.best(mix)[None], 1, steps, seed)
         return box, mask
 
     def _outline(
-        self, draw: Callable[[Sitting], Tensor], count: int, steps: int, seed: int
+        self, draw: Callable[[RaterInferer], Tensor], count: int, steps: int, seed: int
     ) -> tuple[Box, np.ndarray]:
         if self.lesion is None:
             voxel = tuple(slice(at, at + 1) for at in np.rint(self.index).astype(int).tolist())
@@ -93,14 +93,14 @@ class Outliner:
         crop = self._crops.cut(range(index, index + 1), centre)[:, 0]
         panel = self._model.mix_for(None)
         masks = self._sitting(crop, _LOOK_STEPS, 0).samples(panel, _LOOK_SAMPLES, spread=True)
-        chance = self._model.lesion_chance(crop[None])
+        chance = self._model.presence_probability(crop[None])
         return (masks.numpy() > 0).mean(0), 1.0 if chance is None else float(chance)
 
-    def _sitting(self, image: np.ndarray, steps: int, seed: int) -> Sitting:
+    def _sitting(self, image: np.ndarray, steps: int, seed: int) -> RaterInferer:
         spacing = self._crops.spacing[1 - image.ndim :].tolist()
-        prepared = prepare_image(image, spacing, self._model.description, self._scan.path)
+        prepared = prepare_image(image, spacing, self._model.spec, self._scan.path)
         # Randomness must not depend on the crop, or another click would get other readers.
-        return self._model.sitting(Prepared(prepared, image.shape[1:]), steps, seed, by_image=False)
+        return self._model.inferer(Prepared(prepared, image.shape[1:]), steps, seed, by_image=False)
 
 
 def whole_lesion(mask: np.ndarray, typical: np.ndarray) -> np.ndarray:

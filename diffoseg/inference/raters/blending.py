@@ -26,7 +26,7 @@ def blend_masks(masks: Sequence[Tensor], weights: Sequence[float], num_classes: 
 
 
 def blend_samples(
-    samples: Sequence[Tensor], weights: Sequence[float], lots: Tensor, num_classes: int
+    samples: Sequence[Tensor], weights: Sequence[float], uniforms: Tensor, num_classes: int
 ) -> Tensor:
     """Each rater's (N, *S) samples, drawn with the same randomness -> (N, *S).
 
@@ -35,8 +35,8 @@ def blend_samples(
     """
     blended = torch.from_numpy(np.zeros(samples[0].shape, np.uint8))
     marking = torch.stack([marks(own) for own in samples], 1).numpy() * np.array(weights)
-    for index, (shares, lot) in enumerate(zip(marking, lots, strict=True)):
-        if shares.all() or lot < shares.sum():
+    for index, (shares, uniform_draw) in enumerate(zip(marking, uniforms, strict=True)):
+        if shares.all() or uniform_draw < shares.sum():
             masks = [samples[rater][index] for rater in np.flatnonzero(shares).tolist()]
             blended[index] = blend_masks(
                 masks, list(shares[shares > 0] / shares.sum()), num_classes

@@ -9,7 +9,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor, nn
 
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import derived
 from diffoseg.inference.raters.distances import box_around, class_distances
 from diffoseg.networks.layers import conv, zeroed
@@ -24,19 +24,19 @@ _DILATIONS = (1, 2, 4, 1)
 class Refiner(nn.Module):
     """Moves an outline by what the image shows near it."""
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        dims, classes = description.dims, description.num_classes
+        dims, classes = spec.dims, spec.num_classes
         width = _WIDTH[dims]
-        self.enter = conv(dims, description.facts.channels + classes, width, 1)
+        self.enter = conv(dims, spec.fingerprint.channels + classes, width, 1)
         self.layers = nn.ModuleList(conv(dims, width, width, dilation=d) for d in _DILATIONS)
         self.leave = conv(dims, width, classes, 1)
 
     @classmethod
-    def blank(cls, description: Description) -> Self:
+    def blank(cls, spec: ModelSpec) -> Self:
         """With all weights at zero, and without drawing on the global random state."""
         with torch.device("meta"):
-            refiner = cls(description)
+            refiner = cls(spec)
         return zeroed(refiner.to_empty(device="cpu"))
 
     def forward(self, distances: Tensor, image: Tensor) -> Tensor:
@@ -48,25 +48,25 @@ class Refiner(nn.Module):
         return logits + self.leave(hidden)
 
 
-def pixel_size(description: Description) -> tuple[float, ...]:
+def pixel_size(spec: ModelSpec) -> tuple[float, ...]:
     """The sides of a pixel on the model's grid, as multiples of the shortest."""
-    sides = derived(description.config.input.spacing) or description.facts.spacing
+    sides = derived(spec.config.input.spacing) or spec.fingerprint.spacing
     return tuple(side / min(sides) for side in sides)
 
 
-def window_of(marked: np.ndarray, description: Description) -> Box:
+def window_of(marked: np.ndarray, spec: ModelSpec) -> Box:
     """All that a habit can reach from the `marked` pixels."""
-    return box_around(marked, [math.ceil(REACH / side) for side in pixel_size(description)])
+    return box_around(marked, [math.ceil(REACH / side) for side in pixel_size(spec)])
 
 
-def smoothed(distances: np.ndarray, sigma: float, description: Description) -> np.ndarray:
+def smoothed(distances: np.ndarray, sigma: float, spec: ModelSpec) -> np.ndarray:
     """(K, *S) distances after a Gaussian blur, which rounds the outline off."""
-    sigmas = [0, *(sigma / side for side in pixel_size(description))]
+    sigmas = [0, *(sigma / side for side in pixel_size(spec))]
     return ndimage.gaussian_filter(distances, sigmas, mode="nearest") if sigma else distances
 
 
 @dataclass(frozen=True)
-class Habit:
+class RaterCorrection:
     """Smooth, widen, shift, then refine. The default changes nothing.
 
     Attributes:
@@ -79,10 +79,10 @@ class Habit:
     shift: tuple[int, ...] = ()
     refiner: Refiner | None = None
 
-    def distances(self, mask: np.ndarray, description: Description) -> Tensor:
+    def distances(self, mask: np.ndarray, spec: ModelSpec) -> Tensor:
         """(*S) -> (K, *S): the outline before the refiner."""
-        fields = class_distances(mask, description.num_classes, REACH, pixel_size(description))
-        fields = smoothed(fields, self.smoothing, description)
+        fields = class_distances(mask, spec.num_classes, REACH, pixel_size(spec))
+        fields = smoothed(fields, self.smoothing, spec)
         if self.shift:
             fields = ndimage.shift(fields, (0, *self.shift), order=0, mode="nearest")
         fields[0] -= self.margin
@@ -90,21 +90,21 @@ class Habit:
         return torch.from_numpy(fields)
 
     @torch.no_grad()
-    def paint(self, target: Tensor, mask: Tensor, image: Tensor, description: Description) -> None:
+    def paint(self, target: Tensor, mask: Tensor, image: Tensor, spec: ModelSpec) -> None:
         """Draw into the blank `target`, from a mask and its (C, *S) image on the model's grid."""
-        dims = description.dims
+        dims = spec.dims
         working, own = mask.shape[-dims:], target.shape[-dims:]
         planes = mask.reshape(-1, *working).numpy()
         images = image.reshape(len(image), -1, *working).unbind(1)
         for plane, seen, result in zip(planes, images, target.view(-1, *own), strict=True):
             if plane.any():
-                window = window_of(plane > 0, description)
-                scores = self._scores(plane[window], seen[:, *window], description)
+                window = window_of(plane > 0, spec)
+                scores = self._scores(plane[window], seen[:, *window], spec)
                 box, labels = labels_on_own_grid(scores, window, window, working, own)
                 result[box] = labels[0]
 
-    def _scores(self, mask: np.ndarray, image: Tensor, description: Description) -> Tensor:
-        distances = self.distances(mask, description).unsqueeze(0)
+    def _scores(self, mask: np.ndarray, image: Tensor, spec: ModelSpec) -> Tensor:
+        distances = self.distances(mask, spec).unsqueeze(0)
         if self.refiner is None:
             return distances
         in_reach = distances[:, :1] + self.margin < REACH - 1

@@ -7,8 +7,8 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from diffoseg.bundle.record import RECORD, Record, load_tensors, save_tensors
-from diffoseg.bundle.spec import Description
-from diffoseg.inference.raters.correction import REACH, Habit, Refiner
+from diffoseg.bundle.spec import ModelSpec
+from diffoseg.inference.raters.correction import REACH, RaterCorrection, Refiner
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Settings
 
@@ -26,7 +26,7 @@ class Prompt:
     """
 
     start: int | None
-    habit: Habit = field(default_factory=Habit)
+    correction: RaterCorrection = field(default_factory=RaterCorrection)
     misses: float = 0.0
 
 
@@ -45,15 +45,15 @@ def prompt_name(position: int) -> str:
 
 
 def save_prompt(path: Path, prompt: Prompt) -> None:
-    habit = prompt.habit
+    correction = prompt.correction
     numbers = _Numbers(
         start=prompt.start,
         misses=prompt.misses,
-        smoothing=habit.smoothing,
-        margin=habit.margin,
-        shift=habit.shift,
+        smoothing=correction.smoothing,
+        margin=correction.margin,
+        shift=correction.shift,
     )
-    weights = None if habit.refiner is None else dict(habit.refiner.state_dict())
+    weights = None if correction.refiner is None else dict(correction.refiner.state_dict())
     save_tensors(path, numbers.model_dump() | {"refiner": weights})
 
 
@@ -62,12 +62,12 @@ def load_prompts(run: Path, record: Record, trained_raters: int) -> dict[str, Pr
     if len(set(names)) < len(names):
         raise DiffosegError("names a rater twice.", "Restore it from a copy.", run / RECORD)
     return {
-        name: _load(run / FOLDER / prompt_name(position), record.description, trained_raters)
+        name: _load(run / FOLDER / prompt_name(position), record.spec, trained_raters)
         for position, name in enumerate(record.adapted)
     }
 
 
-def _load(path: Path, description: Description, trained_raters: int) -> Prompt:
+def _load(path: Path, spec: ModelSpec, trained_raters: int) -> Prompt:
     restore = "Restore it from a copy, or adapt again."
     content = load_tensors(path, restore)
     if isinstance(version := content.get("format"), int) and version > FORMAT:
@@ -77,16 +77,16 @@ def _load(path: Path, description: Description, trained_raters: int) -> Prompt:
     refiner = None
     try:
         if (weights := content.pop("refiner")) is not None:
-            refiner = Refiner.blank(description).requires_grad_(False)
+            refiner = Refiner.blank(spec).requires_grad_(False)
             refiner.load_state_dict(weights)
         numbers = _Numbers.model_validate(content)
     except (KeyError, TypeError, RuntimeError, ValidationError):
         raise foreign from None
     if (
-        len(numbers.shift) not in (0, description.dims)
+        len(numbers.shift) not in (0, spec.dims)
         or (numbers.start is not None and numbers.start >= trained_raters)
         or not all(tensor.isfinite().all() for tensor in (weights or {}).values())
     ):
         raise foreign
-    habit = Habit(numbers.smoothing, numbers.margin, numbers.shift, refiner)
-    return Prompt(numbers.start, habit, numbers.misses)
+    correction = RaterCorrection(numbers.smoothing, numbers.margin, numbers.shift, refiner)
+    return Prompt(numbers.start, correction, numbers.misses)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import Chance, Lesson, PromptOptions, Targets
+from diffoseg.networks.base import PromptOptions, SamplingNoise, Targets, TrainingOutput
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.foreground import (
     lesion_head,
@@ -62,12 +62,12 @@ class ProbabilisticUNet(EncoderNetwork):
     def lesion(self, features: Tensor) -> Tensor:
         return lesion_map(self.vote(features))
 
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: Chance) -> Tensor:
+    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
         mean, log_deviation = self._prior(features, prompt).unsqueeze(1).chunk(2, 2)
         latent = mean + log_deviation.exp() * _normals(chance).to(features.device)
         return with_background(self._decode(features, latent)).softmax(1)
 
-    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
+    def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         masks = one_hot(targets.x_0[:, :count].flatten(0, 1), self.num_classes)
         mean, log_deviation = self._posterior(features, masks[:, 1:], count).chunk(2, 2)
         latent = mean + log_deviation.exp() * torch.randn_like(mean)
@@ -77,7 +77,7 @@ class ProbabilisticUNet(EncoderNetwork):
         vote = self.vote(features)
         loss = (rebuilt + _KL_WEIGHT * divergence).mean(1)
         loss = loss + summed_cross_entropy(vote, targets.vote)
-        return Lesson(None, own_loss=(pixel_weight(vote) * loss).mean())
+        return TrainingOutput(None, own_loss=(pixel_weight(vote) * loss).mean())
 
     def forward(self, image: Tensor) -> Tensor:
         features = self.encode(image)
@@ -120,9 +120,9 @@ def gaussian_kl(mean: Tensor, log_deviation: Tensor, to_mean: Tensor, to_log: Te
     return (((2 * log_ratio).exp() + distance.square() - 1) / 2 - log_ratio).sum(-1)
 
 
-def _normals(chance: Chance) -> Tensor:
+def _normals(chance: SamplingNoise) -> Tensor:
     """(N, latent). Spread samples form a Latin hypercube: each axis has every quantile once."""
-    generator, shape = chance.generator, (len(chance.leaning), _LATENT)
+    generator, shape = chance.generator, (len(chance.quantile), _LATENT)
     normals = torch.randn(shape, generator=generator, device=generator.device)
     if not chance.spread:
         return normals

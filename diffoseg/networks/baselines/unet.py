@@ -5,7 +5,7 @@ import copy
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.networks.base import Chance, Lesson, PromptOptions, Targets
+from diffoseg.networks.base import PromptOptions, SamplingNoise, Targets, TrainingOutput
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast import FastNetwork
 from diffoseg.networks.foreground import (
@@ -22,11 +22,11 @@ from diffoseg.networks.layers import conv, over_space, zeroed
 _HIDDEN = 32
 
 
-def level_sets(logits: Tensor, leaning: Tensor) -> Tensor:
+def level_sets(logits: Tensor, quantile: Tensor) -> Tensor:
     """Cut the chance of any lesion at 1 - leaning: (B, K - 1, *S), (N,) -> (B * N, K, *S)."""
     logits = logits.float()
     logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
-    cuts = over_space(leaning.logit(1e-6).unsqueeze(1), logits)
+    cuts = over_space(quantile.logit(1e-6).unsqueeze(1), logits)
     return with_background((logits.unsqueeze(1) + cuts).flatten(0, 1)).softmax(1)
 
 
@@ -61,12 +61,12 @@ class LevelSetUNet(EncoderNetwork):
     def lesion(self, features: Tensor) -> Tensor:
         return lesion_map(self.panel(features))
 
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: Chance) -> Tensor:
-        return level_sets(self._logits(features, prompt), chance.leaning)
+    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
+        return level_sets(self._logits(features, prompt), chance.quantile)
 
-    def lesson(self, features: Tensor, targets: Targets, count: int) -> Lesson:
+    def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         loss = summed_cross_entropy(self._logits(features, targets.prompt), targets.mean)
-        return Lesson(None, own_loss=(pixel_weight(self.panel(features)) * loss).mean())
+        return TrainingOutput(None, own_loss=(pixel_weight(self.panel(features)) * loss).mean())
 
     def forward(self, image: Tensor) -> Tensor:
         return with_background(self.panel(self.encode(image)))
@@ -85,10 +85,10 @@ class OwnLevelSets(FastNetwork):
         vars(self).update(vars(copy.deepcopy(fast)))
         self.prompt_block = None
 
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: Chance) -> Tensor:
+    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
         # The vote is that of the raters who mark anything, so it is scaled by their share.
         logits = self.head.vote(features)
         lesion = lesion_map(logits)
         marking = 1 - self.empty_below(features, None).unsqueeze(1)
         scaled = (lesion * over_space(marking, lesion)).logit(1e-7)
-        return level_sets(logits - any_lesion_logit(logits, 1) + scaled, chance.leaning)
+        return level_sets(logits - any_lesion_logit(logits, 1) + scaled, chance.quantile)

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from diffoseg.training.handlers import tensorboard as board
 from diffoseg.training.handlers.validation import Validation
-from diffoseg.training.trainer import StageTrainer
+from diffoseg.training.trainer import MultiRaterTrainer
 from diffoseg.utils.console import console, counted, log, shows_progress
 from diffoseg.utils.files import write_text
 
@@ -33,7 +33,11 @@ class Monitor:
     """Call `update` after each iteration, inside `with monitor.bar`."""
 
     def __init__(
-        self, trainer: StageTrainer, validation: Validation, folder: Path, curve: list[list[Any]]
+        self,
+        trainer: MultiRaterTrainer,
+        validation: Validation,
+        folder: Path,
+        curve: list[list[Any]],
     ) -> None:
         self._trainer, self._validation = trainer, validation
         self._folder, self._curve = folder, curve
@@ -49,7 +53,7 @@ class Monitor:
             disable=not shows_progress(),
         )
         self._task = self.bar.add_task("", total=1)
-        if trainer.team.leads and not any(int(row[0]) == trainer.stage for row in curve):
+        if trainer.context.is_main and not any(int(row[0]) == trainer.stage for row in curve):
             board.clear(folder, from_stage=trainer.stage)
 
     def update(self) -> None:

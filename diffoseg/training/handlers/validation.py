@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from diffoseg import metrics
-from diffoseg.bundle.spec import Description
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import derived
 from diffoseg.consensus.target import present_raters
 from diffoseg.evaluation.report.pictures import CasePicture, draw_cases
 from diffoseg.inferers.diffusion import Request, draw
-from diffoseg.networks.base import Network
-from diffoseg.training.cache import CaseStore
+from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.training.cache import CaseCache
 from diffoseg.utils.defaults import NUM_SAMPLES
 
 MOST_CASES = 128
@@ -31,20 +31,18 @@ class Validation:
     A 2-D model is scored on one marked slice of each volume.
     """
 
-    def __init__(self, store: CaseStore, description: Description) -> None:
-        self._store, self._description = store, description
-        self._levels = description.schedule.levels(
-            min(derived(description.config.diffusion.steps), _MOST_STEPS)
-        )
+    def __init__(self, store: CaseCache, spec: ModelSpec) -> None:
+        self._store, self._spec = store, spec
+        self._levels = spec.schedule.levels(min(derived(spec.config.diffusion.steps), _MOST_STEPS))
         self._samples: list[Tensor] = []
         self.count: int | None = None
 
-    def ged(self, network: Network, allowed_seconds: float) -> float | None:
+    def ged(self, network: MultiRaterNetwork, allowed_seconds: float) -> float | None:
         started, scores = time.monotonic(), []
         self._samples = []
         for name, image, raters in islice(self._cases(), self.count):
             samples = self._draw(network, image, Request(NUM_SAMPLES, None, self._levels, name))
-            classes = self._description.num_classes
+            classes = self._spec.num_classes
             scores.append(float(metrics.ged(samples[None], raters[None], num_classes=classes)))
             if len(self._samples) < _PICTURED:
                 self._samples.append(samples)
@@ -54,9 +52,9 @@ class Validation:
         self.count = len(scores)
         return float(np.mean(scores)) if scores else None
 
-    def save_picture(self, network: Network, path: Path) -> None:
+    def save_picture(self, network: MultiRaterNetwork, path: Path) -> None:
         """The first cases of the last call to `ged`."""
-        names = self._description.facts.raters
+        names = self._spec.fingerprint.raters
         prompts = [] if network.prompt_block is None else list(torch.eye(len(names)))
         pictures = []
         for samples, (title, image, raters) in zip(self._samples, self._cases(), strict=False):
@@ -77,15 +75,15 @@ class Validation:
         if pictures:
             draw_cases(path, pictures)
 
-    def _draw(self, network: Network, image: Tensor, request: Request) -> Tensor:
-        return draw(network, self._description, image, image.shape[1:], request)
+    def _draw(self, network: MultiRaterNetwork, image: Tensor, request: Request) -> Tensor:
+        return draw(network, self._spec, image, image.shape[1:], request)
 
     def _cases(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         for index, name in enumerate(self._store.ids):
             image, raters = self._store[index]
             if not present_raters(raters[None]).any():
                 continue
-            if image.ndim - 1 > self._description.dims:
+            if image.ndim - 1 > self._spec.dims:
                 points = self._store.points[index]
                 plane = points[len(points) // 2, 0] if len(points) else image.shape[1] // 2
                 image, raters = image[:, plane], raters[:, plane]

@@ -16,7 +16,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.cli.main import cli
 from diffoseg.inference.point_prompts.points import parse_point
-from diffoseg.inference.raters.correction import Habit
+from diffoseg.inference.raters.correction import RaterCorrection
 from diffoseg.inference.raters.prompt import Prompt
 
 NODULE, RADII = np.array([-42.0, 31.0, -120.0]), np.array([7.0, 5.0, 6.0])
@@ -244,8 +244,8 @@ def test_a_centred_model_of_other_data_gets_crops_on_its_own_scale(lidc, tmp_pat
 
 
 def test_an_adapted_rater_outlines_the_lesion_at_a_point(lidc, scan, tmp_path):
-    wider = {"wide": Prompt(lidc.raters.index("rank4"), Habit(margin=2))}
-    model = diffoseg.Model(lidc.network, lidc.description, lidc.path, frozenset(), wider)
+    wider = {"wide": Prompt(lidc.raters.index("rank4"), RaterCorrection(margin=2))}
+    model = diffoseg.Model(lidc.network, lidc.spec, lidc.path, frozenset(), wider)
     case = diffoseg.predict(model, scan, tmp_path, at=NODULE, rater=["rank4", "wide"])[0]
     sizes = [read(case / f"rater_{name}.nii.gz").sum() for name in ("rank4", "wide")]
     assert sizes[1] > 1.2 * sizes[0] > 0
