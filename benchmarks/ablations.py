@@ -78,8 +78,9 @@ class Study:
                 network.load_state_dict(self.model(DEFAULT, seed).network.state_dict(), False)
             budget = Budget(self.iterations // 2 if prompts else self.iterations, 0)
             context = DistributedContext(choose_device(self.device))
-            trainer = MultiRaterTrainer(network, self.store, spec, budget, context)
-            trainer.run()
+            trainer = MultiRaterTrainer()
+            trainer.prepare_stage(network, self.store, spec, budget, context)
+            trainer.run_stage()
             with atomic(weights) as scratch:
                 torch.save(trainer.average.network.state_dict(), scratch)
         network.load_state_dict(torch.load(weights, "cpu", weights_only=True))
@@ -145,7 +146,7 @@ def train_default(seed: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("out", type=Path)
     parser.add_argument("--iterations", type=int, default=500)

@@ -26,7 +26,6 @@ from scipy import ndimage
 import diffoseg
 from diffoseg import Model
 from diffoseg.adaptation.examples import Example, example_of
-from diffoseg.bundle.pipeline import prepare_case
 from diffoseg.data import write_phantoms
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_data
@@ -35,10 +34,10 @@ from diffoseg.data.phantoms import RATERS, make_phantom
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.inference.raters.prompt import Prompt
-from diffoseg.inferers.diffusion import encode_box
-from diffoseg.inferers.tiling import window_around
+from diffoseg.inferers.tiling import pad_to, window_around
+from diffoseg.inferers.windows import encode_box
 from diffoseg.training.objective import draw_targets
-from diffoseg.transforms.resampling import pad_to, resample_masks
+from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.labels import MISSING
 from diffoseg.utils.rng import seeded
 
@@ -93,26 +92,26 @@ def adapted(model: Model, five: Sequence[Case], iterations: int) -> tuple[Prompt
 def with_tuned_code(model: Model, rater: str, five: Sequence[Case]) -> Model:
     """A copy in which the code of `rater`, and nothing else, has learnt the five cases."""
     tuned, spec = copy.deepcopy(model), model.spec
-    network, lessons = tuned.network.requires_grad_(False).cpu(), []
+    network, windows = tuned.network.requires_grad_(False).cpu(), []
     for case in five:
-        image = prepare_case(case, spec)
-        _, features = encode_box(network, spec, image, tuple(map(slice, (0, 0), image.shape[1:])))
-        truth = resample_masks(torch.from_numpy(case.stack([NEW], (0, 1))), image.shape[1:], 2)
+        image = model.prepare(case).inputs
+        _, features = encode_box(network, image, tuple(map(slice, (0, 0), image.shape[1:])))
+        truth = resample_masks(torch.from_numpy(case.stack([NEW], (0, 1))), image.shape[1:])
         truth = pad_to(truth, features.shape[2:])[0]
         if window := window_around(network.candidates(features)[0] | (truth > 0)):
             raters = torch.full(
                 (1, len(model.raters), *truth[window].shape), MISSING, dtype=torch.int8
             )
             raters[0, model.raters.index(rater)] = truth[window]
-            lessons.append((features[:, :, *window], raters))
+            windows.append((features[:, :, *window], raters))
     codes = network.get_parameter("prompt_block.codes").requires_grad_()
     optimiser, generator = torch.optim.Adam([codes], 0.05), seeded("code")
     for step in range(CODE_STEPS):
-        features, raters = lessons[step % len(lessons)]
+        features, raters = windows[step % len(windows)]
         optimiser.zero_grad()
         network.training_output(
-            features, draw_targets(raters, spec, 2, generator), 1
-        ).own_loss.backward()
+            features, draw_targets(raters, spec.config, spec.num_classes, 2, generator), 1
+        ).loss.backward()
         optimiser.step()
     return tuned
 
@@ -128,7 +127,7 @@ class Trial:
 
     def scored(self, prompt: Prompt) -> list[float]:
         """What `segment` would score, from outlines that were drawn once."""
-        return [example.dice(prompt, self.model.spec) for example in self.examples]
+        return [example.dice(prompt, self.model.grid) for example in self.examples]
 
     def run(self, choices: Sequence[Sequence[Case]], options: argparse.Namespace) -> None:
         for number, five in enumerate(choices):
@@ -250,7 +249,9 @@ def lidc(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     commands = parser.add_subparsers(required=True)
     for run, paths, choices in (
         (phantoms, ["out"], 5),

@@ -12,13 +12,10 @@ import numpy as np
 
 import diffoseg
 from diffoseg import Model
-from diffoseg.bundle.pipeline import prepare_case
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_data
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.inference.batches import Prepared
-from diffoseg.inferers.diffusion import Request, draw
 from diffoseg.metrics.fusion import best_expected_dice
 
 WEIGHTS = np.linspace(0, 1, 9)
@@ -27,12 +24,14 @@ SAMPLES = 4
 
 def areas(model: Model, case: Case, blend: dict[str, float]) -> np.ndarray:
     """Ours and the baseline's: the best mask's area, then each sample's."""
-    prepared = Prepared(prepare_case(case, model.spec), case.image.shape[1:])
-    inferer = model.inferer(prepared, None, 0)
+    image = model.prepare(case)
 
-    def mixed(count: int, spread: bool) -> np.ndarray:
-        request = Request(count, model.prompt_for(blend), inferer.levels, inferer.key, spread)
-        return draw(model.network, model.spec, prepared.image, prepared.own_shape, request).numpy()
+    def mixed(count: int, stratified: bool) -> np.ndarray:
+        inferer = model.inferer.replace(num_samples=count, seed=0)
+        options = {"output_size": image.output_size, "stratified": stratified}
+        return inferer(image.inputs[None], model.network, model.prompt_for(blend), **options)[
+            0
+        ].numpy()
 
     ours = [
         model.segment_case(case, rater=blend),
@@ -43,7 +42,7 @@ def areas(model: Model, case: Case, blend: dict[str, float]) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "data"):
         parser.add_argument(name, type=Path)
     parser.add_argument("tight")

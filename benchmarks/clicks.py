@@ -18,9 +18,8 @@ from scipy.stats import binomtest
 
 import diffoseg
 from diffoseg.data.case import Case
-from diffoseg.data.cohort import open_data
+from diffoseg.data.cohort import open_data, open_inputs
 from diffoseg.data.geometry import Geometry
-from diffoseg.data.layouts.images import open_inputs
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.inference.point_prompts.crops import Crops
 from diffoseg.inference.point_prompts.outlining import Outliner
@@ -87,7 +86,7 @@ def with_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: int) 
 
 
 def without_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: int) -> tuple:
-    crops = Crops(scan, model.spec)
+    crops = Crops(scan, model.spec.fingerprint)
     at, *centre = np.rint(crops.working_index(index)).astype(int)
     depth = round(BASELINE_DEPTH / crops.spacing[0])
     slices = range(max(at - depth, 0), min(at + depth + 1, crops.slices))
@@ -242,7 +241,7 @@ def stacks(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=["scans", "clear", "stacks"])

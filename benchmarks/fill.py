@@ -10,6 +10,7 @@ import time
 from itertools import permutations
 
 import numpy as np
+import torch
 
 import diffoseg
 from diffoseg.data.case import Case
@@ -26,7 +27,9 @@ WAYS = ("Given", "Copying", "Ignoring")
 
 def dice_of_ways(model: diffoseg.Model, case: Case, given_by: str, rater: str) -> np.ndarray:
     given, truth = case.stack([given_by, rater], model.labels)
-    drawn = model.segment_case(case, rater=rater, given=given, given_by=given_by).numpy()
+    drawn = model.segment_case(
+        model.with_given(model.prepare(case), torch.from_numpy(given), given_by), rater=rater
+    ).numpy()
     ignoring = model.segment_case(case, rater=rater).numpy()
     masks = pack(np.stack([drawn, given, ignoring, truth]), len(model.labels))
     return Overlap.of(masks[:3], masks[3:]).dice().mean((0, 2))
@@ -39,7 +42,7 @@ def row(patients: list[str], dice: np.ndarray) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--split", default="val")

@@ -10,14 +10,13 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import torch
+from ignite.engine import Events
 
 import diffoseg
 from diffoseg.data.phantoms import make_phantom, write_phantoms
-from diffoseg.training.trainer import MultiRaterTrainer
 
 SHAPE, WARMUP = (128, 128), 5
 CENTRED = {"input.position": "centre", "train.patch_size": [48, 48], "train.batch_size": 128}
@@ -33,17 +32,20 @@ RUNS = [
 
 def timed_training(data: Path, out: Path, iterations: int, **options) -> float:
     """Seconds per iteration of Stage I, after a warm-up."""
-    plain, clock = MultiRaterTrainer._iteration, []
+    clock = []
 
-    def iteration(self, engine, batch):
-        output = plain(self, engine, batch)
-        if self.budget.done in (WARMUP, WARMUP + iterations):
-            torch.cuda.synchronize()
-            clock.append(time.perf_counter())
-        return output
+    class Clock:
+        def attach(self, engine):
+            engine.add_event_handler(Events.ITERATION_COMPLETED, self.read)
 
-    with patch.object(MultiRaterTrainer, "_iteration", iteration):
-        diffoseg.train(data, out, stage=1, iterations=WARMUP + iterations, **options)
+        def read(self, engine):
+            if engine.state.iteration in (WARMUP, WARMUP + iterations):
+                torch.cuda.synchronize()
+                clock.append(time.perf_counter())
+
+    diffoseg.train(
+        data, out, stage=1, iterations=WARMUP + iterations, handlers=[Clock()], **options
+    )
     return (clock[1] - clock[0]) / iterations
 
 

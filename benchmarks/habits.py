@@ -21,7 +21,7 @@ MODELS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--iterations", type=int, default=600)
     parser.add_argument("--raters", nargs="+", default=RATERS)

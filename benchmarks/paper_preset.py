@@ -27,7 +27,7 @@ def estimates(values: torch.Tensor) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--minutes", type=float, default=40)
     parser.add_argument("--steps", type=int, default=50)

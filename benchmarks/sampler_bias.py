@@ -8,8 +8,9 @@ from itertools import pairwise
 
 import torch
 
+from diffoseg.diffusion import CategoricalScheduler
 from diffoseg.diffusion.process import posterior
-from diffoseg.diffusion.schedules import GeometricSchedule, default_steps, lowest_level
+from diffoseg.diffusion.schedules import default_steps, lowest_level
 from diffoseg.utils.rng import seeded
 
 DRAWS = 200_000
@@ -28,12 +29,14 @@ def frequency(size: int, truth: float, steps: int) -> float:
     def binomial(count: torch.Tensor, chance: torch.Tensor) -> torch.Tensor:
         return torch.binomial(count, chance.double().clamp(0, 1), generator=generator)
 
-    levels = GeometricSchedule(lowest_level(size)).levels(steps)
+    levels = CategoricalScheduler(
+        schedule="geometric", lowest_level=lowest_level(size)
+    ).sampling_alpha_bars(steps)
     ones = binomial(torch.full((DRAWS,), float(size)).double(), torch.full((DRAWS,), 0.5))
     for a, b in pairwise(levels):
         marked = share_marked(ones, size, truth, a).float()
         p_0 = torch.stack([1 - marked, marked], 1).unsqueeze(2).expand(-1, -1, 2)
-        step = posterior(torch.tensor([0, 1]).expand(DRAWS, -1), p_0, a=a, b=b)[:, 1]
+        step = posterior(torch.eye(2).expand(DRAWS, -1, -1), p_0, a=a, b=b)[:, 1]
         ones = binomial(size - ones, step[:, 0]) + binomial(ones, step[:, 1])
     return float((share_marked(ones, size, truth, levels[-1]) > 0.5).float().mean())
 

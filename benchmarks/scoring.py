@@ -109,7 +109,7 @@ def memory(cases: int, samples: int, shape: tuple[int, ...], radius: float) -> N
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(spec=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="any of speed, cases and volume; all by default")
     known = {"speed", "cases", "volume"}
     parts = set(parser.parse_args().parts) or known

@@ -3,7 +3,7 @@
     python benchmarks/speed.py RUN LIDC_SLICES [--full]
 
 The model is timed through `sample`, on ten whole validation slices a call. The paper's network
-runs through the same sampler in float32. Its time depends neither on its weights nor on the
+runs through the same inferer in float32. Its time depends neither on its weights nor on the
 step, so by default 10 of its 250 steps are timed on one slice and scaled. `--full` runs all 250.
 """
 
@@ -18,14 +18,12 @@ import torch
 
 import diffoseg
 from diffoseg.data.cohort import open_data
-from diffoseg.diffusion.schedules import CosineSchedule
-from diffoseg.inferers.chain import sample
-from diffoseg.networks.paper import TIMESTEPS, PaperNetwork
-from diffoseg.utils.rng import seeded
+from diffoseg.diffusion import CategoricalScheduler
+from diffoseg.diffusion.schedules import TIMESTEPS
+from diffoseg.inferers import CategoricalDiffusionInferer
+from diffoseg.networks import build_network
 
 SAMPLES, SLICES_PER_CALL, CALLS = 16, 10, 20
-# With channels last, the paper network's fastest way on a CPU. All 16 at once take twice as long.
-PAPER_AT_ONCE = 4
 
 
 def seconds(work: Callable[[], torch.Tensor]) -> float:
@@ -34,25 +32,12 @@ def seconds(work: Callable[[], torch.Tensor]) -> float:
     return time.perf_counter() - start
 
 
-@torch.no_grad()
-def paper_masks(network: PaperNetwork, image: torch.Tensor, steps: int) -> torch.Tensor:
-    count = PAPER_AT_ONCE if image.is_cpu else SAMPLES
-    groups = [
-        sample(
-            network.denoiser(image, None, torch.zeros(count)),
-            (count, *image.shape[2:]),
-            num_classes=2,
-            levels=CosineSchedule(TIMESTEPS).levels(steps),
-            generator=seeded(group, device=image.device),
-            device=image.device,
-        )
-        for group in range(SAMPLES // count)
-    ]
-    return torch.cat(groups).argmax(1)
+def paper_masks(network: torch.nn.Module, image: torch.Tensor, steps: int) -> torch.Tensor:
+    return CategoricalDiffusionInferer(CategoricalScheduler(), SAMPLES, steps)(image, network)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     parser.add_argument("data")
     parser.add_argument("--full", action="store_true")
@@ -66,7 +51,11 @@ def main() -> None:
     model.sample(batches[0], SAMPLES)
     fast = [seconds(partial(model.sample, batch, SAMPLES)) / SLICES_PER_CALL for batch in batches]
 
-    network = PaperNetwork(2, 1, 2).eval()
+    sizes = {"spatial_dims": 2, "in_channels": 1, "num_classes": 2, "num_raters": 0}
+    network = build_network(kind="paper", width=16, readings=12, **sizes).eval()
+    if arguments.device != "cpu":
+        network.pixels_at_once *= 4  # All 16 masks in one call. On a CPU that takes twice as long.
+    # Channels last is this network's fastest layout for sampling.
     network.to(arguments.device, memory_format=torch.channels_last)
     image = torch.tensor(batches[0][:1] / 127.5 - 1, dtype=torch.float32, device=arguments.device)
     paper_masks(network, image, 1)

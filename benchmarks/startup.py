@@ -40,7 +40,7 @@ def measure(command: str, data: Path, cache_gb: float) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", type=int, default=200, help="cases in the smaller data set")
     parser.add_argument("--side", type=int, default=128, help="rows and columns of each image")
     parser.add_argument("--cache-gb", type=float, default=0.005, help="train.cache_gb")

@@ -37,7 +37,7 @@ def top_share(score: np.ndarray, real: np.ndarray, weights: np.ndarray) -> float
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--split", default="val")

@@ -68,7 +68,7 @@ def memory(out: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=["spread", "memory"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--dims", type=int, default=2)

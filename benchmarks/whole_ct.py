@@ -13,16 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
+from diffoseg.data.cohort import open_inputs
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.io.writing import write_volume
-from diffoseg.data.layouts.images import open_inputs
 from diffoseg.inference.point_prompts.points import point_text
 
 SLICES, NODULE = 300, (15, 350, 366)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(spec=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)

@@ -13,7 +13,7 @@ _HOMES = {
     "benchmark": "diffoseg.commands.benchmark",
     "adapt": "diffoseg.commands.adapt",
     "check": "diffoseg.commands.check",
-    "compare": "diffoseg.evaluation.comparison",
+    "compare": "diffoseg.commands.compare",
     "consensus_target": "diffoseg.consensus.target",
     "demo": "diffoseg.commands.demo",
     "evaluate": "diffoseg.commands.evaluate",
@@ -27,7 +27,7 @@ _HOMES = {
     "train": "diffoseg.commands.train",
     "triage": "diffoseg.commands.triage",
 }
-_SUBPACKAGES = ("data", "metrics", "transforms")
+_SUBPACKAGES = ("data", "diffusion", "inferers", "losses", "metrics", "networks", "transforms")
 
 __all__ = ["DiffosegError", *_HOMES, *_SUBPACKAGES]
 

@@ -1,23 +1,35 @@
 """Every training setting with its one default. A preset lists only what it changes."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from charset_normalizer import from_bytes
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from diffoseg.consensus.target import Hardening
 from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law
 from diffoseg.data.options import DataOptions
+from diffoseg.diffusion.scheduler import ScheduleName, StartingLevel
+from diffoseg.losses.diffusion import DEFAULT_LOSS, LossKind
+from diffoseg.networks.methods import METHODS, Components, Conditioning, Width
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import PRESET, SEED
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.installed import preset_files
 from diffoseg.utils.settings import Overrides, Settings
 
 Auto = Literal["auto"]
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -38,23 +50,33 @@ class ConsensusSettings(Settings):
 
 
 class NetworkSettings(Settings):
-    kind: Literal["fast", "paper", "unet", "prob-unet"] = "fast"
-    width: Annotated[int, Field(ge=4)] = 16
-    readings: Annotated[int, Field(ge=2)] = 12
+    kind: str = "fast"
+    width: Width = 16
+    readings: Components = 12
     spotter: bool | Auto = "auto"
+    backbone: str | None = None
+    backbone_args: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @field_validator("kind", "backbone", "backbone_args")
+    @classmethod
+    def _plain_data(cls, value: Any) -> Any:
+        """These go into the bundle's configs, where MONAI would run such text."""
+        if any(sign in json.dumps(value) for sign in ('"$', '"@', '"%', '"_target_"')):
+            raise ValueError("text may not start with $, @ or %, or be _target_")
+        return value
 
 
 class PromptSettings(Settings):
-    conditioning: Literal["auto", "one-hot", "block", "both"] = "auto"
+    conditioning: Conditioning = "auto"
     given: bool | Auto = "auto"
 
 
 class DiffusionSettings(Settings):
-    schedule: Literal["geometric", "cosine"] = "geometric"
-    lowest_level: Annotated[float, Field(gt=0, le=0.5)] | Auto = "auto"
-    first_level: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    schedule: ScheduleName = "geometric"
+    lowest_level: StartingLevel | Auto = "auto"
+    first_level: StartingLevel | None = None
     steps: PositiveInt | Auto = "auto"
-    loss: Literal["cross-entropy", "kl"] = "cross-entropy"
+    loss: LossKind = DEFAULT_LOSS
 
 
 class AugmentSettings(Settings):
@@ -62,7 +84,7 @@ class AugmentSettings(Settings):
     turns: bool | Auto = "auto"
     rotation: Annotated[float, Field(ge=0, le=180)] | Auto = "auto"
     zoom: Annotated[float, Field(ge=0, lt=1)] | Auto = "auto"
-    contrast: Share | Auto = "auto"
+    contrast: Proportion | Auto = "auto"
     noise: NonNegativeFloat = 0.0
 
 
@@ -89,6 +111,8 @@ class TrainSettings(Settings):
 
 
 class Config(Settings):
+    """What the user asks for. `auto` leaves a value to be derived from the data."""
+
     preset: str = PRESET
     seed: NonNegativeInt = SEED
     data: DataOptions = DataOptions()
@@ -101,27 +125,65 @@ class Config(Settings):
     train: TrainSettings = TrainSettings()
 
 
-def derived(value: Any) -> Any:
-    """A setting that may be `auto`, read after it has been derived from the data."""
-    if value == "auto":
-        raise DiffosegError(
-            "the model's settings hold 'auto' where training stored a value.",
-            "Restore configs/diffoseg.json from a copy.",
-        )
-    return value
+class ResolvedInput(InputSettings):
+    normalisation: Literal["8-bit", "ct", "mr"]
+    window: tuple[float, float] | None
+    spacing: tuple[PositiveFloat, ...] | None
+    position: Literal["none", "centre", "axes"]
 
 
-def _presets() -> dict[str, Path]:
-    package = Path(__file__).parent
-    # A wheel carries the presets inside the package. A checkout keeps them beside it.
-    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+class ResolvedNetwork(NetworkSettings):
+    spotter: bool
+
+
+class ResolvedPrompts(PromptSettings):
+    given: bool
+
+
+class ResolvedDiffusion(DiffusionSettings):
+    lowest_level: StartingLevel
+    steps: PositiveInt
+
+
+class ResolvedAugment(AugmentSettings):
+    flips: bool
+    turns: bool
+    rotation: Annotated[float, Field(ge=0, le=180)]
+    zoom: Annotated[float, Field(ge=0, lt=1)]
+    contrast: Proportion
+
+
+class ResolvedTrain(TrainSettings):
+    patch_size: tuple[PositiveInt, ...]
+    batch_size: PositiveInt
+
+
+class ResolvedConfig(Config):
+    """What a model has: a value for everything that the data decides."""
+
+    input: ResolvedInput
+    network: ResolvedNetwork
+    prompts: ResolvedPrompts
+    diffusion: ResolvedDiffusion
+    augment: ResolvedAugment
+    train: ResolvedTrain
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls.model_validate(config.model_dump())
+
+    def as_request(self) -> Config:
+        """The same values, to be changed for another run."""
+        return Config.model_validate(self.model_dump())
 
 
 def preset_config(name: str) -> Config:
-    presets = _presets()
+    """A preset's file, or the defaults with a method that has none."""
+    presets = preset_files()
+    if name not in presets and name in METHODS:
+        return Config(preset=name).updated({"network.kind": name})
     if name not in presets:
-        raise DiffosegError(f"{name!r} is not a preset.", suggest(name, presets))
+        raise DiffosegError(f"{name!r} is not a preset.", suggest(name, presets | METHODS))
     return Config(preset=name).updated(read_settings(presets[name]), source=presets[name])
 
 
@@ -143,9 +205,10 @@ def read_settings(path: StrPath) -> Overrides:
     """The settings in a YAML or JSON file."""
     example = "Write YAML such as 'train: {batch_size: 16}', saved as UTF-8."
     try:
+        raw = Path(path).read_bytes()
+        text = raw.decode(json.detect_encoding(raw), errors="replace")
         # Editors indent JSON with tabs, which YAML forbids.
-        text = str(from_bytes(Path(path).read_bytes()).best() or "\0").expandtabs(2)
-        content = yaml.load(text, _UniqueKeyLoader)
+        content = yaml.load(text.expandtabs(2), _UniqueKeyLoader)
     except OSError as error:
         raise DiffosegError(
             f"cannot be read ({error.strerror}).", "Check --config.", path
@@ -155,6 +218,8 @@ def read_settings(path: StrPath) -> Overrides:
         raise DiffosegError(f"{line}{error.problem}.", example, path) from None
     except yaml.YAMLError:
         raise DiffosegError("is not a text file.", example, path) from None
+    if "\N{REPLACEMENT CHARACTER}" in str(content):
+        raise DiffosegError("has a value that is not UTF-8.", "Save it as UTF-8.", path)
     if not isinstance(content, dict | None):
         raise DiffosegError("does not hold settings by name.", example, path)
     if not content:

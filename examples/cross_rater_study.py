@@ -36,7 +36,7 @@ def study(data: Path, out: Path, folds: int, **budget: float | None) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(spec=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--folds", type=int, default=4)

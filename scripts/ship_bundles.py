@@ -15,11 +15,11 @@ import click
 
 from diffoseg import DiffosegError, load
 from diffoseg.bundle.card import METADATA, metadata
+from diffoseg.bundle.configs import workflow_configs
 from diffoseg.bundle.record import RECORD, WEIGHTS, read_record
-from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
-from diffoseg.bundle.writing import workflow_configs
-from diffoseg.config import preset_config
-from diffoseg.data.layouts import npc
+from diffoseg.bundle.spec import ModelSpec
+from diffoseg.bundle.untrained import PRESET, npc_spec
+from diffoseg.data.profiles import LIDC
 from diffoseg.utils.files import atomic, write_json
 
 BUNDLES = Path(__file__).resolve().parents[1] / "bundles"
@@ -30,21 +30,22 @@ _LIDC = {
     "name": "diffoseg LIDC-IDRI",
     "task": "Multi-rater segmentation of lung nodules in CT",
     "description": "Draws the range of outlines that four radiologists would give a lung nodule.",
-    "version": "1.1.0",
-    "changelog": {"1.1.0": "Trained for 25,000 iterations."},
+    "version": "1.2.0",
+    "changelog": {"1.2.0": "The configs spell out the pipeline. The weights are those of 1.1.0."},
 }
 _NPC = {
     "name": "diffoseg NPC-170",
     "task": "Multi-rater segmentation of nasopharyngeal carcinoma in MR",
     "description": "Has no weights. It is ready to train on NPC-170: T1, T1c, T2 and four raters.",
-    "changelog": {"1.0.0": "Ready to train."},
+    "version": "1.1.0",
+    "changelog": {"1.1.0": "The configs spell out the pipeline."},
     "data_source": "NPC-170, of the MMIS-2024 challenge. None of it comes with this bundle.",
 }
 
 
 def ship(run: Path, bundles: Path) -> None:
     model = load(run.resolve(), device="cpu")
-    if not (model.trained_on_lidc and model.raters):
+    if not (model.profile is LIDC and model.raters):
         raise DiffosegError("is not a LIDC run with both stages.", "Give one that is.", run)
     if (run / WEIGHTS).stat().st_size >= MOST_BYTES:
         raise DiffosegError("has 10 MB of weights or more.", "Train a narrower network.", run)
@@ -54,22 +55,7 @@ def ship(run: Path, bundles: Path) -> None:
     # The run's versions serve both, so that the result does not depend on what is installed.
     versions = read_record(run).versions
     _write_configs(bundles / "diffoseg_lidc", model.spec, versions, _LIDC, preset=None)
-    _write_configs(bundles / "diffoseg_npc", _npc_description(), versions, _NPC, preset="npc")
-
-
-def _npc_description() -> ModelSpec:
-    """As much as is known of an NPC-170 model without the data."""
-    config = preset_config("npc")
-    facts = DatasetFingerprint.model_construct(
-        lidc=False, channels=len(npc.CHANNELS), raters=npc.RATERS, labels=(0, 1)
-    )
-    # What training derives from that data. A test trains on its layout, and compares.
-    derived = {
-        "train.patch_size": config.input.size,
-        "network.spotter": False,
-        "prompts": {"conditioning": "block", "given": True},
-    }
-    return ModelSpec(config.updated(derived), facts)
+    _write_configs(bundles / "diffoseg_npc", npc_spec(), versions, _NPC, preset=PRESET)
 
 
 def _write_configs(
@@ -79,7 +65,7 @@ def _write_configs(
     about: dict[str, Any],
     preset: str | None,
 ) -> None:
-    configs = workflow_configs(spec.network_arguments(prompts=True), preset)
+    configs = workflow_configs(spec, prompts=True, preset=preset)
     configs[METADATA] = metadata(spec, versions) | _OURS | about
     for name, content in configs.items():
         write_json(folder / name, content)

@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
-from diffoseg.bundle.pipeline import exceeds_crop
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Geometry
 from diffoseg.inference.point_prompts.crops import Crops
+from diffoseg.transforms.loading import exceeds
 from diffoseg.utils.errors import DiffosegError
 
 
 def centred_on_outline(case: Case, rater: str, spec: ModelSpec) -> Case:
     """The slices of the largest outline, cut as `--at` cuts them. A crop is left as it is."""
-    if spec.dims != 2 or not exceeds_crop(case, spec):
+    if spec.dims != 2 or not (spec.largest_crop and exceeds(case.image.shape, spec.largest_crop)):
         return case
     mask = case.masks[rater].reshape(-1, *case.image.shape[-2:])
     pieces, count = ndimage.label(mask, np.ones((3, 3, 3)))
@@ -26,7 +26,7 @@ def centred_on_outline(case: Case, rater: str, spec: ModelSpec) -> Case:
             case.path,
         )
     largest = pieces == np.bincount(pieces[pieces > 0]).argmax()
-    crops = Crops(case, spec)
+    crops = Crops(case, spec.fingerprint)
     voxels = crops.working_index(np.argwhere(largest))
     first, last = np.clip(np.rint(np.sort(voxels[:, 0])[[0, -1]]), 0, crops.slices - 1).astype(int)
     slices, centre = range(first, last + 1), (int(voxels[:, 1].mean()), int(voxels[:, 2].mean()))
@@ -35,5 +35,5 @@ def centred_on_outline(case: Case, rater: str, spec: ModelSpec) -> Case:
         image=crops.cut(slices, centre),
         masks={rater: crops.cut_mask(mask * largest, slices, centre)},
         geometry=Geometry(tuple(crops.spacing.tolist()), case.geometry.physical),
-        lidc_crop=False,
+        centred_crop=False,
     )

@@ -7,12 +7,9 @@ import torch
 from torch import Tensor
 
 from diffoseg.adaptation.centring import centred_on_outline
-from diffoseg.bundle.pipeline import prepare_case
-from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.case import Case
-from diffoseg.inference.batches import Prepared
 from diffoseg.inference.model import Model
-from diffoseg.inference.raters.correction import window_of
+from diffoseg.inference.raters.correction import WorkingGrid, window_of
 from diffoseg.inference.raters.misses import Outline
 from diffoseg.inference.raters.prompt import Prompt
 from diffoseg.metrics.functional import dice_matrix
@@ -23,7 +20,7 @@ _MOST_SLICES = 8
 
 @dataclass(frozen=True)
 class Example:
-    """A case on the model's grid, cut down to what a habit can reach.
+    """A case on the model's grid, cut down to what a correction can reach.
 
     Attributes:
         outlines: By the position of each rater that the network knows, and None for the panel.
@@ -35,29 +32,30 @@ class Example:
     truth: Tensor
     outlines: dict[int | None, Outline]
 
-    def dice(self, prompt: Prompt, spec: ModelSpec) -> float:
+    def dice(self, prompt: Prompt, grid: WorkingGrid) -> float:
         """Of the mask that `segment` gives for `prompt`."""
         known, mask = self.outlines[prompt.start].best(prompt.misses), torch.zeros_like(self.truth)
-        prompt.correction.paint(mask, known, self.image, spec)
-        return float(dice_matrix(mask[None, None], self.truth[None, None], spec.num_classes))
+        prompt.correction.paint(mask, known, self.image, grid)
+        return float(dice_matrix(mask[None, None], self.truth[None, None], grid.num_classes))
 
 
 def example_of(case: Case, rater: str, model: Model, seed: int) -> Example:
-    spec = model.spec
-    case = centred_on_outline(case, rater, spec)
-    image = prepare_case(case, spec)
+    grid, case = model.grid, centred_on_outline(case, rater, model.spec)
+    prepared = model.prepare(case)
+    inputs = prepared.inputs
     truth = torch.from_numpy(case.stack([rater], model.labels))
-    truth = resample_masks(truth, image.shape[1:], spec.num_classes)[0].to(torch.uint8)
-    if truth.ndim > spec.dims:
+    truth = resample_masks(truth, inputs.shape[1:])[0].to(torch.uint8)
+    if truth.ndim > grid.dims:
         slices = _telling_slices(truth)
-        image, truth = image[:, slices], truth[slices]
-    inferer = model.inferer(Prepared(image, truth.shape), None, seed)
+        inputs, truth = inputs[:, slices], truth[slices]
+    prepared = replace(prepared, inputs=inputs, identity=(model.inferer.digest(inputs), 0))
+    inferer, image = model.inferer_for(prepared, None, seed), inputs[: grid.channels]
     starts = [*range(len(model.trained_raters)), None]
     outlines = {start: inferer.outline(start, truth.shape) for start in starts}
     masks = [truth, *(outline.mask for outline in outlines.values())]
     marked = np.logical_or.reduce([mask.numpy() > 0 for mask in masks])
-    marked = marked.reshape(-1, *marked.shape[-spec.dims :]).any(0)
-    box = (slice(None),) * (truth.ndim - spec.dims) + window_of(marked, spec)
+    marked = marked.reshape(-1, *marked.shape[-grid.dims :]).any(0)
+    box = (slice(None),) * (truth.ndim - grid.dims) + window_of(marked, grid)
     cut = {start: replace(own, mask=own.mask[box].clone()) for start, own in outlines.items()}
     return Example(case.id, case.patient, image[:, *box].clone(), truth[box].clone(), cut)
 

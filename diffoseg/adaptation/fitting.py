@@ -11,10 +11,9 @@ from itertools import product
 import numpy as np
 from scipy import special
 
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.inference.raters.correction import REACH, RaterCorrection, pixel_size, smoothed
+from diffoseg.inference.raters.correction import REACH, RaterCorrection, WorkingGrid, smoothed
 from diffoseg.inference.raters.distances import class_distances
-from diffoseg.inference.raters.misses import Outline, chance_of_empty
+from diffoseg.inference.raters.misses import Outline, empty_probability
 
 SMOOTHINGS = np.array([0, 1, 1.5, 2, 3, 4.5])
 MARGINS = np.arange(-8, 8.1, 0.25)
@@ -24,7 +23,7 @@ _MOST_POINTS = 2000
 # A case's log likelihood is -_SHARPNESS * log(_FLOOR + 1 - Dice). Halving the error counts the same
 # at any level, so one badly drawn case cannot outvote the rest.
 _SHARPNESS, _FLOOR = 4.0, 0.02
-# The priors: the log odds against having a habit at all, and the typical size of one.
+# The priors: the log odds against having a correction at all, and the typical size of one.
 _AGAINST = 1.0
 _TYPICAL = 2.0
 # With their prior weights. A rater is most likely to miss what the known rater misses.
@@ -49,18 +48,18 @@ class Evidence:
         return Evidence(self.shape + other.shape, self.presence + other.presence)
 
 
-def shifts(spec: ModelSpec) -> np.ndarray:
+def shifts(grid: WorkingGrid) -> np.ndarray:
     """(shifts, axes) whole pixels."""
-    longest = [int(_LONGEST_SHIFT[spec.dims] / side) for side in pixel_size(spec)]
+    longest = [int(_LONGEST_SHIFT[grid.dims] / side) for side in grid.pixel]
     return np.array(list(product(*(range(-n, n + 1) for n in longest))))
 
 
-def dice_table(mask: np.ndarray, truth: np.ndarray, spec: ModelSpec) -> np.ndarray:
-    """(smoothings, margins, shifts): the foreground's Dice with `truth` after each habit."""
-    moves = shifts(spec)
+def dice_table(mask: np.ndarray, truth: np.ndarray, grid: WorkingGrid) -> np.ndarray:
+    """(smoothings, margins, shifts): the foreground's Dice with `truth` after each correction."""
+    moves = shifts(grid)
     shared = np.zeros((len(SMOOTHINGS), len(MARGINS), len(moves)))
     sizes = np.zeros((len(SMOOTHINGS), len(MARGINS), 1))
-    planes = [array.reshape(-1, *array.shape[-spec.dims :]) for array in (mask, truth)]
+    planes = [array.reshape(-1, *array.shape[-grid.dims :]) for array in (mask, truth)]
     most = _MOST_POINTS / max(int(np.count_nonzero(truth)), 1)
     for plane, wanted in zip(*planes, strict=True):
         if not plane.any():
@@ -70,9 +69,9 @@ def dice_table(mask: np.ndarray, truth: np.ndarray, spec: ModelSpec) -> np.ndarr
         some = np.random.default_rng(0).permutation(points)[:count]
         sources = np.moveaxis(some - moves[:, None], 2, 0)
         sources = np.ravel_multi_index(tuple(sources), plane.shape, mode="clip")
-        fields = class_distances(plane, spec.num_classes, REACH, pixel_size(spec))
+        fields = class_distances(plane, grid.num_classes, REACH, grid.pixel)
         for index, sigma in enumerate(SMOOTHINGS):
-            blurred = smoothed(fields, sigma, spec)
+            blurred = smoothed(fields, sigma, grid)
             # The first margin at which each pixel is inside.
             first = np.searchsorted(MARGINS, (blurred[0] - blurred[1:].max(0)) / 2, side="right")
             sizes[index] += _inside_by_margin(first.reshape(1, -1))
@@ -90,22 +89,22 @@ def _inside_by_margin(first: np.ndarray) -> np.ndarray:
     return counts.reshape(-1, bins).cumsum(1)[:, :-1].T
 
 
-def evidence(outline: Outline, truth: np.ndarray, spec: ModelSpec) -> Evidence:
-    dice = dice_table(outline.mask.numpy(), truth, spec)
+def evidence(outline: Outline, truth: np.ndarray, grid: WorkingGrid) -> Evidence:
+    dice = dice_table(outline.mask.numpy(), truth, grid)
     known = float(np.clip(outline.empty, _SURPRISE, 1 - _SURPRISE))
-    empty = np.array([chance_of_empty(known, misses) for misses in _MISSES]).clip(_SURPRISE / 2)
+    empty = np.array([empty_probability(known, misses) for misses in _MISSES]).clip(_SURPRISE / 2)
     if truth.any():
         presence = np.broadcast_to(np.log1p(-empty), (*dice.shape[:2], len(empty)))
         return Evidence(-_SHARPNESS * np.log(_FLOOR + 1 - dice), presence)
-    # Against an empty mask, Dice is 1 where the habit leaves nothing of the outline.
+    # Against an empty mask, Dice is 1 where the correction leaves nothing of the outline.
     vanished = dice[:, :, :1] * bool(outline.mask.any())
     return Evidence(np.zeros_like(dice), np.log(np.maximum(empty, vanished)))
 
 
-def fit(by_start: Sequence[Evidence], spec: ModelSpec) -> tuple[int, RaterCorrection, float]:
-    """The most probable start, and the median habit and miss rate from that start."""
-    moves = shifts(spec)
-    lengths = np.linalg.norm(moves * pixel_size(spec), axis=1)
+def fit(by_start: Sequence[Evidence], grid: WorkingGrid) -> tuple[int, RaterCorrection, float]:
+    """The most probable start, and the median correction and miss rate from that start."""
+    moves = shifts(grid)
+    lengths = np.linalg.norm(moves * grid.pixel, axis=1)
     prior = sum(np.ix_(_prior(SMOOTHINGS), _prior(np.abs(MARGINS)), _prior(lengths)))
     presence = np.stack([e.presence for e in by_start]) + np.log(list(_MISSES.values()))
     any_rate = special.logsumexp(presence, 3, keepdims=True)

@@ -1,6 +1,6 @@
 """Learning a prompt from examples, and keeping only as much of it as cross-validation supports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -11,7 +11,7 @@ from scipy import stats
 from diffoseg.adaptation.examples import Example
 from diffoseg.adaptation.fitting import evidence, fit
 from diffoseg.adaptation.refining import lesions_in, train_refiner
-from diffoseg.bundle.spec import ModelSpec
+from diffoseg.inference.model import Model
 from diffoseg.inference.raters.prompt import Prompt
 from diffoseg.training.budget import Budget
 from diffoseg.utils.console import progress
@@ -54,27 +54,26 @@ class Learner:
     """Fits three kinds of prompt to any subset of the examples.
 
     Args:
-        known: The prompts of the model's raters, by name.
         budget: Of the whole task. It is already running.
     """
 
     def __init__(
         self,
         examples: Sequence[Example],
-        known: Mapping[str, Prompt],
-        spec: ModelSpec,
+        model: Model,
         budget: Budget,
         seed: int,
     ) -> None:
-        self._examples, self._spec = examples, spec
+        grid, known = model.grid, model.prompts
+        self._examples, self._grid, self._augment = examples, grid, model.config.augment
         self._budget, self._seed = budget, seed
         self._known: list[tuple[str | None, Prompt]] = [*known.items()] or [(None, Prompt(None))]
         self._starts = list(examples[0].outlines)
         self._known_dice = np.array(
-            [[e.dice(prompt, spec) for _, prompt in self._known] for e in examples]
+            [[e.dice(prompt, grid) for _, prompt in self._known] for e in examples]
         )
         self._evidence = [
-            [evidence(outline, e.truth.numpy(), spec) for outline in e.outlines.values()]
+            [evidence(outline, e.truth.numpy(), grid) for outline in e.outlines.values()]
             for e in examples
         ]
 
@@ -103,7 +102,7 @@ class Learner:
                 "refined": self._refined(outline, rest, share=each / (1 - done * each)),
             }
             for name, prompt in prompts.items():
-                scores = [self._examples[index].dice(prompt, self._spec) for index in fold]
+                scores = [self._examples[index].dice(prompt, self._grid) for index in fold]
                 dice.setdefault(name, np.zeros(count))[fold] = scores
         return dice
 
@@ -112,7 +111,7 @@ class Learner:
 
     def _outline(self, chosen: list[int]) -> Prompt:
         by_start = zip(*(self._evidence[index] for index in chosen), strict=True)
-        start, correction, misses = fit([reduce(add, own) for own in by_start], self._spec)
+        start, correction, misses = fit([reduce(add, own) for own in by_start], self._grid)
         if all(self._examples[index].truth.any() for index in chosen):
             # Clear lesions do not show who misses faint ones, so their shapes must not decide it.
             misses = min(misses, _NEVER_SEEN_TO_MISS)
@@ -126,14 +125,14 @@ class Learner:
             lesion
             for e in (self._examples[index] for index in chosen)
             for lesion in lesions_in(
-                e.image, e.outlines[outline.start].mask, e.truth, correction, self._spec
+                e.image, e.outlines[outline.start].mask, e.truth, correction, self._grid
             )
         ]
         steps = None if whole.iterations is None else round(share * (whole.iterations - whole.done))
         if not lesions or steps == 0:
             return outline
         part = Budget(steps, share * (whole.seconds - whole.elapsed))
-        refiner = train_refiner(lesions, self._spec, part, self._seed)
+        refiner = train_refiner(lesions, self._grid, self._augment, part, self._seed)
         whole.done += part.done
         return replace(outline, correction=replace(correction, refiner=refiner))
 

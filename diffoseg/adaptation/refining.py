@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import AugmentSettings, TrainSettings
-from diffoseg.inference.raters.correction import RaterCorrection, Refiner, window_of
+from diffoseg.config import ResolvedAugment, TrainSettings
+from diffoseg.inference.raters.correction import RaterCorrection, Refiner, WorkingGrid, window_of
 from diffoseg.training.budget import Budget
 from diffoseg.training.optimiser import Optimiser
 from diffoseg.transforms.augmentation import augment
@@ -39,36 +38,37 @@ class Lesion:
 
 
 def lesions_in(
-    image: Tensor, mask: Tensor, truth: Tensor, correction: RaterCorrection, spec: ModelSpec
+    image: Tensor, mask: Tensor, truth: Tensor, correction: RaterCorrection, grid: WorkingGrid
 ) -> list[Lesion]:
     """One for each plane that both masks mark. A miss says nothing about an outline."""
-    space = mask.shape[-spec.dims :]
+    space = mask.shape[-grid.dims :]
     images = image.reshape(len(image), -1, *space).unbind(1)
     lesions = []
     for seen, known, new in zip(
         images, mask.reshape(-1, *space), truth.reshape(-1, *space), strict=True
     ):
         if known.any() and new.any():
-            box = window_of(known.numpy() > 0, spec)
-            inputs = torch.cat([seen[:, *box], correction.distances(known[box].numpy(), spec)])
+            box = window_of(known.numpy() > 0, grid)
+            inputs = torch.cat([seen[:, *box], correction.distances(known[box].numpy(), grid)])
             lesions.append(Lesion(inputs, new[box], ((known[box] > 0) | (new[box] > 0)).nonzero()))
     return lesions
 
 
-def train_refiner(lesions: Sequence[Lesion], spec: ModelSpec, budget: Budget, seed: int) -> Refiner:
-    generator, channels = seeded(seed, "refiner"), spec.fingerprint.channels
-    refiner = _fresh(spec, generator)
+def train_refiner(
+    lesions: Sequence[Lesion], grid: WorkingGrid, own: ResolvedAugment, budget: Budget, seed: int
+) -> Refiner:
+    generator, channels = seeded(seed, "refiner"), grid.channels
+    refiner = _fresh(grid, generator)
     optimiser = Optimiser(refiner, TrainSettings(optimiser="muon", weight_decay=_WEIGHT_DECAY))
-    own = spec.config.augment
     # Not zoom or free rotation, which would blur margins of a pixel.
-    settings = AugmentSettings(
+    settings = ResolvedAugment(
         flips=own.flips, turns=own.turns, rotation=0, zoom=0, contrast=_CONTRAST
     )
     random = np.random.default_rng(seed)
     while (progress := budget.progress) < 1:
         patches = [
-            _patch(lesions[index], _PATCH[spec.dims], random)
-            for index in random.integers(len(lesions), size=_BATCH[spec.dims])
+            _patch(lesions[index], _PATCH[grid.dims], random)
+            for index in random.integers(len(lesions), size=_BATCH[grid.dims])
         ]
         inputs, truth = (torch.stack(parts) for parts in zip(*patches, strict=True))
         inputs, truth = augment(
@@ -83,8 +83,8 @@ def train_refiner(lesions: Sequence[Lesion], spec: ModelSpec, budget: Budget, se
     return refiner.requires_grad_(False)
 
 
-def _fresh(spec: ModelSpec, generator: torch.Generator) -> Refiner:
-    refiner = Refiner.blank(spec)
+def _fresh(grid: WorkingGrid, generator: torch.Generator) -> Refiner:
+    refiner = Refiner.blank(grid)
     for name, weight in refiner.named_parameters():
         if weight.ndim > 1 and not name.startswith("leave"):
             nn.init.kaiming_uniform_(weight, nonlinearity="linear", generator=generator)

@@ -5,21 +5,11 @@ from typing import Any
 
 from diffoseg.bundle.record import RECORD, Record
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import derived
 from diffoseg.utils.console import counted
 
 METADATA, CARD, LICENCE = "configs/metadata.json", "docs/README.md", "LICENSE"
 
-# The data's terms ask for these wherever weights trained on it go.
-LIDC_CREDITS = (
-    "Armato et al., Medical Physics 38:915-931, 2011",
-    "Armato et al., Data From LIDC-IDRI, 2015, doi:10.7937/K9/TCIA.2015.LO9QL9SX",
-    "Clark et al., Journal of Digital Imaging 26:1045-1057, 2013",
-)
-_LIDC_SOURCE = (
-    "LIDC-IDRI, outlined by the consortium's thoracic radiologists. It is licensed CC BY 3.0, "
-    "under The Cancer Imaging Archive's data usage policy."
-)
+_MODALITIES = {"ct": "CT", "mr": "MR"}
 _INTENDED_USE = "Research only. Not for clinical decisions."
 _SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
 _GENERATED = "<!-- diffoseg rewrites this card. Delete this line to keep your edits. -->"
@@ -39,15 +29,17 @@ def documents(folder: Path, record: Record) -> dict[str, str]:
 
 
 def _card(record: Record) -> str:
-    facts = record.facts
+    fingerprint, profile = record.facts, record.facts.profile
     split = ", ".join(f"{len(record.split.get(name, ()))} {name}" for name in record.split)
-    credits = "".join(f"\n- {credit}" for credit in LIDC_CREDITS)
-    source = f"{_LIDC_SOURCE} Credit:\n{credits}" if facts.lidc else "Its source is not stated."
+    credits = "".join(f"\n- {credit}" for credit in profile.credits)
+    source = (
+        f"{profile.source} Credit:\n{credits}" if profile.source else "Its source is not stated."
+    )
     return f"""\
 {_GENERATED}
 # A diffoseg model
 
-It draws the range of masks that a panel of {counted(len(facts.raters), "rater")} would draw.
+It draws the range of masks that a panel of {counted(len(fingerprint.raters), "rater")} would draw.
 {_INTENDED_USE}
 
     diffoseg predict THIS_FOLDER INPUT --out DIR
@@ -73,7 +65,8 @@ It has learnt only these raters, and only images like the training images.
 
 def metadata(spec: ModelSpec, versions: dict[str, str]) -> dict[str, Any]:
     """The content of METADATA, as MONAI's bundle specification asks for it."""
-    source = {"data_source": _LIDC_SOURCE, "references": list(LIDC_CREDITS)}
+    profile = spec.fingerprint.profile
+    source = {"data_source": profile.source, "references": list(profile.credits)}
     return {
         "schema": _SCHEMA,
         "version": "1.0.0",
@@ -88,13 +81,13 @@ def metadata(spec: ModelSpec, versions: dict[str, str]) -> dict[str, Any]:
         "authors": "Not stated",
         "copyright": "Not stated",
         "intended_use": _INTENDED_USE,
-        **(source if spec.fingerprint.lidc else {}),
+        **(source if profile.source else {}),
         "network_data_format": _data_format(spec),
     }
 
 
 def _data_format(spec: ModelSpec) -> dict[str, Any]:
-    config, facts = spec.config, spec.fingerprint
+    config, fingerprint = spec.config, spec.fingerprint
 
     def tensor(kind: str, modality: str, channels: list[str]) -> dict[str, Any]:
         return {
@@ -103,17 +96,17 @@ def _data_format(spec: ModelSpec) -> dict[str, Any]:
             "modality": modality,
             "num_channels": len(channels),
             "channel_def": dict(enumerate(channels)),
-            "spatial_shape": list(derived(config.train.patch_size)),
+            "spatial_shape": list(config.train.patch_size),
             "dtype": "float32",
             "value_range": [],
             "is_patch_data": True,
         }
 
-    positions = spec.network_arguments(prompts=False)["in_channels"] - facts.channels
-    channels = ["image"] * facts.channels + ["position"] * positions
-    scale = "ct" if facts.lidc else config.input.normalisation
-    modality = {"ct": "CT", "mr": "MR"}.get(scale, "n/a")
+    positions = spec.network_arguments(prompts=False)["in_channels"] - fingerprint.channels
+    channels = ["image"] * fingerprint.channels + ["position"] * positions
+    modality = fingerprint.profile.modality or _MODALITIES.get(config.input.normalisation, "n/a")
+    classes = ["background", *(f"label {label}" for label in fingerprint.labels[1:])]
     return {
         "inputs": {"image": tensor("magnitude", modality, channels)},
-        "outputs": {"pred": tensor("labels", "n/a", [f"label {k}" for k in facts.labels])},
+        "outputs": {"pred": tensor("labels", "n/a", classes)},
     }

@@ -1,57 +1,147 @@
-"""Checking an image against a model, and bringing it to the model's scale and grid."""
+"""A model's parts, each as a class with its arguments.
 
-from collections.abc import Sequence
+The loaded model builds them, and the bundle's configs spell them out, so the two cannot differ.
+"""
 
-import numpy as np
-from torch import Tensor
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.data.case import Case
-from diffoseg.transforms.intensity import check_intensities, normalise, on_lidc_scale
-from diffoseg.transforms.resampling import resample_image, working_shape
+from monai.transforms import Compose
+
+from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
+from diffoseg.config import InputSettings
+from diffoseg.data.options import DataOptions, data_options
+from diffoseg.diffusion import CategoricalScheduler
+from diffoseg.inferers import CategoricalDiffusionInferer
+from diffoseg.losses import CategoricalDiffusionLoss
+from diffoseg.networks import build_network
+from diffoseg.networks.backbones import BackboneFactory, is_users
+from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.transforms import (
+    AddPositiond,
+    CheckImaged,
+    LoadCased,
+    NormaliseIntensityd,
+    Resampled,
+    RestoreGridd,
+)
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath
+from diffoseg.utils.settings import Overrides
 
 
-def prepare_image(
-    image: np.ndarray,
-    spacing: Sequence[float] | None,
-    spec: ModelSpec,
-    path: StrPath | None = None,
-) -> Tensor:
-    """(C, *S) as stored -> (C, *S') float32. Training and sampling both go through here."""
-    channels = spec.fingerprint.channels
-    if len(image) != channels:
-        raise DiffosegError(
-            f"the image has {len(image)} channel(s), but the model takes {channels}.",
-            "Give it the channels that it was trained on, in the same order.",
-            path,
-        )
-    if image.ndim - 1 < spec.dims:
-        raise DiffosegError(
-            "the image is 2-D, but the model is 3-D.", "Give it a volume, or use a 2-D model.", path
-        )
-    check_intensities(image, spec, path)
-    shape = working_shape(image.shape[1:], spacing, spec)
-    return resample_image(normalise(image, spec.config.input), shape)
+class Part(NamedTuple):
+    target: Callable[..., Any]
+    arguments: dict[str, Any]
+
+    def build(self, **changes: Any) -> Any:
+        return self.target(**{name: _built(v) for name, v in (self.arguments | changes).items()})
+
+    def config(self, **changes: Any) -> dict[str, Any]:
+        """As MONAI's bundles write it, naming the class by its public path."""
+        package = ".".join(self.target.__module__.split(".")[:2])
+        arguments = {name: _config(v) for name, v in (self.arguments | changes).items()}
+        return {"_target_": f"{package}.{self.target.__name__}", **arguments}
 
 
-def exceeds_crop(case: Case, spec: ModelSpec) -> bool:
-    plane, crop = case.image.shape[-2:], spec.fingerprint.largest_shape[-2:]
-    return spec.config.input.position == "centre" and bool(np.greater(plane, crop).any())
+def _built(value: Any) -> Any:
+    if isinstance(value, Part):
+        return value.build()
+    return [_built(each) for each in value] if isinstance(value, list) else value
 
 
-def prepare_case(case: Case, spec: ModelSpec) -> Tensor:
-    facts = spec.fingerprint
-    plane, crop = case.image.shape[-2:], facts.largest_shape[-2:]
-    if exceeds_crop(case, spec):
-        raise DiffosegError(
-            f"the image is {plane[0]} x {plane[1]} in plane, but the model was trained on "
-            f"{crop[0]} x {crop[1]} crops and outlines only the lesion at their centre.",
-            "Point at the lesion with `diffoseg predict --at X,Y,Z`, in LPS millimetres, "
-            "or give it a crop of at most that size, centred on the lesion.",
-            case.path,
-        )
-    image = on_lidc_scale(case.image) if facts.lidc and case.lidc_crop else case.image
-    spacing = case.geometry.spacing if case.geometry.physical else None
-    return prepare_image(image, spacing, spec, case.path)
+def _config(value: Any) -> Any:
+    if isinstance(value, Part):
+        return value.config()
+    return [_config(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def reading_options(spec: ModelSpec, overrides: Overrides | None = None) -> DataOptions:
+    """The `data.` settings that the model was trained with, under `overrides`."""
+    options, channels = data_options(overrides, spec.config.data), spec.fingerprint.channels
+    # With no masks beside a file, only the model can tell its channels from slices.
+    if channels > 1 and options.channels is None and len(options.image) < 2:
+        return options.updated({"channels": channels})
+    return options
+
+
+def resampling(settings: InputSettings, fingerprint: DatasetFingerprint) -> Part:
+    sizes = {"spacing": settings.spacing, "size": settings.size}
+    usual = {"assumed_spacing": fingerprint.spacing, "physical": fingerprint.physical}
+    return Part(Resampled, {"keys": "image", **sizes, **usual})
+
+
+def preprocessing(spec: ModelSpec, *, position: bool = True) -> Part:
+    """From {"image": path} to the network's input. Training adds the position to each patch."""
+    settings, fingerprint, image = spec.config.input, spec.fingerprint, {"keys": "image"}
+    reading = reading_options(spec)
+    # No text of the user's goes into a config, because MONAI would evaluate some.
+    numbers = reading.model_dump(include={"channels", "lidc"}, exclude_defaults=True)
+    overrides = {f"data.{key}": value for key, value in numbers.items()}
+    shape = {"channels": fingerprint.channels, "spatial_dims": spec.dims}
+    intensities = {
+        "normalisation": settings.normalisation,
+        "window": settings.window,
+        "trained_range": fingerprint.intensities,
+        "smallest_peak": fingerprint.smallest_peak,
+        "scale_crops": fingerprint.profile.centred_crops,
+    }
+    steps = [
+        Part(LoadCased, {**image, "image_only": True, "overrides": overrides}),
+        Part(CheckImaged, {**image, **shape, "largest_crop": spec.largest_crop}),
+        Part(NormaliseIntensityd, {**image, **intensities}),
+    ]
+    if settings.spacing or settings.size:
+        steps.append(resampling(settings, fingerprint))
+    if position and settings.position != "none":
+        where = {"position": settings.position, "spatial_dims": spec.dims}
+        steps.append(Part(AddPositiond, {**image, **where}))
+    return Part(Compose, {"transforms": steps})
+
+
+def postprocessing() -> Part:
+    return Part(Compose, {"transforms": [Part(RestoreGridd, {"keys": "pred"})]})
+
+
+def scheduler(spec: ModelSpec) -> Part:
+    names = {"schedule", "lowest_level", "first_level"}
+    settings = spec.config.diffusion.model_dump(include=names)
+    return Part(CategoricalScheduler, {"num_classes": spec.num_classes, **settings})
+
+
+def inferer(spec: ModelSpec) -> Part:
+    arguments = {
+        "scheduler": scheduler(spec),
+        "steps": spec.config.diffusion.steps,
+        "patch_size": spec.config.train.patch_size,
+        "centred": spec.config.input.position == "centre",
+        "image_channels": spec.fingerprint.channels,
+    }
+    return Part(CategoricalDiffusionInferer, arguments)
+
+
+def loss(spec: ModelSpec) -> Part:
+    arguments = {"scheduler": scheduler(spec), "kind": spec.config.diffusion.loss}
+    return Part(CategoricalDiffusionLoss, {**arguments, "reduction": "none"})
+
+
+def new_network(
+    spec: ModelSpec, backbone: BackboneFactory | None = None, *, prompts: bool
+) -> MultiRaterNetwork:
+    """Untrained. `backbone` stands in for one of the user's own, of which only a name is kept."""
+    arguments = spec.network_arguments(prompts=prompts)
+    if backbone is not None and is_users(arguments["backbone"]):
+        arguments["backbone"] = backbone
+    return build_network(**arguments, seed=spec.config.seed)
+
+
+def transformed(transform: Callable[[Any], Any], item: dict[str, Any]) -> Any:
+    """`transform(item)`, with bad input raised as itself and not inside MONAI's own error."""
+    try:
+        return transform(item)
+    except RuntimeError as error:
+        cause: BaseException | None = error
+        while isinstance(cause, RuntimeError):
+            cause = cause.__cause__
+        if isinstance(cause, DiffosegError):
+            raise cause from None
+        raise

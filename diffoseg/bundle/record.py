@@ -1,48 +1,26 @@
-"""A model on disk: its description as JSON, and its weights. Reading either runs no code."""
+"""The JSON file that makes a folder a model: its spec, its patients and its training."""
 
-import io
-import os
-import pickle
-import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import ValidationError, model_validator
 
+from diffoseg.bundle.migrations import FORMAT, upgraded_config
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
-from diffoseg.config import Config
+from diffoseg.config import ResolvedConfig
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import atomic, read_versioned_json
+from diffoseg.utils.files import read_versioned_json
 from diffoseg.utils.settings import Settings
 
 RECORD = "configs/diffoseg.json"
 WEIGHTS = "models/model.pt"
-FORMAT = 3
-
-# By format: the settings that it added, with the values that describe the models before it.
-_ADDED: dict[int, dict[str, dict[str, Any]]] = {
-    2: {"network": {"spotter": False}, "prompts": {"given": False}},
-    3: {"train": {"miss_weight": 0}},
-}
-
-
-def upgraded_config(config: Any, version: Any) -> Any:
-    """A config stored in format `version`, as today's. A damaged one is left for validation."""
-    if not isinstance(config, dict) or version not in range(1, FORMAT):
-        return config
-    config = dict(config)
-    for later in range(int(version) + 1, FORMAT + 1):
-        for section, added in _ADDED[later].items():
-            if isinstance(stored := config.get(section, {}), dict):
-                config[section] = stored | added
-    return config
 
 
 class Record(Settings):
     """The content of RECORD.
 
     Attributes:
+        facts: The dataset fingerprint.
         split: This run's patients, by split.
         training_patients: Those that any stage has trained on, in this run or before it.
         stages: What each finished stage did.
@@ -50,7 +28,7 @@ class Record(Settings):
     """
 
     format: int = FORMAT
-    config: Config
+    config: ResolvedConfig
     facts: DatasetFingerprint
     split: dict[str, list[str]]
     training_patients: list[str]
@@ -81,31 +59,3 @@ def read_record(folder: Path) -> Record:
             "Restore the file from a copy, or upgrade diffoseg if a newer one wrote it.",
             folder / RECORD,
         ) from None
-
-
-def save_tensors(path: Path, content: dict[str, Any]) -> None:
-    # Through memory, because torch.save reports a full disk as an internal error.
-    buffer = io.BytesIO()
-    torch.save(content, buffer)
-    with atomic(path) as scratch, scratch.open("wb") as file:
-        file.write(buffer.getbuffer())
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def load_tensors(path: Path, fix: str) -> dict[str, Any]:
-    try:
-        # PyTorch writes checksums but does not check them.
-        with zipfile.ZipFile(path) as archive:
-            intact = archive.testzip() is None
-        content = torch.load(path, map_location="cpu", weights_only=True) if intact else None
-    except OSError as error:
-        raise DiffosegError(f"cannot be read ({error.strerror}).", fix, path) from None
-    except pickle.UnpicklingError:
-        cause = "holds Python objects as well as tensors, and loading those could run code."
-        raise DiffosegError(cause, fix, path) from None
-    except (zipfile.BadZipFile, RuntimeError, EOFError):
-        content = None
-    if not isinstance(content, dict):
-        raise DiffosegError("is damaged or cut short.", fix, path)
-    return content

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from diffoseg.config import Config, derived
-from diffoseg.diffusion.schedules import CosineSchedule, GeometricSchedule, Schedule
-from diffoseg.networks.paper import TIMESTEPS
+from diffoseg.config import ResolvedConfig
+from diffoseg.data.profiles import DataProfile, profile_for
+from diffoseg.transforms.position import position_channels
 from diffoseg.utils.settings import Settings
 
 
@@ -33,12 +33,16 @@ class DatasetFingerprint(Settings):
     physical: bool
     largest_shape: tuple[int, ...]
 
+    @property
+    def profile(self) -> DataProfile:
+        return profile_for(self.lidc)
+
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A config with nothing left on `auto`, and the facts that it was derived from."""
+    """A model's settings, and the fingerprint that they were derived from."""
 
-    config: Config
+    config: ResolvedConfig
     fingerprint: DatasetFingerprint
 
     @property
@@ -50,21 +54,19 @@ class ModelSpec:
         return len(self.fingerprint.labels)
 
     @property
-    def schedule(self) -> Schedule:
-        if self.config.diffusion.schedule == "cosine":
-            return CosineSchedule(TIMESTEPS)
-        settings = self.config.diffusion
-        return GeometricSchedule(derived(settings.lowest_level), settings.first_level or 0)
+    def largest_crop(self) -> tuple[int, ...] | None:
+        """In plane, for a model that outlines only the lesion at the centre of a crop."""
+        centred = self.config.input.position == "centre"
+        return self.fingerprint.largest_shape[-2:] if centred else None
 
     def network_arguments(self, *, prompts: bool) -> dict[str, Any]:
         """The arguments of `build_network`."""
-        position_channels = {"none": 0, "centre": 1, "axes": self.dims}
+        positions = position_channels(self.config.input.position, self.dims)
         return {
             **self.config.network.model_dump(),
             **(self.config.prompts.model_dump() if prompts else {}),
             "spatial_dims": self.dims,
-            "in_channels": self.fingerprint.channels
-            + position_channels[self.config.input.position],
+            "in_channels": self.fingerprint.channels + positions,
             "num_classes": self.num_classes,
             "num_raters": len(self.fingerprint.raters) if prompts else 0,
         }

@@ -32,7 +32,7 @@ from diffoseg.utils.defaults import BENCHMARK_PRESETS
 def command(data: Path, out: Path, **settings: Any) -> None:
     """Train diffoseg and its baselines at one budget, and compare them."""
     from diffoseg.commands.benchmark import PLOT
-    from diffoseg.evaluation.comparison import summary
+    from diffoseg.evaluation.report.comparison import summary
 
     results = diffoseg.benchmark(data, out=out, **settings)
     for kind in ("independent", "representative"):

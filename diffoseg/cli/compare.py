@@ -25,6 +25,7 @@ def command(runs: tuple[Path, ...], **settings: Any) -> None:
     Each SCORES is a scores.json or its folder. A folder above several pools them, as folds or
     seeds of one method. Every later run is set against the first.
     """
-    from diffoseg.evaluation.comparison import compare, summary
+    from diffoseg.commands.compare import compare
+    from diffoseg.evaluation.report.comparison import summary
 
     click.echo(summary(compare(*runs, **settings)))

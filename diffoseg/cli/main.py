@@ -8,7 +8,7 @@ from importlib import import_module
 import click
 
 from diffoseg import __version__
-from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.errors import BAD_INPUT, DiffosegError
 
 _COMMANDS = (
     "demo",
@@ -26,7 +26,6 @@ _COMMANDS = (
     "protocol",
     "benchmark",
 )
-BAD_INPUT = 2
 
 
 class _Commands(click.Group):

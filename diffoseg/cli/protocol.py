@@ -5,7 +5,7 @@ import click
 
 import diffoseg
 from diffoseg.cli import options
-from diffoseg.evaluation.measures import PROTOCOL_PRESET
+from diffoseg.utils.defaults import PROTOCOL_PRESET
 
 
 @click.command("protocol")
@@ -26,7 +26,7 @@ def command(name: str, data: Path, out: Path, **settings: Any) -> None:
 
     NAME is diffoseg-lidc or diffoseg-npc, and DATA is that paper's data.
     """
-    from diffoseg.evaluation.comparison import summary
+    from diffoseg.evaluation.report.comparison import summary
 
     comparison = diffoseg.protocol(name, data, out=out, **settings)
     click.echo(f"{summary(comparison)}\n\nTable: {out / 'table.md'}, and as .csv and .tex")

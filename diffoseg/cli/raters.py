@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from diffoseg.cli import options, scoring_options
-from diffoseg.evaluation.measures import FUSIONS
+from diffoseg.utils.defaults import FUSIONS
 
 
 @click.command("raters")

@@ -2,7 +2,7 @@
 
 import click
 
-from diffoseg.evaluation.measures import CONVENTION, TOLERANCE
+from diffoseg.utils.defaults import CONVENTION, TOLERANCE
 
 SPLIT = click.Choice(["train", "val", "test", "all"])
 

@@ -4,8 +4,8 @@ import click
 
 import diffoseg
 from diffoseg.cli import options
-from diffoseg.commands import ORDERS, TRIAGE_TABLE
 from diffoseg.utils.console import counted
+from diffoseg.utils.defaults import TRIAGE_ORDERS, TRIAGE_TABLE
 from diffoseg.utils.tables import as_text
 
 _SHOWN = 5
@@ -24,8 +24,8 @@ _COLUMNS = {
 @options.out
 @click.option(
     "--by",
-    type=click.Choice(ORDERS),
-    default=ORDERS[0],
+    type=click.Choice(TRIAGE_ORDERS),
+    default=TRIAGE_ORDERS[0],
     show_default=True,
     help="Rank by the pixels that two raters will differ on, or by their 1 - IoU.",
 )

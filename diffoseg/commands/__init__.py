@@ -1,5 +1,1 @@
-"""Which cases need a second read, and what that read might be."""
-
-# The command line reads these, so nothing heavy is imported here.
-ORDERS = ("pixels", "relative")
-TRIAGE_TABLE = "triage.csv"
+"""One function for each command: paths in, files out."""

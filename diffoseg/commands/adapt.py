@@ -10,21 +10,25 @@ from diffoseg.adaptation.learning import Learner
 from diffoseg.adaptation.report import FORMAT, REPORT, announce, describe
 from diffoseg.bundle.card import LICENCE
 from diffoseg.bundle.record import Record, read_record
-from diffoseg.bundle.shipped import refuse_shipped
 from diffoseg.bundle.writing import BUNDLE_FILES, write_bundle
 from diffoseg.data.listing import folded
 from diffoseg.data.model_made import MARK
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.inference.raters.prompt import FOLDER, Prompt, prompt_name, save_prompt
-from diffoseg.inferers.diffusion import device_of
 from diffoseg.training.budget import Budget
-from diffoseg.training.handlers.curve import CURVE, PICTURE
-from diffoseg.training.workspace import Workspace
+from diffoseg.training.workspace import CURVE, PICTURE, Workspace
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, whole_number
-from diffoseg.utils.files import StrPath, atomic, check_output, safe_name, write_json
+from diffoseg.utils.files import (
+    StrPath,
+    atomic,
+    check_output,
+    refuse_shipped,
+    safe_name,
+    write_json,
+)
 from diffoseg.utils.settings import Overrides
 
 _MINUTES = 1
@@ -66,7 +70,7 @@ def adapt(
     cohort = open_cases(data, base, overrides)
     masks = masks_named(cohort, rater)
     examples = gather(cohort, masks, base, budget, seed)
-    learnt = Learner(examples, base.prompts, base.spec, budget, seed).learn()
+    learnt = Learner(examples, base, budget, seed).learn()
 
     report = {"format": FORMAT, "rater": rater, "masks": masks, "seed": seed}
     report |= describe(learnt, examples, base.trained_raters)
@@ -79,7 +83,7 @@ def adapt(
         write_json(scratch, report | {"seconds": round(budget.elapsed, 1)})
         _write_model(folder, record, base, list(prompts.values()))
     announce(report)
-    return load(folder, device=device_of(base.network))
+    return load(folder, device=base.device, backbone=base.network.options.user_backbone)
 
 
 def _budget(minutes: float | None, iterations: int | None) -> Budget:

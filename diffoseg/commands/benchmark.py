@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from diffoseg.commands.compare import compare
 from diffoseg.commands.evaluate import evaluate
 from diffoseg.commands.studies import claim
 from diffoseg.commands.train import train
@@ -19,8 +20,9 @@ from diffoseg.evaluation.benchmark.conditions import (
     unlearnt,
 )
 from diffoseg.evaluation.benchmark.rows import Row, with_own_level_sets
-from diffoseg.evaluation.comparison import Comparison, compare, write_table
+from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, REPRESENTATIVE, SCORES_FILE
+from diffoseg.evaluation.report.comparison import write_table
 from diffoseg.evaluation.report.ged_time import ged_against_time
 from diffoseg.evaluation.runs import read_run
 from diffoseg.evaluation.selection import select_cases
@@ -44,7 +46,7 @@ _MEASURES = {
 }
 _TABLES = {kind: [f"{kind}.{suffix}" for suffix in ("md", "csv", "tex")] for kind in _MEASURES}
 _BUDGET = ("train.minutes", "train.iterations")
-_SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width")
+_SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width", "network.backbone")
 _TIMED_CASES = 100
 
 
@@ -77,7 +79,7 @@ def benchmark(
 
     Returns:
         The content of results.json: what `compare` returns, under "independent" and
-        "representative", `ged_of_nothing`, and by row the terms under "models",
+        "representative", `ged_of_nothing`, and by row the conditions under "models",
         `seconds_per_mask` and `seconds_per_representative_mask`.
     """
     num_samples = whole_number("num_samples", num_samples, least=1)
@@ -121,7 +123,15 @@ def benchmark(
         log.info("Training %s.", name)
         run = folder / "runs" / name
         trained = train(
-            data, run, preset=name, overrides=_changes(config), resume=run.exists(), device=device
+            data,
+            run,
+            preset=name,
+            overrides=_changes(config),
+            backbone=given.network.options.user_backbone
+            if given and config.network.backbone
+            else None,
+            resume=run.exists(),
+            device=device,
         )
         rows.append(Row(name, trained, steps if config.network.kind == "paper" else None))
     rows = with_own_level_sets(rows)
@@ -171,13 +181,13 @@ def _started_with(out: Path, names: list[str]) -> list[str]:
 
 
 def _like(preset: str, given: Model | None) -> Config:
-    """The preset on the terms of the given model, or else of `fast`."""
+    """The preset under the conditions of the given model, or else of `fast`."""
     config = preset_config(preset)
-    terms = preset_config("fast") if given is None else given.config
+    conditions = preset_config("fast") if given is None else given.config
     shared: tuple[str, ...] = (*_BUDGET, "data.")
-    if given is not None and "paper" not in (config.network.kind, terms.network.kind):
+    if given is not None and "paper" not in (config.network.kind, conditions.network.kind):
         shared += _SHARED_WITH_ENCODER
-    return config.updated({k: v for k, v in terms.flat().items() if k.startswith(shared)})
+    return config.updated({k: v for k, v in conditions.flat().items() if k.startswith(shared)})
 
 
 def _changes(config: Config) -> Overrides:

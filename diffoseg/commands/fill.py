@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from diffoseg import __version__
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.fill_plans import FillRequest, Plan
-from diffoseg.commands.prepare import Output, write_case_files, write_rater
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.options import data_options
+from diffoseg.data.prepared import PreparedFolder, write_case_files, write_rater
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
@@ -79,7 +80,7 @@ def fill(
         "split": split,
         **drawing,
     }
-    output = Output(data, out, options, force=force, recipe=ascii(settings))
+    output = PreparedFolder(data, out, options, force=force, recipe=ascii(settings))
     check_output(output.folder, [] if output.resuming else [_SUMMARY], force=force)
     entries = select_cases(cohort, split)
     _refuse_if_nothing_to_draw(request, entries, cohort.path)
@@ -142,11 +143,13 @@ class _Job:
 
     def _draw(self, case: Case, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
         given = case.stack([plan.given], self.model.labels)[0]
-        options = {"given": given, "given_by": plan.given_by, **self.drawing}
+        image = self.model.with_given(
+            self.model.prepare(case), torch.from_numpy(given), plan.given_by
+        )
         for name, rater in plan.raters.items():
-            yield name, self.model.segment_case(case, rater=rater, **options).numpy()
+            yield name, self.model.segment_case(image, rater=rater, **self.drawing).numpy()
         if names := self.request.samples:
-            samples = self.model.sample_case(case, num_samples=len(names), **options)
+            samples = self.model.sample_case(image, num_samples=len(names), **self.drawing)
             yield from zip(names, samples.numpy(), strict=True)
 
 

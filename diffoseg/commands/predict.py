@@ -1,21 +1,22 @@
 """`predict`: a folder of masks for each input image, on that image's own grid."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from diffoseg.commands.prediction_files import SUMMARY_FORMAT, Job
+from diffoseg.bundle.pipeline import reading_options
+from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
+from diffoseg.commands.prediction_files import SUMMARY_FORMAT, PredictionWriter
 from diffoseg.data.case import Entry
-from diffoseg.data.layouts.images import open_inputs
+from diffoseg.data.cohort import open_inputs
 from diffoseg.data.listing import is_prediction
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model, Rater
-from diffoseg.inference.point_prompts.outlining import check_takes_points
-from diffoseg.inference.point_prompts.points import Point, parse_point, point_text
-from diffoseg.inference.reading import reading_options
+from diffoseg.inference.point_prompts.points import Point, point_text
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.devices import DeviceName
-from diffoseg.utils.errors import DiffosegError, whole_number
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, check_output, read_versioned_json
 from diffoseg.utils.problems import collect, raise_all, some
 from diffoseg.utils.settings import Overrides
@@ -48,30 +49,36 @@ def predict(
         representative: Draw a set that covers the range evenly, not independent samples.
         overrides: Settings for reading the input, such as {"data.image": "t1"}.
     """
-    model = load(model, device=device)
-    job = Job(
-        model,
-        whole_number("num_samples", num_samples, least=1),
-        _raters_by_name(model, rater),
-        model.steps_or_default(steps),
-        whole_number("seed", seed, least=0),
-        representative,
-        None if at is None else parse_point(at),
-    )
-    if at is not None:
-        check_takes_points(model)
-    entries = open_inputs(inputs, reading_options(model, overrides), whole_scans=at is not None)
-    if at is not None:
+    sampling = Sampling(num_samples, representative, steps, seed)
+    writer = PredictionWriter.checked(load(model, device=device), sampling, rater, at)
+    return write_predictions(writer, inputs, out, overrides, force)
+
+
+def write_predictions(
+    writer: PredictionWriter,
+    inputs: StrPath,
+    out: StrPath,
+    overrides: Overrides | None,
+    force: bool,
+    loop: CaseLoop = plain_loop,
+) -> list[Path]:
+    options = reading_options(writer.model.spec, overrides)
+    entries = open_inputs(inputs, options, whole_scans=writer.at is not None)
+    if writer.at is not None:
         _refuse_several(entries, inputs)
     if not force:
-        _refuse_other_results(Path(inputs), job.at, Path(out) / entries[0].id)
+        _refuse_other_results(Path(inputs), writer.at, Path(out) / entries[0].id)
     folder = check_output(out, [entry.id for entry in entries], force=force)
     for entry in entries:
         _refuse_other_content(folder / entry.id)
     problems: list[DiffosegError] = []
-    for entry in progress(entries, "Predicting"):
+
+    def write(entry: Entry) -> dict[str, Any]:
         with collect(problems):
-            job.write(entry.load(), folder / entry.id)
+            writer.write(entry.load(), folder / entry.id)
+        return {"id": entry.id, "folder": folder / entry.id}
+
+    loop(write, progress(entries, "Predicting"), len(entries))
     if problems and len(entries) > 1:
         written = len(entries) - len(problems)
         log.info("Wrote %d of %d cases to %s.", written, len(entries), folder)
@@ -119,36 +126,3 @@ def _refuse_other_content(folder: Path) -> None:
             "Choose another --out.",
             folder,
         )
-
-
-def _raters_by_name(model: Model, wanted: Rater | Sequence[Rater]) -> dict[str, Rater]:
-    several = wanted if isinstance(wanted, Sequence) and not isinstance(wanted, str) else [wanted]
-    named: dict[str, Rater] = {}
-    for rater in several:
-        if rater == "all" and model.raters and "all" not in model.raters:
-            named |= {name: name for name in model.raters}
-        elif rater is not None:
-            if isinstance(rater, str) and "=" in rater and rater not in model.raters:
-                rater = _parse_blend(rater)
-            elif isinstance(rater, str) and "," in rater and rater not in model.raters:
-                raise DiffosegError(
-                    f"the model has no rater {rater!r}.", "For several raters, repeat --rater."
-                )
-            model.prompt_for(rater)
-            blend = rater.items() if isinstance(rater, Mapping) else ()
-            named[",".join(f"{name}={weight:g}" for name, weight in blend) or str(rater)] = rater
-    return named
-
-
-def _parse_blend(text: str) -> dict[str, float]:
-    try:
-        pairs = [part.rsplit("=", 1) for part in text.split(",")]
-        blend = {name.strip(): float(weight) for name, weight in pairs}
-    except ValueError:
-        blend = {}
-    if len(blend) != len(text.split(",")):
-        raise DiffosegError(
-            f"{text!r} is not a blend.",
-            "Name each rater once, as in a=0.3,b=0.7. Names with commas blend only in Python.",
-        )
-    return blend

@@ -1,22 +1,26 @@
 """Writing one case's folder: the samples, what they say as a whole, and the raters' masks."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from diffoseg import __version__
+from diffoseg.commands.cases import Sampling
 from diffoseg.data.case import Case
 from diffoseg.data.io.writing import write_map, write_mask
-from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
 from diffoseg.evaluation.report.overlay import Overlay
 from diffoseg.inference.model import Model, Rater
-from diffoseg.inference.point_prompts.outlining import Outliner
-from diffoseg.inference.point_prompts.points import Point, from_ras, point_text
+from diffoseg.inference.point_prompts.outlining import Outliner, check_takes_points
+from diffoseg.inference.point_prompts.points import Point, from_ras, parse_point, point_text
 from diffoseg.inference.point_prompts.sizes import headline, longest_diameter
-from diffoseg.inference.sizes import Votes, size_of, size_unit, spread
-from diffoseg.transforms.resampling import Box
+from diffoseg.inference.raters.names import raters_by_name
+from diffoseg.inference.sizes import size_of, size_unit, spread
+from diffoseg.metrics.fusion import VoteMaps, most_frequent
+from diffoseg.metrics.packing import pack
+from diffoseg.utils.boxes import Box
 from diffoseg.utils.console import log
 from diffoseg.utils.files import atomic, safe_name, write_json
 
@@ -24,14 +28,25 @@ SUMMARY_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Job:
+class PredictionWriter:
     model: Model
-    num_samples: int
+    sampling: Sampling
     raters: dict[str, Rater]
-    steps: int
-    seed: int
-    representative: bool
     at: Point | None
+
+    @classmethod
+    def checked(
+        cls,
+        model: Model,
+        sampling: Sampling,
+        rater: Rater | Sequence[Rater],
+        at: str | Sequence[float] | None,
+    ) -> Self:
+        sampling = replace(sampling, steps=model.steps_or_default(sampling.steps))
+        raters, point = raters_by_name(model, rater), None if at is None else parse_point(at)
+        if point is not None:
+            check_takes_points(model)
+        return cls(model, sampling, raters, point)
 
     def write(self, case: Case, folder: Path) -> None:
         with atomic(folder) as scratch:
@@ -42,32 +57,38 @@ class Job:
                 self._one_lesion(case, self.at, results)
 
     def _whole_image(self, case: Case, results: "_Results") -> None:
-        model = self.model
-        options: dict[str, Any] = {"steps": self.steps, "seed": self.seed}
-        results.save_samples(
-            model.sample_case(
-                case, num_samples=self.num_samples, representative=self.representative, **options
-            ).numpy()
-        )
+        model, sampling = self.model, self.sampling
+        image = model.prepare(case)
+        samples = [model.sample_case(image, **vars(sampling)).numpy()]
         for name, rater in self.raters.items():
-            results.save_rater(name, model.segment_case(case, rater=rater, **options).numpy())
+            mask = model.segment_case(image, rater=rater, steps=sampling.steps, seed=sampling.seed)
+            results.save_rater(name, mask.numpy())
+        # Both are let go before the maps are made, which takes the most memory.
+        del image
+        results.save_samples(samples.pop())
         results.save_summary(self._settings(case))
 
     def _one_lesion(self, case: Case, at: Point, results: "_Results") -> None:
         outliner = Outliner(self.model, case, at)
+        sampling, scans = self.sampling, self.model.profile.scans
         box, samples = outliner.sample(
-            self.num_samples, None, self.steps, self.seed, self.representative
+            sampling.num_samples, None, sampling.steps, sampling.seed, sampling.representative
         )
         consensus = results.save_samples(samples, box)
         raters = {
-            name: outliner.segment(rater, self.steps, self.seed)
+            name: outliner.segment(rater, sampling.steps, sampling.seed)
             for name, rater in self.raters.items()
         }
         for name, (where, mask) in raters.items():
             results.save_rater(name, mask, where)
         results.save_summary({**self._settings(case), "at": list(at)})
         overlay = Overlay(
-            case, outliner.index, (box, samples), consensus, raters, self.model.trained_on_lidc
+            case,
+            outliner.index,
+            (box, samples),
+            consensus,
+            raters,
+            scans.display_window if scans else None,
         )
         overlay.save(results.folder / "overlay.png", headline(results.folder))
         if not consensus.any():
@@ -84,10 +105,10 @@ class Job:
             "diffoseg": __version__,
             "model": str(self.model.path),
             "input": str(case.path),
-            "samples": self.num_samples,
-            "sampling": REPRESENTATIVE if self.representative else INDEPENDENT,
-            "steps": self.steps,
-            "seed": self.seed,
+            "samples": self.sampling.num_samples,
+            "sampling": self.sampling.kind,
+            "steps": self.sampling.steps,
+            "seed": self.sampling.seed,
         }
 
 
@@ -111,9 +132,9 @@ class _Results:
             self._save(f"sample_{number:0{digits}d}", samples[number], box)
             for number in range(len(samples))
         ]
-        votes = Votes(samples, len(self._labels))
+        consensus = most_frequent(pack(samples, len(self._labels))).labels(0)
+        votes = VoteMaps(samples, len(self._labels))
         del samples
-        consensus = votes.consensus()
         self._consensus = self._save("consensus", consensus, box)
         probability = self._whole(votes.probability(), box)
         if box is not None and len(self._labels) > 2:

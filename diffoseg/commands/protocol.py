@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from diffoseg.commands.compare import compare
 from diffoseg.commands.evaluate import evaluate
 from diffoseg.commands.studies import claim
 from diffoseg.commands.train import train
 from diffoseg.config import preset_config
 from diffoseg.data.cohort import open_data
-from diffoseg.evaluation.comparison import Comparison, compare, write_table
-from diffoseg.evaluation.measures import PROTOCOL_PRESET, SCORES_FILE
+from diffoseg.evaluation.comparison import Comparison
+from diffoseg.evaluation.measures import SCORES_FILE
+from diffoseg.evaluation.report.comparison import write_table
 from diffoseg.training.requests import TrainRequest
 from diffoseg.utils.console import log
-from diffoseg.utils.defaults import SEED
+from diffoseg.utils.defaults import PROTOCOL_PRESET, SEED
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.settings import Overrides

@@ -7,17 +7,24 @@ from typing import Any
 
 from diffoseg.bundle.record import read_record
 from diffoseg.data.case import Entry
-from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.cohort import Cohort
+from diffoseg.data.dataset import Data, DataSource
 from diffoseg.data.listing import composed, full_path
-from diffoseg.data.options import data_options
 from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.leakage import leakage_warning
-from diffoseg.evaluation.measures import CONVENTION, TOLERANCE
-from diffoseg.evaluation.predictions import LAYOUT, Saved, check_alike, list_case, predicted_cases
+from diffoseg.evaluation.predictions import (
+    LAYOUT,
+    SavedCase,
+    check_alike,
+    list_case,
+    predicted_cases,
+)
 from diffoseg.evaluation.results import RESULTS, Results, check_options
 from diffoseg.evaluation.scored_case import ScoredCase
 from diffoseg.evaluation.selection import labels_of, select_cases
+from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.utils.console import log, progress
+from diffoseg.utils.defaults import CONVENTION, TOLERANCE
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, check_output
 from diffoseg.utils.problems import some
@@ -26,12 +33,13 @@ from diffoseg.utils.settings import Overrides
 
 def score(
     predictions: StrPath,
-    data: StrPath,
+    data: Data,
     *,
     out: StrPath,
     split: str | None = None,
     convention: str = CONVENTION,
     tolerance: float = TOLERANCE,
+    metrics: UserMetrics | None = None,
     force: bool = False,
     overrides: Overrides | None = None,
 ) -> dict[str, Any]:
@@ -44,22 +52,24 @@ def score(
             all the cases that are predicted.
         convention: Two empty masks have IoU 1 under "standard" and 0 under "diffoseg".
         tolerance: Of surface Dice, in millimetres, or in pixels where the files give no size.
+        metrics: Functions of your own by name, as `evaluate` takes them.
         overrides: `data.` settings.
 
     Returns:
         The content of scores.json.
     """
     check_options(convention, tolerance)
+    metrics = checked_metrics(metrics)
     folder = check_output(out, RESULTS, force=force)
     predictions = Path(predictions)
     paths = predicted_cases(predictions)
-    cohort = open_data(data, data_options(overrides), real_only=True)
+    cohort = DataSource.of(data).to_score(overrides)
     entries, warnings = _match(cohort, split, set(paths), predictions)
     saved = [list_case(paths[composed(entry.id)], cohort.raters) for entry in entries]
     check_alike(saved)
 
     labels = labels_of(cohort)
-    scoring = ScoringOptions(labels, convention, float(tolerance), saved[0].sampling)
+    scoring = ScoringOptions(labels, convention, float(tolerance), saved[0].sampling, metrics)
     results = Results(cohort.raters, scoring, cohort.warnings)
     for warning in [*_leakage(saved, cohort, entries), *warnings]:
         results.warn(warning)
@@ -111,7 +121,7 @@ def _match(
     return entries, warnings
 
 
-def _leakage(saved: list[Saved], cohort: Cohort, entries: list[Entry]) -> Iterator[str]:
+def _leakage(saved: list[SavedCase], cohort: Cohort, entries: list[Entry]) -> Iterator[str]:
     # In cross-validation, each fold's cases have their own model.
     by_model = defaultdict(list)
     for files, entry in zip(saved, entries, strict=True):
@@ -127,5 +137,5 @@ def _leakage(saved: list[Saved], cohort: Cohort, entries: list[Entry]) -> Iterat
             )
             continue
         trained = set(record.training_patients)
-        if warning := leakage_warning(trained, record.facts.lidc, cohort, own):
+        if warning := leakage_warning(trained, record.facts.profile, cohort, own):
             yield warning

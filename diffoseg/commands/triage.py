@@ -4,18 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg import __version__
-from diffoseg.commands import ORDERS, TRIAGE_TABLE
+from diffoseg.bundle.pipeline import reading_options
 from diffoseg.data.case import Case
+from diffoseg.data.cohort import open_inputs
 from diffoseg.data.io.writing import write_map
-from diffoseg.data.layouts.images import open_inputs
 from diffoseg.data.listing import TRIAGE_MAPS, is_triage
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
-from diffoseg.inference.reading import reading_options
 from diffoseg.metrics.disagreement import Disagreement, disagreement
 from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.utils.console import log, progress
-from diffoseg.utils.defaults import NUM_SAMPLES, SEED
+from diffoseg.utils.defaults import NUM_SAMPLES, SEED, TRIAGE_ORDERS, TRIAGE_TABLE
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath, atomic, check_output, write_json, write_text
@@ -32,7 +31,7 @@ def triage(
     inputs: StrPath,
     out: StrPath,
     *,
-    by: str = ORDERS[0],
+    by: str = TRIAGE_ORDERS[0],
     num_samples: int = NUM_SAMPLES,
     steps: int | None = None,
     seed: int = SEED,
@@ -53,8 +52,8 @@ def triage(
     Returns:
         The table's rows, the most doubtful case first.
     """
-    if by not in ORDERS:
-        raise DiffosegError(f"cases cannot be ranked by {by!r}.", suggest(str(by), ORDERS))
+    if by not in TRIAGE_ORDERS:
+        raise DiffosegError(f"cases cannot be ranked by {by!r}.", suggest(str(by), TRIAGE_ORDERS))
     model = load(model, device=device)
     if len(model.raters) < 2:
         raise DiffosegError(
@@ -68,7 +67,7 @@ def triage(
         "steps": model.steps_or_default(steps),
         "seed": whole_number("seed", seed, least=0),
     }
-    entries = open_inputs(inputs, reading_options(model, overrides))
+    entries = open_inputs(inputs, reading_options(model.spec, overrides))
     folder = check_output(out, [TRIAGE_TABLE, _RECORD], force=force)
     for entry in entries:
         _refuse_other_content(folder / entry.id)
@@ -104,7 +103,7 @@ def expected_disagreement(
 
     def samples(rater: str | None) -> PackedMasks:
         # An even spread estimates these means with less noise than independent draws.
-        masks = inferer.samples(model.mix_for(rater), num_samples, spread=True)
+        masks = inferer.samples(model.blend_for(rater), num_samples, stratified=True)
         return pack(masks.numpy(), len(model.labels))
 
     return disagreement(samples(None), {rater: samples(rater) for rater in model.raters})

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from diffoseg.consensus.weights import Law, draw_weights
 from diffoseg.diffusion.process import one_hot
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
@@ -71,6 +72,22 @@ def mix_masks(raters: Tensor, weights: Tensor, num_classes: int) -> Tensor:
     masks = one_hot(raters.flatten(0, 1), num_classes).reshape(*raters.shape[:2], -1)
     mixed = weights.view(len(raters), -1, weights.shape[1]) @ masks
     return mixed.view(-1, num_classes, *raters.shape[2:])
+
+
+def draw_soft_targets(
+    raters: Tensor,
+    present: Tensor,
+    *,
+    num_classes: int,
+    law: Law,
+    alpha: float,
+    generator: torch.Generator,
+    draws: int = 1,
+) -> Tensor:
+    """`draws` targets z for each case, (B * draws, K, *S), mixing the (B, M) `present` raters."""
+    chosen = present.repeat_interleave(draws, 0)
+    weights = draw_weights(chosen, law=law, alpha=alpha, generator=generator)
+    return mix_masks(raters, weights, num_classes)
 
 
 def draw_mask(

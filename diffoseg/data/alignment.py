@@ -25,7 +25,7 @@ def align(
     """
     if grid is target:
         return values
-    if mode == "index" or not (grid.placed and target.placed):
+    if mode == "index" or not (grid.placed and (target.placed or _turned_copy(grid, target))):
         if grid.shape != target.shape:
             raise _size_error(grid, target, path)
         nifti = grid.header is not None or target.header is not None
@@ -56,6 +56,23 @@ def align(
     padded = np.zeros((len(values), *target.shape[::-1]), values.dtype).transpose(0, 3, 2, 1)
     padded[:, *map(slice, start, stop)] = turned
     return padded
+
+
+def _turned_copy(grid: Grid, target: Grid) -> bool:
+    """Whether `grid` covers a file with no position exactly, along other axes than that file's.
+
+    That is how MONAI saves an array that was read from such a file.
+    """
+    mapping = _index_mapping(grid, target)
+    corners = mapping @ np.array([[0, 0, 0, 1], [*np.subtract(grid.shape, 1), 1]]).T
+    ends = np.column_stack([np.zeros(3), np.subtract(target.shape, 1)])
+    steps = np.rint(mapping[:, :3])
+    return bool(
+        np.allclose(mapping[:, :3], steps, atol=1e-4)
+        and np.array_equal(steps @ steps.T, np.eye(3))
+        and not np.array_equal(steps[:2], np.eye(3)[:2])
+        and np.allclose(np.sort(corners, 1), ends, atol=_TOLERANCE)
+    )
 
 
 @cache

@@ -23,7 +23,7 @@ class Case:
         masks: (*S) integer masks with the user's label values, by rater name. A rater who did
             not read the case has no entry.
         path: The file or folder that errors name.
-        lidc_crop: The image is a LIDC crop centred on its nodule, on any intensity scale.
+        centred_crop: The image is a crop centred on its lesion, on any intensity scale.
         legend: Which label each segment name or colour in the mask files was given.
         model_made: The raters whose mask here a model drew. Such a mask is never the truth.
     """
@@ -34,7 +34,7 @@ class Case:
     masks: Mapping[str, np.ndarray]
     geometry: Geometry
     path: Path
-    lidc_crop: bool = False
+    centred_crop: bool = False
     legend: frozenset[tuple[str, int]] = frozenset()
     model_made: frozenset[str] = frozenset()
 

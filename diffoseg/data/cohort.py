@@ -3,16 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from diffoseg.data.case import Entry
-from diffoseg.data.layouts.discovery import recognise
-from diffoseg.data.layouts.found import Found, Journal
+from diffoseg.data.case import Case, Entry
+from diffoseg.data.layouts.discovery import discover
+from diffoseg.data.layouts.found import Found, Item, Journal, case_id, distinct, refuse
 from diffoseg.data.loader import Loader, count_model_made, leave_out_model_made
 from diffoseg.data.options import DataOptions
+from diffoseg.data.profiles import DataProfile, profile_for
 from diffoseg.data.splits import SPLITS, assign_splits, split_named
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -30,7 +31,7 @@ class Cohort:
         labels: The label values, where they are known without reading the masks.
         split_origin: Where the splits came from, in words.
         problems: What is wrong beyond any one case. `select` raises them; `survey` lists them.
-        doubtful: Some of `problems` concern the cases' ids or splits.
+        has_split_problems: Some of `problems` concern the cases' ids or splits.
         details: Further facts by case id, such as LIDC's characteristics.
         warnings: What `real_only` has left out, for a report to repeat.
     """
@@ -48,6 +49,10 @@ class Cohort:
     has_split_problems: bool = False
     details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+
+    @property
+    def profile(self) -> DataProfile:
+        return profile_for(self.lidc)
 
     def select(self, split: str | None) -> list[Entry]:
         """The cases of "train", "val" or "test", which may be none, or all for "all" or None."""
@@ -74,7 +79,7 @@ def open_data(
             truth must ask for this.
     """
     path, options = Path(path), options or DataOptions()
-    found = recognise(path, options, journal)
+    found = discover(path, options, journal=journal)
     if not found.items:
         raise_all(found.problems)
         raise DiffosegError("holds no cases.", "Check the path.", path)
@@ -116,6 +121,42 @@ def open_data(
         details={item.id: item.details for item in found.items if item.details},
         warnings=warnings,
     )
+
+
+def open_inputs(
+    path: StrPath, options: DataOptions | None = None, *, whole_scans: bool = False
+) -> list[Entry]:
+    """The images at `path`: a file, a DICOM series, a folder of those, or any data layout.
+
+    Args:
+        whole_scans: Give LIDC's DICOM scans whole, not as a block around each outlined nodule.
+            A series' own folder is always given whole.
+    """
+    path, options = Path(path), options or DataOptions()
+    found = discover(path, options, need_masks=False, whole_scans=whole_scans)
+    # What the layout could not open fails as one more case, so that the rest are written.
+    broken = [
+        Item(case_id(Path(problem.path or path).name), "", partial(refuse, problem))
+        for problem in found.problems
+    ]
+    if not (items := found.items + broken):
+        raise DiffosegError("holds no images that diffoseg reads.", "Check the path.", path)
+    profile = profile_for(found.lidc if options.lidc is None else options.lidc)
+    return [
+        Entry(
+            name,
+            item.patient,
+            "test",
+            partial(_image, item, name, options, profile),
+            item.attributes,
+        )
+        for name, item in zip(distinct(item.id for item in items), items, strict=True)
+    ]
+
+
+def _image(item: Item, name: str, options: DataOptions, profile: DataProfile) -> Case:
+    case = item.read(options, False)
+    return replace(case, id=name, patient=item.patient, centred_crop=profile.centred_crops)
 
 
 def _name_patients(found: Found, pattern: str | None) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from diffoseg.data.case import Case
 from diffoseg.data.layouts.found import Found, Item
 from diffoseg.data.options import DataOptions
+from diffoseg.data.profiles import profile_for
 from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError, suggest
 
@@ -57,7 +58,7 @@ class Loader:
             patient=item.patient,
             masks={rater: case.masks[name] for rater, name in names.items()},
             model_made=frozenset(rater for rater, name in names.items() if name in drawn),
-            lidc_crop=self.lidc,
+            centred_crop=profile_for(self.lidc).centred_crops,
         )
 
 

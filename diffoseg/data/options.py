@@ -69,3 +69,8 @@ class _Sections(Settings):
 def data_options(overrides: Overrides | None, base: DataOptions | None = None) -> DataOptions:
     """`base`, or the defaults, with overrides such as `{"data.task": 1}` applied."""
     return _Sections(data=base or DataOptions()).updated(overrides).data
+
+
+def data_settings(options: DataOptions) -> dict[str, Any]:
+    """The overrides that give `options`."""
+    return {f"data.{k}": v for k, v in options.model_dump(exclude_defaults=True).items()}

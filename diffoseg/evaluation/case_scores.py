@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from diffoseg.evaluation.measures import INDEPENDENT, SAMPLE_COUNTS
+from diffoseg.evaluation.measures import INDEPENDENT, MEASURES
 from diffoseg.evaluation.score_table import CaseScores, Key
-from diffoseg.metrics.calibration import QUBIQ_THRESHOLDS, Votes, volume_crps
-from diffoseg.metrics.distance import count_pieces, surface_scores
-from diffoseg.metrics.overlap import Energy, Overlap, dice_match, dice_max, matched_iou
-from diffoseg.metrics.packing import PackedMasks, align, join, majority
+from diffoseg.evaluation.user_metrics import UserMetrics, user_scores
+from diffoseg.metrics.components import count_pieces
+from diffoseg.metrics.distance import surface_scores
+from diffoseg.metrics.fusion import majority
+from diffoseg.metrics.mask_sets import MaskSets, Matched
+from diffoseg.metrics.overlap import Overlap
+from diffoseg.metrics.packing import PackedMasks, align, join
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class ScoringOptions:
     convention: str
     tolerance: float
     sampling: str = INDEPENDENT
+    user_metrics: UserMetrics = field(default_factory=dict)
 
 
 def measure_case(
@@ -42,7 +46,7 @@ def measure_case(
     case.score_samples()
     case.score_prompts()
     case.score_references()
-    return case.record
+    return case.scores
 
 
 class _Case:
@@ -55,7 +59,7 @@ class _Case:
         spacing: Sequence[float],
         scoring: ScoringOptions,
     ) -> None:
-        self.record = CaseScores(scoring.labels)
+        self.scores = CaseScores(scoring.labels)
         self.scoring, self.spacing = scoring, spacing
         panel = join(list(raters.values()))
         nothing = PackedMasks(panel.bits[:, :1, :0], panel.words[:0], panel.shape)
@@ -84,22 +88,14 @@ class _Case:
         }
 
     def score_samples(self) -> None:
-        samples, panel, put = self.samples, self.panel, self.record.put
-        energy, votes = self._put_set(("metrics",), samples, panel)
-        self._put_pieces(("metrics",), count_pieces(samples))
-        if self.scoring.sampling == INDEPENDENT:
-            self._put_independent(energy, votes)
-        for name, term in zip(("cross", "samples", "raters"), energy.terms(), strict=True):
-            put(("metrics", f"ged_{name}"), term)
-        put(("metrics", "soft_dice_qubiq"), votes.soft_dice(QUBIQ_THRESHOLDS))
-        dice = Overlap.of(samples, panel).dice()
-        for name, pick in (("dice_max", dice_max), ("dice_match", dice_match)):
-            put(("metrics", name), np.array([pick(d) for d in dice]), pick(dice.mean(0)))
-        put(("metrics", "uncertainty_correlation"), votes.uncertainty_correlation())
-        for number, (pixels, predicted, observed) in enumerate(votes.reliability().T):
-            self.record.put_ratio(("reliability", str(number), "predicted"), predicted, pixels)
-            self.record.put_ratio(("reliability", str(number), "observed"), observed, pixels)
+        sets = self._put_set(("metrics",), self.samples, self.panel)
+        self._put_pieces(("metrics",), count_pieces(self.samples))
+        for number, (pixels, predicted, observed) in enumerate(sets.votes.reliability().T):
+            self.scores.put_ratio(("reliability", str(number), "predicted"), predicted, pixels)
+            self.scores.put_ratio(("reliability", str(number), "observed"), observed, pixels)
         self._put_pairs(("metrics",), [(self.unprompted, rater) for rater in self.everyone])
+        for name, value in user_scores(self.scoring.user_metrics, self.samples, self.panel):
+            self.scores.put_overall(("metrics", name), value)
 
     def score_prompts(self) -> None:
         if self.own:
@@ -109,7 +105,7 @@ class _Case:
         for measure, table in self.tables.items():
             for row, mask in rows.items():
                 for name, rater in self.raters.items():
-                    self.record.put(("cross_rater", measure, *row, name), table[:, mask, rater])
+                    self.scores.put(("cross_rater", measure, *row, name), table[:, mask, rater])
 
     def score_references(self) -> None:
         rows: dict[Key, tuple[int, list[int]]] = {
@@ -126,31 +122,23 @@ class _Case:
             self._put_pieces(key, pieces[:, [mask]])
             self._put_pairs(key, [(mask, rater) for rater in panel])
 
-    def _put_independent(self, energy: Energy, votes: Votes) -> None:
-        """These take any few of the samples for a fair draw, which an even spread's are not."""
-        samples, put = self.samples, self.record.put
-        put(("metrics", "ged_unbiased"), energy.unbiased_ged())
-        for count in (count for count in SAMPLE_COUNTS if count <= len(samples)):
-            fewer = votes if count == len(samples) else Votes.of(samples[:count], self.panel)
-            put(("metrics", f"ged_{count}"), energy.first(count).ged())
-            put(("metrics", f"soft_dice_{count}"), fewer.soft_dice())
-
-    def _put_set(self, key: Key, masks: PackedMasks, panel: PackedMasks) -> tuple[Energy, Votes]:
-        energy, votes = Energy.of(masks, panel, self.scoring.convention), Votes.of(masks, panel)
-        iou, put = 1 - energy.cross, self.record.put
-        put((*key, "ged"), energy.ged())
-        put((*key, "soft_dice"), votes.soft_dice())
-        overall = matched_iou(iou.mean(0)) if len(iou) > 1 else None
-        put((*key, "hm_iou"), np.array([matched_iou(one) for one in iou]), overall)
-        put((*key, "brier"), votes.brier())
-        crps = volume_crps(masks.volumes(), panel.volumes()) * math.prod(self.spacing)
-        put((*key, "volume_crps"), crps)
-        return energy, votes
+    def _put_set(self, key: Key, masks: PackedMasks, panel: PackedMasks) -> MaskSets:
+        sets = MaskSets(masks, panel, self.scoring.convention, math.prod(self.spacing))
+        independent = self.scoring.sampling == INDEPENDENT
+        for name, measure in MEASURES.items():
+            wanted = key == ("metrics",) or measure.for_references
+            if measure.compute and wanted and (independent or not measure.independent_only):
+                value = measure.compute(sets)
+                if value is not None:
+                    self.scores.put(
+                        (*key, name), *(value if isinstance(value, Matched) else [value])
+                    )
+        return sets
 
     def _put_pieces(self, key: Key, pieces: np.ndarray) -> None:
-        self.record.put_ratio((*key, "pieces"), pieces.sum(1), (pieces > 0).sum(1))
+        self.scores.put_ratio((*key, "pieces"), pieces.sum(1), (pieces > 0).sum(1))
 
     def _put_pairs(self, key: Key, pairs: list[tuple[int, int]], prefix: str = "") -> None:
         masks, raters = np.transpose(pairs)
         for name, table in (self.tables | self.surfaces).items():
-            self.record.put((*key, prefix + name), table[:, masks, raters])
+            self.scores.put((*key, prefix + name), table[:, masks, raters])

@@ -1,17 +1,15 @@
 """Whether a model has seen the patients that it is scored on."""
 
-import re
 from collections.abc import Sequence, Set
 
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort
+from diffoseg.data.profiles import DataProfile
 from diffoseg.utils.problems import some
-
-_LIDC_ID = re.compile(r"LIDC-IDRI-\d{4}")
 
 
 def leakage_warning(
-    trained: Set[str], trained_on_lidc: bool, cohort: Cohort, entries: Sequence[Entry]
+    trained: Set[str], profile: DataProfile, cohort: Cohort, entries: Sequence[Entry]
 ) -> str | None:
     """What to tell someone who scores `entries` with a model trained on the patients `trained`."""
     scored = {entry.patient for entry in entries}
@@ -22,11 +20,12 @@ def leakage_warning(
             "Patients are matched by id, so give different people different ids."
         )
     same_source = any(entry.patient in trained for entry in cohort.entries)
-    public_ids = trained and all(_LIDC_ID.fullmatch(patient) for patient in scored | trained)
-    if trained_on_lidc and cohort.lidc and not (same_source or public_ids):
+    if profile.public_ids is None or profile != cohort.profile or same_source:
+        return None
+    if not (trained and all(map(profile.public_ids.fullmatch, scored | trained))):
         return (
-            "The model was trained on LIDC, and this LIDC data's patient ids cannot be matched "
-            "with its training patients'. It has probably seen some of them, so these scores may "
-            "be too good."
+            f"The model was trained on {profile.name}, and this {profile.name} data's patient ids "
+            "cannot be matched with its training patients'. It has probably seen some of them, so "
+            "these scores may be too good."
         )
     return None

@@ -1,62 +1,141 @@
-"""The scores' names and defaults. The command line imports this, so it imports nothing heavy."""
+"""The table of measures. `compare` reads it, so it imports nothing heavy."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from diffoseg.metrics.mask_sets import MaskSets
 
 # "mean", "low" and "high". With one patient there is no interval, and the last two are None.
 Estimate = dict[str, Any]
 
 SCORES_FILE = "scores.json"
 FORMAT = 1
-CONVENTION = "standard"
-TOLERANCE = 2.0
-FUSIONS = ("majority", "staple", "mean")
-PROTOCOL_PRESET = "paper"
 SAMPLE_COUNTS = (10, 16, 30, 50)
+QUBIQ_THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 # The kinds of sampling. An evenly spread set has a lower GED, so their scores are never mixed.
 INDEPENDENT, REPRESENTATIVE = "independent", "representative"
 
 
 class Measure(NamedTuple):
+    """Attributes:
+    compute: A value for each class, a `Matched`, or None where it is undefined. Measures of
+        single masks have none: they come from tables over pairs of masks.
+    for_references: The reference rows, such as the raters' majority, get it too.
+    independent_only: It takes any few of the samples for a fair draw.
+    """
+
     title: str
     better: Literal["lower", "higher"] | None
     meaning: str
+    compute: Callable[["MaskSets"], Any] | None = None
     digits: int = 3
+    for_references: bool = False
+    independent_only: bool = False
+
+
+def _of_first(method: str, title: str, better: Literal["lower", "higher"]) -> dict[str, Measure]:
+    return {
+        f"{method}_{count}": Measure(
+            f"{title}, {count} samples",
+            better,
+            f"From the first {count} samples.",
+            methodcaller(f"first_{method}", count),
+            independent_only=True,
+        )
+        for count in SAMPLE_COUNTS
+    }
 
 
 MEASURES = {
-    "ged": Measure("GED", "lower", "Distance between the set of samples and the set of raters."),
+    "ged": Measure(
+        "GED",
+        "lower",
+        "Distance between the set of samples and the set of raters.",
+        lambda sets: sets.energy.ged(),
+        for_references=True,
+    ),
     "ged_unbiased": Measure(
-        "Unbiased GED", "lower", "Without the samples' self-pairs. For independent draws only."
+        "Unbiased GED",
+        "lower",
+        "Without the samples' self-pairs. For independent draws only.",
+        lambda sets: sets.energy.unbiased_ged(),
+        independent_only=True,
     ),
-    "ged_cross": Measure("GED: samples to raters", None, "Mean of 1 - IoU. Counts twice."),
-    "ged_samples": Measure("GED: among samples", None, "The samples' diversity."),
-    "ged_raters": Measure("GED: among raters", None, "The raters' diversity."),
-    **{
-        f"ged_{n}": Measure(f"GED, {n} samples", "lower", f"From the first {n} samples.")
-        for n in SAMPLE_COUNTS
-    },
-    "soft_dice": Measure("Soft Dice", "higher", "Samples' vote against raters', 5 thresholds."),
-    "soft_dice_qubiq": Measure("Soft Dice, QUBIQ", "higher", "The same at 9 thresholds."),
-    **{
-        f"soft_dice_{n}": Measure(
-            f"Soft Dice, {n} samples", "higher", f"From the first {n} samples."
-        )
-        for n in SAMPLE_COUNTS
-    },
-    "hm_iou": Measure("HM-IoU", "higher", "IoU of the best matching of samples and raters."),
-    "dice_max": Measure("Dice max", "higher", "Each rater's best sample."),
-    "dice_match": Measure("Dice match", "higher", "Each rater paired with a distinct sample."),
-    "pieces": Measure("Pieces", None, "Connected components per non-empty mask.", 2),
-    "brier": Measure("Brier score", "lower", "Squared error of the vote, over all pixels.", 5),
+    "ged_cross": Measure(
+        "GED: samples to raters",
+        None,
+        "Mean of 1 - IoU. Counts twice.",
+        lambda sets: sets.energy.terms()[0],
+    ),
+    "ged_samples": Measure(
+        "GED: among samples", None, "The samples' diversity.", lambda sets: sets.energy.terms()[1]
+    ),
+    "ged_raters": Measure(
+        "GED: among raters", None, "The raters' diversity.", lambda sets: sets.energy.terms()[2]
+    ),
+    **_of_first("ged", "GED", "lower"),
+    "soft_dice": Measure(
+        "Soft Dice",
+        "higher",
+        "Samples' vote against raters', 5 thresholds.",
+        lambda sets: sets.votes.soft_dice(),
+        for_references=True,
+    ),
+    "soft_dice_qubiq": Measure(
+        "Soft Dice, QUBIQ",
+        "higher",
+        "The same at 9 thresholds.",
+        lambda sets: sets.votes.soft_dice(QUBIQ_THRESHOLDS),
+    ),
+    **_of_first("soft_dice", "Soft Dice", "higher"),
+    "hm_iou": Measure(
+        "HM-IoU",
+        "higher",
+        "IoU of the best matching of samples and raters.",
+        lambda sets: sets.hm_iou(),
+        for_references=True,
+    ),
+    "dice_max": Measure(
+        "Dice max", "higher", "Each rater's best sample.", lambda sets: sets.dice_max()
+    ),
+    "dice_match": Measure(
+        "Dice match",
+        "higher",
+        "Each rater paired with a distinct sample.",
+        lambda sets: sets.dice_match(),
+    ),
+    "pieces": Measure("Pieces", None, "Connected components per non-empty mask.", digits=2),
+    "brier": Measure(
+        "Brier score",
+        "lower",
+        "Squared error of the vote, over all pixels.",
+        lambda sets: sets.votes.brier(),
+        digits=5,
+        for_references=True,
+    ),
     "uncertainty_correlation": Measure(
-        "Uncertainty correlation", "higher", "With the raters' disagreement, on marked pixels."
+        "Uncertainty correlation",
+        "higher",
+        "With the raters' disagreement, on marked pixels.",
+        lambda sets: sets.votes.uncertainty_correlation(),
     ),
-    "volume_crps": Measure("Volume CRPS", "lower", "Samples' sizes against the raters'.", 1),
+    "volume_crps": Measure(
+        "Volume CRPS",
+        "lower",
+        "Samples' sizes against the raters'.",
+        lambda sets: sets.volume_crps(),
+        digits=1,
+        for_references=True,
+    ),
     "dice": Measure("Dice", "higher", "The one unprompted mask against each rater."),
     "dice_nonempty": Measure("Dice, non-empty", "higher", "On non-empty references alone."),
     "presence": Measure("Presence accuracy", "higher", "Both masks empty, or neither."),
     "surface_dice": Measure("Surface Dice", "higher", "Share of surface within the tolerance."),
-    "hd95": Measure("HD95", "lower", "95% Hausdorff distance, where neither mask is empty.", 2),
+    "hd95": Measure(
+        "HD95", "lower", "95% Hausdorff distance, where neither mask is empty.", digits=2
+    ),
     "rater_dice": Measure("Rater Dice", "higher", "Each prompt's mask against its own rater."),
     "rater_dice_nonempty": Measure(
         "Rater Dice, non-empty", "higher", "On non-empty references alone."
@@ -65,11 +144,16 @@ MEASURES = {
     "rater_surface_dice": Measure(
         "Rater surface Dice", "higher", "Share of surface within the tolerance."
     ),
-    "rater_hd95": Measure("Rater HD95", "lower", "Where neither mask is empty.", 2),
+    "rater_hd95": Measure("Rater HD95", "lower", "Where neither mask is empty.", digits=2),
 }
 # These depend on the pixel size, and the first two on the tolerance too.
 SURFACE_DICE = ("surface_dice", "rater_surface_dice")
 DISTANCES = (*SURFACE_DICE, "hd95", "rater_hd95", "volume_crps")
+
+
+def measure_named(name: str) -> Measure:
+    """Any name that the table lacks is a metric of the user's."""
+    return MEASURES.get(name) or Measure(name, None, "A metric of your own.", digits=4)
 
 
 def shown(estimate: Estimate | None, digits: int = 3, sign: str = "") -> str:

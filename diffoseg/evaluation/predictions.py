@@ -13,7 +13,8 @@ from diffoseg.data.masks import labels_in, read_mask
 from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.case_scores import Prediction
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, SCORES_FILE
-from diffoseg.metrics.packing import PackedMasks, join, most_frequent, pack
+from diffoseg.metrics.fusion import most_frequent
+from diffoseg.metrics.packing import PackedMasks, join, pack
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name
 from diffoseg.utils.problems import some
@@ -23,7 +24,7 @@ _NOT_MASKS = ("image", "probability", "uncertainty")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCase:
     """The files of one case.
 
     Attributes:
@@ -60,10 +61,11 @@ def predicted_cases(folder: Path) -> dict[str, Path]:
     return found
 
 
-def list_case(path: Path, raters: Sequence[str]) -> Saved:
+def list_case(path: Path, raters: Sequence[str]) -> SavedCase:
     if not path.is_dir():
-        return Saved(path, [path], {})
-    files = _masks_in(path)
+        return SavedCase(path, [path], {})
+    # MONAI's SaveImage starts each name with the case's.
+    files = {s.removeprefix(f"{composed(path.name)}_"): f for s, f in _masks_in(path).items()}
     prompts = {stem[6:]: file for stem, file in files.items() if stem.startswith("rater_")}
     prompted = {r: prompts.pop(safe_name(r)) for r in raters if safe_name(r) in prompts}
     prompted |= {unquote(name): file for name, file in prompts.items()}
@@ -80,7 +82,7 @@ def list_case(path: Path, raters: Sequence[str]) -> Saved:
         raise DiffosegError(f"holds zero samples{only}.", LAYOUT, path)
     model, sampling = _setting(path, "model"), _setting(path, "sampling")
     sampling = REPRESENTATIVE if sampling == REPRESENTATIVE else INDEPENDENT
-    return Saved(path, samples, prompted, Path(model) if model else None, sampling)
+    return SavedCase(path, samples, prompted, Path(model) if model else None, sampling)
 
 
 def _setting(folder: Path, name: str) -> str:
@@ -92,7 +94,7 @@ def _setting(folder: Path, name: str) -> str:
     return value if isinstance(value, str) else ""
 
 
-def check_alike(cases: Sequence[Saved]) -> None:
+def check_alike(cases: Sequence[SavedCase]) -> None:
     """Scores depend on the samples' count and kind, so a mean over unlike cases means nothing."""
     first = cases[0]
     for case in cases:

@@ -1,4 +1,4 @@
-"""The scorer that `evaluate` and `score` share: cases go in one at a time, three files come out."""
+"""The results of `evaluate` and `score`: cases go in one at a time, and three files come out."""
 
 import math
 from collections.abc import Sequence
@@ -50,20 +50,23 @@ class Results:
         self.warnings.append(message)
 
     def add(self, case: ScoredCase) -> None:
-        self._table.add(case.info, case.record)
+        self._table.add(case.info, case.scores)
         self._samples = case.samples
         self._prompts |= dict.fromkeys(case.prompts)
         self._units.add(case.unit)
         self._fingerprints.append(case.fingerprint)
         gallery = self._unmarked if case.info.groups[MARKED_BY] == "0" else self._gallery
-        gallery.offer(case.info.id, case.record.mean(GED), case.draw)
+        gallery.offer(case.info.id, case.scores.mean(GED), case.draw)
 
     def finish(self, out: Path, source: dict[str, Any]) -> dict[str, Any]:
         """Write the results into `out`, and return the content of scores.json."""
         score_table = self._table
         keys = self._keys()
         estimates = score_table.estimates(keys)
-        measures = [name for name in MEASURES if name in estimates["metrics"]]
+        own = list(self.scoring.user_metrics)
+        measures = [name for name in (*MEASURES, *own) if name in estimates["metrics"]]
+        if undefined := [name for name in own if name not in measures]:
+            self.warn(f"These metrics were NaN in every case: {some(undefined)}.")
         groups, skipped = split_scores(score_table, measures)
         self._warn_of_limits(skipped, "rater_dice" in measures)
         unit, dims = next(iter(self._units)) if len(self._units) == 1 else (None, None)
@@ -128,7 +131,7 @@ class Results:
 
     def _per_case(self, measures: list[str]) -> dict[str, Any]:
         """What `compare` needs, so that scores.json can travel alone."""
-        compared = [name for name in measures if MEASURES[name].better]
+        compared = [name for name in measures if name not in MEASURES or MEASURES[name].better]
         totals, counts = self._table.values([("metrics", name) for name in compared])
         return {
             "case": [case.id for case in self._table.cases],

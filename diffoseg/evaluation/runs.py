@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, MEASURES, SCORES_FILE
+from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, SCORES_FILE
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json
@@ -106,8 +106,7 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
     cases = {str(case): (str(patient), str(mark)) for case, patient, mark in rows}
     values = {
         name: np.array([table["total"][name], table["count"][name]], dtype=float).T
-        for name in MEASURES
-        if name in table["total"]
+        for name in table["total"]
     }
     if not (cases and values) or any(
         v.shape != (len(cases), 2) or not np.isfinite(v).all() for v in values.values()
@@ -144,7 +143,7 @@ def _pool(parts: list[Run]) -> Run:
     place = {case: row for row, case in enumerate(sorted(cases))}
     times = np.array([repeats[case] for case in place])[:, None]
     values = {}
-    for name in MEASURES:
+    for name in parts[0].values:
         if all(name in part.values for part in parts):
             pooled = np.zeros((len(place), 2))
             for part in parts:

@@ -19,7 +19,7 @@ class CaseScores:
     """One case's scores. Each is a total and a count, so that undefined values weigh nothing."""
 
     def __init__(self, labels: Sequence[int]) -> None:
-        self.scores: dict[Key, tuple[float, float]] = {}
+        self.values: dict[Key, tuple[float, float]] = {}
         # With one foreground class, the class's scores are the overall ones.
         self._classes = [("classes", str(label)) for label in labels[1:] if len(labels) > 2]
 
@@ -27,18 +27,23 @@ class CaseScores:
         """Keep the mean of (F, ...) `values` that are not NaN, by class and over all classes."""
         rows = [[v for v in np.ravel(row).tolist() if not math.isnan(v)] for row in values]
         self.put_ratio(key, [sum(row) for row in rows], [len(row) for row in rows])
-        if overall is not None and key in self.scores:
-            self.scores[key] = (overall, 1)
+        if overall is not None and key in self.values:
+            self.values[key] = (overall, 1)
+
+    def put_overall(self, key: Key, value: float) -> None:
+        """Keep a score that has no value by class."""
+        if not math.isnan(value):
+            self.values[key] = (value, 1)
 
     def put_ratio(self, key: Key, totals: Any, counts: Any) -> None:
         """Keep (F,) totals with their (F,) counts."""
         parts = [((), sum(totals), sum(counts)), *zip(self._classes, totals, counts, strict=False)]
         for prefix, total, count in parts:
             if total or count:
-                self.scores[(*prefix, *key)] = (total, count)
+                self.values[(*prefix, *key)] = (total, count)
 
     def mean(self, key: Key) -> float:
-        total, count = self.scores.get(key, (0, 0))
+        total, count = self.values.get(key, (0, 0))
         return total / count if count else math.nan
 
 
@@ -57,10 +62,10 @@ class ScoreTable:
         self.columns: dict[Key, int] = {}
         self._rows: list[np.ndarray] = []
 
-    def add(self, case: CaseInfo, record: CaseScores) -> None:
-        places = [self.columns.setdefault(key, len(self.columns)) for key in record.scores]
+    def add(self, case: CaseInfo, scores: CaseScores) -> None:
+        places = [self.columns.setdefault(key, len(self.columns)) for key in scores.values]
         row = np.zeros((len(self.columns), 2))
-        row[places] = np.reshape(list(record.scores.values()), (-1, 2))
+        row[places] = np.reshape(list(scores.values.values()), (-1, 2))
         self.cases.append(case)
         self._rows.append(row)
 

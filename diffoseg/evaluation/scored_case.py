@@ -40,10 +40,10 @@ def case_info(entry: Entry, raters: Mapping[str, PackedMasks]) -> CaseInfo:
 
 @dataclass(frozen=True)
 class ScoredCase:
-    """All that the scorer keeps of a case. `draw` is called only if the gallery wants it."""
+    """All that is kept of a case. `draw` is called only if the gallery wants it."""
 
     info: CaseInfo
-    record: CaseScores
+    scores: CaseScores
     samples: int
     prompts: tuple[str, ...]
     unit: tuple[str, int]
@@ -60,11 +60,11 @@ class ScoredCase:
         scoring: ScoringOptions,
     ) -> Self:
         raters = packed_raters(case, names, scoring.labels)
-        record = measure_case(prediction, raters, case.geometry.spacing, scoring)
-        title = f"{entry.id}, GED {record.mean(GED):.3f}"
+        scores = measure_case(prediction, raters, case.geometry.spacing, scoring)
+        title = f"{entry.id}, GED {scores.mean(GED):.3f}"
         return cls(
             case_info(entry, raters),
-            record,
+            scores,
             len(prediction.samples),
             tuple(prediction.prompted),
             ("mm" if case.geometry.physical else "px", case.image.ndim - 1),

@@ -1,41 +1,88 @@
 """Opening a run folder or a bundle."""
 
+import copy
 from pathlib import Path
 
-from diffoseg.bundle.record import RECORD, WEIGHTS, load_tensors, read_record
-from diffoseg.bundle.shipped import model_folder, shipped_bundles
+import torch
+
+from diffoseg.bundle.checkpoint import load_tensors
+from diffoseg.bundle.pipeline import new_network
+from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
+from diffoseg.bundle.shipped import model_folder
 from diffoseg.inference.model import Model
 from diffoseg.inference.raters.prompt import load_prompts
-from diffoseg.networks.methods import build_network
+from diffoseg.networks.backbones import BackboneFactory, is_users, stored_form
+from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.utils.devices import DeviceName, choose_device
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.installed import shipped_bundles
+
+_RESTORE = "Restore it from a copy, or train again."
 
 
-def load(model: StrPath | Model, *, device: DeviceName = None) -> Model:
+def load(
+    model: StrPath | Model, *, device: DeviceName = None, backbone: BackboneFactory | None = None
+) -> Model:
     """The model in a run folder or a bundle, on `device` or else the fastest device present.
 
     "lidc" names the shipped bundle, unless the working folder holds a run of that name.
+
+    Args:
+        backbone: What `train` was given, if that was not one of MONAI's networks.
     """
     if isinstance(model, Model):
-        return model if device is None else load(model.path, device=device)
+        return model if device is None else _moved(model, choose_device(device))
     folder = model_folder(model)
+    record, weights = read_model(folder)
+    stored = record.config.network.backbone
+    if backbone is not None and not is_users(stored) and stored_form(backbone)[0] != stored:
+        raise DiffosegError(
+            f"was trained with {stored or 'the default encoder'}, not with this backbone.",
+            "Leave backbone out.",
+            folder,
+        )
+    try:
+        network = new_network(record.spec, backbone, prompts=has_prompts(weights))
+    except DiffosegError as error:
+        raise DiffosegError(error.cause, error.fix, folder) from error.__cause__
+    return with_weights(network, weights, record, folder, device)
+
+
+def _moved(model: Model, device: torch.device) -> Model:
+    if model.device == device:
+        return model
+    moved = copy.copy(model)
+    moved.network = copy.deepcopy(model.network)
+    moved.network.place(device)
+    return moved
+
+
+def read_model(folder: Path) -> tuple[Record, dict]:
     if not (folder / RECORD).is_file():
         raise _not_a_model(folder)
-    record = read_record(folder)
-    restore = "Restore it from a copy, or train again."
-    weights = load_tensors(folder / WEIGHTS, restore)
-    prompts = any(str(name).startswith("prompt_block.") for name in weights)
-    network = build_network(**record.spec.network_arguments(prompts=prompts))
+    return read_record(folder), load_tensors(folder / WEIGHTS, _RESTORE)
+
+
+def has_prompts(weights: dict) -> bool:
+    return any(str(name).startswith("prompt_block.") for name in weights)
+
+
+def with_weights(
+    network: MultiRaterNetwork, weights: dict, record: Record, folder: Path, device: DeviceName
+) -> Model:
     try:
         network.load_state_dict(weights)
     except (RuntimeError, AttributeError):
-        cause = f"does not hold the weights of the network in {RECORD}."
-        raise DiffosegError(cause, restore, folder / WEIGHTS) from None
+        cause, fix = f"does not hold the weights of the network in {RECORD}.", _RESTORE
+        if is_users(network.options.backbone):
+            cause = "does not hold the weights of this backbone."
+            fix = "Pass the backbone that it was trained with, with the same arguments."
+        raise DiffosegError(cause, fix, folder / WEIGHTS) from None
     if not all(tensor.isfinite().all() for tensor in weights.values()):
-        raise DiffosegError("holds NaN or infinite weights.", restore, folder / WEIGHTS)
+        raise DiffosegError("holds NaN or infinite weights.", _RESTORE, folder / WEIGHTS)
     network.place(choose_device(device))
-    adapted = load_prompts(folder, record, len(record.facts.raters) if prompts else 0)
+    adapted = load_prompts(folder, record, network.options.num_raters)
     return Model(network, record.spec, folder, frozenset(record.training_patients), adapted)
 
 

@@ -1,30 +1,31 @@
 """A trained model: images in, masks out."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import torch
+from monai.data import MetaTensor
 from torch import Tensor
 
-from diffoseg.bundle.pipeline import prepare_case
+from diffoseg.bundle import pipeline
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import Config, derived
+from diffoseg.config import ResolvedConfig
 from diffoseg.data.case import Case
-from diffoseg.inference.batches import (
-    Prepared,
-    as_array,
-    batched,
-    digest,
-    prepare_batch,
-    with_given,
-)
-from diffoseg.inference.presence import presence_probability
-from diffoseg.inference.raters.inferer import Mix, RaterInferer
+from diffoseg.data.profiles import DataProfile
+from diffoseg.inference.batches import as_array, each_image, given_masks
+from diffoseg.inference.prepared import PreparedImage, Transform
+from diffoseg.inference.raters.correction import WorkingGrid
+from diffoseg.inference.raters.inferer import Blend, RaterInferer
 from diffoseg.inference.raters.prompt import Prompt
+from diffoseg.inferers.diffusion import CategoricalDiffusionInferer, batch_like
+from diffoseg.inferers.windows import ReferenceMask
 from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 
@@ -32,7 +33,11 @@ Rater = str | Mapping[str, float] | None
 
 
 class Model:
-    """Draws the masks that a panel, or one of its raters, might draw. Get one from `load`."""
+    """Draws the masks that a panel, or one of its raters, might draw. Get one from `load`.
+
+    Attributes:
+        preprocessing, network, inferer, postprocessing: The parts that an image passes through.
+    """
 
     def __init__(
         self,
@@ -42,12 +47,14 @@ class Model:
         training_patients: frozenset[str],
         adapted: Mapping[str, Prompt] | None = None,
     ) -> None:
+        self.spec, self.path, self.training_patients = spec, path, training_patients
+        self.preprocessing: Transform = pipeline.preprocessing(spec).build()
         self.network = network.eval()
-        self.spec = spec
-        self.path = path
-        self.training_patients = training_patients
+        self.inferer: CategoricalDiffusionInferer = pipeline.inferer(spec).build()
+        self.postprocessing: Transform = pipeline.postprocessing().build()
         self.trained_raters = () if network.prompt_block is None else spec.fingerprint.raters
         self.adapted = dict(adapted or {})
+        self.grid = WorkingGrid.of(spec)
 
     def __repr__(self) -> str:
         return f"Model({str(self.path)!r}, preset={self.config.preset!r}, raters={self.raters})"
@@ -67,12 +74,16 @@ class Model:
         return self.spec.fingerprint.labels
 
     @property
-    def config(self) -> Config:
+    def config(self) -> ResolvedConfig:
         return self.spec.config
 
     @property
-    def trained_on_lidc(self) -> bool:
-        return self.spec.fingerprint.lidc
+    def profile(self) -> DataProfile:
+        return self.spec.fingerprint.profile
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
 
     def sample(
         self,
@@ -96,16 +107,20 @@ class Model:
                 volumes, slices first, and draws each sample as one rater throughout.
             rater: None for the panel, a name in `raters`, or weights by name for a blend.
             steps: Denoising steps, if not the model's own number.
-            spacing: Millimetres per pixel along each axis of S, if not the training data's.
+            spacing: Millimetres per pixel along each axis of S. By default that of an item of
+                `MultiRaterDataset`, or else the training data's.
             representative: Cover the range evenly, from tight to generous, in place of drawing
                 independently. Scores of the two kinds do not compare.
             given: (B, *S) classes that someone drew on these images. The result is then what
                 `rater`, or the rest of the panel, would have drawn on the same case.
             given_by: Who drew `given`, if it was one of `raters`.
         """
-        batch = self._knowing(prepare_batch(images, spacing, self.spec), given, given_by, rater)
-        masks = [self._draw(one, num_samples, rater, steps, seed, representative) for one in batch]
-        return batched(masks, images)
+        options: dict[str, Any] = {"rater": rater, "steps": steps, "seed": seed}
+        masks = [
+            self.sample_case(one, num_samples=num_samples, representative=representative, **options)
+            for one in self._prepare_batch(images, spacing, given, given_by, rater)
+        ]
+        return batch_like(masks, images)
 
     def segment(
         self,
@@ -119,46 +134,60 @@ class Model:
         given_by: str | None = None,
     ) -> Tensor:
         """The mask with the best expected Dice, which may be empty: (B, C, *S) -> (B, *S)."""
-        batch = self._knowing(prepare_batch(images, spacing, self.spec), given, given_by, rater)
-        return batched([self._best(one, rater, steps, seed) for one in batch], images)
-
-    def presence_probability(self, images: Any) -> Tensor | None:
-        """(B,) or (B, slices): whether anyone would mark the centre. None if it was not learnt."""
-        if not derived(self.config.network.spotter):
-            return None
-        batch = prepare_batch(images, None, self.spec)
-        return torch.stack([presence_probability(self.network, self.spec, p.image) for p in batch])
+        batch = self._prepare_batch(images, spacing, given, given_by, rater)
+        masks = [self.segment_case(one, rater=rater, steps=steps, seed=seed) for one in batch]
+        return batch_like(masks, images)
 
     def sample_case(
         self,
-        case: Case,
+        case: Case | PreparedImage,
         *,
         num_samples: int,
         rater: Rater = None,
         steps: int | None = None,
         seed: int = SEED,
         representative: bool = False,
-        given: Any = None,
-        given_by: str | None = None,
     ) -> Tensor:
-        prepared = self._prepare_case(case, given, given_by, rater)
-        return self._draw(prepared, num_samples, rater, steps, seed, representative)
+        count = whole_number("num_samples", num_samples, least=1)
+        inferer = self.inferer_for(case, steps, seed)
+        draw = inferer.representatives if representative else inferer.samples
+        masks = draw(self.blend_for(rater), count)
+        return inferer.image.postprocessed(masks, self.postprocessing, len(self.labels))
 
     def segment_case(
         self,
-        case: Case,
+        case: Case | PreparedImage,
         *,
         rater: Rater = None,
         steps: int | None = None,
         seed: int = SEED,
-        given: Any = None,
-        given_by: str | None = None,
     ) -> Tensor:
-        return self._best(self._prepare_case(case, given, given_by, rater), rater, steps, seed)
+        inferer = self.inferer_for(case, steps, seed)
+        mask = inferer.best(self.blend_for(rater))
+        return inferer.image.postprocessed(mask[None], self.postprocessing, len(self.labels))[0]
+
+    def prepare(self, source: Case | MetaTensor) -> PreparedImage:
+        image = PreparedImage.of(source, self.preprocessing)
+        return replace(image, identity=(self.inferer.digest(image.inputs), 0))
+
+    def with_given(self, image: PreparedImage, mask: Tensor, given_by: str | None) -> PreparedImage:
+        """`image`, with the (*S) classes that someone drew on it."""
+        # To the network, an adapted rater is a stranger.
+        weights, known = self.prompt_for(given_by), len(self.trained_raters)
+        rater = torch.zeros(known) if weights is None else weights[:known]
+        mask = resample_masks(mask[None], image.inputs.shape[1:])[0]
+        return replace(image, reference=ReferenceMask(mask, rater))
+
+    def inferer_for(self, case: Case | PreparedImage, steps: int | None, seed: int) -> RaterInferer:
+        image = self.prepare(case) if isinstance(case, Case) else case
+        inferer = self.inferer.replace(steps=self.steps_or_default(steps))
+        seed = whole_number("seed", seed, least=0)
+        key = (seed, *image.identity) if image.identity else seed
+        return RaterInferer(inferer, self.network, self.grid, image, key)
 
     def steps_or_default(self, steps: int | None) -> int:
         if steps is None:
-            return derived(self.config.diffusion.steps)
+            return self.config.diffusion.steps
         return whole_number("steps", steps, least=1)
 
     def prompt_for(self, rater: Rater) -> Tensor | None:
@@ -181,30 +210,18 @@ class Model:
             raise DiffosegError(
                 f"{dict(blend)} is not a blend.", "Give weights of 0 or more, not all of them 0."
             )
-        shares = torch.tensor([float(weight / max(weights)) for weight in weights])
-        return shares / shares.sum()
+        scaled = torch.tensor([float(weight / max(weights)) for weight in weights])
+        return scaled / scaled.sum()
 
-    def mix_for(self, rater: Rater) -> Mix:
+    def blend_for(self, rater: Rater) -> Blend:
         weights = self.prompt_for(rater)
         if weights is None:
             return [(Prompt(None), 1.0)]
         pairs = zip(self.prompts.values(), weights.tolist(), strict=True)
         return [(prompt, weight) for prompt, weight in pairs if weight]
 
-    def inferer(
-        self, prepared: Prepared, steps: int | None, seed: int, *, by_image: bool = True
-    ) -> RaterInferer:
-        """Hashing the image keeps draws independent across cases, however they are batched."""
-        levels = self.spec.schedule.levels(self.steps_or_default(steps))
-        seed = whole_number("seed", seed, least=0)
-        key = (seed, digest(prepared.image), prepared.repeat) if by_image else seed
-        return RaterInferer(self.network, self.spec, prepared, levels, key)
-
-    def inferer_for(self, case: Case, steps: int | None, seed: int) -> RaterInferer:
-        return self.inferer(self._prepare_case(case, None, None, None), steps, seed)
-
     def check_takes_given(self) -> None:
-        if not self.trained_raters or not derived(self.config.prompts.given):
+        if not self.trained_raters or not self.config.prompts.given:
             raise DiffosegError(
                 "this model has not learnt to draw from a given mask.",
                 "With the fast network and cases that two raters read, run `diffoseg train DATA "
@@ -212,42 +229,28 @@ class Model:
                 self.path,
             )
 
-    def _prepare_case(self, case: Case, given: Any, given_by: str | None, rater: Rater) -> Prepared:
-        prepared = Prepared(prepare_case(case, self.spec), case.image.shape[1:])
-        masks = None if given is None else as_array(given)[None]
-        return next(iter(self._knowing([prepared], masks, given_by, rater)))
-
-    def _knowing(
-        self, batch: Iterable[Prepared], given: Any, given_by: str | None, rater: Rater
-    ) -> Iterable[Prepared]:
-        """`batch`, each image with its given mask if there are any."""
-        if given is None:
-            if given_by is not None:
-                raise DiffosegError("given_by is set, but given is not.", "Pass that rater's mask.")
-            return batch
-        self.check_takes_given()
-        if given_by is not None and given_by == rater:
-            raise DiffosegError(
-                f"the mask of {rater!r} is the given one.", "Ask for another rater."
-            )
-        # To the network, an adapted rater is a stranger.
-        reference_rater, known = self.prompt_for(given_by), len(self.trained_raters)
-        reference_rater = torch.zeros(known) if reference_rater is None else reference_rater[:known]
-        return with_given(batch, given, reference_rater, len(self.labels))
-
-    def _draw(
+    def _prepare_batch(
         self,
-        prepared: Prepared,
-        num_samples: int,
+        images: Any,
+        spacing: Sequence[float] | None,
+        given: Any,
+        given_by: str | None,
         rater: Rater,
-        steps: int | None,
-        seed: int,
-        representative: bool,
-    ) -> Tensor:
-        count = whole_number("num_samples", num_samples, least=1)
-        return self.inferer(prepared, steps, seed).requested(
-            self.mix_for(rater), count, representative=representative
-        )
-
-    def _best(self, prepared: Prepared, rater: Rater, steps: int | None, seed: int) -> Tensor:
-        return self.inferer(prepared, steps, seed).best(self.mix_for(rater))
+    ) -> Iterator[PreparedImage]:
+        if given is None and given_by is not None:
+            raise DiffosegError("given_by is set, but given is not.", "Pass that rater's mask.")
+        if given is not None:
+            self.check_takes_given()
+            if given_by is not None and given_by == rater:
+                cause = f"the mask of {rater!r} is the given one."
+                raise DiffosegError(cause, "Ask for another rater.")
+            shape = as_array(images).shape
+            given = given_masks(given, (*shape[:1], *shape[2:]), len(self.labels))
+        copies: Counter[object] = Counter()
+        for index, source in enumerate(each_image(images, spacing)):
+            image = self.prepare(source)
+            digest = image.identity[0]
+            # Copies of one image in a batch are independent draws too.
+            image = replace(image, identity=(digest, copies[digest]))
+            copies[digest] += 1
+            yield image if given is None else self.with_given(image, given[index], given_by)

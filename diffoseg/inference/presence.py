@@ -1,25 +1,20 @@
 """Whether there is a lesion at the centre of a crop at all."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import derived
-from diffoseg.inferers.diffusion import encode_box
 from diffoseg.inferers.tiling import centre_view
+from diffoseg.inferers.windows import encode_box
 from diffoseg.networks.base import MultiRaterNetwork
 
 
 @torch.no_grad()
-def presence_probability(network: MultiRaterNetwork, spec: ModelSpec, image: Tensor) -> Tensor:
-    """A normalised image (C, *S) -> one chance, or one for each slice if a 2-D model gets a volume.
+def presence_probability(network: MultiRaterNetwork, plane: Tensor, patch: Sequence[int]) -> float:
+    """The presence classifier's answer for one (C, *S) input.
 
     Samples cannot tell this: their network has met hardly a crop that nobody marked.
     """
-    working = image.shape[-spec.dims :]
-    view = centre_view(working, derived(spec.config.train.patch_size))
-    logits = []
-    for plane in image.reshape(len(image), -1, *working).unbind(1):
-        inputs, features = encode_box(network, spec, plane, view)
-        logits.append(network.spot(features, inputs))
-    return torch.cat(logits).sigmoid().cpu().view(image.shape[1 : -spec.dims])
+    inputs, features = encode_box(network, plane, centre_view(plane.shape[1:], patch), patch)
+    return float(network.presence_logit(features, inputs).sigmoid())

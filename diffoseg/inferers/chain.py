@@ -1,39 +1,38 @@
 """The reverse chain, from categorical noise to masks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from diffoseg.diffusion.process import step_back
+from diffoseg.diffusion.process import one_hot
+from diffoseg.diffusion.scheduler import CategoricalScheduler
+from diffoseg.networks.base import Denoiser
 from diffoseg.utils.rng import uniform
 
 
-def sample(
-    denoise: Callable[[Tensor, Tensor], Tensor],
+def reverse_chain(
+    denoise: Denoiser,
     shape: tuple[int, ...],
+    scheduler: CategoricalScheduler,
+    alpha_bars: Sequence[float],
     *,
-    num_classes: int,
-    levels: Sequence[float],
     generator: torch.Generator,
     device: torch.device,
 ) -> Tensor:
-    """x_b ~ p(x_b | x_a) along `levels`, starting from uniform labels.
-
-    Args:
-        denoise: Noisy masks (N, *S) and their levels (N,) -> logits of x_0, (N, K, *S).
-        shape: (N, *S).
+    """x_b ~ p(x_b | x_a) along the rising `alpha_bars`, from uniform labels of `shape`, (N, *S).
 
     Returns:
         The last p(x_0 | x_a). Its most likely label is the sample; the probabilities are kept so
         that a caller can move them to a finer grid first.
     """
 
-    def predict(x_a: Tensor, a: float) -> Tensor:
-        return denoise(x_a, torch.full(shape[:1], a, device=device)).float()
+    def predict(noisy: Tensor, alpha_bar: float) -> Tensor:
+        return denoise(noisy, torch.full(shape[:1], alpha_bar, device=device)).float()
 
-    x_a = (uniform(shape, generator, device) * num_classes).long()
-    for a, b in pairwise(levels):
-        x_a = step_back(x_a, predict(x_a, a), uniform(shape, generator, device), a=a, b=b)
-    return predict(x_a, levels[-1]).softmax(1)
+    labels = (uniform(shape, generator, device) * scheduler.num_classes).long()
+    noisy = one_hot(labels, scheduler.num_classes)
+    for a, b in pairwise(alpha_bars):
+        noisy = scheduler.step(predict(noisy, a), noisy, a, b, generator)
+    return predict(noisy, alpha_bars[-1]).softmax(1)

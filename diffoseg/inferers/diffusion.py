@@ -1,189 +1,295 @@
-"""Drawing masks for one normalised image, by slice and by tile, where a lesion can be."""
+"""The inferer: masks for each image of a batch, by slice and by tile, where a lesion can be."""
 
+import copy
+import hashlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from monai.data import MetaTensor
+from monai.inferers import Inferer
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
 
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import derived
-from diffoseg.inferers.tiling import (
-    centre_view,
-    overlap,
-    round_up,
-    shifted,
-    tiles,
-    window_around,
-)
+from diffoseg.diffusion.scheduler import CategoricalScheduler
+from diffoseg.inferers.chain import reverse_chain
+from diffoseg.inferers.plain import PlainDenoiser
+from diffoseg.inferers.representative import representative_set
+from diffoseg.inferers.tiling import labels_on_own_grid, tiles
+from diffoseg.inferers.windows import ReferenceMask, Window, batch_of, find_window
 from diffoseg.networks.base import MultiRaterNetwork, SamplingNoise
-from diffoseg.transforms.resampling import Box, labels_on_own_grid, network_input, pad_to
+from diffoseg.utils.boxes import intersection
+from diffoseg.utils.defaults import NUM_SAMPLES
 from diffoseg.utils.devices import advising_on_memory
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.rng import seeded, uniform
+from diffoseg.utils.settings import checked_arguments
 
 
 @dataclass(frozen=True)
-class Given:
-    """One rater's classes on the working grid, and that rater's prompt: zeros for a stranger."""
+class _Request:
+    """What to draw on one image. `key` decides all randomness."""
 
-    mask: Tensor
-    reference_rater: Tensor
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to draw.
-
-    Attributes:
-        prompt: (M,) weights over the raters, or None for the panel.
-        key: Decides all randomness.
-        spread: Cover the range evenly, which estimates averages better than independent draws.
-    """
-
-    num_samples: int
     prompt: Tensor | None
-    levels: Sequence[float]
     key: object
-    spread: bool = False
-    given: Given | None = None
+    output_size: tuple[int, ...]
+    reference: ReferenceMask | None
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """Samples that share a prompt, with the leaning of each."""
+class _Group:
+    """The numbers of samples that share a prompt, with the latent quantile of each."""
 
     samples: Tensor
     prompt: Tensor | None
-    quantile: Tensor
+    quantiles: Tensor
 
 
-@dataclass(frozen=True)
-class _Window:
-    """Where a lesion can be: a box of the working grid, with the features in it."""
+class CategoricalDiffusionInferer(Inferer):
+    """Draws `num_samples` masks for each image, by running the scheduler's reverse chain.
 
-    box: Box
-    features: Tensor
+    Args:
+        steps: Calls of the network for each mask. By default the scheduler's own number.
+        seed: With one, an image's masks depend on that image and the seed alone. Without, they
+            follow PyTorch's global random state.
+        representative: Choose a set that covers the range evenly, from a larger pool.
+        patch_size: What one of diffoseg's networks was trained on. A backbone that normalises
+            each image by itself then encodes through a sliding window of this size.
+        centred: The lesion is at the image's centre, so look at a patch of the middle first.
+        image_channels: How many of the input's channels are the image, if positions follow them.
+    """
 
+    @checked_arguments
+    def __init__(
+        self,
+        scheduler: CategoricalScheduler,
+        num_samples: PositiveInt = NUM_SAMPLES,
+        steps: PositiveInt | None = None,
+        *,
+        seed: NonNegativeInt | None = None,
+        representative: bool = False,
+        patch_size: tuple[PositiveInt, ...] | None = None,
+        centred: bool = False,
+        image_channels: PositiveInt | None = None,
+    ) -> None:
+        super().__init__()
+        self.scheduler, self.num_samples, self.steps = scheduler, num_samples, steps
+        self.seed, self.representative = seed, representative
+        self.patch_size, self.centred, self.image_channels = patch_size, centred, image_channels
 
-def draw(
-    network: MultiRaterNetwork,
-    spec: ModelSpec,
-    image: Tensor,
-    own_shape: tuple[int, ...],
-    request: Request,
-) -> Tensor:
-    """(C, *S) on the working grid -> (N, *own_shape) uint8 on the CPU."""
-    dims = spec.dims
-    working, own = image.shape[-dims:], own_shape[-dims:]
-    planes = image.reshape(len(image), -1, *working).unbind(1)
-    given = None if request.given is None else request.given.mask.reshape(-1, *working)
-    parts = list(tiles(working))
-    readers = _readers(network, spec, request, whole=len(planes) * len(parts) == 1)
-    fix = "Lower the number of samples, or give --device cpu."
-    with advising_on_memory(device_of(network), fix), torch.inference_mode():
-        # NumPy's zeros take no memory until written, and most of a volume never is.
-        drawn = np.zeros((request.num_samples, len(planes), *own), np.uint8)
-        masks = torch.from_numpy(drawn)
-        for (index, plane), (tile, seen) in product(enumerate(planes), parts):
-            known = None if given is None else given[index]
-            window = _find_window(network, spec, plane, known, seen, request)
-            if window is None or (kept := overlap(window.box, tile)) is None:
-                continue
-            for samples, probabilities in _sample_window(network, window, readers, request):
-                box, labels = labels_on_own_grid(probabilities, window.box, kept, working, own)
-                masks[:, index][:, *box][samples] = labels.cpu()
-    # Wrapped anew, because a caller could not change a tensor made in inference mode.
-    return torch.from_numpy(drawn).view(request.num_samples, *own_shape)
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values for some of the constructor's arguments."""
+        changed = copy.copy(self)
+        for name, value in changes.items():
+            setattr(changed, name, value)
+        return changed
 
+    def __call__(
+        self,
+        inputs: Tensor,
+        network: Callable[..., Tensor],
+        rater: Tensor | None = None,
+        *,
+        output_size: Sequence[int] | None = None,
+        key: object = None,
+        stratified: bool = False,
+        reference: ReferenceMask | None = None,
+    ) -> Tensor:
+        """Images (B, C, *S) -> uint8 classes (B, N, *S).
 
-def device_of(network: MultiRaterNetwork) -> torch.device:
-    return next(network.parameters()).device
+        Args:
+            network: One of diffoseg's, or any that maps (cat([noisy, image], 1), timesteps) to
+                logits, and takes `rater` third if that is given. It runs in evaluation mode.
+            rater: Weights over the raters, (B, M) or (M,). None asks for the panel.
+            output_size: Give the masks at this size, cut from resampled probabilities.
+            key: Decides all randomness, in place of the seed and the image.
+            stratified: Take evenly spaced latent quantiles, which estimates averages better.
+            reference: A mask that one rater drew, for a batch of one.
+        """
+        images = torch.as_tensor(inputs).as_subclass(Tensor)
+        model = self._checked(images, network, rater)
+        size = tuple(output_size or images.shape[2:])
+        keys = self._keys(images) if key is None else [key] * len(images)
+        prompts = [None] * len(images) if rater is None else rater.float().expand(len(images), -1)
+        masks = []
+        with _evaluating(network):
+            for image, prompt, own_key in zip(images, prompts, keys, strict=True):
+                draw = partial(self._draw, model, image, _Request(prompt, own_key, size, reference))
+                if self.representative:
+                    masks.append(representative_set(draw, self.num_samples, size, model))
+                else:
+                    masks.append(draw(self.num_samples, stratified))
+        return batch_like(masks, inputs)
 
+    def digest(self, image: Tensor) -> bytes:
+        """Seeding by a (C, *S) image keeps draws independent across cases, however batched."""
+        pixels = image[: self.image_channels].detach().float().cpu().contiguous().numpy()
+        return hashlib.blake2b(pixels.data, digest_size=16).digest()
 
-def encode_box(
-    network: MultiRaterNetwork, spec: ModelSpec, plane: Tensor, box: Box
-) -> tuple[Tensor, Tensor]:
-    """The network's input for a box of one plane, and its features, each as a batch of one."""
-    size = [round_up(side.stop - side.start, network.size_multiple) for side in box]
-    inputs = network_input(plane, box, size, spec).unsqueeze(0).to(device_of(network))
-    return inputs, network.encode(inputs)
+    def _keys(self, images: Tensor) -> Iterator[object]:
+        copies: Counter[bytes] = Counter()
+        for image in images:
+            if self.seed is None:
+                yield int(torch.randint(2**62, ()))
+            else:
+                digest = self.digest(image)
+                yield self.seed, digest, copies[digest]
+                copies[digest] += 1
 
-
-def _find_window(
-    network: MultiRaterNetwork,
-    spec: ModelSpec,
-    plane: Tensor,
-    known: Tensor | None,
-    seen: Box,
-    request: Request,
-) -> _Window | None:
-    """A centred model looks at the middle first, and at all of `seen` if the lesion may not fit."""
-    views = [seen]
-    if spec.config.input.position == "centre":
-        middle = centre_view(plane.shape[1:], derived(spec.config.train.patch_size))
-        holds_known = known is None or known[middle].count_nonzero() == known.count_nonzero()
-        if middle != seen and overlap(middle, seen) == middle and holds_known:
-            views.insert(0, middle)
-    for view in views:
-        inputs, features = encode_box(network, spec, plane, view)
-        if known is not None and request.given is not None:
-            mask = pad_to(known[view], inputs.shape[2:]).unsqueeze(0).to(inputs.device)
-            reference_rater, prompt = (
-                _batch_of(p, inputs) for p in (request.given.reference_rater, request.prompt)
+    def _checked(self, images: Tensor, network: Any, rater: Tensor | None) -> MultiRaterNetwork:
+        if images.ndim not in (4, 5) or images.numel() == 0:
+            cause = f"the images have the shape {tuple(images.shape)}."
+            raise DiffosegError(cause, "Pass (batch, channels, *spatial).")
+        if rater is not None and not (
+            isinstance(rater, Tensor) and rater.shape[:-1] in ((), (1,), images.shape[:1])
+        ):
+            raise DiffosegError(
+                f"rater is {rater!r}.", "Pass a tensor of weights over the raters: (B, M) or (M,)."
             )
-            features = network.condition_on_mask(features, mask, reference_rater, prompt)
-        box = window_around(network.candidates(features)[0])
-        if box is None:
-            return None
-        sides = zip(box[-2:], features.shape[-2:], strict=True)
-        if view == seen or all(side.start > 0 and side.stop < length for side, length in sides):
-            return _Window(shifted(box, view), features[:, :, *box])
-    return None
+        if not isinstance(network, MultiRaterNetwork):
+            return PlainDenoiser(network, self.scheduler, images)
+        if rater is not None and network.prompt_block is None:
+            raise DiffosegError("the network has no prompt block.", "Leave the rater out.")
+        wanted = (network.options.in_channels, network.num_classes)
+        if (images.shape[1], self.scheduler.num_classes) != wanted:
+            raise DiffosegError(
+                f"the images have {images.shape[1]} channel(s) and the scheduler "
+                f"{self.scheduler.num_classes} classes, but the network has {wanted[0]} and "
+                f"{wanted[1]}.",
+                "Use the preprocessing and the scheduler of the network's own bundle.",
+            )
+        return network
+
+    def _draw(
+        self,
+        network: MultiRaterNetwork,
+        image: Tensor,
+        request: _Request,
+        count: int,
+        stratified: bool,
+    ) -> Tensor:
+        """(C, *S) -> (N, *output_size) on the CPU. A 2-D network takes a volume by slices."""
+        working, own = image.shape[-network.dims :], request.output_size[-network.dims :]
+        planes = image.reshape(len(image), -1, *working).unbind(1)
+        whole = tuple(slice(0, length) for length in working)
+        parts = list(tiles(working)) if network.tiled else [(whole, whole)]
+        groups = _groups(network, request, count, stratified, parts=len(planes) * len(parts))
+        steps = self.steps or self.scheduler.default_steps
+        alpha_bars = self.scheduler.sampling_alpha_bars(steps)
+        device = next(network.parameters(), image).device
+        fix = "Lower the number of samples, or give --device cpu."
+        with advising_on_memory(device, fix), torch.inference_mode():
+            # NumPy's zeros take no memory until written, and most of a volume never is.
+            drawn = np.zeros((count, len(planes), *own), np.uint8)
+            masks = torch.from_numpy(drawn)
+            for (index, plane), (tile, seen) in product(enumerate(planes), parts):
+                if (known := request.reference) is not None:
+                    known = replace(known, mask=known.mask.reshape(-1, *working)[index])
+                window = find_window(
+                    network,
+                    plane,
+                    seen,
+                    request.prompt,
+                    known,
+                    self.patch_size,
+                    centred=self.centred,
+                )
+                if window is None or (kept := intersection(window.box, tile)) is None:
+                    continue
+                for samples, probabilities in self._sample_window(
+                    network, window, groups, alpha_bars, request.key, stratified
+                ):
+                    box, labels = labels_on_own_grid(probabilities, window.box, kept, working, own)
+                    masks[:, index][:, *box][samples] = labels.cpu()
+        # Wrapped anew, because a caller could not change a tensor made in inference mode.
+        return torch.from_numpy(drawn).view(count, *request.output_size)
+
+    def _sample_window(
+        self,
+        network: MultiRaterNetwork,
+        window: Window,
+        groups: list[_Group],
+        alpha_bars: list[float],
+        key: object,
+        stratified: bool,
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the numbers of samples that may not be empty with their p(x_0), a few at once."""
+        features, device = window.features, window.features.device
+        # Every part starts from the same key. Parts of one shape then share their noise, which is
+        # what holds the slices of a sample together for a network that ignores the quantiles.
+        generator = seeded(key, "noise", device=device)
+        at_once = max(network.pixels_at_once // math.prod(features.shape[2:]), 1)
+        for group in groups:
+            prompt = batch_of(group.prompt, features)
+            marked = (
+                group.quantiles >= network.empty_probability(features, prompt).cpu()
+            ).nonzero()
+            for some in marked[:, 0].split(at_once) if len(marked) else ():
+                quantiles = group.quantiles[some].to(device)
+                if network.diffuses:
+                    probabilities = reverse_chain(
+                        network.denoiser(features, prompt, quantiles),
+                        (len(some), *features.shape[2:]),
+                        self.scheduler,
+                        alpha_bars,
+                        generator=generator,
+                        device=device,
+                    )
+                else:
+                    noise = SamplingNoise(quantiles, generator, stratified)
+                    probabilities = network.sample(features, prompt, noise)
+                yield group.samples[some], probabilities
 
 
-def _batch_of(prompt: Tensor | None, like: Tensor) -> Any:
-    return None if prompt is None else prompt.unsqueeze(0).to(like.device)
+def batch_like(masks: Sequence[Tensor], images: Any) -> Tensor:
+    """Each image's masks as one batch, on the images' device and with their place in space."""
+    batch = masks[0].unsqueeze(0) if len(masks) == 1 else torch.stack(list(masks))
+    if not isinstance(images, Tensor):
+        return batch
+    batch, space = batch.to(images.device), images.shape[2:]
+    if isinstance(images, MetaTensor) and batch.shape[-len(space) :] == space:
+        return MetaTensor(batch).copy_meta_from(images)
+    return batch
 
 
-def _readers(
-    network: MultiRaterNetwork, spec: ModelSpec, request: Request, *, whole: bool
-) -> list[_Reader]:
-    """Fix each sample's habits before any part is drawn, so that it reads as one rater.
+def _groups(
+    network: MultiRaterNetwork, request: _Request, count: int, stratified: bool, *, parts: int
+) -> list[_Group]:
+    """Fix each sample's rater and quantile before any part is drawn, so that it is of one piece.
 
     Parts drawn independently would average out, and understate the spread of the volume.
     """
-    samples = torch.arange(request.num_samples)
-    if request.spread:
-        return [_Reader(samples, request.prompt, (samples + 0.5) / len(samples))]
-    generator = seeded(request.key, "habits")
-    quantile, uniforms = uniform((2, len(samples)), generator, samples.device)
-    if whole or request.given or request.prompt is not None or network.prompt_block is None:
-        return [_Reader(samples, request.prompt, quantile)]
-    prompts = torch.eye(len(spec.fingerprint.raters))
+    samples = torch.arange(count)
+    if stratified:
+        return [_Group(samples, request.prompt, (samples + 0.5) / count)]
+    quantiles, uniforms = uniform((2, count), seeded(request.key, "habits"), samples.device)
+    has_one = request.prompt is not None or request.reference is not None
+    if parts == 1 or has_one or network.prompt_block is None:
+        return [_Group(samples, request.prompt, quantiles)]
+    prompts = torch.eye(network.options.num_raters)
     rater = (uniforms * len(prompts)).long()
     return [
-        _Reader(samples[rater == m], prompts[m], quantile[rater == m])
+        _Group(samples[rater == m], prompts[m], quantiles[rater == m])
         for m in rater.unique().tolist()
     ]
 
 
-def _sample_window(
-    network: MultiRaterNetwork, window: _Window, readers: list[_Reader], request: Request
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the numbers of samples that may not be empty with their last p(x_0), a few at once."""
-    features, device = window.features, window.features.device
-    # Every part starts from the same key. Parts of one shape then share their noise, which is
-    # what holds the slices of a sample together for a network that ignores leanings.
-    generator = seeded(request.key, "noise", device=device)
-    at_once = max(network.pixels_at_once // math.prod(features.shape[2:]), 1)
-    for reader in readers:
-        prompt = _batch_of(reader.prompt, features)
-        marked = (reader.quantile >= network.empty_below(features, prompt).cpu()).nonzero()[:, 0]
-        for group in marked.split(at_once) if len(marked) else ():
-            quantile = reader.quantile[group].to(device)
-            chance = SamplingNoise(quantile, request.levels, generator, request.spread)
-            yield reader.samples[group], network.draw(features, prompt, chance)
+@contextmanager
+def _evaluating(network: object) -> Iterator[None]:
+    """MONAI's `eval_mode` would leave a frozen part in training mode afterwards."""
+    training = []
+    if isinstance(network, nn.Module) and network.training:
+        training = [module for module in network.modules() if module.training]
+        network.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -1,13 +1,28 @@
 """Choosing a few masks that stand for many."""
 
+import math
+from collections.abc import Callable, Sequence
+
 import numpy as np
+from torch import Tensor
 
 from diffoseg.metrics.overlap import Overlap
 from diffoseg.metrics.packing import pack
+from diffoseg.networks.base import MultiRaterNetwork
 
 _LARGEST_POOL = 256
 _POOL_PIXELS = 2**26
 _MOST_ROUNDS = 20
+
+
+def representative_set(
+    draw: Callable[[int, bool], Tensor], count: int, size: Sequence[int], network: MultiRaterNetwork
+) -> Tensor:
+    """`count` masks of `size` that stand for a larger pool, from `draw(number, stratified)`."""
+    pool = draw(pool_size(count, math.prod(size), network.pool_factor), True)
+    if len(pool) == count:
+        return pool
+    return pool[representatives(pool.numpy(), count, network.num_classes)]
 
 
 def pool_size(count: int, pixels: int, times: int) -> int:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from diffoseg.transforms.resampling import Box
-from diffoseg.utils.boxes import bounding_box
+from diffoseg.utils.boxes import Box, bounding_box, round_up
+from diffoseg.utils.resampling import pixel_centres, resample_axis
 
 # By number of spatial axes: a tile's longest side, and the context added around it.
 TILE_SIDE = {2: 768, 3: 96}
@@ -33,10 +35,6 @@ def tiles(shape: Sequence[int]) -> Iterator[tuple[Box, Box]]:
         yield tuple(own for own, _ in sides), tuple(seen for _, seen in sides)
 
 
-def round_up(length: int, multiple: int) -> int:
-    return -(-length // multiple) * multiple
-
-
 def window_around(candidates: Tensor) -> Box | None:
     """A box with even edges and a margin around the true pixels, or None if there are none."""
     box = bounding_box(candidates.cpu().numpy())
@@ -60,17 +58,32 @@ def centre_view(shape: Sequence[int], patch: Sequence[int]) -> Box:
     return tuple(box)
 
 
-def shifted(box: Box, origin: Box) -> Box:
-    """A box within `origin`, in the coordinates that `origin` is in."""
-    return tuple(
-        slice(side.start + base.start, side.stop + base.start)
-        for side, base in zip(box, origin, strict=True)
-    )
+def pad_to(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Add zeros after the end of the last axes."""
+    missing = [want - have for want, have in zip(size[::-1], maps.shape[::-1], strict=False)]
+    return functional.pad(maps, [n for m in missing for n in (0, m)]) if any(missing) else maps
 
 
-def overlap(first: Box, second: Box) -> Box | None:
-    box = tuple(
-        slice(max(one.start, other.start), min(one.stop, other.stop))
-        for one, other in zip(first, second, strict=True)
-    )
-    return box if all(side.start < side.stop for side in box) else None
+def labels_on_own_grid(
+    probabilities: Tensor, covered: Box, kept: Box, working: Sequence[int], own: Sequence[int]
+) -> tuple[Box, Tensor]:
+    """The most likely labels for the pixels of the own grid whose centres lie in `kept`.
+
+    Args:
+        probabilities: (N, K, *S), on the box `covered` of the working grid.
+    """
+    box = []
+    for axis, (have, want, source, target) in enumerate(
+        zip(covered, kept, working, own, strict=True), start=2
+    ):
+        # Integers, so that neighbouring tiles agree on which pixel is whose.
+        first, stop = (
+            -((source - 2 * edge * target) // (2 * source)) for edge in (want.start, want.stop)
+        )
+        box.append(slice(first, stop))
+        if source == target:
+            probabilities = probabilities.narrow(axis, first - have.start, stop - first)
+        else:
+            places = pixel_centres(first, stop, source / target) - have.start
+            probabilities = resample_axis(probabilities, axis, places)
+    return tuple(box), probabilities.max(1).indices.to(torch.uint8)

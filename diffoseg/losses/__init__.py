@@ -1,1 +1,5 @@
 """Training losses."""
+
+from diffoseg.losses.diffusion import CategoricalDiffusionLoss
+
+__all__ = ["CategoricalDiffusionLoss"]

@@ -12,7 +12,6 @@ from diffoseg.metrics.overlap import ratio
 from diffoseg.metrics.packing import WORD, PackedMasks
 
 PAPER_THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9)
-QUBIQ_THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 RELIABILITY_BINS = 10
 
 

@@ -9,7 +9,7 @@ import torch
 from monai.metrics import CumulativeIterationMetric
 from monai.metrics.utils import do_metric_reduction
 
-from diffoseg.metrics import functional as batched
+from diffoseg.metrics import functional
 from diffoseg.metrics.calibration import PAPER_THRESHOLDS
 from diffoseg.metrics.overlap import check_convention
 from diffoseg.utils.errors import DiffosegError
@@ -76,7 +76,7 @@ class GEDMetric(_PanelMetric):
         self.unbiased = unbiased
 
     def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
-        return batched.ged(
+        return functional.ged(
             samples, raters, self.num_classes, self.convention, unbiased=self.unbiased
         )
 
@@ -96,18 +96,18 @@ class SoftDiceMetric(_PanelMetric):
         self.thresholds = thresholds
 
     def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
-        return batched.soft_dice(samples, raters, self.num_classes, thresholds=self.thresholds)
+        return functional.soft_dice(samples, raters, self.num_classes, thresholds=self.thresholds)
 
 
 class HMIoUMetric(_PanelMetric):
     """`diffoseg.metrics.hm_iou`, accumulated."""
 
     def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
-        return batched.hm_iou(samples, raters, self.num_classes, self.convention)
+        return functional.hm_iou(samples, raters, self.num_classes, self.convention)
 
 
 class RaterDiceMetric(_PanelMetric):
     """`diffoseg.metrics.rater_dice`, accumulated. `reduction="mean_batch"` keeps raters apart."""
 
     def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
-        return batched.rater_dice(samples, raters, self.num_classes)
+        return functional.rater_dice(samples, raters, self.num_classes)

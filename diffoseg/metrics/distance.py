@@ -1,24 +1,12 @@
-"""Measures of a mask's shape: its connected pieces and its surface."""
+"""Distances between the surfaces of masks."""
 
 from collections.abc import Collection, Sequence
 
 import numpy as np
 from monai.metrics.utils import get_mask_edges, get_surface_distance
-from scipy import ndimage
 
 from diffoseg.metrics.packing import PackedMasks
 from diffoseg.utils.boxes import bounding_box
-
-
-def count_pieces(masks: PackedMasks) -> np.ndarray:
-    """(F, n) connected components, with diagonal neighbours joined. An empty mask has 0."""
-    rows, *rest = masks.box()
-    neighbours = np.ones((3,) * len(masks.shape), bool)
-    counts = np.zeros(masks.bits.shape[:2], np.int64)
-    for foreground_class, index in np.argwhere(masks.volumes()):
-        region = masks.region(foreground_class, index, rows)[:, *rest]
-        counts[foreground_class, index] = ndimage.label(region, neighbours)[1]
-    return counts
 
 
 def surface_scores(

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from diffoseg.metrics.calibration import PAPER_THRESHOLDS, Votes
-from diffoseg.metrics.distance import count_pieces
+from diffoseg.metrics.calibration import PAPER_THRESHOLDS
+from diffoseg.metrics.components import count_pieces
 from diffoseg.metrics.inputs import Masks, as_batch, pack_checked, packed_cases
-from diffoseg.metrics.overlap import Energy, Overlap, check_convention, matched_iou, ratio
+from diffoseg.metrics.mask_sets import MaskSets
+from diffoseg.metrics.overlap import check_convention, ratio
 from diffoseg.utils.errors import DiffosegError
 
 
@@ -36,7 +37,7 @@ def ged(
     for drawn, panel, _ in packed_cases(samples, raters, num_classes):
         if unbiased and len(drawn) < 2:
             raise DiffosegError("the unbiased GED needs two or more samples.", "Draw more.")
-        energy = Energy.of(drawn, panel, convention)
+        energy = MaskSets(drawn, panel, convention).energy
         scores.append((energy.unbiased_ged() if unbiased else energy.ged()).mean())
     return _result(scores, samples)
 
@@ -59,7 +60,9 @@ def soft_dice(
             f"the thresholds are {list(thresholds)}.", "Pass one or more, from 0 to below 1."
         )
     cases = packed_cases(samples, raters, num_classes)
-    return _result([Votes.of(s, y).soft_dice(thresholds).mean() for s, y, _ in cases], samples)
+    return _result(
+        [MaskSets(s, y).votes.soft_dice(thresholds).mean() for s, y, _ in cases], samples
+    )
 
 
 def hm_iou(
@@ -68,7 +71,7 @@ def hm_iou(
     """HM-IoU = mean IoU of the best one-to-one matching, both sets repeated to lcm(N, M), (B,)."""
     check_convention(convention)
     cases = packed_cases(samples, raters, num_classes)
-    scores = [matched_iou(Overlap.of(s, y).iou(convention).mean(0)) for s, y, _ in cases]
+    scores = [MaskSets(s, y, convention).hm_iou().overall for s, y, _ in cases]
     return _result(scores, samples)
 
 
@@ -77,7 +80,7 @@ def dice_matrix(masks: Masks, raters: Masks, num_classes: int = 2) -> torch.Tens
     matrices = []
     for drawn, panel, present in packed_cases(masks, raters, num_classes, "masks"):
         matrix = np.full((len(drawn), len(present)), np.nan)
-        matrix[:, present] = Overlap.of(drawn, panel).dice().mean(0)
+        matrix[:, present] = MaskSets(drawn, panel).overlap.dice().mean(0)
         matrices.append(matrix)
     return _result(matrices, masks).reshape(len(matrices), masks.shape[1], raters.shape[1])
 

@@ -1,6 +1,75 @@
-"""One mask from many."""
+"""One mask, or one map, from many masks."""
+
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import SimpleITK as sitk
+from scipy.special import entr
+
+from diffoseg.metrics.packing import WORD, PackedMasks
+
+_STAPLE_ITERATIONS = 200
+
+
+def majority(masks: PackedMasks) -> PackedMasks:
+    """One mask: each class where at least half of `masks` give it. The higher class wins a tie."""
+    bits = np.zeros_like(masks.bits[:, :1])
+    for block in masks.word_blocks(len(masks.bits) * len(masks) * WORD):
+        won = masks.votes(block) >= (len(masks) + 1) // 2
+        bits[:, 0, block] = np.packbits(won, axis=-1).view(np.uint64)
+    for lower in range(len(bits) - 1):
+        bits[lower] &= ~np.bitwise_or.reduce(bits[lower + 1 :])
+    return replace(masks, bits=bits)
+
+
+def most_frequent(masks: PackedMasks) -> PackedMasks:
+    """One mask: the most frequent label, background included. The higher label wins a tie."""
+    classes = len(masks.bits)
+    bits = np.zeros_like(masks.bits[:, :1])
+    for block in masks.word_blocks(classes * len(masks) * WORD):
+        votes = masks.votes(block).astype(np.int32)
+        highest_first = np.concatenate([votes[::-1], len(masks) - votes.sum(0, keepdims=True)])
+        won = classes - highest_first.argmax(0) == np.arange(1, classes + 1)[:, None]
+        bits[:, 0, block] = np.packbits(won, axis=-1).view(np.uint64)
+    return replace(masks, bits=bits)
+
+
+class Staple(NamedTuple):
+    """STAPLE's estimate: (*S) class indices, and each rater's (F, M) rates. NaN if undefined."""
+
+    mask: np.ndarray
+    sensitivity: np.ndarray
+    specificity: np.ndarray
+
+
+def staple(raters: PackedMasks) -> Staple:
+    """SimpleITK's STAPLE for each class against the rest.
+
+    A pixel takes the likeliest class whose probability is at least 1/2, the higher on a tie.
+    """
+    mask = np.zeros(raters.shape, np.uint8)
+    best = np.full(raters.shape, 0.5, np.float32)
+    sensitivity, specificity = np.full((2, len(raters.bits), len(raters)), np.nan)
+    for index, volumes in enumerate(raters.volumes()):
+        # SimpleITK answers NaN when every mask is empty, or every mask is full.
+        if not volumes.any():
+            specificity[index] = 1
+        elif (volumes == raters.pixels).all():
+            mask[...], sensitivity[index] = index + 1, 1
+        else:
+            solver = sitk.STAPLEImageFilter()
+            solver.SetMaximumIterations(_STAPLE_ITERATIONS)
+            regions = (raters.region(index, rater).view(np.uint8) for rater in range(len(raters)))
+            estimate = solver.Execute([sitk.GetImageFromArray(region) for region in regions])
+            # Single precision rounds away the error that would otherwise break exact ties.
+            probability = sitk.GetArrayViewFromImage(estimate).astype(np.float32)
+            mask[probability >= best] = index + 1
+            np.maximum(best, probability, out=best)
+            specificity[index] = solver.GetSpecificity()
+            if probability.max() >= 0.5:
+                sensitivity[index] = solver.GetSensitivity()
+    return Staple(mask, sensitivity, specificity)
 
 
 def votes_for(samples: np.ndarray, label: int) -> np.ndarray:
@@ -9,6 +78,27 @@ def votes_for(samples: np.ndarray, label: int) -> np.ndarray:
     for mask in samples:
         votes += mask == label
     return votes
+
+
+class VoteMaps:
+    """How many of the (N, *S) samples hold each class. Each map is made only when asked for."""
+
+    def __init__(self, samples: np.ndarray, num_classes: int) -> None:
+        self._votes = [votes_for(samples, label) for label in range(num_classes)]
+        self._frequencies = np.arange(len(samples) + 1) / len(samples)
+
+    def probability(self) -> np.ndarray:
+        """The foreground's frequency (*S) for two classes, else every class's (K, *S)."""
+        votes = self._votes[1] if len(self._votes) == 2 else np.stack(self._votes)
+        return self._frequencies.astype(np.float32)[votes]
+
+    def uncertainty(self) -> np.ndarray:
+        """-sum_k p_k log p_k, in nats."""
+        terms = entr(self._frequencies).astype(np.float32)
+        total = terms[self._votes[0]]
+        for votes in self._votes[1:]:
+            total += terms[votes]
+        return total
 
 
 def best_expected_dice(samples: np.ndarray, num_classes: int) -> np.ndarray:

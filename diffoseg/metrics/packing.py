@@ -120,26 +120,3 @@ def join(groups: Sequence[PackedMasks]) -> PackedMasks:
         bits[:, start : start + len(group), columns] = group.bits
         start += len(group)
     return PackedMasks(bits, words, groups[0].shape)
-
-
-def majority(masks: PackedMasks) -> PackedMasks:
-    """One mask: each class where at least half of `masks` give it. The higher class wins a tie."""
-    bits = np.zeros_like(masks.bits[:, :1])
-    for block in masks.word_blocks(len(masks.bits) * len(masks) * WORD):
-        won = masks.votes(block) >= (len(masks) + 1) // 2
-        bits[:, 0, block] = np.packbits(won, axis=-1).view(np.uint64)
-    for lower in range(len(bits) - 1):
-        bits[lower] &= ~np.bitwise_or.reduce(bits[lower + 1 :])
-    return replace(masks, bits=bits)
-
-
-def most_frequent(masks: PackedMasks) -> PackedMasks:
-    """One mask: the most frequent label, background included. The higher label wins a tie."""
-    classes = len(masks.bits)
-    bits = np.zeros_like(masks.bits[:, :1])
-    for block in masks.word_blocks(classes * len(masks) * WORD):
-        votes = masks.votes(block).astype(np.int32)
-        highest_first = np.concatenate([votes[::-1], len(masks) - votes.sum(0, keepdims=True)])
-        won = classes - highest_first.argmax(0) == np.arange(1, classes + 1)[:, None]
-        bits[:, 0, block] = np.packbits(won, axis=-1).view(np.uint64)
-    return replace(masks, bits=bits)

@@ -1,18 +1,43 @@
-"""What the trainer and the sampler need from a network."""
+"""What the trainer and the inferer need from a network."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from diffoseg.inferers.chain import sample
 from diffoseg.utils.devices import channels_last
+from diffoseg.utils.rng import seeded
 
-# N noisy masks for each of B images (B * N, *S), and their levels (B * N,) -> logits of x_0.
+# One-hot noisy masks (B * N, K, *S), N for each of B images, and their alpha_bar (B * N,)
+# -> logits of x_0.
 Denoiser = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class NetworkOptions:
+    """The arguments of `build_network`.
+
+    Attributes:
+        user_backbone: What makes the backbone, if `backbone` does not name one of MONAI's.
+    """
+
+    kind: str
+    spatial_dims: int
+    in_channels: int
+    num_classes: int
+    num_raters: int
+    width: int
+    readings: int
+    spotter: bool = False
+    conditioning: str = "auto"
+    given: bool = False
+    backbone: str | None = None
+    backbone_args: Mapping[str, Any] = field(default_factory=dict)
+    user_backbone: Callable[..., nn.Module] | None = None
 
 
 @dataclass(frozen=True)
@@ -23,7 +48,7 @@ class Targets:
         x_0: (B, T, *S) masks.
         mean: (B, K, *S), the mean of the raters' masks that those were drawn from.
         vote: The same without the masks that miss the lesion. All zeros if that leaves none.
-        missed: (B,), the share of those raters whose mask is empty.
+        missed: (B,), the fraction of those raters whose mask is empty.
         prompt: Whose masks they are.
     """
 
@@ -36,19 +61,19 @@ class Targets:
 
 @dataclass(frozen=True)
 class TrainingOutput:
-    """A network made ready to learn from known masks.
+    """A network's part of one training step.
 
     Attributes:
-        denoise: None for a network without diffusion.
-        weight: Multiplies the denoising loss of each mask.
-        own_loss: What the network learns from the masks without any noise.
-        miss_logit: (B,), of an empty mask, if the network predicts that apart from the shape.
+        loss: What it learns from the masks without any noise.
+        denoise: Its denoiser, whose diffusion loss the trainer adds.
+        weight: Multiplies the diffusion loss of each mask.
+        empty_logit: (B,), of an empty mask, if it predicts that apart from the shape.
     """
 
-    denoise: Denoiser | None
+    loss: Tensor | float = 0.0
+    denoise: Denoiser | None = None
     weight: Tensor | float = 1.0
-    own_loss: Tensor | float = 0.0
-    miss_logit: Tensor | None = None
+    empty_logit: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -56,82 +81,91 @@ class SamplingNoise:
     """The randomness of N samples.
 
     Attributes:
-        leaning: (N,) uniform numbers, from tight at 0 to generous at 1. A network that leaves
-            everything to the noise ignores them.
-        levels: The reverse chain's, for a network that has one.
-        spread: Whether the samples should cover the range evenly. Their leanings then do.
+        quantiles: (N,) uniform numbers, the latent quantile of each sample: tight at 0 and
+            generous at 1. A sample keeps its own in every slice and tile.
+        stratified: Whether the samples should cover the range evenly. Their quantiles then do.
     """
 
-    quantile: Tensor
-    levels: Sequence[float]
+    quantiles: Tensor
     generator: torch.Generator
-    spread: bool = False
+    stratified: bool = False
 
 
-@dataclass(frozen=True)
-class PromptOptions:
-    """How a rater enters the network, and whether one rater's mask can be given."""
-
-    conditioning: str = "auto"
-    given: bool = False
-
-
-class MultiRaterNetwork(nn.Module, ABC):
+class MultiRaterNetwork(nn.Module):
     """p(mask | image, prompt) for two or three spatial axes.
 
+    A method defines `training_output`, and either `sample` or, if it diffuses, `denoiser`.
     A prompt is (B, M) weights over the raters. None, or a row of zeros, asks for the panel.
 
     Attributes:
         size_multiple: Every spatial size must be a multiple of this.
-        pixels_at_once: Samples times pixels in one call of `draw`. It bounds memory.
-        pool_times: How many masks to draw for each one of a representative set.
+        pixels_at_once: Samples times pixels in one call. It bounds memory.
+        pool_factor: How many masks to draw for each one of a representative set.
+        whole_images: It looks at all of its input at once, so it must not train on small patches.
+        tiled: A large image may be cut into tiles.
+        default_conditioning: What `prompts.conditioning=auto` stands for.
+        normalises_per_image: Its features depend on how much of the image `encode` sees.
         prompt_block: The Stage II plug-in, or None before `add_prompts`.
     """
 
-    size_multiple: ClassVar[int]
-    pixels_at_once: ClassVar[int]
-    pool_times: ClassVar[int] = 5
-    num_classes: int
-    prompt_block: nn.Module | None
+    size_multiple: ClassVar[int] = 1
+    pixels_at_once: ClassVar[int] = 2**19
+    pool_factor: ClassVar[int] = 5
+    whole_images: ClassVar[bool] = False
+    tiled: ClassVar[bool] = True
+    default_conditioning: ClassVar[str] = "auto"
+    diffuses: ClassVar[bool] = False
+    can_classify_presence: ClassVar[bool] = False
+    can_condition_on_mask: ClassVar[bool] = False
 
-    @abstractmethod
-    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
-        """Add a prompt block that changes no output until it is trained."""
+    def __init__(self, options: NetworkOptions) -> None:
+        super().__init__()
+        self.options, self.dims = options, options.spatial_dims
+        self.num_classes = options.num_classes
+        self.normalises_per_image = False
+        self.prompt_block: Any = None
 
-    @abstractmethod
+    def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
+        """For learning `targets`. Costly parts take only the first `count` masks of an image."""
+        raise NotImplementedError(f"{type(self).__name__} defines no `training_output`")
+
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        """(B * N, K, *S) probabilities, whose most likely labels are N samples of each image."""
+        raise NotImplementedError(f"{type(self).__name__} defines no `sample`")
+
+    def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
+        """p(x_0 | x_t) for these images, with all work on the images alone already done."""
+        raise NotImplementedError(f"{type(self).__name__} defines no `denoiser`")
+
+    def add_prompts(self, num_raters: int) -> None:
+        """Set `prompt_block` to one that changes no output until it is trained."""
+        raise NotImplementedError(f"{type(self).__name__} has no Stage II")
+
     def encode(self, image: Tensor) -> Tensor:
-        """(B, C, *S) -> (B, D, *S). Any box of the result with even edges can be drawn from."""
+        """(B, C, *S) -> (B, D, *S). Any box of the result with even edges can be sampled."""
+        return image
 
-    @abstractmethod
     def candidates(self, features: Tensor) -> Tensor:
         """(B, *S) booleans: where a mask can be anything but background."""
+        return torch.ones_like(features[:, 0], dtype=torch.bool)
 
-    def empty_below(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        """(B,): a sample with a lower leaning is sure to be empty, and need not be drawn."""
+    def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        """(B,): a sample with a lower latent quantile is sure to be empty, and is skipped."""
         return features.new_zeros(len(features))
-
-    @abstractmethod
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
-        """(B * N, K, *S) probabilities, whose most likely labels are N samples of each image."""
-
-    @abstractmethod
-    def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        """For training on `targets`. Costly parts take only the first `count` masks of an image."""
 
     def condition_on_mask(
         self, features: Tensor, mask: Tensor, reference_rater: Tensor, prompt: Tensor | None
     ) -> Tensor:
         """The features once it is known that `reference_rater` (B, M) drew `mask` (B, *S).
 
-        A giver of zeros is someone unknown. The result may have more channels.
+        A rater of zeros is someone unknown. The result may have more channels.
         """
         raise NotImplementedError(f"{type(self).__name__} takes no given mask")
 
-    def spot(self, features: Tensor, image: Tensor) -> Tensor:
+    def presence_logit(self, features: Tensor, image: Tensor) -> Tensor:
         """(B,) logits that anyone would mark a lesion where the image's last channel peaks."""
-        raise NotImplementedError(f"{type(self).__name__} has no spotter")
+        raise NotImplementedError(f"{type(self).__name__} has no presence classifier")
 
-    @abstractmethod
     def compile_core(self) -> None:
         """Put the part that takes most of the time through torch.compile."""
 
@@ -143,30 +177,19 @@ class MultiRaterNetwork(nn.Module, ABC):
                 layout = channels_last(module.weight.ndim - 2)
                 module.weight.data = module.weight.data.contiguous(memory_format=layout)
 
-    @abstractmethod
     def forward(self, image: Tensor) -> Tensor:
-        """Logits of a typical mask, (B, K, *S)."""
+        """Logits of a typical mask, (B, K, *S). This is what MONAI's exports hold."""
+        features, median = self.encode(image), image.new_full((1,), 0.5)
+        if not self.diffuses:
+            return self.sample(features, None, SamplingNoise(median, seeded(0))).log()
+        # Where alpha_bar is 0 the noisy mask says nothing, so any will do.
+        background = torch.ones_like(image[:, :1])
+        noisy = torch.cat([background, *[0 * background] * (self.num_classes - 1)], 1)
+        return self.denoiser(features, None, median)(noisy, image.new_zeros(image.shape[0]))
 
-
-class DiffusionNetwork(MultiRaterNetwork):
-    """A network that draws by running the reverse chain."""
-
-    @abstractmethod
-    def denoiser(self, features: Tensor, prompt: Tensor | None, quantile: Tensor) -> Denoiser:
-        """p(x_0 | x_a) for these images, with all work on the images alone already done."""
-
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
-        return sample(
-            self.denoiser(features, prompt, chance.quantile),
-            (len(features) * len(chance.quantile), *features.shape[2:]),
-            num_classes=self.num_classes,
-            levels=chance.levels,
-            generator=chance.generator,
-            device=features.device,
-        )
-
-    def forward(self, image: Tensor) -> Tensor:
-        # At level 0 the noisy mask says nothing.
-        blank = torch.zeros_like(image[:, 0], dtype=torch.long)
-        denoise = self.denoiser(self.encode(image), None, image.new_full((1,), 0.5))
-        return denoise(blank, image.new_zeros(len(image)))
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript cannot compile MONAI's attention, or just any backbone. It can trace them."""
+        network = copy.deepcopy(self).eval()
+        example = next(self.parameters()).new_zeros(2, self.options.in_channels, *[32] * self.dims)
+        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+            return nn.Sequential(torch.jit.trace(network, example, check_trace=False))

@@ -1,13 +1,15 @@
 """The image encoder that the fast network and the baselines share."""
 
-from abc import abstractmethod
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.networks.backbones import Backbone
+from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
 from diffoseg.networks.layers import conv, conv_norm_relu
+from diffoseg.networks.prompts import ExpertPromptBlock
 from diffoseg.utils.devices import channels_last
 
 LEVELS = 4
@@ -46,26 +48,47 @@ class Encoder(nn.Module):
 
 
 class EncoderNetwork(MultiRaterNetwork):
-    """A network that looks at the image once, and draws only where a lesion may be."""
+    """A network that looks at the image once, with `Encoder` or another backbone.
+
+    Attributes:
+        width: The number of feature channels that `encode` gives.
+    """
 
     size_multiple = 2 ** (LEVELS - 1)
-    pixels_at_once = 2**19
 
-    def __init__(self, dims: int, in_channels: int, num_classes: int, width: int) -> None:
-        super().__init__()
-        self.dims, self.num_classes, self.width = dims, num_classes, width
-        self.encoder = Encoder(dims, in_channels, width)
-        self.prompt_block = None
+    def __init__(self, options: NetworkOptions) -> None:
+        super().__init__(options)
+        self.width = options.width
+        self.encoder: nn.Module
+        if options.backbone is None:
+            self.encoder = Encoder(self.dims, options.in_channels, self.width)
+        else:
+            self.encoder = Backbone(
+                options.backbone,
+                options.backbone_args,
+                options.user_backbone,
+                spatial_dims=self.dims,
+                in_channels=options.in_channels,
+                out_channels=self.width,
+            )
+            self.normalises_per_image = self.encoder.normalises_per_image
 
-    @abstractmethod
-    def lesion(self, features: Tensor) -> Tensor:
-        """(B, 1, *S): the panel's vote for any foreground class."""
+    def add_prompts(self, num_raters: int) -> None:
+        self.prompt_block = ExpertPromptBlock(self.dims, self.width, num_raters)
+
+    def prompted(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        """The features after the default prompt block, or as they are for the panel."""
+        return features if prompt is None else self.prompt_block(features, prompt)
 
     def encode(self, image: Tensor) -> Tensor:
         return self.encoder(image.contiguous(memory_format=channels_last(self.dims)))
 
+    def foreground(self, features: Tensor) -> Tensor:
+        """(B, 1, *S): the panel's vote for any foreground class. Sampling skips where it is low."""
+        return torch.ones_like(features[:, :1])
+
     def candidates(self, features: Tensor) -> Tensor:
-        return self.lesion(features)[:, 0] > _CANDIDATE_VOTE
+        return self.foreground(features)[:, 0] > _CANDIDATE_VOTE
 
     def compile_core(self) -> None:
         self.encoder.compile()

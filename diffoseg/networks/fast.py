@@ -1,28 +1,22 @@
 """The default network: the image is encoded once, and each step costs little.
 
-    p(x_0 | image) = sum_j share_j(image) * p_diffusion(x_0 | reading j, image)
+    p(x_0 | image) = sum_j weight_j(image) * p_diffusion(x_0 | component j, image)
 
-A sample draws one of the encoder's readings, and a denoiser of three convolutions at half
-resolution turns noise into a mask that varies around it as the raters' masks do.
+A sample draws one mixture component, and a denoiser of three convolutions at half resolution
+turns noise into a mask that varies around it as the raters' masks do.
 """
 
 import torch
 from torch import Tensor, nn
 
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import (
-    Denoiser,
-    DiffusionNetwork,
-    PromptOptions,
-    Targets,
-    TrainingOutput,
-)
+from diffoseg.networks.base import Denoiser, NetworkOptions, Targets, TrainingOutput
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.foreground import lesion_summary, pixel_weight, with_background
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
 from diffoseg.networks.mask_conditioning import MaskConditioningBlock
 from diffoseg.networks.mixture import Mixture, MixtureHead
-from diffoseg.networks.prompts import OneHotPrompt, SmallPromptBlock
+from diffoseg.networks.mixture_prompts import MixturePromptBlock, OneHotPrompt
 from diffoseg.utils.devices import channels_last
 
 _DENOISER_WIDTH = 16
@@ -30,23 +24,16 @@ _DENOISER_WEIGHT = 0.5
 _NEVER = -1e4
 
 
-class FastNetwork(EncoderNetwork, DiffusionNetwork):
-    prompt_block: SmallPromptBlock | OneHotPrompt | None
+class FastNetwork(EncoderNetwork):
+    """Layers keep the names that stored weights have: `spotter` is the presence classifier."""
 
-    def __init__(
-        self,
-        dims: int,
-        in_channels: int,
-        num_classes: int,
-        *,
-        width: int,
-        readings: int,
-        spotter: bool,
-    ) -> None:
-        super().__init__(dims, in_channels, num_classes, width)
-        self.readings = readings
-        lesions = num_classes - 1
-        self.head = MixtureHead(dims, width, num_classes, readings)
+    default_conditioning = "block"
+    diffuses = can_classify_presence = can_condition_on_mask = True
+
+    def __init__(self, options: NetworkOptions) -> None:
+        super().__init__(options)
+        dims, width, lesions = self.dims, self.width, self.num_classes - 1
+        self.head = MixtureHead(dims, width, self.num_classes, options.readings)
         self.from_image = conv(dims, width, _DENOISER_WIDTH, 1)
         self.from_level = nn.Linear(2, _DENOISER_WIDTH)
         self.from_masks = conv(dims, 2 * lesions, _DENOISER_WIDTH)
@@ -56,101 +43,98 @@ class FastNetwork(EncoderNetwork, DiffusionNetwork):
             nn.ReLU(inplace=True),
             zeroed(conv(dims, _DENOISER_WIDTH, lesions)),
         )
-        if spotter:
+        if options.spotter:
             self.spotter = nn.Sequential(nn.Linear(2 * width + 1, 64), nn.SiLU(), nn.Linear(64, 1))
 
-    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
-        options, sizes = options or PromptOptions(), (self.width, num_raters, self.readings)
+    def add_prompts(self, num_raters: int) -> None:
+        options = self.options
+        sizes = (self.width, num_raters, options.readings)
         if options.conditioning == "one-hot":
             self.prompt_block = OneHotPrompt(*sizes)
         else:
-            self.prompt_block = SmallPromptBlock(
-                self.dims, *sizes, one_hot=options.conditioning == "both"
-            )
+            both = options.conditioning == "both"
+            self.prompt_block = MixturePromptBlock(self.dims, *sizes, one_hot=both)
         if options.given:
             # Inside the prompt block, so that it is trained and stored with Stage II.
             self.prompt_block.given = MaskConditioningBlock(
-                self.dims, self.width, self.num_classes, num_raters, self.readings
+                self.dims, self.width, self.num_classes, num_raters, options.readings
             )
 
-    def lesion(self, features: Tensor) -> Tensor:
-        return self.head.lesion(features[:, : self.width])
+    def foreground(self, features: Tensor) -> Tensor:
+        return self.head.foreground(features[:, : self.width])
 
     def condition_on_mask(
         self, features: Tensor, mask: Tensor, reference_rater: Tensor, prompt: Tensor | None
     ) -> Tensor:
-        foreground = one_hot(mask, self.num_classes)[:, 1:]
+        marked = one_hot(mask, self.num_classes)[:, 1:]
         prompt = torch.zeros_like(reference_rater) if prompt is None else prompt
-        block = self.get_submodule("prompt_block.given")
-        residual, shares = block(
-            features, self.lesion(features), foreground, reference_rater, prompt
+        residual, shift = self.prompt_block.given(
+            features, self.foreground(features), marked, reference_rater, prompt
         )
-        # The shares' shift travels as constant channels, so any box of the features has it.
-        shares = over_space(shares, features).expand(-1, -1, *features.shape[2:])
-        return torch.cat([features + residual, shares], 1)
+        # The weights' shift travels as constant channels, so any box of the features has it.
+        shift = over_space(shift, features).expand(-1, -1, *features.shape[2:])
+        return torch.cat([features + residual, shift], 1)
 
-    def spot(self, features: Tensor, image: Tensor) -> Tensor:
+    def presence_logit(self, features: Tensor, image: Tensor) -> Tensor:
         at_centre = pool_where(features, (image[:, -1:] / 2) ** 4)
-        summary = lesion_summary(features, self.lesion(features))
+        summary = lesion_summary(features, self.foreground(features))
         return self.spotter(torch.cat([at_centre, summary], 1))[:, 0].float()
 
-    def empty_below(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        return self._weight_logits(features, self.lesion(features), prompt).softmax(1)[:, 0]
+    def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        return self._weight_logits(features, self.foreground(features), prompt).softmax(1)[:, 0]
 
-    def denoiser(self, features: Tensor, prompt: Tensor | None, quantile: Tensor) -> Denoiser:
-        features, readings = self._read(features, prompt)
-        return self._around(features, readings, readings.at(quantile))
+    def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
+        features, mixture = self._mixture(features, prompt)
+        return self._around(features, mixture, mixture.at(quantiles))
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        features, readings = self._read(features, targets.prompt)
+        features, mixture = self._mixture(features, targets.prompt)
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)[:, 1:].flatten(2)
         masks = masks.unflatten(0, targets.x_0.shape[:2])
         with torch.autocast(features.device.type, enabled=False):
-            assigned = readings.assign(masks)
-            own_loss = readings.loss(masks, assigned, targets.vote.flatten(2))
-        chosen = assigned[:, :count].argmax(2)
-        weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(readings.vote_logits)
-        denoise = self._around(features, readings, chosen)
-        return TrainingOutput(
-            denoise, weight.repeat_interleave(count), own_loss, readings.miss_logit()
-        )
+            assigned = mixture.assign(masks)
+            loss = mixture.loss(masks, assigned, targets.vote.flatten(2))
+        weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(mixture.vote_logits)
+        denoise = self._around(features, mixture, assigned[:, :count].argmax(2))
+        return TrainingOutput(loss, denoise, weight.repeat_interleave(count), mixture.empty_logit())
 
-    def _read(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
-        lesion = self.lesion(features)
-        weight_logits = self._weight_logits(features, lesion, prompt)
+    def _mixture(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
+        foreground = self.foreground(features)
+        weight_logits = self._weight_logits(features, foreground, prompt)
         features = features[:, : self.width].contiguous(memory_format=channels_last(self.dims))
         if prompt is not None and self.prompt_block is not None:
-            features = self.prompt_block(features, lesion, prompt)
+            features = self.prompt_block(features, prompt, foreground)
         return features, self.head(features, weight_logits)
 
-    def _weight_logits(self, features: Tensor, lesion: Tensor, prompt: Tensor | None) -> Tensor:
+    def _weight_logits(self, features: Tensor, foreground: Tensor, prompt: Tensor | None) -> Tensor:
         features, given = features[:, : self.width], features[:, self.width :]
-        logits = self.head.weight_logits(features, lesion)
+        logits = self.head.weight_logits(features, foreground)
         if given.shape[1]:
             logits = logits + given.flatten(2)[:, :, 0]
         if prompt is None or self.prompt_block is None:
             return logits
-        return logits + self.prompt_block.weight_shift(features, lesion, prompt)
+        return logits + self.prompt_block.weight_shift(features, prompt, foreground)
 
-    def _around(self, features: Tensor, readings: Mixture, chosen: Tensor) -> Denoiser:
-        """The denoiser for (B, N) chosen readings."""
+    def _around(self, features: Tensor, mixture: Mixture, chosen: Tensor) -> Denoiser:
+        """The denoiser for (B, N) chosen components."""
         space = features.shape[2:]
-        base = readings.logits_of(chosen).detach().unflatten(2, space)
+        base = mixture.logits_of(chosen).detach()
+        base = base.view(*base.shape[:2], *space)
         expected = with_background(base).softmax(1)[:, 1:]
         outline = halve(2 * expected - 1)
         layout = channels_last(self.dims)
-        image = self.from_image(halve(features)).repeat_interleave(chosen.shape[1], 0)
+        image = self.from_image(halve(features)).repeat_interleave(int(chosen.shape[1]), 0)
         image = image.contiguous(memory_format=layout)
         base = base.masked_fill(over_space(chosen.view(-1, 1) == 0, base), _NEVER)
 
-        def denoise(x_a: Tensor, alpha_bar: Tensor) -> Tensor:
-            a = alpha_bar.unsqueeze(1)
-            observed = halve(one_hot(x_a, self.num_classes))
+        def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
+            a, observed = alpha_bar.unsqueeze(1), halve(noisy)
             # log q(x_a | class) - log q(x_a | background), averaged over each block of pixels.
             strength = torch.log1p(a * self.num_classes / (1 - a))
             evidence = (observed[:, 1:] - observed[:, :1]) * over_space(strength, base)
-            level = over_space(self.from_level(torch.cat([a, a.sqrt()], 1)), base)
-            hidden = self.from_masks(torch.cat([evidence, outline], 1)).add_(image).add_(level)
+            noise_level = over_space(self.from_level(torch.cat([a, a.sqrt()], 1)), base)
+            hidden = self.from_masks(torch.cat([evidence, outline], 1))
+            hidden = hidden.add_(image).add_(noise_level)
             return with_background(base + resize(self.correct(hidden).float(), space))
 
         return denoise

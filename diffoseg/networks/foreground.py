@@ -25,7 +25,7 @@ def any_lesion_logit(logits: Tensor, dim: int) -> Tensor:
 
 
 def lesion_map(logits: Tensor) -> Tensor:
-    """(B, K - 1, *S) -> (B, 1, *S): the chance of any foreground class, without a gradient."""
+    """(B, K - 1, *S) -> (B, 1, *S): the probability of any foreground class, without a gradient."""
     return any_lesion_logit(logits.detach().float(), 1).sigmoid()
 
 

@@ -9,15 +9,15 @@ from diffoseg.networks.layers import conv, over_space, pool_where, zeroed
 
 _WIDTH = 16
 _STYLE = 64
-# A given mask can make a lesion certain. At 1, the shares would take too long to get there.
-_SHARE_GAIN = 8
+# A given mask can make a lesion certain. At 1, the weights would take too long to get there.
+_EMPTY_GAIN = 8
 
 
 class MaskConditioningBlock(nn.Module):
-    """Changes the readings' shares, and the features: at full resolution, to copy details."""
+    """Changes the mixture weights, and the features: at full resolution, to copy details."""
 
     def __init__(
-        self, dims: int, channels: int, num_classes: int, num_raters: int, readings: int
+        self, dims: int, channels: int, num_classes: int, num_raters: int, components: int
     ) -> None:
         super().__init__()
         self.style = nn.Sequential(
@@ -30,7 +30,7 @@ class MaskConditioningBlock(nn.Module):
         self.from_image = conv(dims, channels, _WIDTH, 1)
         self.modulate = nn.Linear(_STYLE, 4 * _WIDTH)
         self.mix = conv(dims, _WIDTH, _WIDTH)
-        self.shares = zeroed(nn.Linear(_STYLE, readings))
+        self.shares = zeroed(nn.Linear(_STYLE, components))
         self.empty = zeroed(nn.Linear(2 * (num_raters + 1) ** 2, 1, bias=False))
         self.leave = zeroed(conv(dims, _WIDTH, channels, 1))
 
@@ -42,7 +42,7 @@ class MaskConditioningBlock(nn.Module):
         reference_rater: Tensor,
         prompt: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """What to add to the features and to the log shares.
+        """What to add to the features and to the logits of the mixture weights.
 
         Args:
             mask: The given one's foreground classes, one-hot, (B, K - 1, *S).
@@ -57,13 +57,13 @@ class MaskConditioningBlock(nn.Module):
         hidden = self.from_masks(torch.cat([mask, lesion], 1)) + self.from_image(features)
         hidden = self.mix(functional.relu(hidden * (1 + scale) + shift))
         residual = self.leave(functional.relu(hidden * (1 + late_scale) + late_shift))
-        # One number for each giver, rater asked for, and whether the giver marked anything.
+        # One number for each reference rater, rater asked for, and whether the mask is empty.
         situation = torch.einsum(
             "bg,br,bm->bgrm", *map(_with_rest, (reference_rater, prompt, marks))
         )
-        shares = self.shares(style)
-        empty = shares[:, :1] + _SHARE_GAIN * self.empty(situation.flatten(1))
-        return residual, torch.cat([empty, shares[:, 1:]], 1)
+        shift = self.shares(style)
+        empty = shift[:, :1] + _EMPTY_GAIN * self.empty(situation.flatten(1))
+        return residual, torch.cat([empty, shift[:, 1:]], 1)
 
 
 def _with_rest(weights: Tensor) -> Tensor:

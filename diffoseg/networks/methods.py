@@ -1,52 +1,98 @@
-"""Making a network from plain values, as bundle configs do."""
+"""The table of methods, and making a network from plain values, as bundle configs do."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
 
 import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from diffoseg.networks.base import MultiRaterNetwork, PromptOptions
+from diffoseg.networks.backbones import is_users, stored_form
+from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
 from diffoseg.networks.baselines.prob_unet import ProbabilisticUNet
 from diffoseg.networks.baselines.unet import LevelSetUNet
+from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast import FastNetwork
 from diffoseg.networks.paper import PaperNetwork
 from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.settings import checked_arguments
 
-KINDS: dict[str, type[MultiRaterNetwork]] = {
+Method = TypeVar("Method", bound=type[MultiRaterNetwork])
+Conditioning = Literal["auto", "one-hot", "block", "both"]
+Width = Annotated[int, Field(ge=4)]
+Components = Annotated[int, Field(ge=2)]
+
+METHODS: dict[str, type[MultiRaterNetwork]] = {
     "fast": FastNetwork,
     "paper": PaperNetwork,
     "unet": LevelSetUNet,
     "prob-unet": ProbabilisticUNet,
 }
+_BUILT_IN = frozenset(METHODS)
 
 
+def register_method(name: str) -> Callable[[Method], Method]:
+    """A class decorator that makes `name` a preset, and a value of `network.kind`."""
+    if name in _BUILT_IN or not (name[:1].isalnum() and name.replace("-", "_").isidentifier()):
+        raise DiffosegError(
+            f"a method cannot be called {name!r}.",
+            f"Use letters, digits and hyphens, and none of: {', '.join(sorted(_BUILT_IN))}.",
+        )
+
+    def register(method: Method) -> Method:
+        METHODS[name] = method
+        return method
+
+    return register
+
+
+def method_named(kind: str) -> type[MultiRaterNetwork]:
+    if kind not in METHODS:
+        raise DiffosegError(
+            f"{kind!r} is not a kind of network.",
+            f"{suggest(kind, METHODS)} For your own, import the file that registers it.",
+        )
+    return METHODS[kind]
+
+
+@checked_arguments
 def build_network(
     *,
     kind: str,
-    spatial_dims: int,
-    in_channels: int,
-    num_classes: int,
-    num_raters: int,
-    width: int,
-    readings: int,
+    spatial_dims: Annotated[int, Field(ge=2, le=3)],
+    in_channels: PositiveInt,
+    num_classes: Annotated[int, Field(ge=2)],
+    num_raters: NonNegativeInt,
+    width: Width,
+    readings: Components,
     seed: int = 0,
     spotter: bool = False,
-    conditioning: str = "auto",
+    conditioning: Conditioning = "auto",
     given: bool = False,
+    backbone: Any = None,
+    backbone_args: dict[str, Any] | None = None,
 ) -> MultiRaterNetwork:
     """An untrained network. With `num_raters` of 0 it has no prompt block.
 
-    The other arguments are the `network.` and `prompts.` settings of the same names.
+    `backbone` is the name of one of MONAI's networks, or what `train` takes as one. The other
+    arguments are the `network.` and `prompts.` settings of the same names.
     """
-    if kind not in KINDS:
-        raise DiffosegError(f"{kind!r} is not a kind of network.", suggest(kind, KINDS))
+    method = method_named(kind)
+    name, bound = (None, {}) if backbone is None else stored_form(backbone)
+    if name is None and backbone_args:
+        raise DiffosegError("network.backbone_args is set, but no backbone is.", "Name one.")
+    if name is not None and not issubclass(method, EncoderNetwork):
+        raise DiffosegError(
+            f"the {kind} network has no encoder for a backbone to replace.",
+            "Leave the backbone out, or choose another preset.",
+        )
+    options = NetworkOptions(
+        *(kind, spatial_dims, in_channels, num_classes, num_raters, width, readings),
+        *(spotter, conditioning, given, name, bound | (backbone_args or {})),
+        user_backbone=backbone if is_users(name) and callable(backbone) else None,
+    )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network: MultiRaterNetwork
-        sizes = (spatial_dims, in_channels, num_classes)
-        if kind == "paper":
-            network = PaperNetwork(*sizes)
-        elif kind == "fast":
-            network = FastNetwork(*sizes, width=width, readings=readings, spotter=spotter)
-        else:
-            network = KINDS[kind](*sizes, width=width)
+        network = method(options)
         if num_raters:
-            network.add_prompts(num_raters, PromptOptions(conditioning, given))
+            network.add_prompts(num_raters)
     return network

@@ -1,8 +1,8 @@
-"""The few ways in which a panel reads one image: the coarse choice that each sample starts from.
+"""A mixture of soft masks for one image: the coarse choice that each sample starts from.
 
-Reading 0 is the empty mask. The others begin as evenly spaced level sets of the raters' vote, and
-each learns from the targets that it fits best. Drawing a reading by its share is exact, where a
-short reverse chain would under-draw minority opinions.
+Component 0 is the empty mask. The others begin as evenly spaced level sets of the raters' vote,
+and each learns from the targets that it fits best. Drawing a component by its weight is exact,
+where a short reverse chain would under-draw minority opinions.
 """
 
 from dataclasses import dataclass
@@ -22,14 +22,14 @@ from diffoseg.networks.foreground import (
 from diffoseg.networks.layers import conv, zeroed
 from diffoseg.utils.rng import pick
 
-# A target is shared among readings whose IoU with it is within about this much of the best.
+# A target is shared among components whose IoU with it is within about this much of the best.
 _IOU_TOLERANCE = 0.02
 _COMPONENT_LOSS_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """For B images of P pixels, with J readings besides the empty one.
+    """For B images of P pixels, with J components besides the empty one.
 
     Attributes:
         vote_logits: (B, K - 1, P), of the mean of the masks that are not empty.
@@ -42,30 +42,33 @@ class Mixture:
     log_weights: Tensor
 
     def masks(self) -> Tensor:
-        """Each reading's most likely foreground labels, one-hot and shaped like `logits`."""
+        """Each component's most likely foreground labels, one-hot and shaped like `logits`."""
         logits = self.logits.detach()
         marked = logits > 0
         if logits.shape[2] > 1:
-            marked &= logits == logits.amax(2, keepdim=True)
+            marked = marked & (logits == logits.amax(2, keepdim=True))
         return marked.float()
 
-    def miss_logit(self) -> Tensor:
-        """(B,) log odds of the empty reading."""
+    def empty_logit(self) -> Tensor:
+        """(B,) log odds of the empty component."""
         return self.log_weights[:, 0] - self.log_weights[:, 1:].logsumexp(1)
 
-    def at(self, quantile: Tensor) -> Tensor:
-        """(N,) quantiles of area -> (B, N) readings. Uniform ones give each its exact share."""
-        by_area = functional.pad(self.masks().sum((2, 3)).argsort(dim=1, stable=True) + 1, (1, 0))
-        shares = self.log_weights.exp().gather(1, by_area)
-        return by_area.gather(1, pick(shares.unsqueeze(1), quantile.unsqueeze(0), dim=2))
+    def at(self, quantiles: Tensor) -> Tensor:
+        """(N,) quantiles of area -> (B, N) components. Uniform ones give each its exact weight."""
+        areas = self.masks().sum((2, 3)).long()
+        # Ties go by position. A stable sort would do that too, but ONNX has none.
+        keys = areas * areas.shape[1] + torch.arange(areas.shape[1], device=areas.device)
+        by_area = functional.pad(keys.argsort(dim=1) + 1, (1, 0))
+        weights = self.log_weights.exp().gather(1, by_area)
+        return by_area.gather(1, pick(weights.unsqueeze(1), quantiles.unsqueeze(0), dim=2))
 
     def logits_of(self, chosen: Tensor) -> Tensor:
-        """(B, N) readings -> (B * N, K - 1, P). The empty one's are arbitrary."""
-        images = torch.arange(len(chosen), device=chosen.device).unsqueeze(1)
+        """(B, N) components -> (B * N, K - 1, P). The empty one's are arbitrary."""
+        images = torch.arange(chosen.shape[0], device=chosen.device).unsqueeze(1)
         return self.logits[images, (chosen - 1).clamp_min(0)].flatten(0, 1)
 
     def assign(self, targets: Tensor) -> Tensor:
-        """One-hot foregrounds (B, T, K - 1, P) -> each one's weights on readings, (B, T, 1 + J)."""
+        """One-hot foregrounds (B, T, K - 1, P) -> each one's responsibilities, (B, T, 1 + J)."""
         masks = self.masks()
         shared = torch.einsum("btkp,bjkp->btjk", targets, masks)
         union = targets.sum(3).unsqueeze(2) + masks.sum(3).unsqueeze(1) - shared
@@ -74,21 +77,21 @@ class Mixture:
         return torch.cat([1 - marked, marked * (iou / _IOU_TOLERANCE).softmax(2)], 2)
 
     def loss(self, targets: Tensor, assigned: Tensor, vote: Tensor) -> Tensor:
-        """Cross-entropy of the vote (B, K, P), of each reading's targets, and of the shares."""
+        """Cross-entropy of the vote (B, K, P), of each component's targets, and of the weights."""
         vote_loss = summed_cross_entropy(self.vote_logits, vote)
         weights = assigned[:, :, 1:]
         weights = weights / weights.sum((1, 2), keepdim=True).clamp_min(1)
         normalisers = functional.softplus(any_lesion_logit(self.logits, 2)).sum((2, 3))
         wanted = weights.transpose(1, 2) @ targets.flatten(2)
-        reading_loss = (weights.sum(1) * normalisers).sum(1)
-        reading_loss = reading_loss - (wanted * self.logits.flatten(2)).sum((1, 2))
-        share_loss = -(assigned.mean(1) * self.log_weights).sum(1)
-        pixel_loss = vote_loss + _COMPONENT_LOSS_WEIGHT * reading_loss
-        return (pixel_weight(self.vote_logits) * pixel_loss + share_loss).mean()
+        component_loss = (weights.sum(1) * normalisers).sum(1)
+        component_loss = component_loss - (wanted * self.logits.flatten(2)).sum((1, 2))
+        weight_loss = -(assigned.mean(1) * self.log_weights).sum(1)
+        pixel_loss = vote_loss + _COMPONENT_LOSS_WEIGHT * component_loss
+        return (pixel_weight(self.vote_logits) * pixel_loss + weight_loss).mean()
 
 
 class MixtureHead(nn.Module):
-    """From the encoder's features to `count` readings, the empty one included."""
+    """From the encoder's features to `count` components, the empty one included."""
 
     def __init__(self, dims: int, width: int, num_classes: int, count: int) -> None:
         super().__init__()
@@ -101,7 +104,7 @@ class MixtureHead(nn.Module):
             nn.Linear(width + 1, 64), nn.SiLU(), zeroed(nn.Linear(64, count))
         )
 
-    def lesion(self, features: Tensor) -> Tensor:
+    def foreground(self, features: Tensor) -> Tensor:
         """(B, 1, *S): the vote for any foreground class."""
         return lesion_map(self.vote(features))
 
@@ -110,6 +113,6 @@ class MixtureHead(nn.Module):
 
     def forward(self, features: Tensor, weight_logits: Tensor) -> Mixture:
         vote = self.vote(features).float().flatten(2)
-        departures = self.departures(features).float().contiguous().flatten(2)
-        logits = vote.unsqueeze(1) + departures.unflatten(1, (-1, vote.shape[1]))
+        departures = self.departures(features).float().contiguous()
+        logits = vote.unsqueeze(1) + departures.view(vote.shape[0], -1, *vote.shape[1:])
         return Mixture(vote, logits, weight_logits.float().log_softmax(1))

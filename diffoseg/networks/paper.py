@@ -3,47 +3,86 @@
 import torch
 from monai.networks.nets import DiffusionModelUNet
 from monai.networks.nets.diffusion_model_unet import get_timestep_embedding
-from torch import Tensor
+from torch import Tensor, nn
 
-from diffoseg.diffusion.process import one_hot
-from diffoseg.diffusion.schedules import cosine_time
+from diffoseg.diffusion.schedules import TIMESTEPS, CosineSchedule
 from diffoseg.networks.base import (
     Denoiser,
-    DiffusionNetwork,
-    PromptOptions,
+    MultiRaterNetwork,
+    NetworkOptions,
     Targets,
     TrainingOutput,
 )
-from diffoseg.networks.prompts import PaperPromptBlock
+from diffoseg.networks.layers import conv, over_space, resize, zeroed
+from diffoseg.networks.prompts import (
+    BANK_SIZE,
+    CODE_HEIGHT,
+    ChannelAttentionBlock,
+    ExpertPromptBlock,
+)
 
 _CHANNELS = (32, 32, 64, 96, 128)
-TIMESTEPS = 250
 
 
-class PaperNetwork(DiffusionNetwork):
+class PaperPromptBlock(ExpertPromptBlock):
+    """The block at the paper's sizes, with a bank of maps and the rater's code for the input."""
+
+    def _add_layers(self) -> None:
+        dims, channels = self.dims, self.channels
+        # The paper has no 3-D model. There, 96 a side would make the bank 100 times the network.
+        side = 96 if dims == 2 else 16
+        self.code = zeroed(conv(dims, self.num_raters, _CHANNELS[0], bias=False))
+        self.bank = nn.Parameter(torch.rand(BANK_SIZE, channels, *[side] * dims))
+        self.choose = nn.Linear(channels, BANK_SIZE)
+        self.refine = conv(dims, channels, channels)
+        widths = [(2 * channels, channels), (channels, channels), (channels, self.num_raters)]
+        self.rater_maps = nn.Sequential(
+            *(
+                nn.Sequential(conv(dims, inputs, outputs), nn.GroupNorm(1, outputs), nn.LeakyReLU())
+                for inputs, outputs in widths
+            )
+        )
+        self.fuse = nn.Sequential(
+            *(ChannelAttentionBlock(dims, channels + 1) for _ in range(3)),
+            zeroed(conv(dims, channels + 1, channels, 1)),
+        )
+
+    def input_term(self, rater: Tensor, like: Tensor) -> Tensor:
+        """What constant one-hot input channels add to the first convolution's output."""
+        return self.code(over_space(CODE_HEIGHT * rater, like).expand(-1, -1, *like.shape[2:]))
+
+    def _residual(self, features: Tensor, rater: Tensor, foreground: Tensor | None) -> Tensor:
+        weights = self.choose(features.flatten(2).mean(2)).softmax(1)
+        # Resizing is linear, so shrinking the bank first gives the same sum for less work.
+        bank = resize(self.bank, features.shape[2:])
+        mixed = self.refine(torch.einsum("bp,p...->b...", weights, bank))
+        maps = self.rater_maps(torch.cat([features, mixed], 1))
+        own = (maps * over_space(rater, maps)).sum(1, keepdim=True)
+        return self.fuse(torch.cat([features, own], 1))
+
+
+class PaperNetwork(MultiRaterNetwork):
     size_multiple = 2 ** (len(_CHANNELS) - 1)
     pixels_at_once = 2**16
-    pool_times = 1  # Each mask takes many seconds on a CPU.
-    prompt_block: PaperPromptBlock | None
+    pool_factor = 1  # Each mask takes many seconds on a CPU.
+    whole_images = True
+    default_conditioning = "both"
+    diffuses = True
 
-    def __init__(self, dims: int, in_channels: int, num_classes: int) -> None:
-        super().__init__()
-        self.dims, self.num_classes = dims, num_classes
+    def __init__(self, options: NetworkOptions) -> None:
+        super().__init__(options)
         self.unet = DiffusionModelUNet(
-            dims,
-            in_channels=in_channels + num_classes,
-            out_channels=num_classes,
+            self.dims,
+            in_channels=options.in_channels + self.num_classes,
+            out_channels=self.num_classes,
             num_res_blocks=2,
             channels=_CHANNELS,
             attention_levels=(False, False, False, True, True),
             num_head_channels=32,
         )
-        self.prompt_block = None
-        self._conditioning = "both"
 
-    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
-        self._conditioning = (options or PromptOptions()).conditioning
-        self.prompt_block = PaperPromptBlock(self.dims, _CHANNELS[0], _CHANNELS[-1], num_raters)
+    def add_prompts(self, num_raters: int) -> None:
+        self.prompt_block = PaperPromptBlock(self.dims, _CHANNELS[-1], num_raters)
 
     def compile_core(self) -> None:
         self._predict = torch.compile(self._predict)  # type: ignore[method-assign]
@@ -55,27 +94,22 @@ class PaperNetwork(DiffusionNetwork):
         else:
             self.to(device)
 
-    def encode(self, image: Tensor) -> Tensor:
-        return image
-
-    def candidates(self, features: Tensor) -> Tensor:
-        return torch.ones_like(features[:, 0], dtype=torch.bool)
-
-    def denoiser(self, features: Tensor, prompt: Tensor | None, quantile: Tensor) -> Denoiser:
-        return self._repeated(features, prompt, len(quantile))
+    def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
+        return self._repeated(features, prompt, len(quantiles))
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         # Summed over pixels. The mean's gradients fall below Adam's epsilon in the deep layers.
         denoise = self._repeated(features, targets.prompt, count)
-        return TrainingOutput(denoise, weight=targets.x_0[0, 0].numel())
+        return TrainingOutput(denoise=denoise, weight=targets.x_0[0, 0].numel())
 
     def _repeated(self, image: Tensor, prompt: Tensor | None, count: int) -> Denoiser:
         images = image.repeat_interleave(count, 0)
         prompts = None if prompt is None else prompt.repeat_interleave(count, 0)
 
-        def denoise(x_a: Tensor, alpha_bar: Tensor) -> Tensor:
-            inputs = torch.cat([images, one_hot(x_a, self.num_classes)], 1)
-            return self._predict(inputs, TIMESTEPS * cosine_time(alpha_bar), prompts)
+        def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
+            # The paper counts its timesteps from 1.
+            timesteps = CosineSchedule(TIMESTEPS).timesteps_at(alpha_bar) + 1
+            return self._predict(torch.cat([images, noisy], 1), timesteps, prompts)
 
         return denoise
 
@@ -86,14 +120,14 @@ class PaperNetwork(DiffusionNetwork):
         # MONAI's forward has no way to change the middle block's output from that output.
         time = unet.time_embed(get_timestep_embedding(timesteps, _CHANNELS[0]))
         hidden = unet.conv_in(inputs)
-        if self._conditioning != "block":
+        if self.options.conditioning != "block":
             hidden = hidden + block.input_term(prompt, inputs)
         skips = [hidden]
         for down in unet.down_blocks:
             hidden, outputs = down(hidden, time)
             skips += outputs
         hidden = unet.middle_block(hidden, time)
-        if self._conditioning != "one-hot":
+        if self.options.conditioning != "one-hot":
             hidden = block(hidden, prompt)
         per_block = len(skips) // len(_CHANNELS)
         for up in unet.up_blocks:

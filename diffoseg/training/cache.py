@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from monai.transforms import Compose
 
-from diffoseg.bundle.pipeline import prepare_case
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.data.case import Entry
+from diffoseg.bundle.pipeline import preprocessing, transformed
+from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
+from diffoseg.data.case import Case, Entry
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.console import progress
 
@@ -16,7 +17,7 @@ _LESION_POINTS = 64
 
 
 class CaseCache:
-    """`store[i]` is a normalised image (C, *S) and its raters' classes (M, *S).
+    """`cache[i]` is a normalised image (C, *S) and its raters' classes (M, *S).
 
     It lasts for one command, so it cannot serve a file that has since changed.
 
@@ -32,8 +33,9 @@ class CaseCache:
         self.bytes_in_memory = 0
         self._folder = folder
         self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        steps = preprocessing(spec, position=False).build()
         for index, entry in enumerate(progress(entries, "Preparing cases")):
-            image, raters = _prepared(entry, spec)
+            image, raters = _prepared(entry.load(), steps, spec.fingerprint)
             self.points.append(_lesion_points(raters))
             if self.bytes_in_memory + image.nbytes + raters.nbytes <= limit_bytes:
                 self.bytes_in_memory += image.nbytes + raters.nbytes
@@ -61,11 +63,12 @@ class CaseCache:
         return (self._folder / f"{index}-{part}.npy" for part in ("image", "raters"))
 
 
-def _prepared(entry: Entry, spec: ModelSpec) -> tuple[np.ndarray, np.ndarray]:
-    case, facts = entry.load(), spec.fingerprint
-    image = prepare_case(case, spec)
-    raters = torch.from_numpy(case.stack(facts.raters, facts.labels))
-    raters = resample_masks(raters, image.shape[1:], spec.num_classes)
+def _prepared(
+    case: Case, steps: Compose, fingerprint: DatasetFingerprint
+) -> tuple[np.ndarray, np.ndarray]:
+    image = transformed(steps, {"image": case})["image"].as_subclass(torch.Tensor)
+    raters = torch.from_numpy(case.stack(fingerprint.raters, fingerprint.labels))
+    raters = resample_masks(raters, image.shape[1:])
     return image.half().numpy(), raters.numpy()
 
 

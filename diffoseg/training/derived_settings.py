@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from diffoseg.bundle.pipeline import resampling
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
-from diffoseg.config import Config, derived
+from diffoseg.config import Config, ResolvedConfig
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.validation.survey import CaseStats, Survey
 from diffoseg.diffusion.schedules import default_steps, lowest_level
-from diffoseg.inferers.tiling import round_up
-from diffoseg.networks.methods import KINDS
-from diffoseg.transforms.resampling import working_shape
+from diffoseg.inference.model import Model
+from diffoseg.networks.backbones import BackboneFactory, is_users
+from diffoseg.networks.methods import build_network, method_named
+from diffoseg.transforms.intensity import check_window
+from diffoseg.transforms.position import position_channels
+from diffoseg.utils.boxes import round_up
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 
@@ -25,52 +29,57 @@ _PIXELS_PER_BATCH = 32 * 48 * 48
 _FEW_CASES = 1000
 
 
-def derive_spec(config: Config, cohort: Cohort, survey: Survey) -> ModelSpec:
-    """The description of a new model."""
+def derive_spec(
+    config: Config, cohort: Cohort, survey: Survey, backbone: BackboneFactory | None = None
+) -> ModelSpec:
+    """The spec of a new model."""
     cases = training_cases(cohort, survey)
     dims = config.input.spatial_dims
     if dims > survey.spatial_dims:
         raise DiffosegError(
             "the images are 2-D, but input.spatial_dims is 3.", "Leave it at 2.", cohort.path
         )
-    facts = _facts(cohort, survey, cases, dims)
+    fingerprint = _fingerprint(cohort, survey, cases, dims)
     normalisation = config.input.normalisation
     if normalisation == "auto":
-        normalisation = _normalisation(facts, cases)
+        normalisation = _normalisation(fingerprint, cases)
     config = _filled(
         config,
         {
             "input.normalisation": normalisation,
             "input.window": _window(normalisation, cases),
-            "input.spacing": None if config.input.size else _spacing(facts, cases, dims),
-            "input.position": "centre" if facts.lidc else _position(cases),
+            "input.spacing": None if config.input.size else _spacing(fingerprint, cases, dims),
+            "input.position": "centre" if cohort.profile.centred_crops else _position(cases),
         },
     )
     _check_input(config)
-    centred = config.network.kind == "fast" and config.input.position == "centre"
+    method = method_named(config.network.kind)
+    centred = method.can_classify_presence and config.input.position == "centre"
     needs = "the fast network, and input.position=centre"
     config = _where_possible(config, "network.spotter", centred, needs)
-    spec = ModelSpec(config, facts)
+
+    zooms = _zooms(config, fingerprint, cases)
     lowest = config.diffusion.lowest_level
     if lowest == "auto":
-        lowest = float(f"{lowest_level(_largest_dispute(spec, cases)):.2g}")
-    steps = default_steps(max(lowest, config.diffusion.first_level or 0))
+        disputes = [c.disputed_size if dims == 3 else c.largest_disputed_slice for c in cases]
+        lowest = float(f"{lowest_level(math.ceil((disputes * zooms.prod(1)).max())):.2g}")
+    steps = default_steps(max(lowest, config.diffusion.first_level or 0)) if method.diffuses else 1
     config = _filled(config, {"diffusion.lowest_level": lowest, "diffusion.steps": steps})
-    return _with_training_settings(ModelSpec(config, facts), cases)
+    return _with_training_settings(config, fingerprint, cases, backbone)
 
 
 def derive_continued_spec(
-    config: Config, earlier: ModelSpec, cohort: Cohort, survey: Survey
+    config: Config, earlier: Model, cohort: Cohort, survey: Survey
 ) -> ModelSpec:
-    """The description of a model that starts from another one, on this data's raters."""
+    """The spec of a model that starts from another one, on this data's raters."""
     cases = training_cases(cohort, survey)
     for section in ("input", "network", "diffusion"):
-        if getattr(config, section) != getattr(earlier.config, section):
+        if getattr(config, section) != getattr(earlier.config.as_request(), section):
             raise DiffosegError(
                 f"the {section} settings differ from those of the model that training starts from.",
                 "Leave them out, or train a new model.",
             )
-    known = earlier.fingerprint
+    known = earlier.spec.fingerprint
     if survey.channels != known.channels or not set(survey.labels) <= set(known.labels):
         raise DiffosegError(
             f"has {survey.channels} channel(s) and the labels {list(survey.labels)}, but the model "
@@ -78,8 +87,9 @@ def derive_continued_spec(
             "Train a new model on this data.",
             cohort.path,
         )
-    facts = known.model_copy(update={"raters": _raters(cohort, cases)})
-    return _with_training_settings(ModelSpec(config, facts), cases)
+    fingerprint = known.model_copy(update={"raters": _raters(cohort, cases)})
+    backbone = earlier.network.options.user_backbone
+    return _with_training_settings(config, fingerprint, cases, backbone)
 
 
 def training_cases(cohort: Cohort, survey: Survey) -> list[CaseStats]:
@@ -107,11 +117,12 @@ def _raters(cohort: Cohort, cases: Sequence[CaseStats]) -> tuple[str, ...]:
     return tuple(rater for rater in cohort.raters if rater in seen)
 
 
-def _facts(
+def _fingerprint(
     cohort: Cohort, survey: Survey, cases: Sequence[CaseStats], dims: int
 ) -> DatasetFingerprint:
-    lows = [0.0] if cohort.lidc else [min(case.minimum) for case in cases]
-    highs = [255.0] if cohort.lidc else [max(case.maximum) for case in cases]
+    scaled = cohort.profile.centred_crops
+    lows = [0.0] if scaled else [min(case.minimum) for case in cases]
+    highs = [255.0] if scaled else [max(case.maximum) for case in cases]
     measured = [case for case in cases if case.physical]
     spacing = np.median([case.spacing[-dims:] for case in measured or cases], axis=0)
     return DatasetFingerprint(
@@ -128,12 +139,12 @@ def _facts(
     )
 
 
-def _normalisation(facts: DatasetFingerprint, cases: Sequence[CaseStats]) -> Any:
-    low, high = facts.intensities
-    if facts.lidc or (low >= 0 and 64 <= high <= 255):
+def _normalisation(fingerprint: DatasetFingerprint, cases: Sequence[CaseStats]) -> Any:
+    low, high = fingerprint.intensities
+    if fingerprint.profile.centred_crops or (low >= 0 and 64 <= high <= 255):
         return "8-bit"
     air = np.median([case.minimum[0] for case in cases]) < -500
-    return "ct" if air and facts.channels == 1 else "mr"
+    return "ct" if air and fingerprint.channels == 1 else "mr"
 
 
 def _window(normalisation: str, cases: Sequence[CaseStats]) -> tuple[float, float] | None:
@@ -152,17 +163,17 @@ def _extents(cases: Sequence[CaseStats], dims: int) -> np.ndarray:
 
 
 def _spacing(
-    facts: DatasetFingerprint, cases: Sequence[CaseStats], dims: int
+    fingerprint: DatasetFingerprint, cases: Sequence[CaseStats], dims: int
 ) -> tuple[float, ...] | None:
     """The median pixel size, coarsened until a solid lesion fits in the network's view."""
-    if facts.lidc:
+    if fingerprint.profile.centred_crops:
         return None
     marked = [case for case in cases if case.box]
     boxes = [_extents([case], len(case.shape)).prod() for case in marked]
     fill = np.median([case.union_size / box for case, box in zip(marked, boxes, strict=True)])
     # A thin or scattered structure fills little of its box, and needs every pixel.
     solid = fill > 0.7 ** len(marked[0].shape)
-    pixel = np.array(facts.spacing)
+    pixel = np.array(fingerprint.spacing)
     wanted = np.median(_extents(marked, dims) * pixel, axis=0).max() / _LESION_SIDE[dims]
     if solid and wanted > 1.25 * pixel.min():
         pixel = np.maximum(pixel, float(f"{wanted:.2g}"))
@@ -188,9 +199,7 @@ def _check_input(config: Config) -> None:
     settings = config.input
     for key in ("spacing", "size"):
         _check_axes(f"input.{key}", getattr(settings, key), settings.spatial_dims)
-    window = derived(settings.window)
-    if settings.normalisation != "mr" and (window is None or window[0] >= window[1]):
-        raise DiffosegError(f"input.window is {window}.", "Give [low, high], with low below high.")
+    check_window(settings.normalisation, config.flat()["input.window"])
 
 
 def _where_possible(config: Config, key: str, possible: bool, needs: str) -> Config:
@@ -201,15 +210,6 @@ def _where_possible(config: Config, key: str, possible: bool, needs: str) -> Con
     return _filled(config, {key: possible})
 
 
-def _with_prompt_settings(config: Config, cases: Sequence[CaseStats]) -> Config:
-    kind = config.network.kind
-    possible = kind == "fast" and any(len(case.raters) > 1 for case in cases)
-    needs = "the fast network, and cases that two raters read"
-    config = _where_possible(config, "prompts.given", possible, needs)
-    own = {"fast": "block", "paper": "both"}.get(kind, "auto")
-    return _filled(config, {"prompts.conditioning": own})
-
-
 def _check_axes(key: str, value: Sequence[float] | None, dims: int) -> None:
     if value is not None and len(value) != dims:
         raise DiffosegError(
@@ -218,52 +218,74 @@ def _check_axes(key: str, value: Sequence[float] | None, dims: int) -> None:
         )
 
 
-def _zoom(case: CaseStats, spec: ModelSpec) -> np.ndarray:
-    shape = working_shape(case.shape, case.spacing if case.physical else None, spec)
-    return np.divide(shape, case.shape)[-spec.dims :]
+def _zooms(
+    config: Config, fingerprint: DatasetFingerprint, cases: Sequence[CaseStats]
+) -> np.ndarray:
+    """(cases, axes): how much larger each case is on the model's grid."""
+    shape_for = resampling(config.input, fingerprint).build().shape_for
+    shapes = [shape_for(case.shape, case.spacing if case.physical else None) for case in cases]
+    return np.divide(shapes, [case.shape for case in cases])[:, -config.input.spatial_dims :]
 
 
-def _largest_dispute(spec: ModelSpec, cases: Sequence[CaseStats]) -> int:
-    in_volume = spec.dims == 3
-    return math.ceil(
-        max(
-            (case.disputed_size if in_volume else case.largest_disputed_slice)
-            * _zoom(case, spec).prod()
-            for case in cases
-        )
-    )
-
-
-def _with_training_settings(spec: ModelSpec, cases: Sequence[CaseStats]) -> ModelSpec:
-    config = _filled(spec.config, {"train.patch_size": _patch_size(spec, cases)})
-    patch = derived(config.train.patch_size)
-    _check_axes("train.patch_size", patch, spec.dims)
-    multiple = KINDS[config.network.kind].size_multiple
-    if any(side % multiple for side in patch):
-        raise DiffosegError(f"train.patch_size is {list(patch)}.", f"Give multiples of {multiple}.")
+def _with_training_settings(
+    config: Config,
+    fingerprint: DatasetFingerprint,
+    cases: Sequence[CaseStats],
+    backbone: BackboneFactory | None,
+) -> ModelSpec:
+    method = method_named(config.network.kind)
+    whole = method.whole_images or _normalises_per_image(config, fingerprint, backbone)
+    patch = config.train.patch_size
+    if patch == "auto":
+        sides = _patch_size(cases, _zooms(config, fingerprint, cases), whole_images=whole)
+        patch = tuple(round_up(round(side), method.size_multiple) for side in sides)
+    _check_axes("train.patch_size", patch, config.input.spatial_dims)
+    if any(side % method.size_multiple for side in patch):
+        fix = f"Give multiples of {method.size_multiple}."
+        raise DiffosegError(f"train.patch_size is {list(patch)}.", fix)
     symmetric = config.input.position != "axes"
     # Interpolation roughens the masks of tiny lesions, so it pays only where cases are scarce.
-    scarce = len(cases) < _FEW_CASES and not spec.fingerprint.lidc
+    scarce = len(cases) < _FEW_CASES and not fingerprint.profile.centred_crops
     settings = {
+        "train.patch_size": patch,
         "train.batch_size": min(max(_PIXELS_PER_BATCH // math.prod(patch), 2), 32),
         "augment.flips": symmetric,
         "augment.turns": symmetric,
         "augment.rotation": 15 if scarce else 0,
         "augment.zoom": 0.1 if scarce else 0,
         "augment.contrast": 0.15 if scarce else 0,
+        "prompts.conditioning": method.default_conditioning,
     }
-    return ModelSpec(_with_prompt_settings(_filled(config, settings), cases), spec.fingerprint)
+    possible = method.can_condition_on_mask and any(len(case.raters) > 1 for case in cases)
+    needs = "the fast network, and cases that two raters read"
+    config = _where_possible(_filled(config, settings), "prompts.given", possible, needs)
+    return ModelSpec(ResolvedConfig.of(config), fingerprint)
 
 
-def _patch_size(spec: ModelSpec, cases: Sequence[CaseStats]) -> list[int]:
-    dims, kind = spec.dims, spec.config.network.kind
-    shapes = [np.multiply(case.shape[-dims:], _zoom(case, spec)) for case in cases]
-    if kind == "paper":
-        # Its attention and normalisation look at the whole input, so it trains on whole images.
+def _normalises_per_image(
+    config: Config, fingerprint: DatasetFingerprint, backbone: BackboneFactory | None
+) -> bool:
+    """A backbone that does would see other statistics in a whole image than in a small patch."""
+    settings, dims = config.network, config.input.spatial_dims
+    if settings.backbone is None:
+        return False
+    own: dict[str, Any] = {"backbone": backbone} if is_users(settings.backbone) else {}
+    network = build_network(
+        **settings.model_dump() | own,
+        spatial_dims=dims,
+        in_channels=fingerprint.channels + position_channels(config.flat()["input.position"], dims),
+        num_classes=len(fingerprint.labels),
+        num_raters=0,
+    )
+    return bool(network.get_submodule("encoder").normalises_per_image)
+
+
+def _patch_size(cases: Sequence[CaseStats], zooms: np.ndarray, *, whole_images: bool) -> np.ndarray:
+    dims = zooms.shape[1]
+    if whole_images:
         wanted = np.full(dims, _WHOLE_IMAGE_SIDE[dims])
     else:
-        lesions = [_extents([c], dims)[0] * _zoom(c, spec) for c in cases if c.box]
+        lesions = _extents(cases, dims) * zooms[[case.box is not None for case in cases]]
         wanted = np.clip(np.quantile(lesions, 0.95, axis=0) + 8, *_PATCH_SIDES[dims])
         wanted[-2:] = wanted[-2:].max()
-    sides = np.minimum(wanted, np.median(shapes, axis=0))
-    return [round_up(round(side), KINDS[kind].size_multiple) for side in sides]
+    return np.minimum(wanted, np.median([case.shape[-dims:] for case in cases] * zooms, axis=0))

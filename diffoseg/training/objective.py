@@ -1,19 +1,22 @@
 """The targets and the loss of one batch, in either stage."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import derived
-from diffoseg.consensus.target import draw_mask, mix_masks, present_raters
+from diffoseg.config import Config
+from diffoseg.consensus.target import draw_mask, draw_soft_targets, mix_masks, present_raters
 from diffoseg.consensus.weights import draw_weights
-from diffoseg.diffusion.process import add_noise, one_hot
-from diffoseg.losses.diffusion import cross_entropy, kl_loss
+from diffoseg.diffusion import CategoricalScheduler
+from diffoseg.inferers.tiling import pad_to
 from diffoseg.networks.base import MultiRaterNetwork, Targets
 from diffoseg.networks.layers import over_space
-from diffoseg.transforms.resampling import pad_to
 from diffoseg.utils.rng import uniform
+
+# (logits, label, noisy, timesteps) -> a loss for each mask, or their mean.
+DiffusionLoss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 # Wherever Stage II can change the panel's masks, this share of images keeps teaching them.
 _PANEL_SHARE = 0.25
@@ -24,52 +27,64 @@ _PRESENCE_WEIGHT = 0.5
 
 def draw_targets(
     raters: Tensor,
-    spec: ModelSpec,
+    config: Config,
+    num_classes: int,
     stage: int,
     generator: torch.Generator,
     *,
-    heard: Tensor | None = None,
+    among: Tensor | None = None,
 ) -> Targets:
     """Stage I draws from the consensus. Stage II takes one rater's own mask for each image.
 
     Args:
-        heard: (B, M), the raters to draw from when another's mask is given.
+        among: (B, M), the raters to draw from when another's mask is given.
     """
-    consensus, frozen = spec.config.consensus, spec.config.train.freeze_stage1
+    consensus, frozen = config.consensus, config.train.freeze_stage1
     draws = consensus.draws
     if stage == 2 and frozen:
-        draws = min(draws, spec.config.train.noisy_draws)
-    teach_panel = heard is not None or not frozen
-    heard = present_raters(raters) if heard is None else heard
+        draws = min(draws, config.train.noisy_draws)
+    teach_panel = among is not None or not frozen
+    among = present_raters(raters) if among is None else among
     prompt = None
     if stage == 2:
-        prompt = draw_weights(heard, law="single", generator=generator)
+        prompt = draw_weights(among, law="single", generator=generator)
         if teach_panel:
             prompt = prompt * (uniform((len(prompt), 1), generator, prompt.device) >= _PANEL_SHARE)
-        heard = torch.where(prompt.any(1, keepdim=True), prompt > 0, heard)
-    weights = draw_weights(
-        heard.repeat_interleave(draws, 0),
+        among = torch.where(prompt.any(1, keepdim=True), prompt > 0, among)
+    mixed = draw_soft_targets(
+        raters,
+        among,
+        num_classes=num_classes,
         law=consensus.law,
         alpha=consensus.alpha,
         generator=generator,
+        draws=draws,
     )
-    mixed = mix_masks(raters, weights, spec.num_classes)
     x_0 = draw_mask(mixed, generator=generator, hardening=consensus.hardening)
     # Whether a rater marks a lesion is learnt apart from its shape, so a miss casts no vote.
     marked = raters.flatten(2).amax(2) > 0
-    chosen = torch.stack([heard, heard & (marked | ~marked.any(1, keepdim=True))], 1)
-    shares = chosen / chosen.sum(2, keepdim=True).clamp_min(1)
-    means = mix_masks(raters, shares.flatten(0, 1), spec.num_classes)
-    missed = (shares[:, 0] * ~marked).sum(1)
+    chosen = torch.stack([among, among & (marked | ~marked.any(1, keepdim=True))], 1)
+    weights = chosen / chosen.sum(2, keepdim=True).clamp_min(1)
+    means = mix_masks(raters, weights.flatten(0, 1), num_classes)
+    missed = (weights[:, 0] * ~marked).sum(1)
     return Targets(x_0.unflatten(0, (len(raters), draws)), means[0::2], means[1::2], missed, prompt)
 
 
 class Objective(nn.Module):
     """The loss as a module's forward, which is what DistributedDataParallel wraps."""
 
-    def __init__(self, network: MultiRaterNetwork, spec: ModelSpec, *, bfloat16: bool) -> None:
+    def __init__(
+        self,
+        network: MultiRaterNetwork,
+        config: Config,
+        scheduler: CategoricalScheduler,
+        diffusion_loss: DiffusionLoss,
+        *,
+        bfloat16: bool,
+    ) -> None:
         super().__init__()
-        self.network, self._spec, self._bfloat16 = network, spec, bfloat16
+        self.network, self.scheduler, self.diffusion_loss = network, scheduler, diffusion_loss
+        self._config, self._bfloat16 = config, bfloat16
         self._stage = 1 if network.prompt_block is None else 2
 
     def forward(
@@ -77,16 +92,16 @@ class Objective(nn.Module):
     ) -> Tensor:
         """Encode each image once, and learn from several targets of it."""
         real = len(inputs) - negatives
-        targets = draw_targets(raters[:real], self._spec, self._stage, generator)
+        targets = self._targets(raters[:real], generator)
         with self._precision(inputs):
             features = self.network.encode(inputs)
             loss = self._loss(features[:real], targets, generator)
             if negatives:
                 marked = (raters.flatten(1).amax(1) > 0).float()
-                spotted = self.network.spot(features, inputs)
-                missed = functional.binary_cross_entropy_with_logits(spotted, marked)
-                loss = loss + _PRESENCE_WEIGHT * missed
-        if self._stage == 2 and derived(self._spec.config.prompts.given):
+                presence = self.network.presence_logit(features, inputs)
+                error = functional.binary_cross_entropy_with_logits(presence, marked)
+                loss = loss + _PRESENCE_WEIGHT * error
+        if self._stage == 2 and self.network.options.given:
             again = -(-real // _IMAGES_PER_GIVEN)
             given = self._loss_given_one(features[:again], raters[:again], generator)
             loss = torch.lerp(loss, given, again / (real + again))
@@ -95,49 +110,43 @@ class Objective(nn.Module):
     def _precision(self, like: Tensor) -> torch.autocast:
         return torch.autocast(like.device.type, torch.bfloat16, enabled=self._bfloat16)
 
+    def _targets(
+        self, raters: Tensor, generator: torch.Generator, among: Tensor | None = None
+    ) -> Targets:
+        classes = self.network.num_classes
+        return draw_targets(raters, self._config, classes, self._stage, generator, among=among)
+
     def _loss_given_one(
         self, features: Tensor, raters: Tensor, generator: torch.Generator
     ) -> Tensor:
         """Learn the other raters' masks from one rater's. A case with no other is not told it."""
         present = present_raters(raters)
-        reference_rater = draw_weights(present, law="single", generator=generator)
+        reference = draw_weights(present, law="single", generator=generator)
         several = present.sum(1, keepdim=True) > 1
-        others = present & ~(several & (reference_rater > 0))
-        targets = draw_targets(raters, self._spec, 2, generator, heard=others)
-        mask = (raters * over_space(reference_rater > 0, raters)).sum(1)
-        known = (
-            uniform((len(reference_rater), 1), generator, reference_rater.device)
-            >= _UNKNOWN_REFERENCE_SHARE
-        )
+        targets = self._targets(raters, generator, present & ~(several & (reference > 0)))
+        mask = (raters * over_space(reference > 0, raters)).sum(1)
+        known = uniform((len(mask), 1), generator, mask.device) >= _UNKNOWN_REFERENCE_SHARE
         with self._precision(features):
-            condition_on_mask = self.network.condition_on_mask(
-                features, mask, reference_rater * known, targets.prompt
+            conditioned = self.network.condition_on_mask(
+                features, mask, reference * known, targets.prompt
             )
-            plain = pad_to(features, condition_on_mask.shape[1:])
-            told = torch.where(over_space(several, features), condition_on_mask, plain)
-            return self._loss(told, targets, generator)
+            plain = pad_to(features, conditioned.shape[1:])
+            chosen = torch.where(over_space(several, features), conditioned, plain)
+            return self._loss(chosen, targets, generator)
 
     def _loss(self, features: Tensor, targets: Targets, generator: torch.Generator) -> Tensor:
-        config, num_classes = self._spec.config, self._spec.num_classes
-        count = min(config.train.noisy_draws, targets.x_0.shape[1])
-        training_output = self.network.training_output(features, targets, count)
-        if training_output.denoise is None:
-            return torch.as_tensor(training_output.own_loss)
-        x_0 = targets.x_0[:, :count].flatten(0, 1)
-        # One level from each equal part of the range: the same expected loss, with less variance.
-        uniforms = uniform((2, len(x_0)), generator, x_0.device)
-        uniforms = (uniforms[0].argsort() + uniforms[1]) / len(x_0)
-        a, b = self._spec.schedule.training_levels(uniforms.clamp_max(1 - 1e-6))
-        x_a = add_noise(x_0, alpha_bar=a, num_classes=num_classes, generator=generator)
-        logits = training_output.denoise(x_a, a)
-        if config.diffusion.loss == "kl":
-            denoising = kl_loss(logits, x_0, x_a, a=a, b=b)
-        else:
-            denoising = cross_entropy(logits, one_hot(x_0, num_classes))
-        loss = (training_output.weight * denoising).mean() + training_output.own_loss
-        if training_output.miss_logit is None:
+        settings, scheduler = self._config.train, self.scheduler
+        count = min(settings.noisy_draws, targets.x_0.shape[1])
+        output = self.network.training_output(features, targets, count)
+        if output.denoise is None:
+            return torch.as_tensor(output.loss)
+        label = targets.x_0[:, :count].flatten(0, 1).unsqueeze(1)
+        timesteps = scheduler.training_timesteps(len(label), label.device, generator)
+        noisy = scheduler.add_noise(label, timesteps, generator)
+        logits = output.denoise(noisy, scheduler.alpha_bar(timesteps))
+        denoising = self.diffusion_loss(logits, label, noisy, timesteps)
+        loss = (output.weight * denoising).mean() + output.loss
+        if output.empty_logit is None:
             return loss
-        misses = functional.binary_cross_entropy_with_logits(
-            training_output.miss_logit, targets.missed
-        )
-        return loss + config.train.miss_weight * misses
+        misses = functional.binary_cross_entropy_with_logits(output.empty_logit, targets.missed)
+        return loss + settings.miss_weight * misses

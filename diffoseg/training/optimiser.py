@@ -43,16 +43,21 @@ class Optimiser:
         self._kernels = _hidden_kernels(network) if settings.optimiser == "muon" else []
         self._momenta = [torch.zeros_like(kernel) for kernel in self._kernels]
         others = [p for p in network.parameters() if all(p is not k for k in self._kernels)]
-        # Decay would pull the readings' cuts, which are biases, together.
+        # Decay would pull the mixture components' thresholds, which are biases, together.
         groups = [
             {"params": [p for p in others if p.ndim > 1], "weight_decay": self._decay},
             {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0},
         ]
         self._adam = torch.optim.AdamW(groups, fused=True)
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Where MONAI's handlers look for the learning rate."""
+        return self._adam.param_groups
+
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
-        for group in self._adam.param_groups:
+        for group in self.param_groups:
             group["lr"] = learning_rate
         self._adam.step()
         rate = _MUON_RATE_FACTOR * learning_rate

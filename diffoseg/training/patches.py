@@ -1,15 +1,17 @@
-"""Cutting a training batch out of the stored cases."""
+"""Cutting training batches out of the cached cases."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import derived
 from diffoseg.training.cache import CaseCache
-from diffoseg.transforms.resampling import position_maps
+from diffoseg.training.patch_transform import transform_patches
+from diffoseg.transforms.position import Position, pixel_indices, position_maps
 from diffoseg.utils.devices import sent
 from diffoseg.utils.labels import MISSING
 
@@ -32,71 +34,105 @@ class _Cut:
     lengths: np.ndarray
 
 
-def negative_count(spec: ModelSpec, count: int) -> int:
-    """How many patches with a false centre go with `count` real ones, to teach the spotter."""
-    return -(-count // _PATCHES_PER_NEGATIVE) if derived(spec.config.network.spotter) else 0
+def negative_count(count: int) -> int:
+    """How many patches with a false centre go with `count` real ones, to teach presence."""
+    return -(-count // _PATCHES_PER_NEGATIVE)
 
 
-def cut_batch(
-    store: CaseCache,
-    spec: ModelSpec,
-    rng: np.random.Generator,
-    *,
-    count: int,
-    negatives: int,
-    device: torch.device,
+@dataclass
+class PatchBatches(Dataset):
+    """Item i is the batch of iteration i. It depends on (seed, stage, i, rank) alone.
+
+    A batch has "image" (B, C, *S) and "raters" (B, M, *S), with the negative patches last.
+    "boxes" and, after a transform, "affine" say where each patch lies in its image.
+    """
+
+    cache: CaseCache
+    size: tuple[int, ...]
+    centred: bool
+    count: int
+    negatives: int = 0
+    seed: int = 0
+    stage: int = 1
+    rank: int = 0
+    transform: Callable[[Any], Any] | None = None
+    size_multiple: int = 1
+
+    def key(self, iteration: int) -> tuple[int, ...]:
+        return (self.seed, self.stage, iteration, self.rank)
+
+    def __getitem__(self, iteration: int) -> dict[str, Tensor]:
+        rng = np.random.default_rng(self.key(iteration))
+        cuts = [
+            self._cut(int(index), rng, negative=number >= self.count)
+            for number, index in enumerate(
+                rng.integers(len(self.cache), size=self.count + self.negatives)
+            )
+        ]
+        images = np.zeros((len(cuts), len(cuts[0].image), *self.size), np.float16)
+        raters = np.zeros((len(cuts), len(cuts[0].raters), *self.size), np.int8)
+        for cut, image, masks in zip(cuts, images, raters, strict=True):
+            inside = tuple(map(slice, cut.image.shape[1:]))
+            image[:, *inside] = cut.image
+            # Padding is background, except for a missing rater, who is missing there too.
+            masks[cut.raters.reshape(len(masks), -1)[:, 0] < 0] = MISSING
+            masks[:, *inside] = cut.raters
+        boxes = np.array(
+            [(cut.first, cut.lengths, cut.image.shape[1:]) for cut in cuts], np.float32
+        )
+        batch = {"image": torch.from_numpy(images), "raters": torch.from_numpy(raters)}
+        if self.transform is not None:
+            batch = transform_patches(
+                batch, self.transform, self.key(iteration), self.size_multiple
+            )
+        return batch | {"boxes": torch.from_numpy(boxes)}
+
+    def _cut(self, index: int, rng: np.random.Generator, *, negative: bool) -> _Cut:
+        image, raters = self.cache.arrays(index)
+        shape, points, patch = (
+            np.array(image.shape[1:]),
+            self.cache.points[index],
+            np.array(self.size),
+        )
+        centre = (rng.random(len(shape)) * shape).astype(int)
+        origin = (shape - 1) / 2
+        if self.centred:
+            if negative:
+                plane = (0, *centre[:-2])
+                origin[-2:] = _negative_point(image[plane], raters[:, *plane[1:]], rng) - 0.5
+            if negative or rng.random() < _SHARE_ON_CENTRE:
+                jitter = np.rint((rng.random(2) - 0.5) * patch[-2:] / 4)
+                centre[-2:] = origin[-2:] + 0.5 + jitter
+        elif len(points) and rng.random() < _SHARE_ON_LESION:
+            centre = points[rng.integers(len(points))].copy()
+            centre[-len(patch) :] += rng.integers(-patch // 4, patch // 4 + 1)
+        if len(shape) > len(patch):
+            image, raters = image[:, centre[0]], raters[:, centre[0]]
+            shape, centre, origin = shape[1:], centre[1:], origin[1:]
+        start = np.maximum(np.minimum(centre - patch // 2, shape - patch), 0)
+        box = tuple(map(slice, start.tolist(), (start + patch).tolist()))
+        masks = np.minimum(raters[:, *box], 0) if negative else raters[:, *box]
+        return _Cut(image[:, *box], masks, start - origin, shape)
+
+
+def on_device(
+    batch: dict[str, Tensor], position: Position, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Network inputs (B, C, *patch) and raters' classes (B, M, *patch). The decoys come last."""
-    patch = np.array(derived(spec.config.train.patch_size))
-    cuts = [
-        _cut(store, int(index), spec, patch, rng, negative=number >= count)
-        for number, index in enumerate(rng.integers(len(store), size=count + negatives))
-    ]
-    images = np.zeros((len(cuts), len(cuts[0].image) + 1, *patch), np.float16)
-    raters = np.zeros((len(cuts), len(cuts[0].raters), *patch), np.int8)
-    for cut, image, masks in zip(cuts, images, raters, strict=True):
-        inside = tuple(map(slice, cut.image.shape[1:]))
-        image[:-1, *inside], image[-1, *inside] = cut.image, 1
-        # Padding is background, except for a missing rater, who is missing there too.
-        masks[cut.raters.reshape(len(masks), -1)[:, 0] < 0] = MISSING
-        masks[:, *inside] = cut.raters
-    places = np.array([(cut.first, cut.lengths) for cut in cuts], np.float32)
-    first, lengths = sent(torch.from_numpy(places), device).unbind(1)
-    padded = sent(torch.from_numpy(images), device).float()
-    positions = position_maps(first, lengths, patch.tolist(), spec) * padded[:, -1:]
-    return torch.cat([padded[:, :-1], positions], 1), sent(torch.from_numpy(raters), device)
-
-
-def _cut(
-    store: CaseCache,
-    index: int,
-    spec: ModelSpec,
-    patch: np.ndarray,
-    rng: np.random.Generator,
-    *,
-    negative: bool,
-) -> _Cut:
-    image, raters = store.arrays(index)
-    shape, points = np.array(image.shape[1:]), store.points[index]
-    centre = (rng.random(len(shape)) * shape).astype(int)
-    origin = (shape - 1) / 2
-    if spec.config.input.position == "centre":
-        if negative:
-            plane = (0, *centre[:-2])
-            origin[-2:] = _negative_point(image[plane], raters[:, *plane[1:]], rng) - 0.5
-        if negative or rng.random() < _SHARE_ON_CENTRE:
-            jitter = np.rint((rng.random(2) - 0.5) * patch[-2:] / 4)
-            centre[-2:] = origin[-2:] + 0.5 + jitter
-    elif len(points) and rng.random() < _SHARE_ON_LESION:
-        centre = points[rng.integers(len(points))].copy()
-        centre[-len(patch) :] += rng.integers(-patch // 4, patch // 4 + 1)
-    if len(shape) > len(patch):
-        image, raters = image[:, centre[0]], raters[:, centre[0]]
-        shape, centre, origin = shape[1:], centre[1:], origin[1:]
-    start = np.maximum(np.minimum(centre - patch // 2, shape - patch), 0)
-    box = tuple(map(slice, start.tolist(), (start + patch).tolist()))
-    masks = raters[:, *box]
-    return _Cut(image[:, *box], np.minimum(masks, 0) if negative else masks, start - origin, shape)
+    """The network's inputs, with their position channels, and the raters' classes."""
+    images, raters = sent(batch["image"], device).float(), sent(batch["raters"], device)
+    if position == "none":
+        return images, raters
+    size = images.shape[2:]
+    boxes = sent(batch["boxes"], device)
+    first, _, filled = boxes.view(*boxes.shape, *[1] * len(size)).unbind(1)
+    places = pixel_indices(size, device).unsqueeze(0)
+    if "affine" in batch:
+        affine = sent(batch["affine"], device)
+        moved = affine[:, :, :-1] @ places.flatten(2) + affine[:, :, -1:]
+        places = moved.unflatten(2, size)
+    inside = ((places > -0.5) & (places < filled - 0.5)).all(1, keepdim=True)
+    positions = position_maps(places + first, boxes[:, 1], position) * inside
+    return torch.cat([images, positions], 1), raters
 
 
 def _negative_point(plane: np.ndarray, raters: np.ndarray, rng: np.random.Generator) -> np.ndarray:

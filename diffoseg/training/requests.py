@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from diffoseg.bundle.record import RECORD, read_record
 from diffoseg.bundle.shipped import model_folder
@@ -22,7 +23,12 @@ def stages_named(stage: int | str) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class TrainRequest:
-    """What the caller said, with None for all that was left unsaid."""
+    """What the caller said, with None for all that was left unsaid.
+
+    Attributes:
+        backbone: Its stored name and arguments.
+        defaults: Settings that `overrides` may still change, such as a dataset's.
+    """
 
     preset: str | None
     config: StrPath | None
@@ -30,6 +36,8 @@ class TrainRequest:
     minutes: float | None
     iterations: int | None
     seed: int | None
+    backbone: tuple[str, dict[str, Any]] | None = None
+    defaults: Overrides | None = None
 
     def applied_to(self, base: Config | None) -> Config:
         """`base` or else the preset, then the config file, the overrides and the flags."""
@@ -42,6 +50,7 @@ class TrainRequest:
         }
         layers = [
             (self._file_settings(), self.config),
+            (self.defaults or {}, None),
             (self.overrides or {}, None),
             ({key: value for key, value in flags.items() if value is not None}, None),
         ]
@@ -56,7 +65,12 @@ class TrainRequest:
         config = base or preset_config(named.pop() if named else PRESET)
         for settings, source in layers:
             config = _with_one_budget(config, settings, source)
-        return config
+        if self.backbone is None:
+            return config
+        (name, arguments), network = self.backbone, config.network
+        # Arguments that were set for another backbone do not carry over.
+        earlier = network.backbone_args if network.backbone in (None, name) else {}
+        return config.updated({"network": {"backbone": name, "backbone_args": earlier | arguments}})
 
     def _file_settings(self) -> Overrides:
         if self.config is None:

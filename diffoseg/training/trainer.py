@@ -1,24 +1,29 @@
-"""One stage of training, as a MONAI engine."""
+"""The trainer: a MONAI engine whose epochs are the two stages."""
 
 import itertools
+import logging
 import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
-from ignite.engine import Engine, Events
-from monai.engines import Trainer
+from ignite.engine import Engine, EventEnum, Events
+from monai.engines import IterationEvents, Trainer
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
+from diffoseg.bundle import pipeline
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import derived
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.training.budget import Budget, learning_rate
 from diffoseg.training.cache import CaseCache
 from diffoseg.training.moving_average import MovingAverage
-from diffoseg.training.objective import Objective
+from diffoseg.training.objective import DiffusionLoss, Objective
 from diffoseg.training.optimiser import Optimiser
-from diffoseg.training.patches import cut_batch, negative_count
+from diffoseg.training.patches import PatchBatches, negative_count, on_device
+from diffoseg.training.plan import RunState
 from diffoseg.transforms.augmentation import augment
 from diffoseg.utils.devices import has_fast_bfloat16
 from diffoseg.utils.distributed import DistributedContext
@@ -32,77 +37,136 @@ _DIVERGED_LOSS = 1e6
 _DIVERGED_WEIGHT = 1000
 
 
+class TrainerEvents(EventEnum):
+    """`REPORT` comes a few times a stage and at its end, in the main process alone."""
+
+    REPORT = "report"
+
+
 class MultiRaterTrainer(Trainer):
-    """Trains Stage II if the network has a prompt block, else Stage I.
+    """Runs once for each stage. `state.epoch` is the stage, and `state.iteration` counts on.
 
     Each iteration's randomness comes from (seed, stage, iteration, rank) alone, so a resumed run
-    continues exactly. The team's processes share each batch.
+    continues exactly. The processes of `torchrun` share each batch.
 
     Attributes:
+        run_state: What the handlers that save and validate share.
+        cleanup: Closed when a stage ends, however it does.
         loss: The mean over the last few iterations.
-        signals: Those that this process has received. The caller fills it.
+        signals: Those that this process has received.
         stop_signal: The one that any process had received by the end of the last iteration, or 0.
     """
 
-    def __init__(
+    run_state: RunState
+
+    def __init__(self, train_handlers: Sequence[Any] = ()) -> None:
+        super().__init__("cpu", 1, (), event_names=[TrainerEvents], decollate=False)
+        self.cleanup = ExitStack()
+        self.logger.addFilter(_without_errors)
+        self.add_event_handler(Events.ITERATION_COMPLETED, self._after_iteration)
+        for handler in train_handlers:
+            if isinstance(handler, type) or not hasattr(handler, "attach"):
+                raise DiffosegError(
+                    f"{handler!r} is not a handler.", "Pass objects that have attach(engine)."
+                )
+            handler.attach(self)
+
+    def prepare_stage(
         self,
         network: MultiRaterNetwork,
-        store: CaseCache,
+        cache: CaseCache,
         spec: ModelSpec,
         budget: Budget,
         context: DistributedContext,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        loss: DiffusionLoss | None = None,
     ) -> None:
-        self.context, device = context, context.device
-        super().__init__(device, max_epochs=1, data_loader=itertools.count(), decollate=False)
-        self.store, self.spec, self.budget = store, spec, budget
-        self.settings = settings = spec.config.train
+        """Get ready for Stage II if `network` has a prompt block, and else for Stage I."""
+        self.config, self.budget, self.context = spec.config, budget, context
         self.stage = 1 if network.prompt_block is None else 2
-        network.place(device)
+        self.state.device, self.state.rank = context.device, context.rank
+        settings = self.config.train
+        network.place(context.device)
         self.network = network.eval().requires_grad_(False)
         learner = network.prompt_block if settings.freeze_stage1 else None
         self.learner = (learner or network).train().requires_grad_(True)
         self.average = MovingAverage(network, settings.moving_average)
-        self.optimiser = Optimiser(self.learner, settings)
-        automatic = settings.precision == "auto" and has_fast_bfloat16(device)
+        self.optimizer = Optimiser(self.learner, settings)
+        automatic = settings.precision == "auto" and has_fast_bfloat16(context.device)
         self.bfloat16 = automatic or settings.precision == "bfloat16"
         if settings.compile:
             network.compile_core()
-        self.objective: torch.nn.Module = Objective(network, spec, bfloat16=self.bfloat16)
+        default_loss = pipeline.loss(spec).build()
+        self.loss_function = loss or default_loss
+        self.objective: torch.nn.Module = Objective(
+            network, self.config, default_loss.scheduler, self.loss_function, bfloat16=self.bfloat16
+        )
         if context.size > 1:
             # A 1 x 1 kernel is in both layouts at once, which PyTorch takes for a mismatch.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
             # A static graph allows the layers that MONAI's U-Net holds and never uses.
             self.objective = DistributedDataParallel(self.objective, static_graph=True)
+        count = -(-settings.batch_size // context.size)
+        learns_presence = network.options.spotter and self.learner is network
+        self.batches = PatchBatches(
+            cache,
+            settings.patch_size,
+            centred=self.config.input.position == "centre",
+            count=count,
+            negatives=negative_count(count) if learns_presence else 0,
+            seed=self.config.seed,
+            stage=self.stage,
+            rank=context.rank,
+            transform=transform,
+            size_multiple=network.size_multiple,
+        )
         self.signals: list[int] = []
         self.stop_signal = 0
         self.loss = float("nan")
-        self._losses: list[torch.Tensor] = []
-        self.add_event_handler(Events.ITERATION_COMPLETED, self._after_iteration)
+        self._losses: list[Tensor] = []
 
-    def _iteration(self, engine: Engine, batchdata: Any) -> dict[str, Any]:
-        config, device = self.spec.config, self.context.device
-        key = (config.seed, self.stage, self.budget.done, self.context.rank)
+    def run_stage(self, earlier_iterations: int = 0) -> None:
+        """Train for what is left of the budget."""
+        done, planned = self.budget.done, self.budget.iterations
+        iterations = itertools.count(done) if planned is None else range(done, planned)
+        # With a generator of its own, the loader leaves PyTorch's global one alone.
+        self.data_loader = DataLoader(self.batches, None, sampler=iterations, generator=seeded(0))
+        self.state.epoch, self.state.max_epochs = self.stage - 1, self.stage
+        self.state.iteration = earlier_iterations + done
+        self.state.epoch_length = None if planned is None else earlier_iterations + planned
+        self.agree()
+        with self.cleanup:
+            if self.budget.progress < 1:
+                Trainer.run(self)
+            else:
+                for event in (Events.STARTED, Events.COMPLETED):
+                    self.fire_event(event)
+
+    def _iteration(self, engine: Engine, batchdata: dict[str, Tensor]) -> Any:
+        device, key = self.context.device, self.batches.key(self.budget.done)
         generator = seeded(*key, device=device)
-        count = -(-derived(self.settings.batch_size) // self.context.size)
-        frozen = self.learner is not self.network
-        negatives = 0 if frozen else negative_count(self.spec, count)
-        rng = np.random.default_rng(key)
         inputs, raters = augment(
-            *cut_batch(self.store, self.spec, rng, count=count, negatives=negatives, device=device),
-            config.augment,
-            image_channels=self.spec.fingerprint.channels,
+            *on_device(batchdata, self.config.input.position, device),
+            self.config.augment,
+            image_channels=batchdata["image"].shape[1],
             generator=generator,
         )
         with global_seed(*key, "layers", device=device):
-            loss = self.objective(inputs, raters, negatives, generator)
+            loss = self.objective(inputs, raters, self.batches.negatives, generator)
+        # A list, as MONAI's handlers expect of a trainer.
+        self.state.output = [{"loss": loss.detach()}]
+        self.fire_event(IterationEvents.LOSS_COMPLETED)
         self.learner.zero_grad()
         loss.backward()
+        self.fire_event(IterationEvents.BACKWARD_COMPLETED)
         # Gradients are not clipped: that favours empty masks, whose gradients are small.
-        self.optimiser.step(learning_rate(self.settings, self.budget))
+        self.optimizer.step(learning_rate(self.config.train, self.budget))
         self.average.update(self.budget.done)
         self.budget.done += 1
         self._losses.append(loss.detach())
-        return {"loss": self._losses[-1]}
+        self.fire_event(IterationEvents.MODEL_COMPLETED)
+        return self.state.output
 
     def agree(self) -> None:
         """Take one clock and one signal for all processes, so that they stop together."""
@@ -112,9 +176,9 @@ class MultiRaterTrainer(Trainer):
 
     def _after_iteration(self) -> None:
         self.agree()
-        if self.budget.progress >= 1:
-            self.terminate()
-        if self.should_terminate or len(self._losses) >= _CHECK_EVERY:
+        if finished := self.budget.progress >= 1:
+            self.terminate_epoch()
+        if finished or len(self._losses) >= _CHECK_EVERY:
             self.check_health()
 
     def check_health(self) -> None:
@@ -130,7 +194,7 @@ class MultiRaterTrainer(Trainer):
             raise DiffosegError(
                 f"training diverged by iteration {self.budget.done} of stage {self.stage}: "
                 f"the loss is {self.loss:.3g} and the largest weight is {largest:.3g}.",
-                f"Lower train.learning_rate, which is {self.settings.learning_rate:g}"
+                f"Lower train.learning_rate, which is {self.config.train.learning_rate:g}"
                 + (", or set train.precision=float32." if self.bfloat16 else "."),
             )
 
@@ -145,13 +209,18 @@ class MultiRaterTrainer(Trainer):
             "seconds": self.budget.seconds,
             "network": self.network.state_dict(),
             "average": self.average.network.state_dict(),
-            "optimiser": self.optimiser.state_dict(),
+            "optimiser": self.optimizer.state_dict(),
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.network.load_state_dict(snapshot["network"])
         self.average.network.load_state_dict(snapshot["average"])
-        self.optimiser.load_state_dict(snapshot["optimiser"])
+        self.optimizer.load_state_dict(snapshot["optimiser"])
         self.budget.done, self.budget.seconds = snapshot["done"], snapshot["seconds"]
         self.loss = snapshot["loss"]
         self.budget.started -= snapshot["elapsed"]
+
+
+def _without_errors(record: logging.LogRecord) -> bool:
+    """Ignite would log each error that ends the loop, before the caller reports it."""
+    return record.levelno < logging.ERROR

@@ -1,8 +1,6 @@
-"""A run's working folder: its lock, its checkpoints, and stopping cleanly on a signal."""
+"""A run's working folder: its lock and its checkpoints."""
 
 import shutil
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,11 +8,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from diffoseg.bundle.record import load_tensors, save_tensors
+from diffoseg.bundle.checkpoint import load_tensors, save_tensors
 from diffoseg.bundle.writing import BUNDLE_FILES
-from diffoseg.training.handlers.curve import CURVE, PICTURE
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
+
+CURVE, PICTURE = "curve.csv", "samples.png"
 
 _FORMAT = 1
 
@@ -125,26 +124,9 @@ class Workspace:
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, so that the caller can stop between iterations.
-
-    A second signal acts at once.
-    """
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-
-    def restore() -> None:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-
-    earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+def warning_if_unwritten(path: Path) -> Iterator[None]:
+    """A curve or a picture is not worth stopping a run for."""
     try:
-        yield received
-    finally:
-        restore()
+        yield
+    except OSError as error:
+        log.warning("%s could not be written (%s).", path, error.strerror or error)

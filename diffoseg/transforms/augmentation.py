@@ -1,20 +1,52 @@
 """Augmentation of a whole batch on its device, with a different draw for each image."""
 
 import math
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import torch
+from monai.transforms import MapTransform, Randomizable
 from torch import Tensor
 from torch.nn import functional
 
-from diffoseg.config import AugmentSettings, derived
+from diffoseg.config import ResolvedAugment
 from diffoseg.networks.layers import over_space
-from diffoseg.utils.rng import uniform
+from diffoseg.utils.rng import seeded, uniform
+
+NO_AUGMENTATION = ResolvedAugment(flips=False, turns=False, rotation=0, zoom=0, contrast=0)
+
+
+class RandAugmentd(Randomizable, MapTransform):
+    """Flips, turns, rotation, zoom, contrast and noise, on one patch's "image" and "raters".
+
+    The arguments are the `augment.` settings. The trainer does the same to a whole batch at once.
+    The results are plain tensors, since they no longer lie where the patch did.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        MapTransform.__init__(self, ("image", "raters"))
+        self.settings = NO_AUGMENTATION.updated(settings)
+
+    def randomize(self, data: Any = None) -> None:
+        self._seed = int(self.R.randint(2**31 - 1))
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        self.randomize()
+        image, raters = (torch.as_tensor(data[key]).as_subclass(Tensor)[None] for key in self.keys)
+        image, raters = augment(
+            image.float(),
+            raters,
+            self.settings,
+            image_channels=image.shape[1],
+            generator=seeded(self._seed),
+        )
+        return {**data, "image": image[0], "raters": raters[0]}
 
 
 def augment(
     inputs: Tensor,
     raters: Tensor,
-    settings: AugmentSettings,
+    settings: ResolvedAugment,
     *,
     image_channels: int,
     generator: torch.Generator,
@@ -27,7 +59,7 @@ def augment(
     inputs = _warp(inputs, grid, "bilinear")
     raters = _warp(raters.float(), grid, "nearest").to(torch.int8)
     image = inputs[:, :image_channels]
-    if contrast := derived(settings.contrast):
+    if contrast := settings.contrast:
         gain, offset = contrast * (2 * uniform((2, *image.shape[:2]), generator, image.device) - 1)
         image.mul_(1 + over_space(gain, image)).add_(over_space(offset, image))
     if settings.noise:
@@ -36,16 +68,16 @@ def augment(
     return inputs, raters
 
 
-def _moved_grid(inputs: Tensor, settings: AugmentSettings, generator: torch.Generator) -> Tensor:
+def _moved_grid(inputs: Tensor, settings: ResolvedAugment, generator: torch.Generator) -> Tensor:
     count, (rows, columns) = len(inputs), inputs.shape[-2:]
     turn, tilt, zoom, flip_x, flip_y = uniform((5, count), generator, inputs.device)
-    angle = (2 * tilt - 1) * math.radians(derived(settings.rotation))
-    if derived(settings.turns):
+    angle = (2 * tilt - 1) * math.radians(settings.rotation)
+    if settings.turns:
         # A quarter turn of an oblong patch would fill it with mirrored copies.
         ways = 4 if rows == columns else 2
         angle = angle + (turn * ways).floor() * 2 * math.pi / ways
-    scale = 1 + (2 * zoom - 1) * derived(settings.zoom)
-    flip_chance = 0.5 if derived(settings.flips) else 0
+    scale = 1 + (2 * zoom - 1) * settings.zoom
+    flip_chance = 0.5 if settings.flips else 0
     x, y = (torch.where(flip < flip_chance, -scale, scale) for flip in (flip_x, flip_y))
     cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)
     aspect = rows / columns

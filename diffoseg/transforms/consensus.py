@@ -9,8 +9,8 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform, Randomizable
 from torch import Tensor
 
-from diffoseg.consensus.target import checked_classes, draw_mask, mix_masks
-from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law, check_law, draw_weights
+from diffoseg.consensus.target import checked_classes, draw_mask, draw_soft_targets
+from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law, check_law
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
 from diffoseg.utils.rng import seeded
@@ -68,8 +68,14 @@ class RandConsensusd(Randomizable, MapTransform):
         generator = seeded(self._seed)
         num_classes = self.num_classes or max(int(masks.max()) + 1, 2)
         present = masks.new_ones(masks.shape[:2], dtype=torch.bool)
-        weights = draw_weights(present, law=self.law, alpha=self.alpha, generator=generator)
-        target = mix_masks(checked_classes(masks, num_classes), weights, num_classes)
+        target = draw_soft_targets(
+            checked_classes(masks, num_classes),
+            present,
+            num_classes=num_classes,
+            law=self.law,
+            alpha=self.alpha,
+            generator=generator,
+        )
         label = target[0] if self.soft else draw_mask(target, generator=generator)
         if isinstance(sources[0], MetaTensor):
             label = MetaTensor(label).copy_meta_from(sources[0])

@@ -1,22 +1,21 @@
-"""A MONAI transform that reads one case of any layout."""
+"""Reading one case of any layout, and checking that its image suits a model."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import MapTransform
+from pydantic import PositiveInt
 
 from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import open_data
-from diffoseg.data.geometry import LPS_TO_RAS, Geometry
-from diffoseg.data.masks import MAX_CLASSES
+from diffoseg.data.cohort import open_data, open_inputs
+from diffoseg.data.items import SOURCE, case_item, image_item
 from diffoseg.data.options import data_options
+from diffoseg.transforms.base import Keys
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.settings import Overrides
+from diffoseg.utils.settings import Overrides, checked_arguments
 
 
 class LoadCased(MapTransform):
@@ -31,6 +30,7 @@ class LoadCased(MapTransform):
             cases differ in their raters.
         labels: The label value of each class, from 0. By default labels are kept as they are.
         overrides: Reader settings, such as `{"data.task": 1}`.
+        image_only: Read no masks, so that the path may be that of one image or DICOM series.
     """
 
     def __init__(
@@ -40,6 +40,7 @@ class LoadCased(MapTransform):
         raters: Sequence[str] | None = None,
         labels: Sequence[int] | None = None,
         overrides: Overrides | None = None,
+        image_only: bool = False,
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(keys, allow_missing_keys)
@@ -47,27 +48,21 @@ class LoadCased(MapTransform):
             raise DiffosegError(
                 f"LoadCased was given {len(self.keys)} keys.", "Give the one that holds the case."
             )
-        self.raters = raters
-        self.labels = labels
+        if image_only and (raters or labels):
+            raise DiffosegError("image_only reads no masks.", "Leave raters and labels out.")
+        self.raters, self.labels, self.image_only = raters, labels, image_only
         self.options = data_options(overrides)
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        item = dict(data)
+        item: dict[Any, Any] = dict(data)
         for key in self.key_iterator(data):
-            case = self._read(item.pop(key))
-            raters = self.raters or list(case.masks)
-            if case.masks.keys().isdisjoint(raters):
-                raise DiffosegError(
-                    f"has masks by {list(case.masks)}, and none by {list(raters)}.",
-                    "Give LoadCased the raters' names as the data has them.",
-                    case.path,
-                )
-            top = max(int(mask.max()) for mask in case.masks.values())
-            stacked = case.stack(raters, self.labels or range(min(top, MAX_CLASSES) + 1))
-            affine = _monai_affine(case.geometry)
-            item["image"] = MetaTensor(case.image.astype(np.float32), affine=affine)
-            item["raters"] = MetaTensor(stacked, affine=affine.clone())
-            item["id"], item["patient"] = case.id, case.patient
+            source = item.pop(key)
+            if isinstance(source, MetaTensor):
+                item["image"] = source
+            elif self.image_only:
+                item |= image_item(self._read(source))
+            else:
+                item |= case_item(self._read(source), self.raters, self.labels)
         return item
 
     def _read(self, source: Case | Entry | StrPath) -> Case:
@@ -75,7 +70,10 @@ class LoadCased(MapTransform):
             return source
         if isinstance(source, Entry):
             return source.load()
-        entries = open_data(source, self.options).entries
+        if self.image_only:
+            entries = open_inputs(source, self.options)
+        else:
+            entries = open_data(source, self.options).entries
         if len(entries) > 1:
             raise DiffosegError(
                 f"holds {len(entries)} cases, but LoadCased reads one.",
@@ -85,8 +83,50 @@ class LoadCased(MapTransform):
         return entries[0].load()
 
 
-def _monai_affine(geometry: Geometry) -> torch.Tensor:
-    """From array index to RAS. MONAI takes the top left 2 x 2 of a 2-D image's as its plane."""
-    if len(geometry.spacing) == 2:
-        return torch.tensor(np.diag([*geometry.spacing, 1.0, 1.0]))
-    return torch.tensor(LPS_TO_RAS @ geometry.affine)
+class CheckImaged(MapTransform):
+    """Refuse an image with other channels or fewer axes than the model's.
+
+    Args:
+        largest_crop: For a model of crops centred on a lesion: refuse files larger in plane.
+    """
+
+    @checked_arguments
+    def __init__(
+        self,
+        keys: Keys,
+        channels: PositiveInt,
+        spatial_dims: PositiveInt,
+        largest_crop: tuple[PositiveInt, PositiveInt] | None = None,
+    ) -> None:
+        super().__init__(keys)
+        self.channels, self.spatial_dims, self.largest_crop = channels, spatial_dims, largest_crop
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        item = dict(data)
+        for key in self.key_iterator(item):
+            self.check(tuple(item[key].shape), getattr(item[key], "meta", {}).get(SOURCE))
+        return item
+
+    def check(self, shape: tuple[int, ...], path: str | None) -> None:
+        if path and self.largest_crop and exceeds(shape, self.largest_crop):
+            raise DiffosegError(
+                f"the image is {shape[-2]} x {shape[-1]} in plane, but the model was trained on "
+                f"{self.largest_crop[0]} x {self.largest_crop[1]} crops and outlines only the "
+                "lesion at their centre.",
+                "Point at the lesion with `diffoseg predict --at X,Y,Z`, in LPS millimetres, "
+                "or give it a crop of at most that size, centred on the lesion.",
+                path,
+            )
+        if shape[0] != self.channels:
+            raise DiffosegError(
+                f"the image has {shape[0]} channel(s), but the model takes {self.channels}.",
+                "Give it the channels that it was trained on, in the same order.",
+                path,
+            )
+        if len(shape) - 1 < self.spatial_dims:
+            fix = "Give it a volume, or use a 2-D model."
+            raise DiffosegError("the image is 2-D, but the model is 3-D.", fix, path)
+
+
+def exceeds(shape: Sequence[int], crop: Sequence[int]) -> bool:
+    return shape[-2] > crop[0] or shape[-1] > crop[1]

@@ -1,134 +1,147 @@
 """Moving between an image's own grid and the model's. A 2-D model leaves the slice axis alone."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from monai.data import MetaTensor
+from monai.transforms import MapTransform, SpatialResample
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn import functional
 
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import derived
+from diffoseg.data.items import PHYSICAL
+from diffoseg.transforms.base import Keys, TensorTransform, with_meta
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
-
-Box = tuple[slice, ...]
+from diffoseg.utils.resampling import resample
+from diffoseg.utils.settings import checked_arguments
 
 # Resampling blurs a little, which a smaller change of size would not repay.
 _SAME_SIZE = 0.05
-_CENTRE_REACH = 12
+# In pixels.
+_SAME_PLACE = 1e-3
 
 
-def working_shape(
-    shape: Sequence[int], spacing: Sequence[float] | None, spec: ModelSpec
-) -> tuple[int, ...]:
-    """The shape at which the model sees an image. `spacing` is in millimetres, if it is known."""
-    dims, settings, facts = spec.dims, spec.config.input, spec.fingerprint
-    kept, own = tuple(shape[:-dims]), tuple(shape[-dims:])
-    if settings.size is not None:
-        return kept + settings.size
-    if settings.spacing is None:
-        return tuple(shape)
-    pixel = spacing[-dims:] if spacing is not None and facts.physical else facts.spacing
-    zooms = [have / want for have, want in zip(pixel, derived(settings.spacing), strict=True)]
-    return kept + tuple(
-        size if abs(zoom - 1) < _SAME_SIZE else max(round(size * zoom), 1)
-        for size, zoom in zip(own, zooms, strict=True)
-    )
+class Resampled(TensorTransform):
+    """Bring an image to `size`, or else to `spacing`, along as many last axes as that has.
+
+    Args:
+        assumed_spacing: The pixel size of an image that states none in millimetres.
+        physical: Whether `spacing` is in millimetres. If not, every image has `assumed_spacing`.
+    """
+
+    @checked_arguments
+    def __init__(
+        self,
+        keys: Keys,
+        *,
+        spacing: tuple[PositiveFloat, ...] | None = None,
+        size: tuple[PositiveInt, ...] | None = None,
+        assumed_spacing: tuple[PositiveFloat, ...] | None = None,
+        physical: bool = True,
+    ) -> None:
+        super().__init__(keys)
+        self.spacing, self.size, self.physical = spacing, size, physical
+        self.assumed_spacing = assumed_spacing or spacing
+
+    def shape_for(self, shape: Sequence[int], spacing: Sequence[float] | None) -> tuple[int, ...]:
+        """The shape that an image gets. `spacing` is in millimetres, if it is known."""
+        if self.size is not None:
+            return (*shape[: -len(self.size)], *self.size)
+        if self.spacing is None or self.assumed_spacing is None:
+            return tuple(shape)
+        dims = len(self.spacing)
+        pixel = spacing[-dims:] if spacing is not None and self.physical else self.assumed_spacing
+        zooms = [have / want for have, want in zip(pixel, self.spacing, strict=True)]
+        return tuple(shape[:-dims]) + tuple(
+            size if abs(zoom - 1) < _SAME_SIZE else max(round(size * zoom), 1)
+            for size, zoom in zip(shape[-dims:], zooms, strict=True)
+        )
+
+    def apply(self, values: Tensor, meta: dict[str, Any]) -> Tensor:
+        own = values.shape[1:]
+        spacing = spacing_of(meta["affine"], len(own)) if meta.get(PHYSICAL, True) else None
+        shape = self.shape_for(own, spacing)
+        meta["affine"] = torch.tensor(resized_affine(meta["affine"], own, shape))
+        return resample(values, shape)
 
 
-def resample_image(image: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """(C, *S) -> (C, *shape), averaging where it shrinks."""
-    if image.shape[1:] == shape:
-        return image
-    planes = image.reshape(-1, 1, *image.shape[-2:])
-    planes = functional.interpolate(planes, shape[-2:], mode="bilinear", antialias=True)
-    image = planes.view(*image.shape[:-2], *shape[-2:])
-    if image.shape[1:] == shape:
-        return image
-    columns = image.flatten(2).unsqueeze(1)
-    columns = functional.interpolate(
-        columns, (shape[0], columns.shape[-1]), mode="bilinear", antialias=True
-    )
-    return columns.view(-1, *shape)
+class RestoreGridd(MapTransform):
+    """Put (N, *S) masks back on the grid that `LoadCased` read their image on.
+
+    A mask that is no MetaTensor is taken to cover the preprocessed image at `image_key`.
+    """
+
+    @checked_arguments
+    def __init__(self, keys: Keys = "pred", image_key: str = "image") -> None:
+        super().__init__(keys)
+        self.image_key = image_key
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        item = dict(data)
+        for key in self.key_iterator(item):
+            masks, meta = item[key], dict(getattr(item[key], "meta", {}))
+            if "spatial_shape" not in meta:
+                masks = torch.as_tensor(masks)
+                meta = self._covering(item.get(self.image_key), masks.shape[1:])
+            masks, shape = (
+                masks.as_subclass(Tensor),
+                tuple(np.asarray(meta["spatial_shape"]).tolist()),
+            )
+            if masks.ndim != 1 + len(shape):
+                cause = f"{key} is {tuple(masks.shape)}, but its image was {shape}."
+                raise DiffosegError(cause, "Pass one image's masks, as (samples, *spatial).")
+            if not covers_original(meta, masks.shape[1:]):
+                mapping = np.linalg.solve(np.asarray(meta["affine"]), meta["original_affine"])
+                turn = SpatialResample(mode="nearest", padding_mode="zeros")
+                moved = turn(MetaTensor(masks), torch.as_tensor(mapping), shape)
+                masks = moved.as_subclass(Tensor).to(masks.dtype)
+            meta["affine"] = torch.as_tensor(meta["original_affine"])
+            item[key] = with_meta(resample_masks(masks, shape), meta, [])
+        return item
+
+    def _covering(self, image: Any, shape: Sequence[int]) -> dict[str, Any]:
+        if "spatial_shape" not in getattr(image, "meta", {}):
+            raise DiffosegError(
+                f"neither the masks nor {self.image_key!r} say what grid the image had.",
+                "Keep the preprocessed image in the dictionary.",
+            )
+        return image.meta | {"affine": resized_affine(image.affine, image.shape[1:], shape)}
 
 
-def resample_masks(raters: Tensor, shape: tuple[int, ...], num_classes: int) -> Tensor:
+def spacing_of(affine: Any, dims: int) -> tuple[float, ...]:
+    return tuple(np.linalg.norm(np.asarray(affine)[:-1, :dims], axis=0).round(6).tolist())
+
+
+def resized_affine(affine: Any, shape: Sequence[int], new_shape: Sequence[int]) -> np.ndarray:
+    """For the same field of view in `new_shape` pixels."""
+    change = np.eye(len(affine))
+    for axis, (old, new) in enumerate(zip(shape, new_shape, strict=True)):
+        change[axis, axis], change[axis, -1] = old / new, (old / new - 1) / 2
+    return np.asarray(affine) @ change
+
+
+def covers_original(meta: Mapping[str, Any], shape: Sequence[int]) -> bool:
+    """Whether an array of `shape` has the axes and field of view that its file was read with."""
+    expected = resized_affine(meta["original_affine"], meta["spatial_shape"], shape)
+    drift = np.abs(np.asarray(meta["affine"]) - expected)[:3]
+    return bool(drift.max() <= _SAME_PLACE * np.abs(expected[:3, :3]).max())
+
+
+def resample_masks(masks: Tensor, shape: Sequence[int]) -> Tensor:
     """(M, *S) -> (M, *shape): each new pixel takes the class that covers most of it."""
-    if raters.shape[1:] == shape:
-        return raters
-    resampled = torch.full((len(raters), *shape), MISSING, dtype=raters.dtype)
-    for mask, result in zip(raters, resampled, strict=True):
-        if mask.flatten()[0] == MISSING:
+    if masks.shape[1:] == tuple(shape):
+        return masks
+    resampled = masks.new_zeros(len(masks), *shape)
+    for mask, result in zip(masks, resampled, strict=True):
+        if int(mask.flatten()[0]) == MISSING:
+            result.fill_(MISSING)
             continue
-        best = torch.zeros(shape)
-        for label in range(num_classes):
-            cover = resample_image((mask == label).float().unsqueeze(0), shape)[0]
-            result[cover > best] = label
+        best = torch.zeros(result.shape, device=masks.device)
+        for label in range(int(mask.max()) + 1):
+            cover = resample(mask == label, shape)
+            # Rounding must not decide a tie, which goes to the lower class.
+            result[cover > best + 1e-6] = label
             best = best.maximum(cover)
     return resampled
-
-
-def network_input(image: Tensor, box: Box, size: Sequence[int], spec: ModelSpec) -> Tensor:
-    """A box of a normalised (C, *S) image with its position channels, padded to `size`."""
-    part = image[:, *box].float()
-    first = [
-        side.start - (length - 1) / 2 for side, length in zip(box, image.shape[1:], strict=True)
-    ]
-    lengths = torch.tensor([image.shape[1:]])
-    positions = position_maps(torch.tensor([first]).float(), lengths, part.shape[1:], spec)
-    return pad_to(torch.cat([part, positions[0]]), size)
-
-
-def position_maps(first: Tensor, lengths: Tensor, size: Sequence[int], spec: ModelSpec) -> Tensor:
-    """The position channels of B boxes of one `size`, (B, channels, *size).
-
-    Args:
-        first: (B, axes), how far each box's first pixel lies from its image's centre.
-        lengths: (B, axes), the images' sizes.
-    """
-    position = spec.config.input.position
-    if position == "none":
-        return first.new_zeros(len(first), 0, *size)
-    steps = torch.meshgrid([torch.arange(n, device=first.device) for n in size], indexing="ij")
-    offsets = torch.stack(steps) + first.view(*first.shape, *[1] * len(size))
-    if position == "axes":
-        return 4 * offsets / lengths.view(*first.shape, *[1] * len(size))
-    # Fading out makes any distance look alike, so the image may have any size.
-    return 2 * torch.exp(-torch.hypot(offsets[:, -2:-1], offsets[:, -1:]) / _CENTRE_REACH)
-
-
-def pad_to(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """Add zeros after the end of the last axes."""
-    missing = [want - have for want, have in zip(size[::-1], maps.shape[::-1], strict=False)]
-    return functional.pad(maps, [n for m in missing for n in (0, m)]) if any(missing) else maps
-
-
-def labels_on_own_grid(
-    probabilities: Tensor, covered: Box, kept: Box, working: Sequence[int], own: Sequence[int]
-) -> tuple[Box, Tensor]:
-    """The most likely labels for the pixels of the own grid whose centres lie in `kept`.
-
-    Args:
-        probabilities: (N, K, *S), on the box `covered` of the working grid.
-    """
-    box = []
-    for axis, (have, want, source, target) in enumerate(
-        zip(covered, kept, working, own, strict=True), start=2
-    ):
-        # Integers, so that neighbouring tiles agree on which pixel is whose.
-        first, stop = (
-            -((source - 2 * edge * target) // (2 * source)) for edge in (want.start, want.stop)
-        )
-        box.append(slice(first, stop))
-        if source == target:
-            probabilities = probabilities.narrow(axis, first - have.start, stop - first)
-            continue
-        last = probabilities.shape[axis] - 1
-        places = torch.arange(first, stop, device=probabilities.device)
-        places = ((places + 0.5) * source / target - 0.5 - have.start).clamp(0, last)
-        below = places.long()
-        probabilities = torch.lerp(
-            probabilities.index_select(axis, below),
-            probabilities.index_select(axis, (below + 1).clamp_max(last)),
-            (places - below).view(-1, *[1] * (probabilities.ndim - axis - 1)),
-        )
-    return tuple(box), probabilities.max(1).indices.to(torch.uint8)

@@ -6,3 +6,10 @@ BENCHMARK_PRESETS = ("fast", "unet", "prob-unet", "paper")
 SEED = 0
 DEMO_FOLDER = "diffoseg-demo"
 DEMO_MINUTES = 1.5
+
+CONVENTION = "standard"
+TOLERANCE = 2.0
+FUSIONS = ("majority", "staple", "mean")
+PROTOCOL_PRESET = "paper"
+TRIAGE_ORDERS = ("pixels", "relative")
+TRIAGE_TABLE = "triage.csv"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -17,9 +18,13 @@ from diffoseg.utils.devices import DeviceName, choose_device
 from diffoseg.utils.errors import DiffosegError
 
 T = TypeVar("T")
+R = TypeVar("R")
 
-# The others wait while the leader checks a large data set. torchrun notices a dead process itself.
+# The others wait while the main one reads a large data set. torchrun notices a dead process itself.
 _PATIENCE = timedelta(hours=12)
+# Items per process between meetings: enough to even out their costs, and few enough to hear of an
+# error soon.
+_ROUND = 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class DistributedContext:
 
     @property
     def is_main(self) -> bool:
-        """Only the leader writes and prints."""
+        """Only the main process writes and prints."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -63,6 +68,17 @@ class DistributedContext:
         """Do `work` once, and give every process its result or its error."""
         result: Any = self.each(work if self.is_main else lambda: None)
         return self.gather(result)[0]
+
+    def map(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        """`map(work, items)` in every process, with each item worked on by only one of them."""
+        step = _ROUND * self.size if self.size > 1 else 1
+        for start in range(0, len(items), step):
+            batch = items[start : start + step]
+            own: list[R] = []
+            self.each(partial(own.extend, map(work, batch[self.rank :: self.size])))
+            parts = self.gather(own)
+            # Popped, so that a result is not held while the next one is made.
+            yield from (parts[index % self.size].pop(0) for index in range(len(batch)))
 
     def largest(self, numbers: Sequence[float]) -> list[float]:
         """The maximum of each number over the processes. Quick enough for every iteration."""

@@ -5,6 +5,9 @@ from difflib import get_close_matches
 from numbers import Integral
 from os import PathLike
 
+# The exit status of a command that was given bad input.
+BAD_INPUT = 2
+
 
 class DiffosegError(ValueError):
     """Bad input. The message names the file, the cause and the fix."""

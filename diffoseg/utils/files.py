@@ -10,8 +10,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from diffoseg.bundle.shipped import refuse_shipped
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.installed import shipped_bundles
 
 StrPath = str | PathLike[str]
 
@@ -43,6 +43,18 @@ def atomic(path: Path) -> Iterator[Path]:
             scratch.replace(path)
     finally:
         _remove(scratch)
+
+
+def refuse_shipped(out: StrPath) -> None:
+    """Raise if `out` is a shipped bundle, or lies in one."""
+    target = Path(out).resolve()
+    for folder in shipped_bundles().values():
+        if target.is_relative_to(folder.resolve()):
+            raise DiffosegError(
+                f"is in the shipped bundle {folder.name}, which is never written to.",
+                "Write to a folder outside it. To train on from it, name it with --init.",
+                out,
+            )
 
 
 def check_output(out: StrPath, results: list[str], *, force: bool) -> Path:

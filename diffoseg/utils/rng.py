@@ -1,9 +1,11 @@
 """Seeded randomness that leaves PyTorch's global state as it was."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,19 +25,19 @@ def uniform(shape: tuple[int, ...], generator: torch.Generator, device: torch.de
     return torch.rand(shape, generator=generator, device=generator.device).to(device)
 
 
-def pick(probabilities: Tensor, levels: Tensor, *, dim: int) -> Tensor:
-    """The index along `dim` at which the cumulative probability first exceeds `levels`.
+def pick(probabilities: Tensor, uniforms: Tensor, *, dim: int) -> Tensor:
+    """The index along `dim` at which the cumulative probability first exceeds `uniforms`.
 
-    Uniform `levels` give a categorical draw. They have the shape of the result, or broadcast to it.
+    That is a categorical draw. `uniforms` have the shape of the result, or broadcast to it.
     """
     *leading, last = probabilities.unbind(dim)
     # Scaling by the total keeps rounding from ever picking a class of probability zero.
     total = sum(leading, torch.zeros_like(last)) + last
-    threshold = levels * total
+    threshold = uniforms * total
     index = torch.zeros_like(threshold, dtype=torch.long)
     cumulative = torch.zeros_like(last)
-    for share in leading:
-        cumulative = cumulative + share
+    for probability in leading:
+        cumulative = cumulative + probability
         index += cumulative <= threshold
     return index
 
@@ -51,3 +53,20 @@ def global_seed(*keys: object, device: torch.device) -> Iterator[None]:
         ):
             state.manual_seed(seeded(*keys).initial_seed())
         yield
+
+
+@contextmanager
+def all_global_seeds(*keys: object, also: np.random.RandomState) -> Iterator[None]:
+    """The same for a user's code on the host, which may draw from NumPy, `random` or `also`."""
+    states = random.getstate(), np.random.get_state(), also.get_state()
+    seed = seeded(*keys).initial_seed()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    also.seed(seed >> 32)
+    try:
+        with global_seed(*keys, device=torch.device("cpu")):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        also.set_state(states[2])

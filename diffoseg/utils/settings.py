@@ -1,15 +1,18 @@
 """Typed settings, dotted overrides, and errors that name the nearest known key."""
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any, Self
+from functools import wraps
+from typing import Any, Self, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, validate_call
 
-from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
 
 Overrides = Mapping[str, Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Settings(BaseModel):
@@ -60,6 +63,34 @@ class Settings(BaseModel):
             else:
                 values[name] = value
         return values
+
+
+def checked_arguments(function: Function) -> Function:
+    """Check and convert a function's arguments by their annotations, as settings are.
+
+    MONAI's command line hands a bundle's parts `false` and `null` as text.
+    """
+    validated = validate_call(config=ConfigDict(arbitrary_types_allowed=True))(function)
+    names = list(inspect.signature(function).parameters)
+    owner = function.__qualname__.removesuffix(".__init__")
+
+    @wraps(function)
+    def checked(*values: Any, **named: Any) -> Any:
+        for name in named.keys() - names:
+            known = [name for name in names if name != "self"]
+            raise DiffosegError(f"{owner} has no argument {name!r}.", suggest(name, known))
+        named = {k: None if isinstance(v, str) and v == "null" else v for k, v in named.items()}
+        try:
+            return validated(*values, **named)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = first["loc"][0]
+            name = names[min(place, len(names) - 1)] if isinstance(place, int) else place
+            missing = first["type"].startswith("missing")
+            cause = f"needs {name}" if missing else f"cannot take {first['input']!r} as {name}"
+            raise DiffosegError(f"{owner} {cause}.", f"{first['msg']}.") from None
+
+    return cast(Function, checked)
 
 
 def _dotted(values: Overrides, sections: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:

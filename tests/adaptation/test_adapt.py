@@ -102,7 +102,7 @@ def test_the_report_scores_the_mask_that_segment_gives(twice):
         example = example_of(UNSEEN[0], "halo", twice, seed=0)
         mask, truth = twice.segment(IMAGES[:1], rater), torch.from_numpy(UNSEEN[0].masks["halo"])
         wanted = float(metrics.rater_dice(mask[None], truth[None, None]))
-        assert example.dice(twice.prompts[rater], twice.spec) == pytest.approx(wanted)
+        assert example.dice(twice.prompts[rater], twice.grid) == pytest.approx(wanted)
 
 
 def test_an_adapted_rater_is_sampled_on_the_images_own_grid(once):

@@ -1,10 +1,8 @@
 """The parts of a prompt, on masks whose right answer is known."""
 
-from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
 from operator import add
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,30 +10,26 @@ import torch
 from scipy import ndimage
 
 from diffoseg.adaptation import fitting
-from diffoseg.bundle.record import read_record
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.inference.raters.blending import blend_masks, blend_samples
-from diffoseg.inference.raters.correction import RaterCorrection
+from diffoseg.inference.raters.correction import RaterCorrection, WorkingGrid
 from diffoseg.inference.raters.distances import signed_distance
-from diffoseg.inference.raters.misses import Outline, chance_of_empty, marks, with_misses
+from diffoseg.inference.raters.misses import Outline, empty_probability, marks, with_misses
 from diffoseg.metrics.fusion import best_expected_dice
 from diffoseg.utils.rng import seeded
 
 
-def described(dims=2, classes=2, spacing=None):
-    stored = read_record(Path(__file__).parents[1] / "stored/format1/run").spec
-    settings = {"input.spatial_dims": dims, "input.spacing": spacing or (1,) * dims}
-    facts = stored.facts.updated({"labels": range(classes)})
-    return replace(stored, config=stored.config.updated(settings), facts=facts)
+def working_grid(dims=2, classes=2, spacing=None):
+    return WorkingGrid(spacing or (1,) * dims, 1, classes)
 
 
 def phantom(index, rater="tight", shape=(32, 32), classes=2):
     return torch.from_numpy(make_phantom(index, shape=shape, num_classes=classes).masks[rater])
 
 
-def painted(correction, mask, spec, shape=None):
+def painted(correction, mask, grid, shape=None):
     target = torch.zeros(shape or mask.shape, dtype=torch.uint8)
-    correction.paint(target, mask, torch.zeros(1, *mask.shape), spec)
+    correction.paint(target, mask, torch.zeros(1, *mask.shape), grid)
     return target
 
 
@@ -48,37 +42,37 @@ def test_signed_distance_by_brute_force():
 
 
 @pytest.mark.parametrize(("dims", "shape", "classes"), [(2, (4, 24, 24), 2), (3, (10, 16, 16), 3)])
-def test_no_habit_changes_nothing(dims, shape, classes):
+def test_no_correction_changes_nothing(dims, shape, classes):
     mask = phantom(0, "generous", shape, classes)
-    assert torch.equal(painted(RaterCorrection(), mask, described(dims, classes)), mask)
+    assert torch.equal(painted(RaterCorrection(), mask, working_grid(dims, classes)), mask)
 
 
 def test_a_margin_and_a_shift_are_a_dilation_and_a_move():
     mask = phantom(1)
     wanted = np.roll(ndimage.binary_dilation(mask), (2, -1), (0, 1))
     assert np.array_equal(
-        painted(RaterCorrection(margin=0.75, shift=(2, -1)), mask, described()), wanted
+        painted(RaterCorrection(margin=0.75, shift=(2, -1)), mask, working_grid()), wanted
     )
 
 
 def test_a_margin_does_not_cross_thick_slices_or_open_gaps_between_classes():
     mask = phantom(0, "generous", (8, 24, 24), 3)
-    wider = painted(RaterCorrection(margin=1.5), mask, described(3, 3, (4, 1, 1)))
+    wider = painted(RaterCorrection(margin=1.5), mask, working_grid(3, 3, (4, 1, 1)))
     assert wider.count_nonzero() > mask.count_nonzero()
     assert torch.equal(wider.any((1, 2)), mask.any((1, 2)))
     assert torch.equal(wider[mask > 0], mask[mask > 0])
 
 
 @pytest.mark.parametrize(("dims", "shape"), [(2, (32, 32)), (2, (4, 32, 32)), (3, (14, 20, 20))])
-def test_the_table_holds_the_dice_of_each_habit(dims, shape):
-    spec, rng = described(dims), np.random.default_rng(0)
+def test_the_table_holds_the_dice_of_each_correction(dims, shape):
+    grid, rng = working_grid(dims), np.random.default_rng(0)
     mask, truth = phantom(2, "generous", shape), phantom(2, "halo", shape).numpy()
-    table = fitting.dice_table(mask.numpy(), truth, spec)
+    table = fitting.dice_table(mask.numpy(), truth, grid)
     for _ in range(8):
         sigma, margin, shift = rng.integers((0, 24, 0), (3, 44, table.shape[2]))
-        move = tuple(fitting.shifts(spec)[shift])
+        move = tuple(fitting.shifts(grid)[shift])
         correction = RaterCorrection(fitting.SMOOTHINGS[sigma], fitting.MARGINS[margin], move)
-        drawn = painted(correction, mask, spec).numpy()
+        drawn = painted(correction, mask, grid).numpy()
         dice = 2 * (drawn & truth).sum() / (drawn.sum() + truth.sum())
         assert table[sigma, margin, shift] == pytest.approx(dice, abs=0.015)
 
@@ -87,18 +81,18 @@ def fitted(truths, empty=0.0):
     def evidence(rater):
         outlines = [Outline(phantom(index, rater), 0.9, empty) for index in range(len(truths))]
         pairs = zip(outlines, truths, strict=True)
-        return reduce(add, (fitting.evidence(o, np.asarray(t), described()) for o, t in pairs))
+        return reduce(add, (fitting.evidence(o, np.asarray(t), working_grid()) for o, t in pairs))
 
-    return fitting.fit([evidence("halo"), evidence("generous")], described())
+    return fitting.fit([evidence("halo"), evidence("generous")], working_grid())
 
 
 @pytest.mark.parametrize(
-    "habit",
+    "correction",
     [RaterCorrection(), RaterCorrection(margin=-1.75), RaterCorrection(shift=(1, -2))],
     ids=str,
 )
-def test_a_habit_is_recovered_from_five_masks(correction):
-    truths = [painted(correction, phantom(index, "generous"), described()) for index in range(5)]
+def test_a_correction_is_recovered_from_five_masks(correction):
+    truths = [painted(correction, phantom(index, "generous"), working_grid()) for index in range(5)]
     start, found, misses = fitted(truths)
     assert (start, found.shift, misses) == (1, correction.shift, 0)
     assert found.margin == pytest.approx(correction.margin, abs=0.3)
@@ -110,15 +104,15 @@ def test_the_miss_rate_follows_the_empty_masks():
     assert fitted([truth * (index > 1) for index, truth in enumerate(truths)])[2] == 0.3
 
 
-@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize("stratified", [False, True])
 @pytest.mark.parametrize("misses", [-2, 0.3])
-def test_samples_are_empty_as_often_as_the_prompt_says(misses, spread):
+def test_samples_are_empty_as_often_as_the_prompt_says(misses, stratified):
     def known():
         return (torch.arange(4000) % 5 > 1).to(torch.uint8).view(-1, 1)
 
-    changed = with_misses(known(), misses, known, seeded(0), spread=spread)
+    changed = with_misses(known(), misses, known, seeded(0), stratified=stratified)
     assert 1 - marks(changed).float().mean() == pytest.approx(
-        chance_of_empty(0.4, misses), abs=0.02
+        empty_probability(0.4, misses), abs=0.02
     )
 
 

@@ -22,7 +22,7 @@ rank, sample, drawn, full = os.environ["RANK"], diffoseg.Model.sample_case, [], 
 def noting(self, case, **options):
     if full and rank == "1":
         raise diffoseg.DiffosegError("process 1 is out of memory.")
-    drawn.append(case.id)
+    drawn.append(case.item["id"])
     return sample(self, case, **options)
 
 diffoseg.Model.sample_case = noting

@@ -41,8 +41,8 @@ def test_missing_raters_are_drawn_from_the_real_mask_which_is_kept(trained, unse
         assert after.model_made == set(trained.raters) - {"halo"}
         np.testing.assert_array_equal(after.image, before.image)
         np.testing.assert_array_equal(after.masks["halo"], before.masks["halo"])
-        given = {"given": before.masks["halo"], "given_by": "halo"}
-        expected = trained.segment_case(before, rater="tight", **given)
+        given = {"given": before.masks["halo"][None], "given_by": "halo"}
+        expected = trained.segment(before.image[None], "tight", **given)[0]
         np.testing.assert_array_equal(after.masks["tight"], expected)
         files = sorted(path.name for path in (tmp_path / "out" / after.id).glob("*.model-made.*"))
         assert sorted(summary["cases"][after.id]["model_made"]) == files
@@ -77,13 +77,13 @@ def test_an_unknown_reader_gives_panel_samples_with_a_message(trained, unseen, t
         {"zoe", "panel00", "panel01"},
         {"panel00", "panel01"},
     )
-    expected = trained.sample_case(case, num_samples=2, given=case.masks["zoe"], given_by=None)
+    expected = trained.sample(case.image[None], 2, given=case.masks["zoe"][None])[0]
     np.testing.assert_array_equal([case.masks["panel00"], case.masks["panel01"]], expected)
 
 
 def test_masks_carry_the_users_label_values(trained, unseen, tmp_path):
-    sevens, facts = copy.copy(trained), trained.spec.fingerprint
-    sevens.spec = replace(trained.spec, facts=facts.updated({"labels": (0, 7)}))
+    sevens, fingerprint = copy.copy(trained), trained.spec.fingerprint
+    sevens.spec = replace(trained.spec, fingerprint=fingerprint.updated({"labels": (0, 7)}))
     for case in cases(keep(unseen, "halo")):
         write_mask(unseen / case.id / "halo", 7 * case.masks["halo"], case.geometry)
     diffoseg.fill(sevens, unseen, tmp_path / "out", rater="generous")

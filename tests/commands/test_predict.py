@@ -12,7 +12,8 @@ from scipy.stats import entropy
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.inference.sizes import Votes
+from diffoseg.metrics.fusion import VoteMaps, most_frequent
+from diffoseg.metrics.packing import pack
 
 CASE = make_phantom(0, seed=9, shape=(32, 40))
 
@@ -54,8 +55,9 @@ def test_the_summary_names_the_kind_of_samples_written(trained, tmp_path, sampli
 
 
 def test_a_tie_goes_to_the_higher_label_and_three_classes_get_a_channel_each():
-    votes = Votes(np.array([[[0, 1, 2]], [[1, 2, 0]]]), 3)
-    assert votes.consensus().tolist() == [[1, 2, 2]]
+    samples = np.array([[[0, 1, 2]], [[1, 2, 0]]])
+    votes = VoteMaps(samples, 3)
+    assert most_frequent(pack(samples, 3)).labels(0).tolist() == [[1, 2, 2]]
     assert votes.probability()[:, 0].tolist() == [[0.5, 0, 0.5], [0.5, 0.5, 0], [0, 0.5, 0.5]]
 
 

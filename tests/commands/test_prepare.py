@@ -7,10 +7,9 @@ from click.testing import CliRunner
 
 from diffoseg import DiffosegError, prepare
 from diffoseg.cli.main import cli
-from diffoseg.commands import prepare as preparing
-from diffoseg.data.cohort import open_data
+from diffoseg.data import prepared
+from diffoseg.data.cohort import open_data, open_inputs
 from diffoseg.data.io import dicom
-from diffoseg.data.layouts.images import open_inputs
 from diffoseg.data.options import data_options
 from tests.data.builders import noise, problems_of, save, save_cases, save_lidc_scan, save_npc
 
@@ -67,7 +66,7 @@ def test_a_nodule_keeps_its_place_and_characteristics(tmp_path):
         "session2": {"malignancy": 3},
     }
     for path in (folder.parent, folder, folder / "image.nii.gz"):
-        assert open_inputs(path)[0].load().lidc_crop
+        assert open_inputs(path)[0].load().centred_crop
 
 
 def test_lidc_resumes_without_opening_finished_scans(tmp_path, monkeypatch):
@@ -97,7 +96,7 @@ def test_lidc_resumes_without_opening_finished_scans(tmp_path, monkeypatch):
 
 
 def test_an_interrupted_case_leaves_nothing_behind(tmp_path, monkeypatch):
-    data, out, write = save_cases(tmp_path / "data", 2), tmp_path / "out", preparing.write_volume
+    data, out, write = save_cases(tmp_path / "data", 2), tmp_path / "out", prepared.write_volume
 
     def interrupted(stem, *arguments):
         if stem.name == "bob" and "case01" in stem.parent.name:
@@ -105,7 +104,7 @@ def test_an_interrupted_case_leaves_nothing_behind(tmp_path, monkeypatch):
         return write(stem, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(preparing, "write_volume", interrupted)
+        patch.setattr(prepared, "write_volume", interrupted)
         prepare(data, out=out)
     assert [path.name for path in out.iterdir() if path.is_dir()] == ["case00"]
     assert len(open_data(prepare(data, out=out)).select("all")) == 2

@@ -8,8 +8,7 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.data.cohort import open_data
-from diffoseg.data.layouts.images import open_inputs
+from diffoseg.data.cohort import open_data, open_inputs
 
 
 def table(folder):

@@ -9,8 +9,8 @@ import SimpleITK as sitk
 import tifffile
 
 from diffoseg import DiffosegError
+from diffoseg.data.cohort import open_inputs
 from diffoseg.data.io import read_raster
-from diffoseg.data.layouts.images import open_inputs
 from diffoseg.data.options import DataOptions
 from tests.data.builders import itk_image, noise, save, save_dicom, save_nifti
 

@@ -3,8 +3,7 @@ import pytest
 from PIL import Image
 
 from diffoseg import DiffosegError
-from diffoseg.data.cohort import open_data
-from diffoseg.data.layouts.images import open_inputs
+from diffoseg.data.cohort import open_data, open_inputs
 from diffoseg.data.layouts.lidc_xml import MAX_XML_BYTES, is_lidc_xml, read_reading
 from tests.data.builders import (
     load_one,
@@ -49,7 +48,7 @@ def test_png_slices_have_the_same_ids_and_ranks_from_any_level(nodule):
         assert [entry.id for entry in cohort.entries] == [
             f"LIDC-IDRI-0007_nodule-0_slice-{n}" for n in (2, 10)
         ]
-        assert (case.patient, case.lidc_crop, sizes(case)) == (
+        assert (case.patient, case.centred_crop, sizes(case)) == (
             "LIDC-IDRI-0007",
             True,
             [0, 8, 16, 24],
@@ -112,8 +111,8 @@ def test_readings_elsewhere_are_matched_and_xray_readings_skipped(tmp_path):
 def test_a_series_folder_is_predicted_whole_despite_its_xml(tmp_path):
     folder = save_lidc_scan(tmp_path)[0].parent
     for entry in (*open_inputs(folder), *open_inputs(tmp_path, whole_scans=True)):
-        assert (entry.load().image.shape, entry.load().lidc_crop) == ((1, 8, 40, 40), False)
-    assert open_inputs(tmp_path)[0].load().lidc_crop
+        assert (entry.load().image.shape, entry.load().centred_crop) == ((1, 8, 40, 40), False)
+    assert open_inputs(tmp_path)[0].load().centred_crop
 
 
 def test_entities_and_oversized_xml_are_refused(tmp_path):

@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from diffoseg.data.cohort import open_data
+from diffoseg.data.cohort import open_data, open_inputs
 from diffoseg.data.io.writing import write_mask
-from diffoseg.data.layouts.images import open_inputs
 from tests.data.builders import load_one, problems_of, save_hdf5, save_npc
 
 

@@ -36,7 +36,7 @@ def test_lidc_pickles_give_ranks_and_patients(tmp_path, protocol):
     case = cohort.entries[1].load()
     assert [entry.patient for entry in cohort.entries] == ["7", "7", "8"]
     assert cohort.raters == ("rank1", "rank2", "rank3", "rank4")
-    assert case.lidc_crop
+    assert case.centred_crop
     np.testing.assert_array_equal(list(case.masks.values()), BY_AREA)
     np.testing.assert_array_equal(case.image[0], noise(PLANE, 1) / 255)
 
@@ -87,7 +87,7 @@ def test_both_hdf5_label_layouts(tmp_path, axis):
         arrays[f"{group}/uids"] = [seed, seed]
     cohort = open_data(save_hdf5(tmp_path / "data_lidc.hdf5", arrays))
     case = cohort.select("val")[1].load()
-    assert (len(cohort.entries), case.patient, case.lidc_crop) == (6, "1", True)
+    assert (len(cohort.entries), case.patient, case.centred_crop) == (6, "1", True)
     np.testing.assert_array_equal(case.image[0], arrays["val/images"][1])
     np.testing.assert_array_equal(list(case.masks.values()), BY_AREA)
 

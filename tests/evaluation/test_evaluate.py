@@ -16,6 +16,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import make_phantom, write_phantoms
+from diffoseg.data.profiles import LIDC, profile_for
 from diffoseg.evaluation.leakage import leakage_warning
 from diffoseg.evaluation.report import pages as report
 
@@ -65,11 +66,14 @@ def test_representative_sets_are_drawn_and_labelled(model, phantoms, tmp_path, r
 
 
 def test_each_prompt_is_scored_against_its_own_rater(model, phantoms, tmp_path, monkeypatch):
+    masks = {entry.id: entry.load().masks for entry in open_data(phantoms).select("test")}
     swapped = {None: "halo", "tight": "generous", "generous": "tight"}
     monkeypatch.setattr(
         model,
         "segment_case",
-        lambda case, rater=None, **_: torch.tensor(case.masks[swapped.get(rater, rater)]),
+        lambda image, rater=None, **_: torch.tensor(
+            masks[image.item["id"]][swapped.get(rater, rater)]
+        ),
     )
     scores = diffoseg.evaluate(model, phantoms, out=tmp_path, num_samples=1)
     dice = scores["cross_rater"]["dice"]
@@ -121,7 +125,7 @@ def test_bad_requests_are_refused_before_sampling(model, phantoms, tmp_path, mon
 def test_lidc_ids_that_cannot_be_matched_draw_a_warning(trained, in_data, lidc, warned):
     entries = [SimpleNamespace(patient=patient) for patient in in_data]
     warning = leakage_warning(
-        trained, True, SimpleNamespace(lidc=lidc, entries=entries), entries[:1]
+        trained, LIDC, SimpleNamespace(profile=profile_for(lidc), entries=entries), entries[:1]
     )
     assert ("cannot be matched" in (warning or "")) == warned
 

@@ -1,17 +1,20 @@
 """Training and sampling on a CUDA device. Skipped without one."""
 
 import logging
+import signal
 
 import numpy as np
 import pytest
 import torch
+from ignite.engine import Events
+from monai.engines import IterationEvents
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.bundle.record import read_record
 from diffoseg.data import write_phantoms
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.training.trainer import MultiRaterTrainer
+from tests.training.handlers import On, before
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -41,12 +44,12 @@ def test_a_model_learns_in_mixed_precision_and_channels_last(model, unseen):
 
 def test_masks_stay_on_the_images_device_and_follow_the_seed(model, unseen):
     images, raters = (part[:4].cuda() for part in unseen)
-    before = torch.cuda.get_rng_state()
+    state = torch.cuda.get_rng_state()
     masks = model.sample(images, seed=1)
     assert masks.is_cuda
     assert torch.equal(masks, model.sample(images, seed=1))
     assert not torch.equal(masks, model.sample(images, seed=2))
-    assert torch.equal(before, torch.cuda.get_rng_state())
+    assert torch.equal(state, torch.cuda.get_rng_state())
     torch.testing.assert_close(
         metrics.ged(masks, raters).cpu(), metrics.ged(masks.cpu(), raters.cpu())
     )
@@ -72,21 +75,26 @@ def test_the_same_weights_draw_the_same_outline_on_a_cpu(model, unseen, given):
         ("prob-unet", {}),
     ],
 )
-def test_no_iteration_waits_for_the_device(phantoms, tmp_path, monkeypatch, preset, overrides):
-    plain, strict = MultiRaterTrainer._iteration, []
+def test_no_iteration_waits_for_the_device(phantoms, tmp_path, preset, overrides):
+    strict = []
 
-    def iteration(self, engine, batch):
-        if self.budget.done:
-            strict.append(self.stage)
+    def forbid_waiting(engine):
+        if engine.budget.done:
+            strict.append(engine.stage)
             torch.cuda.set_sync_debug_mode("error")
-        try:
-            return plain(self, engine, batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+            engine.cleanup.callback(allow_waiting)
 
-    monkeypatch.setattr(MultiRaterTrainer, "_iteration", iteration)
+    def allow_waiting(*_):
+        torch.cuda.set_sync_debug_mode("default")
+
+    handlers = [
+        On(forbid_waiting, Events.ITERATION_STARTED),
+        On(allow_waiting, IterationEvents.MODEL_COMPLETED),
+    ]
     overrides = overrides | {"train.stage2_share": 0.5, "diffusion.steps": 2}
-    diffoseg.train(phantoms, tmp_path, preset=preset, iterations=6, overrides=overrides)
+    diffoseg.train(
+        phantoms, tmp_path, preset=preset, iterations=6, overrides=overrides, handlers=handlers
+    )
     assert strict == [1, 1, 2, 2]
 
 
@@ -106,16 +114,10 @@ def test_a_compiled_run_gives_weights_that_load_plainly(phantoms, tmp_path, unse
     assert metrics.ged(diffoseg.load(tmp_path, device="cpu").sample(images), raters).mean() < 0.25
 
 
-def test_an_interrupted_run_resumes(phantoms, tmp_path, monkeypatch, caplog):
-    plain = MultiRaterTrainer._iteration
-
-    def iteration(self, engine, batch):
-        self.signals += [2] * (self.budget.done == 3)
-        return plain(self, engine, batch)
-
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(MultiRaterTrainer, "_iteration", iteration)
-        diffoseg.train(phantoms, tmp_path, iterations=10)
+def test_an_interrupted_run_resumes(phantoms, tmp_path, caplog):
+    interrupt = before(1, 3, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        diffoseg.train(phantoms, tmp_path, iterations=10, handlers=[interrupt])
     with caplog.at_level(logging.INFO, "diffoseg"):
         assert diffoseg.train(phantoms, tmp_path, resume=True).raters
     assert "Resuming stage 1 after iteration 4" in caplog.text

@@ -13,6 +13,8 @@ from diffoseg.config import preset_config
 from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import write_phantoms
 from diffoseg.data.validation.survey import survey
+from diffoseg.diffusion import CategoricalScheduler
+from diffoseg.inferers.chain import reverse_chain
 from diffoseg.networks import build_network
 from diffoseg.networks.base import SamplingNoise
 from diffoseg.training.budget import Budget
@@ -21,6 +23,7 @@ from diffoseg.training.derived_settings import derive_spec
 from diffoseg.training.trainer import MultiRaterTrainer
 from diffoseg.utils.distributed import DistributedContext
 from diffoseg.utils.rng import seeded
+from tests.training.handlers import On
 
 META = torch.device("meta")
 
@@ -50,12 +53,21 @@ def test_a_step_stays_on_the_device_and_never_waits_for_it(
     spec = derive_spec(config, cohort, survey(cohort))
     store = CaseCache(cohort.select("train"), spec, tmp_path, 2**30)
     network = build_network(**spec.network_arguments(prompts=prompts))
-    trainer = MultiRaterTrainer(network, store, spec, Budget(10, 0), DistributedContext(META))
-    loss = trainer._iteration(trainer, None)["loss"]
+    trainer = MultiRaterTrainer([On(lambda engine: engine.terminate())])
+    trainer.prepare_stage(network, store, spec, Budget(10, 0), DistributedContext(META))
+    trainer.run_stage()
+    loss = trainer.state.output[0]["loss"]
     with pytest.raises(RuntimeError, match="meta"):
         float(loss)
     shape = (1, spec.network_arguments(prompts=False)["in_channels"], 16, 16)
     features = network.encode(torch.empty(shape, device=META))
     prompt = torch.empty(1, 4, device=META) if prompts else None
-    chance = SamplingNoise(torch.empty(3, device=META), [0.1, 0.8], seeded(0))
-    assert network.draw(features, prompt, chance).shape == (3, 2, 16, 16)
+    quantiles = torch.empty(3, device=META)
+    if network.diffuses:
+        denoise, scheduler = network.denoiser(features, prompt, quantiles), CategoricalScheduler()
+        drawn = reverse_chain(
+            denoise, (3, 16, 16), scheduler, [0.1, 0.8], generator=seeded(0), device=META
+        )
+    else:
+        drawn = network.sample(features, prompt, SamplingNoise(quantiles, seeded(0)))
+    assert drawn.shape == (3, 2, 16, 16)

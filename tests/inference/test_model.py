@@ -11,6 +11,7 @@ from diffoseg import DiffosegError, metrics
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.inferers import tiling as tiles
 from diffoseg.metrics.fusion import best_expected_dice
+from diffoseg.utils.boxes import intersection
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +116,7 @@ def test_tiles_cover_each_voxel_once(shape):
     covered = np.zeros((5, *shape), int)
     for own, seen in tiles.tiles(covered.shape):
         covered[own] += 1
-        assert tiles.overlap(own, seen) == own
+        assert intersection(own, seen) == own
     assert (covered == 1).all()
 
 

@@ -7,7 +7,7 @@ import torch
 from diffoseg import DiffosegError, Model, metrics
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.inferers import diffusion as drawing
+from diffoseg.inferers import windows
 from diffoseg.networks import build_network
 
 
@@ -61,7 +61,7 @@ def test_a_centred_model_looks_past_the_middle_only_for_a_lesion_that_leaves_it(
     config = trained.config.updated({"input.position": "centre"})
     spec = ModelSpec(config, trained.spec.fingerprint)
     network = build_network(**spec.network_arguments(prompts=False))
-    sides, plain = [], drawing.encode_box
+    sides, plain = [], windows.encode_box
 
     def encode_box(*arguments):
         inputs, features = plain(*arguments)
@@ -69,7 +69,7 @@ def test_a_centred_model_looks_past_the_middle_only_for_a_lesion_that_leaves_it(
         # A vote that is high within `radius` of the centre.
         return inputs, torch.where(inputs[:, 1:] > 2 * np.exp(-radius / 12), 9, -9) + 0 * features
 
-    monkeypatch.setattr(drawing, "encode_box", encode_box)
+    monkeypatch.setattr(windows, "encode_box", encode_box)
     network.head.vote.weight.data.fill_(1)
     model = Model(network, spec, trained.path, frozenset())
     mask = model.segment(make_phantom(0, shape=(96, 96)).image[None], steps=1)

@@ -4,16 +4,9 @@ import pytest
 import torch
 
 from benchmarks.sampler_bias import frequency
-from diffoseg.diffusion.process import one_hot
-from diffoseg.diffusion.schedules import (
-    CosineSchedule,
-    GeometricSchedule,
-    cosine_level,
-    cosine_time,
-    default_steps,
-    lowest_level,
-)
-from diffoseg.inferers.chain import sample
+from diffoseg.diffusion import CategoricalScheduler
+from diffoseg.diffusion.schedules import default_steps, lowest_level
+from diffoseg.inferers.chain import reverse_chain
 from diffoseg.utils.rng import pick, seeded
 
 CPU = torch.device("cpu")
@@ -24,21 +17,22 @@ def exact_denoiser(shares):
     shares = torch.tensor(shares, dtype=torch.float64)
 
     def denoise(x_a, a):
-        counts = torch.stack([(x_a == k).flatten(1).sum(1) for k in range(len(shares))], 1)
+        counts = x_a.flatten(2).sum(2)
         evidence = counts.double() * torch.log1p(a * len(shares) / (1 - a))[:, None]
         logits = (shares.log() + evidence).log_softmax(1)
-        return logits.view(*logits.shape, *[1] * (x_a.ndim - 1)).expand(-1, -1, *x_a.shape[1:])
+        return logits.view(*logits.shape, *[1] * (x_a.ndim - 2)).expand_as(x_a)
 
     return denoise
 
 
 def drawn(shares, shape, draws, steps, seed=0):
-    levels = GeometricSchedule(lowest_level(math.prod(shape))).levels(steps)
-    last = sample(
+    lowest = lowest_level(math.prod(shape))
+    scheduler = CategoricalScheduler(len(shares), schedule="geometric", lowest_level=lowest)
+    last = reverse_chain(
         exact_denoiser(shares),
         (draws, *shape),
-        num_classes=len(shares),
-        levels=levels,
+        scheduler,
+        scheduler.sampling_alpha_bars(steps),
         generator=seeded(seed),
         device=CPU,
     )
@@ -87,11 +81,13 @@ def test_the_chain_starts_from_uniform_labels_and_one_step_works():
 
     def denoise(x_a, a):
         seen.append(x_a)
-        return one_hot(x_a, 3)
+        return x_a
 
-    sample(denoise, (4, 50, 50), num_classes=3, levels=[0.01], generator=seeded(0), device=CPU)
+    reverse_chain(
+        denoise, (4, 50, 50), CategoricalScheduler(3), [0.01], generator=seeded(0), device=CPU
+    )
     (start,) = seen
-    assert (start.flatten().bincount() / 10_000).tolist() == pytest.approx([1 / 3] * 3, abs=0.02)
+    assert start.mean((0, 2, 3)).tolist() == pytest.approx([1 / 3] * 3, abs=0.02)
 
 
 def test_the_seed_decides_the_masks_and_the_global_state_is_untouched():
@@ -105,31 +101,3 @@ def test_the_seed_decides_the_masks_and_the_global_state_is_untouched():
 def test_a_class_of_probability_zero_is_never_picked():
     probabilities = torch.tensor([[0.0, 0.3, 0.6999, 0.0]]).expand(2, -1)
     assert pick(probabilities, torch.tensor([0.0, 0.99999]), dim=1).tolist() == [1, 2]
-
-
-@pytest.mark.parametrize("schedule", [GeometricSchedule(0.002), CosineSchedule(250)])
-@pytest.mark.parametrize("steps", [1, 2, 7, 250, 1000])
-def test_levels_rise_from_near_zero_and_stay_below_one(schedule, steps):
-    levels = schedule.levels(steps)
-    assert len(levels) == steps
-    assert levels == sorted(set(levels))
-    assert 0 <= levels[0] <= 0.002
-    assert levels[-1] < 1
-
-
-def test_cosine_training_covers_every_pair_of_neighbouring_steps():
-    a, b = CosineSchedule(250).training_levels((torch.arange(250) + 0.5) / 250)
-    torch.testing.assert_close(a.flip(0), torch.tensor(CosineSchedule(250).levels(250)))
-    torch.testing.assert_close(b[1:], a[:-1])
-    assert b[0] == pytest.approx(1)
-
-
-def test_cosine_time_inverts_cosine_level():
-    time = torch.arange(1, 251) / 250
-    torch.testing.assert_close(cosine_time(cosine_level(time)), time, atol=1e-4, rtol=0)
-
-
-def test_a_first_level_moves_sampling_but_not_training():
-    schedule = GeometricSchedule(0.006, first=0.05)
-    assert schedule.levels(default_steps(0.05)) == pytest.approx([0.05, 0.1, 0.2, 0.4, 0.8])
-    assert float(schedule.training_levels(torch.zeros(1))[0]) == pytest.approx(0.006)

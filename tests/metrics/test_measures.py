@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from monai.metrics import compute_hausdorff_distance, compute_surface_dice
 from scipy import ndimage, stats
 
-from diffoseg.metrics.agreement import fleiss_kappa, staple
+from diffoseg.metrics.agreement import fleiss_kappa
 from diffoseg.metrics.calibration import Votes, volume_crps
 from diffoseg.metrics.distance import surface_scores
+from diffoseg.metrics.fusion import majority, most_frequent, staple
 from diffoseg.metrics.overlap import dice_match, dice_max
-from diffoseg.metrics.packing import align, majority, most_frequent, pack
+from diffoseg.metrics.packing import align, pack
 
 seeds = st.integers(0, 2**31)
 

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -28,16 +30,18 @@ def test_level_sets_are_nested_and_mark_each_pixel_as_often_as_its_map_says(clas
 
 @torch.no_grad()
 def test_a_models_own_level_sets_allow_for_the_raters_who_mark_nothing(trained):
-    network = OwnLevelSets(trained.network).cpu()
+    network = OwnLevelSets(copy.deepcopy(trained.network)).cpu()
     features = network.encode(torch.randn(1, 1, 16, 16, generator=seeded(1)))
-    network.head.vote.bias.add_(8)
+    network.fast.head.vote.bias.add_(8)
     marked = (
-        network.draw(features, None, SamplingNoise(EVEN, [], seeded(2))).argmax(1).float().mean(0)
+        network.sample(features, None, SamplingNoise(EVEN, seeded(2))).argmax(1).float().mean(0)
     )
-    expected = network.lesion(features)[0, 0] * (1 - network.empty_below(features, None))
+    expected = network.fast.foreground(features)[0, 0] * (
+        1 - network.empty_probability(features, None)
+    )
     torch.testing.assert_close(marked, expected, atol=0.003, rtol=0)
     assert trained.network.prompt_block is not None
-    assert not torch.equal(trained.network.head.vote.bias, network.head.vote.bias)
+    assert network.prompt_block is None
 
 
 def test_the_latents_divergence_is_pytorchs():

@@ -5,13 +5,12 @@ import torch
 
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks import build_network
-from diffoseg.networks.base import PromptOptions
 from diffoseg.networks.foreground import pixel_weight
 from diffoseg.networks.mixture import Mixture
 from diffoseg.utils.rng import global_seed, seeded
 
 
-def network(kind, *, dims=2, classes=2, raters=0, disturbed=False):
+def network(kind, *, dims=2, classes=2, raters=0, disturbed=False, conditioning="auto"):
     built = build_network(
         kind=kind,
         spatial_dims=dims,
@@ -20,6 +19,7 @@ def network(kind, *, dims=2, classes=2, raters=0, disturbed=False):
         num_raters=raters,
         width=8,
         readings=6,
+        conditioning=conditioning,
     ).eval()
     if disturbed:
         disturb(built)
@@ -38,7 +38,7 @@ def disturb(module):
 def logits(net, prompt=None, *, dims=2, classes=2):
     generator = seeded(1)
     image = torch.randn(2, 1, *[16] * dims, generator=generator)
-    x_a = torch.randint(classes, (2, *[16] * dims), generator=generator)
+    x_a = one_hot(torch.randint(classes, (2, *[16] * dims), generator=generator), classes)
     denoise = net.denoiser(net.encode(image), prompt, torch.tensor([0.9]))
     return denoise(x_a, torch.tensor([0.1, 0.7]))
 
@@ -76,9 +76,9 @@ def test_a_new_prompt_block_changes_nothing_and_a_trained_one_only_its_raters(
 def test_each_way_of_conditioning_tells_the_raters_apart_in_its_own_way(kind):
     answers = []
     for way in ("one-hot", "block", "both"):
-        net = network(kind, disturbed=True)
+        net = network(kind, disturbed=True, conditioning=way)
         with global_seed(0, device=torch.device("cpu")):
-            net.add_prompts(2, PromptOptions(conditioning=way))
+            net.add_prompts(2)
         disturb(net.prompt_block)
         answers += [logits(net, torch.eye(2)), logits(net, torch.eye(2).flip(0))]
     assert not any(torch.allclose(*pair) for pair in combinations(answers, 2))
@@ -88,8 +88,8 @@ def test_each_way_of_conditioning_tells_the_raters_apart_in_its_own_way(kind):
 def test_exactly_the_samples_that_skip_denoising_would_have_been_empty():
     net, prompt = network("fast", raters=2, disturbed=True), torch.tensor([[0.0, 1.0]])
     features = net.encode(torch.randn(1, 1, 16, 16, generator=seeded(3)))
-    quantile = net.empty_below(features, prompt) + torch.tensor([-1e-4, 1e-4])
-    blank = torch.zeros(2, 16, 16, dtype=torch.long)
+    quantile = net.empty_probability(features, prompt) + torch.tensor([-1e-4, 1e-4])
+    blank = torch.zeros(2, 2, 16, 16)
     below, above = net.denoiser(features, prompt, quantile)(blank, torch.zeros(2)).softmax(1)[:, 1]
     assert below.max() == 0 < above.min()
 
@@ -100,25 +100,25 @@ def test_building_leaves_the_global_random_state_alone():
     assert torch.equal(before, torch.get_rng_state())
 
 
-def readings(areas, shares):
+def mixture(areas, weights):
     masks = torch.stack([torch.arange(8) < area for area in areas]).float()
     logits = (10 * masks - 5).view(1, len(areas), 1, 8)
-    return Mixture(logits.mean(1), logits, torch.tensor([shares]).log())
+    return Mixture(logits.mean(1), logits, torch.tensor([weights]).log())
 
 
-def test_leanings_give_each_reading_its_share_from_the_smallest_to_the_largest():
-    chosen = readings([6, 2, 4], [0.1, 0.2, 0.3, 0.4]).at((torch.arange(10) + 0.5) / 10)
+def test_quantiles_give_each_component_its_weight_from_the_smallest_to_the_largest():
+    chosen = mixture([6, 2, 4], [0.1, 0.2, 0.3, 0.4]).at((torch.arange(10) + 0.5) / 10)
     assert chosen[0].tolist() == [0, 2, 2, 2, 3, 3, 3, 3, 1, 1]
 
 
-def test_a_target_teaches_the_reading_that_it_fits_and_an_empty_one_the_empty_reading():
+def test_a_target_teaches_the_component_that_it_fits_and_an_empty_one_the_empty_component():
     targets = torch.stack([torch.arange(8) < area for area in (0, 1, 7)]).float()
-    assigned = readings([6, 2, 4], [0.25] * 4).assign(targets.view(1, 3, 1, 8))
+    assigned = mixture([6, 2, 4], [0.25] * 4).assign(targets.view(1, 3, 1, 8))
     torch.testing.assert_close(assigned[0], torch.eye(4)[[0, 2, 1]], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("classes", [2, 4])
-def test_the_readings_loss_equals_a_plain_loop_of_cross_entropies(classes):
+def test_the_mixtures_loss_equals_a_plain_loop_of_cross_entropies(classes):
     generator = seeded(2)
     x_0 = torch.randint(classes, (3, 8), generator=generator)
     x_0[0] = 0

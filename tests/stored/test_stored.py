@@ -1,17 +1,32 @@
 """Files written by released versions still open whole. Never regenerate them."""
 
+import importlib
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from monai import bundle
 
 import diffoseg
 from diffoseg.data.phantoms import make_phantom
+from tests.workflows.test_workflows import run as run_workflow
 
 STORED = Path(__file__).parent / "format1"
 FORMAT_2 = Path(__file__).parent / "format2"
 FORMAT_3 = Path(__file__).parent / "format3"
+RELEASE_3 = Path(__file__).parent / "release3"
+RELEASED_NAMES = {
+    "diffoseg": """demo check prepare train adapt predict triage fill evaluate score compare raters
+        protocol benchmark load consensus_target Model DiffosegError""",
+    "diffoseg.data": "MultiRaterDataset write_phantoms",
+    "diffoseg.transforms": "LoadCased RandConsensusd",
+    "diffoseg.metrics": """ged soft_dice hm_iou rater_dice dice_matrix pieces GEDMetric
+        SoftDiceMetric HMIoUMetric RaterDiceMetric""",
+    "diffoseg.networks": "build_network",
+    "diffoseg.workflows": "run",
+}
 
 
 def test_a_stored_model_still_draws_each_rater(tmp_path):
@@ -81,3 +96,67 @@ def test_a_stored_model_still_draws_the_masks_that_it_drew(folder, preset):
     masks = np.stack([model.segment(stored["image"][None], rater) for rater in model.raters], 1)
     assert stored[preset].any((1, 2)).all()
     assert diffoseg.metrics.rater_dice(masks, stored[preset][None]).min() > 0.95
+
+
+@pytest.fixture(scope="module")
+def phantoms_of_release_3(tmp_path_factory):
+    folder, raters = tmp_path_factory.mktemp("data"), ("tight", "generous")
+    return diffoseg.data.write_phantoms(folder, cases=8, shape=(16, 16), raters=raters)
+
+
+def test_a_run_with_an_adapted_rater_draws_and_scores_as_it_did(phantoms_of_release_3, tmp_path):
+    model, stored = diffoseg.load(RELEASE_3 / "run"), np.load(RELEASE_3 / "masks.npz")
+    assert model.raters == ["generous", "tight", "halo"]
+    for rater in model.raters:
+        mask = model.segment(stored["image"][None], rater)
+        assert (
+            stored[rater].any()
+            and diffoseg.metrics.rater_dice(mask[None], stored[rater][None, None]) > 0.95
+        )
+    diffoseg.evaluate(model, phantoms_of_release_3, out=tmp_path, split="all")
+    differences = diffoseg.compare(RELEASE_3 / "scores", tmp_path)["runs"][1]["differences"]
+    assert [each["mean"] for each in differences.values()] == pytest.approx([0] * 5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("workflow", "options", "result"),
+    [
+        ("inference", {"rater": "halo", "force": "false"}, "phantom0000/rater_halo.nii.gz"),
+        ("evaluate", {"split": "val", "steps": "null"}, "scores.json"),
+        ("train", {"iterations": 2}, "models/model.pt"),
+    ],
+)
+def test_its_old_bundle_configs_still_run(
+    phantoms_of_release_3, tmp_path, workflow, options, result
+):
+    run_workflow(RELEASE_3 / "run", workflow, phantoms_of_release_3, tmp_path, **options)
+    assert (tmp_path / result).is_file()
+
+
+def test_monai_still_loads_its_weights():
+    network = bundle.load("run", bundle_dir=RELEASE_3, device="cpu")
+    expected = diffoseg.load(RELEASE_3 / "run", device="cpu").network.state_dict()
+    torch.testing.assert_close(network.state_dict(), expected, atol=0, rtol=0)
+
+
+def test_an_interrupted_run_goes_on_from_its_checkpoint(phantoms_of_release_3, tmp_path, caplog):
+    folder = shutil.copytree(RELEASE_3 / "unfinished", tmp_path / "run")
+    model = diffoseg.train(phantoms_of_release_3, folder, iterations=10, resume=True, device="cpu")
+    assert "Resuming stage 1 after iteration 5." in caplog.text
+    assert (model.raters, model.config.network.width) == (["generous", "tight"], 4)
+
+
+def test_an_interrupted_benchmark_keeps_its_finished_run(phantoms_of_release_3, tmp_path, caplog):
+    folder = shutil.copytree(RELEASE_3 / "benchmark", tmp_path / "study")
+    settings = {"network.width": 4, "train.batch_size": 8, "train.precision": "float32"}
+    options = {"preset": ["fast", "unet"], "iterations": 6, "num_samples": 4, "overrides": settings}
+    results = diffoseg.benchmark(phantoms_of_release_3, out=folder, resume=True, **options)
+    assert [row["iterations"] for row in results["models"].values()] == [6, 6, 6]
+    assert "Resuming stage 1 after iteration 2." in caplog.text
+    weights = "runs/fast/models/model.pt"
+    assert (folder / weights).read_bytes() == (RELEASE_3 / "benchmark" / weights).read_bytes()
+
+
+@pytest.mark.parametrize(("module", "names"), RELEASED_NAMES.items())
+def test_released_names_still_import(module, names):
+    assert all(callable(getattr(importlib.import_module(module), name)) for name in names.split())

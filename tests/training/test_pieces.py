@@ -3,8 +3,8 @@ import copy
 import pytest
 import torch
 
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import AugmentSettings, TrainSettings
+from diffoseg.config import ResolvedAugment, TrainSettings
+from diffoseg.losses import CategoricalDiffusionLoss
 from diffoseg.training.budget import Budget, learning_rate, stage_budget
 from diffoseg.training.moving_average import MovingAverage
 from diffoseg.training.objective import Objective, draw_targets
@@ -18,7 +18,7 @@ PLAIN = {"flips": False, "turns": False, "rotation": 0, "zoom": 0, "contrast": 0
 
 def augmented(masks, **settings):
     inputs = masks[:, :2].float()
-    settings = AugmentSettings(**PLAIN | settings)
+    settings = ResolvedAugment(**PLAIN | settings)
     return augment(inputs, masks, settings, image_channels=1, generator=seeded(0))
 
 
@@ -47,7 +47,7 @@ def test_rotation_keeps_a_missing_rater_missing_and_noise_spares_the_position():
 def test_stage_two_learns_the_prompted_raters_own_mask_and_never_a_missing_one(trained):
     raters = torch.randint(2, (64, 4, 8, 8), generator=seeded(2))
     raters[:, 1] = -1
-    targets = draw_targets(raters, trained.spec, 2, seeded(3))
+    targets = draw_targets(raters, trained.config, 2, 2, seeded(3))
     chosen = targets.prompt.argmax(1)
     assert set(chosen.tolist()) == {0, 2, 3}
     assert (targets.x_0 == raters[torch.arange(64), chosen].unsqueeze(1)).all()
@@ -56,18 +56,18 @@ def test_stage_two_learns_the_prompted_raters_own_mask_and_never_a_missing_one(t
 def test_a_missed_lesion_does_not_shrink_the_shape_that_is_learnt(trained):
     raters = torch.zeros(32, 4, 1, 2, dtype=torch.long)
     raters[1:, 0], raters[1:, 1, 0, 0] = 1, 1
-    panel = draw_targets(raters, trained.spec, 1, seeded(4))
+    panel = draw_targets(raters, trained.config, 2, 1, seeded(4))
     assert panel.vote[:2, :, 0].tolist() == [[[1, 1], [0, 0]], [[0, 0.5], [1, 0.5]]]
-    own = draw_targets(raters[1:], trained.spec, 2, seeded(4))
+    own = draw_targets(raters[1:], trained.config, 2, 2, seeded(4))
     assert torch.equal(own.vote.flatten(1).any(1), own.prompt.argmax(1) < 2)
 
 
 def test_misses_are_counted_among_the_raters_who_read_the_case(trained):
     raters = torch.zeros(32, 4, 1, 2, dtype=torch.long)
     raters[1:, 0], raters[2:, 3] = 1, -1
-    panel = draw_targets(raters, trained.spec, 1, seeded(4))
+    panel = draw_targets(raters, trained.config, 2, 1, seeded(4))
     assert panel.missed[:3].tolist() == pytest.approx([1, 3 / 4, 2 / 3])
-    own = draw_targets(raters[1:], trained.spec, 2, seeded(4))
+    own = draw_targets(raters[1:], trained.config, 2, 2, seeded(4))
     assert torch.equal(own.missed, 1 - own.prompt[:, 0])
 
 
@@ -80,10 +80,11 @@ def test_the_miss_weight_adds_the_cross_entropy_of_the_empty_share(trained):
 
     def loss(weight):
         config = trained.config.updated({"train.miss_weight": weight})
-        objective = Objective(network, ModelSpec(config, trained.spec.fingerprint), bfloat16=False)
+        diffusion = CategoricalDiffusionLoss(trained.inferer.scheduler, reduction="none")
+        objective = Objective(network, config, diffusion.scheduler, diffusion, bfloat16=False)
         return objective(images, raters, 0, seeded(6))
 
-    empty = network.empty_below(network.encode(images), None)
+    empty = network.empty_probability(network.encode(images), None)
     entropy = -(0.75 * empty.log() + 0.25 * (1 - empty).log()).mean()
     torch.testing.assert_close(loss(3) - loss(0), 3 * entropy, atol=1e-3, rtol=1e-3)
 

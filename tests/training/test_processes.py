@@ -11,23 +11,28 @@ import hashlib, json, os, signal, sys
 from pathlib import Path
 
 import diffoseg
-from diffoseg.training import run as stages
-from diffoseg.training.trainer import MultiRaterTrainer
+from diffoseg.training.handlers import bundle
+from ignite.engine import Events
 
 data, folder, rank = sys.argv[1], Path(sys.argv[2]), os.environ["RANK"]
 seen = {"steps": [], "losses": [], "writes": 0}
-plain, publish, stop_at = MultiRaterTrainer._iteration, stages.write_bundle, None
+publish, stop_at = bundle.write_bundle, None
 
 def digest(tensors):
     return hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in tensors)).hexdigest()
 
-def iteration(self, engine, batch):
-    if (self.stage, self.budget.done) == stop_at and rank == "1":
-        signal.raise_signal(signal.SIGTERM)
-    output = plain(self, engine, batch)
-    seen["steps"].append(digest(self.network.parameters()))
-    seen["losses"].append(float(output["loss"]))
-    return output
+class Watcher:
+    def attach(self, engine):
+        engine.add_event_handler(Events.ITERATION_STARTED, self.before)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self.after)
+
+    def before(self, engine):
+        if (engine.stage, engine.budget.done) == stop_at and rank == "1":
+            signal.raise_signal(signal.SIGTERM)
+
+    def after(self, engine):
+        seen["steps"].append(digest(engine.network.parameters()))
+        seen["losses"].append(float(engine.state.output[0]["loss"]))
 
 def write(*arguments):
     seen["writes"] += 1
@@ -35,10 +40,11 @@ def write(*arguments):
 
 def train(name, **options):
     overrides = {"train.batch_size": 4, "network.width": 4, "input.position": "centre"}
+    options["handlers"] = [Watcher()]
     model = diffoseg.train(data, folder / name, device="cpu", overrides=overrides, **options)
     return digest(model.network.state_dict().values())
 
-MultiRaterTrainer._iteration, stages.write_bundle = iteration, write
+bundle.write_bundle = write
 seen["whole"] = train("whole", iterations=10)
 train("timed", minutes=0.04)
 stop_at = (1, 3)
@@ -71,10 +77,10 @@ def ranks(tmp_path_factory):
 
 
 def test_the_ranks_learn_from_different_patches_and_stay_in_step(ranks):
-    leader, other = ranks
-    assert len(set(leader["steps"])) > 10
-    assert leader["steps"] == other["steps"]
-    assert leader["losses"][0] != other["losses"][0]
+    main, other = ranks
+    assert len(set(main["steps"])) > 10
+    assert main["steps"] == other["steps"]
+    assert main["losses"][0] != other["losses"][0]
 
 
 def test_one_rank_writes_and_all_get_the_model(ranks):
@@ -87,5 +93,5 @@ def test_a_signal_to_one_rank_stops_both_and_resuming_loses_nothing(ranks):
     assert ranks[0]["resumed"] == ranks[0]["whole"]
 
 
-def test_the_leaders_refusal_reaches_every_rank(ranks):
+def test_the_main_process_refusal_reaches_every_rank(ranks):
     assert all("is there already" in rank["refusal"] for rank in ranks)

@@ -12,9 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
-from diffoseg.training import workspace as checkpoints
-from diffoseg.training.handlers import curve as monitor
-from diffoseg.training.trainer import MultiRaterTrainer
+from diffoseg.training import workspace as workspaces
+from diffoseg.training.handlers import progress, validation
+from tests.training.handlers import before
 
 OPTIONS = {
     "iterations": 10,
@@ -43,17 +43,8 @@ def uninterrupted(data, tmp_path_factory):
 
 def interrupted(data, out, stage, done, action=kill, raises=Killed):
     """Train until `action` strikes, as the iteration after `done` begins."""
-    iterate = MultiRaterTrainer._iteration
-
-    def iteration(self, engine, batch):
-        if (self.stage, self.budget.done) == (stage, done):
-            action()
-        return iterate(self, engine, batch)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(MultiRaterTrainer, "_iteration", iteration)
-        with pytest.raises(raises):
-            diffoseg.train(data, out, **OPTIONS)
+    with pytest.raises(raises):
+        diffoseg.train(data, out, handlers=[before(stage, done, action)], **OPTIONS)
 
 
 def assert_resumes_to(expected, data, out, **options):
@@ -96,13 +87,13 @@ def test_a_disk_that_fills_while_a_model_is_written_leaves_the_earlier_one(data,
         raise OSError(errno.ENOSPC, "No space left on device")
 
     diffoseg.train(data, tmp_path, stage=1, **OPTIONS)
-    before = bundle()
+    earlier = bundle()
     with pytest.MonkeyPatch.context() as patch:
         # The card is written last, when all the rest is ready.
         patch.setattr("diffoseg.bundle.writing.write_text", full)
         with pytest.raises(DiffosegError, match=r"(?s)No space left.*--resume"):
             diffoseg.train(data, tmp_path, stage=2, **OPTIONS)
-    assert bundle() == before
+    assert bundle() == earlier
     assert diffoseg.train(data, tmp_path, stage=2, resume=True).raters
 
 
@@ -110,7 +101,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch, caplog):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    workspace = checkpoints.Workspace(tmp_path)
+    workspace = workspaces.Workspace(tmp_path)
     assert workspace.save({"number": 1})
     monkeypatch.setattr(os, "fsync", full)
     assert not workspace.save({"number": 2})
@@ -132,7 +123,7 @@ def test_an_unfinished_run_is_not_replaced_or_resumed_as_something_else(data, tm
 
 def test_two_runs_cannot_share_a_folder(data, tmp_path):
     with (
-        checkpoints.Workspace(tmp_path).locked(),
+        workspaces.Workspace(tmp_path).locked(),
         pytest.raises(DiffosegError, match="another run"),
     ):
         diffoseg.train(data, tmp_path, **OPTIONS)
@@ -151,8 +142,8 @@ def assert_tensorboard_shows_the_curve(run):
 
 
 def test_tensorboard_shows_the_curve_once_after_a_resume_or_a_new_run(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(monitor, "_SECONDS_BETWEEN_REPORTS", (0, 0))
-    monkeypatch.setattr(monitor.Validation, "save_picture", lambda *_: None)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_REPORTS", (0, 0))
+    monkeypatch.setattr(validation, "draw_cases", lambda *_: None)
     interrupted(data, tmp_path, 1, 3)
     # Iteration 3 is reported, and will be run again.
     (tmp_path / "training/checkpoint.pt").unlink()

@@ -28,7 +28,7 @@ def same_weights(first, second):
 
 def test_a_run_holds_its_resolved_config_split_versions_curve_and_picture(trained):
     record = json.loads((trained.path / "configs/diffoseg.json").read_text())
-    assert record["format"] == 3
+    assert record["format"] == 4
     assert '"auto"' not in json.dumps(record["config"]).replace('"precision": "auto"', "")
     assert [len(record["split"][name]) for name in ("train", "val", "test")] == [98, 21, 21]
     assert record["training_patients"] == record["split"]["train"]

@@ -11,10 +11,14 @@ import signal
 import sys
 from collections import Counter
 from contextlib import redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
+
+from ignite.engine import Events
 
 import diffoseg
 from diffoseg.cli.main import cli
+from tests.training.handlers import On
 
 PHASES = ("start-up", "stage 1", "stage 2", "saving", "publishing")
 _PACKAGE = str(Path(diffoseg.__file__).parent)
@@ -70,8 +74,6 @@ def _train(words, phase, line, mishap, pipe):
     def on_call(frame, event, _):
         if not frame.f_code.co_filename.startswith(_PACKAGE):
             return None
-        if frame.f_code.co_qualname == "MultiRaterTrainer._iteration":
-            phases[0] = f"stage {frame.f_locals['self'].stage}"
         if during := _PHASE_DURING.get(frame.f_code.co_qualname):
             phases.append(during)
         return on_line
@@ -86,6 +88,10 @@ def _train(words, phase, line, mishap, pipe):
                 mishap()
         return on_line
 
+    def note_stage(engine):
+        phases[0] = f"stage {engine.stage}"
+
+    diffoseg.train = partial(diffoseg.train, handlers=[On(note_stage, Events.ITERATION_STARTED)])
     # A shell starts its background jobs with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with redirect_stderr(io.StringIO()) as messages:

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.bundle import shipped
-from diffoseg.bundle.card import LIDC_CREDITS
 from diffoseg.cli.main import cli
+from diffoseg.data import profiles
+from diffoseg.utils import files
 from scripts.ship_bundles import BUNDLES, MOST_BYTES, ship
 from tests.workflows.test_workflows import LIDC, SMALL, contents, run
 
@@ -41,7 +41,7 @@ def test_the_script_refuses_a_run_on_other_data(trained, tmp_path):
 @pytest.mark.parametrize("name", ["configs/metadata.json", "docs/README.md", "LICENSE"])
 def test_the_weights_carry_lidcs_credits(name):
     text = (LIDC / name).read_text()
-    assert all(words in text for words in (*LIDC_CREDITS, "CC BY 3.0"))
+    assert all(words in text for words in (*profiles.LIDC.credits, "CC BY 3.0"))
 
 
 def test_the_card_gives_the_split_that_the_weights_had():
@@ -110,7 +110,7 @@ def test_a_data_folder_called_lidc_does_not_hide_the_model(crops, tmp_path):
 def test_nothing_is_written_into_a_shipped_bundle(crops, tmp_path, monkeypatch, write):
     copy = shutil.copytree(LIDC, tmp_path / "diffoseg_lidc")
     (tmp_path / "link").symlink_to(copy)
-    monkeypatch.setattr(shipped, "shipped_bundles", lambda: {"lidc": copy})
+    monkeypatch.setattr(files, "shipped_bundles", lambda: {"lidc": copy})
     with pytest.raises(DiffosegError, match="never written to"):
         write(crops, tmp_path / "link")
     assert sorted(path.relative_to(copy) for path in copy.rglob("*")) == sorted(

@@ -1,6 +1,7 @@
 """The shipped bundles and run folders, as MONAI runs them."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from monai import bundle
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.bundle.shipped import shipped_bundles
+from diffoseg.utils.installed import shipped_bundles
 from tests.data.builders import itk_image, save, save_npc
 
 LIDC, NPC = shipped_bundles()["lidc"], shipped_bundles()["npc"]
@@ -42,7 +43,10 @@ def run(root, workflow, data, out, /, **overrides):
     try:
         bundle.run(**arguments(root, workflow, data, out) | overrides)
     except RuntimeError as error:
-        raise error.__cause__ or error from None
+        cause = error
+        while isinstance(cause, RuntimeError):
+            cause = cause.__cause__
+        raise cause or error from None
 
 
 def run_in_shell(root, workflow, data, out, *flags, launcher=()):
@@ -86,7 +90,8 @@ def test_a_bundle_holds_what_the_specification_requires(root):
 
 def test_every_config_holds_no_logic_and_a_network_that_fits_the_metadata(root):
     for workflow in CONFIGS:
-        assert '"$' not in (root / f"configs/{workflow}.json").read_text()
+        expressions = re.findall(r'"\$.*"', (root / f"configs/{workflow}.json").read_text())
+        assert expressions in (['"$@evaluator.run()"'], ['"$@train#trainer.run()"'])
         bundle.verify_net_in_out("network_def", **files(root, workflow), device="cpu")
 
 
@@ -152,7 +157,13 @@ def test_the_npc_bundle_trains_the_network_that_it_describes(tmp_path):
         save_npc(tmp_path / f"data/{name}.h5", seed=seed)
     run(NPC, "train", tmp_path / "data", tmp_path / "run", **SMALL)
     assert diffoseg.load(tmp_path / "run").config.preset == "npc"
-    assert read(tmp_path / "run/configs/inference.json") == read(NPC / "configs/inference.json")
+    trained, shipped = (read(root / "configs/train.json") for root in (tmp_path / "run", NPC))
+    assert trained["scheduler"].pop("lowest_level") and not shipped["scheduler"].pop("lowest_level")
+    assert (
+        trained["train"]["trainer"].pop("preset"),
+        shipped["train"]["trainer"].pop("preset"),
+    ) == (None, "npc")
+    assert trained == shipped
 
 
 @pytest.mark.parametrize("workflow", ["inference", "evaluate"])
@@ -167,7 +178,7 @@ def test_the_npc_bundle_says_that_it_has_no_weights(few, tmp_path, workflow):
     [
         ("inference", {"num_sample": 4}, "nearest known key is 'num_samples'"),
         ("inference", {"out": "masks"}, "'out' is not a key"),
-        ("inference", {"run#0#sead": 1}, "nearest known key is 'seed'"),
+        ("inference", {"inferer#sead": 1}, "Did you mean 'seed'"),
         ("inference", {"force": "maybe"}, "true or false"),
         ("inference", {"output_dir": 2024_01_05}, r"Start the path with \./"),
         ("inference", {"rater": 7}, "no rater '7'"),

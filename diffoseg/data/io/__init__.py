@@ -1,19 +1,29 @@
 """Image file formats, chosen by suffix. Each library is imported only when a file needs it."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
-from diffoseg.data.io.pictures import read_picture, read_tiff
 from diffoseg.data.io.raster import Raster, decoding
 from diffoseg.utils.errors import DiffosegError
 
-_KINDS = {
-    **dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp"), "picture"),
-    **dict.fromkeys((".nii.gz", ".nii"), "NIfTI"),
-    **dict.fromkeys((".seg.nrrd", ".nrrd", ".nhdr"), "NRRD"),
-    **dict.fromkeys((".mha", ".mhd"), "MetaImage"),
-    **dict.fromkeys((".tif", ".tiff"), "TIFF"),
-    **dict.fromkeys((".dcm", ".dicom", ".ima"), "DICOM"),
+
+class Format(NamedTuple):
+    """`reader` is "module.function" in this package. It takes a path and gives a `Raster`."""
+
+    suffixes: tuple[str, ...]
+    reader: str
+
+
+FORMATS = {
+    "picture": Format((".png", ".jpg", ".jpeg", ".bmp"), "pictures.read_picture"),
+    "NIfTI": Format((".nii.gz", ".nii"), "nifti.read_nifti"),
+    "NRRD": Format((".seg.nrrd", ".nrrd", ".nhdr"), "itk.read_nrrd"),
+    "MetaImage": Format((".mha", ".mhd"), "itk.read_metaimage"),
+    "TIFF": Format((".tif", ".tiff"), "pictures.read_tiff"),
+    "DICOM": Format((".dcm", ".dicom", ".ima"), "dicom.read_dicom"),
 }
+_KINDS = {suffix: kind for kind, format in FORMATS.items() for suffix in format.suffixes}
 _NEVER_DICOM = (".xml", ".csv", ".tsv", ".json", ".txt", ".md", ".h5", ".raw", ".zraw")
 
 
@@ -37,23 +47,11 @@ def file_kind(path: Path) -> str | None:
 
 def read_raster(path: Path, series: str | None = None) -> Raster:
     """Read an image file, or a folder that holds a DICOM series."""
-    kind = file_kind(path)
-    if kind == "picture":
-        return read_picture(path)
-    if kind == "TIFF":
-        return read_tiff(path)
-    if kind == "NIfTI":
-        from diffoseg.data.io.nifti import read_nifti
-
-        return read_nifti(path)
-    if kind == "DICOM" or path.is_dir():
-        from diffoseg.data.io.dicom import read_series
-
-        return read_series(_dicom_files(path) if path.is_dir() else [path], series)
+    kind = "DICOM" if path.is_dir() else file_kind(path)
     if kind is not None:
-        from diffoseg.data.io.itk import read_itk
-
-        return read_itk(path, kind)
+        module, function = FORMATS[kind].reader.split(".")
+        read = getattr(import_module(f"{__name__}.{module}"), function)
+        return read(path, series) if kind == "DICOM" else read(path)
     if not path.exists():
         raise DiffosegError("no such file or folder.", "Restore it, or correct its path.", path)
     raise DiffosegError(
@@ -61,13 +59,3 @@ def read_raster(path: Path, series: str | None = None) -> Raster:
         "Save it as NIfTI, NRRD, MHA, PNG, TIFF or DICOM.",
         path,
     )
-
-
-def _dicom_files(folder: Path) -> list[Path]:
-    visible = (p for p in sorted(folder.iterdir()) if p.name[0] != "." and p.name != "DICOMDIR")
-    files = [path for path in visible if file_kind(path) == "DICOM"]
-    if not files:
-        raise DiffosegError(
-            "is a folder with no DICOM files.", "Name an image file or a series' folder.", folder
-        )
-    return files

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from diffoseg.data.geometry import Grid
+from diffoseg.data.io import file_kind
 from diffoseg.data.io.itk import header_grid, read_header, read_itk
 from diffoseg.data.io.raster import Raster, check_size
 from diffoseg.utils.errors import DiffosegError
@@ -35,7 +36,7 @@ class Slice:
     thickness: float
     series: str
     series_number: str
-    spec: str
+    description: str
     patient: str
     uid: str
 
@@ -83,7 +84,7 @@ def choose_series(slices: Sequence[Slice], wanted: str | None) -> list[Slice]:
     chosen = [uid for uid, each in examples.items() if wanted in (uid, each.series_number)]
     if len(chosen) != 1:
         choices = "; ".join(
-            f"{uid} (number {each.series_number or 'none'}, {each.spec or 'no spec'})"
+            f"{uid} (number {each.series_number or 'none'}, {each.description or 'no description'})"
             for uid, each in examples.items()
         )
         raise DiffosegError(
@@ -168,6 +169,17 @@ def read_slices(files: Sequence[Path], grid: Grid) -> Raster:
     raise_all(problems)
     volume = np.concatenate([raster.values.transpose(0, 3, 2, 1) for raster in rasters], axis=1)
     return Raster(volume.transpose(0, 3, 2, 1), grid, colour=rasters[0].colour)
+
+
+def read_dicom(path: Path, series: str | None) -> Raster:
+    """One file, or a series' folder."""
+    if not path.is_dir():
+        return read_series([path], series)
+    visible = (p for p in sorted(path.iterdir()) if p.name[0] != "." and p.name != "DICOMDIR")
+    if not (files := [file for file in visible if file_kind(file) == "DICOM"]):
+        fix = "Name an image file or a series' folder."
+        raise DiffosegError("is a folder with no DICOM files.", fix, path)
+    return read_series(files, series)
 
 
 def read_series(files: Sequence[Path], wanted: str | None = None) -> Raster:

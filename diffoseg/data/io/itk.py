@@ -1,5 +1,6 @@
 """NRRD, MetaImage and single DICOM files, through SimpleITK."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,3 +51,7 @@ def read_itk(path: Path, kind: str) -> Raster:
     values = blocks.transpose(0, 4, 3, 2, 1).reshape(-1, *grid.shape)
     tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
     return Raster(values, grid, colour=kind == "DICOM" and components == 3, tags=tags)
+
+
+read_nrrd = partial(read_itk, kind="NRRD")
+read_metaimage = partial(read_itk, kind="MetaImage")

@@ -1,12 +1,13 @@
 """Telling which layout a path holds. A layout's libraries are imported only when it is met."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from diffoseg.data.io import file_kind
-from diffoseg.data.layouts import folders, lidc_png, table
-from diffoseg.data.layouts.found import Found, Journal
+from diffoseg.data.layouts import folders, images, lidc_png, table
+from diffoseg.data.layouts.found import Found, Journal, Search
 from diffoseg.data.layouts.lidc_xml import is_lidc_xml
-from diffoseg.data.listing import Listing, existing, list_tree
+from diffoseg.data.listing import existing, list_tree
 from diffoseg.data.options import DataOptions
 from diffoseg.data.tables import TABLE_SUFFIXES
 from diffoseg.utils.errors import DiffosegError
@@ -16,84 +17,102 @@ _PICKLES = (".pkl", ".pickle")
 _HDF5 = (".h5", ".hdf5")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-_LAYOUTS = (
-    "Give a folder with a folder per case (an image beside a mask per rater), a table with the "
-    "columns case, image, rater and mask, or LIDC-IDRI or NPC-170 as downloaded."
-)
 
 
-def recognise(path: Path, options: DataOptions, journal: Journal | None = None) -> Found:
-    listing = list_tree(path) if existing(path).is_dir() else {}
-    found = find_named_layout(path, listing, options, journal=journal)
-    found = found or folders.find(path, listing, options)
-    if found is None:
-        cause = "is one image, without masks." if file_kind(path) else "holds no multi-rater data."
-        raise DiffosegError(cause, _LAYOUTS, path)
+def _table(search: Search) -> Found | None:
+    files = search.files(TABLE_SUFFIXES) if search.path.is_file() else []
+    listed = files[0] if files else table.table_in(search.path, search.listing.get((), []))
+    return table.find(listed, need_masks=search.need_masks) if listed else None
+
+
+def _lidc_png(search: Search) -> Found | None:
+    found = lidc_png.find(search.path, search.listing)
+    if found and (_lidc_xml(search) or search.files(_PICKLES + _HDF5)):
+        found.notes.append(f"{search.path} holds other data too. Only {found.folder} is read.")
     return found
 
 
-def find_named_layout(
+def _lidc_dicom(search: Search) -> Found | None:
+    if not (xml_files := _lidc_xml(search)):
+        return None
+    from diffoseg.data.layouts import lidc_dicom
+
+    return lidc_dicom.find(search, xml_files)
+
+
+def _lidc_xml(search: Search) -> list[Path]:
+    if search.whole_scans or search.path.is_file():
+        return []
+    return [file for file in search.files((".xml",)) if is_lidc_xml(file)]
+
+
+def _npc(search: Search) -> Found | None:
+    if not (files := search.files(_HDF5)):
+        return None
+    from diffoseg.data.layouts import npc
+
+    volumes = [file for file in files if npc.is_npc(file)]
+    return npc.find(volumes) if volumes else None
+
+
+def _papers(search: Search) -> Found | None:
+    files, root = search.files(_PICKLES + _HDF5), search.path
+    if not files or any(file_kind(file) for file in search.files()):
+        return None
+    if len(files) > 1:
+        names = some([file.relative_to(root) for file in files])
+        raise DiffosegError(f"holds several data files: {names}.", "Give the path of one.", root)
+    from diffoseg.data.layouts import papers
+
+    find = papers.find_pickle if files[0].name.lower().endswith(_PICKLES) else papers.find_hdf5
+    return find(files[0], search.options)
+
+
+# The first that finds anything is the layout.
+LAYOUTS: list[Callable[[Search], Found | None]] = [
+    _table,
+    _lidc_png,
+    _lidc_dicom,
+    _npc,
+    _papers,
+    folders.find,
+    images.find,
+]
+
+
+def discover(
     path: Path,
-    listing: Listing,
     options: DataOptions,
     *,
     need_masks: bool = True,
+    whole_scans: bool = False,
     journal: Journal | None = None,
-) -> Found | None:
-    """Any layout but a folder per case, which is what remains when these do not fit."""
-    if path.is_file():
-        return _file_layout(path, options, need_masks)
-    if listed := table.table_in(path, listing.get((), [])):
-        return table.find(listed, need_masks=need_masks)
-    xml_files = [file for file in _files(path, listing, (".xml",)) if is_lidc_xml(file)]
-    packed = _files(path, listing, _PICKLES + _HDF5)
-    if slices := lidc_png.find(path, listing):
-        if xml_files or packed:
-            slices.notes.append(f"{path} holds other data too. Only {slices.folder} is read.")
-        return slices
-    if xml_files:
-        from diffoseg.data.layouts import lidc_dicom
-
-        return lidc_dicom.find(path, listing, xml_files, journal)
-    return _packed_layout(path, listing, packed, options) if packed else None
+) -> Found:
+    listing = list_tree(path) if existing(path).is_dir() else {}
+    if not need_masks and any(file_kind(path / name) == "DICOM" for name in listing.get((), ())):
+        whole_scans = True
+    search = Search(path, listing, options, need_masks, whole_scans, journal)
+    for layout in LAYOUTS:
+        if (found := layout(search)) is not None:
+            return found
+    raise _nothing_found(path, need_masks)
 
 
-def _files(root: Path, listing: Listing, suffixes: tuple[str, ...]) -> list[Path]:
-    return [
-        root.joinpath(*parts, name)
-        for parts, names in listing.items()
-        for name in names
-        if name.lower().endswith(suffixes)
-    ]
-
-
-def _packed_layout(
-    root: Path, listing: Listing, packed: list[Path], options: DataOptions
-) -> Found | None:
-    from diffoseg.data.layouts import npc
-
-    if volumes := [file for file in packed if file.suffix.lower() in _HDF5 and npc.is_npc(file)]:
-        return npc.find(volumes)
-    if any(file_kind(root.joinpath(*parts, n)) for parts, names in listing.items() for n in names):
-        return None
-    if len(packed) > 1:
-        names = some([file.relative_to(root) for file in packed])
-        raise DiffosegError(f"holds several data files: {names}.", "Give the path of one.", root)
-    return _file_layout(packed[0], options, need_masks=True)
-
-
-def _file_layout(path: Path, options: DataOptions, need_masks: bool) -> Found | None:
-    name = path.name.lower()
-    if name.endswith(TABLE_SUFFIXES):
-        return table.find(path, need_masks=need_masks)
+def _nothing_found(path: Path, need_masks: bool) -> DiffosegError:
+    name = path.name.lower() if path.is_file() else ""
     if name.endswith(_ARCHIVES):
-        raise DiffosegError("is an archive.", "Unpack it, and give the folder.", path)
+        return DiffosegError("is an archive.", "Unpack it, and give the folder.", path)
     if name.endswith(_SPREADSHEETS):
-        raise DiffosegError("is a spreadsheet.", "Save it as CSV, and give that file.", path)
-    if not name.endswith(_PICKLES + _HDF5):
-        return None
-    from diffoseg.data.layouts import npc, papers
-
-    if name.endswith(_PICKLES):
-        return papers.find_pickle(path, options)
-    return npc.find([path]) if npc.is_npc(path) else papers.find_hdf5(path, options)
+        return DiffosegError("is a spreadsheet.", "Save it as CSV, and give that file.", path)
+    if not need_masks:
+        return DiffosegError(
+            "holds no images that diffoseg reads.",
+            "Give a NIfTI, NRRD, MHA, PNG or TIFF file, a DICOM series, or a folder of them.",
+            path,
+        )
+    return DiffosegError(
+        "is one image, without masks." if file_kind(path) else "holds no multi-rater data.",
+        "Give a folder with a folder per case (an image beside a mask per rater), a table with the "
+        "columns case, image, rater and mask, or LIDC-IDRI or NPC-170 as downloaded.",
+        path,
+    )

@@ -12,8 +12,8 @@ from diffoseg.data.layouts.case_folder import (
     looks_like_image,
     members_by_folder,
 )
-from diffoseg.data.layouts.found import Found, Item, Reader, refuse, shortest_ids
-from diffoseg.data.listing import Listing, folded, full_path, natural
+from diffoseg.data.layouts.found import Found, Item, Reader, Search, refuse, shortest_ids
+from diffoseg.data.listing import folded, full_path, natural
 from diffoseg.data.manifest import apply_manifest
 from diffoseg.data.model_made import MaskFiles, one_each
 from diffoseg.data.options import DataOptions
@@ -26,8 +26,9 @@ _TASK = re.compile(r"task[-_ ]?(\d+)[-_ ]", re.IGNORECASE)
 Groups = dict[tuple[str, ...], list[Member]]
 
 
-def find(root: Path, listing: Listing, options: DataOptions) -> Found | None:
-    groups = members_by_folder(root, listing)
+def find(search: Search) -> Found | None:
+    root, options = search.path, search.options
+    groups = members_by_folder(root, search.listing) if search.need_masks else {}
     if len(groups) > 1:
         groups.pop((), None)  # Pictures beside the case folders belong to no case.
     if not groups:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from diffoseg.data.case import Case
-from diffoseg.data.listing import composed
+from diffoseg.data.listing import Listing, composed
 from diffoseg.data.options import DataOptions
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name
@@ -73,6 +73,35 @@ class Journal(Protocol):
         """The cases of a scan that an earlier run finished. They cannot be read again."""
 
     def keep(self, scan: str, part: Found) -> None: ...
+
+
+@dataclass(frozen=True)
+class Search:
+    """What each layout is asked to look at.
+
+    Attributes:
+        listing: The files under `path`, if that is a folder.
+        need_masks: False where only images are wanted, to predict on.
+        whole_scans: Give DICOM scans whole, not as a block around each outlined lesion.
+    """
+
+    path: Path
+    listing: Listing
+    options: DataOptions
+    need_masks: bool = True
+    whole_scans: bool = False
+    journal: Journal | None = None
+
+    def files(self, suffixes: tuple[str, ...] = ("",)) -> list[Path]:
+        """`path` itself or the files under it, if their names end in one of `suffixes`."""
+        if self.path.is_file():
+            return [self.path] if self.path.name.lower().endswith(suffixes) else []
+        return [
+            self.path.joinpath(*parts, name)
+            for parts, names in self.listing.items()
+            for name in names
+            if name.lower().endswith(suffixes)
+        ]
 
 
 def refuse(error: DiffosegError, options: DataOptions, with_masks: bool) -> Case:

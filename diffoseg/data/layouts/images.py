@@ -1,13 +1,10 @@
 """Finding the images to predict on. Masks are neither needed nor read."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from diffoseg.data.assembly import read_files
-from diffoseg.data.case import Case, Entry
 from diffoseg.data.io import file_kind, split_suffix
-from diffoseg.data.layouts import lidc_dicom
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Member,
@@ -15,66 +12,25 @@ from diffoseg.data.layouts.case_folder import (
     looks_like_image,
     members_by_folder,
 )
-from diffoseg.data.layouts.discovery import find_named_layout
 from diffoseg.data.layouts.folders import folder_ids, shared_parent
-from diffoseg.data.layouts.found import Found, Item, Reader, case_id, distinct, refuse, shortest_ids
+from diffoseg.data.layouts.found import Found, Item, Reader, Search, case_id, refuse, shortest_ids
 from diffoseg.data.layouts.lidc_png import slice_id
-from diffoseg.data.listing import Listing, existing, folded, full_path, list_tree
+from diffoseg.data.listing import Listing, folded, full_path
 from diffoseg.data.manifest import apply_manifest
 from diffoseg.data.options import DataOptions
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath
 from diffoseg.utils.problems import some
 
 
-def open_inputs(
-    path: StrPath, options: DataOptions | None = None, *, whole_scans: bool = False
-) -> list[Entry]:
-    """The images at `path`: a file, a DICOM series, a folder of those, or any data layout.
-
-    Args:
-        whole_scans: Give LIDC's DICOM scans whole, not as a block around each outlined nodule.
-            A series' own folder is always given whole.
-    """
-    path, options = existing(Path(path)), options or DataOptions()
-    if path.is_file() and file_kind(path):
-        found = _one_file(path)
-    else:
-        listing = list_tree(path) if path.is_dir() else {}
-        if whole_scans or any(file_kind(path / name) == "DICOM" for name in listing.get((), ())):
-            listing = {k: [n for n in v if n[-4:].lower() != ".xml"] for k, v in listing.items()}
-        found = find_named_layout(path, listing, options, need_masks=False) or _images(
-            path, listing, options
-        )
-    if found.layout == lidc_dicom.LAYOUT:
-        log.info(
-            "This is LIDC data with its XML, so each nodule that the readers outlined is a case. "
-            "Nothing is searched for. For a point of your own, use `diffoseg predict --at`."
-        )
-    # What the layout could not open fails as one more case, so that the rest are written.
-    broken = [
-        Item(case_id(Path(problem.path or path).name), "", partial(refuse, problem))
-        for problem in found.problems
-    ]
-    items = found.items + broken
-    if not items:
-        raise DiffosegError(
-            "holds no images that diffoseg reads.",
-            "Give a NIfTI, NRRD, MHA, PNG or TIFF file, a DICOM series, or a folder of them.",
-            path,
-        )
-    lidc = found.lidc if options.lidc is None else options.lidc
-    return [
-        Entry(
-            name, item.patient, "test", partial(_load, item, name, options, lidc), item.attributes
-        )
-        for name, item in zip(distinct(item.id for item in items), items, strict=True)
-    ]
-
-
-def _load(item: Item, name: str, options: DataOptions, lidc: bool) -> Case:
-    return replace(item.read(options, False), id=name, patient=item.patient, lidc_crop=lidc)
+def find(search: Search) -> Found | None:
+    """A file, a DICOM series, or a folder of those."""
+    if search.need_masks:
+        return None
+    if search.path.is_file():
+        return _one_file(search.path) if file_kind(search.path) else None
+    found = _images(search.path, search.listing, search.options)
+    return found if found.items or found.problems else None
 
 
 def _one_file(path: Path) -> Found:

@@ -5,11 +5,11 @@ from collections import Counter
 from pathlib import Path
 
 from diffoseg.data.io import dicom, file_kind
-from diffoseg.data.layouts.found import Found, Journal
+from diffoseg.data.layouts.found import Found, Search
 from diffoseg.data.layouts.lidc_scan import add_nodules
 from diffoseg.data.layouts.lidc_xml import Reading, read_reading, series_of
-from diffoseg.data.listing import Listing, full_path
-from diffoseg.utils.console import progress
+from diffoseg.data.listing import full_path
+from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, some
 
@@ -18,7 +18,13 @@ _PATIENT = re.compile(r"LIDC-IDRI-\d+")
 LAYOUT = "LIDC DICOM and XML"
 
 
-def find(root: Path, listing: Listing, xml_files: list[Path], journal: Journal | None) -> Found:
+def find(search: Search, xml_files: list[Path]) -> Found:
+    root, listing, journal = search.path, search.listing, search.journal
+    if not search.need_masks:
+        log.info(
+            "This is LIDC data with its XML, so each nodule that the readers outlined is a case. "
+            "Nothing is searched for. For a point of your own, use `diffoseg predict --at`."
+        )
     found = _nothing(root)
     scans = _Scans(xml_files, found.problems)
     for parts, names in progress(listing.items(), "Reading scans", len(listing)):

@@ -1,17 +1,16 @@
-"""The terms on which each model competed, and the warnings that belong beside the table."""
+"""The conditions under which each model competed, and the warnings that belong beside the table."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from diffoseg.bundle.record import read_record
-from diffoseg.config import Config, derived
+from diffoseg.config import Config
 from diffoseg.evaluation.benchmark.rows import Row
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.measures import Estimate, shown
 from diffoseg.inference.model import Model
-from diffoseg.networks.base import DiffusionNetwork
-from diffoseg.networks.baselines.unet import OwnLevelSets
 from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.networks.methods import method_named
 from diffoseg.utils.console import counted, log
 from diffoseg.utils.tables import as_markdown
 
@@ -29,8 +28,8 @@ def announce(configs: Mapping[str, Config], steps: int | None, cases: int, *, cp
     log.info("To train: %s. To score: %s.", plan, counted(cases, "case"))
     for name, config in configs.items():
         if cpu and config.network.kind == "paper":
-            count = steps or derived(config.diffusion.steps)
-            if count > _BEARABLE_CPU_STEPS:
+            count = steps or config.diffusion.steps
+            if count != "auto" and count > _BEARABLE_CPU_STEPS:
                 log.warning(
                     f"on a CPU, {name}'s {count} steps take minutes for each 128 x 128 slice. "
                     "Lower --steps, or name the other presets with --preset."
@@ -49,12 +48,12 @@ def unequal_budgets(given: Model | None, configs: Mapping[str, Config]) -> list[
 def conditions_of(row: Row) -> dict[str, Any]:
     """None where the network has no such thing."""
     model, network = row.model, row.model.network
-    diffuses = isinstance(network, DiffusionNetwork) and not isinstance(network, OwnLevelSets)
+    has_encoder = issubclass(method_named(network.options.kind), EncoderNetwork)
     return {
         "preset": model.config.preset,
         "iterations": sum(stage["iterations"] for stage in read_record(model.path).stages),
-        "width": network.width if isinstance(network, EncoderNetwork) else None,
-        "steps": model.steps_or_default(row.steps) if diffuses else None,
+        "width": network.options.width if has_encoder else None,
+        "steps": model.steps_or_default(row.steps) if network.diffuses else None,
     }
 
 
@@ -72,9 +71,11 @@ def footnotes(
     comparison: Comparison, split: str, models: Mapping[str, Mapping[str, Any]], nothing: Estimate
 ) -> str:
     """Markdown, to follow the comparison's table."""
-    terms = [["Run", "Preset", "Iterations", "Width", "Sampling steps"]]
+    conditions = [["Run", "Preset", "Iterations", "Width", "Sampling steps"]]
     for name, own in models.items():
-        terms.append([name, *("n/a" if value is None else str(value) for value in own.values())])
+        conditions.append(
+            [name, *("n/a" if value is None else str(value) for value in own.values())]
+        )
     scope = (
         f"These are {comparison['sampling']} samples on the {split} split, with 95% intervals over "
         f"{counted(comparison['patients'], 'patient')}. A lower GED is better, and higher is "
@@ -83,4 +84,4 @@ def footnotes(
     warnings = comparison["warnings"]
     # As a table, whose cells are escaped: warnings quote users' names.
     warned = [as_markdown([["Warnings"], *([text] for text in warnings)])] if warnings else []
-    return "\n".join([scope, as_markdown(terms), *warned])
+    return "\n".join([scope, as_markdown(conditions), *warned])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from diffoseg.evaluation.measures import INDEPENDENT, MEASURES, shown
+from diffoseg.evaluation.measures import INDEPENDENT, MEASURES, measure_named, shown
 from diffoseg.utils.console import counted
 from diffoseg.utils.tables import as_text
 
@@ -20,7 +20,7 @@ def conditions(scores: Scores) -> str:
 
 def title(name: str, scores: Scores) -> str:
     """A measure's name with its unit."""
-    plain, unit = MEASURES[name].title, scores["unit"]
+    plain, unit = measure_named(name).title, scores["unit"]
     if name.endswith("surface_dice"):
         return f"{plain} at {scores['tolerance']:g} {unit}"
     if name.endswith("hd95"):
@@ -31,7 +31,7 @@ def title(name: str, scores: Scores) -> str:
 
 
 def cells(estimates: Scores, names: Sequence[str]) -> list[str]:
-    return [shown(estimates.get(name), MEASURES[name].digits) for name in names]
+    return [shown(estimates.get(name), measure_named(name).digits) for name in names]
 
 
 def with_references(scores: Scores, names: Sequence[str]) -> list[list[str]]:
@@ -66,6 +66,16 @@ def by_identity(scores: Scores) -> list[list[str]]:
     return [header, *([label, *cells(estimates, names)] for label, estimates in rows)]
 
 
+def user_metrics(scores: Scores) -> list[list[str]]:
+    """A header and a row for each of the user's own, or nothing."""
+    own = [
+        [name, *cells(scores["metrics"], [name])]
+        for name in scores["metrics"]
+        if name not in MEASURES
+    ]
+    return [["Your metrics", "Model"], *own] if own else []
+
+
 def summary(scores: Scores) -> str:
     """The headline as text."""
     return "\n".join(
@@ -75,5 +85,6 @@ def summary(scores: Scores) -> str:
             f"Means{', with 95% intervals over patients' if scores['patients'] > 1 else ''}.\n",
             as_text(with_references(scores, ("ged", "soft_dice", "hm_iou", "pieces"))),
             as_text(by_identity(scores)),
+            *([as_text(own)] if (own := user_metrics(scores)) else []),
         ]
     )

@@ -11,9 +11,8 @@ from matplotlib.lines import Line2D
 
 from diffoseg.data.case import Case
 from diffoseg.evaluation.report.pictures import INK, PALETTE, as_png
-from diffoseg.transforms.resampling import Box
+from diffoseg.utils.boxes import Box
 
-_LUNG_WINDOW = (-1350, 150)
 _SMALLEST_SIDE_MM, _CONTEXT = 40, 1.8
 _PLANES = ("Sagittal", "Coronal", "Axial")
 _SAMPLE_COLOUR, _CONSENSUS_COLOUR, _POINT_COLOUR = PALETTE[0], PALETTE[4], PALETTE[5]
@@ -29,7 +28,7 @@ class Overlay:
     samples: tuple[Box, np.ndarray]
     consensus: np.ndarray
     raters: Mapping[str, tuple[Box, np.ndarray]]
-    hounsfield: bool
+    window: tuple[float, float] | None
 
     def save(self, path: Path, caption: str) -> None:
         path.write_bytes(as_png(lambda: self._figure(caption)))
@@ -54,7 +53,7 @@ class Overlay:
             zip(figure.subplots(1, len(normals)), normals, strict=True)
         ):
             view = _View(self.scan, axes, normal, round(middle[normal]))
-            view.show_scan(_LUNG_WINDOW if self.hounsfield else (None, None))
+            view.show_scan(self.window or (None, None))
             if number == 0:
                 view.mark(self.index, "s", 22)
                 axes.set_title("Whole slice", color=INK, size=10)

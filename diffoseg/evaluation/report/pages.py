@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from diffoseg.evaluation.groups import GROUPED, MARKED_BY
-from diffoseg.evaluation.measures import MEASURES, shown
+from diffoseg.evaluation.measures import measure_named, shown
 from diffoseg.evaluation.report import headline
 from diffoseg.evaluation.report.gallery import GalleryCase
 from diffoseg.evaluation.report.headline import Scores
@@ -69,6 +69,7 @@ def scores_page(scores: Scores, thirds: Sequence[Sequence[GalleryCase]]) -> str:
         conditions=headline.conditions(scores),
         headline=headline.with_references(scores, _HEADLINE),
         more=headline.with_references(scores, _MORE),
+        own=headline.user_metrics(scores),
         identity=headline.by_identity(scores),
         matrices={
             "All references": _cross_rater(scores, "dice"),
@@ -108,7 +109,7 @@ def _every_measure(scores: Scores) -> list[list[str]]:
     columns |= {f"Label {label}": part["metrics"] for label, part in scores["classes"].items()}
     rows = [["Measure", *columns, "Better", "Meaning"]]
     for name in scores["metrics"]:
-        measure = MEASURES[name]
+        measure = measure_named(name)
         values = (shown(column.get(name), measure.digits) for column in columns.values())
         rows.append([headline.title(name, scores), *values, measure.better or "", measure.meaning])
     return rows

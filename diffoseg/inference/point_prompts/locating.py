@@ -12,8 +12,8 @@ from scipy import ndimage
 
 from diffoseg.inference.point_prompts.crops import Centre, Crops
 
-# A slice and a crop's centre -> the share of the panel that marks each pixel of the crop, and the
-# chance that there is a lesion at all.
+# A slice and a crop's centre -> the fraction of the panel that marks each pixel of the crop, and
+# the probability that there is a lesion at all.
 Look = Callable[[int, Centre], tuple[np.ndarray, float]]
 
 # In millimetres: how far outside a lesion a click may land, and how far a lesion is followed.
@@ -32,7 +32,7 @@ class Section:
 
     Attributes:
         pixels: (n, 3) working (slice, row, column) within the typical outline.
-        support: The share of the panel that marks it, times the chance that it is a lesion.
+        support: The fraction of the panel that marks it, times the probability that it is a lesion.
         area: The pixels that the panel's mean mask holds.
     """
 
@@ -66,7 +66,7 @@ class Lesion:
 
     @property
     def middle(self) -> Centre:
-        """Where LIDC's crops would be centred."""
+        """Where the training crops would be centred."""
         weights = np.concatenate([[s.area / len(s.pixels)] * len(s.pixels) for s in self.sections])
         row, column = np.average(self.pixels[:, 1:], axis=0, weights=weights)
         return int(np.floor(row)), int(np.floor(column))
@@ -135,12 +135,12 @@ class Locator:
         return best
 
     def _sections(self, index: int, centre: Centre) -> Iterator[Section]:
-        votes, chance = self._look(index, centre)
+        votes, probability = self._look(index, centre)
         pieces, count = ndimage.label(votes > 0)
         for number in range(1, count + 1):
             own = np.where(pieces == number, votes, 0)
             pixels = np.argwhere(own >= own.max() / 2) + self._crops.corner(centre)
-            yield Section(np.insert(pixels, 0, index, 1), chance * own.max(), own.sum())
+            yield Section(np.insert(pixels, 0, index, 1), probability * own.max(), own.sum())
 
     def _distance(self, pixels: np.ndarray, click: np.ndarray) -> float:
         """Millimetres to the surface of the nearest voxel."""

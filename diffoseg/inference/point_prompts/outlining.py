@@ -1,22 +1,24 @@
 """Drawing the one lesion at a point, in a small box of the scan."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
 from torch import Tensor
 
-from diffoseg.bundle.pipeline import prepare_image
 from diffoseg.data.case import Case
-from diffoseg.inference.batches import Prepared
+from diffoseg.data.geometry import Geometry
+from diffoseg.data.items import placed
 from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.point_prompts.crops import Centre, Crops
 from diffoseg.inference.point_prompts.locating import Locator
 from diffoseg.inference.point_prompts.points import Point, index_in
-from diffoseg.inference.raters.inferer import RaterInferer
-from diffoseg.transforms.resampling import Box
-from diffoseg.utils.boxes import bounding_box
+from diffoseg.inference.prepared import PreparedImage
+from diffoseg.inference.presence import presence_probability
+from diffoseg.transforms import RestoreGridd
+from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.errors import DiffosegError
 
 # Finding the lesion needs only rough outlines.
@@ -48,59 +50,60 @@ class Outliner:
 
     def __init__(self, model: Model, scan: Case, point: Point) -> None:
         check_takes_points(model)
-        self._model, self._scan = model, scan
+        self._model = model
         self.index = index_in(scan, point)
-        self._crops = Crops(scan, model.spec)
+        self._crops = Crops(scan, model.spec.fingerprint)
         locator = Locator(self._crops, cache(self._look))
         self.lesion = locator.find(self._crops.working_index(self.index))
 
     def sample(
-        self, num_samples: int, rater: Rater, steps: int, seed: int, representative: bool
+        self, num_samples: int, rater: Rater, steps: int | None, seed: int, representative: bool
     ) -> tuple[Box, np.ndarray]:
         """A (slice, row, column) box of the scan, and (N, *box) masks of one piece each."""
-        mix = self._model.mix_for(rater)
-        return self._outline(
-            lambda inferer: inferer.requested(mix, num_samples, representative=representative),
-            num_samples,
-            steps,
-            seed,
-        )
+        options: dict[str, Any] = {"rater": rater, "steps": steps, "seed": seed}
+        options |= {"num_samples": num_samples, "representative": representative}
+        return self._outline(partial(self._model.sample_case, **options), num_samples)
 
-    def segment(self, rater: Rater, steps: int, seed: int) -> tuple[Box, np.ndarray]:
+    def segment(self, rater: Rater, steps: int | None, seed: int) -> tuple[Box, np.ndarray]:
         """As `Model.segment`: the mask with the best expected Dice."""
-        mix = self._model.mix_for(rater)
-        box, (mask,) = self._outline(lambda inferer: inferer.best(mix)[None], 1, steps, seed)
+        segment = partial(self._model.segment_case, rater=rater, steps=steps, seed=seed)
+        box, (mask,) = self._outline(lambda image: segment(image)[None], 1)
         return box, mask
 
     def _outline(
-        self, draw: Callable[[RaterInferer], Tensor], count: int, steps: int, seed: int
+        self, draw: Callable[[PreparedImage], Tensor], count: int
     ) -> tuple[Box, np.ndarray]:
         if self.lesion is None:
             voxel = tuple(slice(at, at + 1) for at in np.rint(self.index).astype(int).tolist())
             return voxel, np.zeros((count, 1, 1, 1), np.uint8)
         slices, centre = self.lesion.slices, self.lesion.centre
-        masks = draw(self._sitting(self._crops.cut(slices, centre), steps, seed)).numpy()
+        masks = draw(self._prepared(self._crops.cut(slices, centre))).numpy()
         corner = np.array([slices.start, *self._crops.corner(centre)])
         typical = np.zeros(masks.shape[1:], np.uint8)
         typical[*(self.lesion.pixels - corner).T] = 1
         used = bounding_box(masks.any(0) | typical)
-        box, placed = self._crops.on_scan(
+        box, on_scan = self._crops.on_scan(
             np.concatenate([typical[None], masks])[:, *used], corner + [side.start for side in used]
         )
-        return box, np.stack([whole_lesion(mask, placed[0]) for mask in placed[1:]])
+        return box, np.stack([whole_lesion(mask, on_scan[0]) for mask in on_scan[1:]])
 
     def _look(self, index: int, centre: Centre) -> tuple[np.ndarray, float]:
-        crop = self._crops.cut(range(index, index + 1), centre)[:, 0]
-        panel = self._model.mix_for(None)
-        masks = self._sitting(crop, _LOOK_STEPS, 0).samples(panel, _LOOK_SAMPLES, spread=True)
-        chance = self._model.presence_probability(crop[None])
-        return (masks.numpy() > 0).mean(0), 1.0 if chance is None else float(chance)
+        model = self._model
+        image = self._prepared(self._crops.cut(range(index, index + 1), centre)[:, 0])
+        inferer = model.inferer_for(image, _LOOK_STEPS, 0)
+        masks = inferer.samples(model.blend_for(None), _LOOK_SAMPLES, stratified=True)
+        masks = image.postprocessed(masks, RestoreGridd(), len(model.labels))
+        presence = 1.0
+        if model.config.network.spotter:
+            presence = presence_probability(
+                model.network, image.inputs, model.config.train.patch_size
+            )
+        return (masks.numpy() > 0).mean(0), presence
 
-    def _sitting(self, image: np.ndarray, steps: int, seed: int) -> RaterInferer:
-        spacing = self._crops.spacing[1 - image.ndim :].tolist()
-        prepared = prepare_image(image, spacing, self._model.spec, self._scan.path)
-        # Randomness must not depend on the crop, or another click would get other readers.
-        return self._model.inferer(Prepared(prepared, image.shape[1:]), steps, seed, by_image=False)
+    def _prepared(self, crop: np.ndarray) -> PreparedImage:
+        geometry = Geometry(tuple(self._crops.spacing[1 - crop.ndim :].tolist()), physical=True)
+        # It gets no identity for its random draws, or another click would get other readers.
+        return PreparedImage.of(placed(crop, geometry), self._model.preprocessing)
 
 
 def whole_lesion(mask: np.ndarray, typical: np.ndarray) -> np.ndarray:

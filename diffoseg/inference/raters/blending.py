@@ -30,8 +30,8 @@ def blend_samples(
 ) -> Tensor:
     """Each rater's (N, *S) samples, drawn with the same randomness -> (N, *S).
 
-    A sample is missed with the weight of the raters who miss it, by its uniform lot. Shrinking it
-    instead would give outlines that nobody draws.
+    A sample is missed with the weight of the raters who miss it, by its own uniform number.
+    Shrinking it instead would give outlines that nobody draws.
     """
     blended = torch.from_numpy(np.zeros(samples[0].shape, np.uint8))
     marking = torch.stack([marks(own) for own in samples], 1).numpy() * np.array(weights)

@@ -19,8 +19,8 @@ from diffoseg.metrics.fusion import best_expected_dice
 from diffoseg.utils.rng import uniform
 
 
-def chance_of_empty(known: float, misses: float) -> float:
-    """The new rater's chance of an empty mask, from the known rater's."""
+def empty_probability(known: float, misses: float) -> float:
+    """The new rater's probability of an empty mask, from the known rater's."""
     if misses >= 0:
         return known + misses * (1 - known)
     odds = known * math.exp(misses)
@@ -57,7 +57,7 @@ class Outline:
 
     def best(self, misses: float) -> Tensor:
         """`mask` or nothing, whichever has the better expected Dice."""
-        empty = chance_of_empty(self.empty, misses)
+        empty = empty_probability(self.empty, misses)
         return self.mask if (1 - empty) * self.dice >= empty else torch.zeros_like(self.mask)
 
 
@@ -67,31 +67,33 @@ def with_misses(
     spares: Callable[[], Tensor],
     generator: torch.Generator,
     *,
-    spread: bool,
+    stratified: bool,
 ) -> Tensor:
     """Empty some of the known rater's (N, *S) samples, or fill some empty ones, in place.
 
     Args:
         spares: Draws N or more further samples, to fill from.
-        spread: Change evenly spaced samples, and not independently drawn ones.
+        stratified: Change evenly spaced samples, and not independently drawn ones.
     """
     changeable = (marks(samples) == (misses > 0)).nonzero()[:, 0]
     if not misses or not len(changeable):
         return samples
     if misses > 0:
-        samples[_some(changeable, misses, generator, spread=spread)] = 0
+        samples[_some(changeable, misses, generator, stratified=stratified)] = 0
         return samples
     pool = spares()
     donors = marks(pool).nonzero()[:, 0]
     if len(donors):
         known = max(1 - len(donors) / len(pool), 0.5 / len(pool))
-        filled = _some(changeable, 1 - chance_of_empty(known, misses) / known, generator, spread)
+        filled = _some(
+            changeable, 1 - empty_probability(known, misses) / known, generator, stratified
+        )
         places = (np.arange(len(filled)) + 0.5) * len(donors) // max(len(filled), 1)
         samples[filled] = pool[donors[places.astype(int)]]
     return samples
 
 
-def _some(items: Tensor, share: float, generator: torch.Generator, spread: bool) -> Tensor:
-    if spread:
+def _some(items: Tensor, share: float, generator: torch.Generator, stratified: bool) -> Tensor:
+    if stratified:
         return items[(torch.arange(len(items) + 1) * share + 0.5).floor().diff() > 0]
     return items[uniform((len(items),), generator, items.device) < share]

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, ValidationError
 
-from diffoseg.bundle.record import RECORD, Record, load_tensors, save_tensors
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.inference.raters.correction import REACH, RaterCorrection, Refiner
+from diffoseg.bundle.checkpoint import load_tensors, save_tensors
+from diffoseg.bundle.record import RECORD, Record
+from diffoseg.inference.raters.correction import REACH, RaterCorrection, Refiner, WorkingGrid
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Settings
 
@@ -62,12 +62,14 @@ def load_prompts(run: Path, record: Record, trained_raters: int) -> dict[str, Pr
     if len(set(names)) < len(names):
         raise DiffosegError("names a rater twice.", "Restore it from a copy.", run / RECORD)
     return {
-        name: _load(run / FOLDER / prompt_name(position), record.spec, trained_raters)
+        name: _load(
+            run / FOLDER / prompt_name(position), WorkingGrid.of(record.spec), trained_raters
+        )
         for position, name in enumerate(record.adapted)
     }
 
 
-def _load(path: Path, spec: ModelSpec, trained_raters: int) -> Prompt:
+def _load(path: Path, grid: WorkingGrid, trained_raters: int) -> Prompt:
     restore = "Restore it from a copy, or adapt again."
     content = load_tensors(path, restore)
     if isinstance(version := content.get("format"), int) and version > FORMAT:
@@ -77,13 +79,13 @@ def _load(path: Path, spec: ModelSpec, trained_raters: int) -> Prompt:
     refiner = None
     try:
         if (weights := content.pop("refiner")) is not None:
-            refiner = Refiner.blank(spec).requires_grad_(False)
+            refiner = Refiner.blank(grid).requires_grad_(False)
             refiner.load_state_dict(weights)
         numbers = _Numbers.model_validate(content)
     except (KeyError, TypeError, RuntimeError, ValidationError):
         raise foreign from None
     if (
-        len(numbers.shift) not in (0, spec.dims)
+        len(numbers.shift) not in (0, grid.dims)
         or (numbers.start is not None and numbers.start >= trained_raters)
         or not all(tensor.isfinite().all() for tensor in (weights or {}).values())
     ):

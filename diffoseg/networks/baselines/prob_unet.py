@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import PromptOptions, SamplingNoise, Targets, TrainingOutput
+from diffoseg.networks.base import NetworkOptions, SamplingNoise, Targets, TrainingOutput
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.foreground import (
     lesion_head,
@@ -36,8 +36,9 @@ class ProbabilisticUNet(EncoderNetwork):
     A rater's prompt moves the prior.
     """
 
-    def __init__(self, dims: int, in_channels: int, num_classes: int, *, width: int) -> None:
-        super().__init__(dims, in_channels, num_classes, width)
+    def __init__(self, options: NetworkOptions) -> None:
+        super().__init__(options)
+        dims, width, num_classes = self.dims, self.width, self.num_classes
         self.vote = lesion_head(dims, width, num_classes)
         self.prior = _to_gaussian(width + 1)
         self.compare = nn.Sequential(
@@ -56,15 +57,15 @@ class ProbabilisticUNet(EncoderNetwork):
             lesion_head(dims, width, num_classes),
         )
 
-    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
+    def add_prompts(self, num_raters: int) -> None:
         self.prompt_block = _to_gaussian(self.width + 1 + num_raters)
 
-    def lesion(self, features: Tensor) -> Tensor:
+    def foreground(self, features: Tensor) -> Tensor:
         return lesion_map(self.vote(features))
 
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         mean, log_deviation = self._prior(features, prompt).unsqueeze(1).chunk(2, 2)
-        latent = mean + log_deviation.exp() * _normals(chance).to(features.device)
+        latent = mean + log_deviation.exp() * _normals(noise).to(features.device)
         return with_background(self._decode(features, latent)).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
@@ -77,7 +78,7 @@ class ProbabilisticUNet(EncoderNetwork):
         vote = self.vote(features)
         loss = (rebuilt + _KL_WEIGHT * divergence).mean(1)
         loss = loss + summed_cross_entropy(vote, targets.vote)
-        return TrainingOutput(None, own_loss=(pixel_weight(vote) * loss).mean())
+        return TrainingOutput((pixel_weight(vote) * loss).mean())
 
     def forward(self, image: Tensor) -> Tensor:
         features = self.encode(image)
@@ -85,7 +86,7 @@ class ProbabilisticUNet(EncoderNetwork):
         return with_background(self._decode(features, mean))
 
     def _prior(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        summary = lesion_summary(features, self.lesion(features))
+        summary = lesion_summary(features, self.foreground(features))
         prior = self.prior(summary).float()
         if prompt is None or self.prompt_block is None:
             return prior
@@ -93,7 +94,7 @@ class ProbabilisticUNet(EncoderNetwork):
         return prior + prompt.sum(1, keepdim=True) * moved
 
     def _posterior(self, features: Tensor, masks: Tensor, count: int) -> Tensor:
-        lesion, marked = self.lesion(features), masks.sum(1, keepdim=True)
+        lesion, marked = self.foreground(features), masks.sum(1, keepdim=True)
         image, near, whole = (
             part.repeat_interleave(count, 0)
             for part in (halve(features), halve(lesion), lesion_summary(features, lesion))
@@ -106,7 +107,7 @@ class ProbabilisticUNet(EncoderNetwork):
 
     def _decode(self, features: Tensor, latent: Tensor) -> Tensor:
         """(B, N, latent) -> logits (B * N, K - 1, *S)."""
-        image = self.from_image(features).repeat_interleave(latent.shape[1], 0)
+        image = self.from_image(features).repeat_interleave(int(latent.shape[1]), 0)
         image = image.contiguous(memory_format=channels_last(self.dims))
         return self.combine(
             image + over_space(self.from_latent(latent.flatten(0, 1)), image)
@@ -120,10 +121,10 @@ def gaussian_kl(mean: Tensor, log_deviation: Tensor, to_mean: Tensor, to_log: Te
     return (((2 * log_ratio).exp() + distance.square() - 1) / 2 - log_ratio).sum(-1)
 
 
-def _normals(chance: SamplingNoise) -> Tensor:
-    """(N, latent). Spread samples form a Latin hypercube: each axis has every quantile once."""
-    generator, shape = chance.generator, (len(chance.quantile), _LATENT)
+def _normals(noise: SamplingNoise) -> Tensor:
+    """(N, latent). Stratified samples form a Latin hypercube: each axis has every quantile once."""
+    generator, shape = noise.generator, (len(noise.quantiles), _LATENT)
     normals = torch.randn(shape, generator=generator, device=generator.device)
-    if not chance.spread:
+    if not noise.stratified:
         return normals
     return torch.special.ndtri((normals.argsort(0) + 0.5) / len(normals))

@@ -1,11 +1,15 @@
 """Baselines whose samples are level sets of one probability map."""
 
-import copy
-
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.networks.base import PromptOptions, SamplingNoise, Targets, TrainingOutput
+from diffoseg.networks.base import (
+    MultiRaterNetwork,
+    NetworkOptions,
+    SamplingNoise,
+    Targets,
+    TrainingOutput,
+)
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast import FastNetwork
 from diffoseg.networks.foreground import (
@@ -22,11 +26,11 @@ from diffoseg.networks.layers import conv, over_space, zeroed
 _HIDDEN = 32
 
 
-def level_sets(logits: Tensor, quantile: Tensor) -> Tensor:
-    """Cut the chance of any lesion at 1 - leaning: (B, K - 1, *S), (N,) -> (B * N, K, *S)."""
+def level_sets(logits: Tensor, quantiles: Tensor) -> Tensor:
+    """Cut the foreground probability at 1 - quantile: (B, K - 1, *S), (N,) -> (B * N, K, *S)."""
     logits = logits.float()
     logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
-    cuts = over_space(quantile.logit(1e-6).unsqueeze(1), logits)
+    cuts = over_space(quantiles.logit(1e-6).unsqueeze(1), logits)
     return with_background((logits.unsqueeze(1) + cuts).flatten(0, 1)).softmax(1)
 
 
@@ -47,26 +51,24 @@ class RaterHeads(nn.Module):
 
 
 class LevelSetUNet(EncoderNetwork):
-    """Predicts the raters' mean mask. A sample is that map cut at a uniform level."""
+    """Predicts the raters' mean mask. A sample is that map cut at a uniform threshold."""
 
-    prompt_block: RaterHeads | None
+    def __init__(self, options: NetworkOptions) -> None:
+        super().__init__(options)
+        self.panel = lesion_head(self.dims, self.width, self.num_classes)
 
-    def __init__(self, dims: int, in_channels: int, num_classes: int, *, width: int) -> None:
-        super().__init__(dims, in_channels, num_classes, width)
-        self.panel = lesion_head(dims, width, num_classes)
-
-    def add_prompts(self, num_raters: int, options: PromptOptions | None = None) -> None:
+    def add_prompts(self, num_raters: int) -> None:
         self.prompt_block = RaterHeads(self.dims, self.width, self.num_classes, num_raters)
 
-    def lesion(self, features: Tensor) -> Tensor:
+    def foreground(self, features: Tensor) -> Tensor:
         return lesion_map(self.panel(features))
 
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
-        return level_sets(self._logits(features, prompt), chance.quantile)
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        return level_sets(self._logits(features, prompt), noise.quantiles)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         loss = summed_cross_entropy(self._logits(features, targets.prompt), targets.mean)
-        return TrainingOutput(None, own_loss=(pixel_weight(self.panel(features)) * loss).mean())
+        return TrainingOutput((pixel_weight(self.panel(features)) * loss).mean())
 
     def forward(self, image: Tensor) -> Tensor:
         return with_background(self.panel(self.encode(image)))
@@ -78,17 +80,28 @@ class LevelSetUNet(EncoderNetwork):
         return logits + self.prompt_block(features, lesion_map(logits), prompt)
 
 
-class OwnLevelSets(FastNetwork):
-    """A trained fast network's encoder, cut like the U-Net's map: no readings and no diffusion."""
+class OwnLevelSets(MultiRaterNetwork):
+    """A trained fast network's vote, cut like the U-Net's map: no mixture and no diffusion."""
+
+    size_multiple = FastNetwork.size_multiple
 
     def __init__(self, fast: FastNetwork) -> None:
-        vars(self).update(vars(copy.deepcopy(fast)))
-        self.prompt_block = None
+        super().__init__(fast.options)
+        self.fast, self.normalises_per_image = fast, fast.normalises_per_image
 
-    def draw(self, features: Tensor, prompt: Tensor | None, chance: SamplingNoise) -> Tensor:
-        # The vote is that of the raters who mark anything, so it is scaled by their share.
-        logits = self.head.vote(features)
-        lesion = lesion_map(logits)
-        marking = 1 - self.empty_below(features, None).unsqueeze(1)
-        scaled = (lesion * over_space(marking, lesion)).logit(1e-7)
-        return level_sets(logits - any_lesion_logit(logits, 1) + scaled, chance.quantile)
+    def encode(self, image: Tensor) -> Tensor:
+        return self.fast.encode(image)
+
+    def candidates(self, features: Tensor) -> Tensor:
+        return self.fast.candidates(features)
+
+    def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        return self.fast.empty_probability(features, None)
+
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        # The vote is that of the raters who mark anything, so it is scaled by their fraction.
+        logits = self.fast.head.vote(features)
+        foreground = lesion_map(logits)
+        marking = 1 - self.empty_probability(features, None).unsqueeze(1)
+        scaled = (foreground * over_space(marking, foreground)).logit(1e-7)
+        return level_sets(logits - any_lesion_logit(logits, 1) + scaled, noise.quantiles)

@@ -3,88 +3,104 @@
 import time
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 
-import numpy as np
 import torch
+from ignite.engine import Events
 from torch import Tensor
 
-from diffoseg import metrics
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import derived
+from diffoseg.bundle import pipeline
 from diffoseg.consensus.target import present_raters
 from diffoseg.evaluation.report.pictures import CasePicture, draw_cases
-from diffoseg.inferers.diffusion import Request, draw
-from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.training.cache import CaseCache
-from diffoseg.utils.defaults import NUM_SAMPLES
+from diffoseg.inferers import CategoricalDiffusionInferer
+from diffoseg.metrics import ged
+from diffoseg.training.trainer import MultiRaterTrainer, TrainerEvents
+from diffoseg.training.workspace import PICTURE, warning_if_unwritten
+from diffoseg.transforms import AddPositiond
+from diffoseg.utils.settings import checked_arguments
 
-MOST_CASES = 128
+# Keys of `engine.state.metrics`.
+GED, CASES = "validation_ged", "validation_cases"
+
 _MOST_STEPS = 12
 _PICTURED = 4
 _PATIENCE_FOR_FEW = 4
+_SHARE_OF_TIME = 0.03
+_LEAST_SECONDS = 1
 
 
-class Validation:
-    """Scores the same cases each time: as many as fitted in the first call's allowance.
+class GEDValidationHandler:
+    """At each report, scores the moving average of the weights, and draws samples.png.
 
+    It scores the same cases throughout a command: as many as fitted in the first report's time.
     A 2-D model is scored on one marked slice of each volume.
+
+    Args:
+        inferer: Says how many samples and steps. It is given the scheduler of the run.
     """
 
-    def __init__(self, store: CaseCache, spec: ModelSpec) -> None:
-        self._store, self._spec = store, spec
-        self._levels = spec.schedule.levels(min(derived(spec.config.diffusion.steps), _MOST_STEPS))
-        self._samples: list[Tensor] = []
-        self.count: int | None = None
+    @checked_arguments
+    def __init__(self, inferer: CategoricalDiffusionInferer | None = None) -> None:
+        self.inferer = inferer
 
-    def ged(self, network: MultiRaterNetwork, allowed_seconds: float) -> float | None:
-        started, scores = time.monotonic(), []
-        self._samples = []
-        for name, image, raters in islice(self._cases(), self.count):
-            samples = self._draw(network, image, Request(NUM_SAMPLES, None, self._levels, name))
-            classes = self._spec.num_classes
-            scores.append(float(metrics.ged(samples[None], raters[None], num_classes=classes)))
-            if len(self._samples) < _PICTURED:
-                self._samples.append(samples)
+    def attach(self, engine: MultiRaterTrainer) -> None:
+        engine.add_event_handler(Events.STARTED, self._start)
+        engine.add_event_handler(TrainerEvents.REPORT, self._validate)
+
+    def _start(self, engine: MultiRaterTrainer) -> None:
+        own = pipeline.inferer(engine.run_state.plan.record.spec).build()
+        self._inferer = (self.inferer or own.replace(steps=None)).replace(
+            scheduler=own.scheduler, patch_size=own.patch_size, centred=own.centred
+        )
+        self._inferer.steps = self._inferer.steps or min(own.steps, _MOST_STEPS)
+
+    def _validate(self, engine: MultiRaterTrainer) -> None:
+        network, count = engine.average.network, engine.state.metrics.get(CASES)
+        allowed = max(_SHARE_OF_TIME * engine.budget.elapsed, _LEAST_SECONDS)
+        started, scores, shown = time.monotonic(), [], []
+        for name, inputs, raters in islice(_cases(engine), count):
+            samples = self._inferer(inputs[None], network, key=self._key(name))
+            scores.append(float(ged(samples, raters[None], network.num_classes)))
+            if len(scores) <= _PICTURED:
+                shown.append((name, inputs, raters, samples[0]))
             patience = _PATIENCE_FOR_FEW if len(scores) < _PICTURED else 1
-            if self.count is None and time.monotonic() - started > patience * allowed_seconds:
+            if count is None and time.monotonic() - started > patience * allowed:
                 break
-        self.count = len(scores)
-        return float(np.mean(scores)) if scores else None
+        if scores:
+            engine.state.metrics |= {GED: sum(scores) / len(scores), CASES: len(scores)}
+            with warning_if_unwritten(path := engine.run_state.workspace.run / PICTURE):
+                draw_cases(path, [self._picture(engine, *case) for case in shown])
 
-    def save_picture(self, network: MultiRaterNetwork, path: Path) -> None:
-        """The first cases of the last call to `ged`."""
-        names = self._spec.fingerprint.raters
-        prompts = [] if network.prompt_block is None else list(torch.eye(len(names)))
-        pictures = []
-        for samples, (title, image, raters) in zip(self._samples, self._cases(), strict=False):
-            present = present_raters(raters[None])[0]
-            requests = [Request(1, prompt, self._levels, title, spread=True) for prompt in prompts]
-            pictures.append(
-                CasePicture(
-                    title=title,
-                    image=image.float().numpy(),
-                    raters={n: raters[m].numpy() for m, n in enumerate(names) if present[m]},
-                    samples=samples.numpy(),
-                    prompted={
-                        name: self._draw(network, image, request)[0].numpy()
-                        for name, request in zip(names, requests, strict=False)
-                    },
-                )
-            )
-        if pictures:
-            draw_cases(path, pictures)
+    def _key(self, name: str) -> object:
+        return name if self._inferer.seed is None else (self._inferer.seed, name)
 
-    def _draw(self, network: MultiRaterNetwork, image: Tensor, request: Request) -> Tensor:
-        return draw(network, self._spec, image, image.shape[1:], request)
+    def _picture(
+        self, engine: MultiRaterTrainer, name: str, inputs: Tensor, raters: Tensor, samples: Tensor
+    ) -> CasePicture:
+        names, present = engine.run_state.plan.record.facts.raters, present_raters(raters[None])[0]
+        one = self._inferer.replace(num_samples=1, representative=False)
+        prompted = {
+            rater: one(inputs[None], engine.average.network, prompt, key=name, stratified=True)
+            for rater, prompt in zip(names, torch.eye(len(names)), strict=True)
+            if engine.stage == 2
+        }
+        return CasePicture(
+            title=name,
+            image=inputs.numpy(),
+            raters={rater: raters[m].numpy() for m, rater in enumerate(names) if present[m]},
+            samples=samples.numpy(),
+            prompted={rater: masks[0, 0].numpy() for rater, masks in prompted.items()},
+        )
 
-    def _cases(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        for index, name in enumerate(self._store.ids):
-            image, raters = self._store[index]
-            if not present_raters(raters[None]).any():
-                continue
-            if image.ndim - 1 > self._spec.dims:
-                points = self._store.points[index]
-                plane = points[len(points) // 2, 0] if len(points) else image.shape[1] // 2
-                image, raters = image[:, plane], raters[:, plane]
-            yield name, image, raters
+
+def _cases(engine: MultiRaterTrainer) -> Iterator[tuple[str, Tensor, Tensor]]:
+    cache, settings = engine.run_state.validation, engine.config.input
+    position = AddPositiond("image", settings.position, settings.spatial_dims)
+    for index, name in enumerate(cache.ids):
+        image, raters = cache[index]
+        if not present_raters(raters[None]).any():
+            continue
+        if image.ndim - 1 > settings.spatial_dims:
+            points = cache.points[index]
+            plane = points[len(points) // 2, 0] if len(points) else image.shape[1] // 2
+            image, raters = image[:, plane], raters[:, plane]
+        yield name, position.apply(image, {}), raters

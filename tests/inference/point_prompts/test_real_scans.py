@@ -34,7 +34,7 @@ def test_crops_equal_the_training_pictures(lidc, nodules, real_data, name, first
     folder = real_data / "LIDC-IDRI-slices" / f"LIDC-IDRI-{name.replace('_', '/')}" / "images"
     count = len(list(folder.glob("*.png")))
     pictures = np.stack([Image.open(folder / f"slice-{number}.png") for number in range(count)])
-    crops = Crops(nodules[f"LIDC-IDRI-{name}"].scan, lidc.spec)
+    crops = Crops(nodules[f"LIDC-IDRI-{name}"].scan, lidc.spec.fingerprint)
     differences = np.abs(crops.cut(range(first, first + count), centre)[0] - pictures)
     # A value exactly halfway between two greys can round either way.
     assert differences.max() <= 1

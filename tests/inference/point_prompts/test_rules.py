@@ -20,7 +20,7 @@ LUNG = np.random.default_rng(0).integers(-1000, 100, (14, 150, 150))
 
 def crops_of(values, spacing=(2.0, 0.7, 0.7)):
     scan = Case("", "", values[None], {}, Geometry(spacing, True), Path())
-    return Crops(scan, diffoseg.load("lidc").spec)
+    return Crops(scan, diffoseg.load("lidc").spec.fingerprint)
 
 
 @pytest.mark.parametrize("padding", [-2048, -3024])

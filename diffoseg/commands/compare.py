@@ -1,0 +1,77 @@
+"""`compare`: paired differences between scored runs, and the table for a paper."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from diffoseg.evaluation.comparison import Comparison, paired_comparison
+from diffoseg.evaluation.report.comparison import check_table_path, write_table
+from diffoseg.evaluation.runs import Run, RunPaths, check_comparable, read_run
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.problems import some
+
+
+def compare(
+    *runs: RunPaths,
+    out: StrPath | None = None,
+    measures: Sequence[str] | None = None,
+    force: bool = False,
+) -> Comparison:
+    """Tabulate scored runs, and set each later one against the first, case by case.
+
+    Args:
+        runs: Each is a scores.json, its folder, or several of them to pool: a list, or a folder
+            above them. Pooled folds add their cases, and pooled seeds are averaged by case.
+        out: A file for the table, ending in .md, .csv or .tex.
+        measures: Keys of `metrics` in scores.json. The headline ones by default.
+
+    Returns:
+        `cases`, `patients`, `convention`, `sampling`, `warnings` and `runs`. Each run has its
+        `name`, `files`, `samples` and `metrics`. Each later run has `differences` from the first,
+        with a `verdict`.
+    """
+    if not runs:
+        raise DiffosegError("there is nothing to compare.", "Pass one or more scored runs.")
+    if out is not None:
+        check_table_path(Path(out), force=force)
+    scored = [read_run(paths) for paths in runs]
+    if len(scored) == 1 and len(scored[0].files) > 1:
+        count = len(scored[0].files)
+        log.info(f"Pooling {count} runs as one. To compare them, give each as its own argument.")
+    for other in scored[1:]:
+        check_comparable(scored[0], other, ("convention", "labels"))
+        _check_same_cases(scored[0], other)
+    comparison = paired_comparison(dict(zip(_names(scored), scored, strict=True)), measures)
+    for warning in comparison["warnings"]:
+        log.warning(warning)
+    if out is not None:
+        write_table(Path(out), comparison)
+    return comparison
+
+
+def _check_same_cases(first: Run, other: Run) -> None:
+    lone = [
+        f"{len(only)} only in {run.files[0]} ({some(only, 3)})"
+        for run, rest in ((first, other), (other, first))
+        if (only := [case for case in run.cases if case not in rest.cases])
+    ]
+    if lone:
+        raise DiffosegError(
+            f"the runs have different cases: {' and '.join(lone)}.",
+            "Score both on the same split. To pool folds, pass the folder that holds them.",
+        )
+
+
+def _names(runs: list[Run]) -> list[str]:
+    """The shortest ends of the runs' paths that tell them apart."""
+    paths = []
+    for run in runs:
+        first, *rest = (file.resolve() for file in run.files)
+        folder = next(p for p in first.parents if all(p in file.parents for file in rest))
+        paths.append(folder if rest or first.stem == "scores" else first)
+    for length in range(1, max(len(path.parts) for path in paths) + 1):
+        names = ["/".join(path.parts[-length:]) for path in paths]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{path.name} #{number}" for number, path in enumerate(paths, start=1)]

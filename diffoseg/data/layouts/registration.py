@@ -1,0 +1,66 @@
+"""Layouts of the user's own: a function that lists each case's files."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike
+from pathlib import Path
+
+from diffoseg.data.assembly import read_files
+from diffoseg.data.layouts.discovery import LAYOUTS
+from diffoseg.data.layouts.found import Found, Item, Search, case_id
+from diffoseg.data.listing import natural
+from diffoseg.data.splits import SPLITS, split_named
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.files import StrPath
+
+
+@dataclass(frozen=True)
+class CaseFiles:
+    """One case of a registered layout. Its files are read and checked as any layout's are.
+
+    Attributes:
+        image: A file or a DICOM series' folder, or one for each channel.
+        masks: Each rater's file, by name.
+        patient: By default, each case is a patient of its own.
+        split: "train", "val" or "test", if the data set has splits of its own.
+    """
+
+    id: str
+    image: StrPath | Sequence[StrPath]
+    masks: Mapping[str, StrPath]
+    patient: str | None = None
+    split: str | None = None
+
+
+FindCases = Callable[[Path], Iterable[CaseFiles] | None]
+
+
+def register_layout(find: FindCases) -> FindCases:
+    """A decorator. `find(path)` gives the cases under a path, or none if the layout is another.
+
+    It is asked before diffoseg's own layouts are.
+    """
+    LAYOUTS.insert(0, partial(_found, find))
+    return find
+
+
+def _found(find: FindCases, search: Search) -> Found | None:
+    cases = list(find(search.path) or ())
+    if not cases:
+        return None
+    raters = sorted({rater for case in cases for rater in case.masks}, key=natural)
+    folder = search.path if search.path.is_dir() else search.path.parent
+    return Found(getattr(find, "__name__", "registered"), folder, [*map(_item, cases)], raters)
+
+
+def _item(case: CaseFiles) -> Item:
+    images = [case.image] if isinstance(case.image, str | PathLike) else case.image
+    masks = {rater: Path(file) for rater, file in case.masks.items()}
+    split = None if case.split is None else split_named(case.split)
+    if case.split is not None and split is None:
+        cause = f"the case {case.id} has the split {case.split!r}."
+        raise DiffosegError(cause, suggest(case.split, SPLITS))
+    read = partial(read_files, [Path(file) for file in images], masks)
+    listed = tuple((rater, False) for rater in masks)
+    return Item(case_id(case.id), case.patient or case.id, read, split, masks=listed)

@@ -1,0 +1,69 @@
+"""How the raters agree with each other, by case and over a data set."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diffoseg.evaluation.report.gallery import Gallery
+from diffoseg.evaluation.score_table import CaseScores, ScoreTable
+from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.metrics.agreement import fleiss_kappa
+from diffoseg.metrics.fusion import Staple
+from diffoseg.metrics.overlap import Overlap
+from diffoseg.metrics.packing import PackedMasks
+
+DICE = ("metrics", "dice")
+
+_DISPUTED_LISTED = 20
+
+
+def agreement_scores(
+    panel: PackedMasks, names: Sequence[str], estimate: Staple, labels: Sequence[int]
+) -> CaseScores:
+    scores = CaseScores(labels)
+    if len(panel) < 2:
+        return scores
+    overlap, volumes = Overlap.of(panel, panel), panel.volumes()
+    dice = overlap.dice()
+    marked_dice = np.where(overlap.total > 0, dice, np.nan)
+    others = ~np.eye(len(panel), dtype=bool)
+    scores.put(DICE, dice[:, others].mean(1))
+    scores.put(("metrics", "dice_marked"), marked_dice[:, others])
+    scores.put(("metrics", "fleiss_kappa"), *fleiss_kappa(panel))
+    for own, name in enumerate(names):
+        usual = volumes[:, others[own]].mean(1)
+        scores.put(("by_rater", name, "dice"), dice[:, own, others[own]].mean(1))
+        scores.put_ratio(("by_rater", name, "volume_bias"), volumes[:, own] - usual, usual)
+        scores.put(("by_rater", name, "sensitivity"), estimate.sensitivity[:, own])
+        scores.put(("by_rater", name, "specificity"), estimate.specificity[:, own])
+        for other in np.flatnonzero(others[own]).tolist():
+            scores.put(("pairwise_dice", name, names[other]), dice[:, own, other])
+    return scores
+
+
+def dispute(dice: float, panel: PackedMasks) -> float:
+    # Many cases tie, as when one rater alone marks something. Then the larger lesion comes first.
+    return 1 - dice - 1e-9 / (1 + panel.volumes().sum())
+
+
+def most_disputed(score_table: ScoreTable, gallery: Gallery) -> list[dict[str, Any]]:
+    totals, counts = score_table.values([DICE])
+    row = {case.id: index for index, case in enumerate(score_table.cases)}
+    return [
+        {"case": case, "dice": float(totals[row[case], 0] / counts[row[case], 0])}
+        for case in gallery.ranking()[:_DISPUTED_LISTED]
+    ]
+
+
+def outlier(score_table: ScoreTable, raters: Sequence[str]) -> dict[str, Any] | None:
+    """Who agrees least with the others, and how far below the next. Two raters have no outlier."""
+    names = [name for name in raters if ("by_rater", name, "dice") in score_table.columns]
+    if len(names) < 3:
+        return None
+    bootstrap = Bootstrap(
+        score_table.patients, *score_table.values([("by_rater", n, "dice") for n in names])
+    )
+    lowest, following, *_ = np.argsort(bootstrap.means, kind="stable")
+    gap = bootstrap.difference(following, lowest)
+    return {"rater": names[lowest], "next": names[following], "gap": gap}

@@ -1,0 +1,95 @@
+"""A comparison as text, and as a table in Markdown, LaTeX or CSV."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from diffoseg.evaluation.comparison import Comparison
+from diffoseg.evaluation.measures import (
+    INDEPENDENT,
+    measure_named,
+    shown,
+)
+from diffoseg.evaluation.report.headline import conditions, counted
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import check_output, write_text
+from diffoseg.utils.tables import Cell, as_csv, as_latex, as_markdown, as_text
+
+
+def summary(comparison: Comparison) -> str:
+    """The comparison as text, with a row per measure."""
+    first, *others = comparison["runs"]
+    lines = [
+        f"{counted(comparison['cases'], 'case')} of {counted(comparison['patients'], 'patient')}. "
+        "Means, with 95% intervals over patients."
+    ]
+    for run in comparison["runs"]:
+        pooled = f", pooled from {len(run['files'])} runs" if len(run["files"]) > 1 else ""
+        lines.append(f"{run['name']}: {conditions({**comparison, **run})}{pooled}.")
+    for pair in [(first, other) for other in others] or [(first,)]:
+        rows = [["", *(run["name"] for run in pair), *(["Difference", "Verdict"] * bool(others))]]
+        for name in comparison["measures"]:
+            title, digits = measure_named(name).title, measure_named(name).digits
+            row = [title, *(shown(run["metrics"].get(name), digits) for run in pair)]
+            if others:
+                difference = pair[-1]["differences"].get(name)
+                row += [shown(difference, digits, "+"), difference["verdict"] if difference else ""]
+            rows.append(row)
+        lines += ["", as_text(rows).rstrip()]
+    return "\n".join(lines)
+
+
+def _wide(comparison: Comparison) -> list[list[str]]:
+    """A row per run, as papers print it."""
+    measures = {name: measure_named(name) for name in comparison["measures"]}
+    first, *others = comparison["runs"]
+    rows = [["Run", "Convention", "Samples", "Cases", *(m.title for m in measures.values())]]
+    kind = "" if comparison["sampling"] == INDEPENDENT else f" {comparison['sampling']}"
+    for run in comparison["runs"]:
+        samples = f"{run['samples']}{kind}"
+        facts = (run["name"], comparison["convention"], samples, comparison["cases"])
+        scores = (shown(run["metrics"].get(name), m.digits) for name, m in measures.items())
+        rows.append([*map(str, facts), *scores])
+    for run in others:
+        found = [(run["differences"].get(name), m.digits) for name, m in measures.items()]
+        label = f"{run['name']} minus {first['name']}"
+        rows.append([label, "", "", "", *(shown(d, digits, "+") for d, digits in found)])
+        rows.append(["Verdict", "", "", "", *(d["verdict"] if d else "" for d, _ in found)])
+    return rows
+
+
+def _long(comparison: Comparison) -> list[list[Cell]]:
+    """A row per run and measure, with numbers as numbers."""
+    bounds = ("mean", "low", "high")
+    header = ["run", "convention", "samples", "cases", "measure", *bounds]
+    rows: list[list[Cell]] = [
+        [*header, "difference", "difference_low", "difference_high", "verdict", "sampling"]
+    ]
+    for run in comparison["runs"]:
+        facts = (run["name"], comparison["convention"], run["samples"], comparison["cases"])
+        for name, estimate in run["metrics"].items():
+            difference = map(run["differences"].get(name, {}).get, (*bounds, "verdict"))
+            rows.append(
+                [*facts, name, *map(estimate.get, bounds), *difference, comparison["sampling"]]
+            )
+    return rows
+
+
+_FORMATS: dict[str, Callable[[Comparison], str]] = {
+    ".md": lambda comparison: as_markdown(_wide(comparison)),
+    ".tex": lambda comparison: as_latex(_wide(comparison)),
+    ".csv": lambda comparison: as_csv(_long(comparison)),
+}
+
+
+def check_table_path(path: Path, *, force: bool) -> None:
+    if path.suffix.lower() not in _FORMATS or path.is_dir():
+        raise DiffosegError(
+            "is not the name of a table.", "Name a file that ends in .md, .csv or .tex.", path
+        )
+    check_output(path.parent, [path.name], force=force)
+
+
+def write_table(path: Path, comparison: Comparison, markdown_notes: str = "") -> None:
+    suffix = path.suffix.lower()
+    notes = f"\n{markdown_notes}" if markdown_notes and suffix == ".md" else ""
+    write_text(path, _FORMATS[suffix](comparison) + notes)

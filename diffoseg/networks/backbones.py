@@ -1,0 +1,157 @@
+"""Another network in place of the default encoder: one of MONAI's by name, or the user's own."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from monai.networks import nets
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffoseg.utils.errors import DiffosegError, suggest
+
+BackboneFactory = Callable[..., nn.Module]
+
+# Marks a stored name as one for messages only. Nothing is ever imported by it.
+USER_PREFIX = "user:"
+
+_ARGUMENTS = ("spatial_dims", "in_channels", "out_channels")
+_CONTRACT = (
+    "backbone(spatial_dims=, in_channels=, out_channels=) must return a module that maps "
+    "(B, in_channels, *S) to one tensor (B, out_channels, *S), at the input's own size."
+)
+_SIZE_MULTIPLES = (8, 16, 32, 64)
+_PER_IMAGE_NORMS = (nn.GroupNorm, nn.InstanceNorm2d, nn.InstanceNorm3d)
+
+
+def monai_backbones() -> dict[str, type[nn.Module]]:
+    """MONAI's networks that take the three arguments of a backbone."""
+    return {
+        name: network
+        for name, network in vars(nets).items()
+        if isinstance(network, type)
+        and issubclass(network, nn.Module)
+        and set(_ARGUMENTS) <= set(inspect.signature(network).parameters)
+    }
+
+
+def is_users(name: str | None) -> bool:
+    return name is not None and name.startswith(USER_PREFIX)
+
+
+def stored_form(backbone: str | BackboneFactory) -> tuple[str, dict[str, Any]]:
+    """The name and arguments under which a model keeps `backbone`."""
+    if isinstance(backbone, str):
+        return backbone, {}
+    if isinstance(backbone, nn.Module) or not callable(backbone):
+        raise DiffosegError(
+            f"backbone is an instance of {type(backbone).__name__}.",
+            f"Pass the class, or a functools.partial of it: {_CONTRACT}",
+        )
+    bound = backbone if isinstance(backbone, partial) else partial(backbone)
+    name = getattr(bound.func, "__name__", type(bound.func).__name__)
+    if monai_backbones().get(name) is bound.func and not bound.args:
+        try:
+            arguments = json.loads(json.dumps(bound.keywords))
+        except TypeError:
+            return USER_PREFIX + name, {}  # Arguments that are objects cannot be stored.
+        return name, {key: value for key, value in arguments.items() if key not in _ARGUMENTS}
+    return USER_PREFIX + name, {}
+
+
+class Backbone(nn.Module):
+    """Pads the input to a size that the wrapped network takes, and checks what it returns.
+
+    Attributes:
+        normalises_per_image: Its features depend on how much of the image it sees.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Mapping[str, Any],
+        user_backbone: BackboneFactory | None,
+        *,
+        spatial_dims: int,
+        in_channels: int,
+        out_channels: int,
+    ) -> None:
+        super().__init__()
+        self.name, self.out_channels = name.removeprefix(USER_PREFIX), out_channels
+        sizes = dict(zip(_ARGUMENTS, (spatial_dims, in_channels, out_channels), strict=True))
+        factory = backbone_factory(name, user_backbone)
+        try:
+            self.net = factory(**sizes, **arguments)
+        except (TypeError, ValueError, AssertionError) as error:
+            raise DiffosegError(
+                f"the backbone {self.name} cannot be built ({error}).",
+                f"Give its other arguments in network.backbone_args or a partial. {_CONTRACT}",
+            ) from error
+        if not isinstance(self.net, nn.Module):
+            cause = f"the backbone {self.name} gave a {type(self.net).__name__}, not a module."
+            raise DiffosegError(cause, _CONTRACT)
+        self.normalises_per_image = any(isinstance(m, _PER_IMAGE_NORMS) for m in self.net.modules())
+        self.multiple = self._size_multiple(spatial_dims, in_channels)
+
+    def forward(self, image: Tensor) -> Tensor:
+        sides = image.shape[2:]
+        # Arithmetic without branches, so that a trace holds for any size.
+        missing = [
+            -side % self.multiple + (side <= self.multiple) * self.multiple for side in sides
+        ]
+        padded = functional.pad(image, [n for m in reversed(missing) for n in (0, m)])
+        return self._checked(padded)[:, :, *map(slice, sides)]
+
+    def _checked(self, image: Tensor) -> Tensor:
+        features = self.net(image)
+        expected = (image.shape[0], self.out_channels, *image.shape[2:])
+        if not isinstance(features, Tensor) or features.shape != expected:
+            got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise DiffosegError(
+                f"the backbone {self.name} returned {got} for an input of {tuple(image.shape)}, "
+                f"but {expected} was expected.",
+                _CONTRACT,
+            )
+        return features
+
+    @torch.no_grad()
+    def _size_multiple(self, spatial_dims: int, in_channels: int) -> int:
+        """Networks do not say how often they halve an image, so try them on a few sizes."""
+        failures: list[Exception] = []
+        self.eval()
+        for multiple in _SIZE_MULTIPLES:
+            try:
+                for times in (2, 3):
+                    self._checked(torch.zeros(1, in_channels, *[times * multiple] * spatial_dims))
+            except (RuntimeError, ValueError, AssertionError) as error:
+                failures.append(error)
+            else:
+                self.train()
+                return multiple
+        if isinstance(last := failures[-1], DiffosegError):
+            raise last
+        raise DiffosegError(
+            f"the backbone {self.name} fails on images of every size that was tried ({last}).",
+            f"It must take any size that is a multiple of {_SIZE_MULTIPLES[-1]}. {_CONTRACT}",
+        ) from last
+
+
+def backbone_factory(name: str, user_backbone: BackboneFactory | None) -> BackboneFactory:
+    if not is_users(name):
+        if name not in (known := monai_backbones()):
+            raise DiffosegError(
+                f"network.backbone is {name!r}, which is not one of MONAI's segmentation networks.",
+                f"{suggest(name, known)} Pass a network of your own in Python, as backbone=.",
+            )
+        return known[name]
+    if user_backbone is None:
+        own = name.removeprefix(USER_PREFIX)
+        raise DiffosegError(
+            f"this model has a backbone of its user's own, {own}, whose code is not stored.",
+            f"In Python, pass it: diffoseg.load(RUN, backbone={own}), and likewise to "
+            "diffoseg.train. In a bundle, override network_def#backbone.",
+        )
+    return user_backbone

@@ -1,0 +1,33 @@
+"""What the preprocessing transforms share."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from monai.data import MetaTensor
+from monai.transforms import MapTransform
+from torch import Tensor
+
+Keys = str | tuple[str, ...]
+
+
+class TensorTransform(MapTransform):
+    """Works on each key's plain tensor, which is several times quicker than on a MetaTensor."""
+
+    @abstractmethod
+    def apply(self, values: Tensor, meta: dict[str, Any]) -> Tensor:
+        """The new (C, *S) values. `meta` is a copy that goes with them, so it may be changed."""
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        item = dict(data)
+        for key in self.key_iterator(item):
+            old = item[key] if isinstance(item[key], MetaTensor) else MetaTensor(item[key])
+            meta = dict(old.meta)
+            values = self.apply(old.as_subclass(torch.Tensor), meta)
+            item[key] = with_meta(values, meta, old.applied_operations)
+        return item
+
+
+def with_meta(values: Tensor, meta: dict[str, Any], applied_operations: list) -> MetaTensor:
+    return MetaTensor(values, meta=meta, applied_operations=list(applied_operations))

@@ -1,0 +1,137 @@
+"""`predict` and `evaluate` as MONAI evaluators, on the parts that a bundle's config gives."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from monai import engines
+
+from diffoseg.bundle.configs import CONFIGS, workflow_configs
+from diffoseg.bundle.record import RECORD
+from diffoseg.bundle.shipped import model_folder
+from diffoseg.commands.cases import Sampling
+from diffoseg.commands.evaluate import score_model
+from diffoseg.commands.predict import write_predictions
+from diffoseg.commands.prediction_files import PredictionWriter
+from diffoseg.data.options import data_settings
+from diffoseg.inference.loading import has_prompts, read_model, with_weights
+from diffoseg.inference.model import Model
+from diffoseg.inferers import CategoricalDiffusionInferer
+from diffoseg.networks.backbones import is_users
+from diffoseg.utils.defaults import SEED
+from diffoseg.utils.devices import choose_device
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.workflows.dataset import checked_dataset
+from diffoseg.workflows.overrides import refuse_unread_keys, typed
+from diffoseg.workflows.parts import checked_network, checked_scheduler
+
+
+class _BundleEvaluator(engines.Evaluator):
+    """An iteration is one case. Nothing is read until `run`."""
+
+    config_name: str
+
+    def __init__(
+        self,
+        *,
+        bundle_root: Any,
+        output_dir: Any,
+        dataset: Any,
+        network: Any,
+        inferer: Any,
+        postprocessing: Callable | None,
+        val_handlers: Sequence[Any] = (),
+        overrides: Any = None,
+        device: Any = None,
+        force: Any = False,
+    ) -> None:
+        super().__init__("cpu", (), val_handlers=val_handlers, decollate=False)
+        self.root, self.out = typed("bundle_root", bundle_root), typed("output_dir", output_dir)
+        self.dataset, self.network, self.inferer = dataset, network, inferer
+        self.postprocessing = postprocessing or dict
+        self.overrides, self.force = typed("overrides", overrides), typed("force", force)
+        self.device = typed("device", device)
+
+    def _assembled(self) -> tuple[Model, Sampling, dict[str, Any]]:
+        """The bundle's weights in the config's parts, how to sample, and how to read the data."""
+        folder = model_folder(self.root)
+        record, weights = read_model(folder)
+        prompts = has_prompts(weights)
+        refuse_unread_keys(
+            self, workflow_configs(record.spec, prompts=prompts)[CONFIGS[self.config_name]]
+        )
+        network, dataset = checked_network(self.network), checked_dataset(self.dataset)
+        built = asdict(replace(network.options, user_backbone=None))
+        for name, stored in record.spec.network_arguments(prompts=prompts).items():
+            if built[name] != stored and not (name == "backbone" and is_users(stored)):
+                raise DiffosegError(
+                    f"its weights are those of a network with {name}={stored}, but network_def "
+                    f"has {built[name]}.",
+                    "To change the network, train one with train.json.",
+                    folder / RECORD,
+                )
+        if not isinstance(inferer := self.inferer, CategoricalDiffusionInferer):
+            raise DiffosegError(
+                f"the inferer is a {type(inferer).__name__}, which draws no samples.",
+                "Use diffoseg.inferers.CategoricalDiffusionInferer, or a subclass of it.",
+            )
+        checked_scheduler(inferer.scheduler)
+        self.state.device = choose_device(self.device)
+        model = with_weights(network, weights, record, folder, self.state.device)
+        model.preprocessing, model.inferer = dataset.transform, inferer
+        model.postprocessing = self.postprocessing
+        seed = SEED if inferer.seed is None else inferer.seed
+        sampling = Sampling(inferer.num_samples, inferer.representative, inferer.steps, seed)
+        return model, sampling, data_settings(dataset.loader().options) | (self.overrides or {})
+
+    def _loop(
+        self, work: Callable[[Any], dict[str, Any]], cases: Iterable[Any], count: int
+    ) -> None:
+        self._work, self.data_loader, self.state.epoch_length = work, cases, count
+        engines.Evaluator.run(self)
+
+    def _iteration(self, engine: Any, batchdata: Any) -> Any:
+        self.state.output = [self._work(batchdata)]
+        self.fire_event(engines.IterationEvents.MODEL_COMPLETED)
+        return self.state.output
+
+
+class Predictor(_BundleEvaluator):
+    """Writes what `diffoseg.predict` does. Each output has the case's "id" and "folder"."""
+
+    config_name = "inference"
+
+    def __init__(self, *, at: Any = None, rater: Any = None, **parts: Any) -> None:
+        super().__init__(**parts)
+        self.at, self.rater = typed("at", at), typed("rater", rater)
+
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        model, sampling, reading = self._assembled()
+        writer = PredictionWriter.checked(model, sampling, self.rater, self.at)
+        write_predictions(writer, self.dataset.path, self.out, reading, self.force, self._loop)
+
+
+class Evaluator(_BundleEvaluator):
+    """Writes what `diffoseg.evaluate` does. Each output has the case's "id" and "ged"."""
+
+    config_name = "evaluate"
+
+    def __init__(self, *, split: Any = None, metrics: Any = None, **parts: Any) -> None:
+        super().__init__(**parts)
+        self.split, self.user_metrics = typed("split", split), typed("metrics", metrics)
+
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        model, sampling, reading = self._assembled()
+        scores = score_model(
+            model,
+            self.dataset.path,
+            self.out,
+            sampling,
+            split=self.split,
+            metrics=self.user_metrics,
+            device=self.device,
+            force=self.force,
+            overrides=reading,
+            loop=self._loop,
+        )
+        self.state.metrics = {name: score["mean"] for name, score in scores["metrics"].items()}
