@@ -53,7 +53,7 @@ def find_window(
     *,
     centred: bool,
 ) -> Window | None:
-    """If the lesion is `centred`, look at the middle first, and at all of `seen` if that is too small."""
+    """For a `centred` lesion, try the middle first, and all of `seen` if that is too small."""
     views = [seen]
     if centred and patch is not None:
         middle = centre_view(plane.shape[1:], patch)

@@ -17,15 +17,15 @@ class TensorTransform(MapTransform):
 
     @abstractmethod
     def apply(self, values: Tensor, meta: dict[str, Any]) -> Tensor:
-        """The new (C, *S) values. `meta` is a copy that goes with them, so it may be changed."""
+        """The new (C, *S) values. `meta` is a copy that goes with new values: change it freely."""
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         item = dict(data)
         for key in self.key_iterator(item):
             old = item[key] if isinstance(item[key], MetaTensor) else MetaTensor(item[key])
-            meta = dict(old.meta)
-            values = self.apply(old.as_subclass(torch.Tensor), meta)
-            item[key] = with_meta(values, meta, old.applied_operations)
+            meta, plain = dict(old.meta), old.as_subclass(torch.Tensor)
+            values = self.apply(plain, meta)
+            item[key] = old if values is plain else with_meta(values, meta, old.applied_operations)
         return item
 
 

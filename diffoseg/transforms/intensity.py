@@ -100,6 +100,8 @@ class NormaliseIntensityd(TensorTransform):
             return max(faintness, peak / max(-trained_low, trained_high, 1e-12)) > _TIMES_APART_MR
         if self.normalisation == "ct" and trained_low < 0 <= low and high >= 255:
             return True  # 8-bit, or stored values without the intercept
+        if trained_low <= low and high <= trained_high:
+            return faintness > _TIMES_FAINTER
         span = trained_high - trained_low
         median = np.median(image.flat[:: 1 + image.size // 10_000])
         return bool(

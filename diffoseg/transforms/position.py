@@ -1,6 +1,7 @@
 """Input channels that tell the network where in the image each pixel lies."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 import torch
@@ -39,6 +40,16 @@ def position_maps(offsets: Tensor, lengths: Tensor, position: Position) -> Tenso
     return 2 * torch.exp(-torch.hypot(offsets[:, -2:-1], offsets[:, -1:]) / _CENTRE_REACH)
 
 
+def _image_maps(size: tuple[int, ...], position: Position) -> Tensor:
+    lengths = torch.tensor([size])
+    offsets = pixel_indices(size) - ((lengths - 1) / 2).view(1, -1, *[1] * len(size))
+    return position_maps(offsets, lengths, position)[0]
+
+
+# A data set's slices mostly share a size. A volume's maps are too large to keep.
+_slice_maps = lru_cache(maxsize=1)(_image_maps)
+
+
 class AddPositiond(TensorTransform):
     """Append the closeness to the image's "centre", or a coordinate for each of its "axes"."""
 
@@ -50,10 +61,8 @@ class AddPositiond(TensorTransform):
         self.position, self.spatial_dims = position, spatial_dims
 
     def apply(self, values: Tensor, meta: dict[str, Any]) -> Tensor:
-        size = values.shape[-self.spatial_dims :]
-        lengths = torch.tensor([size])
-        offsets = pixel_indices(size) - ((lengths - 1) / 2).view(1, -1, *[1] * len(size))
-        maps = position_maps(offsets, lengths, self.position)[0]
+        size = tuple(values.shape[-self.spatial_dims :])
+        maps = (_slice_maps if len(size) == 2 else _image_maps)(size, self.position)
         if values.ndim > maps.ndim:
             maps = maps.unsqueeze(1).expand(-1, values.shape[1], -1, -1)
         return torch.cat([values.float(), maps.to(values.device)])

@@ -63,6 +63,8 @@ class Resampled(TensorTransform):
         own = values.shape[1:]
         spacing = spacing_of(meta["affine"], len(own)) if meta.get(PHYSICAL, True) else None
         shape = self.shape_for(own, spacing)
+        if shape == own and values.dtype == torch.float32:
+            return values
         meta["affine"] = torch.tensor(resized_affine(meta["affine"], own, shape))
         return resample(values, shape)
 
