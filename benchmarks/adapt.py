@@ -54,7 +54,7 @@ def with_vessels(mask: np.ndarray, image: np.ndarray) -> np.ndarray:
     return ndimage.binary_dilation(mask, iterations=4, mask=image > 0.6 * image[mask].mean())
 
 
-HABITS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+CHANGES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "wider": lambda mask, _: ndimage.binary_dilation(mask, iterations=2),
     "shifted": lambda mask, _: np.roll(mask, (2, -2), (0, 1)),
     "smoothed": lambda mask, _: ndimage.gaussian_filter(mask.astype(float), 2) > 0.5,
@@ -225,14 +225,14 @@ def lidc(options: argparse.Namespace) -> None:
     )
     examples = [example_of(case, NEW, model, 0) for case in scored]
 
-    for name in options.habits:
+    for name in options.changes:
 
-        def applied(mask: torch.Tensor, example: Example, habit=HABITS[name]) -> np.ndarray:
-            return habit(mask.numpy() > 0, example.image[0].numpy() + 1).astype(np.uint8)
+        def applied(mask: torch.Tensor, example: Example, change=CHANGES[name]) -> np.ndarray:
+            return change(mask.numpy() > 0, example.image[0].numpy() + 1).astype(np.uint8)
 
-        def changed(case: Case, habit=HABITS[name]) -> Case:
+        def changed(case: Case, change=CHANGES[name]) -> Case:
             return replace(
-                case, masks={NEW: habit(case.masks[NEW] > 0, case.image[0]).astype(np.uint8)}
+                case, masks={NEW: change(case.masks[NEW] > 0, case.image[0]).astype(np.uint8)}
             )
 
         own = [replace(e, truth=torch.from_numpy(applied(e.truth, e))) for e in examples]
@@ -241,11 +241,11 @@ def lidc(options: argparse.Namespace) -> None:
         best = max(trial.known, key=lambda rater: np.mean(trial.known[rater]))
         start = model.raters.index(best)
         trial.dice["Best prompt"] = [trial.known[best]]
-        trial.dice["With the habit"] = [
+        trial.dice["With the change"] = [
             [dice(applied(e.outlines[start].best(0), e), e.truth.numpy()) for e in own]
         ]
-        row = trial.row(f"{name} (best: {best})", "Best prompt", "With the habit")
-        print_row(row, first=name == options.habits[0])
+        row = trial.row(f"{name} (best: {best})", "Best prompt", "With the change")
+        print_row(row, first=name == options.changes[0])
 
 
 def main() -> None:
@@ -266,9 +266,9 @@ def main() -> None:
         command.add_argument("--code-choices", type=int, default=2)
         command.set_defaults(run=run)
     command.add_argument("--split", default="val")
-    command.add_argument("--rank", default="rank4", help="Whose masks the habits are applied to.")
+    command.add_argument("--rank", default="rank4", help="Whose masks the changes are applied to.")
     command.add_argument("--slices", type=int, default=5, help="The most to score per patient.")
-    command.add_argument("--habits", nargs="+", choices=HABITS, default=list(HABITS))
+    command.add_argument("--changes", nargs="+", choices=CHANGES, default=list(CHANGES))
     options = parser.parse_args()
     if options.choices < 2 or options.code_choices == 1:
         parser.error("every case must be unseen in some choice, so one choice is too few")

@@ -1,12 +1,12 @@
-"""Sampling and training time on LIDC, as a multiple of an earlier commit's.
+"""The time of sampling and of a training iteration, as a ratio to that of another commit.
 
-    python benchmarks/against_release.py COMMIT LIDC_SLICES [--rounds 3]
+    python benchmarks/against_release.py COMMIT LIDC-IDRI-slices
 
-The two versions take turns, each in a process of its own, and use only public names.
+Each commit runs in a process of its own. They take turns after every step, so that a machine whose
+speed drifts slows both alike.
 """
 
 import argparse
-import json
 import logging
 import os
 import statistics
@@ -14,57 +14,69 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PATIENTS, SLICES, ITERATIONS = 12, 100, 60
+PATIENTS, SLICES, STEPS = 12, 10, 100
 
 
-def measure(data: Path) -> dict[str, float]:
-    """Median milliseconds, with whichever diffoseg is first on the path."""
+def work(data: Path) -> None:
+    """Print the name and seconds of each step, with whichever diffoseg is first on the path."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     import diffoseg
 
     logging.getLogger("diffoseg").setLevel(logging.ERROR)
+    started = time.perf_counter()
+
+    def end_turn(name: str, count: int = 1) -> None:
+        nonlocal started
+        print(name, (time.perf_counter() - started) / count, sep="\t", flush=True)
+        input()
+        started = time.perf_counter()
+
     cases, model = diffoseg.data.MultiRaterDataset(data), diffoseg.load("lidc", device="cpu")
-    images = torch.stack([cases[index]["image"].as_tensor() for index in range(SLICES)])
-    clock = []
-    for _ in range(6):
-        model.sample(images)
-        clock.append(time.perf_counter())
-    times = {"16 masks of a slice": 1000 * median_step(clock) / SLICES}
+    images = torch.stack([cases[index]["image"].as_tensor() for index in range(10 * SLICES)])
+    for batch in images.split(SLICES) * (STEPS // 10):
+        model.sample(batch)
+        end_turn("16 masks of a slice", SLICES)
 
-    clock = []
-    register_optimizer_step_post_hook(lambda *_: clock.append(time.perf_counter()))
+    stages = iter(["I"] * STEPS + ["II"] * STEPS)
+    register_optimizer_step_post_hook(lambda *_: end_turn(f"An iteration of Stage {next(stages)}"))
     with tempfile.TemporaryDirectory() as run:
-        settings = {"iterations": 2 * ITERATIONS, "overrides": {"train.stage2_share": 0.5}}
+        settings = {"iterations": 2 * STEPS, "overrides": {"train.stage2_share": 0.5}}
         diffoseg.train(data, run, device="cpu", **settings)
-    times["An iteration of Stage I"] = 1000 * median_step(clock[:ITERATIONS])
-    times["An iteration of Stage II"] = 1000 * median_step(clock[ITERATIONS:])
+
+
+def in_turns(sources: list[Path], data: Path) -> list[dict[str, list[float]]]:
+    times = [defaultdict(list) for _ in sources]
+    with ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        command, workers = [sys.executable, __file__, "-", str(data)], []
+        for source in sources:
+            environment = os.environ | {"PYTHONPATH": str(source)}
+            workers.append(stack.enter_context(subprocess.Popen(command, env=environment, **pipes)))
+            workers[-1].stdout.readline()
+        for _ in range(3 * STEPS - 1):
+            for worker, own in zip(workers, times, strict=True):
+                print(file=worker.stdin, flush=True)
+                name, seconds = worker.stdout.readline().split("\t")
+                own[name].append(1000 * float(seconds))
+        for worker in workers:
+            worker.communicate("\n")
     return times
-
-
-def median_step(clock: list[float]) -> float:
-    return statistics.median(later - earlier for earlier, later in pairwise(clock))
-
-
-def in_process(source: Path, data: Path) -> dict[str, float]:
-    command = [sys.executable, __file__, "-", str(data)]
-    environment = os.environ | {"PYTHONPATH": str(source)}
-    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if options.commit == "-":
-        return print(json.dumps(measure(options.data)))
+        return work(options.data)
     with tempfile.TemporaryDirectory() as scratch:
         earlier, data = Path(scratch, "earlier"), Path(scratch, "data")
         subprocess.run(["git", "clone", "--quiet", ROOT, earlier], check=True)
@@ -72,13 +84,14 @@ def main() -> None:
         data.mkdir()
         for patient in sorted(options.data.resolve().glob("LIDC-IDRI-*"))[:PATIENTS]:
             (data / patient.name).symlink_to(patient)
-        rounds = [[in_process(at, data) for at in (earlier, ROOT)] for _ in range(options.rounds)]
-    for name in rounds[0][0]:
-        then, now = (statistics.median(pair[side][name] for pair in rounds) for side in (0, 1))
-        ratios = sorted(pair[1][name] / pair[0][name] for pair in rounds)
+        then, now = in_turns([earlier, ROOT], data)
+    for name in now:
+        ratios = [new / old for new, old in zip(now[name], then[name], strict=True)]
+        low, middle, high = statistics.quantiles(ratios, n=4)
         print(
-            f"{name}: {now:.1f} ms against {then:.1f} ms, "
-            f"ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+            f"{name}: {statistics.median(now[name]):.1f} ms against "
+            f"{statistics.median(then[name]):.1f} ms, median ratio {middle:.2f} "
+            f"(quartiles {low:.2f} and {high:.2f})"
         )
 
 

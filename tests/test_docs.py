@@ -2,8 +2,12 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+
+from diffoseg.data.layouts import discovery
+from diffoseg.networks.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,7 +24,13 @@ def test_an_example_runs_and_prints_no_nan(code, trained, phantoms, tmp_path, mo
     (tmp_path / "diffoseg-demo/run").symlink_to(trained.path)
     (tmp_path / "diffoseg-demo/phantoms").symlink_to(phantoms)
     monkeypatch.chdir(tmp_path)
-    exec(code, {})
+    # What an example registers must not reach other tests.
+    with patch.dict(METHODS):
+        layouts = list(discovery.LAYOUTS)
+        try:
+            exec(code, {})
+        finally:
+            discovery.LAYOUTS[:] = layouts
     assert "nan" not in capsys.readouterr().out
 
 

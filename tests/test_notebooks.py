@@ -12,7 +12,10 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 NOTEBOOKS = {
     "1_quick_start": ("CASES, ITERATIONS = 14, 10", r"Model +GED \d.*rater_halo\.nii\.gz"),
     "2_your_own_data": ("CASES = 12", r"newcomer\.nii\.gz: is 20 x 20.*two raters: 0\.\d"),
-    "3_monai_training_loop": ("CASES, EPOCHS = 20, 10", r"epoch 10: .*16 level sets +GED \d"),
+    "3_monai_training_loop": (
+        "CASES, STAGE_1, STAGE_2 = 40, 4, 4",
+        r"Stage I +GED \d.*With prompts +Dice",
+    ),
 }
 
 

@@ -50,7 +50,7 @@ def triage(
         overrides: Settings for reading the input, such as {"data.image": "t1"}.
 
     Returns:
-        The table's rows, the most doubtful case first.
+        The table's rows, the most disputed case first.
     """
     if by not in TRIAGE_ORDERS:
         raise DiffosegError(f"cases cannot be ranked by {by!r}.", suggest(str(by), TRIAGE_ORDERS))

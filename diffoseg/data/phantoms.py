@@ -1,4 +1,4 @@
-"""Synthetic lesions, outlined by synthetic raters whose habits are known."""
+"""Synthetic lesions, outlined by synthetic raters whose styles are known."""
 
 import shutil
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath, atomic, check_output
 
 RATERS = ("tight", "generous", "forgetful", "halo")
-# With `halo`, these make a panel whose habits are independent, so its masks are not nested.
+# With `halo`, these make a panel whose styles are independent, so its masks are not nested.
 OTHER_RATERS = ("plain", "vessel", "halo-vessel")
 
 # Each outline as a multiple of the lesion's own.
@@ -62,7 +62,7 @@ def make_phantom(
         image += 0.3 * _soft_step(radius, share, 0.05)
     image += rng.normal(0, 0.02, shape)
 
-    # Drawn for every habit, so that a rater's mask does not depend on who else is asked.
+    # Drawn for every style, so that a rater's mask does not depend on who else is asked.
     jitter = dict(zip(RATERS, rng.normal(1, _REACH_JITTER, len(RATERS)), strict=True))
     missed = rng.random() < _MISS_RATE
     jitter |= dict(zip(OTHER_RATERS, rng.normal(1, _REACH_JITTER, len(OTHER_RATERS)), strict=True))

@@ -83,7 +83,7 @@ def test_a_margin_and_a_shift_are_learnt_from_all_five_cases(trained, once):
     assert "site4" in once.training_patients
 
 
-def test_a_habit_that_follows_the_image_is_learnt_in_under_50_kb(twice):
+def test_a_correction_that_follows_the_image_is_learnt_in_under_50_kb(twice):
     assert report_of(twice)["prompt"]["refiner"]
     assert dice(twice, "glow", glow_alone) > dice(twice, "halo", glow_alone) + 0.1
     assert 10_000 < (twice.path / "models/raters/1.pt").stat().st_size < 50_000
@@ -198,14 +198,14 @@ def test_a_3d_model_of_three_classes_with_stage_one_alone_gets_its_first_rater(t
         ({"rater": "a\nb"}, "cannot be a rater's name"),
         ({"minutes": 1}, "one budget"),
         ({"minutes": float("nan"), "iterations": None}, "minutes is nan"),
-        ({"habit": lambda case: 0 * case.masks["tight"]}, "every mask by 'mask' is empty"),
-        ({"habit": lambda case: 7 * case.masks["tight"]}, "label 7"),
+        ({"correction": lambda case: 0 * case.masks["tight"]}, "every mask by 'mask' is empty"),
+        ({"correction": lambda case: 7 * case.masks["tight"]}, "label 7"),
         ({"channels": 2}, "2 channel.*takes 1"),
     ],
 )
 def test_bad_requests_are_refused_and_write_nothing(trained, tmp_path, options, message):
     options = {"rater": "new", "iterations": 1} | options
-    correction, channels = options.pop("habit", moved), options.pop("channels", 1)
+    correction, channels = options.pop("correction", moved), options.pop("channels", 1)
     data = write_cases(tmp_path / "data", correction, count=1, channels=channels)
     with pytest.raises(DiffosegError, match=message):
         diffoseg.adapt(trained, data, out=tmp_path / "run", **options)

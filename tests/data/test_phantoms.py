@@ -12,7 +12,7 @@ def dice(first, second):
 
 
 @pytest.mark.parametrize("shape", [(32, 32), (64, 48), (16, 32, 32)])
-def test_each_synthetic_rater_keeps_its_habit(shape):
+def test_each_synthetic_rater_keeps_its_style(shape):
     cases = [make_phantom(index, shape=shape) for index in range(60)]
     missed = 0
     for case in cases:
@@ -54,7 +54,7 @@ def test_a_bad_request_writes_nothing(tmp_path, request_):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_halo_and_the_vessel_are_separate_habits():
+def test_the_halo_and_the_vessel_are_separate_styles():
     case = make_phantom(3, raters=("plain", "halo", "vessel", "halo-vessel"))
     plain, halo, vessel, both = (mask > 0 for mask in case.masks.values())
     assert min((halo & ~vessel).sum(), (vessel & ~halo).sum()) > 0.2 * plain.sum()

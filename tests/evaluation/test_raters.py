@@ -10,7 +10,7 @@ from diffoseg import DiffosegError, metrics
 from diffoseg.data.cohort import open_data
 
 
-def test_the_synthetic_raters_habits_are_found(phantoms, tmp_path, run):
+def test_the_synthetic_raters_styles_are_found(phantoms, tmp_path, run):
     result = run("raters", phantoms, "--out", tmp_path)
     found = json.loads((tmp_path / "raters.json").read_bytes())
     names, entries = found["raters"], open_data(phantoms).entries

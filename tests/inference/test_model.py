@@ -64,7 +64,7 @@ def test_tiles_join_into_the_mask_of_the_whole_image(trained, images, monkeypatc
     assert dice(trained.segment(images, rater="generous"), whole) > 0.97
 
 
-def test_each_sample_of_a_volume_keeps_one_habit_through_its_slices(trained, images):
+def test_each_sample_of_a_volume_keeps_one_style_through_its_slices(trained, images):
     volume = np.stack([np.roll(images[0], shift, axis=-1) for shift in (-2, -1, 0, 1, 2)], axis=1)
     areas = trained.sample(volume[None], 64)[0].sum((2, 3)).float()
     assert torch.corrcoef(areas.T).min() > 0.8

@@ -91,7 +91,7 @@ def test_a_model_of_format_3_keeps_its_miss_weight():
     [(FORMAT_2, "fast"), (FORMAT_2, "unet"), (FORMAT_2, "prob-unet"), (FORMAT_3, "fast")],
 )
 def test_a_stored_model_still_draws_the_masks_that_it_drew(folder, preset):
-    """Format 2's `fast` has a spotter, takes a given mask, and has an adapted rater."""
+    """Format 2's `fast` classifies presence, takes a given mask, and has an adapted rater."""
     model, stored = diffoseg.load(folder / preset), np.load(folder / "masks.npz")
     masks = np.stack([model.segment(stored["image"][None], rater) for rater in model.raters], 1)
     assert stored[preset].any((1, 2)).all()

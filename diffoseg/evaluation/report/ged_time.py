@@ -17,8 +17,8 @@ def ged_against_time(
 
     def figure() -> Figure:
         style.use("dark_background")  # For this figure alone, as `as_png` restores the settings.
-        sheet = Figure((9, 3.8), layout="constrained")
-        panels = sheet.subplots(1, len(comparisons), sharey=True)
+        figure = Figure((9, 3.8), layout="constrained")
+        panels = figure.subplots(1, len(comparisons), sharey=True)
         for axes, (sampling, comparison) in zip(panels, comparisons.items(), strict=True):
             times = seconds[sampling]
             narrow = max(times.values()) < 100 * min(times.values())
@@ -36,7 +36,7 @@ def ged_against_time(
             axes.set_title(f"{samples} {sampling} samples")
             axes.grid(alpha=0.3)
         panels[0].set_ylabel("GED with its 95% interval (lower is better)")
-        sheet.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
-        return sheet
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+        return figure
 
     return as_png(figure)

@@ -1,4 +1,4 @@
-"""A sheet of cases: the image, the raters' outlines, the model's masks and the uncertainty."""
+"""A figure of cases: the image, the raters' outlines, the model's masks and the uncertainty."""
 
 import io
 import warnings
@@ -71,7 +71,7 @@ def _close_up(case: CasePicture) -> CloseUp:
 
 
 def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
-    """The sheet as PNG bytes. `raters` fixes the order of colours across several sheets."""
+    """The figure as PNG bytes. `raters` fixes the order of colours across several figures."""
     return as_png(lambda: _Montage(rows, raters).figure)
 
 

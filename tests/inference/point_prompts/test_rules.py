@@ -68,12 +68,12 @@ def test_lesions_that_touch_part_at_the_neck(index, slices):
 
 
 def test_a_lesion_ends_where_nobody_would_mark_it():
-    doubt = [1, 0.05, 1, 1, 1, 0.05, 1]
-    assert find((3, 80, 60), [5] * 7, shares=doubt).slices == range(2, 5)
-    assert find((3, 80, 60), [5] * 7, chances=doubt).slices == range(2, 5)
+    unsure = [1, 0.05, 1, 1, 1, 0.05, 1]
+    assert find((3, 80, 60), [5] * 7, shares=unsure).slices == range(2, 5)
+    assert find((3, 80, 60), [5] * 7, chances=unsure).slices == range(2, 5)
 
 
-def test_nothing_is_found_far_from_a_lesion_or_where_the_model_doubts_it():
+def test_nothing_is_found_far_from_a_lesion_or_where_the_model_is_unsure():
     assert find((1, 80, 70), [5] * 3) is None
     assert find((4, 80, 60), [5, 5, 0, 0, 0, 0]) is None
     assert find((1, 80, 60), [5] * 3, chances=0.2) is None

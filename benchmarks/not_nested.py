@@ -1,6 +1,6 @@
 """Raters who differ in independent ways, whose masks no level set of one map can give.
 
-    python benchmarks/habits.py OUT [--iterations 600]
+    python benchmarks/not_nested.py OUT [--iterations 600]
 
 Four synthetic raters outline the lesion alone, with its halo, with its vessel, and with both.
 """
