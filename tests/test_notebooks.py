@@ -13,8 +13,8 @@ NOTEBOOKS = {
     "1_quick_start": ("CASES, ITERATIONS = 14, 10", r"Model +GED \d.*rater_halo\.nii\.gz"),
     "2_your_own_data": ("CASES = 12", r"newcomer\.nii\.gz: is 20 x 20.*two raters: 0\.\d"),
     "3_monai_training_loop": (
-        "CASES, STAGE_1, STAGE_2 = 40, 4, 4",
-        r"Stage I +GED \d.*With prompts +Dice",
+        "CASES, STAGE_1, STAGE_2 = 60, 100, 4",
+        r"Untrained +GED 1.*Stage I +GED 0\.[0-5].*With prompts +Dice",
     ),
 }
 
@@ -24,7 +24,7 @@ def test_a_notebook_is_stored_clean_and_runs(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
     for cell in notebook.cells:
-        for target in re.findall(r"\]\(([^)]+)\)", cell.source):
+        for target in re.findall(r"\]\(([^)#]+)", cell.source):
             assert (FOLDER / target).exists()
 
     sizes, expected = NOTEBOOKS[path.stem]

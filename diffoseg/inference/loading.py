@@ -73,6 +73,8 @@ def with_weights(
 ) -> Model:
     try:
         network.load_state_dict(weights)
+    except DiffosegError as error:
+        raise DiffosegError(error.cause, error.fix, folder / WEIGHTS) from None
     except (RuntimeError, AttributeError):
         cause, fix = f"does not hold the weights of the network in {RECORD}.", _RESTORE
         if is_users(network.options.backbone):

@@ -245,7 +245,18 @@ class CategoricalDiffusionInferer(Inferer):
                 else:
                     noise = SamplingNoise(quantiles, generator, stratified)
                     probabilities = network.sample(features, prompt, noise)
+                    _check_sampled(probabilities, network, len(some), features)
                 yield group.samples[some], probabilities
+
+
+def _check_sampled(drawn: Any, network: MultiRaterNetwork, count: int, features: Tensor) -> None:
+    """One mask would otherwise be broadcast to all the samples."""
+    wanted = (count, network.num_classes, *features.shape[2:])
+    if (got := tuple(getattr(drawn, "shape", ()))) != wanted:
+        raise DiffosegError(
+            f"{type(network).__name__}.sample returned {got}, but {wanted} was expected.",
+            "Return (B * N, K, *S) probabilities, with N = len(noise.quantiles).",
+        )
 
 
 def batch_like(masks: Sequence[Tensor], images: Any) -> Tensor:

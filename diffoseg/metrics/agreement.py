@@ -11,7 +11,7 @@ from diffoseg.metrics.packing import PackedMasks
 def fleiss_kappa(raters: PackedMasks) -> tuple[np.ndarray, float]:
     """kappa = 1 - D / D_e over all pixels: (F,) for each class against the rest, and overall.
 
-    D is the probability that two different raters disagree on a pixel, and D_e that two labels drawn
+    D is the probability that two raters disagree on a pixel, and D_e that two labels drawn
     from all the masks differ. NaN for one rater, or where all masks hold one label.
     """
     count, classes = len(raters), len(raters.bits)

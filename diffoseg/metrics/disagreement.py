@@ -15,7 +15,7 @@ class Disagreement:
     """With p_m the label frequencies of rater m's samples at a pixel, and p the panel's.
 
     Attributes:
-        between_raters: (*S), mean over pairs of 1 - p_m . p_n: the probability that two raters differ.
+        between_raters: (*S), mean over pairs of 1 - p_m . p_n: how often two raters differ.
         against_panel: (*S), mean over raters of |p_m - p| / 2: the systematic part.
         relative: The expected 1 - IoU between two raters, averaged over classes.
         pixels: The sum of `between_raters`: how many pixels two raters are expected to differ on.

@@ -1,8 +1,11 @@
 """Another network in place of the default encoder: one of MONAI's by name, or the user's own."""
 
+import copy
 import inspect
 import json
+import math
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -12,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.rng import global_seed
 
 BackboneFactory = Callable[..., nn.Module]
 
@@ -24,6 +28,9 @@ _CONTRACT = (
     "(B, in_channels, *S) to one tensor (B, out_channels, *S), at the input's own size."
 )
 _SIZE_MULTIPLES = (8, 16, 32, 64)
+# Tested examples. Any other of MONAI's networks that keeps the contract will do.
+SUGGESTED = ("SegResNet", "BasicUNet", "HighResNet", "UNet", "AttentionUnet")
+_PROBE_VALUES, _PROBE_TOLERANCE = 61, 1e-3
 _PER_IMAGE_NORMS = (nn.GroupNorm, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
@@ -95,6 +102,11 @@ class Backbone(nn.Module):
             raise DiffosegError(cause, _CONTRACT)
         self.normalises_per_image = any(isinstance(m, _PER_IMAGE_NORMS) for m in self.net.modules())
         self.multiple = self._size_multiple(spatial_dims, in_channels)
+        if is_users(name):
+            # Its code is not stored, and other code can have weights of the same shapes.
+            shape = (1, in_channels, *[2 * self.multiple] * spatial_dims)
+            self.register_buffer("probe", _probe(self.net, shape))
+            self.register_load_state_dict_pre_hook(_check_probe)
 
     def forward(self, image: Tensor) -> Tensor:
         sides = image.shape[2:]
@@ -139,19 +151,52 @@ class Backbone(nn.Module):
         ) from last
 
 
+@torch.no_grad()
+def _probe(net: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    """Some outputs for a fixed input and fixed weights, which tell architectures apart."""
+
+    def pattern(size: torch.Size | tuple[int, ...]) -> Tensor:
+        # Integer arithmetic, because a random generator may change between releases.
+        count = torch.arange(math.prod(size))
+        return ((count % 10007) ** 2 * 7919 % 10007 / 5003 - 1).view(size)
+
+    net = copy.deepcopy(net).eval()
+    for name, tensor in net.state_dict().items():
+        if tensor.is_floating_point() and tensor.ndim > 1:
+            tensor.copy_(pattern(tensor.shape) * (6 / math.prod(tensor.shape[1:])) ** 0.5)
+        elif tensor.is_floating_point():
+            # Large offsets would drown the input, and variances must be positive.
+            tensor.copy_(pattern(tensor.shape) / 10 + (not name.endswith(("bias", "mean"))))
+    with global_seed("probe", device=torch.device("cpu")):
+        output = net(pattern(shape)).flatten().nan_to_num(0, 0, 0)
+    return output[torch.linspace(0, len(output) - 1, _PROBE_VALUES).long()].float()
+
+
+def _check_probe(backbone: Backbone, weights: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    own, stored = backbone.get_buffer("probe").cpu(), weights.get(f"{prefix}probe")
+    if stored is None or stored.shape != own.shape:
+        return
+    if (own - stored.cpu()).norm() > _PROBE_TOLERANCE * own.norm():
+        raise DiffosegError(
+            "does not hold the weights of this backbone, which computes something else.",
+            "Pass the backbone that it was trained with, with the same arguments.",
+        )
+
+
 def backbone_factory(name: str, user_backbone: BackboneFactory | None) -> BackboneFactory:
     if not is_users(name):
         if name not in (known := monai_backbones()):
+            near = dict.fromkeys([*SUGGESTED, *get_close_matches(name, known, n=2)])
             raise DiffosegError(
                 f"network.backbone is {name!r}, which is not one of MONAI's segmentation networks.",
-                f"{suggest(name, known)} Pass a network of your own in Python, as backbone=.",
+                f"{suggest(name, near)} Pass a network of your own in Python, as backbone=.",
             )
         return known[name]
     if user_backbone is None:
         own = name.removeprefix(USER_PREFIX)
         raise DiffosegError(
             f"this model has a backbone of its user's own, {own}, whose code is not stored.",
-            f"In Python, pass it: diffoseg.load(RUN, backbone={own}), and likewise to "
-            "diffoseg.train. In a bundle, override network_def#backbone.",
+            f"In Python, pass it as it was given to train: diffoseg.load(RUN, backbone={own}), "
+            "with a partial if it had arguments. In a bundle, override network_def#backbone.",
         )
     return user_backbone

@@ -74,9 +74,14 @@ def derive_continued_spec(
     """The spec of a model that starts from another one, on this data's raters."""
     cases = training_cases(cohort, survey)
     for section in ("input", "network", "diffusion"):
-        if getattr(config, section) != getattr(earlier.config.as_request(), section):
+        asked, had = (
+            dict(getattr(each, section)) for each in (config, earlier.config.as_request())
+        )
+        if changed := [key for key in asked if asked[key] != had[key]]:
+            values = "; ".join(f"{section}.{k} is {asked[k]}, not {had[k]}" for k in changed)
             raise DiffosegError(
-                f"the {section} settings differ from those of the model that training starts from.",
+                f"the {section} settings differ from those of the model that training starts from "
+                f"({values}).",
                 "Leave them out, or train a new model.",
             )
     known = earlier.spec.fingerprint

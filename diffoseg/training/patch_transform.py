@@ -36,10 +36,7 @@ def transform_patches(
     with all_global_seeds(*key, "transform", also=Randomizable.R):
         if isinstance(transform, Randomizable):
             transform.set_random_state(seeded(*key, "transform").initial_seed() % 2**32)
-        items = [
-            _one(transformed(transform, {"image": MetaTensor(image), "raters": MetaTensor(masks)}))
-            for image, masks in zip(images, raters, strict=True)
-        ]
+        items = [_one(transform, *patch) for patch in zip(images, raters, strict=True)]
     size = items[0]["image"].shape[1:]
     for item in items:
         shapes = (tuple(item["image"].shape), tuple(item["raters"].shape))
@@ -74,7 +71,15 @@ def transform_patches(
     }
 
 
-def _one(result: Any) -> dict[str, Tensor]:
+def _one(transform: Callable[[Any], Any], image: Tensor, masks: Tensor) -> dict[str, Tensor]:
+    try:
+        result = transformed(transform, {"image": MetaTensor(image), "raters": MetaTensor(masks)})
+    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+        first: Exception = error
+        while isinstance(first, RuntimeError) and isinstance(first.__cause__, Exception):
+            first = first.__cause__
+        cause = f"the transform failed on a patch ({type(first).__name__}: {first})."
+        raise DiffosegError(cause, _CONTRACT) from error
     # MONAI's random crops return a list, even of one.
     item = result[0] if isinstance(result, list) and len(result) == 1 else result
     if not (isinstance(item, Mapping) and {"image", "raters"} <= item.keys()):

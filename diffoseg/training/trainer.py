@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from ignite.engine import Engine, EventEnum, Events
 from monai.engines import IterationEvents, Trainer
+from monai.handlers import EarlyStopHandler
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -69,6 +70,8 @@ class MultiRaterTrainer(Trainer):
                 raise DiffosegError(
                     f"{handler!r} is not a handler.", "Pass objects that have attach(engine)."
                 )
+            if isinstance(handler, EarlyStopHandler):
+                handler.set_trainer(self)
             handler.attach(self)
 
     def prepare_stage(
@@ -157,6 +160,11 @@ class MultiRaterTrainer(Trainer):
         # A list, as MONAI's handlers expect of a trainer.
         self.state.output = [{"loss": loss.detach()}]
         self.fire_event(IterationEvents.LOSS_COMPLETED)
+        if not loss.requires_grad:
+            raise DiffosegError(
+                f"the loss of stage {self.stage} depends on no weight that trains.",
+                "In a method of your own, compute it from self.prompted(features, targets.prompt).",
+            )
         self.learner.zero_grad()
         loss.backward()
         self.fire_event(IterationEvents.BACKWARD_COMPLETED)

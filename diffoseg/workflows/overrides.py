@@ -34,6 +34,9 @@ def _report(kind: type[BaseException], error: BaseException, trace: TracebackTyp
     cause: BaseException | None = error
     while isinstance(cause, RuntimeError):
         cause = cause.__cause__
+    if isinstance(cause, ModuleNotFoundError) and "Cannot locate" in str(cause):
+        fix = "Give module.name, for a module that Python can import from the working folder."
+        cause = DiffosegError(str(cause), fix)
     mistyped = isinstance(cause, TypeError) and "Failed to instantiate" in str(error)
     if not (mistyped or isinstance(cause, DiffosegError | OSError)):
         return sys.__excepthook__(kind, error, trace)

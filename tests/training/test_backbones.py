@@ -23,12 +23,18 @@ IMAGE = torch.rand(1, 1, 21, 35, generator=torch.Generator().manual_seed(0))
 
 
 class Dilated(nn.Sequential):
-    def __init__(self, spatial_dims, in_channels, out_channels, hidden=16):
+    def __init__(self, spatial_dims, in_channels, out_channels, hidden=16, last=8):
         layers = []
-        for dilation, inputs in zip((1, 2, 4, 8), (in_channels, *[hidden] * 3), strict=True):
+        for dilation, inputs in zip((1, 2, 4, last), (in_channels, *[hidden] * 3), strict=True):
             convolution = nn.Conv2d(inputs, hidden, 3, padding=dilation, dilation=dilation)
             layers += [convolution, nn.BatchNorm2d(hidden), nn.ReLU(), nn.Dropout(0.02)]
         super().__init__(*layers, nn.Conv2d(hidden, out_channels, 1))
+
+
+def leaky(**sizes):
+    net = Dilated(**sizes)
+    net[2] = nn.LeakyReLU(0.3)
+    return net
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +73,10 @@ def test_the_users_own_must_be_passed_to_load_and_must_fit(own):
     assert_same(own, diffoseg.load(own.path, backbone=Dilated))
     with pytest.raises(DiffosegError, match=r"(?s)own, Dilated.*load\(RUN, backbone=Dilated\)"):
         diffoseg.load(own.path)
-    with pytest.raises(DiffosegError, match="weights of this backbone"):
-        diffoseg.load(own.path, backbone=partial(Dilated, hidden=8))
+    for other in (partial(Dilated, hidden=8), partial(Dilated, last=7), leaky):
+        with pytest.raises(DiffosegError, match=r"model\.pt.*weights of this backbone"):
+            diffoseg.load(own.path, backbone=other)
+    assert_same(own, diffoseg.load(own.path, backbone=lambda **sizes: Dilated(**sizes)))
     with pytest.raises(DiffosegError, match="trained with the default encoder"):
         diffoseg.load("lidc", backbone=Dilated)
 
@@ -88,6 +96,8 @@ def test_a_run_with_dropout_resumes_exactly_but_not_without_its_backbone(own, fe
         )
     with pytest.raises(DiffosegError, match="backbone=Dilated"):
         diffoseg.train(few, tmp_path, resume=True)
+    with pytest.raises(DiffosegError, match="computes something else"):
+        diffoseg.train(few, tmp_path, resume=True, backbone=partial(Dilated, last=7))
     assert_same(own, diffoseg.train(few, tmp_path, resume=True, backbone=Dilated))
 
 
@@ -108,6 +118,7 @@ def test_loading_imports_nothing_that_the_file_names(own, tmp_path, name):
         (2, "BasicUNet", {"features": [4] * 6}),
         (2, "UNet", {"channels": [4] * 6, "strides": [2] * 5}),
         (2, "AttentionUnet", {"channels": [4, 8], "strides": [2]}),
+        (2, "HighResNet", {}),
         (3, "SegResNet", {}),
     ],
 )

@@ -10,13 +10,15 @@ import torch
 from ignite.engine import Events
 from monai import transforms
 from monai.engines import Trainer
-from monai.handlers import StatsHandler, from_engine
+from monai.handlers import EarlyStopHandler, StatsHandler, from_engine
 from torch.utils.data import DataLoader
 
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.bundle.record import read_record
 from diffoseg.data import MultiRaterDataset, write_phantoms
+from diffoseg.networks import EncoderNetwork, TrainingOutput
+from diffoseg.networks.methods import METHODS
 from diffoseg.transforms import RandAugmentd
 from tests.training.handlers import On, before
 
@@ -80,6 +82,38 @@ def test_a_handler_may_end_a_stage_early(few, tmp_path):
     assert [stage["iterations"] for stage in read_record(model.path).stages] == [3, 2]
 
 
+def test_monais_early_stopping_is_told_the_trainer(few, tmp_path):
+    stop = EarlyStopHandler(2, lambda engine: -engine.state.iteration, epoch_level=False)
+    model = train(few, tmp_path, handlers=[stop])
+    assert read_record(model.path).stages[0]["iterations"] == 3
+
+
+class Unprompted(EncoderNetwork):
+    """Forgets the prompt block, and that several samples are asked for."""
+
+    def training_output(self, features, targets, count):
+        return TrainingOutput(features.square().mean())
+
+    def sample(self, features, prompt, noise):
+        return features[:, :2].softmax(1)
+
+
+def test_a_method_that_breaks_its_contract_is_explained(few, tmp_path, monkeypatch):
+    monkeypatch.setitem(METHODS, "mine", Unprompted)
+    with pytest.raises(DiffosegError, match=r"returned \(1, 2, 16, 16\), but \(16, 2, 16, 16\)"):
+        train(few, tmp_path / "one", preset="mine")
+    monkeypatch.setattr(
+        Unprompted, "sample", lambda _, f, __, n: torch.rand(len(n.quantiles), 2, 16, 16)
+    )
+    with pytest.raises(DiffosegError, match=r"self\.prompted"):
+        train(few, tmp_path / "two", preset="mine")
+
+
+def test_a_layout_must_name_its_raters():
+    with pytest.raises(DiffosegError, match="not named by rater"):
+        diffoseg.data.CaseFiles("one", "image.png", ["ana.png"])
+
+
 def test_a_transform_gets_each_patch_and_what_it_returns_is_learnt(few, tmp_path):
     shapes = []
 
@@ -125,6 +159,8 @@ def test_a_run_with_a_random_transform_resumes_exactly_and_only_with_it(few, tmp
         ({"transform": transforms.Resized("image", (8, 8))}, r"into \(1, 8, 8\), and masks"),
         ({"transform": transforms.CenterSpatialCropd(KEYS, 12)}, "multiple of 8"),
         ({"transform": lambda item: item["image"]}, "returned a MetaTensor"),
+        ({"transform": transforms.RandFlip(prob=1)}, "takes one patch as"),
+        ({"transform": transforms.Flipd(["image", "label"])}, r'(?s)label.*"raters"'),
         ({"transform": transforms.RandFlipd}, "is not a transform"),
         ({"handlers": [print]}, r"attach\(engine\)"),
     ],

@@ -265,6 +265,7 @@ UNET = {"_target_": "SegResNet", "spatial_dims": 2}
         ("train", {"network_def#num_classes": 5}, "this data needs 2"),
         ("train", {"loss": {"_target_": "DiceLoss"}}, r"\(logits, label, noisy, timesteps\)"),
         ("train", {"loss#kind": "kl", "network_def#kind": "unet"}, "no use for this loss"),
+        ("train", {"loss#kind": "kl", "init": str(LIDC)}, "diffusion.loss is kl, not cross"),
         ("train", {"handlers": []}, "nearest known key is 'train#handlers'"),
         ("train", {"train#postprocessing": {}}, "'train#postprocessing' is not a key"),
         ("train", {"train#trainer#amp": True}, "'amp' is not a key"),
@@ -278,10 +279,17 @@ def test_an_override_that_cannot_take_effect_is_an_error(crops, tmp_path, name, 
     assert not contents(tmp_path)
 
 
-def test_a_mistyped_argument_has_no_traceback_on_monais_command_line(one, tmp_path):
-    result = run_in_shell(LIDC, "inference", one, tmp_path, "--inferer#num_sample", "3")
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [
+        ("--inferer#num_sample", "3", "Did you mean 'num_samples'"),
+        ("--network_def#backbone", str(callable_named("Net", "absent")), "'absent.Net'"),
+    ],
+)
+def test_a_slip_has_no_traceback_on_monais_command_line(one, tmp_path, flag, value, message):
+    result = run_in_shell(LIDC, "inference", one, tmp_path, flag, value)
     assert (result.returncode, "Traceback" in result.stderr) == (2, False)
-    assert "Did you mean 'num_samples'" in result.stderr
+    assert message in result.stderr
 
 
 @pytest.fixture(params=["lidc", "unet", "prob-unet", "paper", "SegResNet in 3-D"])

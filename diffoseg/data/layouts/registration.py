@@ -32,6 +32,13 @@ class CaseFiles:
     patient: str | None = None
     split: str | None = None
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.masks, Mapping) and all(isinstance(n, str) for n in self.masks)):
+            raise DiffosegError(
+                f"the masks of the case {self.id} are not named by rater.",
+                'Give a dict with names as text, such as {"ana": path}.',
+            )
+
 
 FindCases = Callable[[Path], Iterable[CaseFiles] | None]
 
