@@ -25,7 +25,7 @@ from diffoseg.transforms import (
     Resampled,
     RestoreGridd,
 )
-from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError, unwrapped
 from diffoseg.utils.settings import Overrides
 
 
@@ -139,9 +139,6 @@ def transformed(transform: Callable[[Any], Any], item: dict[str, Any]) -> Any:
     try:
         return transform(item)
     except RuntimeError as error:
-        cause: BaseException | None = error
-        while isinstance(cause, RuntimeError):
-            cause = cause.__cause__
-        if isinstance(cause, DiffosegError):
+        if isinstance(cause := unwrapped(error), DiffosegError):
             raise cause from None
         raise

@@ -13,7 +13,7 @@ from diffoseg.bundle.pipeline import transformed
 from diffoseg.data.case import Case
 from diffoseg.inferers.windows import ReferenceMask
 from diffoseg.transforms.base import with_meta
-from diffoseg.transforms.resampling import covers_original
+from diffoseg.transforms.resampling import covers_original, original_shape
 from diffoseg.utils.errors import DiffosegError
 
 Transform = Callable[[Any], Any]
@@ -49,7 +49,7 @@ class PreparedImage:
         inputs, meta = image.as_subclass(Tensor), dict(image.meta)
         size = tuple(inputs.shape[1:])
         if covers_original(meta, size):
-            size, meta["affine"] = _own_size(meta), torch.as_tensor(meta["original_affine"])
+            size, meta["affine"] = original_shape(meta), torch.as_tensor(meta["original_affine"])
         return cls(item, inputs, size, meta)
 
     def postprocessed(self, masks: Tensor, postprocessing: Transform, num_classes: int) -> Tensor:
@@ -57,7 +57,7 @@ class PreparedImage:
         history = self.item["image"].applied_operations
         item = {**self.item, "pred": with_meta(masks, dict(self.meta), history)}
         pred = transformed(postprocessing, item).get("pred")
-        wanted = (len(masks), *_own_size(self.meta))
+        wanted = (len(masks), *original_shape(self.meta))
         meta = pred.meta if "spatial_shape" in getattr(pred, "meta", {}) else self.meta
         if tuple(np.shape(pred)) != wanted or not covers_original(meta, wanted[1:]):
             raise DiffosegError(
@@ -71,7 +71,3 @@ class PreparedImage:
             cause = f"the postprocessing gave values other than 0 to {num_classes - 1}."
             raise DiffosegError(cause, 'Keep class indices in "pred".')
         return result.to(torch.uint8)
-
-
-def _own_size(meta: Mapping[str, Any]) -> tuple[int, ...]:
-    return tuple(np.asarray(meta["spatial_shape"]).tolist())

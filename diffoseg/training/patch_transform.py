@@ -9,7 +9,7 @@ from monai.transforms import Compose, Randomizable
 from torch import Tensor
 
 from diffoseg.bundle.pipeline import transformed
-from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError, unwrapped
 from diffoseg.utils.labels import MISSING
 from diffoseg.utils.rng import all_global_seeds, seeded
 
@@ -75,9 +75,7 @@ def _one(transform: Callable[[Any], Any], image: Tensor, masks: Tensor) -> dict[
     try:
         result = transformed(transform, {"image": MetaTensor(image), "raters": MetaTensor(masks)})
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
-        first: Exception = error
-        while isinstance(first, RuntimeError) and isinstance(first.__cause__, Exception):
-            first = first.__cause__
+        first = unwrapped(error)
         cause = f"the transform failed on a patch ({type(first).__name__}: {first})."
         raise DiffosegError(cause, _CONTRACT) from error
     # MONAI's random crops return a list, even of one.

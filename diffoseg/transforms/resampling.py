@@ -87,10 +87,7 @@ class RestoreGridd(MapTransform):
             if "spatial_shape" not in meta:
                 masks = torch.as_tensor(masks)
                 meta = self._covering(item.get(self.image_key), masks.shape[1:])
-            masks, shape = (
-                masks.as_subclass(Tensor),
-                tuple(np.asarray(meta["spatial_shape"]).tolist()),
-            )
+            masks, shape = masks.as_subclass(Tensor), original_shape(meta)
             if masks.ndim != 1 + len(shape):
                 cause = f"{key} is {tuple(masks.shape)}, but its image was {shape}."
                 raise DiffosegError(cause, "Pass one image's masks, as (samples, *spatial).")
@@ -122,6 +119,10 @@ def resized_affine(affine: Any, shape: Sequence[int], new_shape: Sequence[int]) 
     for axis, (old, new) in enumerate(zip(shape, new_shape, strict=True)):
         change[axis, axis], change[axis, -1] = old / new, (old / new - 1) / 2
     return np.asarray(affine) @ change
+
+
+def original_shape(meta: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(np.asarray(meta["spatial_shape"]).tolist())
 
 
 def covers_original(meta: Mapping[str, Any], shape: Sequence[int]) -> bool:

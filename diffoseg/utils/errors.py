@@ -23,6 +23,13 @@ class DiffosegError(ValueError):
         return f"{where}{self.cause}\n{self.fix}".rstrip()
 
 
+def unwrapped(error: BaseException) -> BaseException:
+    """What went wrong inside the RuntimeErrors in which MONAI wraps a part's error."""
+    while isinstance(error, RuntimeError) and error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A fix for a mistyped name: the nearest known one, then all of them."""
     choices = list(known)

@@ -15,7 +15,7 @@ from typing import Any
 from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ReferenceResolver
 from pydantic import TypeAdapter, ValidationError
 
-from diffoseg.utils.errors import BAD_INPUT, DiffosegError
+from diffoseg.utils.errors import BAD_INPUT, DiffosegError, unwrapped
 
 _READ_BY_MONAI = {"_meta_", "_desc_", "imports", "initialize", "run", "finalize"}
 _TRACKING: Any = DEFAULT_MLFLOW_SETTINGS["configs"]
@@ -31,9 +31,7 @@ def initialize() -> None:
 
 
 def _report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    cause: BaseException | None = error
-    while isinstance(cause, RuntimeError):
-        cause = cause.__cause__
+    cause = unwrapped(error)
     if isinstance(cause, ModuleNotFoundError) and "Cannot locate" in str(cause):
         fix = "Give module.name, for a module that Python can import from the working folder."
         cause = DiffosegError(str(cause), fix)
