@@ -24,9 +24,12 @@ from diffoseg.networks.methods import METHODS, Components, Conditioning, Width
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import PRESET, SEED
 from diffoseg.utils.errors import DiffosegError, suggest
-from diffoseg.utils.files import StrPath
+from diffoseg.utils.files import StrPath, read_at_most
 from diffoseg.utils.installed import preset_files
 from diffoseg.utils.settings import Overrides, Settings
+from diffoseg.utils.yaml_text import parse_yaml
+
+MAX_SETTINGS_BYTES = 2**20
 
 Auto = Literal["auto"]
 Proportion = Annotated[float, Field(ge=0, le=1)]
@@ -187,28 +190,14 @@ def preset_config(name: str) -> Config:
     return Config(preset=name).updated(read_settings(presets[name]), source=presets[name])
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would let a repeated key silently replace the first, and a whole section with it."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value} appears twice", problem_mark=key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def read_settings(path: StrPath) -> Overrides:
     """The settings in a YAML or JSON file."""
     example = "Write YAML such as 'train: {batch_size: 16}', saved as UTF-8."
     try:
-        raw = Path(path).read_bytes()
+        raw = read_at_most(Path(path), MAX_SETTINGS_BYTES, "Give --config a YAML or JSON file.")
         text = raw.decode(json.detect_encoding(raw), errors="replace")
         # Editors indent JSON with tabs, which YAML forbids.
-        content = yaml.load(text.expandtabs(2), _UniqueKeyLoader)
+        content = parse_yaml(text.expandtabs(2))
     except OSError as error:
         raise DiffosegError(
             f"cannot be read ({error.strerror}).", "Check --config.", path

@@ -8,7 +8,7 @@ import numpy as np
 from diffoseg.adaptation.examples import Example, example_of
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort, open_data
-from diffoseg.data.listing import folded
+from diffoseg.data.identifiers import identity
 from diffoseg.data.options import data_options
 from diffoseg.inference.model import Model
 from diffoseg.training.budget import Budget
@@ -42,7 +42,7 @@ def masks_named(cohort: Cohort, rater: str) -> str:
         raise DiffosegError(
             "holds no masks.", "`diffoseg check` shows how it is read.", cohort.path
         )
-    if same := [name for name in cohort.raters if folded(name) == folded(rater)]:
+    if same := [name for name in cohort.raters if identity(name) == identity(rater)]:
         return same[0]
     if len(cohort.raters) != 1:
         raise DiffosegError(

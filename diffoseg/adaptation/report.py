@@ -12,7 +12,6 @@ from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.utils.console import counted, log
 from diffoseg.utils.tables import as_text
 
-REPORT = "adaptation.json"
 FORMAT = 1
 
 

@@ -12,20 +12,22 @@ METADATA, CARD, LICENCE = "configs/metadata.json", "docs/README.md", "LICENSE"
 _MODALITIES = {"ct": "CT", "mr": "MR"}
 _INTENDED_USE = "Research only. Not for clinical decisions."
 _SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
-_GENERATED = "<!-- diffoseg rewrites this card. Delete this line to keep your edits. -->"
+_GENERATED = "<!-- diffoseg wrote this card, and leaves it alone once you have edited it. -->"
 _NO_LICENCE = f"""\
 No licence has been chosen for this model. Whoever trained it decides, within the terms of the
 training data (see {CARD}). Replace this text before you share the model.
 """
 
 
-def documents(folder: Path, record: Record) -> dict[str, str]:
-    """A run's card and licence by their paths, leaving out any that the user has written."""
-    texts = {} if (folder / LICENCE).exists() else {LICENCE: _NO_LICENCE}
-    card = folder / CARD
-    if not card.exists() or (card.is_file() and card.read_bytes().startswith(_GENERATED.encode())):
-        texts[CARD] = _card(record)
-    return texts
+def documents(record: Record) -> dict[str, str]:
+    """A run's card and licence by their paths."""
+    return {LICENCE: _NO_LICENCE, CARD: _card(record)}
+
+
+def is_users(path: Path) -> bool:
+    """Whether a card or licence does not even start as diffoseg's do."""
+    starts = (b"<!-- diffoseg ", _NO_LICENCE.encode())
+    return path.is_file() and not path.read_bytes().startswith(starts)
 
 
 def _card(record: Record) -> str:

@@ -26,8 +26,11 @@ def save_tensors(path: Path, content: dict[str, Any]) -> None:
 def load_tensors(path: Path, fix: str) -> dict[str, Any]:
     try:
         # PyTorch writes checksums but does not check them.
-        with zipfile.ZipFile(path) as archive:
-            intact = archive.testzip() is None
+        with path.open("rb") as file, zipfile.ZipFile(path) as archive:
+            # Before 2.6, PyTorch could be made to run code by a file in its older format.
+            intact = file.read(4) == b"PK\x03\x04" and archive.testzip() is None
+            if any(name.endswith("constants.pkl") for name in archive.namelist()):
+                raise pickle.UnpicklingError  # TorchScript is code.
         content = torch.load(path, map_location="cpu", weights_only=True) if intact else None
     except OSError as error:
         raise DiffosegError(f"cannot be read ({error.strerror}).", fix, path) from None

@@ -10,6 +10,7 @@ from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import ResolvedConfig
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_versioned_json
+from diffoseg.utils.publishing import settle
 from diffoseg.utils.settings import Settings
 
 RECORD = "configs/diffoseg.json"
@@ -50,6 +51,7 @@ class Record(Settings):
 
 
 def read_record(folder: Path) -> Record:
+    settle(folder)
     try:
         return Record.model_validate(read_versioned_json(folder / RECORD, newest=FORMAT))
     except ValidationError as error:

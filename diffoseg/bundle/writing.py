@@ -1,19 +1,21 @@
 """Writing a run folder as a MONAI bundle."""
 
 import platform
-from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 
 from diffoseg import __version__
-from diffoseg.bundle.card import CARD, LICENCE, METADATA, documents, metadata
+from diffoseg.bundle.card import CARD, LICENCE, METADATA, documents, is_users, metadata
 from diffoseg.bundle.checkpoint import save_tensors
 from diffoseg.bundle.configs import CONFIGS, workflow_configs
 from diffoseg.bundle.record import RECORD, WEIGHTS, Record
 from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.utils.files import atomic, refuse_shipped, write_json, write_text
+from diffoseg.utils.files import write_json, write_text
+from diffoseg.utils.outputs import Output, ResultKind, beside
 
-BUNDLE_FILES = (*CONFIGS.values(), METADATA, CARD, LICENCE, WEIGHTS, RECORD)
+CURVE, PICTURE, ADAPTATION = "curve.csv", "samples.png", "adaptation.json"
+PROMPTS = "models/raters"
+MODEL_FILES = (WEIGHTS, RECORD, *CONFIGS.values(), METADATA, CURVE, PICTURE, ADAPTATION)
 
 
 def versions() -> dict[str, str]:
@@ -25,21 +27,27 @@ def versions() -> dict[str, str]:
     }
 
 
-def write_bundle(folder: Path, record: Record, network: MultiRaterNetwork) -> None:
-    refuse_shipped(folder)
+def _unlisted(run: Path) -> list[Path]:
+    files = beside(RECORD, *MODEL_FILES, f"{PROMPTS}/*.pt", "tensorboard/stage?/events.out.*")(run)
+    files += [run / name for name in (CARD, LICENCE) if files and not is_users(run / name)]
+    # An unfinished run has these and no record.
+    if (run / CURVE).is_file() and (run / CURVE).read_bytes().startswith(b"stage,iteration,"):
+        files += [run / CURVE, run / PICTURE, *run.glob("tensorboard/stage?/events.out.*")]
+    return files
+
+
+MODEL = ResultKind("model", _unlisted)
+
+
+def write_bundle(folder: Path, record: Record, network: MultiRaterNetwork, output: Output) -> None:
+    """Write into the `folder` that `output` gave. A card or licence of the user's stays."""
     prompts = network.prompt_block is not None
     weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    # Nothing is replaced until all is written, so a full disk leaves an earlier model whole.
-    with ExitStack() as files:
-
-        def scratch(name: str) -> Path:
-            return files.enter_context(atomic(folder / name))
-
-        # The first in is the last to land, and the record is what makes a folder a model.
-        write_json(scratch(RECORD), record.model_dump(mode="json"))
-        save_tensors(scratch(WEIGHTS), weights)
-        write_json(scratch(METADATA), metadata(record.spec, record.versions))
-        for name, config in workflow_configs(record.spec, prompts=prompts).items():
-            write_json(scratch(name), config)
-        for name, text in documents(folder, record).items():
-            write_text(scratch(name), text)
+    write_json(folder / RECORD, record.model_dump(mode="json"))
+    save_tensors(folder / WEIGHTS, weights)
+    write_json(folder / METADATA, metadata(record.spec, record.versions))
+    for name, config in workflow_configs(record.spec, prompts=prompts).items():
+        write_json(folder / name, config)
+    for name, text in documents(record).items():
+        if output.may_write(name):
+            write_text(folder / name, text)

@@ -18,4 +18,5 @@ def command(data: Path, overrides: Overrides) -> None:
     report = inspect(data, overrides)
     click.echo(report)
     report.survey.raise_problems()
-    click.echo("No problems found.")
+    warned = report.survey.warnings or report.cohort.warnings
+    click.echo("No errors found, but read the warnings." if warned else "No problems found.")

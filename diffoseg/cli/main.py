@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections import Counter
 from importlib import import_module
 
 import click
@@ -28,6 +29,21 @@ _COMMANDS = (
 )
 
 
+def _refuse_repeats(ctx: click.Context, args: list[str]) -> None:
+    """click would keep the last value of an option and drop the others."""
+    given = ctx.command.make_parser(ctx).parse_args(list(args))[2]
+    for option, count in Counter(given).items():
+        harmless = option.multiple or (
+            getattr(option, "is_flag", False) and not option.secondary_opts
+        )
+        if count > 1 and not harmless:
+            raise click.UsageError(
+                f"{option.opts[0]} is given {count} times, but takes one value. "
+                "Give it once, and run the command again for another value.",
+                ctx,
+            )
+
+
 class _Commands(click.Group):
     """Finds `command` in the module of the same name, and reports bad input without a traceback."""
 
@@ -36,6 +52,14 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"diffoseg.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None and not ctx.resilient_parsing:
+            _refuse_repeats(click.Context(command, ctx, name), rest)
+        return name, command, rest
 
     def invoke(self, ctx: click.Context) -> None:
         try:

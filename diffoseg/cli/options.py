@@ -7,24 +7,28 @@ import click
 import yaml
 
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
+from diffoseg.utils.yaml_text import parse_yaml
 
 
 def _parse_overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> Any:
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not equals:
             raise click.BadParameter(f"{pair!r} has no '='. Write KEY=VALUE.")
-        overrides[key.strip()] = _parse_value(text.strip())
+        key = key.strip()
+        value = _parse_value(key, text.strip())
+        if overrides.setdefault(key, value) != value:
+            raise click.BadParameter(f"{key} is given two values. Give one, or a list as [a,b].")
     return overrides
 
 
-def _parse_value(text: str) -> Any:
+def _parse_value(key: str, text: str) -> Any:
     """Lists, mappings and null are YAML. The rest stays text, for the setting's type to read."""
     if text != "null" and not text.startswith(("[", "{")):
         return text
     try:
-        return yaml.safe_load(text)
+        return parse_yaml(text, key)
     except yaml.YAMLError:
         raise click.BadParameter(f"{text!r} is not a list. Write it as [1,2].") from None
 
@@ -52,7 +56,9 @@ representative = click.option(
 steps = click.option(
     "--steps", type=click.IntRange(min=1), help="Denoising steps.  [default: the model's]"
 )
-device = click.option("--device", help="cpu, cuda, cuda:1 or mps.  [default: the fastest present]")
+device = click.option(
+    "--device", help="cpu, cuda, cuda:1 or mps.  [default: cuda if it works, else cpu]"
+)
 overrides = click.option(
     "--set",
     "overrides",

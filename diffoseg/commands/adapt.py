@@ -7,28 +7,28 @@ from pathlib import Path
 
 from diffoseg.adaptation.cases import EVERY_RATER, gather, masks_named, open_cases
 from diffoseg.adaptation.learning import Learner
-from diffoseg.adaptation.report import FORMAT, REPORT, announce, describe
+from diffoseg.adaptation.report import FORMAT, announce, describe
 from diffoseg.bundle.card import LICENCE
-from diffoseg.bundle.record import Record, read_record
-from diffoseg.bundle.writing import BUNDLE_FILES, write_bundle
+from diffoseg.bundle.record import read_record
+from diffoseg.bundle.writing import ADAPTATION, MODEL, MODEL_FILES, PROMPTS, write_bundle
+from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import folded
 from diffoseg.data.model_made import MARK
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
-from diffoseg.inference.raters.prompt import FOLDER, Prompt, prompt_name, save_prompt
+from diffoseg.inference.raters.prompt import prompt_name, save_prompt
 from diffoseg.training.budget import Budget
-from diffoseg.training.workspace import CURVE, PICTURE, Workspace
+from diffoseg.training.workspace import Workspace
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import (
     StrPath,
-    atomic,
-    check_output,
     refuse_shipped,
     safe_name,
     write_json,
 )
+from diffoseg.utils.outputs import Output
 from diffoseg.utils.settings import Overrides
 
 _MINUTES = 1
@@ -66,24 +66,29 @@ def adapt(
     base = load(model, device=device)
     _check_name(rater, base)
     record = read_record(base.path)
-    folder = _checked_output(out, base, force=force)
-    cohort = open_cases(data, base, overrides)
-    masks = masks_named(cohort, rater)
-    examples = gather(cohort, masks, base, budget, seed)
-    learnt = Learner(examples, base, budget, seed).learn()
+    _check_place(Path(out), base)
+    with Output(out, MODEL, force=force) as output:
+        output.claim([*MODEL_FILES, PROMPTS])
+        cohort = open_cases(data, base, overrides)
+        masks = masks_named(cohort, rater)
+        examples = gather(cohort, masks, base, budget, seed)
+        learnt = Learner(examples, base, budget, seed).learn()
 
-    report = {"format": FORMAT, "rater": rater, "masks": masks, "seed": seed}
-    report |= describe(learnt, examples, base.trained_raters)
-    prompts = base.adapted | {rater: learnt.prompt}
-    patients = sorted({*base.training_patients, *(example.patient for example in examples)})
-    changes = {"adapted": tuple(prompts), "training_patients": patients}
-    record = record.model_copy(update=changes | {"config": record.config.updated(EVERY_RATER)})
-    with Workspace(folder).locked(), atomic(folder / REPORT) as scratch:
-        _checked_output(out, base, force=force)  # Another run may have finished there meanwhile.
-        write_json(scratch, report | {"seconds": round(budget.elapsed, 1)})
-        _write_model(folder, record, base, list(prompts.values()))
+        report = {"format": FORMAT, "rater": rater, "masks": masks, "seed": seed}
+        report |= describe(learnt, examples, base.trained_raters)
+        prompts = base.adapted | {rater: learnt.prompt}
+        patients = sorted({*base.training_patients, *(example.patient for example in examples)})
+        changes = {"adapted": tuple(prompts), "training_patients": patients}
+        record = record.model_copy(update=changes | {"config": record.config.updated(EVERY_RATER)})
+        with output.writing(*output.earlier()) as folder:
+            write_json(folder / ADAPTATION, report | {"seconds": round(budget.elapsed, 1)})
+            for position, prompt in enumerate(prompts.values()):
+                save_prompt(folder / PROMPTS / prompt_name(position), prompt)
+            write_bundle(folder, record, base.network, output)
+            if (base.path / LICENCE).is_file() and output.may_write(LICENCE):
+                shutil.copyfile(base.path / LICENCE, folder / LICENCE)
     announce(report)
-    return load(folder, device=base.device, backbone=base.network.options.user_backbone)
+    return load(output.folder, device=base.device, backbone=base.network.options.user_backbone)
 
 
 def _budget(minutes: float | None, iterations: int | None) -> Budget:
@@ -109,7 +114,7 @@ def _check_name(rater: object, model: Model) -> None:
     if folded(rater) == "all" or MARK in folded(rater):
         raise DiffosegError(f"{rater!r} has another meaning in diffoseg.", "Choose another name.")
     # Names that only look different would share a file on some systems.
-    if taken := [name for name in model.raters if folded(name) == folded(rater)]:
+    if taken := [name for name in model.raters if identity(name) == identity(rater)]:
         raise DiffosegError(
             f"the model already has a rater {taken[0]!r}.",
             "Choose another name. If the masks have this one, add --set data.raters=NAME too.",
@@ -117,23 +122,10 @@ def _check_name(rater: object, model: Model) -> None:
         )
 
 
-def _checked_output(out: StrPath, base: Model, *, force: bool) -> Path:
+def _check_place(out: Path, base: Model) -> None:
     refuse_shipped(out)
-    if Path(out).resolve().is_relative_to(base.path.resolve()):
+    if out.resolve().is_relative_to(base.path.resolve()):
         cause = "is the model that adapting starts from, or lies in it. That is never changed."
         raise DiffosegError(cause, "Choose another --out.", out)
-    if Workspace(Path(out)).has_checkpoint():
+    if Workspace(out).is_unfinished():
         raise DiffosegError("holds an unfinished training run.", "Choose another --out.", out)
-    return check_output(out, [*BUNDLE_FILES, FOLDER, REPORT, CURVE, PICTURE], force=force)
-
-
-def _write_model(folder: Path, record: Record, base: Model, prompts: list[Prompt]) -> None:
-    with atomic(folder / FOLDER) as scratch:
-        for position, prompt in enumerate(prompts):
-            save_prompt(scratch / prompt_name(position), prompt)
-        write_bundle(folder, record, base.network)
-    if (base.path / LICENCE).is_file():
-        with atomic(folder / LICENCE) as scratch:
-            shutil.copyfile(base.path / LICENCE, scratch)
-    for stale in (CURVE, PICTURE):
-        (folder / stale).unlink(missing_ok=True)

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.compare import compare
 from diffoseg.commands.evaluate import evaluate
-from diffoseg.commands.studies import claim
+from diffoseg.commands.studies import as_published, started_with, study
 from diffoseg.commands.train import train
 from diffoseg.config import Config, preset_config
 from diffoseg.data.case import Entry
@@ -19,7 +20,7 @@ from diffoseg.evaluation.benchmark.conditions import (
     unequal_budgets,
     unlearnt,
 )
-from diffoseg.evaluation.benchmark.rows import Row, with_own_level_sets
+from diffoseg.evaluation.benchmark.rows import Row, level_sets_of, with_own_level_sets
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, REPRESENTATIVE, SCORES_FILE
 from diffoseg.evaluation.report.comparison import write_table
@@ -33,7 +34,7 @@ from diffoseg.utils.console import log
 from diffoseg.utils.defaults import BENCHMARK_PRESETS, NUM_SAMPLES, SEED
 from diffoseg.utils.distributed import distributed_context
 from diffoseg.utils.errors import DiffosegError, whole_number
-from diffoseg.utils.files import StrPath, atomic, read_versioned_json, write_json
+from diffoseg.utils.files import StrPath, read_versioned_json, write_json
 from diffoseg.utils.settings import Overrides
 
 PLOT = "ged-time.png"
@@ -91,7 +92,9 @@ def benchmark(
     names = [preset] if isinstance(preset, str) else list(dict.fromkeys(preset))
     names = names or [name for name in BENCHMARK_PRESETS if given is None or name != "fast"]
     asked = TrainRequest(None, None, overrides, minutes, iterations, seed)
-    started = _started_with(Path(out), names) if resume else names
+    earlier = (started_with(out, _RECORD, resume=resume) or {}).get("presets", [])
+    # A study may go on without some of its presets.
+    started = earlier if resume and set(names) <= set(earlier) else names
     recorded = {name: asked.applied_to(_like(name, given)) for name in started}
     configs = {name: recorded[name] for name in names}
     options = configs[names[0]].data
@@ -104,80 +107,80 @@ def benchmark(
         "presets": started,
         "settings": {name: config.flat() for name, config in recorded.items()},
     }
-    results = [
-        "runs",
-        *_MEASURES,
-        *_TABLES[INDEPENDENT],
-        *_TABLES[REPRESENTATIVE],
-        PLOT,
-        "results.json",
-    ]
-    folder = claim(out, _RECORD, record, results, resume=resume, force=force)
-    announce(configs, steps, len(entries), cpu=context.device.type == "cpu")
-    unequal = unequal_budgets(given, configs)
-    for warning in unequal:
-        log.warning(warning)
+    files = [*_TABLES[INDEPENDENT], *_TABLES[REPRESENTATIVE], PLOT, "results.json"]
+    folders, inputs = _folders([*earlier, *names]), [] if given is None else [given.path / WEIGHTS]
+    with study(
+        out, _RECORD, record, files, folders, resume=resume, force=force, inputs=inputs
+    ) as output:
+        folder = output.working_folder()
+        announce(configs, steps, len(entries), cpu=context.device.type == "cpu")
+        unequal = unequal_budgets(given, configs)
+        for warning in unequal:
+            log.warning(warning)
 
-    rows = [] if given is None else [Row("model", given)]
-    for name, config in configs.items():
-        log.info("Training %s.", name)
-        run = folder / "runs" / name
-        trained = train(
-            data,
-            run,
-            preset=name,
-            overrides=_changes(config),
-            backbone=given.network.options.user_backbone
-            if given and config.network.backbone
-            else None,
-            resume=run.exists(),
-            device=device,
-        )
-        rows.append(Row(name, trained, steps if config.network.kind == "paper" else None))
-    rows = with_own_level_sets(rows)
-    reading = {f"data.{key}": value for key, value in options.flat().items()}
-    scoring = {"split": split, "num_samples": num_samples, "seed": seed, "overrides": reading}
-    comparisons = {kind: _compared(rows, data, folder, kind, scoring) for kind in _MEASURES}
-    models = {row.name: conditions_of(row) for row in rows}
-    scores = read_versioned_json(folder / INDEPENDENT / rows[0].name / SCORES_FILE, newest=FORMAT)
-    nothing = scores["references"]["nothing"]["ged"]
-    poor = {kind: unlearnt(comparison, nothing) for kind, comparison in comparisons.items()}
-    for kind, comparison in comparisons.items():
-        comparison["warnings"] += unequal + poor[kind]
-        for table in _TABLES[kind]:
-            write_table(folder / table, comparison, footnotes(comparison, split, models, nothing))
-    for warning in poor[INDEPENDENT]:
-        log.warning(warning)
-    cases = [entry.load() for entry in entries[:: -(-len(entries) // _timed_cases(entries))]]
-    seconds = {
-        kind: {
-            row.name: row.seconds_per_mask(
-                cases, num_samples, representative=kind == REPRESENTATIVE
+        rows = [] if given is None else [Row("model", given)]
+        for name, config in configs.items():
+            log.info("Training %s.", name)
+            run = folder / "runs" / name
+            trained = train(
+                data,
+                run,
+                preset=name,
+                overrides=_changes(config),
+                backbone=given.network.options.user_backbone
+                if given and config.network.backbone
+                else None,
+                resume=run.exists(),
+                device=device,
             )
-            for row in rows
+            rows.append(Row(name, trained, steps if config.network.kind == "paper" else None))
+        rows = with_own_level_sets(rows)
+        reading = {f"data.{key}": value for key, value in options.flat().items()}
+        scoring = {"split": split, "num_samples": num_samples, "seed": seed, "overrides": reading}
+        comparisons = {kind: _compared(rows, data, folder, kind, scoring) for kind in _MEASURES}
+        models = {row.name: conditions_of(row) for row in rows}
+        scores = read_versioned_json(
+            folder / INDEPENDENT / rows[0].name / SCORES_FILE, newest=FORMAT
+        )
+        nothing = scores["references"]["nothing"]["ged"]
+        poor = {kind: unlearnt(comparison, nothing) for kind, comparison in comparisons.items()}
+        for kind, comparison in comparisons.items():
+            comparison["warnings"] += unequal + poor[kind]
+            as_published(comparison, output)
+        for warning in poor[INDEPENDENT]:
+            log.warning(warning)
+        cases = [entry.load() for entry in entries[:: -(-len(entries) // _timed_cases(entries))]]
+        seconds = {
+            kind: {
+                row.name: row.seconds_per_mask(
+                    cases, num_samples, representative=kind == REPRESENTATIVE
+                )
+                for row in rows
+            }
+            for kind in _MEASURES
         }
-        for kind in _MEASURES
-    }
-    with atomic(folder / PLOT) as scratch:
-        scratch.write_bytes(ged_against_time(comparisons, seconds))
-    content = {
-        "format": _FORMAT,
-        **comparisons,
-        "models": models,
-        "ged_of_nothing": nothing,
-        "seconds_per_mask": seconds[INDEPENDENT],
-        "seconds_per_representative_mask": seconds[REPRESENTATIVE],
-    }
-    write_json(folder / "results.json", content)
+        content = {
+            "format": _FORMAT,
+            **comparisons,
+            "models": models,
+            "ged_of_nothing": nothing,
+            "seconds_per_mask": seconds[INDEPENDENT],
+            "seconds_per_representative_mask": seconds[REPRESENTATIVE],
+        }
+        with output.writing() as scratch:
+            for kind, comparison in comparisons.items():
+                notes = footnotes(comparison, split, models, nothing)
+                for table in _TABLES[kind]:
+                    write_table(scratch / table, comparison, notes)
+            (scratch / PLOT).write_bytes(ged_against_time(comparisons, seconds))
+            write_json(scratch / "results.json", content)
     return content
 
 
-def _started_with(out: Path, names: list[str]) -> list[str]:
-    """The presets of the study in `out`, which may go on without some of them."""
-    if not (out / _RECORD).is_file():
-        return names
-    stored = read_versioned_json(out / _RECORD, newest=_FORMAT).get("presets")
-    return stored if isinstance(stored, list) and all(name in stored for name in names) else names
+def _folders(presets: Sequence[str]) -> list[str]:
+    rows = [row for name in ("model", *presets) for row in (name, level_sets_of(name))]
+    scores = [f"{kind}/{row}" for kind in _MEASURES for row in rows]
+    return [*(f"runs/{name}" for name in presets), *scores]
 
 
 def _like(preset: str, given: Model | None) -> Config:

@@ -24,6 +24,7 @@ class DataReport:
 
     def __repr__(self) -> str:
         rows = self._cohort_rows() + (self._survey_rows() if self.survey.cases else [])
+        rows += _titled("Unused masks", [str(path) for path in self.survey.unused])
         return "\n".join(f"{title:<13}{text}" for title, text in rows)
 
     def _cohort_rows(self) -> list[tuple[str, str]]:

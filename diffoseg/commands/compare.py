@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from diffoseg.evaluation.comparison import Comparison, paired_comparison
-from diffoseg.evaluation.report.comparison import check_table_path, write_table
+from diffoseg.evaluation.report.comparison import check_table_path, is_table, write_table
 from diffoseg.evaluation.runs import Run, RunPaths, check_comparable, read_run
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.outputs import Output, ResultKind
 from diffoseg.utils.problems import some
 
 
@@ -34,7 +35,7 @@ def compare(
     if not runs:
         raise DiffosegError("there is nothing to compare.", "Pass one or more scored runs.")
     if out is not None:
-        check_table_path(Path(out), force=force)
+        check_table_path(Path(out))
     scored = [read_run(paths) for paths in runs]
     if len(scored) == 1 and len(scored[0].files) > 1:
         count = len(scored[0].files)
@@ -46,8 +47,20 @@ def compare(
     for warning in comparison["warnings"]:
         log.warning(warning)
     if out is not None:
-        write_table(Path(out), comparison)
+        _write(Path(out), comparison, force)
     return comparison
+
+
+def _write(path: Path, comparison: Comparison, force: bool) -> None:
+    def tables(folder: Path) -> list[Path]:
+        return [
+            f for suffix in ("md", "csv", "tex") for f in folder.glob(f"*.{suffix}") if is_table(f)
+        ]
+
+    with Output(path.parent, ResultKind("table", tables), force=force) as output:
+        output.claim([path.name])
+        with output.writing() as folder:
+            write_table(folder / path.name, comparison)
 
 
 def _check_same_cases(first: Run, other: Run) -> None:

@@ -3,20 +3,28 @@
 from itertools import count
 from pathlib import Path
 
+from diffoseg.bundle.record import RECORD
+from diffoseg.bundle.writing import MODEL, PICTURE
 from diffoseg.commands.evaluate import evaluate
 from diffoseg.commands.train import train
 from diffoseg.data.cohort import open_data
-from diffoseg.data.phantoms import write_phantoms
+from diffoseg.data.phantoms import PHANTOMS, write_phantoms
 from diffoseg.evaluation.report.headline import summary
 from diffoseg.evaluation.report.pictures import CasePicture, draw_cases
+from diffoseg.evaluation.results import SCORES
 from diffoseg.inference.model import Model
+from diffoseg.training.workspace import Workspace
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import DEMO_FOLDER, DEMO_MINUTES, NUM_SAMPLES
 from diffoseg.utils.devices import DeviceName, choose_device
-from diffoseg.utils.files import StrPath, check_output
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.ledger import DEMO
+from diffoseg.utils.outputs import Output, ResultKind, beside
 
 _CASES = 300
 _PICTURED = 4
+_RESULTS = ["phantoms", "run", "scores", PICTURE]
+_DEMO = ResultKind(DEMO, beside(f"run/{RECORD}", PICTURE), parts=(PHANTOMS, MODEL, SCORES))
 
 
 def demo(
@@ -28,14 +36,18 @@ def demo(
 ) -> Path:
     """Write phantoms, train on them, score the test patients and draw some. Returns the folder."""
     device = choose_device(device)
-    results = ["phantoms", "run", "scores", "samples.png"]
-    folder = check_output(_unused_folder() if out is None else out, results, force=force)
-    log.info("Drawing %d phantoms, each outlined by four synthetic raters.", _CASES)
-    data = write_phantoms(folder / "phantoms", cases=_CASES, force=force)
-    model = train(data, folder / "run", minutes=minutes, device=device, force=force)
-    log.info(summary(evaluate(model, data, out=folder / "scores", force=force)))
-    _draw_test_cases(model, data, folder / "samples.png")
-    return folder
+    with Output(_unused_folder() if out is None else out, _DEMO, force=force) as output:
+        output.claim(_RESULTS)
+        output.retire(_RESULTS)
+        Workspace(output.folder / "run").abandon()
+        folder = output.working_folder()
+        log.info("Drawing %d phantoms, each outlined by four synthetic raters.", _CASES)
+        data = write_phantoms(folder / "phantoms", cases=_CASES)
+        model = train(data, folder / "run", minutes=minutes, device=device)
+        log.info(summary(evaluate(model, data, out=folder / "scores")))
+        with output.writing() as scratch:
+            _draw_test_cases(model, data, scratch / PICTURE)
+    return output.folder
 
 
 def _unused_folder() -> Path:

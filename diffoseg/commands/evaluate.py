@@ -1,5 +1,6 @@
 """`evaluate`: draw masks from a model, and score them."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,9 @@ from diffoseg.data.dataset import Data, DataSource
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.case_scores import Prediction, ScoringOptions
 from diffoseg.evaluation.leakage import leakage_warning
-from diffoseg.evaluation.results import RESULTS, Results, check_options
+from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options
 from diffoseg.evaluation.scored_case import GED, ScoredCase, packed_raters
-from diffoseg.evaluation.selection import select_cases
+from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
@@ -22,8 +23,8 @@ from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.distributed import DistributedContext, distributed_context
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, check_output
-from diffoseg.utils.problems import collect, raise_all
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.outputs import Output
 from diffoseg.utils.settings import Overrides
 
 
@@ -93,8 +94,9 @@ def score_model(
 ) -> dict[str, Any]:
     check_options(convention, tolerance)
     metrics, source = checked_metrics(metrics), DataSource.of(data)
-    with distributed_context(device) as context:
-        folder = context.on_main(lambda: check_output(out, RESULTS, force=force))
+    with distributed_context(device) as context, ExitStack() as lock:
+        output = Output(out, SCORES, force=force)
+        context.on_main(lambda: lock.enter_context(output).claim(RESULTS))
         loaded = context.each(
             lambda: load(model, device=context.device if context.size > 1 else device)
         )
@@ -104,13 +106,13 @@ def score_model(
         split, entries = context.each(lambda: _chosen_cases(cohort, split, fallback))
         _check_same_cases(context, entries, cohort)
         # Every bad file is found now, and not one at a time after hours of sampling.
-        checked = context.map(partial(_problems, cohort, loaded.labels), entries)
-        raise_all([each for found in progress(checked, "Checking", len(entries)) for each in found])
+        fits = partial(packed_raters, raters=cohort.raters, labels=loaded.labels)
+        checked = context.on_main(lambda: check_cases(cohort, entries, fits))
 
         scoring = ScoringOptions(
             loaded.labels, convention, float(tolerance), sampling.kind, metrics
         )
-        results = Results(cohort.raters, scoring, cohort.warnings)
+        results = Results(cohort.raters, scoring, checked.warnings)
         if warning := leakage_warning(loaded.training_patients, loaded.profile, cohort, entries):
             results.warn(warning)
 
@@ -129,7 +131,9 @@ def score_model(
             "seed": sampling.seed,
             "steps": sampling.steps,
         }
-        return context.on_main(lambda: results.finish(folder, about))
+        scores = context.on_main(lambda: results.finish(output, about))
+        context.on_main(lock.close)
+        return scores
 
 
 def _chosen_cases(cohort: Cohort, split: str | None, fallback: str) -> tuple[str, list[Entry]]:
@@ -147,13 +151,6 @@ def _check_same_cases(context: DistributedContext, entries: list[Entry], cohort:
             "Give every machine the same data.",
             cohort.path,
         )
-
-
-def _problems(cohort: Cohort, labels: tuple[int, ...], entry: Entry) -> list[DiffosegError]:
-    problems: list[DiffosegError] = []
-    with collect(problems):
-        packed_raters(entry.load(), cohort.raters, labels)
-    return problems
 
 
 def _scored(

@@ -16,7 +16,8 @@ from diffoseg.commands.fill_plans import FillRequest, Plan
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.options import data_options
-from diffoseg.data.prepared import PreparedFolder, write_case_files, write_rater
+from diffoseg.data.prepared import PreparedFolder, write_case, write_rater
+from diffoseg.data.validation.survey import survey
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
@@ -24,7 +25,7 @@ from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, whole_number
-from diffoseg.utils.files import StrPath, atomic, check_output, read_versioned_json, write_json
+from diffoseg.utils.files import StrPath, read_versioned_json, write_json
 from diffoseg.utils.problems import collect, raise_all, some
 from diffoseg.utils.settings import Overrides
 
@@ -80,22 +81,25 @@ def fill(
         "split": split,
         **drawing,
     }
-    output = PreparedFolder(data, out, options, force=force, recipe=ascii(settings))
-    check_output(output.folder, [] if output.resuming else [_SUMMARY], force=force)
     entries = select_cases(cohort, split)
-    _refuse_if_nothing_to_draw(request, entries, cohort.path)
     job = _Job(model, request, drawing, settings)
-
-    pending = output.begin(replace(cohort, entries=entries, raters=request.everyone(cohort.raters)))
-    (output.folder / _SUMMARY).unlink(missing_ok=True)
     problems: list[DiffosegError] = []
-    for entry in progress(pending, "Filling"):
-        with collect(problems):
-            job.write(entry.load(), output.folder / entry.id, cohort)
-    summary = _summary(output.folder, entries, settings)
-    write_json(output.folder / _SUMMARY, summary)
-    output.finish()
-    _tell(summary, len(entries), output.folder)
+    with PreparedFolder(data, out, options, force=force, recipe=ascii(settings)) as prepared:
+        if not prepared.resuming:
+            prepared.output.claim([_SUMMARY])
+        _refuse_if_nothing_to_draw(request, entries, cohort.path)
+        survey(cohort, entries, mixed=True).raise_if_cases_clash()
+        everyone = request.everyone(cohort.raters)
+        for entry in progress(
+            prepared.begin(replace(cohort, entries=entries, raters=everyone)), "Filling"
+        ):
+            with collect(problems), prepared.output.writing() as folder:
+                job.write(entry.load(), folder / entry.id, cohort)
+        summary = _summary(prepared, entries, settings)
+        with prepared.output.writing() as folder:
+            write_json(folder / _SUMMARY, summary)
+        prepared.finish(problems)
+    _tell(summary, len(entries), prepared.folder)
     raise_all(problems)
     return summary
 
@@ -125,21 +129,20 @@ class _Job:
     def write(self, case: Case, folder: Path, cohort: Cohort) -> None:
         plan = self.request.plan(case)
         values = np.array(self.model.labels, dtype=np.min_scalar_type(max(self.model.labels)))
-        with atomic(folder) as scratch:
-            write_case_files(scratch, case, cohort.details.get(case.id))
-            files = [
-                write_rater(scratch, name, values[mask], case.geometry, model_made=True).name
-                for name, mask in self._draw(case, plan)
-            ]
-            record = {
-                "format": _FORMAT,
-                "real": list(case.masks),
-                "given": plan.given,
-                "given_by": plan.given_by,
-                "model_made": files,
-                "settings": self.settings,
-            }
-            write_json(scratch / _CASE_RECORD, record)
+        write_case(folder, case, cohort.details.get(case.id))
+        files = [
+            write_rater(folder, name, values[mask], case.geometry, model_made=True).name
+            for name, mask in self._draw(case, plan)
+        ]
+        record = {
+            "format": _FORMAT,
+            "real": list(case.masks),
+            "given": plan.given,
+            "given_by": plan.given_by,
+            "model_made": files,
+            "settings": self.settings,
+        }
+        write_json(folder / _CASE_RECORD, record)
 
     def _draw(self, case: Case, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
         given = case.stack([plan.given], self.model.labels)[0]
@@ -153,12 +156,14 @@ class _Job:
             yield from zip(names, samples.numpy(), strict=True)
 
 
-def _summary(folder: Path, entries: list[Entry], settings: dict[str, Any]) -> dict[str, Any]:
+def _summary(
+    prepared: PreparedFolder, entries: list[Entry], settings: dict[str, Any]
+) -> dict[str, Any]:
     """From the cases' own records, so that it covers those of an interrupted run too."""
     cases = {}
     for entry in entries:
-        if (folder / entry.id).is_dir():
-            record = read_versioned_json(folder / entry.id / _CASE_RECORD, newest=_FORMAT)
+        if folder := prepared.case_folder(entry.id):
+            record = read_versioned_json(folder / _CASE_RECORD, newest=_FORMAT)
             cases[entry.id] = {k: v for k, v in record.items() if k not in ("format", "settings")}
     drawn = sum(len(case["model_made"]) for case in cases.values())
     return {"format": _FORMAT, "model_made": drawn, "settings": settings, "cases": cases}

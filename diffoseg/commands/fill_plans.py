@@ -6,7 +6,7 @@ from typing import Self
 
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.listing import folded
+from diffoseg.data.identifiers import identity
 from diffoseg.inference.model import Model
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 
@@ -44,8 +44,8 @@ class FillRequest:
     def checked(
         cls, model: Model, cohort: Cohort, raters: Names, num_samples: int, given: Names
     ) -> Self:
-        spellings = {folded(rater): rater for rater in cohort.raters}
-        known = {spellings.get(folded(rater), rater): rater for rater in model.raters}
+        spellings = {identity(rater): rater for rater in cohort.raters}
+        known = {spellings.get(identity(rater), rater): rater for rater in model.raters}
         wanted = _listed(raters)
         if "all" in wanted and known and "all" not in known:
             wanted = tuple(name for name in wanted if name != "all") + tuple(known)
@@ -58,7 +58,7 @@ class FillRequest:
         count = whole_number("num_samples", num_samples, least=0)
         return cls(
             known,
-            tuple(dict.fromkeys(spellings.get(folded(name), name) for name in wanted)),
+            tuple(dict.fromkeys(spellings.get(identity(name), name) for name in wanted)),
             tuple(f"panel{number:02d}" for number in range(count)),
             _listed(given),
         )

@@ -6,10 +6,9 @@ from typing import Any
 
 from diffoseg.bundle.pipeline import reading_options
 from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
-from diffoseg.commands.prediction_files import SUMMARY_FORMAT, PredictionWriter
-from diffoseg.data.case import Entry
+from diffoseg.commands.prediction_files import PREDICTIONS, SUMMARY_FORMAT, PredictionWriter
+from diffoseg.data.case import Entry, files_of
 from diffoseg.data.cohort import open_inputs
-from diffoseg.data.listing import is_prediction
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.point_prompts.points import Point, point_text
@@ -17,7 +16,8 @@ from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, check_output, read_versioned_json
+from diffoseg.utils.files import StrPath, read_versioned_json
+from diffoseg.utils.outputs import Output
 from diffoseg.utils.problems import collect, raise_all, some
 from diffoseg.utils.settings import Overrides
 
@@ -66,19 +66,21 @@ def write_predictions(
     entries = open_inputs(inputs, options, whole_scans=writer.at is not None)
     if writer.at is not None:
         _refuse_several(entries, inputs)
-    if not force:
-        _refuse_other_results(Path(inputs), writer.at, Path(out) / entries[0].id)
-    folder = check_output(out, [entry.id for entry in entries], force=force)
-    for entry in entries:
-        _refuse_other_content(folder / entry.id)
+    ids = [entry.id for entry in entries]
     problems: list[DiffosegError] = []
+    with Output(out, PREDICTIONS, force=force) as output:
+        folder = output.folder
+        if not force:
+            _refuse_other_results(Path(inputs), writer.at, folder / ids[0])
+        output.protect(files_of(entries))
+        output.claim(ids)
 
-    def write(entry: Entry) -> dict[str, Any]:
-        with collect(problems):
-            writer.write(entry.load(), folder / entry.id)
-        return {"id": entry.id, "folder": folder / entry.id}
+        def write(entry: Entry) -> dict[str, Any]:
+            with collect(problems), output.writing(entry.id) as scratch:
+                writer.write(entry.load(), scratch / entry.id)
+            return {"id": entry.id, "folder": folder / entry.id}
 
-    loop(write, progress(entries, "Predicting"), len(entries))
+        loop(write, progress(entries, "Predicting"), len(entries))
     if problems and len(entries) > 1:
         written = len(entries) - len(problems)
         log.info("Wrote %d of %d cases to %s.", written, len(entries), folder)
@@ -114,15 +116,5 @@ def _refuse_other_results(image: Path, at: Point | None, folder: Path) -> None:
         raise DiffosegError(
             f"holds the masks for another point, {point_text(settings['at'])}.",
             "Give each point its own --out. --force replaces them.",
-            folder,
-        )
-
-
-def _refuse_other_content(folder: Path) -> None:
-    """`force` replaces a case's whole folder, which must then never be the user's own data."""
-    if folder.exists() and not is_prediction([file.name for file in folder.glob("*")]):
-        raise DiffosegError(
-            "is not an earlier prediction, so --force does not replace it.",
-            "Choose another --out.",
             folder,
         )

@@ -22,9 +22,18 @@ from diffoseg.metrics.fusion import VoteMaps, most_frequent
 from diffoseg.metrics.packing import pack
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.console import log
-from diffoseg.utils.files import atomic, safe_name, write_json
+from diffoseg.utils.files import safe_name, write_json
+from diffoseg.utils.outputs import ResultKind, beside
 
 SUMMARY_FORMAT = 1
+_ONE_CASE = beside(
+    "summary.json",
+    *("sample_[0-9][0-9].*", "sample_[0-9][0-9][0-9].*", "consensus.*", "rater_*"),
+    *("probability.*", "uncertainty.*", "overlay.png"),
+)
+PREDICTIONS = ResultKind(
+    "predictions", lambda out: [file for case in out.glob("[!.]*/") for file in _ONE_CASE(case)]
+)
 
 
 @dataclass(frozen=True)
@@ -49,12 +58,11 @@ class PredictionWriter:
         return cls(model, sampling, raters, point)
 
     def write(self, case: Case, folder: Path) -> None:
-        with atomic(folder) as scratch:
-            results = _Results(scratch, case, self.model.labels, diameters=self.at is not None)
-            if self.at is None:
-                self._whole_image(case, results)
-            else:
-                self._one_lesion(case, self.at, results)
+        results = _Results(folder, case, self.model.labels, diameters=self.at is not None)
+        if self.at is None:
+            self._whole_image(case, results)
+        else:
+            self._one_lesion(case, self.at, results)
 
     def _whole_image(self, case: Case, results: "_Results") -> None:
         model, sampling = self.model, self.sampling

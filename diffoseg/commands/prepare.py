@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from diffoseg.data.cohort import open_data
-from diffoseg.data.options import data_options
+from diffoseg.data.options import DataOptions, data_options
 from diffoseg.data.prepared import PreparedFolder, write_case
+from diffoseg.data.validation.survey import survey
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.problems import collect, raise_all
@@ -23,20 +24,23 @@ def prepare(
         DiffosegError: Listing what could not be read, after the rest is written.
     """
     options = data_options(overrides)
-    output = PreparedFolder(data, out, options, force=force)
-    folder = output.folder
-    cohort = open_data(data, options, journal=output)
-    if (
-        cohort.has_split_problems
-    ):  # Writing a guess at the splits would hide the fault from later checks.
-        raise_all(cohort.problems)
-    problems = list(cohort.problems)
-    pending = output.begin(cohort)
-    for entry in progress(pending, "Preparing"):
-        with collect(problems):
-            write_case(folder / entry.id, entry.load(), cohort.details.get(entry.id))
-    output.finish()
-    written = sum((folder / entry.id).is_dir() for entry in cohort.entries)
-    log.info(f"{written} of {len(cohort.entries)} cases are in {folder}.")
+    with PreparedFolder(data, out, options, force=force) as prepared:
+        cohort = open_data(data, options, journal=prepared)
+        # Writing a guess at the splits would hide the fault from later checks.
+        if cohort.has_split_problems:
+            raise_all(cohort.problems)
+        problems = list(cohort.problems)
+        # The copy has no segment names, so it could not show that they clash.
+        if not prepared.has_scans:
+            survey(cohort).raise_if_cases_clash()
+        for entry in progress(prepared.begin(cohort), "Preparing"):
+            with collect(problems), prepared.output.writing() as folder:
+                write_case(folder / entry.id, entry.load(), cohort.details.get(entry.id))
+        prepared.finish(problems)
+        written = sum(bool(prepared.case_folder(entry.id)) for entry in cohort.entries)
+    log.info(f"{written} of {len(cohort.entries)} cases are in {prepared.folder}.")
     raise_all(problems)
-    return folder
+    if prepared.has_scans:
+        copy = open_data(prepared.folder, DataOptions(allow_duplicates=options.allow_duplicates))
+        survey(copy).raise_if_cases_clash()
+    return prepared.folder

@@ -6,7 +6,7 @@ from typing import Any
 
 from diffoseg.commands.compare import compare
 from diffoseg.commands.evaluate import evaluate
-from diffoseg.commands.studies import claim
+from diffoseg.commands.studies import as_published, study
 from diffoseg.commands.train import train
 from diffoseg.config import preset_config
 from diffoseg.data.cohort import open_data
@@ -96,35 +96,36 @@ def protocol(
         )
     record = {"protocol": name, "cases": cases, "steps": steps, "settings": first.flat()}
     parts = [f"{kind}/{fold}" for kind in ("runs", "scores") for fold in folds]
-    folder = claim(out, _RECORD, record, [*_TABLES, *parts], resume=resume, force=force)
-
-    for fold, settings in folds.items():
-        if (folder / "scores" / fold / SCORES_FILE).exists():
-            log.info(f"{fold} is already scored.")
-            continue
-        log.info(f"Training {fold} of {name}.")
-        run = folder / "runs" / fold
-        budget: dict[str, Any] = {"minutes": minutes, "iterations": iterations, "seed": seed}
-        model = train(
-            data,
-            run,
-            preset=preset,
-            resume=run.exists(),
-            overrides=settings,
-            device=device,
-            **budget,
-        )
-        scoring: dict[str, Any] = {
-            "num_samples": _SAMPLES,
-            "convention": _CONVENTION,
-            "steps": steps,
-        }
-        evaluate(model, data, out=folder / "scores" / fold, seed=seed, force=True, **scoring)
-    comparison = compare([folder / "scores" / fold for fold in folds], measures=_MEASURES)
-    comparison["runs"][0]["name"] = f"{name}, {preset}"
-    for table in _TABLES:
-        write_table(folder / table, comparison)
-    return comparison
+    with study(out, _RECORD, record, _TABLES, parts, resume=resume, force=force) as output:
+        folder = output.working_folder()
+        for fold, settings in folds.items():
+            if (folder / "scores" / fold / SCORES_FILE).exists():
+                log.info(f"{fold} is already scored.")
+                continue
+            log.info(f"Training {fold} of {name}.")
+            run = folder / "runs" / fold
+            budget: dict[str, Any] = {"minutes": minutes, "iterations": iterations, "seed": seed}
+            model = train(
+                data,
+                run,
+                preset=preset,
+                resume=run.exists(),
+                overrides=settings,
+                device=device,
+                **budget,
+            )
+            scoring: dict[str, Any] = {
+                "num_samples": _SAMPLES,
+                "convention": _CONVENTION,
+                "steps": steps,
+            }
+            evaluate(model, data, out=folder / "scores" / fold, seed=seed, force=True, **scoring)
+        comparison = compare([folder / "scores" / fold for fold in folds], measures=_MEASURES)
+        comparison["runs"][0]["name"] = f"{name}, {preset}"
+        with output.writing() as scratch:
+            for table in _TABLES:
+                write_table(scratch / table, comparison)
+    return as_published(comparison, output)
 
 
 def _fold_settings(chosen: Protocol, overrides: Overrides) -> dict[str, Overrides]:

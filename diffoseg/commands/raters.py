@@ -1,7 +1,6 @@
 """`raters`: how the raters agree, with no model."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diffoseg import __version__
-from diffoseg.data.case import Case
+from diffoseg.data.case import Case, files_of
 from diffoseg.data.cohort import open_data
 from diffoseg.data.io.writing import write_map, write_mask
 from diffoseg.data.listing import full_path
@@ -19,18 +18,20 @@ from diffoseg.evaluation.report.agreement import agreement_page
 from diffoseg.evaluation.report.gallery import Gallery, close_ups
 from diffoseg.evaluation.score_table import ScoreTable
 from diffoseg.evaluation.scored_case import case_info, packed_raters
-from diffoseg.evaluation.selection import labels_of, select_cases
+from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.metrics.fusion import Staple, majority, staple
 from diffoseg.metrics.packing import PackedMasks, join
 from diffoseg.utils.console import progress
 from diffoseg.utils.defaults import FUSIONS
 from diffoseg.utils.errors import DiffosegError, suggest
-from diffoseg.utils.files import StrPath, atomic, check_output, write_json, write_text
+from diffoseg.utils.files import StrPath, write_json, write_text
+from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.settings import Overrides
 from diffoseg.utils.tables import as_csv
 
 _FORMAT = 1
 _RESULTS = ["raters.json", "cases.csv", "report.html"]
+_AGREEMENT = ResultKind("agreement report", beside(*_RESULTS, *(f"{name}/*" for name in FUSIONS)))
 _DISPUTED_DRAWN = 6
 
 
@@ -56,13 +57,15 @@ def raters(
     for name in fusions:
         if name not in FUSIONS:
             raise DiffosegError(f"{name!r} is not a kind of fused mask.", suggest(name, FUSIONS))
-    folder = check_output(out, [*_RESULTS, *fusions], force=force)
-    cohort = open_data(data, data_options(overrides), real_only=True)
-    entries = select_cases(cohort, split)
-    labels = labels_of(cohort)
-    score_table, gallery = ScoreTable(), Gallery(_DISPUTED_DRAWN)
-    with ExitStack() as stack:
-        targets = {name: stack.enter_context(atomic(folder / name)) for name in fusions}
+    with Output(out, _AGREEMENT, force=force) as output:
+        cohort = open_data(data, data_options(overrides), real_only=True)
+        output.protect(files_of(cohort.entries))
+        output.claim([*_RESULTS, *fusions])
+        output.retire(fusions)
+        output.holding = True  # Fused masks of only some cases are no result.
+        entries = select_cases(cohort, split)
+        labels, warnings = check_cases(cohort, entries)
+        score_table, gallery = ScoreTable(), Gallery(_DISPUTED_DRAWN)
         for entry in progress(entries, "Comparing raters"):
             case = entry.load()
             masks = packed_raters(case, cohort.raters, labels)
@@ -70,7 +73,9 @@ def raters(
             estimate = staple(panel)
             scores = agreement_scores(panel, list(masks), estimate, labels)
             score_table.add(case_info(entry, masks), scores)
-            _write_fused(targets, case, panel, estimate, labels)
+            with output.writing() as folder:
+                targets = {name: folder / name for name in fusions}
+                _write_fused(targets, case, panel, estimate, labels)
             if DICE in scores.values:
                 title = f"{entry.id}, Dice {scores.mean(DICE):.3f}"
                 draw = partial(close_ups, title, case.image, masks)
@@ -87,7 +92,7 @@ def raters(
             "format": _FORMAT,
             "cases": len(entries),
             "patients": len(set(score_table.patients)),
-            "warnings": list(cohort.warnings),
+            "warnings": list(warnings),
             "source": source,
             "raters": list(cohort.raters),
             "ranked": cohort.ranked,
@@ -98,9 +103,10 @@ def raters(
             "most_disputed": most_disputed(score_table, gallery),
         }
         page = agreement_page(content, gallery.highest())
-    write_text(folder / "cases.csv", as_csv(score_table.table(keys, {})))
-    write_text(folder / "report.html", page)
-    write_json(folder / "raters.json", content)
+        with output.writing() as folder:
+            write_text(folder / "cases.csv", as_csv(score_table.table(keys, {})))
+            write_text(folder / "report.html", page)
+            write_json(folder / "raters.json", content)
     return content
 
 

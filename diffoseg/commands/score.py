@@ -19,14 +19,15 @@ from diffoseg.evaluation.predictions import (
     list_case,
     predicted_cases,
 )
-from diffoseg.evaluation.results import RESULTS, Results, check_options
+from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options
 from diffoseg.evaluation.scored_case import ScoredCase
-from diffoseg.evaluation.selection import labels_of, select_cases
+from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import CONVENTION, TOLERANCE
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, check_output
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.outputs import Output
 from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
 
@@ -60,30 +61,31 @@ def score(
     """
     check_options(convention, tolerance)
     metrics = checked_metrics(metrics)
-    folder = check_output(out, RESULTS, force=force)
-    predictions = Path(predictions)
-    paths = predicted_cases(predictions)
-    cohort = DataSource.of(data).to_score(overrides)
-    entries, warnings = _match(cohort, split, set(paths), predictions)
-    saved = [list_case(paths[composed(entry.id)], cohort.raters) for entry in entries]
-    check_alike(saved)
+    with Output(out, SCORES, force=force) as output:
+        output.claim(RESULTS)
+        predictions = Path(predictions)
+        paths = predicted_cases(predictions)
+        cohort = DataSource.of(data).to_score(overrides)
+        entries, warnings = _match(cohort, split, set(paths), predictions)
+        saved = [list_case(paths[composed(entry.id)], cohort.raters) for entry in entries]
+        check_alike(saved)
 
-    labels = labels_of(cohort)
-    scoring = ScoringOptions(labels, convention, float(tolerance), saved[0].sampling, metrics)
-    results = Results(cohort.raters, scoring, cohort.warnings)
-    for warning in [*_leakage(saved, cohort, entries), *warnings]:
-        results.warn(warning)
-    for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):
-        case = entry.load()
-        prediction = files.read(case, labels, cohort.options)
-        results.add(ScoredCase.of(entry, case, prediction, cohort.raters, scoring))
-        del case, prediction  # Or two volumes would be held while the next one loads.
-    source = {
-        "name": full_path(predictions).name,
-        "data": full_path(cohort.path).name,
-        "split": split or "all predicted",
-    }
-    return results.finish(folder, source)
+        labels, told = check_cases(cohort, entries)
+        scoring = ScoringOptions(labels, convention, float(tolerance), saved[0].sampling, metrics)
+        results = Results(cohort.raters, scoring, told)
+        for warning in [*_leakage(saved, cohort, entries), *warnings]:
+            results.warn(warning)
+        for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):
+            case = entry.load()
+            prediction = files.read(case, labels, cohort.options)
+            results.add(ScoredCase.of(entry, case, prediction, cohort.raters, scoring))
+            del case, prediction  # Or two volumes would be held while the next one loads.
+        source = {
+            "name": full_path(predictions).name,
+            "data": full_path(cohort.path).name,
+            "split": split or "all predicted",
+        }
+        return results.finish(output, source)
 
 
 def _match(

@@ -1,54 +1,89 @@
 """The folder of a study that trains and scores several models, and can be resumed."""
 
 import json
-import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from diffoseg.bundle.writing import MODEL
+from diffoseg.evaluation.comparison import Comparison
+from diffoseg.evaluation.results import SCORES
+from diffoseg.training.workspace import Workspace
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, check_output, read_versioned_json, write_json
+from diffoseg.utils.files import StrPath, read_versioned_json, write_json
+from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import some
 
 _FORMAT = 1
 
 
-def claim(
+def started_with(out: StrPath, name: str, *, resume: bool) -> dict[str, Any] | None:
+    """The record of the study in `out`. One that is replacing it counts when resuming."""
+    places = [Output(out, _kind(name, ())).pending] * resume + [Path(out)]
+    path = next((place / name for place in places if (place / name).is_file()), None)
+    return read_versioned_json(path, newest=_FORMAT) if path else None
+
+
+@contextmanager
+def study(
     out: StrPath,
     name: str,
     record: dict[str, Any],
-    results: Sequence[str],
+    files: Sequence[str],
+    folders: Sequence[str],
     *,
     resume: bool,
     force: bool,
-) -> Path:
-    """Make sure that all `results` in `out` come from the settings in `record`, saved as `name`."""
+    inputs: Iterable[Path] = (),
+) -> Iterator[Output]:
+    """Own `out`, where all results come from the settings in `record`, which is saved as `name`.
+
+    Args:
+        files: What the study writes itself.
+        folders: The runs and scores, which go into the output's `working_folder()`.
+    """
     if resume and force:
         raise DiffosegError("both resume and force are given.", "Continue the run, or replace it.")
     record = json.loads(json.dumps({"format": _FORMAT, **record}))
-    if resume and (Path(out) / name).exists():
-        stored = read_versioned_json(Path(out) / name, newest=_FORMAT)
-        if differing := list(dict.fromkeys(_differences(stored, record, name))):
+    with Output(out, _kind(name, files), force=force, resume=resume) as output:
+        output.protect(inputs)
+        stored = started_with(out, name, resume=resume)
+        if resume and stored:
+            if differing := list(dict.fromkeys(_differences(stored, record, name))):
+                raise DiffosegError(
+                    f"was started with other data or settings: {some(differing, 3)}.",
+                    "Resume it as it was, or start again with --force.",
+                    Path(out) / name,
+                )
+            output.holding = (output.pending / name).is_file()
+        elif stored and not force:
             raise DiffosegError(
-                f"was started with other data or settings: {some(differing, 3)}.",
-                "Resume it as it was, or start again with --force.",
+                "is there already, from an earlier study.",
+                "Pass --resume to continue it, or --force to replace it, or choose another --out.",
                 Path(out) / name,
             )
-        return check_output(out, [], force=False)
-    if (Path(out) / name).exists() and not force:
-        raise DiffosegError(
-            "is there already, from an earlier study.",
-            "Pass --resume to continue it, or --force to replace it, or choose another --out.",
-            Path(out) / name,
-        )
-    folder = check_output(out, [name, *results], force=force)
-    for result in (folder / part for part in results):
-        if result.is_dir():
-            shutil.rmtree(result)
         else:
-            result.unlink(missing_ok=True)
-    write_json(folder / name, record)
-    return folder
+            output.claim([name, *files, *filter(output.earlier, folders)])
+            for folder in folders if force else ():
+                Workspace(output.folder / folder).abandon()
+            with output.writing() as scratch:
+                write_json(scratch / name, record)
+        if output.holding:
+            output.resumable = True
+            output.retire([*files, *folders])
+        yield output
+
+
+def as_published(comparison: Comparison, output: Output) -> Comparison:
+    """The comparison with the paths that its files have once the study is whole."""
+    for run in comparison["runs"]:
+        run["files"] = [f.replace(str(output.pending), str(output.folder), 1) for f in run["files"]]
+    return comparison
+
+
+def _kind(name: str, files: Sequence[str]) -> ResultKind:
+    return ResultKind("study", beside(name, *files), parts=(MODEL, SCORES))
 
 
 def _differences(stored: Any, wanted: Any, name: str) -> list[str]:

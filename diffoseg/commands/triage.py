@@ -5,10 +5,10 @@ from typing import Any
 
 from diffoseg import __version__
 from diffoseg.bundle.pipeline import reading_options
-from diffoseg.data.case import Case
+from diffoseg.data.case import Case, files_of
 from diffoseg.data.cohort import open_inputs
 from diffoseg.data.io.writing import write_map
-from diffoseg.data.listing import TRIAGE_MAPS, is_triage
+from diffoseg.data.listing import TRIAGE_MAPS
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.metrics.disagreement import Disagreement, disagreement
@@ -17,13 +17,17 @@ from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED, TRIAGE_ORDERS, TRIAGE_TABLE
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
-from diffoseg.utils.files import StrPath, atomic, check_output, write_json, write_text
+from diffoseg.utils.files import StrPath, write_json, write_text
+from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import collect, raise_all
 from diffoseg.utils.settings import Overrides
 from diffoseg.utils.tables import as_csv
 
 _FORMAT = 1
 _RECORD = "triage.json"
+_TRIAGE = ResultKind(
+    "triage", beside(_RECORD, TRIAGE_TABLE, *(f"*/{name}.*" for name in TRIAGE_MAPS))
+)
 
 
 def triage(
@@ -68,25 +72,28 @@ def triage(
         "seed": whole_number("seed", seed, least=0),
     }
     entries = open_inputs(inputs, reading_options(model.spec, overrides))
-    folder = check_output(out, [TRIAGE_TABLE, _RECORD], force=force)
-    for entry in entries:
-        _refuse_other_content(folder / entry.id)
-    check_output(folder, [entry.id for entry in entries], force=force)
-
     rows: list[dict[str, Any]] = []
     problems: list[DiffosegError] = []
-    for entry in progress(entries, "Looking for disagreement"):
-        with collect(problems):
-            rows.append(_write_maps(model, entry.load(), folder, drawing))
-    if rows:
-        rows.sort(key=lambda row: -row[f"disagreement_{by}"])
-        rows = [{"rank": place, **row} for place, row in enumerate(rows, start=1)]
-        source = {"diffoseg": __version__, "model": str(model.path), "input": str(inputs)}
-        settings = {**source, "by": by, "samples": drawing.pop("num_samples"), **drawing}
-        write_json(folder / _RECORD, {"format": _FORMAT, "cases": len(rows), "settings": settings})
-        write_text(folder / TRIAGE_TABLE, as_csv([[*rows[0]], *([*r.values()] for r in rows)]))
-        if problems:
-            log.info("Ranked %d of %d cases in %s.", len(rows), len(entries), folder / TRIAGE_TABLE)
+    with Output(out, _TRIAGE, force=force) as output:
+        output.protect(files_of(entries))
+        output.claim([TRIAGE_TABLE, _RECORD, *(entry.id for entry in entries)])
+        for entry in progress(entries, "Looking for disagreement"):
+            with collect(problems), output.writing(entry.id) as folder:
+                rows.append(_write_maps(model, entry.load(), folder, drawing))
+        if rows:
+            rows.sort(key=lambda row: -row[f"disagreement_{by}"])
+            rows = [{"rank": place, **row} for place, row in enumerate(rows, start=1)]
+            source = {"diffoseg": __version__, "model": str(model.path), "input": str(inputs)}
+            settings = {**source, "by": by, "samples": drawing.pop("num_samples"), **drawing}
+            with output.writing() as folder:
+                write_json(
+                    folder / _RECORD, {"format": _FORMAT, "cases": len(rows), "settings": settings}
+                )
+                write_text(
+                    folder / TRIAGE_TABLE, as_csv([[*rows[0]], *([*r.values()] for r in rows)])
+                )
+    if rows and problems:
+        log.info("Ranked %d of %d cases in %s.", len(rows), len(entries), Path(out, TRIAGE_TABLE))
     raise_all(problems)
     return rows
 
@@ -112,12 +119,8 @@ def expected_disagreement(
 def _write_maps(model: Model, case: Case, out: Path, drawing: dict[str, Any]) -> dict[str, Any]:
     """Return the case's row of the table."""
     found = expected_disagreement(model, case, **drawing)
-    # An earlier table must never stand beside these maps.
-    for name in (TRIAGE_TABLE, _RECORD):
-        (out / name).unlink(missing_ok=True)
-    with atomic(out / case.id) as scratch:
-        for name in TRIAGE_MAPS:
-            write_map(scratch / name, getattr(found, name), case.geometry)
+    for name in TRIAGE_MAPS:
+        write_map(out / case.id / name, getattr(found, name), case.geometry)
     return {
         "case": case.id,
         "patient": case.patient,
@@ -126,13 +129,3 @@ def _write_maps(model: Model, case: Case, out: Path, drawing: dict[str, Any]) ->
         "size_pixels": round(found.size, 2),
         **{f"against_panel/{rater}": round(n, 2) for rater, n in found.departures.items()},
     }
-
-
-def _refuse_other_content(folder: Path) -> None:
-    """`force` replaces a case's whole folder, which must then never be the user's own data."""
-    if folder.exists() and not is_triage([file.name for file in folder.glob("[!.]*")]):
-        raise DiffosegError(
-            "is there already and holds something other than triage maps, so it is never replaced.",
-            "Choose another --out.",
-            folder,
-        )

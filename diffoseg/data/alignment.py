@@ -1,5 +1,6 @@
 """Putting a mask on its image's grid. Pixels are turned and padded, never resampled."""
 
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +26,20 @@ def align(
     """
     if grid is target:
         return values
+    try:
+        return _align(values, grid, target, path, mode, may_pad)
+    except DiffosegError:
+        # A mask that was drawn on this very image carries the grid that its program gave the image.
+        for reading in target.readings:
+            with suppress(DiffosegError):
+                placed = _align(values, grid, reading, path, mode, may_pad)
+                return placed if reading.slices is None else placed[..., reading.slices]
+        raise
+
+
+def _align(
+    values: np.ndarray, grid: Grid, target: Grid, path: Path, mode: str, may_pad: bool
+) -> np.ndarray:
     if mode == "index" or not (grid.placed and (target.placed or _turned_copy(grid, target))):
         if grid.shape != target.shape:
             raise _size_error(grid, target, path)

@@ -11,6 +11,7 @@ from diffoseg.data.alignment import align
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Grid, standard_geometry
 from diffoseg.data.io import read_raster, split_suffix
+from diffoseg.data.io.exif import as_shown
 from diffoseg.data.io.raster import Raster
 from diffoseg.data.masks import place_mask
 from diffoseg.data.options import DataOptions
@@ -29,8 +30,8 @@ class Source:
     read: Callable[[], Raster]
 
 
-def file_source(path: Path, series: str | None = None) -> Source:
-    return Source(path, partial(read_raster, path, series))
+def file_source(path: Path, series: str | None = None, *, fill_gaps: bool = False) -> Source:
+    return Source(path, partial(read_raster, path, series, fill_gaps=fill_gaps))
 
 
 def read_files(
@@ -38,8 +39,8 @@ def read_files(
 ) -> Case:
     """A case whose channels and masks each have a file."""
     return assemble(
-        [file_source(path, options.series) for path in images],
-        {rater: file_source(path) for rater, path in masks.items()},
+        [file_source(path, options.series, fill_gaps=options.fill_gaps) for path in images],
+        {rater: file_source(path, fill_gaps=options.fill_gaps) for rater, path in masks.items()},
         options,
         with_masks,
     )
@@ -50,10 +51,16 @@ def assemble(
 ) -> Case:
     """Read and check a case, raising all its problems together. The caller names it."""
     problems: list[DiffosegError] = []
+    warnings: list[DiffosegError] = []
     rasters: list[Raster] = []
+    turning = options.exif is not False
     for source in images:
         with collect(problems):
-            raster = _plain_channels(source.read(), options)
+            raster = source.read()
+            warnings += raster.warnings
+            if raster.orientation != 1 and options.exif is None:
+                turning = _turns(raster, source.path, masks, warnings)
+            raster = _plain_channels(as_shown(raster) if turning else raster, options)
             if len(images) == 1:
                 raster = _unstack_channels(raster, masks, options)
             rasters.append(raster)
@@ -62,7 +69,7 @@ def assemble(
         for source in masks.values() if with_masks else ():
             with collect(problems):  # With no image, a mask can still be checked on its own grid.
                 raster = source.read()
-                place_mask(raster, standard_geometry(raster.grid), (), source.path, options)
+                place_mask(raster, standard_geometry(raster.grid), (), source.path, options, [])
         raise_all(problems)
 
     grid = rasters[0].grid
@@ -83,12 +90,51 @@ def assemble(
             continue
         with collect(problems):
             mask = source.read()
-            labels[rater], names = place_mask(mask, geometry, image.shape[1:], source.path, options)
+            if turning and mask.orientation != 1:
+                if options.exif is None:
+                    warnings.append(_turned(source.path))
+                mask = as_shown(mask)
+            labels[rater], names = place_mask(
+                mask, geometry, image.shape[1:], source.path, options, warnings
+            )
             legend.update(names.items())
     raise_all(problems)
     dtype = np.uint8 if image.dtype == bool else image.dtype.newbyteorder("=")
     image = np.ascontiguousarray(image, dtype)
-    return Case("", "", image, labels, geometry, images[0].path, legend=frozenset(legend))
+    return Case(
+        "",
+        "",
+        image,
+        labels,
+        geometry,
+        images[0].path,
+        legend=frozenset(legend),
+        warnings=tuple(warnings),
+    )
+
+
+def _turns(
+    image: Raster, path: Path, masks: Mapping[str, Source], warnings: list[DiffosegError]
+) -> bool:
+    """Whether to apply EXIF orientations. Some drawing programs do and some do not."""
+    shapes = set()
+    for source in masks.values():
+        with collect([]):  # A damaged mask is reported when it is read as one.
+            shapes.add(as_shown(source.read()).grid.shape)
+    if shapes == {image.grid.shape} != {as_shown(image).grid.shape}:
+        cause = "has an EXIF orientation, but its masks fit it only as stored, so it is not turned."
+        warnings.append(DiffosegError(cause, "Pass --set data.exif=false to say so.", path))
+        return False
+    warnings.append(_turned(path))
+    return True
+
+
+def _turned(path: Path) -> DiffosegError:
+    return DiffosegError(
+        "is turned as its EXIF orientation says, as viewers show it.",
+        "Pass --set data.exif=false if the masks were drawn on it unturned, or true if not.",
+        path,
+    )
 
 
 def _plain_channels(raster: Raster, options: DataOptions) -> Raster:

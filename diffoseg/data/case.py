@@ -1,6 +1,6 @@
 """What every reader yields, so that nothing after it knows the layout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ class Case:
         centred_crop: The image is a crop centred on its lesion, on any intensity scale.
         legend: Which label each segment name or colour in the mask files was given.
         model_made: The raters whose mask here a model drew. Such a mask is never the truth.
+        warnings: Where a file could be read in two ways, and which was taken.
     """
 
     id: str
@@ -37,6 +38,7 @@ class Case:
     centred_crop: bool = False
     legend: frozenset[tuple[str, int]] = frozenset()
     model_made: frozenset[str] = frozenset()
+    warnings: tuple[DiffosegError, ...] = ()
 
     def real(self) -> Self:
         """The case without its model-made masks, which may leave none."""
@@ -70,6 +72,7 @@ class Entry:
         id: Unique in its data set, and safe as one folder name.
         split: "train", "val" or "test".
         attributes: Extra columns of the user's table, such as site or sex.
+        files: What it reads, where the layout is one of loose files.
     """
 
     id: str
@@ -77,6 +80,7 @@ class Entry:
     split: str
     load: Callable[[], Case]
     attributes: Mapping[str, str] = field(default_factory=dict)
+    files: tuple[Path, ...] = ()
 
     def real(self) -> Self:
         """An entry that loads as `Case.real`, with the same raters' names."""
@@ -85,3 +89,7 @@ class Entry:
 
 def _load_real(load: Callable[[], Case]) -> Case:
     return load().real()
+
+
+def files_of(entries: Iterable[Entry]) -> Iterator[Path]:
+    return (file for entry in entries for file in entry.files)

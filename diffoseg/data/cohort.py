@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from diffoseg.data.case import Case, Entry
+from diffoseg.data.identifiers import Spellings
 from diffoseg.data.layouts.discovery import discover
 from diffoseg.data.layouts.found import Found, Item, Journal, case_id, distinct, refuse
 from diffoseg.data.loader import Loader, count_model_made, leave_out_model_made
@@ -18,7 +19,7 @@ from diffoseg.data.splits import SPLITS, assign_splits, split_named
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.problems import raise_all
+from diffoseg.utils.problems import raise_all, warn_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Cohort:
         problems: What is wrong beyond any one case. `select` raises them; `survey` lists them.
         has_split_problems: Some of `problems` concern the cases' ids or splits.
         details: Further facts by case id, such as LIDC's characteristics.
-        warnings: What `real_only` has left out, for a report to repeat.
+        warnings: Which names were joined and what `real_only` has left out, for a report to repeat.
+        unused: Finds the files that look like masks and that no case reads.
     """
 
     path: Path
@@ -49,6 +51,7 @@ class Cohort:
     has_split_problems: bool = False
     details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    unused: Callable[[], list[Path]] = list
 
     @property
     def profile(self) -> DataProfile:
@@ -84,30 +87,37 @@ def open_data(
         raise_all(found.problems)
         raise DiffosegError("holds no cases.", "Check the path.", path)
     _name_patients(found, options.patient)
+    _join_spellings(found)
     unreadable = len(found.problems)
     _report_repeated_ids(found, path)
     splits, origin = assign_splits(found, path, options)
     loader = Loader.of(found, options, path)
     for note in found.notes:
         log.info(note)
-    warnings: tuple[str, ...] = ()
+    warnings = tuple(found.warnings)
     if any(item.model_made for item in found.items):
         if real_only:
             loader, warning = leave_out_model_made(found, options, path)
-            log.warning(warning)
-            warnings = (warning,)
+            warnings += (warning,)
         else:
             log.info(
                 f"The data holds {count_model_made(found)}. Each is used where its rater has no "
                 "real mask, but none is ever scored against."
             )
+    for warning in warnings:
+        log.warning(warning)
     return Cohort(
         path,
         found.layout,
         loader.raters,
         [
             Entry(
-                item.id, item.patient, splits[item.patient], partial(loader, item), item.attributes
+                item.id,
+                item.patient,
+                splits[item.patient],
+                partial(loader, item),
+                item.attributes,
+                item.files,
             )
             for item in found.items
         ],
@@ -120,6 +130,7 @@ def open_data(
         has_split_problems=len(found.problems) > unreadable,
         details={item.id: item.details for item in found.items if item.details},
         warnings=warnings,
+        unused=found.unused,
     )
 
 
@@ -149,6 +160,7 @@ def open_inputs(
             "test",
             partial(_image, item, name, options, profile),
             item.attributes,
+            item.files,
         )
         for name, item in zip(distinct(item.id for item in items), items, strict=True)
     ]
@@ -156,6 +168,7 @@ def open_inputs(
 
 def _image(item: Item, name: str, options: DataOptions, profile: DataProfile) -> Case:
     case = item.read(options, False)
+    warn_of(case.warnings)
     return replace(case, id=name, patient=item.patient, centred_crop=profile.centred_crops)
 
 
@@ -172,6 +185,14 @@ def _name_patients(found: Found, pattern: str | None) -> None:
         if not match or not (patient := match[1 if expression.groups else 0]):
             raise DiffosegError(f"data.patient finds no patient in the case id {item.id!r}.", fix)
         item.patient = patient
+
+
+def _join_spellings(found: Found) -> None:
+    patients, groups = Spellings("patient"), Spellings("group")
+    for item in found.items:
+        item.patient = patients.first(item.patient)
+        item.attributes = {k: groups.first(v, within=k) for k, v in item.attributes.items()}
+    found.warnings += patients.warnings() + groups.warnings()
 
 
 def _report_repeated_ids(found: Found, path: Path) -> None:

@@ -30,6 +30,8 @@ class Grid:
         placed: The file gives an origin and directions.
         picture: The file is PNG, TIFF or the like.
         header: The header of a NIfTI file, whose placement results repeat exactly.
+        readings: The grids that other programs, such as ITK, take the same file to have.
+        slices: In such a reading, which of its slices lies at each slice of the true grid.
     """
 
     shape: tuple[int, ...]
@@ -39,10 +41,13 @@ class Grid:
     placed: bool = True
     picture: bool = False
     header: Any = None
+    readings: tuple["Grid", ...] = ()
+    slices: tuple[int, ...] | None = None
 
     @property
     def spacing(self) -> np.ndarray:
-        return np.linalg.norm(self.affine[:3, :3], axis=0)
+        """Under gantry tilt, the distance between slices is less than the step between them."""
+        return np.abs(np.diag(np.linalg.qr(self.affine[:3, :3], mode="r")))
 
     def size_text(self) -> str:
         return " x ".join(str(size) for size in self.shape[: self.ndim])

@@ -6,7 +6,10 @@ import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
+from diffoseg.utils.defaults import FUSIONS
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.ledger import DATA_KINDS, LEDGER, Ledger
+from diffoseg.utils.publishing import settle
 
 # File names by folder, each folder given as its parts below the root.
 Listing = dict[tuple[str, ...], list[str]]
@@ -58,38 +61,60 @@ def is_triage(files: Collection[str]) -> bool:
     return sorted(name.partition(".")[0] for name in files) == sorted(TRIAGE_MAPS)
 
 
-def _is_report(files: Collection[str]) -> bool:
-    return "report.html" in files and ("scores.json" in files or "raters.json" in files)
-
-
-def list_tree(root: Path) -> Listing:
-    """Every folder under `root`, parents first. Runs and predictions kept there are left out."""
+def list_tree(root: Path, *, deep: bool = True) -> Listing:
+    """Every folder under `root`, parents first, without the results that diffoseg wrote there."""
     listing: Listing = {}
-    _list_into(listing, str(root), (), frozenset())
+    _list_into(listing, root, (), frozenset(), set(), deep)
     return listing
 
 
 def _list_into(
-    listing: Listing, folder: str, parts: tuple[str, ...], links: frozenset[str]
+    listing: Listing,
+    folder: Path,
+    parts: tuple[str, ...],
+    links: frozenset[str],
+    results: set[str],
+    deep: bool,
 ) -> None:
     try:
-        with os.scandir(folder) as found:
-            items = [i for i in found if i.name[0] != "." and i.name.lower() not in _LITTER]
-        children = {item.name: item for item in items if item.is_dir()}
+        items = _scan(folder)
+        children = {name: item for name, item in items.items() if item.is_dir()}
+        if LEDGER in items:
+            written = Ledger(folder).files.items()
+            results |= {
+                "/".join((*parts, name)) for name, file in written if file.kind not in DATA_KINDS
+            }
     except OSError as error:
         raise DiffosegError(
             f"cannot be listed ({error.strerror}).", "Check its permissions.", folder
         ) from error
-    files = [item.name for item in items if item.name not in children]
-    is_run = "configs" in children and Path(folder, "configs", "metadata.json").exists()
-    if parts and (is_run or is_prediction(files) or is_triage(files) or _is_report(files)):
+    names = {name for name in items if name[0] != "." and name.lower() not in _LITTER}
+    if parts and (is_prediction(names) or is_triage(names)):
         return
-    listing[parts] = sorted(files)
-    for name in sorted(children, key=natural):
+    if LEDGER not in items:
+        names -= _unlisted_results(folder, names)
+    files = names - set(children)
+    listing[parts] = sorted(name for name in files if "/".join((*parts, name)) not in results)
+    for name in sorted(names - files, key=natural) if deep else ():
         child, followed = children[name], links
         if child.is_symlink():
             target = Path(child.path).resolve()
-            if str(target) in links or Path(folder).resolve().is_relative_to(target):
+            if str(target) in links or folder.resolve().is_relative_to(target):
                 continue
             followed = links | {str(target)}
-        _list_into(listing, child.path, (*parts, name), followed)
+        _list_into(listing, Path(child.path), (*parts, name), followed, results, deep)
+
+
+def _scan(folder: Path) -> dict[str, os.DirEntry]:
+    settle(folder)
+    with os.scandir(folder) as found:
+        return {item.name: item for item in found}
+
+
+def _unlisted_results(folder: Path, names: set[str]) -> set[str]:
+    """The parts of a run or a report that has no ledger, as releases before it left."""
+    if "configs" in names and (folder / "configs" / "metadata.json").exists():
+        return {"configs", "models", "docs", "tensorboard", "curve.csv", "samples.png"}
+    if "report.html" in names and names & {"scores.json", "raters.json"}:
+        return {"cases.csv", *FUSIONS}
+    return set()

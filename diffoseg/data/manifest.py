@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from diffoseg.data.layouts.found import Found
+from diffoseg.data.layouts.found import Found, case_id
 from diffoseg.data.listing import full_path
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_versioned_json, write_json
@@ -29,6 +29,8 @@ class Manifest(BaseModel):
     Attributes:
         source: A digest of the source's path and settings, which tells a rerun from other work.
         complete: Every case has been tried.
+        raters: The names of the raters' files, in order.
+        rater_names: Each rater's own name, by the name of their files.
         scans: The finished scans of a LIDC download, by folder, with each case's patient.
     """
 
@@ -36,6 +38,7 @@ class Manifest(BaseModel):
     source: str
     complete: bool = False
     raters: list[str] = []
+    rater_names: dict[str, str] = {}
     lidc: bool = False
     ranked: bool = False
     cases: dict[str, CaseRecord] = {}
@@ -63,7 +66,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def manifest_over(folder: Path, ids: list[str]) -> Manifest | None:
     """The manifest of a prepared folder, also when `folder` is just one of its cases."""
-    alone = ids == [full_path(folder).name]
+    alone = ids == [case_id(full_path(folder).name)]
     return read_manifest(folder) or (read_manifest(full_path(folder).parent) if alone else None)
 
 
@@ -79,9 +82,12 @@ def apply_manifest(found: Found) -> None:
                 found.folder,
             )
         )
-    order = {rater: index for index, rater in enumerate(manifest.raters)}
+    order = {manifest.rater_names.get(s, s): index for index, s in enumerate(manifest.raters)}
     found.raters = sorted(found.raters, key=lambda rater: order.get(rater, len(order)))
     found.lidc, found.ranked = manifest.lidc, manifest.ranked
+    # A prepared case's folder is named by its id, which must not be escaped a second time.
+    ids = {case_id(name): name for name in manifest.cases}
     for item in found.items:
+        item.id = ids.get(item.id, item.id)
         if record := manifest.cases.get(item.id):
             item.patient, item.attributes = record.patient, record.attributes

@@ -1,14 +1,17 @@
 """Turning a mask file, however it was saved, into integer labels on its image's grid."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 
 from diffoseg.data.alignment import align
+from diffoseg.data.background import background_value, is_inverting, swapped, uninverted
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.io import read_raster
-from diffoseg.data.io.raster import Raster
+from diffoseg.data.io.exif import as_shown
+from diffoseg.data.io.raster import ANALYZE, Raster
 from diffoseg.data.legends import (
     Legend,
     colour_labels,
@@ -18,7 +21,7 @@ from diffoseg.data.legends import (
 )
 from diffoseg.data.options import MAX_LABEL, DataOptions
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.problems import some
+from diffoseg.utils.problems import some, warn_of
 
 MAX_CLASSES = 127
 _NEAR_INTEGER = 0.01
@@ -28,7 +31,10 @@ def read_mask(path: Path, like: Case, options: DataOptions | None = None) -> np.
     """Read any mask file as (*S) label values on the grid of `like`."""
     options = options or DataOptions()
     raster = read_raster(path)
-    mask, _ = place_mask(raster, like.geometry, like.image.shape[1:], path, options)
+    raster = raster if options.exif is False else as_shown(raster)
+    warnings: list[DiffosegError] = []
+    mask, _ = place_mask(raster, like.geometry, like.image.shape[1:], path, options, warnings)
+    warn_of(warnings)
     # Where 255 is one class among several, a sample that holds only that class is not binary.
     if mask.max() == 1 and raster.values.max() == 255 and not raster.colour:
         in_use = {label for each in like.masks.values() for label in labels_in(each)}
@@ -38,13 +44,37 @@ def read_mask(path: Path, like: Case, options: DataOptions | None = None) -> np.
 
 
 def place_mask(
-    raster: Raster, geometry: Geometry, shape: tuple[int, ...], path: Path, options: DataOptions
+    raster: Raster,
+    geometry: Geometry,
+    shape: tuple[int, ...],
+    path: Path,
+    options: DataOptions,
+    warnings: list[DiffosegError],
 ) -> tuple[np.ndarray, Legend]:
     """The labels of `raster` as an array of `shape`, and the names that the file gives them."""
-    values, legend = _one_channel(raster, path, options)
-    labels = _integer_labels(values, path, options.threshold)
+    is_slicers = any(tag.startswith("Segment") for tag in raster.tags)
+    if is_slicers and not raster.values.any():  # Slicer saves one voxel, at no place in particular.
+        return np.zeros(shape, np.uint8), {}
+    target = geometry.file_grid(shape)
+    values, legend = _one_channel(raster, path, options, warnings)
+    background: float = 0
+    # A mask that is cropped to its lesion has no telling border.
+    if not (is_slicers or legend) and values.dtype.kind in "iuf":
+        if values.size >= math.prod(target.shape):
+            background = background_value(values, path, options, warnings)
+        elif isinstance(options.background, int):
+            background = options.background
+    if options.threshold is None:
+        labels = _integer_labels(swapped(values, background), path, None)
+    else:
+        labels = _integer_labels(values, path, options.threshold)
+        labels = 1 - labels if background and background >= options.threshold else labels
+    if ANALYZE in raster.tags and target.placed and options.align != "index":
+        cause = "is Analyze 7.5, which has no orientation, so it is paired voxel by voxel."
+        fix = "Look at an overlay for swapped left and right, then pass --set data.align=index."
+        warnings.append(DiffosegError(cause, fix, path))
     mode = "pad" if has_segments(raster) and options.align == "space" else options.align
-    placed = align(labels[None], raster.grid, geometry.file_grid(shape), path, mode=mode)
+    placed = align(labels[None], raster.grid, target, path, mode=mode)
     return np.ascontiguousarray(geometry.from_file(placed)[0]), legend
 
 
@@ -54,9 +84,13 @@ def labels_in(mask: np.ndarray) -> list[int]:
     return [1] * top if top <= 1 else np.unique(mask[mask > 0]).tolist()
 
 
-def _one_channel(raster: Raster, path: Path, options: DataOptions) -> tuple[np.ndarray, Legend]:
+def _one_channel(
+    raster: Raster, path: Path, options: DataOptions, warnings: list[DiffosegError]
+) -> tuple[np.ndarray, Legend]:
     if has_segments(raster):
         return segment_labels(raster, path, options)
+    if is_inverting(raster) and not any(name.startswith("#") for name in options.legend):
+        return uninverted(raster, path, options, warnings), {}
     if raster.palette is not None:
         return palette_labels(raster.values[0], raster.palette, path, options)
     if raster.colour:
@@ -67,7 +101,8 @@ def _one_channel(raster: Raster, path: Path, options: DataOptions) -> tuple[np.n
             "Save one label per pixel, and one file per rater.",
             path,
         )
-    return raster.values[0], {}
+    is_black_and_white = raster.values.dtype == bool and raster.grid.picture
+    return raster.values[0] * np.uint8(255) if is_black_and_white else raster.values[0], {}
 
 
 def _integer_labels(values: np.ndarray, path: Path, threshold: float | None) -> np.ndarray:

@@ -33,6 +33,11 @@ class DataOptions(Settings):
         legend: The label of each Slicer segment name or mask colour ("#ff0000").
         overlap: Which of two overlapping Slicer segments wins.
         threshold: Make masks binary: values at or above this are foreground.
+        background: The value that stands for background in the masks, or "border" for the
+            commonest value along each mask's border. None takes 0, and refuses white borders.
+        exif: Whether pictures are turned as their EXIF orientation says. None turns them, unless
+            the masks fit only the picture as it is stored.
+        fill_gaps: Accept a DICOM series that lacks slices, repeating the nearest one instead.
         align: How a mask finds its place. "space" uses its position, "pad" also accepts a smaller
             mask with the image's origin, and "index" ignores positions.
         lidc: Whether the images are LIDC crops. None leaves it to the layout.
@@ -52,6 +57,9 @@ class DataOptions(Settings):
     legend: dict[str, Annotated[int, Field(ge=0, le=MAX_LABEL)]] = Field(default_factory=dict)
     overlap: Literal["error", "first", "last"] = "error"
     threshold: float | None = None
+    background: Annotated[int, Field(ge=0, le=MAX_LABEL)] | Literal["border"] | None = None
+    exif: bool | None = None
+    fill_gaps: bool = False
     align: Literal["space", "pad", "index"] = "space"
     lidc: bool | None = None
     rank: bool | None = None

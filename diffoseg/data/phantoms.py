@@ -1,6 +1,5 @@
 """Synthetic lesions, outlined by synthetic raters whose styles are known."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +12,9 @@ from diffoseg.data.io.writing import write_mask, write_volume
 from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.utils.console import progress
 from diffoseg.utils.errors import DiffosegError, suggest
-from diffoseg.utils.files import StrPath, atomic, check_output
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.ledger import SYNTHETIC_DATA_SET
+from diffoseg.utils.outputs import Output, ResultKind
 
 RATERS = ("tight", "generous", "forgetful", "halo")
 # With `halo`, these make a panel whose styles are independent, so its masks are not nested.
@@ -81,6 +82,14 @@ def make_phantom(
     return Case(name, name, image[None].astype(np.float32), masks, geometry, Path(name))
 
 
+def _unlisted(folder: Path) -> list[Path]:
+    files = [*folder.glob("phantom[0-9][0-9][0-9][0-9]*/*.nii.gz")]
+    return [*files, folder / SPLITS_FILE] if files else []
+
+
+PHANTOMS = ResultKind(SYNTHETIC_DATA_SET, _unlisted)
+
+
 def write_phantoms(
     out: StrPath,
     *,
@@ -103,23 +112,26 @@ def write_phantoms(
     _check_request(shape, num_classes, raters)
     if cases < 1:
         raise DiffosegError(f"cannot write {cases} phantoms.", "Ask for at least one.")
-    folder = check_output(out, [SPLITS_FILE], force=force)
     held_out = max(1, round(0.15 * cases))
     splits = (["val"] * held_out + ["test"] * held_out)[: cases - 1]
     splits = ["train"] * (cases - len(splits)) + splits
     names = []
-    for index in progress(range(cases), "Drawing phantoms"):
-        case = make_phantom(index, seed=seed, shape=shape, num_classes=num_classes, raters=raters)
-        with atomic(folder / case.id) as scratch:
-            write_volume(scratch / "image", case.image, case.geometry, np.float32)
-            for rater, mask in case.masks.items():
-                write_mask(scratch / rater, mask, case.geometry)
-        names.append(case.id)
-    for stale in folder.glob("phantom[0-9][0-9][0-9][0-9]*") if force else ():
-        if stale.name not in names:
-            shutil.rmtree(stale)
-    write_splits(folder, dict(zip(names, splits, strict=True)))
-    return folder
+    with Output(out, PHANTOMS, force=force) as output:
+        output.claim([SPLITS_FILE, *output.earlier()])
+        output.retire(output.earlier())
+        output.holding = True  # Without its splits, a part would read as a whole data set.
+        for index in progress(range(cases), "Drawing phantoms"):
+            case = make_phantom(
+                index, seed=seed, shape=shape, num_classes=num_classes, raters=raters
+            )
+            with output.writing() as folder:
+                write_volume(folder / case.id / "image", case.image, case.geometry, np.float32)
+                for rater, mask in case.masks.items():
+                    write_mask(folder / case.id / rater, mask, case.geometry)
+            names.append(case.id)
+        with output.writing() as folder:
+            write_splits(folder, dict(zip(names, splits, strict=True)))
+    return output.folder
 
 
 def _check_request(shape: Sequence[int], num_classes: int, raters: Sequence[str]) -> None:

@@ -1,19 +1,20 @@
 """A folder of NIfTI files per case, as `prepare` and `fill` write it and resume it."""
 
 import hashlib
-import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from diffoseg.data.case import Case, Entry
+from diffoseg.data.case import Case, Entry, files_of
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.io.writing import write_volume
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
+from diffoseg.data.listing import full_path
 from diffoseg.data.loader import Loader
 from diffoseg.data.manifest import (
     MANIFEST,
@@ -28,12 +29,24 @@ from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, atomic, check_output, write_json
-from diffoseg.utils.problems import collect
+from diffoseg.utils.files import StrPath, write_json
+from diffoseg.utils.ledger import DATA_SET
+from diffoseg.utils.outputs import Output, ResultKind, beside
+from diffoseg.utils.problems import collect, raise_all, warn_of
+
+
+def _unlisted(folder: Path) -> Iterator[Path]:
+    if (manifest := read_manifest(folder)) is None:
+        return
+    yield from (folder / MANIFEST, folder / SPLITS_FILE, *beside("summary.json")(folder))
+    stems = {"image", *manifest.raters, *(r for s in manifest.scans.values() for r in s.raters)}
+    names = [f"{name}.nii.gz" for stem in stems for name in (stem, marked(stem))]
+    for case in _case_ids(manifest):
+        yield from (folder / case / n for n in (*names, "characteristics.json", "model-made.json"))
 
 
 class PreparedFolder:
-    """The output folder and its manifest. Nothing is touched until there is a case to write.
+    """A context that owns the output folder and its manifest.
 
     Args:
         recipe: All else that decides the files. A run resumes only one with the same recipe.
@@ -42,19 +55,37 @@ class PreparedFolder:
     def __init__(
         self, data: StrPath, out: StrPath, options: DataOptions, *, force: bool, recipe: str = ""
     ) -> None:
-        folder = check_output(out, [], force=force)
-        _refuse_overlap(Path(data), folder)
+        _refuse_overlap(Path(data), Path(out))
+        self.folder, self._options = Path(out), options
+        self.output = Output(out, ResultKind(DATA_SET, _unlisted), force=force)
         request = f"{Path(data).resolve()!a} {options.model_dump_json(exclude_defaults=True)}"
-        source = hashlib.sha256((request + recipe).encode()).hexdigest()
-        earlier = read_manifest(folder)
-        self.folder, self._options, self._force = folder, options, force
-        self.resuming = not force and earlier is not None and earlier.source == source
-        if not self.resuming:
-            check_output(folder, [MANIFEST, SPLITS_FILE], force=force)
-        self._manifest = earlier if earlier and self.resuming else Manifest(source=source)
-        self._stale = _case_ids(earlier) if earlier and force else set()
+        self._manifest = Manifest(source=hashlib.sha256((request + recipe).encode()).hexdigest())
         self._written: set[str] = set()
-        self._started = False
+        self.resuming = False
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            output, earlier = stack.enter_context(self.output), read_manifest(self.folder)
+            if earlier and earlier.source == self._manifest.source and not output.force:
+                self._manifest, self.resuming = earlier, True
+            else:
+                output.claim([MANIFEST, SPLITS_FILE, *output.earlier()])
+                output.retire(output.earlier())
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._stack.__exit__(*failure)
+
+    @property
+    def has_scans(self) -> bool:
+        """Whether cases were written as their scans were opened. Those cannot be read again."""
+        return bool(self._manifest.scans)
+
+    def case_folder(self, name: str) -> Path | None:
+        """Where a case of this data set lies for now, if it has been written."""
+        folder = (self.output.pending if self.output.holding else self.folder) / name
+        return folder if folder.is_dir() else None
 
     def recall(self, scan: str) -> Found | None:
         record = self._manifest.scans.get(scan)
@@ -72,46 +103,58 @@ class PreparedFolder:
         self._save()
         for item in part.items:
             if item.id in pending:
-                with collect([]):  # A case that fails is tried again, and reported, at the end.
-                    write_case(self.folder / item.id, load(item), item.details)
+                # A case that fails is tried again, and reported, at the end.
+                with collect([]), self.output.writing() as folder:
+                    case = load(item)
+                    warn_of(case.warnings)
+                    write_case(folder / item.id, case, item.details)
                     self._written.add(item.id)
 
     def begin(self, cohort: Cohort) -> list[Entry]:
         """Record the cohort, and return the cases still to write."""
+        self.output.protect(files_of(cohort.entries))
+        if not self.resuming:
+            self.output.claim(self.output.earlier(), force=True)
         pending = self._claim([e.id for e in cohort.entries if e.id not in self._written])
         if self._manifest.complete and not pending and not cohort.problems:
-            check_output(self.folder, [MANIFEST], force=False)
+            self.output.claim([MANIFEST])
         if kept := len(cohort.entries) - len(pending) - len(self._written):
             log.info(f"Resuming: {kept} cases are kept. --force writes them again.")
-        self._manifest.raters = [_file_stem(rater) for rater in cohort.raters]
+        self._manifest.rater_names = {_file_stem(rater): rater for rater in cohort.raters}
+        self._manifest.raters = list(self._manifest.rater_names)
         self._manifest.lidc, self._manifest.ranked = cohort.lidc, cohort.ranked
         self._manifest.cases = {
             entry.id: CaseRecord(patient=entry.patient, attributes=dict(entry.attributes))
             for entry in cohort.entries
         }
         self._save()
-        write_splits(self.folder, {entry.patient: entry.split for entry in cohort.entries})
+        if self.output.may_write(SPLITS_FILE):
+            with self.output.writing() as folder:
+                write_splits(folder, {entry.patient: entry.split for entry in cohort.entries})
+        else:
+            log.info(f"{self.folder / SPLITS_FILE} has been edited, so it is kept as it is.")
         return [entry for entry in cohort.entries if entry.id in pending]
 
-    def finish(self) -> None:
-        self._manifest.complete = True
-        write_manifest(self.folder, self._manifest)
+    def finish(self, problems: Sequence[DiffosegError]) -> None:
+        """Raises `problems` at once if they would cost a case that the earlier data set has."""
+        if problems and self.output.holding:
+            earlier = {name.partition("/")[0] for name in self.output.earlier() if "/" in name}
+            if not all(map(self.case_folder, earlier)):
+                log.info(f"The earlier data set in {self.folder} is kept as it was.")
+                raise_all(problems)
+        self._save(complete=True)
 
     def _claim(self, ids: list[str]) -> set[str]:
         """Those of `ids` to write now."""
         if self.resuming:
             return {name for name in ids if not (self.folder / name).is_dir()}
-        check_output(self.folder, ids, force=self._force)
+        self.output.claim(ids)
         return set(ids)
 
-    def _save(self) -> None:
-        if not self._started and self.folder.is_dir():
-            for child in self.folder.iterdir():
-                half_written = child.name.startswith(".partial-")
-                if child.is_dir() and (half_written or child.name in self._stale):
-                    shutil.rmtree(child)
-        self._started, self._manifest.complete = True, False
-        write_manifest(self.folder, self._manifest)
+    def _save(self, *, complete: bool = False) -> None:
+        self._manifest.complete = complete
+        with self.output.writing() as folder:
+            write_manifest(folder, self._manifest)
 
 
 def _case_ids(manifest: Manifest) -> set[str]:
@@ -126,6 +169,9 @@ def _refuse_overlap(data: Path, out: Path) -> None:
             "Choose an --out beside the data.",
             out,
         )
+    if target in (source.parent, full_path(data).parent.resolve()):
+        cause = f"holds the data, {data.name}, whose splits a new {SPLITS_FILE} would change."
+        raise DiffosegError(cause, "Choose a new folder for --out.", out)
 
 
 def _file_stem(rater: str) -> str:
@@ -133,11 +179,6 @@ def _file_stem(rater: str) -> str:
 
 
 def write_case(folder: Path, case: Case, details: Mapping[str, Any] | None) -> None:
-    with atomic(folder) as scratch:
-        write_case_files(scratch, case, details)
-
-
-def write_case_files(folder: Path, case: Case, details: Mapping[str, Any] | None) -> None:
     # NIfTI has no 16-bit floats.
     dtype = np.float32 if case.image.dtype == np.float16 else case.image.dtype
     write_volume(folder / "image", case.image, case.geometry, dtype)

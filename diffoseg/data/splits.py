@@ -5,16 +5,19 @@ import hashlib
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from diffoseg.data.layouts.found import Found
+from diffoseg.data.identifiers import identity
+from diffoseg.data.layouts.found import Found, case_id
 from diffoseg.data.listing import folded
 from diffoseg.data.options import DataOptions
 from diffoseg.data.tables import read_table
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
 from diffoseg.utils.problems import some
+from diffoseg.utils.tables import inert
 
 SPLITS = ("train", "val", "test")
 SPLITS_FILE = "splits.csv"
@@ -41,8 +44,12 @@ def parse_split(name: str, line: int, path: Path) -> str:
 
 
 def write_splits(folder: Path, splits: Mapping[str, str]) -> None:
+    rows = [("patient", "split"), *((inert(name), split) for name, split in splits.items())]
+    # Some spreadsheets would start a new cell, and so perhaps a formula, at a bare semicolon.
+    odd = set("".join(splits)) & set(";\t\r")
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([("patient", "split"), *splits.items()])
+    quoting: Any = csv.QUOTE_ALL if odd else csv.QUOTE_MINIMAL
+    csv.writer(text, quoting=quoting, lineterminator="\n").writerows(rows)
     write_text(folder / SPLITS_FILE, text.getvalue())
 
 
@@ -108,8 +115,7 @@ def _listed_splits(found: Found, path: Path, patients: list[str]) -> dict[str, s
     file = next((file for file in files if file.name.lower() == SPLITS_FILE), None)
     if file is None:
         return None
-    exact = set(patients)
-    loose = {_loosely(patient): patient for patient in patients}
+    known = {identity(spelled(name)): name for spelled in (inert, str) for name in patients}
     pairs = []
     try:
         rows = read_table(file, ("patient", "split"))
@@ -117,10 +123,9 @@ def _listed_splits(found: Found, path: Path, patients: list[str]) -> dict[str, s
         found.problems.append(error)
         return dict.fromkeys(patients, "train")
     for row in rows:
-        name = row.cells["patient"]
-        if name not in exact and len(loose) == len(patients):
-            name = loose.get(_loosely(name), name)
-        if name in exact:
+        # A folder's name is escaped in its case's id, but people type it as they see it.
+        typed = row.cells["patient"]
+        if name := known.get(identity(typed)) or known.get(identity(case_id(typed))):
             try:
                 pairs.append((name, parse_split(row.cells["split"], row.line, file)))
             except DiffosegError as error:
@@ -132,11 +137,6 @@ def _listed_splits(found: Found, path: Path, patients: list[str]) -> dict[str, s
     return _complete(_one_split_each(pairs, found, file), patients, found, file)
 
 
-def _loosely(patient: str) -> str:
-    # Spreadsheets turn 007 into 7.
-    return patient.lstrip("0") if patient.isdigit() else folded(patient)
-
-
 def _one_split_each(pairs: Iterable[tuple[str, str]], found: Found, path: Path) -> dict[str, str]:
     splits: dict[str, str] = {}
     for patient, split in dict.fromkeys(pairs):
@@ -144,7 +144,8 @@ def _one_split_each(pairs: Iterable[tuple[str, str]], found: Found, path: Path) 
             found.problems.append(
                 DiffosegError(
                     f"the patient {patient} is in two splits, {splits[patient]} and {split}.",
-                    "Put all of a patient's cases in one split, or scores will flatter the model.",
+                    "Put all of a patient's cases in one split, or scores will flatter the model. "
+                    "Letter case, spaces and leading zeros do not tell patients apart.",
                     path,
                 )
             )

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from diffoseg.data.io.raster import decoding
 from diffoseg.data.listing import folded, tidied
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 MAX_TABLE_BYTES = 2**28
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_WINDOWS = "windows-1252"
 _HEADER_SEARCH_ROWS = 50
 
 
@@ -34,22 +35,27 @@ class Row:
     cells: dict[str, str]
 
 
-def read_table(path: Path, required: Sequence[str]) -> list[Row]:
+def read_table(path: Path, required: Sequence[str], *, quiet: bool = False) -> list[Row]:
     """The rows under the first line that names every `required` column, by lower-case name."""
     with decoding(path, "a CSV or TSV table"):
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise NoHeader(f"is over the limit of {MAX_TABLE_BYTES:,} bytes.", "Split it.", path)
-        text = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1.0).best()
-        if text is None:
-            raise NoHeader("is not text.", "Save it as CSV in UTF-8.", path)
+        text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", _WINDOWS])
         nearest: list[str] = []
         for delimiter in ",;\t|":
             reader = csv.reader(
-                io.StringIO(str(text), newline=None), delimiter=delimiter, skipinitialspace=True
+                io.StringIO(text.unicode_markup, newline=None),
+                delimiter=delimiter,
+                skipinitialspace=True,
             )
             header = _find_header(reader, required)
             present = [name for name in required if name in header]
             if len(present) == len(required):
+                if not (quiet or (text.original_encoding or "").startswith("utf")):
+                    log.warning(
+                        f"{path} is not UTF-8, so it is read as {text.original_encoding}. "
+                        "If names come out wrong, save it as CSV in UTF-8."
+                    )
                 return _rows(path, header, [(reader.line_num, row) for row in reader])
             nearest = max(nearest, present, key=len)
     missing = [name for name in required if name not in nearest]

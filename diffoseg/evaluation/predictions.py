@@ -18,6 +18,7 @@ from diffoseg.metrics.packing import PackedMasks, join, pack
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name
 from diffoseg.utils.problems import some
+from diffoseg.utils.publishing import settle
 
 LAYOUT = "Save <case>/sample_00.nii.gz and so on, or one <case>.nii.gz. PNG, NRRD and MHA work too."
 _NOT_MASKS = ("image", "probability", "uncertainty")
@@ -43,6 +44,8 @@ class SavedCase:
         """One file is unpacked at a time, so a volume's samples need not fit in memory."""
         # A threshold meant for the raters' files must not let probabilities pass as masks.
         options = options.model_copy(update={"threshold": None})
+        if self.model is not None:  # diffoseg wrote these, whatever the raters' files are like.
+            options = options.model_copy(update={"background": 0})
         samples = join([_read(path, case, labels, options) for path in self.samples])
         prompted = {n: _read(path, case, labels, options) for n, path in self.prompted.items()}
         return Prediction(samples, most_frequent(samples), prompted)
@@ -52,6 +55,7 @@ def predicted_cases(folder: Path) -> dict[str, Path]:
     """Each case's folder or file, by the case id that its name gives."""
     if not existing(folder).is_dir():
         raise DiffosegError("is a file, not a folder of predictions.", LAYOUT, folder)
+    settle(folder)
     found = _masks_in(folder)
     for path in _visible(folder):
         if path.is_dir() and not (path / SCORES_FILE).exists():

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from diffoseg import __version__
@@ -17,10 +16,12 @@ from diffoseg.metrics.overlap import check_convention
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_json, write_text
+from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import some
 from diffoseg.utils.tables import as_csv
 
 RESULTS = [SCORES_FILE, "cases.csv", "report.html"]
+SCORES = ResultKind("scores", beside(*RESULTS))
 _FEW_PATIENTS = 10
 
 
@@ -58,8 +59,8 @@ class Results:
         gallery = self._unmarked if case.info.groups[MARKED_BY] == "0" else self._gallery
         gallery.offer(case.info.id, case.scores.mean(GED), case.draw)
 
-    def finish(self, out: Path, source: dict[str, Any]) -> dict[str, Any]:
-        """Write the results into `out`, and return the content of scores.json."""
+    def finish(self, output: Output, source: dict[str, Any]) -> dict[str, Any]:
+        """Write the results, and return the content of scores.json."""
         score_table = self._table
         keys = self._keys()
         estimates = score_table.estimates(keys)
@@ -96,11 +97,10 @@ class Results:
         constants = {name: scores[name] for name in ("convention", "samples", "sampling")}
         table = as_csv(score_table.table(columns, constants))
         page = scores_page(scores, (self._gallery or self._unmarked).thirds())
-        # scores.json goes first and comes last, so that it never stands beside another run's files.
-        (out / SCORES_FILE).unlink(missing_ok=True)
-        write_text(out / "cases.csv", table)
-        write_text(out / "report.html", page)
-        write_json(out / SCORES_FILE, scores)
+        with output.writing() as folder:
+            write_text(folder / "cases.csv", table)
+            write_text(folder / "report.html", page)
+            write_json(folder / SCORES_FILE, scores)
         return scores
 
     def _keys(self) -> list[Key]:

@@ -14,6 +14,7 @@ from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json
 from diffoseg.utils.problems import some
+from diffoseg.utils.publishing import settle
 
 RunPaths = StrPath | Sequence[StrPath]
 _RESCORE = "Pass the folder that `diffoseg evaluate` or `diffoseg score` wrote."
@@ -79,6 +80,7 @@ def check_comparable(first: Run, other: Run, settings: Sequence[str]) -> None:
 def _find(path: Path) -> list[Path]:
     if not path.exists():
         raise DiffosegError("there is no such file or folder.", _RESCORE, path)
+    settle(path if path.is_dir() else path.parent)
     if not path.is_dir():
         return [path]
     if (path / SCORES_FILE).exists():

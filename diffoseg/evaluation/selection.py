@@ -1,11 +1,14 @@
 """Which cases of a data set are scored, and with which labels."""
 
-from diffoseg.data.case import Entry
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.masks import MAX_CLASSES
 from diffoseg.data.validation.survey import survey
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import raise_all
 
 
 def select_cases(cohort: Cohort, split: str) -> list[Entry]:
@@ -20,14 +23,32 @@ def select_cases(cohort: Cohort, split: str) -> list[Entry]:
     return entries
 
 
-def labels_of(cohort: Cohort) -> tuple[int, ...]:
-    """The labels of the whole data set, so that every split is averaged over the same classes."""
-    if cohort.labels is not None:
-        return cohort.labels
-    found = survey(cohort, cohort.entries)
-    if len(found.labels) > MAX_CLASSES:
-        found.raise_problems()
-    # A case that cannot be read stops the run when its turn comes, and only if it has one.
+class Checked(NamedTuple):
+    """Attributes:
+    labels: Those of the whole data set, so that every split is averaged over the same classes.
+    warnings: Already logged, for a report to repeat.
+    """
+
+    labels: tuple[int, ...]
+    warnings: tuple[str, ...]
+
+
+def check_cases(
+    cohort: Cohort, entries: Sequence[Entry], check: Callable[[Case], object] | None = None
+) -> Checked:
+    """Run the checks of `diffoseg check`, and raise the problems that touch `entries`."""
+    ids = {entry.id for entry in entries}
+
+    def check_chosen(case: Case) -> None:
+        if check is not None and case.id in ids:
+            check(case)
+
+    # The layouts that fix their labels are large public sets, with nothing to clash.
+    read = cohort.entries if cohort.labels is None else entries
+    found = survey(cohort, read, check=check_chosen, mixed=True)
+    problems = [problem for entry in entries for problem in found.unreadable.get(entry.id, ())]
+    raise_all(problems + [clash.problem for clash in found.across_cases if clash.cases & ids])
     if found.problems:
-        log.warning(f"`diffoseg check` finds problems in this data, first:\n{found.problems[0]}")
-    return found.labels if len(found.labels) > 1 else (0, 1)
+        log.warning(f"`diffoseg check` finds problems in other cases, first:\n{found.problems[0]}")
+    labels = cohort.labels or (found.labels if len(found.labels) > 1 else (0, 1))
+    return Checked(labels, (*cohort.warnings, *found.warnings))

@@ -17,6 +17,7 @@ from diffoseg.utils.devices import DeviceName, choose_device
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.installed import shipped_bundles
+from diffoseg.utils.publishing import settle
 
 _RESTORE = "Restore it from a copy, or train again."
 
@@ -59,6 +60,7 @@ def _moved(model: Model, device: torch.device) -> Model:
 
 
 def read_model(folder: Path) -> tuple[Record, dict]:
+    settle(folder)
     if not (folder / RECORD).is_file():
         raise _not_a_model(folder)
     return read_record(folder), load_tensors(folder / WEIGHTS, _RESTORE)

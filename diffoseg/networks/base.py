@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from diffoseg.utils.devices import channels_last
+from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.rng import seeded
 
 # One-hot noisy masks (B * N, K, *S), N for each of B images, and their alpha_bar (B * N,)
@@ -170,12 +170,11 @@ class MultiRaterNetwork(nn.Module):
         """Put the part that takes most of the time through torch.compile."""
 
     def place(self, device: torch.device) -> None:
-        """Move to `device`, with convolutions in the channels-last layout that runs fastest."""
+        """Move to `device`, with convolutions in the layout that runs fastest there."""
         self.to(device)
         for module in self.modules():
             if isinstance(module, nn.Conv2d | nn.Conv3d):
-                layout = channels_last(module.weight.ndim - 2)
-                module.weight.data = module.weight.data.contiguous(memory_format=layout)
+                module.weight.data = in_fast_layout(module.weight.data)
 
     def forward(self, image: Tensor) -> Tensor:
         """Logits of a typical mask, (B, K, *S). This is what MONAI's exports hold."""

@@ -10,7 +10,7 @@ from diffoseg.networks.backbones import Backbone
 from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
 from diffoseg.networks.layers import conv, conv_norm_relu
 from diffoseg.networks.prompts import ExpertPromptBlock
-from diffoseg.utils.devices import channels_last
+from diffoseg.utils.devices import in_fast_layout
 
 LEVELS = 4
 _CANDIDATE_VOTE = 0.02
@@ -81,7 +81,7 @@ class EncoderNetwork(MultiRaterNetwork):
         return features if prompt is None else self.prompt_block(features, prompt)
 
     def encode(self, image: Tensor) -> Tensor:
-        return self.encoder(image.contiguous(memory_format=channels_last(self.dims)))
+        return self.encoder(in_fast_layout(image))
 
     def foreground(self, features: Tensor) -> Tensor:
         """(B, 1, *S): the panel's vote for any foreground class. Sampling skips where it is low."""

@@ -17,7 +17,7 @@ from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize
 from diffoseg.networks.mask_conditioning import MaskConditioningBlock
 from diffoseg.networks.mixture import Mixture, MixtureHead
 from diffoseg.networks.mixture_prompts import MixturePromptBlock, OneHotPrompt
-from diffoseg.utils.devices import channels_last
+from diffoseg.utils.devices import in_fast_layout
 
 _DENOISER_WIDTH = 16
 _DENOISER_WEIGHT = 0.5
@@ -101,7 +101,7 @@ class FastNetwork(EncoderNetwork):
     def _mixture(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
         foreground = self.foreground(features)
         weight_logits = self._weight_logits(features, foreground, prompt)
-        features = features[:, : self.width].contiguous(memory_format=channels_last(self.dims))
+        features = in_fast_layout(features[:, : self.width])
         if prompt is not None and self.prompt_block is not None:
             features = self.prompt_block(features, prompt, foreground)
         return features, self.head(features, weight_logits)
@@ -122,9 +122,8 @@ class FastNetwork(EncoderNetwork):
         base = base.view(*base.shape[:2], *space)
         expected = with_background(base).softmax(1)[:, 1:]
         outline = halve(2 * expected - 1)
-        layout = channels_last(self.dims)
         image = self.from_image(halve(features)).repeat_interleave(int(chosen.shape[1]), 0)
-        image = image.contiguous(memory_format=layout)
+        image = in_fast_layout(image)
         base = base.masked_fill(over_space(chosen.view(-1, 1) == 0, base), _NEVER)
 
         def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:

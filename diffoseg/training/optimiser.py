@@ -48,7 +48,8 @@ class Optimiser:
             {"params": [p for p in others if p.ndim > 1], "weight_decay": self._decay},
             {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0},
         ]
-        self._adam = torch.optim.AdamW(groups, fused=True)
+        fused = all(p.device.type in ("cpu", "cuda") for p in others)
+        self._adam = torch.optim.AdamW(groups, fused=fused)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -72,6 +73,11 @@ class Optimiser:
         return {"adam": self._adam.state_dict(), "momenta": self._momenta}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._adam.load_state_dict(state["adam"])
+        # The saved groups would bring back the other device's choice of fused kernels.
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": state["adam"]["state"]})
+        # Fused kernels walk a parameter and its moments in memory order, so the layouts must agree.
+        for parameter, moments in self._adam.state.items():
+            for name in ("exp_avg", "exp_avg_sq"):
+                moments[name] = torch.empty_like(parameter).copy_(moments[name])
         for own, saved in zip(self._momenta, state["momenta"], strict=True):
             own.copy_(saved)

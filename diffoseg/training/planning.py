@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from diffoseg.bundle.card import METADATA
+from diffoseg.bundle.configs import CONFIGS
 from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
-from diffoseg.bundle.writing import versions
+from diffoseg.bundle.writing import MODEL_FILES, versions
 from diffoseg.config import Config
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.dataset import DataSource
@@ -23,16 +25,12 @@ from diffoseg.training.objective import DiffusionLoss
 from diffoseg.training.patch_transform import transform_name
 from diffoseg.training.plan import Plan
 from diffoseg.training.requests import TrainRequest
-from diffoseg.training.workspace import CURVE, PICTURE, Workspace
+from diffoseg.training.workspace import Workspace
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, check_output
+from diffoseg.utils.files import StrPath
 
 Weights = dict[str, Tensor]
-
-_RESULTS = [WEIGHTS, RECORD, CURVE, PICTURE] + [
-    f"configs/{name}.json" for name in ("metadata", "train", "evaluate", "inference")
-]
 
 
 @dataclass(frozen=True)
@@ -97,9 +95,11 @@ class Planner:
         if resume and workspace.has_checkpoint():
             checkpoint = workspace.load()
             plan = Plan.model_validate_json(checkpoint["plan"])
+            workspace.output.claim([WEIGHTS, RECORD, *CONFIGS.values(), METADATA], force=True)
             return Job(plan, self._reopened(plan), checkpoint=checkpoint)
         if resume and self._is_finished():
             workspace.refuse_stale_model()
+            self._refuse_other_run(read_record(workspace.run))
             log.info("%s: this run is already finished.", workspace.run)
             return None
         if resume:
@@ -121,11 +121,27 @@ class Planner:
         run = self.workspace.run
         return (run / RECORD).is_file() and read_record(run).stages[-1]["stage"] >= self.stages[-1]
 
+    def _refuse_other_run(self, record: Record) -> None:
+        """A command that was killed as it started has left no trace but what it is asked for."""
+        stored = record.config.flat()
+        asked = self.request.applied_to(record.config.as_request()).flat()
+        fix = "Pass --force in place of --resume to replace it, or choose another --out."
+        for key, value in asked.items():
+            # Training fits these to the data, so the record need not hold what was asked for.
+            if value not in ("auto", stored.get(key)) and key != "train.patch_size":
+                cause = f"holds a finished run with {key}={stored.get(key)}, not {value}."
+                raise DiffosegError(cause, fix, self.workspace.run)
+        cohort = training_cohort(self.source, record.config)
+        if {entry.patient for entry in cohort.select("train")} != set(record.split["train"]):
+            raise DiffosegError("holds a finished run on other patients.", fix, self.workspace.run)
+
     def _starting_model(
         self, init: StrPath | Model | None, *, force: bool, resume: bool
     ) -> Model | None:
         """The model that training continues, once it is sure that nothing will be lost."""
-        run, backbone = self.workspace.run, self.parts.backbone
+        run, output, backbone = self.workspace.run, self.workspace.output, self.parts.backbone
+        if self.request.config is not None:
+            output.protect([self.request.config])
         if self.workspace.has_checkpoint() and not force:
             raise DiffosegError(
                 "holds an unfinished run.",
@@ -133,9 +149,13 @@ class Planner:
                 run,
             )
         if init is not None or self.stages != (2,):
-            # A run killed before its first checkpoint has left nothing worth protecting.
-            check_output(run, [WEIGHTS, RECORD] if resume else _RESULTS, force=force)
-            return None if init is None else load(init, device="cpu", backbone=backbone)
+            earlier = None if init is None else load(init, device="cpu", backbone=backbone)
+            if earlier is not None and self.stages != (2,):
+                output.protect([earlier.path / WEIGHTS])
+            output.claim([WEIGHTS, RECORD])
+            # A run killed before its first checkpoint has left only a curve and a picture.
+            output.claim(MODEL_FILES, force=force or resume)
+            return earlier
         if not (run / RECORD).is_file():
             raise DiffosegError(
                 "holds no Stage I model for Stage II to start from.",
@@ -149,6 +169,7 @@ class Planner:
                 "Pass --force to train it again, or name it with --init and choose another --out.",
                 run,
             )
+        output.claim(MODEL_FILES, force=True)
         return earlier
 
     def _plan(self, requested: Config, cohort: Cohort, earlier: Model | None) -> Plan:

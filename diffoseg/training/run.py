@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ from diffoseg.utils.console import log
 from diffoseg.utils.devices import DeviceName, advising_on_memory
 from diffoseg.utils.distributed import DistributedContext, distributed_context
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, check_output
+from diffoseg.utils.files import StrPath
 
 _MOST_VALIDATION_CASES = 128
 # Kept back from a time budget, for the last validation and for saving.
@@ -66,8 +67,8 @@ class RunTrainer(MultiRaterTrainer):
             cause = "both resume and force are given."
             raise DiffosegError(cause, "Continue the run, or replace it.")
         with distributed_context(device) as context, ExitStack() as lock:
-            workspace = Workspace(context.on_main(lambda: check_output(out, [], force=False)))
-            context.on_main(lambda: lock.enter_context(workspace.locked(replacing=force)))
+            workspace = Workspace(Path(out), force=force, resume=resume)
+            context.on_main(lambda: lock.enter_context(workspace.locked()))
             planner = Planner(source, workspace, request, parts, stages)
             job = context.on_main(lambda: planner.job(init, resume=resume, force=force))
             if job is not None:
@@ -128,18 +129,18 @@ class RunTrainer(MultiRaterTrainer):
                 self.run_stage(iterations)
             earlier, snapshot = context.on_main(self._averaged_weights), None
             iterations += budget.done
-        context.on_main(run.workspace.discard_checkpoints)
+        context.on_main(run.workspace.finish)
 
     def _begin(self, job: Job, context: DistributedContext) -> dict[str, Any] | None:
         """Take up the curve and the clock, and return the trainer's snapshot if there is one."""
         run = self.run_state
+        context.on_main(partial(run.workspace.begin, job.plan.stages, resumed=bool(job.checkpoint)))
         if job.checkpoint is not None:
             snapshot = job.checkpoint["trainer"]
             log.info("Resuming stage %d after iteration %d.", snapshot["stage"], snapshot["done"])
             run.curve = job.checkpoint["curve"]
             run.started = time.monotonic() - job.checkpoint["spent"]
             return snapshot
-        context.on_main(run.workspace.discard_checkpoints)
         if job.plan.stages == (2,):
             run.curve = read_curve(run.workspace.run, before_stage=2)
         if job.plan.record.config.train.minutes is not None and self._seconds_left() < 0:

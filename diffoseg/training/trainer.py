@@ -195,9 +195,8 @@ class MultiRaterTrainer(Trainer):
             return
         self.loss = float(torch.stack(self._losses).mean())
         self._losses.clear()
-        largest = float(
-            torch.nn.utils.get_total_norm(self.learner.parameters(), torch.inf).detach()
-        )
+        weights = [p.detach().abs().max() for p in self.learner.parameters() if p.numel()]
+        largest = float(torch.stack(weights).max())
         if not (self.loss < _DIVERGED_LOSS and largest < _DIVERGED_WEIGHT):
             raise DiffosegError(
                 f"training diverged by iteration {self.budget.done} of stage {self.stage}: "

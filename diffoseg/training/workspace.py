@@ -1,79 +1,112 @@
 """A run's working folder: its lock and its checkpoints."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from diffoseg.bundle.checkpoint import load_tensors, save_tensors
-from diffoseg.bundle.writing import BUNDLE_FILES
+from diffoseg.bundle.record import RECORD
+from diffoseg.bundle.writing import CURVE, MODEL, PICTURE
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-
-CURVE, PICTURE = "curve.csv", "samples.png"
+from diffoseg.utils.outputs import Output
 
 _FORMAT = 1
 
 
 class Workspace:
-    """Holds RUN/training while a run is unfinished. A finished run has no such folder."""
+    """Holds RUN/training while a run is unfinished. A finished run has no such folder.
 
-    def __init__(self, run: Path) -> None:
+    Attributes:
+        output: Owns the run folder. While an earlier model is being replaced, it holds back all.
+    """
+
+    def __init__(self, run: Path, *, force: bool = False, resume: bool = False) -> None:
         self.run = run
+        self.output = Output(run, MODEL, force=force, resume=resume)
+        self.cache = run / ".partial-cache"
         self._folder = run / "training"
-        self.cache = self._folder / "cache"
         self._latest = self._folder / "checkpoint.pt"
         self._previous = self._folder / "checkpoint-previous.pt"
+        self._own = self._folder / ".diffoseg-checkpoints"
         self._replacing = self._folder / "replacing"
+        self._has_begun = False
 
     @contextmanager
-    def locked(self, *, replacing: bool = False) -> Iterator[None]:
-        """Keep other runs out. `replacing` notes, until a checkpoint, that old results must go."""
-        is_new = not self.run.exists()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._folder / "lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise DiffosegError(
-                "another run is training in this folder.",
-                "Wait for it, or choose another --out.",
-                self.run,
-            ) from None
-        try:
+    def locked(self) -> Iterator[None]:
+        """Keep other commands out, and note whether an earlier model is to be replaced."""
+        with self.output as output:
+            self._refuse_other_checkpoints()
             self._remove_leftovers()
-            if replacing:
+            is_noted = output.force and (self.run / RECORD).exists() and not self.is_replacing
+            if is_noted:
+                self._folder.mkdir(exist_ok=True)
                 self._replacing.touch()
-            yield
-        except (KeyboardInterrupt, SystemExit):
-            replacing = False  # The note stays, as it would after a kill.
-            raise
-        finally:
-            if replacing:
-                self._replacing.unlink(missing_ok=True)
-            self._remove_leftovers()
-            # Before the release, after which the file may be the lock of the next run.
-            with suppress(OSError):
-                Path(lock.lock_file).unlink()
-            lock.release()
-            with suppress(OSError):  # A folder that still holds something stays.
-                self._folder.rmdir()
-                if is_new:
-                    self.run.rmdir()
+            try:
+                yield
+            except DiffosegError:
+                if is_noted and not self._has_begun:  # A refused command has started nothing.
+                    self._replacing.unlink(missing_ok=True)
+                raise
+            finally:
+                self._remove_leftovers()
+
+    @property
+    def is_replacing(self) -> bool:
+        return self._replacing.exists()
+
+    def begin(self, stages: Sequence[int], *, resumed: bool) -> None:
+        output, self._has_begun = self.output, True
+        if not resumed:
+            self.discard_checkpoints()
+        output.holding = output.resumable = self.is_replacing
+        if output.holding:
+            kept = () if 1 in stages else ("tensorboard/stage1/", PICTURE, CURVE)
+            output.retire(name for name in output.earlier() if not name.startswith(kept))
+
+    def finish(self) -> None:
+        """In this order, so that a kill leaves a run that resumes."""
+        self.output.publish()
+        self._replacing.unlink(missing_ok=True)
+        self.discard_checkpoints()
+
+    @contextmanager
+    def writing_aside(self, name: str) -> Iterator[Path]:
+        """As `Output.writing`, for a curve or a picture, which is not worth stopping a run for."""
+        try:
+            with self.output.writing() as folder:
+                yield folder
+                if not self.output.may_write(name):
+                    log.warning("%s has been changed, so it is not updated.", self.run / name)
+                    (folder / name).unlink()
+        except OSError as error:
+            log.warning("%s could not be written (%s).", self.run / name, error.strerror or error)
 
     def _remove_leftovers(self) -> None:
-        """The cache, and the half-written files of a run that was killed."""
+        """The cache, and the half-written checkpoint of a run that was killed."""
         shutil.rmtree(self.cache, ignore_errors=True)
-        results = [self.run / name for name in (*BUNDLE_FILES, CURVE, PICTURE)]
-        for result in (*results, self._latest):
-            for partial in result.parent.glob(f".partial-*{result.name}"):
-                partial.unlink(missing_ok=True)
+        for partial in self._folder.glob(f".partial-*{self._latest.name}"):
+            partial.unlink(missing_ok=True)
+        with suppress(OSError):  # A folder that still holds something stays.
+            if not self.has_checkpoint():
+                self._own.unlink(missing_ok=True)
+            self._folder.rmdir()
+
+    def _refuse_other_checkpoints(self) -> None:
+        for path in () if self._own.exists() else (self._latest, self._previous):
+            with suppress(DiffosegError):
+                if not path.exists() or "plan" in load_tensors(path, ""):
+                    continue
+            cause = "is not a checkpoint of diffoseg's, and training would replace it."
+            raise DiffosegError(cause, "Choose another --out, or move it away.", path)
 
     def has_checkpoint(self) -> bool:
         return self._latest.exists() or self._previous.exists()
+
+    def is_unfinished(self) -> bool:
+        return self.has_checkpoint() or self.is_replacing
 
     def refuse_stale_model(self) -> None:
         """Resuming must not pass off the model that a stopped run was about to replace."""
@@ -89,6 +122,8 @@ class Workspace:
         """Write a checkpoint. If the disk refuses, say so and keep the last good one."""
         incoming = self._folder / ".partial-checkpoint.pt"
         try:
+            self._folder.mkdir(exist_ok=True)
+            self._own.touch()
             save_tensors(incoming, {"format": _FORMAT, **content})
         except OSError as error:
             log.warning(
@@ -101,7 +136,6 @@ class Workspace:
         if self._latest.exists():
             self._latest.replace(self._previous)
         incoming.replace(self._latest)
-        self._replacing.unlink(missing_ok=True)
         return True
 
     def load(self) -> dict[str, Any]:
@@ -119,14 +153,12 @@ class Workspace:
         return content
 
     def discard_checkpoints(self) -> None:
+        self._refuse_other_checkpoints()
         for path in (self._previous, self._latest):
             path.unlink(missing_ok=True)
 
-
-@contextmanager
-def warning_if_unwritten(path: Path) -> Iterator[None]:
-    """A curve or a picture is not worth stopping a run for."""
-    try:
-        yield
-    except OSError as error:
-        log.warning("%s could not be written (%s).", path, error.strerror or error)
+    def abandon(self) -> None:
+        """Leave nothing that a later run could resume."""
+        self.discard_checkpoints()
+        self._replacing.unlink(missing_ok=True)
+        self._remove_leftovers()

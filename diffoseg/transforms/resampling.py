@@ -1,5 +1,6 @@
 """Moving between an image's own grid and the model's. A 2-D model leaves the slice axis alone."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ from monai.transforms import MapTransform, SpatialResample
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from diffoseg.data.items import PHYSICAL
+from diffoseg.data.items import PHYSICAL, SOURCE
 from diffoseg.transforms.base import Keys, TensorTransform, with_meta
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
 from diffoseg.utils.resampling import resample
@@ -21,6 +23,11 @@ from diffoseg.utils.settings import checked_arguments
 _SAME_SIZE = 0.05
 # In pixels.
 _SAME_PLACE = 1e-3
+# The ratio of pixel sizes beyond which an image is unlike the training data.
+_FAR_SPACING = 3
+# Resampling may always enlarge an image to the first count of pixels, and never past the second.
+_ALWAYS_PIXELS, _MOST_PIXELS = 2**23, 2**29
+_MOST_GROWTH = 32
 
 
 class Resampled(TensorTransform):
@@ -63,10 +70,33 @@ class Resampled(TensorTransform):
         own = values.shape[1:]
         spacing = spacing_of(meta["affine"], len(own)) if meta.get(PHYSICAL, True) else None
         shape = self.shape_for(own, spacing)
+        if self.size is None and self.spacing is not None:
+            self._check_spacing(spacing, own, shape, meta.get(SOURCE))
         if shape == own and values.dtype == torch.float32:
             return values
         meta["affine"] = torch.tensor(resized_affine(meta["affine"], own, shape))
         return resample(values, shape)
+
+    def _check_spacing(
+        self, spacing: Sequence[float] | None, own: Sequence[int], shape: Sequence[int], path: Any
+    ) -> None:
+        dims = len(self.spacing or ())
+        usual = (self.assumed_spacing or ())[-dims:]
+        pixel = spacing[-dims:] if spacing is not None and self.physical else usual
+        cause = (
+            f"its pixels measure {_sizes(pixel)} mm, and the training data's {_sizes(usual)} mm."
+        )
+        fix = "Check the spacing and its unit in the image's header."
+        before, after = math.prod(own), math.prod(shape)
+        if after > max(before, _ALWAYS_PIXELS, min(_MOST_GROWTH * before, _MOST_PIXELS)):
+            cause += f" Resampling would make it {_sizes(shape)} pixels, which is over the limit."
+            raise DiffosegError(cause, f"{fix} If it is right, crop the image.", path)
+        if any(max(a / b, b / a) > _FAR_SPACING for a, b in zip(pixel, usual, strict=True)):
+            log.warning(f"{path or 'An image'}: {cause} Its masks may be wrong or empty. {fix}")
+
+
+def _sizes(values: Sequence[float]) -> str:
+    return " x ".join(f"{value:g}" for value in values)
 
 
 class RestoreGridd(MapTransform):

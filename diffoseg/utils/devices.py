@@ -5,23 +5,40 @@ from contextlib import contextmanager
 
 import torch
 
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 
 DeviceName = str | torch.device | None
 
 
 def choose_device(name: DeviceName = None) -> torch.device:
-    """The named device, or else CUDA, MPS or the CPU, in that order."""
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    """The named device, or else the first CUDA GPU if it works, or else the CPU.
+
+    Apple's MPS is used only by name, because PyTorch has reported faults there.
+    """
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())] + ["cpu"]
     present += ["mps:0"] if torch.backends.mps.is_available() else []
-    present += ["cpu"]
     wanted = present[0] if name is None else str(name)
-    for device in present:
-        if wanted in (device, device.removesuffix(":0")):
-            return torch.device(device)
-    raise DiffosegError(
-        f"there is no device {wanted!r} here.", f"Choose from: {', '.join(present)}."
-    )
+    device = next((d for d in present if wanted in (d, d.removesuffix(":0"))), None)
+    if device is None:
+        fix = f"Choose from: {', '.join(present)}."
+        raise DiffosegError(f"there is no device {wanted!r} here.", fix)
+    if device.startswith("cuda") and (reason := _why_unusable(device)):
+        cause = f"{device} cannot be used ({reason})."
+        if name is not None:
+            raise DiffosegError(cause, "Check the driver and PyTorch's build, or use --device cpu.")
+        log.warning(f"{cause} Running on the CPU.")
+        return torch.device("cpu")
+    return torch.device(device)
+
+
+def _why_unusable(device: str) -> str | None:
+    """A GPU is counted even if its driver is too old, or PyTorch has no kernels for it."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return None
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -29,13 +46,18 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     if device.type == "cpu":
-        features = torch.cpu.get_capabilities()
+        # Older releases of PyTorch cannot tell, and so get float32.
+        features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
         return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
     return False
 
 
-def channels_last(spatial_dims: int) -> torch.memory_format:
-    return torch.channels_last if spatial_dims == 2 else torch.channels_last_3d
+def in_fast_layout(tensor: torch.Tensor) -> torch.Tensor:
+    """A batch or a kernel as channels-last, except on MPS, whose batch norm has a fault with it."""
+    if tensor.device.type == "mps":
+        return tensor.contiguous()
+    layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+    return tensor.contiguous(memory_format=layout)
 
 
 def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

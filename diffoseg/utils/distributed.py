@@ -101,7 +101,7 @@ def distributed_context(device: DeviceName = None) -> Iterator[DistributedContex
         torch.cuda.set_device(where)
     if not distributed.is_initialized():
         # It stays up for later calls, because torchrun's store cannot start a group twice.
-        distributed.init_process_group("gloo" if where.type == "cpu" else "nccl", timeout=_PATIENCE)
+        distributed.init_process_group(_backend(where), timeout=_PATIENCE)
         atexit.register(_leave)
     hosts = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     context, level = (
@@ -114,6 +114,11 @@ def distributed_context(device: DeviceName = None) -> Iterator[DistributedContex
         yield context
     finally:
         log.setLevel(level)
+
+
+def _backend(device: torch.device) -> str:
+    # Windows has no NCCL.
+    return "nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo"
 
 
 def _own_gpu(asked: torch.device, local_rank: int) -> torch.device:

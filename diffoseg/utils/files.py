@@ -1,8 +1,7 @@
-"""Writing outputs so that a failure never leaves half a result or loses an earlier one."""
+"""Writing one file whole or not at all, and reading diffoseg's own JSON files."""
 
 import json
 import re
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.installed import shipped_bundles
 
 StrPath = str | PathLike[str]
+MAX_JSON_BYTES = 2**29
 
 
 def _hidden_sibling(path: Path) -> Path:
@@ -21,28 +21,16 @@ def _hidden_sibling(path: Path) -> Path:
     return path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path. The file or folder made there replaces `path` on success."""
+    """Yield a scratch path. The file made there replaces `path` on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _hidden_sibling(path)
     try:
         yield scratch
-        if path.is_dir():
-            earlier = path.rename(_hidden_sibling(path))
-            scratch.rename(path)
-            _remove(earlier)
-        else:
-            scratch.replace(path)
+        scratch.replace(path)
     finally:
-        _remove(scratch)
+        scratch.unlink(missing_ok=True)
 
 
 def refuse_shipped(out: StrPath) -> None:
@@ -57,31 +45,6 @@ def refuse_shipped(out: StrPath) -> None:
             )
 
 
-def check_output(out: StrPath, results: list[str], *, force: bool) -> Path:
-    """Refuse `out` if it cannot be written, or holds any of `results` and `force` is off."""
-    refuse_shipped(out)
-    folder = Path(out)
-    existing = next(p for p in (folder, *folder.absolute().parents) if p.exists())
-    if not existing.is_dir():
-        raise DiffosegError("this is a file, not a folder.", "Choose another --out.", existing)
-    probe = _hidden_sibling(existing / "probe")
-    try:
-        probe.touch()
-        probe.unlink()
-    except OSError as error:
-        raise DiffosegError(
-            f"cannot write here ({error.strerror}).", "Choose another --out.", existing
-        ) from error
-    earlier = [name for name in results if (folder / name).exists()]
-    if earlier and not force:
-        raise DiffosegError(
-            "is there already, from earlier results.",
-            "Choose another --out, or pass --force to replace them.",
-            folder / earlier[0],
-        )
-    return folder
-
-
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
@@ -91,14 +54,23 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
+def read_at_most(path: Path, limit: int, fix: str) -> bytes:
+    if path.stat().st_size <= limit:
+        # Pipes and devices state no size.
+        with path.open("rb") as file:
+            if len(content := file.read(limit + 1)) <= limit:
+                return content
+    raise DiffosegError(f"is over the limit of {limit // 2**20} MiB.", fix, path)
+
+
 def read_versioned_json(path: Path, *, newest: int) -> dict[str, Any]:
     """Read one of diffoseg's own files, whose `format` field must be at most `newest`."""
     restore = "Restore it from a copy, or run the command that wrote it again."
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_at_most(path, MAX_JSON_BYTES, restore))
     except OSError as error:
         raise DiffosegError(f"cannot be read ({error.strerror}).", restore, path) from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise DiffosegError(f"is not valid JSON ({error}).", restore, path) from error
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise DiffosegError("has no format number, so diffoseg did not write it.", restore, path)

@@ -1,9 +1,10 @@
 """Gathering errors, so that users see all of them at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 
 
@@ -34,6 +35,17 @@ def raise_all(problems: Sequence[DiffosegError]) -> None:
     distinct = list({str(problem): problem for problem in problems}.values())
     if distinct:
         raise distinct[0] if len(distinct) == 1 else Problems(distinct)
+
+
+def warn_of(warnings: Iterable[DiffosegError]) -> list[str]:
+    """Log one warning for all the files that share a cause, and return the warnings."""
+    paths: dict[tuple[str, str], list[object]] = {}
+    for warning in warnings:
+        paths.setdefault((warning.cause, warning.fix), []).append(warning.path)
+    texts = [f"{some(files, 3)}: {cause} {fix}" for (cause, fix), files in paths.items()]
+    for text in texts:
+        log.warning(text)
+    return texts
 
 
 def some(names: Sequence[object], limit: int = 8) -> str:

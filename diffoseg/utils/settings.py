@@ -27,7 +27,10 @@ class Settings(BaseModel):
         values = self.model_dump()
         known = self.flat()
         sections = {key.rpartition(".")[0] for key in known}
+        given: dict[str, Any] = {}
         for key, value in _dotted(overrides or {}, sections):
+            if source is not None and given.setdefault(key, value) != value:
+                raise DiffosegError(f"gives {key} two values.", "Remove one.", source)
             if key not in known:
                 raise DiffosegError(
                     f"{key!r} is not a setting.",

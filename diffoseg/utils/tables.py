@@ -26,15 +26,13 @@ _LATEX = {
 def as_csv(rows: Sequence[Sequence[Cell]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([_inert(cell) for cell in row] for row in rows)
+    writer.writerows([inert(c) if isinstance(c, str) else c for c in row] for row in rows)
     return text.getvalue()
 
 
-def _inert(cell: Cell) -> Cell:
-    # A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first.
-    if isinstance(cell, str) and re.match(r"[\t\r]|\s*[=+\-@]", cell):
-        return f"'{cell}"
-    return cell
+def inert(text: str) -> str:
+    """`text`, after an apostrophe if a spreadsheet would otherwise run it as a formula."""
+    return f"'{text}" if re.match(r"[\t\r]|\s*[=+\-@]", text) else text
 
 
 def as_text(rows: Rows) -> str:

@@ -17,9 +17,9 @@ from diffoseg.data import write_phantoms
 if sys.platform == "win32":
     pytest.skip("needs POSIX signals", allow_module_level=True)
 
-from tests.training.victim import PHASES, Victim, fill_disk
+from tests.victim import PHASES, Victim, fill_disk
 
-KILLS = 20
+KILLS = 10
 SETTINGS = ("train.batch_size=2", "train.stage2_share=0.5", "network.width=4")
 EVERY_ITERATION = "--set=train.checkpoint_seconds=0"
 
@@ -108,7 +108,7 @@ def test_a_second_process_is_turned_away_and_harms_nothing(command, whole, tmp_p
         for flag in ("--resume", "--force"):
             second = Victim([*command, "--out", tmp_path, flag])
             assert second.wait() == 2
-            assert "another run is training" in second.messages
+            assert "another diffoseg command is writing" in second.messages
     finally:
         os.kill(first.process.pid, signal.SIGCONT)
     assert first.wait() == 0

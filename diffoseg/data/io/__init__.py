@@ -1,5 +1,6 @@
 """Image file formats, chosen by suffix. Each library is imported only when a file needs it."""
 
+import re
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +17,9 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "picture": Format((".png", ".jpg", ".jpeg", ".bmp"), "pictures.read_picture"),
+    "picture": Format((".png", ".jpg", ".jpeg", ".bmp", ".gif"), "pictures.read_picture"),
     "NIfTI": Format((".nii.gz", ".nii"), "nifti.read_nifti"),
+    "Analyze": Format((".hdr", ".hdr.gz"), "nifti.read_nifti"),
     "NRRD": Format((".seg.nrrd", ".nrrd", ".nhdr"), "itk.read_nrrd"),
     "MetaImage": Format((".mha", ".mhd"), "itk.read_metaimage"),
     "TIFF": Format((".tif", ".tiff"), "pictures.read_tiff"),
@@ -45,13 +47,23 @@ def file_kind(path: Path) -> str | None:
     return kind
 
 
-def read_raster(path: Path, series: str | None = None) -> Raster:
+def other_of_pair(path: Path, suffix: str) -> Path | None:
+    """The ".hdr" or ".img" file that goes with `path`, if that is the other one."""
+    match = re.fullmatch(r"(.*)\.(hdr|img)(\.gz)?", path.name, re.IGNORECASE)
+    if not match or f".{match[2].lower()}" == suffix:
+        return None
+    names = (match[1] + each + end for each in (suffix, suffix.upper()) for end in ("", ".gz"))
+    return next((file for file in map(path.with_name, names) if file.is_file()), None)
+
+
+def read_raster(path: Path, series: str | None = None, *, fill_gaps: bool = False) -> Raster:
     """Read an image file, or a folder that holds a DICOM series."""
+    path = other_of_pair(path, ".hdr") or path
     kind = "DICOM" if path.is_dir() else file_kind(path)
     if kind is not None:
         module, function = FORMATS[kind].reader.split(".")
         read = getattr(import_module(f"{__name__}.{module}"), function)
-        return read(path, series) if kind == "DICOM" else read(path)
+        return read(path, series, fill_gaps) if kind == "DICOM" else read(path)
     if not path.exists():
         raise DiffosegError("no such file or folder.", "Restore it, or correct its path.", path)
     raise DiffosegError(

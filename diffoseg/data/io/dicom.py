@@ -1,83 +1,52 @@
-"""DICOM series, ordered by position along the slice normal and never by name or number."""
+"""Reading a DICOM series: choosing it among a folder's files, and decoding its pixels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import pydicom
 
-from diffoseg.data.geometry import Grid
 from diffoseg.data.io import file_kind
-from diffoseg.data.io.itk import header_grid, read_header, read_itk
+from diffoseg.data.io.dicom_headers import Slice, parsing, read_slice_header, read_slice_headers
+from diffoseg.data.io.dicom_stacks import Stack, order_slices, refuse_gaps, stack
+from diffoseg.data.io.itk import read_itk
 from diffoseg.data.io.raster import Raster, check_size
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
 
-_SAME_POSITION_MM = 1e-3
-# Positions are stored as rounded text, so steps differ a little even in a perfect series.
-_STEP_TOLERANCE = 0.05
-_TAGS = {
-    "series": "0020|000e",
-    "series_number": "0020|0011",
-    "description": "0008|103e",
-    "patient": "0010|0020",
-    "uid": "0008|0018",
-}
+_RESCALING = (
+    *("RescaleSlope", "RescaleIntercept"),
+    *("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"),
+)
 
 
-@dataclass(frozen=True, slots=True)
-class Slice:
-    """One DICOM file's header."""
-
-    path: Path
-    grid: Grid
-    number: float
-    thickness: float
-    series: str
-    series_number: str
-    description: str
-    patient: str
-    uid: str
-
-    @property
-    def position(self) -> np.ndarray:
-        return self.grid.affine[:3, 3]
-
-
-def read_slice_header(path: Path) -> Slice:
-    reader = read_header(path, "DICOM")
-
-    def text(tag: str) -> str:
-        return reader.GetMetaData(tag).strip(" \0") if reader.HasMetaDataKey(tag) else ""
-
-    def number(tag: str) -> float:
-        try:
-            return float(text(tag))
-        except ValueError:
-            return 0.0
-
-    grid = header_grid(reader, path)
-    return Slice(
-        path,
-        replace(grid, physical=grid.physical or bool(text("0028|0030"))),
-        number=number("0020|0013"),
-        thickness=number("0018|0050"),
-        **{name: text(tag) for name, tag in _TAGS.items()},
-    )
+def read_dicom(path: Path, series: str | None, fill_gaps: bool) -> Raster:
+    """One file, or a series' folder."""
+    if path.is_dir():
+        visible = (p for p in sorted(path.iterdir()) if p.name[0] != "." and p.name != "DICOMDIR")
+        if not (files := [file for file in visible if file_kind(file) == "DICOM"]):
+            fix = "Name an image file or a series' folder."
+            raise DiffosegError("is a folder with no DICOM files.", fix, path)
+        slices = read_slice_headers(files)
+    else:
+        slices = read_slice_header(path, only_scans=False)
+    if not slices:
+        cause = "holds DICOM that is not an image, such as a plan, a report or a structure set."
+        raise DiffosegError(cause, "Give the images, and export outlines as NIfTI or NRRD.", path)
+    ordered = order_slices(choose_series(slices, series))
+    if not fill_gaps:
+        refuse_gaps(ordered)
+    return read_stack(stack(ordered))
 
 
-def read_slice_headers(files: Sequence[Path]) -> list[Slice]:
-    slices: list[Slice] = []
-    problems: list[DiffosegError] = []
-    for file in files:
-        with collect(problems):
-            slices.append(read_slice_header(file))
-    raise_all(problems)
-    return slices
+def without_localisers(slices: Sequence[Slice]) -> list[Slice]:
+    return [each for each in slices if not each.aside] or list(slices)
 
 
 def choose_series(slices: Sequence[Slice], wanted: str | None) -> list[Slice]:
+    named = [each for each in slices if wanted in (each.series, each.series_number)]
+    slices = without_localisers(named or slices)
     examples = {each.series: each for each in slices}
     if len(examples) == 1:
         return list(slices)
@@ -95,93 +64,45 @@ def choose_series(slices: Sequence[Slice], wanted: str | None) -> list[Slice]:
     return [each for each in slices if each.series == chosen[0]]
 
 
-def order_slices(slices: Sequence[Slice], *, drop_repeats: bool = False) -> list[Slice]:
-    """Sort one series along its normal, and check that it is one evenly spaced volume.
-
-    Args:
-        drop_repeats: Of two slices at one position keep the lower InstanceNumber, as LIDC needs.
-            Otherwise only second copies of one slice are dropped.
-    """
-    first, folder = slices[0].grid, slices[0].path.parent
-    for each in slices[1:]:
-        same_plane = np.allclose(each.grid.affine[:3, :2], first.affine[:3, :2], atol=1e-3)
-        if each.grid.shape != first.shape or first.shape[2] > 1 or not same_plane:
-            raise DiffosegError(
-                f"does not stack on {slices[0].path.name}: size, spacing or direction differ.",
-                "Move localisers and other volumes out of the series' folder.",
-                each.path,
-            )
-    normal = np.cross(first.affine[:3, 0], first.affine[:3, 1])
-    normal /= np.linalg.norm(normal)
-    ordered: list[Slice] = []
-    for each in sorted(slices, key=lambda s: (round(s.position @ normal, 3), s.number)):
-        if not ordered or (each.position - ordered[-1].position) @ normal > _SAME_POSITION_MM:
-            ordered.append(each)
-        elif not drop_repeats and each.uid != ordered[-1].uid:
-            raise DiffosegError(
-                f"lies at the same position as {ordered[-1].path.name}.",
-                "Keep one phase, echo or time point in the folder.",
-                each.path,
-            )
-    _check_steps(ordered, normal, folder)
-    return ordered
-
-
-def _check_steps(ordered: Sequence[Slice], normal: np.ndarray, folder: Path) -> None:
-    steps = np.diff([each.position @ normal for each in ordered])
-    if len(steps) < 2:
-        return
-    usual = np.sort(steps)[(len(steps) - 1) // 2]
-    odd = [
-        f"{step:g} mm from {below.path.name} to {above.path.name}"
-        for step, (below, above) in zip(steps, pairwise(ordered), strict=True)
-        if abs(step - usual) > _STEP_TOLERANCE * usual
-    ]
-    if odd:
-        raise DiffosegError(
-            f"slices are missing or unevenly spaced: the usual step is {usual:g} mm, but it is "
-            f"{odd[0]}" + (f", and {len(odd) - 1} more steps differ." if odd[1:] else "."),
-            "Copy the missing slices, or resample the series and save it as NIfTI.",
-            folder,
-        )
-
-
-def series_grid(ordered: Sequence[Slice]) -> Grid:
-    first = ordered[0].grid
-    if len(ordered) == 1:
-        return first
-    affine = first.affine.copy()
-    affine[:3, 2] = (ordered[-1].position - ordered[0].position) / (len(ordered) - 1)
-    return Grid((*first.shape[:2], len(ordered)), affine)
-
-
-def read_slices(files: Sequence[Path], grid: Grid) -> Raster:
-    """Stack `files`, which are in order and fill `grid`."""
-    check_size(grid.shape, files[0].parent)
-    rasters: list[Raster] = []
+def read_stack(volume: Stack) -> Raster:
+    check_size(volume.grid.shape, volume.slices[0].path.parent)
+    planes: list[np.ndarray] = []
     problems: list[DiffosegError] = []
-    for file in files:
+    stored: dict[Path, np.ndarray] = {}
+    for each in volume.slices:
         with collect(problems):
-            raster = read_itk(file, "DICOM")
-            if raster.values.dtype == np.float64:  # Only from rescaling 16-bit values.
-                raster = replace(raster, values=raster.values.astype(np.float32))
-            rasters.append(raster)
+            if each.rescale is None:
+                values = read_itk(each.path, "DICOM").values.transpose(0, 3, 2, 1)
+            else:
+                if each.path not in stored:
+                    stored[each.path] = _stored_values(each.path)
+                values = _rescaled(stored[each.path][each.frame], *each.rescale)[None, None]
+            # Only rescaling 16-bit values gives doubles.
+            planes.append(values.astype(np.float32) if values.dtype == np.float64 else values)
     raise_all(problems)
-    volume = np.concatenate([raster.values.transpose(0, 3, 2, 1) for raster in rasters], axis=1)
-    return Raster(volume.transpose(0, 3, 2, 1), grid, colour=rasters[0].colour)
+    whole = np.concatenate([planes[k] for k in volume.nearest or range(len(planes))], axis=1)
+    return Raster(
+        whole.transpose(0, 3, 2, 1), volume.grid, colour=len(whole) == 3, warnings=volume.warnings()
+    )
 
 
-def read_dicom(path: Path, series: str | None) -> Raster:
-    """One file, or a series' folder."""
-    if not path.is_dir():
-        return read_series([path], series)
-    visible = (p for p in sorted(path.iterdir()) if p.name[0] != "." and p.name != "DICOMDIR")
-    if not (files := [file for file in visible if file_kind(file) == "DICOM"]):
-        fix = "Name an image file or a series' folder."
-        raise DiffosegError("is a folder with no DICOM files.", fix, path)
-    return read_series(files, series)
+def _stored_values(path: Path) -> np.ndarray:
+    """(frames, rows, columns), neither inverted nor rescaled."""
+    with parsing(path):
+        content = pydicom.dcmread(path, force=True)
+        shape = (-1, content.Rows, content.Columns)
+        if not content.file_meta.TransferSyntaxUID.is_compressed:
+            return content.pixel_array.reshape(shape)
+        # Only ITK has the decoders, so it gets a copy with nothing to invert or rescale.
+        content.PhotometricInterpretation = "MONOCHROME2"
+        for name in _RESCALING:
+            content.pop(name, None)
+        with TemporaryDirectory() as folder:
+            content.save_as(plain := Path(folder, path.name))
+            return read_itk(plain, "DICOM").values[0].T.reshape(shape)
 
 
-def read_series(files: Sequence[Path], wanted: str | None = None) -> Raster:
-    ordered = order_slices(choose_series(read_slice_headers(files), wanted))
-    return read_slices([each.path for each in ordered], series_grid(ordered))
+def _rescaled(values: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    scaled = values * np.float64(slope) + intercept
+    whole = scaled.astype(np.int16)
+    return whole if np.array_equal(whole, scaled) else scaled

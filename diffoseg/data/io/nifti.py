@@ -1,8 +1,9 @@
-"""NIfTI, through nibabel, which keeps NaN where SimpleITK reads 0."""
+"""NIfTI and Analyze, through nibabel, which keeps NaN where SimpleITK reads 0."""
 
 import gzip
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import DTypeLike
 
 from diffoseg.data.geometry import LPS_TO_RAS, Grid
-from diffoseg.data.io.raster import Raster, check_size, checked_affine, decoding
+from diffoseg.data.io import other_of_pair, split_suffix
+from diffoseg.data.io.raster import ANALYZE, Raster, check_size, checked_affine, decoding
 from diffoseg.utils.errors import DiffosegError
 
 _MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}
@@ -25,19 +27,41 @@ _CHUNK = 2**22
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, BufferedIOBase]]:
+def _unpacked(path: Path) -> Iterator[BufferedIOBase]:
     # By content, because browsers unpack .gz files and keep the name.
     with decoding(path, "NIfTI"), path.open("rb") as file:
-        stream: BufferedIOBase = (
-            gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-        )
+        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, BufferedIOBase]]:
+    """The header, and the stream at the first pixel. A .hdr file has its pixels in a .img file."""
+    with _unpacked(path) as stream:
         start = stream.read(nib.Nifti2Header.sizeof_hdr)
-        kind: Any = nib.Nifti2Header if start[4:7] == b"n+2" else nib.Nifti1Header
+        kind: Any = nib.Nifti2Header if start[4:7] in (b"n+2", b"ni2") else nib.Nifti1Header
         header = kind(start[: kind.sizeof_hdr], check=False)
-        if header["magic"].item()[:2] != b"n+":
+        is_single = header["magic"].item()[:2] == b"n+"
+        is_pair = (
+            split_suffix(path.name)[1] == "Analyze" and header["sizeof_hdr"] == kind.sizeof_hdr
+        )
+        if not (is_single or is_pair):
             raise ValueError("no NIfTI header")
         check_size(header.get_data_shape(), path)
+        if is_single:
+            stream.seek(max(header.get_data_offset(), header.single_vox_offset))
+            yield header, stream
+            return
+    if _is_analyze(header):  # It keeps other things where NIfTI has these.
+        header["sform_code"] = header["qform_code"] = header["xyzt_units"] = header["scl_inter"] = 0
+    if (pixels := other_of_pair(path, ".img")) is None:
+        raise DiffosegError("has no .img file beside it.", "Copy the two files together.", path)
+    with _unpacked(pixels) as stream:
+        stream.seek(header.get_data_offset())
         yield header, stream
+
+
+def _is_analyze(header: Any) -> bool:
+    return header["magic"].item()[:2] not in (b"n+", b"ni")
 
 
 def nifti_grid(path: Path) -> Grid:
@@ -54,7 +78,6 @@ def read_nifti(path: Path) -> Raster:
                 "Save one time point per case.",
                 path,
             )
-        stream.seek(max(header.get_data_offset(), header.single_vox_offset))
         stored = np.empty(np.prod(header.get_data_shape()), header.get_data_dtype())
         _fill(stored, stream)
         slope, intercept = header.get_slope_inter()
@@ -65,7 +88,8 @@ def read_nifti(path: Path) -> Raster:
         stored = stored.astype(np.float32)
         stored *= slope
         stored += intercept
-    return Raster(stored.reshape(-1, *grid.shape[::-1]).transpose(0, 3, 2, 1), grid)
+    values = stored.reshape(-1, *grid.shape[::-1]).transpose(0, 3, 2, 1)
+    return Raster(values, grid, tags={ANALYZE: ""} if _is_analyze(header) else {})
 
 
 def _fill(array: np.ndarray, stream: BufferedIOBase) -> None:
@@ -93,7 +117,7 @@ def _grid(header: Any, path: Path) -> Grid:
     unit = _MILLIMETRES.get(int(header["xyzt_units"]) % 8)
     affine[:3] *= unit or 1
     default = np.allclose(np.abs(affine), np.eye(4))
-    return Grid(
+    grid = Grid(
         shape=(*shape, 1, 1)[:3],
         affine=checked_affine(affine, path),
         ndim=2 if len(shape) < 3 else 3,
@@ -101,6 +125,18 @@ def _grid(header: Any, path: Path) -> Grid:
         placed=placed,
         header=header,
     )
+    # ITK often prefers the qform, and takes the sform's spacing from pixdim.
+    others = []
+    if header["sform_code"]:
+        others.append(affine.copy())
+        others[0][:3, :3] *= (
+            header["pixdim"][1:4] * (unit or 1) / np.linalg.norm(affine[:3, :3], axis=0)
+        )
+    if header["sform_code"] and header["qform_code"]:
+        with suppress(ValueError):
+            others.append(np.diag([*[unit or 1] * 3, 1]) @ LPS_TO_RAS @ header.get_qform())
+    readings = (replace(grid, affine=other) for other in others if np.isfinite(other).all())
+    return replace(grid, readings=tuple(readings))
 
 
 def write_nifti(path: Path, values: np.ndarray, grid: Grid, dtype: DTypeLike) -> None:

@@ -13,6 +13,8 @@ from diffoseg.utils.errors import DiffosegError
 
 # Eight times a CT of 512 x 512 x 1000.
 MAX_VALUES = 2**31
+# The tag of a file in Analyze 7.5, which does not say how its axes lie.
+ANALYZE = "Analyze"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Raster:
         colour: The channels are grey or RGB, perhaps followed by alpha.
         palette: (n, 3) colours, where `values` are positions in it.
         tags: The header's text fields.
+        white_is_zero: Viewers show `values` inverted.
+        orientation: The EXIF orientation, from 1 to 8, which has not been applied.
+        warnings: What the user should know about how the file was read.
     """
 
     values: np.ndarray
@@ -31,6 +36,9 @@ class Raster:
     colour: bool = False
     palette: np.ndarray | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
+    white_is_zero: bool = False
+    orientation: int = 1
+    warnings: tuple[DiffosegError, ...] = ()
 
 
 def bare_raster(

@@ -30,6 +30,7 @@ class Member:
     series: bool = False
     mask_like: bool = False
     model_made: bool = False
+    any_task: bool = False
 
     def matches(self, pattern: str) -> bool:
         spellings = (folded(self.name), folded(self.path.name))
@@ -47,7 +48,7 @@ def members_by_folder(root: Path, listing: Listing) -> dict[tuple[str, ...], lis
         owner = parts[:-1] if in_masks else parts
         case = full_path(root.joinpath(*owner)).name
         members = [_member(folder / name, case, in_masks) for name in files]
-        if "DICOM" in kinds.values():
+        if _has_scan([folder / name for name, kind in kinds.items() if kind == "DICOM"], parts):
             # A folder called dicom or masks is a part of the case above it.
             inner = in_masks or bool(parts and _SERIES_FOLDER.fullmatch(parts[-1]))
             owner = parts[:-1] if in_masks or (inner and not members) else parts
@@ -58,10 +59,23 @@ def members_by_folder(root: Path, listing: Listing) -> dict[tuple[str, ...], lis
         if parts and [member.path for member in members] == [root.joinpath(*parts)]:
             above = [parts[:depth] for depth in range(len(parts)) if parts[:depth] in groups]
             if above and (above[-1] or _is_one_case(groups[()])):
-                mask_like = bool(_MASK_NAME.search(parts[-1].lower()))
+                mask_like = has_mask_name(parts[-1])
                 groups[above[-1]].append(Member(parts[-1], members[0].path, True, mask_like))
                 del groups[parts]
     return groups
+
+
+def has_mask_name(name: str) -> bool:
+    return bool(_MASK_NAME.search(name.lower()))
+
+
+def _has_scan(files: list[Path], parts: tuple[str, ...]) -> bool:
+    """Archives give plans, reports and localisers folders of their own."""
+    if not (files and parts):
+        return bool(files)
+    from diffoseg.data.io.dicom_headers import is_scan
+
+    return any(map(is_scan, files))
 
 
 def _is_one_case(files: list[Member]) -> bool:
@@ -77,9 +91,7 @@ def _member(path: Path, case: str, in_masks: bool) -> Member:
     if is_marked(name):
         return Member(prefix.sub("", unmarked(stem)), path, mask_like=True, model_made=True)
     segmentation = path.name.lower().endswith(".seg.nrrd")
-    return Member(
-        name, path, False, in_masks or segmentation or bool(_MASK_NAME.search(name.lower()))
-    )
+    return Member(name, path, False, in_masks or segmentation or has_mask_name(name))
 
 
 def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path) -> list[Member]:

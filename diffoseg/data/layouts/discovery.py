@@ -1,12 +1,14 @@
 """Telling which layout a path holds. A layout's libraries are imported only when it is met."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from diffoseg.data.io import file_kind
 from diffoseg.data.layouts import folders, images, lidc_png, table
-from diffoseg.data.layouts.found import Found, Journal, Search
+from diffoseg.data.layouts.found import Found, Item, Journal, Search
 from diffoseg.data.layouts.lidc_xml import is_lidc_xml
+from diffoseg.data.layouts.unused import unused_masks
 from diffoseg.data.listing import existing, list_tree
 from diffoseg.data.options import DataOptions
 from diffoseg.data.tables import TABLE_SUFFIXES
@@ -65,7 +67,10 @@ def _papers(search: Search) -> Found | None:
     from diffoseg.data.layouts import papers
 
     find = papers.find_pickle if files[0].name.lower().endswith(_PICKLES) else papers.find_hdf5
-    return find(files[0], search.options)
+    found = find(files[0], search.options)
+    for item in found.items:
+        item.files = (files[0],)
+    return found
 
 
 # The first that finds anything is the layout.
@@ -78,6 +83,7 @@ LAYOUTS: list[Callable[[Search], Found | None]] = [
     folders.find,
     images.find,
 ]
+_BUILT_IN = tuple(LAYOUTS)
 
 
 def discover(
@@ -94,8 +100,15 @@ def discover(
     search = Search(path, listing, options, need_masks, whole_scans, journal)
     for layout in LAYOUTS:
         if (found := layout(search)) is not None:
+            if layout in _BUILT_IN:  # A user's layout does not say which files it reads.
+                found.unused = partial(_unused, search, [*found.items], layout is _lidc_png)
             return found
     raise _nothing_found(path, need_masks)
+
+
+def _unused(search: Search, items: list[Item], reads_every_png: bool) -> list[Path]:
+    used = [file for item in items for file in item.files]
+    return unused_masks(search, [*used, *(search.files((".png",)) if reads_every_png else ())])
 
 
 def _nothing_found(path: Path, need_masks: bool) -> DiffosegError:

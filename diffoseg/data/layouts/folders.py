@@ -1,10 +1,13 @@
 """A folder per case, holding one image and a mask per rater."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from diffoseg.data.assembly import read_files
+from diffoseg.data.identifiers import Spellings
+from diffoseg.data.io import split_suffix
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Member,
@@ -13,9 +16,9 @@ from diffoseg.data.layouts.case_folder import (
     members_by_folder,
 )
 from diffoseg.data.layouts.found import Found, Item, Reader, Search, refuse, shortest_ids
-from diffoseg.data.listing import folded, full_path, natural
-from diffoseg.data.manifest import apply_manifest
-from diffoseg.data.model_made import MaskFiles, one_each
+from diffoseg.data.listing import composed, folded, full_path, natural
+from diffoseg.data.manifest import apply_manifest, manifest_over
+from diffoseg.data.model_made import MaskFiles, one_each, unmarked
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
 from diffoseg.utils.errors import DiffosegError
@@ -33,11 +36,15 @@ def find(search: Search) -> Found | None:
         groups.pop((), None)  # Pictures beside the case folders belong to no case.
     if not groups:
         return None
+    home, ids = root.joinpath(*shared_parent(list(groups))), folder_ids(root, list(groups))
+    manifest = manifest_over(home, ids)
+    names = manifest.rater_names if manifest else {}
+    groups = {parts: [_named(m, names) for m in members] for parts, members in groups.items()}
     task = _choose_task(groups, options.task, root)
-    raters: dict[str, str] = {}
+    raters = Spellings("rater")
     unread: set[str] = set()
     items = []
-    for name, (parts, members) in zip(folder_ids(root, list(groups)), groups.items(), strict=True):
+    for name, (parts, members) in zip(ids, groups.items(), strict=True):
         folder = root.joinpath(*parts)
         read: Reader
         files: MaskFiles = {}
@@ -52,12 +59,14 @@ def find(search: Search) -> Found | None:
         except DiffosegError as error:
             read = partial(refuse, error)
         split = next(filter(None, map(split_named, reversed(parts[:-1]))), None)
-        items.append(Item(name, name, read, split, masks=tuple(files)))
+        paths = tuple(member.path for member in members)
+        items.append(Item(name, name, read, split, masks=tuple(files), files=paths))
     found = Found(
         "a folder per case",
-        root.joinpath(*shared_parent(list(groups))),
+        home,
         items,
-        sorted(raters.values(), key=natural),
+        sorted(raters.names, key=natural),
+        warnings=raters.warnings(),
     )
     if unread:
         found.notes.append(f"Left out, as neither image nor mask: {some(sorted(unread))}.")
@@ -68,6 +77,12 @@ def find(search: Search) -> Found | None:
         )
     apply_manifest(found)
     return found
+
+
+def _named(member: Member, names: dict[str, str]) -> Member:
+    """A prepared mask under its rater's own name, which a file's name cannot always hold."""
+    name = names.get(unmarked(composed(split_suffix(member.path.name)[0])))
+    return replace(member, name=name, mask_like=True, any_task=True) if name else member
 
 
 def _is_spare(member: Member, image: Member, options: DataOptions) -> bool:
@@ -99,7 +114,7 @@ def _is_nested(folders: list[tuple[str, ...]]) -> bool:
 
 
 def _task_of(member: Member) -> int | None:
-    match = _TASK.match(member.name)
+    match = None if member.any_task else _TASK.match(member.name)
     return int(match[1]) if match else None
 
 
@@ -117,11 +132,10 @@ def _choose_task(groups: Groups, wanted: int | None, root: Path) -> int | None:
     )
 
 
-def _by_rater(masks: list[Member], spellings: dict[str, str]) -> MaskFiles:
-    """Name each mask's rater by the first spelling seen, so that Alice and alice are one."""
+def _by_rater(masks: list[Member], raters: Spellings) -> MaskFiles:
     paths: dict[tuple[str, bool], Path] = {}
     for mask in masks:
-        rater = spellings.setdefault(folded(mask.name), mask.name)
+        rater = raters.first(mask.name)
         if earlier := paths.get((rater, mask.model_made)):
             raise DiffosegError(
                 f"is a second mask by {rater}, beside {earlier.name}.",

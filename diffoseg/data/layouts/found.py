@@ -25,6 +25,7 @@ class Item:
         details: Facts that `prepare` keeps beside the case, such as LIDC's characteristics.
         masks: The rater of each mask file, and whether it is model-made. Only layouts that can
             hold model-made masks list them.
+        files: The files and series' folders that it reads. Only layouts of loose files list them.
     """
 
     id: str
@@ -34,6 +35,7 @@ class Item:
     attributes: Mapping[str, str] = field(default_factory=dict)
     details: Mapping[str, Any] | None = None
     masks: tuple[tuple[str, bool], ...] = ()
+    files: tuple[Path, ...] = ()
 
     @property
     def real(self) -> set[str]:
@@ -52,7 +54,9 @@ class Found:
         folder: Where a splits.csv would lie.
         labels: The label values, where the layout fixes them.
         notes: What was decided, to tell the user.
+        warnings: What was decided and may be wrong.
         problems: What is wrong beyond any one case.
+        unused: Finds the files that look like masks and that no case reads.
     """
 
     layout: str
@@ -64,6 +68,8 @@ class Found:
     labels: tuple[int, ...] | None = None
     notes: list[str] = field(default_factory=list)
     problems: list[DiffosegError] = field(default_factory=list)
+    unused: Callable[[], list[Path]] = list
+    warnings: list[str] = field(default_factory=list)
 
 
 class Journal(Protocol):

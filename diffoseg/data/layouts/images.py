@@ -41,7 +41,9 @@ def _one_file(path: Path) -> Found:
     # The masks beside a case's image show whether its third axis holds channels.
     beside = sorted(path.parent.glob("*seg*.nii*")) if in_case else []
     read = partial(read_files, [path], {mask.name: mask for mask in beside})
-    found = Found("an image", path.parent, [Item(name, name, read)], (), lidc=bool(in_lidc))
+    found = Found(
+        "an image", path.parent, [Item(name, name, read, files=(path,))], (), lidc=bool(in_lidc)
+    )
     if in_case:
         apply_manifest(found)
         found.problems.clear()
@@ -52,7 +54,8 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
     cases: dict[tuple[str, ...], Reader] = {}
     loose: dict[Path, tuple[str, ...]] = {}
     unsure: list[Path] = []
-    for parts, members in members_by_folder(root, listing).items():
+    groups = members_by_folder(root, listing)
+    for parts, members in groups.items():
         try:
             images = _case_images(members, root.joinpath(*parts), not parts, options)
         except DiffosegError as error:
@@ -73,10 +76,13 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
             "If one is an image, predict on its own path, or rename it."
         )
     ids = folder_ids(root, list(cases)) if cases else []
-    items = [Item(name, name, read) for name, read in zip(ids, cases.values(), strict=True)]
+    items = [
+        Item(name, name, read, files=tuple(member.path for member in groups[parts]))
+        for name, (parts, read) in zip(ids, cases.items(), strict=True)
+    ]
     for name, path in zip(shortest_ids(list(loose.values())), loose, strict=True):
         name = slice_id(path) or name
-        items.append(Item(name, name, partial(read_files, [path], {})))
+        items.append(Item(name, name, partial(read_files, [path], {}), files=(path,)))
     found = Found("images", root.joinpath(*shared_parent(list(cases) or [()])), items, ())
     apply_manifest(found)
     return found

@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from diffoseg.data.io import dicom, file_kind
+from diffoseg.data.io import file_kind
+from diffoseg.data.io.dicom import without_localisers
+from diffoseg.data.io.dicom_headers import Slice, read_slice_headers
 from diffoseg.data.layouts.found import Found, Search
 from diffoseg.data.layouts.lidc_scan import add_nodules
 from diffoseg.data.layouts.lidc_xml import Reading, read_reading, series_of
@@ -75,10 +77,10 @@ class _Scans:
 
     def open(self, folder: Path, names: list[str]) -> Found:
         part = _nothing(folder)
-        series: dict[str, list[dicom.Slice]] = {}
+        series: dict[str, list[Slice]] = {}
         with collect(part.problems):
             files = [folder / name for name in names if file_kind(folder / name) == "DICOM"]
-            for header in dicom.read_slice_headers(files):
+            for header in read_slice_headers(files):
                 series.setdefault(header.series, []).append(header)
         for uid, slices in series.items():
             named = _PATIENT.search(str(full_path(folder)))
@@ -93,7 +95,9 @@ class _Scans:
                     raise DiffosegError("is a duplicate of another series.", "Remove it.", folder)
                 self.opened.add(uid)
                 scan = patient if number == 1 else f"{patient}_scan-{number}"
-                add_nodules(part, scan, patient, self._reading(uid, part), slices)
+                add_nodules(
+                    part, scan, patient, self._reading(uid, part), without_localisers(slices)
+                )
                 if len(part.items) == before:
                     self._by_patient[patient] -= 1
         return part

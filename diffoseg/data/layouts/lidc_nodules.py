@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -21,7 +23,7 @@ class Placed:
     annotation: Annotation
     slices: tuple[int, ...]
 
-    @property
+    @cached_property
     def points(self) -> np.ndarray:
         """(n, 3) slices, rows and columns."""
         pairs = zip(self.slices, self.annotation.outlines, strict=True)
@@ -58,7 +60,8 @@ def group_annotations(placed: Sequence[Placed], tolerance: float, most: int) -> 
     """Join annotations whose outlines come within `tolerance` voxels of each other.
 
     The tolerance shrinks while a group has more than `most` members. Groups that never part are
-    returned as they are. They come in order of their lowest slice.
+    returned as they are, and masks that mostly overlap are always joined.
+    They come in order of their lowest slice.
     """
     points = [each.points for each in placed]
     gaps = np.zeros((len(placed), len(placed)))
@@ -71,7 +74,22 @@ def group_annotations(placed: Sequence[Placed], tolerance: float, most: int) -> 
         if np.bincount(members).max() <= most or tolerance < _SMALLEST_TOLERANCE:
             break
         tolerance *= _SHRINK
+    # A part that lies inside another reader's outline may come nowhere near that outline.
+    joined = members[:, None] == members
+    for first, second in combinations(range(len(placed)), 2):
+        joined[first, second] = joined[first, second] or _is_part(placed[first], placed[second])
+    count, members = connected_components(joined, directed=False)
     groups = [
         [placed[i] for i in np.flatnonzero(members == group).tolist()] for group in range(count)
     ]
     return sorted(groups, key=lambda group: min(min(each.slices) for each in group))
+
+
+def _is_part(one: Placed, other: Placed) -> bool:
+    """Whether most of the smaller of two masks lies in the larger."""
+    lows, highs = ([end(each.points, axis=0) for each in (one, other)] for end in (np.min, np.max))
+    if (np.maximum(*lows) > np.minimum(*highs)).any():
+        return False
+    start = np.minimum(*lows)
+    first, second = (each.draw(start, np.maximum(*highs) + 1 - start) for each in (one, other))
+    return bool((first & second).sum() > min(first.sum(), second.sum()) / 2)

@@ -10,7 +10,9 @@ import numpy as np
 from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Grid
-from diffoseg.data.io import dicom
+from diffoseg.data.io.dicom import read_stack
+from diffoseg.data.io.dicom_headers import Slice
+from diffoseg.data.io.dicom_stacks import Stack, order_slices, stack
 from diffoseg.data.io.raster import Raster
 from diffoseg.data.layouts.found import Found, Item, case_id
 from diffoseg.data.layouts.lidc_nodules import Placed, group_annotations
@@ -25,10 +27,9 @@ _USUAL_SESSIONS = 4
 
 @dataclass(frozen=True)
 class _Nodule:
-    """A block of a scan: its files, its first (slice, row, column) in the scan, and its grid."""
+    """A block of a scan: its slices, its first (slice, row, column) in the scan, and its grid."""
 
-    files: tuple[Path, ...]
-    plane: tuple[int, ...]
+    slab: Stack
     start: tuple[int, ...]
     grid: Grid
     xml: Path
@@ -41,15 +42,17 @@ def _session(index: int) -> str:
 
 
 def add_nodules(
-    found: Found, scan: str, patient: str, reading: Reading, slices: list[dicom.Slice]
+    found: Found, scan: str, patient: str, reading: Reading, slices: list[Slice]
 ) -> None:
     """Add a case named `scan`_nodule-N to `found` for each outlined nodule."""
     if not reading.annotations:
         return
     if reading.sessions > len(found.raters):
         found.raters = [_session(index) for index in range(reading.sessions)]
-    ordered = dicom.order_slices(slices, drop_repeats=True)
-    grid = dicom.series_grid(ordered)
+    # A slice that is lost matters only within a nodule, where an outline shows that it is.
+    ordered = order_slices(slices, drop_repeats=True)
+    volume = stack(ordered)
+    grid = volume.grid
     placed = [_place(annotation, ordered, grid, reading.path) for annotation in reading.annotations]
     tolerance = ordered[0].thickness or float(grid.spacing[2])
     groups = group_annotations(placed, tolerance, max(_USUAL_SESSIONS, reading.sessions))
@@ -58,8 +61,8 @@ def add_nodules(
         counts = Counter(each.annotation.session for each in group)
         if len(counts) < len(group):
             found.notes.append(
-                f"{name}: {len(group)} annotations by {len(counts)} sessions could not be "
-                "separated into nodules, so each session's are merged into one mask."
+                f"{name}: {len(group)} annotations by {len(counts)} sessions outline one "
+                "nodule or could not be separated, so each session's are merged into one mask."
             )
         details = {
             "series": reading.series,
@@ -72,11 +75,11 @@ def add_nodules(
                 for each in group
             ],
         }
-        nodule = _block(group, ordered, grid, reading)
+        nodule = _block(group, volume, reading)
         found.items.append(Item(name, patient, partial(_read, nodule), details=details))
 
 
-def _place(annotation: Annotation, ordered: list[dicom.Slice], grid: Grid, xml: Path) -> Placed:
+def _place(annotation: Annotation, ordered: list[Slice], grid: Grid, xml: Path) -> Placed:
     by_uid = {each.uid: index for index, each in enumerate(ordered)}
     heights = np.array([each.position[2] for each in ordered])
     indices = []
@@ -102,21 +105,25 @@ def _place(annotation: Annotation, ordered: list[dicom.Slice], grid: Grid, xml: 
     return Placed(annotation, tuple(indices))
 
 
-def _block(
-    group: list[Placed], ordered: list[dicom.Slice], scan: Grid, reading: Reading
-) -> _Nodule:
+def _block(group: list[Placed], scan: Stack, reading: Reading) -> _Nodule:
     points = np.concatenate([each.points for each in group])
     low, high = points.min(axis=0), points.max(axis=0)
     centre = np.rint(points[:, 1:].mean(axis=0)).astype(int)
     sides = np.maximum(_CROP, 2 * np.maximum(centre - low[1:], high[1:] + 1 - centre))
     row, column = (centre - sides // 2).tolist()
     first = max(int(low[0]) - _MARGIN_SLICES, 0)
-    files = tuple(each.path for each in ordered[first : high[0] + 1 + _MARGIN_SLICES])
-    affine = scan.affine.copy()
-    affine[:, 3] = scan.affine @ [column, row, first, 1]
-    grid = Grid((int(sides[1]), int(sides[0]), len(files)), affine)
-    start = (first, row, column)
-    return _Nodule(files, scan.shape[:2], start, grid, reading.path, reading.sessions, tuple(group))
+    slices = scan.slices[first : high[0] + 1 + _MARGIN_SLICES]
+    if scan.nearest is None:
+        # The whole scan's step is less rounded than that of a few slices.
+        affine = scan.grid.affine.copy()
+        affine[:, 3] = affine @ [0, 0, first, 1]
+        slab = Stack(slices, Grid((*scan.grid.shape[:2], len(slices)), affine))
+    else:
+        slab = stack(slices)
+    affine = slab.grid.affine.copy()
+    affine[:, 3] = affine @ [column, row, 0, 1]
+    grid = Grid((int(sides[1]), int(sides[0]), slab.grid.shape[2]), affine)
+    return _Nodule(slab, (first, row, column), grid, reading.path, reading.sessions, tuple(group))
 
 
 def _read(nodule: _Nodule, options: DataOptions, with_masks: bool) -> Case:
@@ -124,26 +131,26 @@ def _read(nodule: _Nodule, options: DataOptions, with_masks: bool) -> Case:
         _session(index): Source(nodule.xml, partial(_mask, nodule, index))
         for index in range(nodule.sessions if with_masks else 0)
     }
-    image = Source(nodule.files[0].parent, partial(_image, nodule))
+    image = Source(nodule.slab.slices[0].path.parent, partial(_image, nodule))
     return assemble([image], masks, options, with_masks)
 
 
 def _image(nodule: _Nodule) -> Raster:
-    slab = Grid((*nodule.plane, len(nodule.files)), nodule.grid.affine)
-    values = dicom.read_slices(nodule.files, slab).values
+    slab = read_stack(nodule.slab)
     # Beyond the scan's edge its last pixel repeats, which keeps the nodule in the centre.
     columns, rows = (
         np.clip(np.arange(side) + first, 0, limit - 1)
         for side, first, limit in zip(
-            nodule.grid.shape[:2], nodule.start[:0:-1], nodule.plane, strict=True
+            nodule.grid.shape[:2], nodule.start[:0:-1], slab.grid.shape[:2], strict=True
         )
     )
-    return Raster(values[:, columns][:, :, rows], nodule.grid)
+    return Raster(slab.values[:, columns][:, :, rows], nodule.grid, warnings=slab.warnings)
 
 
 def _mask(nodule: _Nodule, session: int) -> Raster:
-    mask = np.zeros(nodule.grid.shape[::-1], bool)
+    mask = np.zeros((len(nodule.slab.slices), *nodule.grid.shape[1::-1]), bool)
     for member in nodule.members:
         if member.annotation.session == session:
             mask |= member.draw(nodule.start, mask.shape)
-    return Raster(mask.T[None], nodule.grid)
+    nearest = nodule.slab.nearest
+    return Raster((mask[list(nearest)] if nearest else mask).T[None], nodule.grid)

@@ -48,7 +48,8 @@ def find(files: list[Path]) -> Found:
     for key in sorted(volumes.keys() | stacked, key=lambda key: natural(f"{key[0]}/{key[1]}")):
         name = case_id(key[0].name, key[1])
         read = partial(_read, [volumes[key]]) if key in volumes else _stack_reader(slices[key])
-        items.append(Item(name, name, read, split_named(key[0].name)))
+        own = (*slices.get(key, {}).values(), *([volumes[key]] if key in volumes else ()))
+        items.append(Item(name, name, read, split_named(key[0].name), files=own))
     parent = files[0].parent
     found = Found(LAYOUT, parent.parent if items[0].split else parent, items, RATERS, labels=(0, 1))
     if len(stacked) < len(slices):

@@ -1,11 +1,13 @@
 """A table with a row per mask: case, image, rater, mask, and perhaps patient and split."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from diffoseg.data.assembly import read_files
+from diffoseg.data.identifiers import Spellings, identity
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
 from diffoseg.data.listing import folded, natural
 from diffoseg.data.model_made import MaskFiles, is_marked, one_each, unmarked
@@ -27,7 +29,7 @@ def table_in(folder: Path, names: list[str]) -> Path | None:
     for name in names:
         if name.lower().endswith(TABLE_SUFFIXES) and name.lower() != SPLITS_FILE:
             try:
-                read_table(folder / name, _COLUMNS)
+                read_table(folder / name, _COLUMNS, quiet=True)
             except NearHeader as error:
                 log.warning(f"{error.path} is not read as a table of masks: it {error.cause}")
                 continue
@@ -45,7 +47,7 @@ def find(path: Path, *, need_masks: bool) -> Found:
     found = Found(f"the table {path.name}", path.parent, [], [])
     required = _COLUMNS if need_masks else _COLUMNS[:2]
     cases: dict[str, list[Row]] = {}
-    table = read_table(path, required)
+    table, names = read_table(path, required), Spellings("case")
     if need_masks and table:
         found.problems += _misnamed_columns(table, path)
     for row in table:
@@ -55,23 +57,27 @@ def find(path: Path, *, need_masks: bool) -> Found:
             fix = "Fill it in, or remove the line."
             found.problems.append(DiffosegError(f"line {row.line} has no {empty[0]}.", fix, path))
         else:
-            cases.setdefault(row.cells["case"], []).append(row)
-    raters: dict[str, str] = {}
+            name = names.first(row.cells["case"], within=_file_key(row.cells["image"]))
+            cases.setdefault(name, []).append(row)
+    raters = Spellings("rater")
     files = _Files(path.parent)
     for name in sorted(cases, key=natural):
         rows = cases[name]
         item = Item(case_id(name), name, partial(read_files, [], {}), attributes=_attributes(rows))
+        named = {row.cells.get(column) for row in rows for column in ("image", "mask")}
+        item.files = tuple(files.locate(name) for name in named if name)
         try:
-            image = files.locate(_agreed(rows, "image", path))
+            image = files.locate(_agreed(rows, "image", _file_key, path))
             masks = _masks(rows, raters, files, path) if need_masks else {}
             item.read, item.masks = partial(read_files, [image], one_each(masks)), tuple(masks)
         except DiffosegError as error:
             item.read = partial(refuse, error)
         with collect(found.problems if need_masks else []):
-            item.patient = _agreed(rows, "patient", path) or name
+            item.patient = _agreed(rows, "patient", identity, path) or name
             item.split = _split(rows, item.patient, path)
         found.items.append(item)
-    found.raters = sorted(raters.values(), key=natural)
+    found.raters = sorted(raters.names, key=natural)
+    found.warnings += names.warnings() + raters.warnings()
     return found
 
 
@@ -98,20 +104,24 @@ def _misnamed_columns(rows: list[Row], path: Path) -> list[DiffosegError]:
     ]
 
 
-def _agreed(rows: list[Row], column: str, path: Path) -> str:
+def _file_key(text: str) -> str:
+    return text.replace("\\", "/")
+
+
+def _agreed(rows: list[Row], column: str, key: Callable[[str], str], path: Path) -> str:
     """The one value that a case's rows give in `column`, or nothing."""
-    lines = {row.cells.get(column, "").replace("\\", "/"): row.line for row in reversed(rows)}
-    lines.pop("", None)
-    if len(lines) > 1:
-        places = " and ".join(
-            f"{value!r} on line {line}" for value, line in reversed(lines.items())
-        )
+    given: dict[str, Row] = {}
+    for row in rows:
+        if row.cells.get(column):
+            given.setdefault(key(row.cells[column]), row)
+    if len(given) > 1:
+        places = " and ".join(f"{row.cells[column]!r} on line {row.line}" for row in given.values())
         raise DiffosegError(
             f"the case {rows[0].cells['case']} has more than one {column}: {places}.",
             f"Give each case one {column}, and different cases different names.",
             path,
         )
-    return next(iter(lines), "")
+    return next((row.cells[column] for row in given.values()), "")
 
 
 def _split(rows: list[Row], patient: str, path: Path) -> str | None:
@@ -125,13 +135,13 @@ def _split(rows: list[Row], patient: str, path: Path) -> str | None:
     return next(iter(splits), None)
 
 
-def _masks(rows: list[Row], spellings: dict[str, str], files: "_Files", path: Path) -> MaskFiles:
+def _masks(rows: list[Row], raters: Spellings, files: "_Files", path: Path) -> MaskFiles:
     masks: dict[tuple[str, bool], Path] = {}
     for row in rows:
         if not row.cells["mask"]:
             continue
         file, name = files.locate(row.cells["mask"]), unmarked(row.cells["rater"])
-        rater = spellings.setdefault(folded(name), name)
+        rater = raters.first(name)
         model_made = is_marked(file.name) or is_marked(row.cells["rater"])
         if (rater, model_made) in masks:
             raise DiffosegError(
@@ -155,11 +165,11 @@ def _masks(rows: list[Row], spellings: dict[str, str], files: "_Files", path: Pa
 def _attributes(rows: list[Row]) -> dict[str, str]:
     """The further columns that describe the case and not one of its masks."""
     values = {
-        column: {row.cells[column] for row in rows} - {""}
+        column: {identity(text): text for row in reversed(rows) if (text := row.cells[column])}
         for column in rows[0].cells
         if column not in _COLUMNS + _OPTIONAL
     }
-    return {column: given.pop() for column, given in values.items() if len(given) == 1}
+    return {column: given.popitem()[1] for column, given in values.items() if len(given) == 1}
 
 
 class _Files:

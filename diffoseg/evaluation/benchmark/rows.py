@@ -43,12 +43,16 @@ class Row:
         return statistics.mean(times[1:]) / num_samples
 
 
+def level_sets_of(row: str) -> str:
+    return f"{row}-level-sets"
+
+
 def with_own_level_sets(rows: Sequence[Row]) -> list[Row]:
     """After the first row, level sets of its own encoder, which show what diffusion adds."""
     first, *others = rows
     if not isinstance(network := first.model.network, FastNetwork):
         return list(rows)
-    cut = Row(f"{first.name}-level-sets", _with_network(first.model, OwnLevelSets(network)))
+    cut = Row(level_sets_of(first.name), _with_network(first.model, OwnLevelSets(network)))
     return [first, cut, *others]
 
 

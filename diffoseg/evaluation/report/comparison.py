@@ -1,6 +1,8 @@
 """A comparison as text, and as a table in Markdown, LaTeX or CSV."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from diffoseg.evaluation.comparison import Comparison
@@ -11,7 +13,7 @@ from diffoseg.evaluation.measures import (
 )
 from diffoseg.evaluation.report.headline import conditions, counted
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import check_output, write_text
+from diffoseg.utils.files import write_text
 from diffoseg.utils.tables import Cell, as_csv, as_latex, as_markdown, as_text
 
 
@@ -81,12 +83,18 @@ _FORMATS: dict[str, Callable[[Comparison], str]] = {
 }
 
 
-def check_table_path(path: Path, *, force: bool) -> None:
+def check_table_path(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS or path.is_dir():
         raise DiffosegError(
             "is not the name of a table.", "Name a file that ends in .md, .csv or .tex.", path
         )
-    check_output(path.parent, [path.name], force=force)
+
+
+def is_table(path: Path) -> bool:
+    """Whether the file starts as `write_table` starts one."""
+    with suppress(OSError), path.open("rb") as file:
+        return bool(re.search(rb"(?i)run\W+convention\W+samples\W+cases", file.read(500)))
+    return False
 
 
 def write_table(path: Path, comparison: Comparison, markdown_notes: str = "") -> None:

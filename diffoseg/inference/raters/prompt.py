@@ -8,11 +8,11 @@ from pydantic import Field, NonNegativeInt, ValidationError
 
 from diffoseg.bundle.checkpoint import load_tensors, save_tensors
 from diffoseg.bundle.record import RECORD, Record
+from diffoseg.bundle.writing import PROMPTS
 from diffoseg.inference.raters.correction import REACH, RaterCorrection, Refiner, WorkingGrid
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Settings
 
-FOLDER = "models/raters"
 FORMAT = 1
 
 
@@ -63,7 +63,7 @@ def load_prompts(run: Path, record: Record, trained_raters: int) -> dict[str, Pr
         raise DiffosegError("names a rater twice.", "Restore it from a copy.", run / RECORD)
     return {
         name: _load(
-            run / FOLDER / prompt_name(position), WorkingGrid.of(record.spec), trained_raters
+            run / PROMPTS / prompt_name(position), WorkingGrid.of(record.spec), trained_raters
         )
         for position, name in enumerate(record.adapted)
     }

@@ -16,7 +16,7 @@ from diffoseg.networks.foreground import (
     with_background,
 )
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, zeroed
-from diffoseg.utils.devices import channels_last
+from diffoseg.utils.devices import in_fast_layout
 
 _HIDDEN = 32
 _LATENT = 6
@@ -100,7 +100,7 @@ class ProbabilisticUNet(EncoderNetwork):
             for part in (halve(features), halve(lesion), lesion_summary(features, lesion))
         )
         inputs = torch.cat([image, halve(masks)], 1)
-        compared = self.compare(inputs.contiguous(memory_format=channels_last(self.dims)))
+        compared = self.compare(in_fast_layout(inputs))
         pooled = pool_where(compared, near.maximum(halve(marked)))
         summary = torch.cat([pooled, whole, lesion_size(marked)], 1)
         return self.posterior(summary).float().unflatten(0, (-1, count))
@@ -108,7 +108,7 @@ class ProbabilisticUNet(EncoderNetwork):
     def _decode(self, features: Tensor, latent: Tensor) -> Tensor:
         """(B, N, latent) -> logits (B * N, K - 1, *S)."""
         image = self.from_image(features).repeat_interleave(int(latent.shape[1]), 0)
-        image = image.contiguous(memory_format=channels_last(self.dims))
+        image = in_fast_layout(image)
         return self.combine(
             image + over_space(self.from_latent(latent.flatten(0, 1)), image)
         ).float()

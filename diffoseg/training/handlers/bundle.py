@@ -30,7 +30,8 @@ class BundleHandler:
         record = run.plan.record.model_copy(update={"stages": [*run.plan.record.stages, summary]})
         run.plan = run.plan.model_copy(update={"record": record})
         try:
-            write_bundle(run.workspace.run, record, engine.average.network)
+            with run.workspace.output.writing() as folder:
+                write_bundle(folder, record, engine.average.network, run.workspace.output)
         except OSError as error:
             raise DiffosegError(
                 f"the model could not be written ({error.strerror}). Any earlier one is kept.",

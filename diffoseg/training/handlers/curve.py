@@ -5,10 +5,10 @@ from typing import Any
 
 from ignite.engine import Events
 
+from diffoseg.bundle.writing import CURVE
 from diffoseg.training.handlers import tensorboard
 from diffoseg.training.handlers.validation import CASES, GED
 from diffoseg.training.trainer import MultiRaterTrainer, TrainerEvents
-from diffoseg.training.workspace import CURVE, warning_if_unwritten
 from diffoseg.utils.files import write_text
 
 _COLUMNS = ("stage", "iteration", "seconds", "loss", GED, CASES)
@@ -32,14 +32,14 @@ class CurveHandler:
     def _start(self, engine: MultiRaterTrainer) -> None:
         run = engine.run_state
         if engine.context.is_main and not any(int(row[0]) == engine.stage for row in run.curve):
-            tensorboard.clear(run.workspace.run, from_stage=engine.stage)
+            run.workspace.output.retire(map(tensorboard.folder_of, range(engine.stage, 3)))
 
     def _add_point(self, engine: MultiRaterTrainer) -> None:
         run, budget, metrics = engine.run_state, engine.budget, engine.state.metrics
-        ged, folder = metrics.get(GED), run.workspace.run
+        ged = metrics.get(GED)
         point = [engine.stage, budget.done, round(budget.elapsed, 1), float(f"{engine.loss:.4g}")]
         run.curve.append([*point, "" if ged is None else round(ged, 4), metrics.get(CASES, 0)])
-        with warning_if_unwritten(folder / CURVE):
+        with run.workspace.writing_aside(CURVE) as folder:
             rows = (",".join(map(str, row)) + "\n" for row in [_COLUMNS, *run.curve])
             write_text(folder / CURVE, "".join(rows))
             tensorboard.add_point(

@@ -9,12 +9,12 @@ from ignite.engine import Events
 from torch import Tensor
 
 from diffoseg.bundle import pipeline
+from diffoseg.bundle.writing import PICTURE
 from diffoseg.consensus.target import present_raters
 from diffoseg.evaluation.report.pictures import CasePicture, draw_cases
 from diffoseg.inferers import CategoricalDiffusionInferer
 from diffoseg.metrics import ged
 from diffoseg.training.trainer import MultiRaterTrainer, TrainerEvents
-from diffoseg.training.workspace import PICTURE, warning_if_unwritten
 from diffoseg.transforms import AddPositiond
 from diffoseg.utils.settings import checked_arguments
 
@@ -67,8 +67,8 @@ class GEDValidationHandler:
                 break
         if scores:
             engine.state.metrics |= {GED: sum(scores) / len(scores), CASES: len(scores)}
-            with warning_if_unwritten(path := engine.run_state.workspace.run / PICTURE):
-                draw_cases(path, [self._picture(engine, *case) for case in shown])
+            with engine.run_state.workspace.writing_aside(PICTURE) as folder:
+                draw_cases(folder / PICTURE, [self._picture(engine, *case) for case in shown])
 
     def _key(self, name: str) -> object:
         return name if self._inferer.seed is None else (self._inferer.seed, name)

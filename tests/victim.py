@@ -1,4 +1,4 @@
-"""`diffoseg train` in a process of its own, to which something happens at a chosen line.
+"""A command in a process of its own, to which something happens at a chosen line.
 
 Moments are counted in lines of diffoseg's code, not in seconds, so that a failure repeats.
 """
@@ -18,19 +18,20 @@ from ignite.engine import Events
 
 import diffoseg
 from diffoseg.cli.main import cli
+from diffoseg.commands import demo
 from tests.training.handlers import On
 
 PHASES = ("start-up", "stage 1", "stage 2", "saving", "publishing")
 _PACKAGE = str(Path(diffoseg.__file__).parent)
-_PHASE_DURING = {
-    "Workspace.save": "saving",
-    "write_bundle": "publishing",
-}
+_PHASE_DURING = {"Workspace.save": "saving", "write_bundle": "publishing"}
+# In any command: the lines that handle its output folder, and those that move files into it.
+_PHASE_IN = {"outputs.py": "owning", "publishing.py": "moving"}
 
 # Forking from a server that has done the imports saves several seconds a process.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    [__name__, "diffoseg.commands.train", "torch._dynamo", "matplotlib.backends.backend_agg"]
+    [__name__, "torch._dynamo", "matplotlib.backends.backend_agg"]
+    + [f"diffoseg.commands.{name}" for name in ("adapt", "benchmark", "fill", "predict", "triage")]
 )
 
 
@@ -46,11 +47,11 @@ def fill_disk():
 class Victim:
     """Starts at once. `mishap` is called on the `line`th line that is run in `phase`."""
 
-    def __init__(self, arguments, phase=None, line=None, mishap=kill):
+    def __init__(self, arguments, phase=None, line=None, mishap=kill, command="train"):
         self._pipe, theirs = _context.Pipe()
-        words = ["train", *map(str, arguments)]
+        words = [command, *map(str, arguments)]
         self.process = _context.Process(
-            target=_train, args=(words, phase, line, mishap, theirs), daemon=True
+            target=_run, args=(words, phase, line, mishap, theirs), daemon=True
         )
         self.process.start()
         theirs.close()
@@ -68,12 +69,14 @@ class Victim:
         return self.process.exitcode
 
 
-def _train(words, phase, line, mishap, pipe):
+def _run(words, phase, line, mishap, pipe):
     lines, phases = Counter(), ["start-up"]
 
     def on_call(frame, event, _):
         if not frame.f_code.co_filename.startswith(_PACKAGE):
             return None
+        if phase in _PHASE_IN.values():
+            return on_line if Path(frame.f_code.co_filename).name in _PHASE_IN else None
         if during := _PHASE_DURING.get(frame.f_code.co_qualname):
             phases.append(during)
         return on_line
@@ -82,8 +85,11 @@ def _train(words, phase, line, mishap, pipe):
         if event == "return" and frame.f_code.co_qualname in _PHASE_DURING:
             phases.pop()
         elif event == "line":
-            lines[phases[-1]] += 1
-            if (phases[-1], lines[phases[-1]]) == (phase, line):
+            now = phases[-1]
+            if phase in _PHASE_IN.values():
+                now = _PHASE_IN[Path(frame.f_code.co_filename).name]
+            lines[now] += 1
+            if (now, lines[now]) == (phase, line):
                 pipe.send("reached")
                 mishap()
         return on_line
@@ -92,6 +98,7 @@ def _train(words, phase, line, mishap, pipe):
         phases[0] = f"stage {engine.stage}"
 
     diffoseg.train = partial(diffoseg.train, handlers=[On(note_stage, Events.ITERATION_STARTED)])
+    demo._CASES = 6
     # A shell starts its background jobs with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with redirect_stderr(io.StringIO()) as messages:

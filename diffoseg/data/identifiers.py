@@ -1,0 +1,42 @@
+"""Names of patients, cases, raters and groups, which people type in more than one way."""
+
+import re
+
+from diffoseg.data.listing import folded
+from diffoseg.utils.problems import some
+
+# A zero after a digit or a decimal point counts: 100 is not 10, and 1.05 is not 1.5.
+_LEADING_ZEROS = re.compile(r"(?<!\d)(?<!\d[.,])0+(?=\d)")
+
+
+def identity(name: str) -> str:
+    """A key under which names are equal if only letter case, spaces or leading zeros differ."""
+    return _LEADING_ZEROS.sub("", folded(name)).replace(" ", "")
+
+
+class Spellings:
+    """Gives each name the first spelling that was met for it."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._met: dict[tuple[str, str], dict[str, None]] = {}
+
+    def first(self, name: str, within: str = "") -> str:
+        """Args:
+        within: Only names that share this are joined.
+        """
+        met = self._met.setdefault((identity(name), within), {})
+        met[name] = None
+        return next(iter(met))
+
+    @property
+    def names(self) -> list[str]:
+        return [next(iter(met)) for met in self._met.values()]
+
+    def warnings(self) -> list[str]:
+        joined = [" and ".join(map(repr, met)) for met in self._met.values() if len(met) > 1]
+        warning = (
+            f"Names that differ only by letter case, spaces or leading zeros are read as one "
+            f"{self._kind}: {some(joined, 4)}. If they are not, rename them."
+        )
+        return [warning] if joined else []

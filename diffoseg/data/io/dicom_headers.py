@@ -1,0 +1,178 @@
+"""What a DICOM file holds, and where each of its slices lies."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydicom
+from pydicom.filereader import read_file_meta_info
+from pydicom.uid import UID
+
+from diffoseg.data.geometry import Grid
+from diffoseg.data.io.raster import check_size, checked_affine, decoding
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import collect, raise_all
+
+# These have pixels, and yet are not what the scanner saw.
+_DERIVED = ("SEG", "RTDOSE")
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """One file, or one frame of an enhanced multi-frame file.
+
+    Attributes:
+        aside: It is a localiser, or has no position, as a screen capture has not.
+        rescale: The slope and intercept, where ITK would not give the right values.
+    """
+
+    path: Path
+    grid: Grid
+    number: float
+    thickness: float
+    series: str
+    series_number: str
+    description: str
+    patient: str
+    uid: str
+    aside: bool = False
+    frame: int = 0
+    rescale: tuple[float, float] | None = None
+
+    @property
+    def position(self) -> np.ndarray:
+        return self.grid.affine[:3, 3]
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    # pydicom warns of every departure from the standard, and archives are full of harmless ones.
+    with decoding(path, "DICOM"), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def holds_outlines(path: Path) -> bool:
+    with parsing(path):
+        kind = UID(read_file_meta_info(path).get("MediaStorageSOPClassUID") or "").name
+    return "Segmentation" in kind or "Structure Set" in kind
+
+
+def is_scan(path: Path) -> bool:
+    """False for a plan, a report or a localiser. A damaged file is reported when it is read."""
+    with suppress(DiffosegError), parsing(path):
+        header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+        return _is_image(header) and "LOCALIZER" not in _text(header, "ImageType")
+    return True
+
+
+def read_slice_headers(files: Sequence[Path]) -> list[Slice]:
+    slices: list[Slice] = []
+    problems: list[DiffosegError] = []
+    for file in files:
+        with collect(problems):
+            slices += read_slice_header(file, only_scans=True)
+    raise_all(problems)
+    return slices
+
+
+def read_slice_header(path: Path, *, only_scans: bool) -> list[Slice]:
+    with parsing(path):
+        header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+        if not _is_image(header) and (only_scans or "Rows" not in header):
+            return []
+        if "Rows" not in header:
+            raise ValueError("it has no image")
+        frames = header.get("PerFrameFunctionalGroupsSequence") or [None]
+        check_size((header.Columns, header.Rows, len(frames)), path)
+        groups = [_Groups(header, frame) for frame in frames]
+        grids = [each.grid(path) for each in groups]
+        placed = [grid for grid in grids if grid is not None]
+        whole = len(placed) == (_number(header, "NumberOfFrames") or 1)
+        first = Slice(
+            path,
+            placed[0] if whole else _itk_grid(header, path),
+            number=_number(header, "InstanceNumber"),
+            thickness=_number(groups[0].of("PixelMeasures"), "SliceThickness"),
+            series=_text(header, "SeriesInstanceUID"),
+            series_number=_text(header, "SeriesNumber"),
+            description=_text(header, "SeriesDescription"),
+            patient=_text(header, "PatientID"),
+            uid=_text(header, "SOPInstanceUID"),
+            aside=not whole or "LOCALIZER" in _text(header, "ImageType"),
+        )
+        # ITK inverts MONOCHROME1, which ruins Hounsfield units, and rescales all frames alike.
+        photometric = _text(header, "PhotometricInterpretation")
+        is_enhanced = frames[0] is not None and photometric.startswith("MONOCHROME")
+        if not (whole and (is_enhanced or photometric == "MONOCHROME1")):
+            return [first if len(grids) == 1 else replace(first, grid=_itk_grid(header, path))]
+        if not is_enhanced:
+            return [replace(first, rescale=groups[0].rescale())]
+        return [
+            replace(
+                first, grid=grid, number=k, uid=f"{first.uid}/{k}", frame=k, rescale=g.rescale()
+            )
+            for k, (grid, g) in enumerate(zip(placed, groups, strict=True))
+        ]
+
+
+class _Groups:
+    """A frame's attributes: its own, those shared by all frames, or the file's."""
+
+    def __init__(self, header: Any, frame: Any) -> None:
+        self._header = header
+        self._places = [frame or {}, *(header.get("SharedFunctionalGroupsSequence") or ())]
+
+    def of(self, group: str) -> Any:
+        found = (place.get(f"{group}Sequence") for place in self._places)
+        return next((items[0] for items in found if items), self._header)
+
+    def rescale(self) -> tuple[float, float]:
+        values = self.of("PixelValueTransformation")
+        return _number(values, "RescaleSlope") or 1, _number(values, "RescaleIntercept")
+
+    def grid(self, path: Path) -> Grid | None:
+        measures = self.of("PixelMeasures")
+        position = self.of("PlanePosition").get("ImagePositionPatient")
+        cosines = self.of("PlaneOrientation").get("ImageOrientationPatient")
+        if not (position and cosines and (spacing := measures.get("PixelSpacing"))):
+            return None
+        axes = np.array(cosines, float).reshape(2, 3)
+        axes = np.vstack([axes, np.cross(*axes)])
+        lengths = np.linalg.norm(axes, axis=1, keepdims=True)
+        step = abs(_number(measures, "SpacingBetweenSlices")) or 1
+        affine = np.eye(4)
+        affine[:3, :3] = (axes / lengths).T * [float(spacing[1]), float(spacing[0]), step]
+        affine[:3, 3] = position
+        return Grid((self._header.Columns, self._header.Rows, 1), checked_affine(affine, path))
+
+
+def _is_image(header: Any) -> bool:
+    if "Rows" in header:
+        return _text(header, "Modality") not in _DERIVED
+    # A slice that was cut short has no rows either, and must not be passed over.
+    kind = UID(header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or "")
+    return not kind.is_valid or "Image" in kind.name
+
+
+def _itk_grid(header: Any, path: Path) -> Grid:
+    """Radiographs and their like keep their pixel size in tags of their own, which ITK knows."""
+    from diffoseg.data.io.itk import header_grid, read_header
+
+    grid = header_grid(read_header(path, "DICOM"), path)
+    return replace(grid, physical=grid.physical or bool(header.get("PixelSpacing")))
+
+
+def _text(header: Any, name: str) -> str:
+    value = header.get(name)
+    return "" if value is None else str(value).strip(" \0")
+
+
+def _number(header: Any, name: str) -> float:
+    try:
+        return float(header.get(name))
+    except (TypeError, ValueError):
+        return 0.0

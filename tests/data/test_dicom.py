@@ -1,0 +1,137 @@
+"""DICOM as scanners and archives write it."""
+
+import numpy as np
+import pytest
+from pydicom import Dataset
+from pydicom.uid import (
+    BasicTextSRStorage,
+    CTImageStorage,
+    EnhancedCTImageStorage,
+    RLELossless,
+    RTPlanStorage,
+    generate_uid,
+)
+
+from diffoseg import DiffosegError
+from diffoseg.data.io.dicom import read_dicom
+from tests.data.builders import noise
+
+PIXELS = noise((8, 10, 12)).astype(np.uint16)
+AXIAL = [1, 0, 0, 0, 1, 0]
+
+
+def item(**tags):
+    content = Dataset()
+    for name, value in tags.items():
+        setattr(content, name, value)
+    return content
+
+
+def write(path, kind=CTImageStorage, pixels=None, shade="MONOCHROME2", rle=False, **tags):
+    tags = {"Modality": "CT", "SeriesInstanceUID": "1.2.3"} | tags
+    content = item(SOPClassUID=kind, SOPInstanceUID=generate_uid(), **tags)
+    if pixels is not None:
+        content.set_pixel_data(pixels, shade, 16)
+    if rle:
+        content.compress(RLELossless)
+    syntax = {} if pixels is not None else {"implicit_vr": True, "little_endian": True}
+    content.save_as(path, enforce_file_format=True, **syntax)
+
+
+def series(folder, positions, numbers=None, **tags):
+    usual = {"ImageOrientationPatient": AXIAL, "PixelSpacing": [0.5, 0.5], "SliceThickness": 9}
+    usual |= {"SpacingBetweenSlices": 7, "RescaleSlope": 1, "RescaleIntercept": -1024}
+    for index, place in enumerate(positions):
+        write(
+            folder / f"{index}.dcm",
+            pixels=PIXELS[index],
+            ImagePositionPatient=[f"{x:.4f}" for x in (place if np.ndim(place) else (0, 0, place))],
+            InstanceNumber=(numbers or range(1, 9))[index],
+            **usual | tags,
+        )
+    return folder
+
+
+def read(folder, fill_gaps=False):
+    raster = read_dicom(folder, None, fill_gaps)
+    return raster.values[0].T, raster.grid.affine
+
+
+def hounsfield(slices=range(8)):
+    return PIXELS[list(slices)].astype(int) - 1024
+
+
+@pytest.mark.parametrize(("step", "digits"), [(0.625, 2), (1.25, 1), (0.3125, 2)])
+def test_rounded_positions_give_the_step_whatever_the_tags_say(tmp_path, step, digits):
+    values, affine = read(series(tmp_path, np.round(np.arange(8) * step, digits)))
+    assert np.array_equal(values, hounsfield())
+    assert affine[2, 2] == pytest.approx(step, abs=0.01)
+
+
+def test_plans_reports_and_localisers_are_passed_over(tmp_path):
+    series(tmp_path, range(8))
+    write(tmp_path / "plan.dcm", RTPlanStorage, Modality="RTPLAN", SeriesInstanceUID="1.5")
+    write(tmp_path / "report.dcm", BasicTextSRStorage, Modality="SR", SeriesInstanceUID="1.6")
+    scout = {"ImageOrientationPatient": [1, 0, 0, 0, 0, -1], "ImagePositionPatient": [0, 0, 0]}
+    scout |= {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"], "PixelSpacing": [1, 1]}
+    write(tmp_path / "scout.dcm", pixels=PIXELS[0, :5], **scout)
+    assert np.array_equal(read(tmp_path)[0], hounsfield())
+
+
+@pytest.mark.parametrize("rle", [False, True])
+def test_monochrome1_keeps_its_hounsfield_units(tmp_path, rle):
+    values, _ = read(series(tmp_path, range(8), shade="MONOCHROME1", rle=rle))
+    assert np.array_equal(values, hounsfield())
+
+
+@pytest.mark.parametrize("rle", [False, True])
+def test_enhanced_frames_are_placed_and_rescaled_one_by_one(tmp_path, rle):
+    order = [3, 0, 7, 1, 6, 2, 5, 4]
+    frames = [
+        item(
+            PlanePositionSequence=[item(ImagePositionPatient=[0, 0, 2 * k])],
+            PixelValueTransformationSequence=[item(RescaleSlope=2, RescaleIntercept=-k)],
+        )
+        for k in order
+    ]
+    shared = item(
+        PlaneOrientationSequence=[item(ImageOrientationPatient=AXIAL)],
+        PixelMeasuresSequence=[item(PixelSpacing=[0.5, 0.6], SliceThickness=9)],
+    )
+    groups = {
+        "PerFrameFunctionalGroupsSequence": frames,
+        "SharedFunctionalGroupsSequence": [shared],
+    }
+    write(tmp_path / "all.dcm", EnhancedCTImageStorage, PIXELS[order], rle=rle, **groups)
+    values, affine = read(tmp_path)
+    assert np.array_equal(values, 2 * PIXELS.astype(int) - np.arange(8)[:, None, None])
+    assert np.abs(np.diag(affine)[:3]) == pytest.approx([0.6, 0.5, 2])
+
+
+def test_a_jump_within_the_plane_is_refused(tmp_path):
+    with pytest.raises(DiffosegError, match="shifted in its plane"):
+        read(series(tmp_path, [(10 * (k > 3), 0, k) for k in range(8)]))
+
+
+def test_gantry_tilt_does_not_inflate_a_voxel(tmp_path):
+    from diffoseg.data.cohort import open_inputs
+
+    cosine, sine = np.cos(np.radians(20)), np.sin(np.radians(20))
+    tilted = [1, 0, 0, 0, f"{cosine:.6f}", f"{sine:.6f}"]
+    (entry,) = open_inputs(series(tmp_path, np.arange(8) * 2, ImageOrientationPatient=tilted))
+    assert np.prod(entry.load().geometry.spacing) == pytest.approx(0.5 * cosine, rel=1e-3)
+
+
+def test_uneven_steps_put_each_slice_where_it_lies(tmp_path):
+    heights = np.array([0, 1, 2, 3, 4, 7, 10, 13])
+    values, affine = read(series(tmp_path, heights))
+    nearest = np.abs(heights - affine[2, 2] * np.arange(len(values))[:, None]).argmin(1)
+    assert len(values) == 14
+    assert np.array_equal(values, hounsfield(nearest))
+
+
+def test_a_lost_slice_is_refused_until_a_setting_decides(tmp_path):
+    places = [0, 1, 2, 3, 5, 6, 7, 8]
+    with pytest.raises(DiffosegError, match=r"data\.fill_gaps"):
+        read(series(tmp_path, places, numbers=places))
+    assert len(read(tmp_path, fill_gaps=True)[0]) == 9
