@@ -35,7 +35,7 @@ COMMANDS = {
     "triage": ("{model} {data} --samples=2", "--seed=1"),
     "fill": ("{model} {data} --samples=1", "--seed=1"),
     "benchmark": (f"{{data}} --preset=unet --samples=2 {SMALL}", "--seed=1"),
-    "protocol": (f"npc {{npc}} --preset=unet {SMALL}", "--seed=1"),
+    "protocol": (f"diffoseg-npc {{npc}} --preset=unet --set=input.size=[16,16] {SMALL}", "--seed=1"),
     "demo": ("--minutes=0.005 --device=cpu", ""),
 }
 

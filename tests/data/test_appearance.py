@@ -24,7 +24,7 @@ def case(tmp_path):
 
 
 def as_picture(case, rater="bob", **options):
-    return load_one(case, **options).masks[rater].T
+    return load_one(case, **options).masks[rater]
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".gif", ".bmp"])

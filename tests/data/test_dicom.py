@@ -14,6 +14,7 @@ from pydicom.uid import (
 
 from diffoseg import DiffosegError
 from diffoseg.data.io.dicom import read_dicom
+from diffoseg.data.cohort import open_inputs
 from tests.data.builders import noise
 
 PIXELS = noise((8, 10, 12)).astype(np.uint16)
@@ -114,8 +115,6 @@ def test_a_jump_within_the_plane_is_refused(tmp_path):
 
 
 def test_gantry_tilt_does_not_inflate_a_voxel(tmp_path):
-    from diffoseg.data.cohort import open_inputs
-
     cosine, sine = np.cos(np.radians(20)), np.sin(np.radians(20))
     tilted = [1, 0, 0, 0, f"{cosine:.6f}", f"{sine:.6f}"]
     (entry,) = open_inputs(series(tmp_path, np.arange(8) * 2, ImageOrientationPatient=tilted))

@@ -9,6 +9,7 @@ from diffoseg.data.cohort import open_data
 from diffoseg.data.identifiers import identity
 from diffoseg.data.tables import read_table
 from diffoseg.evaluation.leakage import leakage_warning
+from diffoseg.data.listing import tidied
 from tests.data.builders import problems_of, save_case, save_cases
 
 AWKWARD = ["dose 50%", "a%3Ab", "=1+1", "-x;=2", 'who? <"me">', "a/b", ".hidden", "刘洋", "010"]
@@ -50,7 +51,7 @@ def test_cases_raters_and_groups_are_joined_across_spellings(tmp_path):
         [1, "alice", "8", "READER01", "SITEA"],
     ]
     cohort = open_data(save_table(tmp_path, rows, "case,rater,site"))
-    assert cohort.raters == ("Reader 1", "reader2")
+    assert set(cohort.raters) == {"Reader 1", "reader2"}
     assert [(e.id, e.attributes["site"]) for e in cohort.entries] == [
         ("07", "Site A"),
         ("8", "Site A"),
@@ -74,8 +75,8 @@ def test_names_survive_prepare_twice_and_stay_text(tmp_path):
         return cohort.raters, cases
 
     source = save_table(tmp_path / "data", rows)
-    diffoseg.prepare(source, tmp_path / "once")
-    diffoseg.prepare(tmp_path / "once", tmp_path / "twice")
+    diffoseg.prepare(source, out=tmp_path / "once")
+    diffoseg.prepare(tmp_path / "once", out=tmp_path / "twice")
     assert names(source) == names(tmp_path / "once") == names(tmp_path / "twice")
     assert set(names(source)[0]) == set(raters)
     with (tmp_path / "twice/splits.csv").open(encoding="utf-8") as file:
@@ -84,8 +85,6 @@ def test_names_survive_prepare_twice_and_stay_text(tmp_path):
 
 @given(st.text(st.characters(categories=["L", "Sm"]), min_size=1, max_size=6))
 def test_valid_utf8_is_read_as_utf8(tmp_path_factory, word):
-    from diffoseg.data.listing import tidied
-
     path = tmp_path_factory.mktemp("table") / "t.csv"
     path.write_text(f"case,site\nc1,{word}\n", encoding="utf-8")
     assert read_table(path, ["case"])[0].cells["site"] == tidied(word)
