@@ -61,6 +61,7 @@ class PreparedFolder:
         request = f"{Path(data).resolve()!a} {options.model_dump_json(exclude_defaults=True)}"
         self._manifest = Manifest(source=hashlib.sha256((request + recipe).encode()).hexdigest())
         self._written: set[str] = set()
+        self._replaced: list[str] = []
         self.resuming = False
 
     def __enter__(self) -> Self:
@@ -69,8 +70,9 @@ class PreparedFolder:
             if earlier and earlier.source == self._manifest.source and not output.force:
                 self._manifest, self.resuming = earlier, True
             else:
-                output.claim([MANIFEST, SPLITS_FILE, *output.earlier()])
-                output.retire(output.earlier())
+                self._replaced = output.earlier()
+                output.claim([MANIFEST, SPLITS_FILE, *self._replaced])
+                output.retire(self._replaced)
             self._stack = stack.pop_all()
         return self
 
@@ -113,8 +115,7 @@ class PreparedFolder:
     def begin(self, cohort: Cohort) -> list[Entry]:
         """Record the cohort, and return the cases still to write."""
         self.output.protect(files_of(cohort.entries))
-        if not self.resuming:
-            self.output.claim(self.output.earlier(), force=True)
+        self.output.claim(self._replaced, force=True)
         pending = self._claim([e.id for e in cohort.entries if e.id not in self._written])
         if self._manifest.complete and not pending and not cohort.problems:
             self.output.claim([MANIFEST])
@@ -138,7 +139,7 @@ class PreparedFolder:
     def finish(self, problems: Sequence[DiffosegError]) -> None:
         """Raises `problems` at once if they would cost a case that the earlier data set has."""
         if problems and self.output.holding:
-            earlier = {name.partition("/")[0] for name in self.output.earlier() if "/" in name}
+            earlier = {name.partition("/")[0] for name in self._replaced if "/" in name}
             if not all(map(self.case_folder, earlier)):
                 log.info(f"The earlier data set in {self.folder} is kept as it was.")
                 raise_all(problems)

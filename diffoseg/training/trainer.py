@@ -97,6 +97,10 @@ class MultiRaterTrainer(Trainer):
         self.average = MovingAverage(network, settings.moving_average)
         self.optimizer = Optimiser(self.learner, settings)
         automatic = settings.precision == "auto" and has_fast_bfloat16(context.device)
+        if context.device.type == "cpu" and network.dims == 3:
+            # oneDNN's bfloat16 gradients are garbage for 3-D maps of two voxels a side.
+            deepest = min(settings.patch_size) // network.size_multiple
+            automatic = automatic and deepest > 2 and network.options.backbone is None
         self.bfloat16 = automatic or settings.precision == "bfloat16"
         if settings.compile:
             network.compile_core()

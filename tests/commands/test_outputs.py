@@ -31,11 +31,14 @@ COMMANDS = {
     "evaluate": ("{model} {data} --samples=2 --split=val", "--seed=1"),
     "score": ("{predictions} {data} --split=val", "--set=data.raters=tight"),
     "compare": ("{scores}", "--measure=ged"),
-    "raters": ("{data}", "--set=data.raters=generous,tight"),
+    "raters": ("{data}", "--split=train"),
     "triage": ("{model} {data} --samples=2", "--seed=1"),
     "fill": ("{model} {data} --samples=1", "--seed=1"),
     "benchmark": (f"{{data}} --preset=unet --samples=2 {SMALL}", "--seed=1"),
-    "protocol": (f"diffoseg-npc {{npc}} --preset=unet --set=input.size=[16,16] {SMALL}", "--seed=1"),
+    "protocol": (
+        f"diffoseg-npc {{npc}} --preset=unet --set=input.size=[16,16] {SMALL}",
+        "--seed=1",
+    ),
     "demo": ("--minutes=0.005 --device=cpu", ""),
 }
 

@@ -104,7 +104,7 @@ def test_one_bad_file_is_reported_and_the_rest_are_written(trained, tmp_path):
     save(tmp_path / "in/holes.nii.gz", CASE.image[0] * np.nan)
     with pytest.raises(DiffosegError, match=r"holes.nii.gz.*NaN"):
         diffoseg.predict(trained, tmp_path / "in", tmp_path / "out", num_samples=2)
-    assert len(list((tmp_path / "out").iterdir())) == 2
+    assert len(list(tmp_path.glob("out/[!.]*"))) == 2
     assert len(list(tmp_path.glob("out/*/summary.json"))) == 2
 
 
@@ -116,7 +116,7 @@ def test_force_replaces_a_whole_prediction_but_never_the_users_data(trained, tmp
         diffoseg.predict(trained, tmp_path / "data", tmp_path / "out")
     diffoseg.predict(trained, tmp_path / "data", tmp_path / "out", num_samples=1, force=True)
     assert len(list(tmp_path.glob("out/one/sample_*"))) == 1
-    with pytest.raises(DiffosegError, match="not an earlier prediction"):
+    with pytest.raises(DiffosegError, match="not even --force"):
         diffoseg.predict(trained, tmp_path / "data", tmp_path / "data", force=True)
     assert (tmp_path / "data/one/image.nii.gz").exists()
 

@@ -9,7 +9,7 @@ from diffoseg import DiffosegError, prepare
 from diffoseg.cli.main import cli
 from diffoseg.data import prepared
 from diffoseg.data.cohort import open_data, open_inputs
-from diffoseg.data.io import dicom
+from diffoseg.data.io import dicom_headers
 from diffoseg.data.options import data_options
 from tests.data.builders import noise, problems_of, save, save_cases, save_lidc_scan, save_npc
 
@@ -73,15 +73,15 @@ def test_lidc_resumes_without_opening_finished_scans(tmp_path, monkeypatch):
     data, out = tmp_path / "data", tmp_path / "out"
     for number in (1, 2, 3):
         save_lidc_scan(data, number, patient="LIDC-IDRI-0001")
-    read_header, opened, stop_at = dicom.read_slice_header, set(), ["1.2.3.3"]
+    read_header, opened, stop_at = dicom_headers.read_slice_header, set(), ["1.2.3.3"]
 
-    def watched(path):
+    def watched(path, **options):
         if path.parent.name in stop_at:
             raise KeyboardInterrupt
         opened.add(path.parent.name)
-        return read_header(path)
+        return read_header(path, **options)
 
-    monkeypatch.setattr(dicom, "read_slice_header", watched)
+    monkeypatch.setattr(dicom_headers, "read_slice_header", watched)
     with pytest.raises(KeyboardInterrupt):
         prepare(data, out=out)
     assert len(list(out.glob("*/image.nii.gz"))) == 2
@@ -112,11 +112,12 @@ def test_an_interrupted_case_leaves_nothing_behind(tmp_path, monkeypatch):
 
 def test_a_bad_scan_is_reported_and_the_rest_written(tmp_path):
     data, out = tmp_path / "data", tmp_path / "out"
-    save_lidc_scan(data, 1)[5].unlink()
+    damaged = save_lidc_scan(data, 1)[5]
+    damaged.write_bytes(damaged.read_bytes()[:200])
     save_lidc_scan(data, 2)
     command = ["prepare", str(data), "--out", str(out)]
     result = CliRunner().invoke(cli, command)
-    assert (result.exit_code, "slices are missing" in result.stderr) == (2, True)
+    assert (result.exit_code, f"{damaged.name}: is truncated" in result.stderr) == (2, True)
     assert [entry.patient for entry in open_data(out).entries] == ["LIDC-IDRI-0002"]
     save_lidc_scan(data, 1)
     assert CliRunner().invoke(cli, command).exit_code == 0

@@ -70,7 +70,7 @@ def test_bad_requests_are_refused_and_nothing_is_lost(trained, unseen, tmp_path)
     stage_one = diffoseg.train(unseen, tmp_path / "run", stage=1, iterations=1, overrides=tiny)
     before = sorted(tmp_path.rglob("*"))
     for model, out, options, message in [
-        (trained, unseen, {"force": True}, "never replaced"),
+        (trained, unseen, {"force": True}, "not even --force"),
         (trained, tmp_path / "out", {"by": "pixel"}, "Did you mean 'pixels'"),
         (trained, tmp_path / "out", {"num_samples": 0}, "num_samples is 0"),
         (stage_one, tmp_path / "out", {}, "--stage 2"),

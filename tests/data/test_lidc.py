@@ -161,3 +161,15 @@ def test_real_odd_readings_parse(real_data):
 def test_real_png_set_follows_its_splits_file(real_data):
     cohort = open_data(real_data / "LIDC-IDRI-slices")
     assert [len(cohort.select(split)) for split in ("train", "val", "test")] == [9611, 1006, 1485]
+
+
+def test_a_lesion_that_one_reader_draws_in_two_parts_is_one_case(tmp_path):
+    parts = [roi(square(10, 10, 4), 10), roi(square(17, 17, 4), 10)]
+    save_lidc_scan(tmp_path, sessions=[[roi(square(8, 8, 16), 10)], parts])
+    assert sorted(sizes(load_one(tmp_path))) == [32, 256]
+
+
+def test_a_scan_with_an_uneven_step_is_read_and_named(tmp_path, caplog):
+    save_lidc_scan(tmp_path)[6].unlink()
+    assert sorted(sizes(load_one(tmp_path))) == [0, 16, 36]
+    assert "slices are missing" in caplog.text

@@ -190,3 +190,11 @@ def test_segments_numbered_differently_by_raters_are_matched_by_name(volume_case
     assert ["data.legend" in problem for problem in problems_of(volume_case)] == [True, True]
     for mask in load_one(volume_case, legend={"organ": 1, "tumour": 2}).masks.values():
         np.testing.assert_array_equal(mask, labels)
+
+
+def test_slicers_empty_segmentation_is_an_empty_mask(volume_case):
+    image = sitk.Image(1, 1, 1, sitk.sitkUInt8)
+    image.SetMetaData("Segmentation_MasterRepresentation", "Binary labelmap")
+    save(volume_case / "a.seg.nrrd", image)
+    case = load_one(volume_case)
+    assert np.array_equal(case.masks["a"], np.zeros(case.image.shape[1:]))

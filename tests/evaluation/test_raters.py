@@ -74,7 +74,7 @@ def test_one_rater_and_unknown_fusions_are_refused_and_leave_nothing(tmp_path):
     data = write_cases(tmp_path / "data", {"a": {"ann": square(3)}, "b": {"ann": square(4)}})
     with pytest.raises(DiffosegError, match="two raters"):
         diffoseg.raters(data, out=tmp_path / "out", write="majority")
-    assert not list((tmp_path / "out").iterdir())
+    assert not (tmp_path / "out").exists()
     with pytest.raises(DiffosegError, match="Did you mean 'staple'"):
         diffoseg.raters(data, out=tmp_path / "out", write=["stapel"])
 

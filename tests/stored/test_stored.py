@@ -160,3 +160,27 @@ def test_an_interrupted_benchmark_keeps_its_finished_run(phantoms_of_release_3, 
 @pytest.mark.parametrize(("module", "names"), RELEASED_NAMES.items())
 def test_released_names_still_import(module, names):
     assert all(callable(getattr(importlib.import_module(module), name)) for name in names.split())
+
+
+def test_force_keeps_a_copy_of_results_that_no_ledger_vouches_for(tmp_path):
+    out = shutil.copytree(STORED / "scores", tmp_path / "scores")
+    (out / "cases.csv").write_text("edited by hand")
+    with pytest.raises(diffoseg.DiffosegError, match="--force"):
+        diffoseg.evaluate(STORED / "run", STORED / "prepared", out=out, split="all")
+    diffoseg.evaluate(STORED / "run", STORED / "prepared", out=out, split="all", force=True)
+    (copy,) = out.glob(".diffoseg-earlier-*/cases.csv")
+    assert copy.read_text() == "edited by hand" != (out / "cases.csv").read_text()
+
+
+def test_weights_in_the_formats_that_can_hold_code_are_never_opened(tmp_path, monkeypatch):
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
+    weights = run / "models/model.pt"
+    state = torch.load(weights, weights_only=True)
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("opened"))
+    for write in (
+        lambda: torch.save(state, weights, _use_new_zipfile_serialization=False),
+        lambda: torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(weights),
+    ):
+        write()
+        with pytest.raises(diffoseg.DiffosegError, match=r"model\.pt"):
+            diffoseg.load(run)

@@ -124,7 +124,7 @@ def test_an_unfinished_run_is_not_replaced_or_resumed_as_something_else(data, tm
 def test_two_runs_cannot_share_a_folder(data, tmp_path):
     with (
         workspaces.Workspace(tmp_path).locked(),
-        pytest.raises(DiffosegError, match="another run"),
+        pytest.raises(DiffosegError, match="another diffoseg command"),
     ):
         diffoseg.train(data, tmp_path, **OPTIONS)
 

@@ -167,7 +167,7 @@ def test_masks_come_back_from_a_turned_image_and_the_consensus_follows_the_postp
 def test_handlers_see_each_case_and_evaluation_takes_metrics(crops, tmp_path):
     handlers = [{"_target_": f"{HERE}.Noting"}]
     run(LIDC, "inference", crops, tmp_path / "masks", handlers=handlers, num_samples=1)
-    assert [output["folder"] for output in SEEN] == sorted((tmp_path / "masks").iterdir())
+    assert [output["folder"] for output in SEEN] == sorted(tmp_path.glob("masks/[!.]*"))
     run(
         LIDC,
         "evaluate",

@@ -196,7 +196,7 @@ def test_a_bad_override_is_an_error(crops, tmp_path, workflow, override, message
 
 def test_a_key_of_the_users_own_is_accepted_if_it_is_used(crops, tmp_path):
     run(LIDC, "inference", crops, tmp_path, mine=2, num_samples="@mine", steps="null")
-    assert {len(list(case.glob("sample_*"))) for case in tmp_path.iterdir()} == {2}
+    assert {len(list(case.glob("sample_*"))) for case in tmp_path.glob("[!.]*")} == {2}
 
 
 def test_force_false_on_monais_command_line_replaces_nothing(crops, tmp_path):

@@ -154,8 +154,8 @@ def _is_image(header: Any) -> bool:
     if "Rows" in header:
         return _text(header, "Modality") not in _DERIVED
     # A slice that was cut short has no rows either, and must not be passed over.
-    kind = UID(header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID") or "")
-    return not kind.is_valid or "Image" in kind.name
+    kind = UID(header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID") or "")
+    return not len(header) or not kind.is_valid or "Image" in kind.name
 
 
 def _itk_grid(header: Any, path: Path) -> Grid:

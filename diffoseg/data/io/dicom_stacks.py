@@ -100,9 +100,12 @@ def refuse_gaps(ordered: Sequence[Slice]) -> None:
     usual = np.sort(steps)[(len(steps) - 1) // 2]
     multiples = np.rint(steps / usual)
     is_gap = (multiples > 1) & (np.abs(steps - multiples * usual) <= 2 * _tolerance(usual))
+    counts = np.diff([each.number for each in ordered])
+    # Numbers in another order than the positions say nothing.
+    counts = np.abs(counts) * ((counts > 0).all() or (counts < 0).all())
     for index in np.flatnonzero(is_gap).tolist():
         below, above = ordered[index : index + 2]
-        numbered = abs(above.number - below.number)
+        numbered = counts[index]
         is_lone = is_gap[max(index - 1, 0) : index + 2].sum() == 1
         if numbered == multiples[index] or (is_lone and numbered != 1):
             raise DiffosegError(

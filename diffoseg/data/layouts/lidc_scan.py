@@ -12,7 +12,7 @@ from diffoseg.data.case import Case
 from diffoseg.data.geometry import Grid
 from diffoseg.data.io.dicom import read_stack
 from diffoseg.data.io.dicom_headers import Slice
-from diffoseg.data.io.dicom_stacks import Stack, order_slices, stack
+from diffoseg.data.io.dicom_stacks import Stack, order_slices, refuse_gaps, stack
 from diffoseg.data.io.raster import Raster
 from diffoseg.data.layouts.found import Found, Item, case_id
 from diffoseg.data.layouts.lidc_nodules import Placed, group_annotations
@@ -49,8 +49,12 @@ def add_nodules(
         return
     if reading.sessions > len(found.raters):
         found.raters = [_session(index) for index in range(reading.sessions)]
-    # A slice that is lost matters only within a nodule, where an outline shows that it is.
     ordered = order_slices(slices, drop_repeats=True)
+    try:
+        refuse_gaps(ordered)
+    except DiffosegError as gap:
+        # A slice that is lost matters only within a nodule, where an outline shows that it is.
+        found.notes.append(f"{scan}: {gap.cause} Its nodules are read from the slices that it has.")
     volume = stack(ordered)
     grid = volume.grid
     placed = [_place(annotation, ordered, grid, reading.path) for annotation in reading.annotations]
