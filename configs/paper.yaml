@@ -2,6 +2,7 @@
 input:
   position: none
 consensus:
+  law: subset
   draws: 1
 network:
   kind: paper

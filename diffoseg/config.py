@@ -16,11 +16,19 @@ from pydantic import (
 )
 
 from diffoseg.consensus.target import Hardening
-from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law
+from diffoseg.consensus.weights import DEFAULT_ALPHA, Law
 from diffoseg.data.options import DataOptions
 from diffoseg.diffusion.scheduler import ScheduleName, StartingLevel
 from diffoseg.losses.diffusion import DEFAULT_LOSS, LossKind
-from diffoseg.networks.methods import METHODS, Components, Conditioning, Width
+from diffoseg.networks.methods import (
+    METHODS,
+    Components,
+    Conditioning,
+    Latent,
+    Proportion,
+    Sigma,
+    Width,
+)
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import PRESET, SEED
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -32,7 +40,6 @@ from diffoseg.utils.yaml_text import parse_yaml
 MAX_SETTINGS_BYTES = 2**20
 
 Auto = Literal["auto"]
-Proportion = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -41,12 +48,12 @@ class InputSettings(Settings):
     normalisation: Literal["auto", "8-bit", "ct", "mr"] = "auto"
     window: tuple[float, float] | Auto | None = "auto"
     spacing: tuple[PositiveFloat, ...] | Auto | None = "auto"
-    size: tuple[PositiveInt, ...] | None = None
+    size: tuple[PositiveInt, ...] | Auto | None = "auto"
     position: Literal["auto", "none", "centre", "axes"] = "auto"
 
 
 class ConsensusSettings(Settings):
-    law: Law = DEFAULT_LAW
+    law: Law | Auto = "auto"
     alpha: PositiveFloat = DEFAULT_ALPHA
     draws: PositiveInt = 8
     hardening: Hardening = "shared"
@@ -59,6 +66,9 @@ class NetworkSettings(Settings):
     spotter: bool | Auto = "auto"
     backbone: str | None = None
     backbone_args: dict[str, JsonValue] = Field(default_factory=dict)
+    latent: Latent | Auto = "auto"
+    field_rho: Proportion | Auto = "auto"
+    field_sigma: Sigma | Auto = "auto"
 
     @field_validator("kind", "backbone", "backbone_args")
     @classmethod
@@ -98,7 +108,8 @@ class TrainSettings(Settings):
     patch_size: tuple[PositiveInt, ...] | Auto = "auto"
     batch_size: PositiveInt | Auto = "auto"
     noisy_draws: PositiveInt = 2
-    miss_weight: NonNegativeFloat = 7.0
+    miss_weight: NonNegativeFloat | Auto = "auto"
+    foreground_share: Proportion | Auto = "auto"
     optimiser: Literal["muon", "adam"] = "muon"
     learning_rate: PositiveFloat = 4e-3
     final_learning_rate: NonNegativeFloat = 0.0
@@ -132,11 +143,19 @@ class ResolvedInput(InputSettings):
     normalisation: Literal["8-bit", "ct", "mr"]
     window: tuple[float, float] | None
     spacing: tuple[PositiveFloat, ...] | None
+    size: tuple[PositiveInt, ...] | None
     position: Literal["none", "centre", "axes"]
+
+
+class ResolvedConsensus(ConsensusSettings):
+    law: Law
 
 
 class ResolvedNetwork(NetworkSettings):
     spotter: bool
+    latent: Latent
+    field_rho: Proportion
+    field_sigma: Sigma
 
 
 class ResolvedPrompts(PromptSettings):
@@ -159,12 +178,15 @@ class ResolvedAugment(AugmentSettings):
 class ResolvedTrain(TrainSettings):
     patch_size: tuple[PositiveInt, ...]
     batch_size: PositiveInt
+    miss_weight: NonNegativeFloat
+    foreground_share: Proportion
 
 
 class ResolvedConfig(Config):
     """What a model has: a value for everything that the data decides."""
 
     input: ResolvedInput
+    consensus: ResolvedConsensus
     network: ResolvedNetwork
     prompts: ResolvedPrompts
     diffusion: ResolvedDiffusion

@@ -8,7 +8,11 @@ FORMAT = 4
 _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {"network": {"spotter": False}, "prompts": {"given": False}},
     3: {"train": {"miss_weight": 0}},
-    4: {"network": {"backbone": None, "backbone_args": {}}},
+    4: {
+        "network": {"backbone": None, "backbone_args": {}}
+        | {"latent": "global", "field_rho": 1, "field_sigma": 16},
+        "train": {"foreground_share": 0.7},
+    },
 }
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import ResolvedConfig, preset_config
+from diffoseg.consensus.weights import DEFAULT_LAW
 from diffoseg.data.layouts import npc
 
 PRESET = "npc"
@@ -14,9 +15,15 @@ def npc_spec() -> ModelSpec:
     config = preset_config(PRESET)
     expected = {
         "input.window": None,
-        "network.spotter": False,
+        "consensus.law": DEFAULT_LAW,
+        "network": {"spotter": False, "latent": "global", "field_rho": 1, "field_sigma": 16},
         "prompts": {"conditioning": "block", "given": True},
-        "train": {"patch_size": config.input.size, "batch_size": 1},
+        "train": {
+            "patch_size": config.input.size,
+            "batch_size": 1,
+            "miss_weight": 7,
+            "foreground_share": 0.7,
+        },
         "diffusion": {"lowest_level": 0.01, "steps": 1},
     }
     resolved = ResolvedConfig.of(config.updated(expected))

@@ -13,7 +13,14 @@ from diffoseg.data.cohort import open_data
 from diffoseg.data.io.writing import write_map, write_mask
 from diffoseg.data.listing import full_path
 from diffoseg.data.options import data_options
-from diffoseg.evaluation.agreement import DICE, agreement_scores, dispute, most_disputed, outlier
+from diffoseg.evaluation.agreement import (
+    DICE,
+    agreement_scores,
+    dispute,
+    most_disputed,
+    outlier,
+    personal_style,
+)
 from diffoseg.evaluation.report.agreement import agreement_page
 from diffoseg.evaluation.report.gallery import Gallery, close_ups
 from diffoseg.evaluation.score_table import ScoreTable
@@ -100,6 +107,7 @@ def raters(
             "classes": {},
             **score_table.estimates(keys),
             "outlier": outlier(score_table, cohort.raters),
+            "personal_style": personal_style(score_table, cohort.raters),
             "most_disputed": most_disputed(score_table, gallery),
         }
         page = agreement_page(content, gallery.highest())

@@ -83,11 +83,15 @@ def draw_soft_targets(
     alpha: float,
     generator: torch.Generator,
     draws: int = 1,
-) -> Tensor:
-    """`draws` targets z for each case, (B * draws, K, *S), mixing the (B, M) `present` raters."""
+) -> tuple[Tensor, Tensor]:
+    """`draws` targets z for each case, mixing the (B, M) `present` raters.
+
+    Returns:
+        The targets, (B * draws, K, *S), and their weights, (B, draws, M).
+    """
     chosen = present.repeat_interleave(draws, 0)
     weights = draw_weights(chosen, law=law, alpha=alpha, generator=generator)
-    return mix_masks(raters, weights, num_classes)
+    return mix_masks(raters, weights, num_classes), weights.unflatten(0, (-1, draws))
 
 
 def draw_mask(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from diffoseg.evaluation.measures import Estimate
 from diffoseg.evaluation.report.gallery import Gallery
 from diffoseg.evaluation.score_table import CaseScores, ScoreTable
 from diffoseg.evaluation.statistics import Bootstrap
@@ -31,7 +32,9 @@ def agreement_scores(
     scores.put(DICE, dice[:, others].mean(1))
     scores.put(("metrics", "dice_marked"), marked_dice[:, others])
     scores.put(("metrics", "fleiss_kappa"), *fleiss_kappa(panel))
+    sizes = np.log1p(volumes.sum(0))
     for own, name in enumerate(names):
+        scores.put_overall(("log_size", name), sizes[own] - sizes.mean())
         usual = volumes[:, others[own]].mean(1)
         scores.put(("by_rater", name, "dice"), dice[:, own, others[own]].mean(1))
         scores.put_ratio(("by_rater", name, "volume_bias"), volumes[:, own] - usual, usual)
@@ -67,3 +70,22 @@ def outlier(score_table: ScoreTable, raters: Sequence[str]) -> dict[str, Any] | 
     lowest, following, *_ = np.argsort(bootstrap.means, kind="stable")
     gap = bootstrap.difference(following, lowest)
     return {"rater": names[lowest], "next": names[following], "gap": gap}
+
+
+def personal_style(score_table: ScoreTable, raters: Sequence[str]) -> Estimate | None:
+    """The share of the variance in log size, within cases, that the rater's identity predicts.
+
+    Each patient is predicted from the others, so raters without a steady bias give about zero.
+    """
+    keys = [key for name in raters if (key := ("log_size", name)) in score_table.columns]
+    sizes, read = score_table.values(keys)
+    if not sizes.any():
+        return None
+    patient = np.unique(score_table.patients, return_inverse=True)[1]
+    own = np.zeros((patient.max() + 1, 2, len(keys)))
+    np.add.at(own, patient, np.stack([sizes, read], 1))
+    others = (own.sum(0) - own)[patient]
+    bias = read * others[:, 0] / np.maximum(others[:, 1], 1)
+    bias -= read * bias.sum(1, keepdims=True) / np.maximum(read.sum(1, keepdims=True), 1)
+    total, left = ((each**2).sum(1, keepdims=True) for each in (sizes, sizes - bias))
+    return Bootstrap(score_table.patients, total - left, total).estimate(0)

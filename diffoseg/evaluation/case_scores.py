@@ -13,6 +13,7 @@ from diffoseg.metrics.components import count_pieces
 from diffoseg.metrics.distance import surface_scores
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.mask_sets import MaskSets, Matched
+from diffoseg.metrics.objects import object_scores
 from diffoseg.metrics.overlap import Overlap
 from diffoseg.metrics.packing import PackedMasks, align, join
 
@@ -85,6 +86,7 @@ class _Case:
             "dice": dice,
             "dice_nonempty": np.where(rater_marked, dice, np.nan),
             "presence": marked[:, :, None] == rater_marked,
+            **object_scores(self.singles, len(raters)),
         }
 
     def score_samples(self) -> None:
@@ -100,6 +102,9 @@ class _Case:
     def score_prompts(self) -> None:
         if self.own:
             self._put_pairs(("metrics",), self.own, prefix="rater_")
+            (masks, raters), dice = np.transpose(self.own), self.tables["dice"]
+            gain = dice[:, masks, raters] - dice[:, self.unprompted, raters]
+            self.scores.put(("metrics", "prompt_gain"), gain)
         rows: dict[Key, int] = {("prompts", name): mask for name, mask in self.prompts.items()}
         rows |= {("unprompted",): self.unprompted, ("nothing",): self.nothing}
         for measure, table in self.tables.items():
@@ -137,6 +142,7 @@ class _Case:
 
     def _put_pieces(self, key: Key, pieces: np.ndarray) -> None:
         self.scores.put_ratio((*key, "pieces"), pieces.sum(1), (pieces > 0).sum(1))
+        self.scores.put((*key, "objects"), pieces)
 
     def _put_pairs(self, key: Key, pairs: list[tuple[int, int]], prefix: str = "") -> None:
         masks, raters = np.transpose(pairs)

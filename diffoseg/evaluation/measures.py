@@ -107,6 +107,7 @@ MEASURES = {
         lambda sets: sets.dice_match(),
     ),
     "pieces": Measure("Pieces", None, "Connected components per non-empty mask.", digits=2),
+    "objects": Measure("Objects", None, "The same per mask, empty ones included.", digits=2),
     "brier": Measure(
         "Brier score",
         "lower",
@@ -136,6 +137,9 @@ MEASURES = {
     "hd95": Measure(
         "HD95", "lower", "95% Hausdorff distance, where neither mask is empty.", digits=2
     ),
+    "object_f1": Measure("Object F1", "higher", "Objects that match at an IoU above 0.5."),
+    "count_error": Measure("Count error", "lower", "Difference in the count of objects.", digits=2),
+    "cl_dice": Measure("clDice", "higher", "Centre lines inside the other mask."),
     "rater_dice": Measure("Rater Dice", "higher", "Each prompt's mask against its own rater."),
     "rater_dice_nonempty": Measure(
         "Rater Dice, non-empty", "higher", "On non-empty references alone."
@@ -145,6 +149,14 @@ MEASURES = {
         "Rater surface Dice", "higher", "Share of surface within the tolerance."
     ),
     "rater_hd95": Measure("Rater HD95", "lower", "Where neither mask is empty.", digits=2),
+    "rater_object_f1": Measure(
+        "Rater object F1", "higher", "Objects that match at an IoU above 0.5."
+    ),
+    "rater_count_error": Measure(
+        "Rater count error", "lower", "Difference in the count of objects.", digits=2
+    ),
+    "rater_cl_dice": Measure("Rater clDice", "higher", "Centre lines inside the other mask."),
+    "prompt_gain": Measure("Prompt gain", "higher", "Rater Dice minus the unprompted mask's."),
 }
 # These depend on the pixel size, and the first two on the tolerance too.
 SURFACE_DICE = ("surface_dice", "rater_surface_dice")

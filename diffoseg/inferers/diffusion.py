@@ -29,6 +29,7 @@ from diffoseg.utils.boxes import intersection
 from diffoseg.utils.defaults import NUM_SAMPLES
 from diffoseg.utils.devices import advising_on_memory
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.local_noise import LocalNoise
 from diffoseg.utils.rng import seeded, uniform
 from diffoseg.utils.settings import checked_arguments
 
@@ -65,6 +66,9 @@ class CategoricalDiffusionInferer(Inferer):
         centred: The lesion is at the image's centre, so look at a patch of the middle first.
         image_channels: How many of the input's channels are the image, if positions follow them.
     """
+
+    # Cut the vote at each quantile, with no local noise. Only for networks with a local latent.
+    _level_sets = False
 
     @checked_arguments
     def __init__(
@@ -233,7 +237,8 @@ class CategoricalDiffusionInferer(Inferer):
             ).nonzero()
             for some in marked[:, 0].split(at_once) if len(marked) else ():
                 quantiles = group.quantiles[some].to(device)
-                if network.diffuses:
+                local = LocalNoise(key, group.samples[some].tolist(), window.box, device)
+                if network.diffuses and not self._level_sets:
                     probabilities = reverse_chain(
                         network.denoiser(features, prompt, quantiles),
                         (len(some), *features.shape[2:]),
@@ -241,9 +246,12 @@ class CategoricalDiffusionInferer(Inferer):
                         alpha_bars,
                         generator=generator,
                         device=device,
+                        local=local if network.options.local else None,
                     )
                 else:
-                    noise = SamplingNoise(quantiles, generator, stratified)
+                    noise = SamplingNoise(
+                        quantiles, generator, stratified, None if self._level_sets else local
+                    )
                     probabilities = network.sample(features, prompt, noise)
                     _check_sampled(probabilities, network, len(some), features)
                 yield group.samples[some], probabilities

@@ -14,7 +14,6 @@ from diffoseg.utils.resampling import pixel_centres, resample_axis
 # By number of spatial axes: a tile's longest side, and the context added around it.
 TILE_SIDE = {2: 768, 3: 96}
 _CONTEXT = {2: 48, 3: 16}
-_WINDOW_MARGIN = 4
 _AROUND_PATCH = 16
 
 
@@ -35,15 +34,15 @@ def tiles(shape: Sequence[int]) -> Iterator[tuple[Box, Box]]:
         yield tuple(own for own, _ in sides), tuple(seen for _, seen in sides)
 
 
-def window_around(candidates: Tensor) -> Box | None:
-    """A box with even edges and a margin around the true pixels, or None if there are none."""
+def window_around(candidates: Tensor, grid: int = 2) -> Box | None:
+    """A box around the true pixels, if any, with a margin and with edges on the `grid`."""
     box = bounding_box(candidates.cpu().numpy())
     if not box[0].stop:
         return None
     return tuple(
         slice(
-            max(side.start - _WINDOW_MARGIN, 0) // 2 * 2,
-            min(round_up(side.stop + _WINDOW_MARGIN, 2), length),
+            max(side.start - 2 * grid, 0) // grid * grid,
+            min(round_up(side.stop + 2 * grid, grid), length),
         )
         for side, length in zip(box, candidates.shape, strict=True)
     )

@@ -62,13 +62,15 @@ def find_window(
         )
         if middle != seen and intersection(middle, seen) == middle and holds_reference:
             views.insert(0, middle)
+    # A local latent's denoiser has a pooling grid of its own, which all tiles must share.
+    grid = network.size_multiple if network.options.local else 2
     for view in views:
         inputs, features = encode_box(network, plane, view, patch)
         if reference is not None:
             mask = pad_to(reference.mask[view], inputs.shape[2:])[None].to(inputs.device)
             rater = reference.rater[None].to(inputs.device)
             features = network.condition_on_mask(features, mask, rater, batch_of(prompt, inputs))
-        box = window_around(network.candidates(features)[0])
+        box = window_around(network.candidates(features)[0], grid)
         if box is None:
             return None
         sides = zip(box[-2:], features.shape[-2:], strict=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from diffoseg.utils.devices import in_fast_layout
+from diffoseg.utils.local_noise import LocalNoise
 from diffoseg.utils.rng import seeded
 
 # One-hot noisy masks (B * N, K, *S), N for each of B images, and their alpha_bar (B * N,)
@@ -38,6 +39,13 @@ class NetworkOptions:
     backbone: str | None = None
     backbone_args: Mapping[str, Any] = field(default_factory=dict)
     user_backbone: Callable[..., nn.Module] | None = None
+    latent: str = "global"
+    field_rho: float = 1.0
+    field_sigma: float = 16.0
+
+    @property
+    def local(self) -> bool:
+        return self.latent == "local"
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Targets:
         vote: The same without the masks that miss the lesion. All zeros if that leaves none.
         missed: (B,), the fraction of those raters whose mask is empty.
         prompt: Whose masks they are.
+        habit: (B, T), how generous each mask is outside this patch, as a quantile of the panel.
     """
 
     x_0: Tensor
@@ -57,6 +66,7 @@ class Targets:
     vote: Tensor
     missed: Tensor
     prompt: Tensor | None
+    habit: Tensor = field(default_factory=lambda: torch.full((1, 1), 0.5))
 
 
 @dataclass(frozen=True)
@@ -84,11 +94,13 @@ class SamplingNoise:
         quantiles: (N,) uniform numbers, the latent quantile of each sample: tight at 0 and
             generous at 1. A sample keeps its own in every slice and tile.
         stratified: Whether the samples should cover the range evenly. Their quantiles then do.
+        local: Noise that is tied to places in the image, and so is the same in every tile.
     """
 
     quantiles: Tensor
     generator: torch.Generator
     stratified: bool = False
+    local: LocalNoise | None = None
 
 
 class MultiRaterNetwork(nn.Module):

@@ -87,6 +87,12 @@ class EncoderNetwork(MultiRaterNetwork):
         """(B, 1, *S): the panel's vote for any foreground class. Sampling skips where it is low."""
         return torch.ones_like(features[:, :1])
 
+    def pooling(self, features: Tensor) -> Tensor:
+        """(B, 1, *S) weights for summing up an image. With a local latent nothing is pooled."""
+        return (
+            torch.zeros_like(features[:, :1]) if self.options.local else self.foreground(features)
+        )
+
     def candidates(self, features: Tensor) -> Tensor:
         return self.foreground(features)[:, 0] > _CANDIDATE_VOTE
 

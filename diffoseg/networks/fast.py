@@ -32,8 +32,14 @@ class FastNetwork(EncoderNetwork):
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
+        width = self.width
+        self.head = MixtureHead(self.dims, width, self.num_classes, options.readings)
+        self._add_denoiser()
+        if options.spotter:
+            self.spotter = nn.Sequential(nn.Linear(2 * width + 1, 64), nn.SiLU(), nn.Linear(64, 1))
+
+    def _add_denoiser(self) -> None:
         dims, width, lesions = self.dims, self.width, self.num_classes - 1
-        self.head = MixtureHead(dims, width, self.num_classes, options.readings)
         self.from_image = conv(dims, width, _DENOISER_WIDTH, 1)
         self.from_level = nn.Linear(2, _DENOISER_WIDTH)
         self.from_masks = conv(dims, 2 * lesions, _DENOISER_WIDTH)
@@ -43,8 +49,6 @@ class FastNetwork(EncoderNetwork):
             nn.ReLU(inplace=True),
             zeroed(conv(dims, _DENOISER_WIDTH, lesions)),
         )
-        if options.spotter:
-            self.spotter = nn.Sequential(nn.Linear(2 * width + 1, 64), nn.SiLU(), nn.Linear(64, 1))
 
     def add_prompts(self, num_raters: int) -> None:
         options = self.options
@@ -69,7 +73,12 @@ class FastNetwork(EncoderNetwork):
         marked = one_hot(mask, self.num_classes)[:, 1:]
         prompt = torch.zeros_like(reference_rater) if prompt is None else prompt
         residual, shift = self.prompt_block.given(
-            features, self.foreground(features), marked, reference_rater, prompt
+            features,
+            self.foreground(features),
+            marked,
+            reference_rater,
+            prompt,
+            pooled=not self.options.local,
         )
         # The weights' shift travels as constant channels, so any box of the features has it.
         shift = over_space(shift, features).expand(-1, -1, *features.shape[2:])
@@ -81,7 +90,7 @@ class FastNetwork(EncoderNetwork):
         return self.spotter(torch.cat([at_centre, summary], 1))[:, 0].float()
 
     def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        return self._weight_logits(features, self.foreground(features), prompt).softmax(1)[:, 0]
+        return self._weight_logits(features, self.pooling(features), prompt).softmax(1)[:, 0]
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
         features, mixture = self._mixture(features, prompt)
@@ -92,14 +101,18 @@ class FastNetwork(EncoderNetwork):
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)[:, 1:].flatten(2)
         masks = masks.unflatten(0, targets.x_0.shape[:2])
         with torch.autocast(features.device.type, enabled=False):
-            assigned = mixture.assign(masks)
-            loss = mixture.loss(masks, assigned, targets.vote.flatten(2))
-        weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(mixture.vote_logits)
+            assigned = self._assigned(mixture, masks, targets)
+            per_pixel = pixel_weight(mixture.vote_logits, shared=self.options.local)
+            loss = mixture.loss(masks, assigned, targets.vote.flatten(2), per_pixel)
+        weight = _DENOISER_WEIGHT * masks.shape[-1] * per_pixel
         denoise = self._around(features, mixture, assigned[:, :count].argmax(2))
         return TrainingOutput(loss, denoise, weight.repeat_interleave(count), mixture.empty_logit())
 
+    def _assigned(self, mixture: Mixture, masks: Tensor, targets: Targets) -> Tensor:
+        return mixture.assign(masks)
+
     def _mixture(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
-        foreground = self.foreground(features)
+        foreground = self.pooling(features[:, : self.width])
         weight_logits = self._weight_logits(features, foreground, prompt)
         features = in_fast_layout(features[:, : self.width])
         if prompt is not None and self.prompt_block is not None:

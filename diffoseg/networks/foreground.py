@@ -6,7 +6,7 @@ Logits have K - 1 channels throughout, because the background's is fixed at zero
 import torch
 from torch import Tensor, nn
 
-from diffoseg.networks.layers import conv, pool_where
+from diffoseg.networks.layers import conv, over_space, pool_where
 
 
 def lesion_head(dims: int, width: int, num_classes: int) -> nn.Module:
@@ -39,14 +39,31 @@ def lesion_summary(features: Tensor, lesion: Tensor) -> Tensor:
     return torch.cat([pool_where(features, lesion), lesion_size(lesion)], 1)
 
 
-def pixel_weight(logits: Tensor) -> Tensor:
+def pixel_weight(logits: Tensor, *, shared: bool = False) -> Tensor:
     """(B,) weights for sums over pixels. Scores are relative, so small lesions count more.
 
     The size is the predicted one. The true one would bias the probabilities.
+
+    Args:
+        shared: One weight for all, because an object counts the same in a full and a bare patch.
     """
-    return (lesion_map(logits).flatten(1).sum(1) + 16) ** -0.75
+    sizes = lesion_map(logits).flatten(1).sum(1)
+    return ((sizes.mean().expand_as(sizes) if shared else sizes) + 16) ** -0.75
 
 
 def summed_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     """(B, K - 1, *S) against probabilities (B, K, *S) -> (B,)."""
     return -(target * with_background(logits.float()).log_softmax(1)).flatten(1).sum(1)
+
+
+def level_sets(logits: Tensor, quantiles: Tensor) -> Tensor:
+    """Cut the foreground probability at 1 - quantile: (B, K - 1, *S) -> (B * N, K, *S).
+
+    Args:
+        quantiles: (N,), or (N, *S) for a threshold that varies over the image.
+    """
+    logits = logits.float()
+    logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
+    cuts = quantiles.logit(1e-6).unsqueeze(1)
+    cuts = over_space(cuts, logits) if quantiles.ndim == 1 else cuts
+    return with_background((logits.unsqueeze(1) + cuts).flatten(0, 1)).softmax(1)

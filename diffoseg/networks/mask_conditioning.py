@@ -41,18 +41,20 @@ class MaskConditioningBlock(nn.Module):
         mask: Tensor,
         reference_rater: Tensor,
         prompt: Tensor,
+        *,
+        pooled: bool = True,
     ) -> tuple[Tensor, Tensor]:
         """What to add to the features and to the logits of the mixture weights.
 
         Args:
             mask: The given one's foreground classes, one-hot, (B, K - 1, *S).
+            pooled: Whether sums over the image count, beside each pixel's neighbourhood.
         """
         marked = mask.sum(1, keepdim=True)
         marks, size = marked.flatten(2).amax(2), lesion_size(marked)
         facts = [marks, size, 4 * marks * (size - lesion_size(lesion)), pool_where(marked, lesion)]
-        style = self.style(
-            torch.cat([reference_rater, prompt, lesion_summary(features, lesion), *facts], 1)
-        )
+        summary = torch.cat([lesion_summary(features, lesion), *facts], 1)
+        style = self.style(torch.cat([reference_rater, prompt, summary * pooled], 1))
         scale, shift, late_scale, late_shift = over_space(self.modulate(style), mask).chunk(4, 1)
         hidden = self.from_masks(torch.cat([mask, lesion], 1)) + self.from_image(features)
         hidden = self.mix(functional.relu(hidden * (1 + scale) + shift))

@@ -12,12 +12,16 @@ from diffoseg.networks.baselines.prob_unet import ProbabilisticUNet
 from diffoseg.networks.baselines.unet import LevelSetUNet
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast import FastNetwork
+from diffoseg.networks.local import LocalFastNetwork
 from diffoseg.networks.paper import PaperNetwork
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.settings import checked_arguments
 
 Method = TypeVar("Method", bound=type[MultiRaterNetwork])
 Conditioning = Literal["auto", "one-hot", "block", "both"]
+Latent = Literal["global", "local"]
+Proportion = Annotated[float, Field(ge=0, le=1)]
+Sigma = Annotated[float, Field(ge=1)]
 Width = Annotated[int, Field(ge=4)]
 Components = Annotated[int, Field(ge=2)]
 
@@ -70,6 +74,9 @@ def build_network(
     given: bool = False,
     backbone: Any = None,
     backbone_args: dict[str, Any] | None = None,
+    latent: Latent = "global",
+    field_rho: Proportion = 1.0,
+    field_sigma: Sigma = 16.0,
 ) -> MultiRaterNetwork:
     """An untrained network. With `num_raters` of 0 it has no prompt block.
 
@@ -89,7 +96,12 @@ def build_network(
         *(kind, spatial_dims, in_channels, num_classes, num_raters, width, readings),
         *(spotter, conditioning, given, name, bound | (backbone_args or {})),
         user_backbone=backbone if is_users(name) and callable(backbone) else None,
+        latent=latent,
+        field_rho=field_rho,
+        field_sigma=field_sigma,
     )
+    if method is FastNetwork and options.local:
+        method = LocalFastNetwork
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = method(options)

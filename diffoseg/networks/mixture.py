@@ -16,7 +16,6 @@ from diffoseg.networks.foreground import (
     lesion_head,
     lesion_map,
     lesion_summary,
-    pixel_weight,
     summed_cross_entropy,
 )
 from diffoseg.networks.layers import conv, zeroed
@@ -34,7 +33,7 @@ class Mixture:
     Attributes:
         vote_logits: (B, K - 1, P), of the mean of the masks that are not empty.
         logits: (B, J, K - 1, P).
-        log_shares: (B, 1 + J).
+        log_weights: (B, 1 + J).
     """
 
     vote_logits: Tensor
@@ -76,8 +75,12 @@ class Mixture:
         marked = targets.flatten(2).amax(2, keepdim=True)
         return torch.cat([1 - marked, marked * (iou / _IOU_TOLERANCE).softmax(2)], 2)
 
-    def loss(self, targets: Tensor, assigned: Tensor, vote: Tensor) -> Tensor:
-        """Cross-entropy of the vote (B, K, P), of each component's targets, and of the weights."""
+    def loss(self, targets: Tensor, assigned: Tensor, vote: Tensor, per_pixel: Tensor) -> Tensor:
+        """Cross-entropy of the vote (B, K, P), of each component's targets, and of the weights.
+
+        Args:
+            per_pixel: (B,), the weight of each image's pixels.
+        """
         vote_loss = summed_cross_entropy(self.vote_logits, vote)
         weights = assigned[:, :, 1:]
         weights = weights / weights.sum((1, 2), keepdim=True).clamp_min(1)
@@ -87,7 +90,7 @@ class Mixture:
         component_loss = component_loss - (wanted * self.logits.flatten(2)).sum((1, 2))
         weight_loss = -(assigned.mean(1) * self.log_weights).sum(1)
         pixel_loss = vote_loss + _COMPONENT_LOSS_WEIGHT * component_loss
-        return (pixel_weight(self.vote_logits) * pixel_loss + weight_loss).mean()
+        return (per_pixel * pixel_loss + weight_loss).mean()
 
 
 class MixtureHead(nn.Module):

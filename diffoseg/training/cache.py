@@ -10,6 +10,7 @@ from monai.transforms import Compose
 from diffoseg.bundle.pipeline import preprocessing, transformed
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.data.case import Case, Entry
+from diffoseg.training.habits import marked_areas
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.console import progress
 
@@ -23,6 +24,7 @@ class CaseCache:
 
     Attributes:
         points: For each case, some pixels that a rater marked, (P, axes).
+        areas: For each case, how many pixels each rater marked, (M,).
     """
 
     def __init__(
@@ -30,6 +32,7 @@ class CaseCache:
     ) -> None:
         self.ids = [entry.id for entry in entries]
         self.points: list[np.ndarray] = []
+        self.areas: list[np.ndarray] = []
         self.bytes_in_memory = 0
         self._folder = folder
         self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}
@@ -37,6 +40,7 @@ class CaseCache:
         for index, entry in enumerate(progress(entries, "Preparing cases")):
             image, raters = _prepared(entry.load(), steps, spec.fingerprint)
             self.points.append(_lesion_points(raters))
+            self.areas.append(marked_areas(raters))
             if self.bytes_in_memory + image.nbytes + raters.nbytes <= limit_bytes:
                 self.bytes_in_memory += image.nbytes + raters.nbytes
                 self._held[index] = image, raters

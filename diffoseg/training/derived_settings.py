@@ -9,12 +9,21 @@ import numpy as np
 from diffoseg.bundle.pipeline import resampling
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import Config, ResolvedConfig
+from diffoseg.consensus.weights import DEFAULT_LAW
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.validation.survey import CaseStats, Survey
 from diffoseg.diffusion.schedules import default_steps, lowest_level
 from diffoseg.inference.model import Model
 from diffoseg.networks.backbones import BackboneFactory, is_users
 from diffoseg.networks.methods import build_network, method_named
+from diffoseg.training.object_settings import (
+    coarsening,
+    common_size,
+    decided_at_once,
+    has_many_objects,
+    is_crowded,
+)
+from diffoseg.training.patches import FOREGROUND_SHARE
 from diffoseg.transforms.intensity import check_window
 from diffoseg.transforms.position import position_channels
 from diffoseg.utils.boxes import round_up
@@ -27,6 +36,8 @@ _PATCH_SIDES = {2: (48, 96), 3: (32, 48)}
 _WHOLE_IMAGE_SIDE = {2: 256, 3: 64}
 _PIXELS_PER_BATCH = 32 * 48 * 48
 _FEW_CASES = 1000
+_FIELD_RHO, _FIELD_SIGMA = 0.3, 16
+_MISS_WEIGHT = 7
 
 
 def derive_spec(
@@ -43,13 +54,20 @@ def derive_spec(
     normalisation = config.input.normalisation
     if normalisation == "auto":
         normalisation = _normalisation(fingerprint, cases)
+    centred_crops = cohort.profile.centred_crops
+    many = not centred_crops and has_many_objects(cases)
+    config = _filled(config, {"network.latent": "local" if many else "global"})
+    local = config.network.latent == "local"
+    resizable = not (local or centred_crops) and config.input.spacing == "auto"
+    config = _filled(config, {"input.size": common_size(cases, dims) if resizable else None})
+    spacing = None if config.input.size else _spacing(fingerprint, cases, dims, local=local)
     config = _filled(
         config,
         {
             "input.normalisation": normalisation,
             "input.window": _window(normalisation, cases),
-            "input.spacing": None if config.input.size else _spacing(fingerprint, cases, dims),
-            "input.position": "centre" if cohort.profile.centred_crops else _position(cases),
+            "input.spacing": spacing,
+            "input.position": "centre" if centred_crops else _position(cases),
         },
     )
     _check_input(config)
@@ -62,9 +80,19 @@ def derive_spec(
     lowest = config.diffusion.lowest_level
     if lowest == "auto":
         disputes = [c.disputed_size if dims == 3 else c.largest_disputed_slice for c in cases]
-        lowest = float(f"{lowest_level(math.ceil((disputes * zooms.prod(1)).max())):.2g}")
+        disputed = (disputes * zooms.prod(1)).max()
+        if local:
+            disputed = min(disputed, decided_at_once(cases, zooms))
+        lowest = float(f"{lowest_level(math.ceil(disputed)):.2g}")
     steps = default_steps(max(lowest, config.diffusion.first_level or 0)) if method.diffuses else 1
-    config = _filled(config, {"diffusion.lowest_level": lowest, "diffusion.steps": steps})
+    has_field = local and config.network.kind == "unet"
+    settings = {
+        "diffusion.lowest_level": lowest,
+        "diffusion.steps": steps,
+        "network.field_rho": _FIELD_RHO if has_field else 1,
+        "network.field_sigma": _FIELD_SIGMA,
+    }
+    config = _filled(config, settings)
     return _with_training_settings(config, fingerprint, cases, backbone)
 
 
@@ -168,7 +196,7 @@ def _extents(cases: Sequence[CaseStats], dims: int) -> np.ndarray:
 
 
 def _spacing(
-    fingerprint: DatasetFingerprint, cases: Sequence[CaseStats], dims: int
+    fingerprint: DatasetFingerprint, cases: Sequence[CaseStats], dims: int, *, local: bool
 ) -> tuple[float, ...] | None:
     """The median pixel size, coarsened until a solid lesion fits in the network's view."""
     if fingerprint.profile.centred_crops:
@@ -180,7 +208,9 @@ def _spacing(
     solid = fill > 0.7 ** len(marked[0].shape)
     pixel = np.array(fingerprint.spacing)
     wanted = np.median(_extents(marked, dims) * pixel, axis=0).max() / _LESION_SIDE[dims]
-    if solid and wanted > 1.25 * pixel.min():
+    if local:
+        wanted = pixel[-2:].min() * coarsening(marked)
+    if (solid or local) and wanted > 1.25 * pixel.min():
         pixel = np.maximum(pixel, float(f"{wanted:.2g}"))
     return tuple(pixel.tolist())
 
@@ -240,8 +270,12 @@ def _with_training_settings(
 ) -> ModelSpec:
     method = method_named(config.network.kind)
     whole = method.whole_images or _normalises_per_image(config, fingerprint, backbone)
+    local = config.network.latent == "local"
+    can_miss = any(case.empty or len(case.shape) > config.input.spatial_dims for case in cases)
     patch = config.train.patch_size
     if patch == "auto":
+        # A picture that is cropped to its object is taken whole, which shows where its middle is.
+        whole = whole or max(config.flat()["input.size"] or [math.inf]) <= max(_PATCH_SIDES[2])
         sides = _patch_size(cases, _zooms(config, fingerprint, cases), whole_images=whole)
         patch = tuple(round_up(round(side), method.size_multiple) for side in sides)
     _check_axes("train.patch_size", patch, config.input.spatial_dims)
@@ -254,6 +288,9 @@ def _with_training_settings(
     settings = {
         "train.patch_size": patch,
         "train.batch_size": min(max(_PIXELS_PER_BATCH // math.prod(patch), 2), 32),
+        "train.miss_weight": _MISS_WEIGHT if can_miss and not local else 0,
+        "train.foreground_share": 0 if local and is_crowded(cases) else FOREGROUND_SHARE,
+        "consensus.law": "single" if local else DEFAULT_LAW,
         "augment.flips": symmetric,
         "augment.turns": symmetric,
         "augment.rotation": 15 if scarce else 0,

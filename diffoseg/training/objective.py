@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.config import Config
+from diffoseg.config import ResolvedConfig
 from diffoseg.consensus.target import draw_mask, draw_soft_targets, mix_masks, present_raters
 from diffoseg.consensus.weights import draw_weights
 from diffoseg.diffusion import CategoricalScheduler
@@ -27,17 +27,19 @@ _PRESENCE_WEIGHT = 0.5
 
 def draw_targets(
     raters: Tensor,
-    config: Config,
+    config: ResolvedConfig,
     num_classes: int,
     stage: int,
     generator: torch.Generator,
     *,
     among: Tensor | None = None,
+    habits: Tensor | None = None,
 ) -> Targets:
     """Stage I draws from the consensus. Stage II takes one rater's own mask for each image.
 
     Args:
         among: (B, M), the raters to draw from when another's mask is given.
+        habits: (B, M), how generous each rater is in the rest of the image, from 0 to 1.
     """
     consensus, frozen = config.consensus, config.train.freeze_stage1
     draws = consensus.draws
@@ -51,7 +53,7 @@ def draw_targets(
         if teach_panel:
             prompt = prompt * (uniform((len(prompt), 1), generator, prompt.device) >= _PANEL_SHARE)
         among = torch.where(prompt.any(1, keepdim=True), prompt > 0, among)
-    mixed = draw_soft_targets(
+    mixed, mixing = draw_soft_targets(
         raters,
         among,
         num_classes=num_classes,
@@ -67,7 +69,9 @@ def draw_targets(
     weights = chosen / chosen.sum(2, keepdim=True).clamp_min(1)
     means = mix_masks(raters, weights.flatten(0, 1), num_classes)
     missed = (weights[:, 0] * ~marked).sum(1)
-    return Targets(x_0.unflatten(0, (len(raters), draws)), means[0::2], means[1::2], missed, prompt)
+    habit = (mixing * (0.5 if habits is None else habits.unsqueeze(1))).sum(2)
+    x_0 = x_0.unflatten(0, (len(raters), draws))
+    return Targets(x_0, means[0::2], means[1::2], missed, prompt, habit)
 
 
 class Objective(nn.Module):
@@ -76,7 +80,7 @@ class Objective(nn.Module):
     def __init__(
         self,
         network: MultiRaterNetwork,
-        config: Config,
+        config: ResolvedConfig,
         scheduler: CategoricalScheduler,
         diffusion_loss: DiffusionLoss,
         *,
@@ -88,11 +92,17 @@ class Objective(nn.Module):
         self._stage = 1 if network.prompt_block is None else 2
 
     def forward(
-        self, inputs: Tensor, raters: Tensor, negatives: int, generator: torch.Generator
+        self,
+        inputs: Tensor,
+        raters: Tensor,
+        negatives: int,
+        generator: torch.Generator,
+        habits: Tensor | None = None,
     ) -> Tensor:
         """Encode each image once, and learn from several targets of it."""
         real = len(inputs) - negatives
-        targets = self._targets(raters[:real], generator)
+        habits = inputs.new_full(raters.shape[:2], 0.5) if habits is None else habits
+        targets = self._targets(raters[:real], habits[:real], generator)
         with self._precision(inputs):
             features = self.network.encode(inputs)
             loss = self._loss(features[:real], targets, generator)
@@ -103,7 +113,9 @@ class Objective(nn.Module):
                 loss = loss + _PRESENCE_WEIGHT * error
         if self._stage == 2 and self.network.options.given:
             again = -(-real // _IMAGES_PER_GIVEN)
-            given = self._loss_given_one(features[:again], raters[:again], generator)
+            given = self._loss_given_one(
+                features[:again], raters[:again], habits[:again], generator
+            )
             loss = torch.lerp(loss, given, again / (real + again))
         return loss
 
@@ -111,19 +123,25 @@ class Objective(nn.Module):
         return torch.autocast(like.device.type, torch.bfloat16, enabled=self._bfloat16)
 
     def _targets(
-        self, raters: Tensor, generator: torch.Generator, among: Tensor | None = None
+        self,
+        raters: Tensor,
+        habits: Tensor,
+        generator: torch.Generator,
+        among: Tensor | None = None,
     ) -> Targets:
         classes = self.network.num_classes
-        return draw_targets(raters, self._config, classes, self._stage, generator, among=among)
+        return draw_targets(
+            raters, self._config, classes, self._stage, generator, among=among, habits=habits
+        )
 
     def _loss_given_one(
-        self, features: Tensor, raters: Tensor, generator: torch.Generator
+        self, features: Tensor, raters: Tensor, habits: Tensor, generator: torch.Generator
     ) -> Tensor:
         """Learn the other raters' masks from one rater's. A case with no other is not told it."""
         present = present_raters(raters)
         reference = draw_weights(present, law="single", generator=generator)
         several = present.sum(1, keepdim=True) > 1
-        targets = self._targets(raters, generator, present & ~(several & (reference > 0)))
+        targets = self._targets(raters, habits, generator, present & ~(several & (reference > 0)))
         mask = (raters * over_space(reference > 0, raters)).sum(1)
         known = uniform((len(mask), 1), generator, mask.device) >= _UNKNOWN_REFERENCE_SHARE
         with self._precision(features):

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from diffoseg.training.cache import CaseCache
+from diffoseg.training.habits import Habits
 from diffoseg.training.patch_transform import transform_patches
 from diffoseg.transforms.position import Position, pixel_indices, position_maps
 from diffoseg.utils.devices import sent
 from diffoseg.utils.labels import MISSING
 
-# The other patches fall anywhere, and teach the network what is not a lesion.
-_SHARE_ON_LESION = 0.7
+FOREGROUND_SHARE = 0.7
 _SHARE_ON_CENTRE = 0.9
 _PATCHES_PER_NEGATIVE = 4
 _NEGATIVE_TRIES = 48
@@ -45,6 +45,10 @@ class PatchBatches(Dataset):
 
     A batch has "image" (B, C, *S) and "raters" (B, M, *S), with the negative patches last.
     "boxes" and, after a transform, "affine" say where each patch lies in its image.
+
+    Attributes:
+        foreground_share: Of the patches. The others fall anywhere, and teach what is no lesion.
+        habits: With these, a batch has the raters' "habits" too, (B, M).
     """
 
     cache: CaseCache
@@ -57,18 +61,16 @@ class PatchBatches(Dataset):
     rank: int = 0
     transform: Callable[[Any], Any] | None = None
     size_multiple: int = 1
+    foreground_share: float = FOREGROUND_SHARE
+    habits: Habits | None = None
 
     def key(self, iteration: int) -> tuple[int, ...]:
         return (self.seed, self.stage, iteration, self.rank)
 
     def __getitem__(self, iteration: int) -> dict[str, Tensor]:
         rng = np.random.default_rng(self.key(iteration))
-        cuts = [
-            self._cut(int(index), rng, negative=number >= self.count)
-            for number, index in enumerate(
-                rng.integers(len(self.cache), size=self.count + self.negatives)
-            )
-        ]
+        cases = rng.integers(len(self.cache), size=self.count + self.negatives).tolist()
+        cuts = [self._cut(case, rng, negative=n >= self.count) for n, case in enumerate(cases)]
         images = np.zeros((len(cuts), len(cuts[0].image), *self.size), np.float16)
         raters = np.zeros((len(cuts), len(cuts[0].raters), *self.size), np.int8)
         for cut, image, masks in zip(cuts, images, raters, strict=True):
@@ -85,6 +87,9 @@ class PatchBatches(Dataset):
             batch = transform_patches(
                 batch, self.transform, self.key(iteration), self.size_multiple
             )
+        if self.habits is not None:
+            habits = [self.habits.quantiles(*each, rng) for each in zip(cases, raters, strict=True)]
+            batch["habits"] = torch.from_numpy(np.array(habits, np.float32))
         return batch | {"boxes": torch.from_numpy(boxes)}
 
     def _cut(self, index: int, rng: np.random.Generator, *, negative: bool) -> _Cut:
@@ -103,7 +108,7 @@ class PatchBatches(Dataset):
             if negative or rng.random() < _SHARE_ON_CENTRE:
                 jitter = np.rint((rng.random(2) - 0.5) * patch[-2:] / 4)
                 centre[-2:] = origin[-2:] + 0.5 + jitter
-        elif len(points) and rng.random() < _SHARE_ON_LESION:
+        elif len(points) and rng.random() < self.foreground_share:
             centre = points[rng.integers(len(points))].copy()
             centre[-len(patch) :] += rng.integers(-patch // 4, patch // 4 + 1)
         if len(shape) > len(patch):

@@ -20,13 +20,14 @@ from diffoseg.bundle.spec import ModelSpec
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.training.budget import Budget, learning_rate
 from diffoseg.training.cache import CaseCache
+from diffoseg.training.habits import Habits
 from diffoseg.training.moving_average import MovingAverage
 from diffoseg.training.objective import DiffusionLoss, Objective
 from diffoseg.training.optimiser import Optimiser
 from diffoseg.training.patches import PatchBatches, negative_count, on_device
 from diffoseg.training.plan import RunState
 from diffoseg.transforms.augmentation import augment
-from diffoseg.utils.devices import has_fast_bfloat16
+from diffoseg.utils.devices import has_fast_bfloat16, sent
 from diffoseg.utils.distributed import DistributedContext
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.rng import global_seed, seeded
@@ -127,6 +128,8 @@ class MultiRaterTrainer(Trainer):
             rank=context.rank,
             transform=transform,
             size_multiple=network.size_multiple,
+            foreground_share=settings.foreground_share,
+            habits=Habits(cache.areas) if network.options.local else None,
         )
         self.signals: list[int] = []
         self.stop_signal = 0
@@ -159,8 +162,9 @@ class MultiRaterTrainer(Trainer):
             image_channels=batchdata["image"].shape[1],
             generator=generator,
         )
+        habits = sent(batchdata["habits"], device) if "habits" in batchdata else None
         with global_seed(*key, "layers", device=device):
-            loss = self.objective(inputs, raters, self.batches.negatives, generator)
+            loss = self.objective(inputs, raters, self.batches.negatives, generator, habits)
         # A list, as MONAI's handlers expect of a trainer.
         self.state.output = [{"loss": loss.detach()}]
         self.fire_event(IterationEvents.LOSS_COMPLETED)

@@ -68,7 +68,7 @@ class RandConsensusd(Randomizable, MapTransform):
         generator = seeded(self._seed)
         num_classes = self.num_classes or max(int(masks.max()) + 1, 2)
         present = masks.new_ones(masks.shape[:2], dtype=torch.bool)
-        target = draw_soft_targets(
+        target, _ = draw_soft_targets(
             checked_classes(masks, num_classes),
             present,
             num_classes=num_classes,

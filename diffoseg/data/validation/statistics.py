@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import ndimage
 
 from diffoseg.data.case import Case
 from diffoseg.utils.boxes import bounding_box
 
 _MAX_SAMPLE = 2**20
+# As a fraction of the largest piece.
+_SPECK = 0.05
 _FOREGROUND_QUANTILES = np.array([0.005, 0.995])
 
 
@@ -22,6 +25,9 @@ class CaseStats:
         disputed_size: Pixels on which the raters differ.
         largest_disputed_slice: The most of them in one slice.
         empty: The raters whose mask is empty.
+        objects: The connected pieces of the union, leaving out specks.
+        object_size: Their median count of pixels.
+        thickness: Four times the union's area over its outline, in plane: a disc's diameter.
     """
 
     id: str
@@ -43,6 +49,9 @@ class CaseStats:
     largest_disputed_slice: int
     empty: tuple[str, ...] = ()
     model_made: frozenset[str] = frozenset()
+    objects: int = 0
+    object_size: float = 0
+    thickness: float = 0
 
 
 def measure(case: Case, split: str) -> CaseStats:
@@ -53,7 +62,7 @@ def measure(case: Case, split: str) -> CaseStats:
     for mask in case.masks.values():
         np.logical_or(union, mask, out=union)
     box = bounding_box(union) if union.any() else None
-    foreground, by_slice = None, [0]
+    foreground, by_slice, shapes = None, [0], (0, 0.0, 0.0)
     if box is not None:
         inside = np.sort(_sample(case.image[:, *box][:, union[box]]), axis=1)
         places = np.rint(_FOREGROUND_QUANTILES * (inside.shape[1] - 1)).astype(int)
@@ -64,6 +73,7 @@ def measure(case: Case, split: str) -> CaseStats:
             disputed |= mask != first
         planes = disputed if disputed.ndim == 3 else disputed[None]
         by_slice = [int(np.count_nonzero(plane)) for plane in planes]
+        shapes = _objects(union[box])
     return CaseStats(
         id=case.id,
         patient=case.patient,
@@ -84,7 +94,22 @@ def measure(case: Case, split: str) -> CaseStats:
         largest_disputed_slice=max(by_slice),
         empty=tuple(rater for rater, mask in case.masks.items() if not mask.any()),
         model_made=case.model_made,
+        objects=shapes[0],
+        object_size=shapes[1],
+        thickness=shapes[2],
     )
+
+
+def _objects(marked: np.ndarray) -> tuple[int, float, float]:
+    pieces = ndimage.label(marked, np.ones((3,) * marked.ndim))[0]
+    sizes = np.bincount(pieces[marked])[1:]
+    sizes = sizes[sizes >= _SPECK * sizes.max()]
+    edges = sum(
+        np.count_nonzero(np.diff(marked, axis=axis, prepend=False, append=False))
+        for axis in (-2, -1)
+    )
+    # Pixel edges overstate a round outline by 4 / pi.
+    return len(sizes), float(np.median(sizes)), 16 / np.pi * np.count_nonzero(marked) / edges
 
 
 def _sample(pixels: np.ndarray) -> np.ndarray:

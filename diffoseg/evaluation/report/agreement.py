@@ -31,6 +31,7 @@ def summary(content: Scores) -> str:
             as_text(_overall(content)),
             as_text(_by_rater(content, content["raters"])),
             _outlier(content),
+            _style(content),
             f"Most disputed: {disputed}.\n",
         ]
     )
@@ -45,6 +46,7 @@ def agreement_page(content: Scores, disputed: Sequence[GalleryCase]) -> str:
         overall=_overall(content),
         by_rater={name: _by_rater(part, names) for name, part in _parts(content).items()},
         outlier=_outlier(content),
+        style=_style(content),
         pairwise=heat_map([(name, None, pairs.get(name, {})) for name in names], names),
         disputed=[["Case", "Pairwise Dice"], *cases],
         picture=picture(disputed, names),
@@ -83,3 +85,13 @@ def _outlier(content: Scores) -> str:
     if outlier["gap"]["detectable"]:
         return f"The outlying rater is {outlier['rater']}: {gap}."
     return f"No rater is a clear outlier. {outlier['rater']} agrees least, {gap}."
+
+
+def _style(content: Scores) -> str:
+    share = content.get("personal_style")
+    if share is None or share["low"] is None:
+        return "A personal style cannot be measured: that needs several patients, and differences."
+    fact = f"Who drew a mask explains {shown(share, 2)} of the variance in size within a case."
+    if share["low"] > 0:
+        return f"{fact} So these raters have a personal style, which prompts can learn."
+    return f"{fact} So no personal style shows in size, and prompts may add little."

@@ -1,9 +1,10 @@
 """The part of a case worth looking at: one slice, zoomed to the lesion."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.ndimage import uniform_filter
 from scipy.special import entr
 
 from diffoseg.utils.boxes import bounding_box
@@ -11,6 +12,9 @@ from diffoseg.utils.boxes import bounding_box
 _SAMPLES_SHOWN = 4
 _SMALLEST_SIDE = 24
 _CONTEXT = 1.6
+# About the pixels of a tile, and the share of a crowded image that is marked.
+_DETAIL_SIDE = 160
+_SCATTERED = 0.2
 
 
 @dataclass(frozen=True)
@@ -68,16 +72,44 @@ def close_up(
     )
 
 
+def with_detail(row: CloseUp) -> list[CloseUp]:
+    """`row`, and its most disputed part at full size if small objects would not show in it."""
+    marked = np.any([mask > 0 for mask in (*row.raters.values(), *row.samples)], axis=0)
+    if max(row.image.shape) < 2 * _DETAIL_SIDE or not marked.any():
+        return [row]
+    if marked[bounding_box(marked)].mean() > _SCATTERED:
+        return [row]
+    interest = uniform_filter(row.disagreement + marked / 100, _DETAIL_SIDE, mode="constant")
+    centre = np.unravel_index(interest.argmax(), interest.shape)
+    rows, columns = box = tuple(
+        _span(2 * int(at), _DETAIL_SIDE, size)
+        for at, size in zip(centre, marked.shape, strict=True)
+    )
+    detail = replace(
+        row,
+        title=f"{row.title}, detail",
+        image=_grey(row.image[box]),
+        raters={name: mask[box] for name, mask in row.raters.items()},
+        prompted={name: mask[box] for name, mask in row.prompted.items()},
+        samples=row.samples[:, rows, columns],
+        uncertainty=None if row.uncertainty is None else row.uncertainty[box],
+        disagreement=row.disagreement[box],
+    )
+    return [row, detail]
+
+
+def _span(twice_centre: int, side: int, size: int) -> slice:
+    start = max(0, min((twice_centre - side) // 2, size - side))
+    return slice(start, start + side)
+
+
 def _window(marked: np.ndarray) -> tuple[slice, ...]:
     if not marked.any():
         return (slice(None), slice(None))
     box = bounding_box(marked)
     side = max(_SMALLEST_SIDE, round(_CONTEXT * max(part.stop - part.start for part in box)))
-    starts = (
-        max(0, min((part.start + part.stop - side) // 2, size - side))
-        for part, size in zip(box, marked.shape, strict=True)
-    )
-    return tuple(slice(start, start + side) for start in starts)
+    sizes = zip(box, marked.shape, strict=True)
+    return tuple(_span(part.start + part.stop, side, size) for part, size in sizes)
 
 
 def _grey(image: np.ndarray) -> np.ndarray:

@@ -53,12 +53,27 @@ def with_references(scores: Scores, names: Sequence[str]) -> list[list[str]]:
     return [header, *([label, *cells(estimates, names)] for label, estimates in rows)]
 
 
-def by_identity(scores: Scores) -> list[list[str]]:
-    """Dice against each rater, with and without that rater's prompt, and for an empty mask."""
-    names, references = ("dice", "dice_nonempty", "presence"), scores["references"]
+def prompt_verdict(scores: Scores) -> str:
+    """Whether the prompts carry a person's style. Empty if there is no interval to tell by."""
+    gain = scores["metrics"].get("prompt_gain")
+    if gain is None or gain["low"] is None:
+        return ""
+    if gain["low"] > 0:
+        return f"A rater's prompt adds {shown(gain)} of Dice."
+    return (
+        f"The prompts show no personal style: they add {shown(gain)} of Dice. "
+        "`diffoseg raters` tells whether these raters have one."
+    )
+
+
+def by_identity(
+    scores: Scores, names: Sequence[str] = ("dice", "dice_nonempty", "presence")
+) -> list[list[str]]:
+    """Scores against each rater, with and without that rater's prompt, and for an empty mask."""
+    references = scores["references"]
     own = {name: scores["metrics"].get(f"rater_{name}") for name in names}
     rows = [
-        *([("With their prompt", own)] if own["dice"] else []),
+        *([("With their prompt", own)] if any(own.values()) else []),
         ("Unprompted", scores["metrics"]),
         ("Predicting nothing", references["nothing"]),
     ]
@@ -85,6 +100,7 @@ def summary(scores: Scores) -> str:
             f"Means{', with 95% intervals over patients' if scores['patients'] > 1 else ''}.\n",
             as_text(with_references(scores, ("ged", "soft_dice", "hm_iou", "pieces"))),
             as_text(by_identity(scores)),
+            *([f"{verdict}\n"] if (verdict := prompt_verdict(scores)) else []),
             *([as_text(own)] if (own := user_metrics(scores)) else []),
         ]
     )

@@ -19,6 +19,7 @@ from diffoseg.evaluation.report.pictures import PALETTE, render
 
 _HEADLINE = ("ged", "soft_dice", "hm_iou", "pieces", "dice")
 _MORE = ("dice_nonempty", "surface_dice", "hd95", "brier", "volume_crps")
+_BY_OBJECT = ("object_f1", "count_error", "cl_dice")
 
 
 class HeatCell(NamedTuple):
@@ -71,6 +72,10 @@ def scores_page(scores: Scores, thirds: Sequence[Sequence[GalleryCase]]) -> str:
         more=headline.with_references(scores, _MORE),
         own=headline.user_metrics(scores),
         identity=headline.by_identity(scores),
+        verdict=headline.prompt_verdict(scores),
+        objects=headline.with_references(scores, ("objects", *_BY_OBJECT)),
+        objects_by_identity=headline.by_identity(scores, _BY_OBJECT),
+        object_matrix=_cross_rater(scores, "object_f1"),
         matrices={
             "All references": _cross_rater(scores, "dice"),
             "Non-empty references alone": _cross_rater(scores, "dice_nonempty"),

@@ -133,6 +133,7 @@ class _Montage:
         # Later outlines are thinner, so that outlines that coincide all stay visible.
         marked = {name: mask for name, mask in row.raters.items() if mask.any()}
         widths = np.linspace(1.1, min(0.7 + 0.4 * len(marked), 2.6), len(marked))[::-1]
+        widths = widths * (0.3 if max(row.image.shape) > 2 * _TILE_INCHES * _DPI else 1)
         for (name, mask), width in zip(marked.items(), widths, strict=True):
             self._outline(mask, box, self._colour(name), width, self._dashes(name))
         for name in self.prompts:
@@ -153,7 +154,9 @@ class _Montage:
         tall, wide = np.array(pixels.shape[:2]) / max(pixels.shape[:2])
         x, y = left + (1 - wide) / 2, top + (1 - tall) / 2
         box = (x, x + wide, y + tall, y)
-        self.axes.imshow(pixels, extent=box, aspect="auto", interpolation="nearest")
+        # Skipping pixels would break thin structures.
+        smooth = "antialiased" if max(pixels.shape) > _TILE_INCHES * _DPI else "nearest"
+        self.axes.imshow(pixels, extent=box, aspect="auto", interpolation=smooth)
         return box
 
     def _mask(

@@ -59,7 +59,13 @@ class RaterInferer:
         return each[0] if len(each) == 1 else blend_masks(each, weights, self.grid.num_classes)
 
     def outline(self, start: int | None, size: tuple[int, ...]) -> Outline:
-        return Outline.of(self._draw(start, _SEGMENT_SAMPLES, size, True), self.grid.num_classes)
+        return Outline.of(self._spread(start, size), self.grid.num_classes)
+
+    def _spread(self, start: int | None, size: tuple[int, ...]) -> Tensor:
+        """Masks whose votes estimate the probabilities. Local noise would only blur those."""
+        options = self.network.options
+        exact = self.inferer.replace(_level_sets=options.local or options.field_rho < 1)
+        return replace(self, inferer=exact)._draw(start, _SEGMENT_SAMPLES, size, True)
 
     def _samples(self, prompt: Prompt, count: int, stratified: bool) -> Tensor:
         size = self._size_for(prompt)
@@ -76,7 +82,7 @@ class RaterInferer:
 
     def _best(self, prompt: Prompt) -> Tensor:
         if prompt == Prompt(prompt.start):
-            samples = self._samples(prompt, _SEGMENT_SAMPLES, True).numpy()
+            samples = self._spread(prompt.start, self.image.output_size).numpy()
             return torch.from_numpy(best_expected_dice(samples, self.grid.num_classes))
         mask = self.outline(prompt.start, self._size_for(prompt)).best(prompt.misses)
         return self._corrected(mask.unsqueeze(0), prompt.correction)[0]

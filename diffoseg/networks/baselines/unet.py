@@ -1,5 +1,6 @@
-"""Baselines whose samples are level sets of one probability map."""
+"""Baselines whose samples are thresholds on one probability map."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -17,6 +18,7 @@ from diffoseg.networks.foreground import (
     lesion_head,
     lesion_map,
     lesion_summary,
+    level_sets,
     pixel_weight,
     summed_cross_entropy,
     with_background,
@@ -24,14 +26,6 @@ from diffoseg.networks.foreground import (
 from diffoseg.networks.layers import conv, over_space, zeroed
 
 _HIDDEN = 32
-
-
-def level_sets(logits: Tensor, quantiles: Tensor) -> Tensor:
-    """Cut the foreground probability at 1 - quantile: (B, K - 1, *S), (N,) -> (B * N, K, *S)."""
-    logits = logits.float()
-    logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
-    cuts = over_space(quantiles.logit(1e-6).unsqueeze(1), logits)
-    return with_background((logits.unsqueeze(1) + cuts).flatten(0, 1)).softmax(1)
 
 
 class RaterHeads(nn.Module):
@@ -51,7 +45,11 @@ class RaterHeads(nn.Module):
 
 
 class LevelSetUNet(EncoderNetwork):
-    """Predicts the raters' mean mask. A sample is that map cut at a uniform threshold."""
+    """Predicts the raters' mean mask. A sample is that map cut at a uniform threshold.
+
+    The threshold is Phi(sqrt(rho) * g + sqrt(1 - rho) * f), for one normal number g and a smooth
+    normal field f. Each pixel keeps its probability whatever rho is.
+    """
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
@@ -64,11 +62,17 @@ class LevelSetUNet(EncoderNetwork):
         return lesion_map(self.panel(features))
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        return level_sets(self._logits(features, prompt), noise.quantiles)
+        quantiles, rho = noise.quantiles, self.options.field_rho
+        if rho < 1 and noise.local is not None:
+            field = noise.local.smooth_normal(self.options.field_sigma)
+            habit = (2 * quantiles.clamp_min(1e-7) - 1).erfinv().view(-1, *[1] * self.dims)
+            quantiles = (1 + torch.erf(rho**0.5 * habit + ((1 - rho) / 2) ** 0.5 * field)) / 2
+        return level_sets(self._logits(features, prompt), quantiles)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         loss = summed_cross_entropy(self._logits(features, targets.prompt), targets.mean)
-        return TrainingOutput((pixel_weight(self.panel(features)) * loss).mean())
+        weight = pixel_weight(self.panel(features), shared=self.options.local)
+        return TrainingOutput((weight * loss).mean())
 
     def forward(self, image: Tensor) -> Tensor:
         return with_background(self.panel(self.encode(image)))
@@ -77,7 +81,7 @@ class LevelSetUNet(EncoderNetwork):
         logits = self.panel(features).float()
         if prompt is None or self.prompt_block is None:
             return logits
-        return logits + self.prompt_block(features, lesion_map(logits), prompt)
+        return logits + self.prompt_block(features, self.pooling(features), prompt)
 
 
 class OwnLevelSets(MultiRaterNetwork):
@@ -99,6 +103,8 @@ class OwnLevelSets(MultiRaterNetwork):
         return self.fast.empty_probability(features, None)
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        if self.options.local:
+            return self.fast.sample(features, None, noise)
         # The vote is that of the raters who mark anything, so it is scaled by their fraction.
         logits = self.fast.head.vote(features)
         foreground = lesion_map(logits)
