@@ -107,7 +107,7 @@ class TrainSettings(Settings):
     stage2_share: Fraction = 0.2
     patch_size: tuple[PositiveInt, ...] | Auto = "auto"
     batch_size: PositiveInt | Auto = "auto"
-    noisy_draws: PositiveInt = 2
+    noisy_draws: PositiveInt | Auto = "auto"
     miss_weight: NonNegativeFloat | Auto = "auto"
     foreground_share: Proportion | Auto = "auto"
     optimiser: Literal["muon", "adam"] = "muon"
@@ -178,6 +178,7 @@ class ResolvedAugment(AugmentSettings):
 class ResolvedTrain(TrainSettings):
     patch_size: tuple[PositiveInt, ...]
     batch_size: PositiveInt
+    noisy_draws: PositiveInt
     miss_weight: NonNegativeFloat
     foreground_share: Proportion
 

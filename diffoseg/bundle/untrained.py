@@ -21,6 +21,7 @@ def npc_spec() -> ModelSpec:
         "train": {
             "patch_size": config.input.size,
             "batch_size": 1,
+            "noisy_draws": 2,
             "miss_weight": 7,
             "foreground_share": 0.7,
         },

@@ -49,6 +49,13 @@ _TABLES = {kind: [f"{kind}.{suffix}" for suffix in ("md", "csv", "tex")] for kin
 _BUDGET = ("train.minutes", "train.iterations")
 _SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width", "network.backbone")
 _TIMED_CASES = 100
+_FORMER_DEFAULTS = {
+    "input.size": None,
+    "consensus.law": "subset",
+    "network.latent": "global",
+    "train.miss_weight": 7.0,
+    "train.noisy_draws": 2,
+}
 
 
 def benchmark(
@@ -92,10 +99,14 @@ def benchmark(
     names = [preset] if isinstance(preset, str) else list(dict.fromkeys(preset))
     names = names or [name for name in BENCHMARK_PRESETS if given is None or name != "fast"]
     asked = TrainRequest(None, None, overrides, minutes, iterations, seed)
-    earlier = (started_with(out, _RECORD, resume=resume) or {}).get("presets", [])
+    stored = started_with(out, _RECORD, resume=resume) or {}
+    earlier = stored.get("presets", [])
     # A study may go on without some of its presets.
     started = earlier if resume and set(names) <= set(earlier) else names
     recorded = {name: asked.applied_to(_like(name, given)) for name in started}
+    for name, settings in stored.get("settings", {}).items() if resume else ():
+        if name in recorded:
+            recorded[name] = _as_started(recorded[name], settings)
     configs = {name: recorded[name] for name in names}
     options = configs[names[0]].data
     entries = select_cases(open_data(data, options, real_only=True), split)
@@ -191,6 +202,14 @@ def _like(preset: str, given: Model | None) -> Config:
     if given is not None and "paper" not in (config.network.kind, conditions.network.kind):
         shared += _SHARED_WITH_ENCODER
     return config.updated({k: v for k, v in conditions.flat().items() if k.startswith(shared)})
+
+
+def _as_started(config: Config, stored: Overrides) -> Config:
+    """A study from before these settings came from the data goes on with their fixed defaults."""
+    if "network.latent" in stored:
+        return config
+    asked = config.flat()
+    return config.updated({k: v for k, v in _FORMER_DEFAULTS.items() if asked[k] == "auto"})
 
 
 def _changes(config: Config) -> Overrides:

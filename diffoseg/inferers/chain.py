@@ -6,10 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from diffoseg.diffusion.process import one_hot, step_back
+from diffoseg.diffusion.process import noisy_marginal, one_hot
 from diffoseg.diffusion.scheduler import CategoricalScheduler
 from diffoseg.networks.base import Denoiser
-from diffoseg.utils.local_noise import LocalNoise
 from diffoseg.utils.rng import uniform
 
 
@@ -21,12 +20,8 @@ def reverse_chain(
     *,
     generator: torch.Generator,
     device: torch.device,
-    local: LocalNoise | None = None,
 ) -> Tensor:
     """x_b ~ p(x_b | x_a) along the rising `alpha_bars`, from uniform labels of `shape`, (N, *S).
-
-    Args:
-        local: Takes the generator's place.
 
     Returns:
         The last p(x_0 | x_a). Its most likely label is the sample; the probabilities are kept so
@@ -36,11 +31,25 @@ def reverse_chain(
     def predict(noisy: Tensor, alpha_bar: float) -> Tensor:
         return denoise(noisy, torch.full(shape[:1], alpha_bar, device=device)).float()
 
-    start = uniform(shape, generator, device) if local is None else local.uniform("start")
-    noisy = one_hot((start * scheduler.num_classes).long(), scheduler.num_classes)
-    for step, (a, b) in enumerate(pairwise(alpha_bars)):
-        if local is None:
-            noisy = scheduler.step(predict(noisy, a), noisy, a, b, generator)
-        else:
-            noisy = step_back(noisy, predict(noisy, a), local.uniform(step), a=a, b=b)
+    labels = (uniform(shape, generator, device) * scheduler.num_classes).long()
+    noisy = one_hot(labels, scheduler.num_classes)
+    for a, b in pairwise(alpha_bars):
+        noisy = scheduler.step(predict(noisy, a), noisy, a, b, generator)
     return predict(noisy, alpha_bars[-1]).softmax(1)
+
+
+def deterministic_chain(denoise: Denoiser, start: Tensor, alpha_bars: Sequence[float]) -> Tensor:
+    """x_0 <- argmax p(x_0 | E[x_a | x_0]) along `alpha_bars`, from the probabilities `start`.
+
+    It draws nothing. Each step takes what a rater would not have drawn for noise, and removes it.
+    """
+    scores = start
+    for a in alpha_bars:
+        noisy = noisy_marginal(one_hot(_most_likely(scores), scores.shape[1]), alpha_bar=a)
+        scores = denoise(noisy, torch.full(scores.shape[:1], a, device=scores.device)).float()
+    return scores.softmax(1)
+
+
+def _most_likely(scores: Tensor) -> Tensor:
+    """argmax over classes, which for two is many times faster as a comparison."""
+    return scores[:, 1] > scores[:, 0] if scores.shape[1] == 2 else scores.max(1).indices

@@ -19,7 +19,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from diffoseg.diffusion.scheduler import CategoricalScheduler
-from diffoseg.inferers.chain import reverse_chain
+from diffoseg.inferers.chain import deterministic_chain, reverse_chain
 from diffoseg.inferers.plain import PlainDenoiser
 from diffoseg.inferers.representative import representative_set
 from diffoseg.inferers.tiling import labels_on_own_grid, tiles
@@ -237,8 +237,7 @@ class CategoricalDiffusionInferer(Inferer):
             ).nonzero()
             for some in marked[:, 0].split(at_once) if len(marked) else ():
                 quantiles = group.quantiles[some].to(device)
-                local = LocalNoise(key, group.samples[some].tolist(), window.box, device)
-                if network.diffuses and not self._level_sets:
+                if network.diffuses and not network.options.local:
                     probabilities = reverse_chain(
                         network.denoiser(features, prompt, quantiles),
                         (len(some), *features.shape[2:]),
@@ -246,14 +245,17 @@ class CategoricalDiffusionInferer(Inferer):
                         alpha_bars,
                         generator=generator,
                         device=device,
-                        local=local if network.options.local else None,
                     )
                 else:
+                    local = LocalNoise(key, group.samples[some].tolist(), window.box, device)
                     noise = SamplingNoise(
                         quantiles, generator, stratified, None if self._level_sets else local
                     )
                     probabilities = network.sample(features, prompt, noise)
                     _check_sampled(probabilities, network, len(some), features)
+                    if network.diffuses and not self._level_sets:
+                        denoise = network.denoiser(features, prompt, quantiles)
+                        probabilities = deterministic_chain(denoise, probabilities, alpha_bars)
                 yield group.samples[some], probabilities
 
 

@@ -106,7 +106,11 @@ class Backbone(nn.Module):
             # Its code is not stored, and other code can have weights of the same shapes.
             shape = (1, in_channels, *[2 * self.multiple] * spatial_dims)
             self.register_buffer("probe", _probe(self.net, shape))
-            self.register_load_state_dict_pre_hook(_check_probe)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if hasattr(self, "probe"):
+            _check_probe(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, image: Tensor) -> Tensor:
         sides = image.shape[2:]
@@ -172,7 +176,7 @@ def _probe(net: nn.Module, shape: tuple[int, ...]) -> Tensor:
     return output[torch.linspace(0, len(output) - 1, _PROBE_VALUES).long()].float()
 
 
-def _check_probe(backbone: Backbone, weights: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+def _check_probe(backbone: Backbone, weights: Mapping[str, Tensor], prefix: str) -> None:
     own, stored = backbone.get_buffer("probe").cpu(), weights.get(f"{prefix}probe")
     if stored is None or stored.shape != own.shape:
         return

@@ -90,7 +90,7 @@ class FastNetwork(EncoderNetwork):
         return self.spotter(torch.cat([at_centre, summary], 1))[:, 0].float()
 
     def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        return self._weight_logits(features, self.pooling(features), prompt).softmax(1)[:, 0]
+        return self._weight_logits(features, self.foreground(features), prompt).softmax(1)[:, 0]
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
         features, mixture = self._mixture(features, prompt)
@@ -101,18 +101,14 @@ class FastNetwork(EncoderNetwork):
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)[:, 1:].flatten(2)
         masks = masks.unflatten(0, targets.x_0.shape[:2])
         with torch.autocast(features.device.type, enabled=False):
-            assigned = self._assigned(mixture, masks, targets)
-            per_pixel = pixel_weight(mixture.vote_logits, shared=self.options.local)
-            loss = mixture.loss(masks, assigned, targets.vote.flatten(2), per_pixel)
-        weight = _DENOISER_WEIGHT * masks.shape[-1] * per_pixel
+            assigned = mixture.assign(masks)
+            loss = mixture.loss(masks, assigned, targets.vote.flatten(2))
+        weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(mixture.vote_logits)
         denoise = self._around(features, mixture, assigned[:, :count].argmax(2))
         return TrainingOutput(loss, denoise, weight.repeat_interleave(count), mixture.empty_logit())
 
-    def _assigned(self, mixture: Mixture, masks: Tensor, targets: Targets) -> Tensor:
-        return mixture.assign(masks)
-
     def _mixture(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
-        foreground = self.pooling(features[:, : self.width])
+        foreground = self.foreground(features)
         weight_logits = self._weight_logits(features, foreground, prompt)
         features = in_fast_layout(features[:, : self.width])
         if prompt is not None and self.prompt_block is not None:

@@ -62,8 +62,20 @@ def level_sets(logits: Tensor, quantiles: Tensor) -> Tensor:
     Args:
         quantiles: (N,), or (N, *S) for a threshold that varies over the image.
     """
+    quantiles = (
+        over_space(quantiles.unsqueeze(1), logits)
+        if quantiles.ndim == 1
+        else quantiles.unsqueeze(1)
+    )
+    count = quantiles.shape[0]
+    return cut_at(
+        logits.repeat_interleave(count, 0),
+        quantiles.repeat(logits.shape[0], *[1] * (logits.ndim - 1)),
+    )
+
+
+def cut_at(logits: Tensor, quantiles: Tensor) -> Tensor:
+    """The same for (B, K - 1, *S) logits that each have their own (B, 1, *S) quantiles."""
     logits = logits.float()
     logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
-    cuts = quantiles.logit(1e-6).unsqueeze(1)
-    cuts = over_space(cuts, logits) if quantiles.ndim == 1 else cuts
-    return with_background((logits.unsqueeze(1) + cuts).flatten(0, 1)).softmax(1)
+    return with_background(logits + quantiles.logit(1e-6)).softmax(1)

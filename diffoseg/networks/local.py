@@ -1,10 +1,10 @@
-"""The default network for images with many objects, where raters differ from place to place.
+"""The default network for raters who differ from place to place.
 
-A sample draws one habit for the whole image, from tight to generous. Whether it keeps this object
-or that branch is left to the chain's noise, and to a denoiser that sees whole objects.
+A sample draws a habit for the whole image, from tight to generous, and a smooth random threshold
+that decides what it keeps here and drops there. A denoiser then makes that a mask like a rater's.
 """
 
-from dataclasses import replace
+import math
 
 import torch
 from torch import Tensor, nn
@@ -13,31 +13,32 @@ from torch.nn import functional
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import Denoiser, NetworkOptions, SamplingNoise, Targets, TrainingOutput
 from diffoseg.networks.fast import FastNetwork
-from diffoseg.networks.foreground import level_sets, with_background
+from diffoseg.networks.foreground import (
+    cut_at,
+    level_sets,
+    pixel_weight,
+    summed_cross_entropy,
+    with_background,
+)
 from diffoseg.networks.layers import conv, halve, over_space, resize, zeroed
-from diffoseg.networks.mixture import Mixture
 from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.rng import pick
 
 _WIDTHS = (16, 32, 32)
 # Habits start closer together than the level sets of a single lesion do.
 _HABIT_SPREAD = 0.2
-_NEVER = -1e4
+_HABIT_WEIGHT = _DENOISER_WEIGHT = 0.5
 
 
 class ObjectDenoiser(nn.Module):
-    """A small U-Net from half resolution down, which shifts and scales a component's logits.
-
-    The log likelihood ratio of an object is a sum over its pixels, so each level gets such sums.
-    """
+    """A small U-Net from half resolution down, which shifts and scales a habit's logits."""
 
     def __init__(self, dims: int, width: int, lesions: int) -> None:
         super().__init__()
         fine, middle, coarse = _WIDTHS
         self.from_image = conv(dims, width, fine, 1)
         self.from_level = nn.Linear(2, fine)
-        self.from_masks = conv(dims, 4 * lesions, fine)
-        self.from_sums = nn.ModuleList(conv(dims, 3 * lesions, w, 1) for w in (middle, coarse))
+        self.from_masks = conv(dims, 3 * lesions, fine)
         self.down = nn.ModuleList(
             [conv(dims, fine, middle, stride=2), conv(dims, middle, coarse, stride=2)]
         )
@@ -48,26 +49,21 @@ class ObjectDenoiser(nn.Module):
 
     def around(self, features: Tensor, logits: Tensor, count: int) -> Denoiser:
         """For (B, D, *S) features, and the (B * count, K - 1, *S) logits of the samples."""
-        probabilities = with_background(logits).softmax(1)
-        expected, lead = probabilities[:, 1:], probabilities[:, 1:] - probabilities[:, :1]
-        inside, disputed = expected.sqrt(), 2 * (expected * (1 - expected)).sqrt()
-        outline, classes = halve(2 * expected - 1), probabilities.shape[1]
+        expected = with_background(logits).softmax(1)[:, 1:]
+        inside, outline = expected.sqrt(), halve(2 * expected - 1)
         image = in_fast_layout(self.from_image(halve(features)).repeat_interleave(count, 0))
-        block = 2 ** (logits.ndim - 2)
 
         def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
             a = alpha_bar.unsqueeze(1)
-            strength = over_space(torch.log1p(a * classes / (1 - a)), logits)
+            # log q(x_a | class) - log q(x_a | background), averaged over each block of pixels.
+            strength = over_space(torch.log1p(a * noisy.shape[1] / (1 - a)), logits)
             observed = noisy[:, 1:] - noisy[:, :1]
-            surprise = (observed - over_space(a, logits) * lead) * disputed
-            sums = torch.cat([halve(each) for each in (observed, observed * inside, surprise)], 1)
-            sums = sums * (strength * block / 2)
+            evidence = torch.cat([halve(observed), halve(observed * inside)], 1) * strength
             level = over_space(self.from_level(torch.cat([a, a.sqrt()], 1)), logits)
-            hidden = self.from_masks(in_fast_layout(torch.cat([_squashed(sums), outline], 1)))
+            hidden = self.from_masks(in_fast_layout(torch.cat([evidence, outline], 1)))
             skips = [hidden.add_(image).add_(level).relu_()]
-            for down, from_sums, mix in zip(self.down, self.from_sums, self.mix, strict=True):
-                sums = halve(sums) * block
-                hidden = down(skips[-1]).add_(from_sums(in_fast_layout(_squashed(sums)))).relu_()
+            for down, mix in zip(self.down, self.mix, strict=True):
+                hidden = down(skips[-1]).relu_()
                 skips.append(hidden + mix(hidden).relu_())
             hidden = skips.pop()
             for narrow, up in zip(self.narrow, self.up, strict=True):
@@ -80,14 +76,11 @@ class ObjectDenoiser(nn.Module):
         return denoise
 
 
-def _squashed(sums: Tensor) -> Tensor:
-    return sums * (1 + sums.abs()).rsqrt()
-
-
 class LocalFastNetwork(FastNetwork):
     """Nothing is pooled over the image, because a patch would pool otherwise than a whole image.
 
-    The mixture's components are habits in rising order, and the empty one has no weight.
+    The mixture's components are habits in rising order, and the empty one has no weight. A mask's
+    habit is known in training, so only that component is computed.
     """
 
     def __init__(self, options: NetworkOptions) -> None:
@@ -98,29 +91,69 @@ class LocalFastNetwork(FastNetwork):
         self.objects = ObjectDenoiser(self.dims, self.width, self.num_classes - 1)
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        """Thresholds on the vote, with no diffusion."""
-        logits = self._mixture(features, prompt)[1].vote_logits
-        return level_sets(logits.unflatten(2, features.shape[2:]), noise.quantiles)
+        """Each habit's logits under a random field, or without one the vote's level sets."""
+        if noise.local is None:
+            return level_sets(self.head.vote(self._prompted(features, prompt)), noise.quantiles)
+        logits = self._drawn(features, prompt, noise.quantiles)[1]
+        field = torch.special.ndtr(noise.local.smooth_normal(self.options.field_sigma))
+        return cut_at(logits, field.repeat(len(features), *[1] * self.dims).unsqueeze(1))
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
-        features, mixture = self._mixture(features, prompt)
-        weights = mixture.log_weights.exp().unsqueeze(1)
-        return self._around(features, mixture, pick(weights, quantiles.unsqueeze(0), dim=2))
+        return self.objects.around(*self._drawn(features, prompt, quantiles), quantiles.shape[0])
+
+    def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        return features.new_zeros(len(features))
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
+        habit_logits = self._habit_logits(features, targets.prompt)
+        habits = (targets.habit * habit_logits.shape[1]).long().clamp_max(habit_logits.shape[1] - 1)
+        features = self._prompted(features, targets.prompt)
+        logits = self._logits(features, habits)
+        vote, own = logits[:, 0], logits[:, 1:]
+        masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)
+        per_pixel = pixel_weight(vote, shared=True)[0]
         # Who marks nothing in a patch has not missed the image, so every rater votes.
-        output = super().training_output(features, replace(targets, vote=targets.mean), count)
-        return replace(output, empty_logit=None)
+        loss = summed_cross_entropy(vote, targets.mean).mean()
+        loss = loss + _HABIT_WEIGHT * summed_cross_entropy(own.flatten(0, 1), masks).mean()
+        loss = per_pixel * loss - habit_logits.log_softmax(1).gather(1, habits).mean()
+        if not self.objects.training:
+            return TrainingOutput(loss)
+        denoise = self.objects.around(features, own[:, :count].flatten(0, 1).detach(), count)
+        weight = _DENOISER_WEIGHT * per_pixel * math.prod(features.shape[2:])
+        return TrainingOutput(loss, denoise, weight)
 
-    def _assigned(self, mixture: Mixture, masks: Tensor, targets: Targets) -> Tensor:
-        habits = self.options.readings - 1
-        chosen = 1 + (targets.habit * habits).long().clamp_max(habits - 1)
-        return one_hot(chosen, 1 + habits).transpose(1, 2)
+    def _drawn(
+        self, features: Tensor, prompt: Tensor | None, quantiles: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The prompted features, and the (B * N, K - 1, *S) logits of each quantile's habit."""
+        weights = self._habit_logits(features, prompt).softmax(1).unsqueeze(1)
+        habits = pick(weights, quantiles.unsqueeze(0), dim=2)
+        features = self._prompted(features, prompt)
+        return features, self._logits(features, habits)[:, 1:].flatten(0, 1)
 
-    def _weight_logits(self, features: Tensor, foreground: Tensor, prompt: Tensor | None) -> Tensor:
-        logits = super()._weight_logits(features, foreground, prompt)
-        return functional.pad(logits[:, 1:], (1, 0), value=_NEVER)
+    def _prompted(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        if features.shape[1] > self.width:
+            features = features[:, : self.width]
+        features = in_fast_layout(features)
+        if prompt is None or self.prompt_block is None:
+            return features
+        return self.prompt_block(features, prompt, self.pooling(features))
 
-    def _around(self, features: Tensor, mixture: Mixture, chosen: Tensor) -> Denoiser:
-        logits = mixture.logits_of(chosen).detach().unflatten(2, features.shape[2:])
-        return self.objects.around(features, logits, int(chosen.shape[1]))
+    def _habit_logits(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        # With nothing pooled, any one pixel gives the same.
+        corner = features.detach()[:, :, *[slice(1)] * self.dims]
+        shift = features[:, self.width :, *[slice(1)] * self.dims]
+        if shift.shape[1]:
+            corner = torch.cat([corner[:, : self.width], shift], 1)
+        return self._weight_logits(corner, self.pooling(corner), prompt)[:, 1:].float()
+
+    def _logits(self, features: Tensor, habits: Tensor) -> Tensor:
+        """(B, N) habits -> (B, 1 + N, K - 1, *S): the vote's logits, and then each habit's."""
+        lesions = self.num_classes - 1
+        vote, departures = (
+            torch.column_stack([weight.flatten(1), bias]).view(-1, lesions, self.width + 1)
+            for weight, bias in (self.head.vote.parameters(), self.head.departures.parameters())
+        )
+        kernels = (vote + functional.pad(departures[habits], (0, 0, 0, 0, 1, 0))).flatten(1, 2)
+        logits = (kernels[..., :-1] @ features.flatten(2)).float() + kernels[..., -1:]
+        return logits.unflatten(1, (-1, lesions)).unflatten(3, features.shape[2:])

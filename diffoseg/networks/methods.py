@@ -22,6 +22,7 @@ Conditioning = Literal["auto", "one-hot", "block", "both"]
 Latent = Literal["global", "local"]
 Proportion = Annotated[float, Field(ge=0, le=1)]
 Sigma = Annotated[float, Field(ge=1)]
+LOCAL_KINDS = ("fast", "unet")
 Width = Annotated[int, Field(ge=4)]
 Components = Annotated[int, Field(ge=2)]
 
@@ -100,6 +101,8 @@ def build_network(
         field_rho=field_rho,
         field_sigma=field_sigma,
     )
+    if options.local and kind not in LOCAL_KINDS:
+        raise DiffosegError(f"{kind} has no local latent.", "Set network.latent=global.")
     if method is FastNetwork and options.local:
         method = LocalFastNetwork
     with torch.random.fork_rng(devices=[]):

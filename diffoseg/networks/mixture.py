@@ -16,6 +16,7 @@ from diffoseg.networks.foreground import (
     lesion_head,
     lesion_map,
     lesion_summary,
+    pixel_weight,
     summed_cross_entropy,
 )
 from diffoseg.networks.layers import conv, zeroed
@@ -75,12 +76,8 @@ class Mixture:
         marked = targets.flatten(2).amax(2, keepdim=True)
         return torch.cat([1 - marked, marked * (iou / _IOU_TOLERANCE).softmax(2)], 2)
 
-    def loss(self, targets: Tensor, assigned: Tensor, vote: Tensor, per_pixel: Tensor) -> Tensor:
-        """Cross-entropy of the vote (B, K, P), of each component's targets, and of the weights.
-
-        Args:
-            per_pixel: (B,), the weight of each image's pixels.
-        """
+    def loss(self, targets: Tensor, assigned: Tensor, vote: Tensor) -> Tensor:
+        """Cross-entropy of the vote (B, K, P), of each component's targets, and of the weights."""
         vote_loss = summed_cross_entropy(self.vote_logits, vote)
         weights = assigned[:, :, 1:]
         weights = weights / weights.sum((1, 2), keepdim=True).clamp_min(1)
@@ -90,7 +87,7 @@ class Mixture:
         component_loss = component_loss - (wanted * self.logits.flatten(2)).sum((1, 2))
         weight_loss = -(assigned.mean(1) * self.log_weights).sum(1)
         pixel_loss = vote_loss + _COMPONENT_LOSS_WEIGHT * component_loss
-        return (per_pixel * pixel_loss + weight_loss).mean()
+        return (pixel_weight(self.vote_logits) * pixel_loss + weight_loss).mean()
 
 
 class MixtureHead(nn.Module):

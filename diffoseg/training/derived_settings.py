@@ -15,12 +15,12 @@ from diffoseg.data.validation.survey import CaseStats, Survey
 from diffoseg.diffusion.schedules import default_steps, lowest_level
 from diffoseg.inference.model import Model
 from diffoseg.networks.backbones import BackboneFactory, is_users
-from diffoseg.networks.methods import build_network, method_named
+from diffoseg.networks.methods import LOCAL_KINDS, build_network, method_named
 from diffoseg.training.object_settings import (
     coarsening,
     common_size,
-    decided_at_once,
     has_many_objects,
+    has_thin_objects,
     is_crowded,
 )
 from diffoseg.training.patches import FOREGROUND_SHARE
@@ -38,6 +38,8 @@ _PIXELS_PER_BATCH = 32 * 48 * 48
 _FEW_CASES = 1000
 _FIELD_RHO, _FIELD_SIGMA = 0.3, 16
 _MISS_WEIGHT = 7
+_LOCAL_LEVEL = 0.35
+_STEPS_FOR_THIN, _STEPS_FOR_SOLID = 4, 2
 
 
 def derive_spec(
@@ -56,11 +58,12 @@ def derive_spec(
         normalisation = _normalisation(fingerprint, cases)
     centred_crops = cohort.profile.centred_crops
     many = not centred_crops and has_many_objects(cases)
-    config = _filled(config, {"network.latent": "local" if many else "global"})
+    can_be_local = config.network.kind in LOCAL_KINDS
+    config = _filled(config, {"network.latent": "local" if many and can_be_local else "global"})
     local = config.network.latent == "local"
-    resizable = not (local or centred_crops) and config.input.spacing == "auto"
+    resizable = not (many or centred_crops) and config.input.spacing == "auto"
     config = _filled(config, {"input.size": common_size(cases, dims) if resizable else None})
-    spacing = None if config.input.size else _spacing(fingerprint, cases, dims, local=local)
+    spacing = None if config.input.size else _spacing(fingerprint, cases, dims, many=many)
     config = _filled(
         config,
         {
@@ -77,13 +80,14 @@ def derive_spec(
     config = _where_possible(config, "network.spotter", centred, needs)
 
     zooms = _zooms(config, fingerprint, cases)
+    if local:
+        steps = _STEPS_FOR_THIN if has_thin_objects(cases) else _STEPS_FOR_SOLID
+        settings = {"diffusion.lowest_level": _LOCAL_LEVEL, "diffusion.steps": steps}
+        config = _filled(config, settings if method.diffuses else {})
     lowest = config.diffusion.lowest_level
     if lowest == "auto":
         disputes = [c.disputed_size if dims == 3 else c.largest_disputed_slice for c in cases]
-        disputed = (disputes * zooms.prod(1)).max()
-        if local:
-            disputed = min(disputed, decided_at_once(cases, zooms))
-        lowest = float(f"{lowest_level(math.ceil(disputed)):.2g}")
+        lowest = float(f"{lowest_level(math.ceil((disputes * zooms.prod(1)).max())):.2g}")
     steps = default_steps(max(lowest, config.diffusion.first_level or 0)) if method.diffuses else 1
     has_field = local and config.network.kind == "unet"
     settings = {
@@ -196,7 +200,7 @@ def _extents(cases: Sequence[CaseStats], dims: int) -> np.ndarray:
 
 
 def _spacing(
-    fingerprint: DatasetFingerprint, cases: Sequence[CaseStats], dims: int, *, local: bool
+    fingerprint: DatasetFingerprint, cases: Sequence[CaseStats], dims: int, *, many: bool
 ) -> tuple[float, ...] | None:
     """The median pixel size, coarsened until a solid lesion fits in the network's view."""
     if fingerprint.profile.centred_crops:
@@ -208,9 +212,9 @@ def _spacing(
     solid = fill > 0.7 ** len(marked[0].shape)
     pixel = np.array(fingerprint.spacing)
     wanted = np.median(_extents(marked, dims) * pixel, axis=0).max() / _LESION_SIDE[dims]
-    if local:
+    if many:
         wanted = pixel[-2:].min() * coarsening(marked)
-    if (solid or local) and wanted > 1.25 * pixel.min():
+    if (solid or many) and wanted > 1.25 * pixel.min():
         pixel = np.maximum(pixel, float(f"{wanted:.2g}"))
     return tuple(pixel.tolist())
 
@@ -288,8 +292,11 @@ def _with_training_settings(
     settings = {
         "train.patch_size": patch,
         "train.batch_size": min(max(_PIXELS_PER_BATCH // math.prod(patch), 2), 32),
+        "train.noisy_draws": 1 if local else 2,
         "train.miss_weight": _MISS_WEIGHT if can_miss and not local else 0,
-        "train.foreground_share": 0 if local and is_crowded(cases) else FOREGROUND_SHARE,
+        "train.foreground_share": 0
+        if has_many_objects(cases) and is_crowded(cases)
+        else FOREGROUND_SHARE,
         "consensus.law": "single" if local else DEFAULT_LAW,
         "augment.flips": symmetric,
         "augment.turns": symmetric,

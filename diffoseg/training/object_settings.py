@@ -11,7 +11,6 @@ from diffoseg.utils.boxes import round_up
 # In pixels of the model's grid. Raters' outlines differ by more than a seventh of an object.
 _THICKNESS = 7
 _COMMON_SIDE = 96
-_LARGEST_DECISION = 24**2
 # A network of vessels is one object, but spans many times its own thickness.
 _SPANS = 20
 _CROWDED = 0.005
@@ -25,11 +24,15 @@ def _span(case: CaseStats) -> int:
     return max(side.stop - side.start for side in (case.box or ())[-2:])
 
 
+def has_thin_objects(cases: Sequence[CaseStats]) -> bool:
+    """Whether in most images a typical object is long and thin."""
+    thin = [c.object_size > _SPANS * c.thickness ** len(c.shape) for c in _marked(cases)]
+    return bool(np.mean(thin) > 0.5)
+
+
 def has_many_objects(cases: Sequence[CaseStats]) -> bool:
-    """Whether most images hold several objects, or one that is long and thin."""
-    return bool(
-        np.mean([c.objects > 1 or _span(c) > _SPANS * c.thickness for c in _marked(cases)]) > 0.5
-    )
+    """Whether most images hold several objects, or a thin one with many branches."""
+    return bool(np.mean([c.objects > 1 for c in _marked(cases)]) > 0.5) or has_thin_objects(cases)
 
 
 def is_crowded(cases: Sequence[CaseStats]) -> bool:
@@ -40,17 +43,6 @@ def is_crowded(cases: Sequence[CaseStats]) -> bool:
 def coarsening(cases: Sequence[CaseStats]) -> float:
     """How many times larger a pixel may be, for objects to stay several pixels thick."""
     return float(np.median([case.thickness for case in _marked(cases)]) / _THICKNESS)
-
-
-def decided_at_once(cases: Sequence[CaseStats], zooms: np.ndarray) -> float:
-    """The pixels of a typical object on the model's grid, or of as much as the denoiser sees."""
-    dims = zooms.shape[1]
-    sizes = [
-        case.object_size ** (dims / len(case.shape)) * zoom.prod()
-        for case, zoom in zip(cases, zooms, strict=True)
-        if case.box
-    ]
-    return min(float(np.median(sizes)), _LARGEST_DECISION ** (dims / 2))
 
 
 def common_size(cases: Sequence[CaseStats], dims: int) -> tuple[int, ...] | None:

@@ -43,7 +43,7 @@ def draw_targets(
     """
     consensus, frozen = config.consensus, config.train.freeze_stage1
     draws = consensus.draws
-    if stage == 2 and frozen:
+    if (stage == 2 and frozen) or config.network.latent == "local":
         draws = min(draws, config.train.noisy_draws)
     teach_panel = among is not None or not frozen
     among = present_raters(raters) if among is None else among

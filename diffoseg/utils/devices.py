@@ -54,7 +54,8 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 def in_fast_layout(tensor: torch.Tensor) -> torch.Tensor:
     """A batch or a kernel as channels-last, except on MPS, whose batch norm has a fault with it."""
-    if tensor.device.type == "mps":
+    # Older ONNX exporters cannot trace the 3-D layout.
+    if tensor.device.type == "mps" or (tensor.ndim == 5 and torch.jit.is_tracing()):
         return tensor.contiguous()
     layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
     return tensor.contiguous(memory_format=layout)

@@ -126,5 +126,5 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes():
     ("features", "fast"), [({"avx2": True}, False), ({"amx_bf16": True}, True)]
 )
 def test_bfloat16_is_chosen_only_where_it_is_native(monkeypatch, features, fast):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features, raising=False)
     assert has_fast_bfloat16(torch.device("cpu")) is fast

@@ -32,7 +32,7 @@ def test_a_run_holds_its_resolved_config_split_versions_curve_and_picture(traine
     assert '"auto"' not in json.dumps(record["config"]).replace('"precision": "auto"', "")
     assert [len(record["split"][name]) for name in ("train", "val", "test")] == [98, 21, 21]
     assert record["training_patients"] == record["split"]["train"]
-    assert record["versions"]["torch"] == torch.__version__
+    assert record["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert [stage["iterations"] for stage in record["stages"]] == [325, 125]
     header, *_, last = (trained.path / "curve.csv").read_text().splitlines()
     assert 0 < float(last.split(",")[header.split(",").index("validation_ged")]) < 0.2

@@ -327,7 +327,6 @@ def test_both_exports_agree_with_pytorch_on_a_batch(exportable, tmp_path):
     bundle.onnx_export(
         "network_def", str(tmp_path / "model.onnx"), input_shape=batch.shape, **given
     )
-    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
-        None, {"image": batch.numpy()}
-    )
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (found,) = session.run(None, {session.get_inputs()[0].name: batch.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-3, rtol=1e-4)
