@@ -25,6 +25,7 @@ from diffoseg.inferers.representative import representative_set
 from diffoseg.inferers.tiling import labels_on_own_grid, tiles
 from diffoseg.inferers.windows import ReferenceMask, Window, batch_of, find_window
 from diffoseg.networks.base import MultiRaterNetwork, SamplingNoise
+from diffoseg.networks.local import LocalFastNetwork
 from diffoseg.utils.boxes import intersection
 from diffoseg.utils.defaults import NUM_SAMPLES
 from diffoseg.utils.devices import advising_on_memory
@@ -229,7 +230,9 @@ class CategoricalDiffusionInferer(Inferer):
         # Every part starts from the same key. Parts of one shape then share their noise, which is
         # what holds the slices of a sample together for a network that ignores the quantiles.
         generator = seeded(key, "noise", device=device)
-        at_once = max(network.pixels_at_once // math.prod(features.shape[2:]), 1)
+        # Level sets hold no hidden maps, and share the prompt block's work.
+        pixels = network.pixels_at_once * (8 if self._level_sets else 1)
+        at_once = max(pixels // math.prod(features.shape[2:]), 1)
         for group in groups:
             prompt = batch_of(group.prompt, features)
             marked = (
@@ -237,7 +240,11 @@ class CategoricalDiffusionInferer(Inferer):
             ).nonzero()
             for some in marked[:, 0].split(at_once) if len(marked) else ():
                 quantiles = group.quantiles[some].to(device)
-                if network.diffuses and not network.options.local:
+                local = LocalNoise(key, group.samples[some].tolist(), window.box, device)
+                if isinstance(network, LocalFastNetwork) and not self._level_sets:
+                    start, denoise = network.chain_start(features, prompt, quantiles, local)
+                    probabilities = deterministic_chain(denoise, start, alpha_bars)
+                elif network.diffuses and not network.options.local:
                     probabilities = reverse_chain(
                         network.denoiser(features, prompt, quantiles),
                         (len(some), *features.shape[2:]),
@@ -247,15 +254,11 @@ class CategoricalDiffusionInferer(Inferer):
                         device=device,
                     )
                 else:
-                    local = LocalNoise(key, group.samples[some].tolist(), window.box, device)
                     noise = SamplingNoise(
                         quantiles, generator, stratified, None if self._level_sets else local
                     )
                     probabilities = network.sample(features, prompt, noise)
                     _check_sampled(probabilities, network, len(some), features)
-                    if network.diffuses and not self._level_sets:
-                        denoise = network.denoiser(features, prompt, quantiles)
-                        probabilities = deterministic_chain(denoise, probabilities, alpha_bars)
                 yield group.samples[some], probabilities
 
 

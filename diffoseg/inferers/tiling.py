@@ -71,6 +71,9 @@ def labels_on_own_grid(
     Args:
         probabilities: (N, K, *S), on the box `covered` of the working grid.
     """
+    # Two classes need only their difference, and a comparison is many times faster than argmax.
+    if binary := probabilities.shape[1] == 2:
+        probabilities = probabilities[:, 1:] - probabilities[:, :1]
     box = []
     for axis, (have, want, source, target) in enumerate(
         zip(covered, kept, working, own, strict=True), start=2
@@ -85,4 +88,5 @@ def labels_on_own_grid(
         else:
             places = pixel_centres(first, stop, source / target) - have.start
             probabilities = resample_axis(probabilities, axis, places)
-    return tuple(box), probabilities.max(1).indices.to(torch.uint8)
+    labels = probabilities[:, 0] > 0 if binary else probabilities.max(1).indices
+    return tuple(box), labels.to(torch.uint8)

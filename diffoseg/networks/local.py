@@ -22,11 +22,14 @@ from diffoseg.networks.foreground import (
 )
 from diffoseg.networks.layers import conv, halve, over_space, resize, zeroed
 from diffoseg.utils.devices import in_fast_layout
+from diffoseg.utils.local_noise import LocalNoise
 from diffoseg.utils.rng import pick
 
 _WIDTHS = (16, 32, 32)
 # Habits start closer together than the level sets of a single lesion do.
 _HABIT_SPREAD = 0.2
+# A denoiser's most likely mask leans to the majority. This much of the threshold undoes that.
+_KEPT_FIELD = 0.35
 _HABIT_WEIGHT = _DENOISER_WEIGHT = 0.5
 
 
@@ -47,7 +50,9 @@ class ObjectDenoiser(nn.Module):
         self.up = nn.ModuleList(conv(dims, w, w) for w in (middle, fine))
         self.leave = zeroed(conv(dims, fine, 2 * lesions))
 
-    def around(self, features: Tensor, logits: Tensor, count: int) -> Denoiser:
+    def around(
+        self, features: Tensor, logits: Tensor, count: int, bias: Tensor | float = 0
+    ) -> Denoiser:
         """For (B, D, *S) features, and the (B * count, K - 1, *S) logits of the samples."""
         expected = with_background(logits).softmax(1)[:, 1:]
         inside, outline = expected.sqrt(), halve(2 * expected - 1)
@@ -71,7 +76,7 @@ class ObjectDenoiser(nn.Module):
                 hidden = hidden + up(hidden).relu_()
             change = resize(self.leave(hidden).float().contiguous(), logits.shape[2:])
             shift, gain = change.chunk(2, 1)
-            return with_background(logits * (1 + gain / 4) + shift)
+            return with_background(logits * (1 + gain / 4) + shift + bias)
 
         return denoise
 
@@ -94,9 +99,17 @@ class LocalFastNetwork(FastNetwork):
         """Each habit's logits under a random field, or without one the vote's level sets."""
         if noise.local is None:
             return level_sets(self.head.vote(self._prompted(features, prompt)), noise.quantiles)
-        logits = self._drawn(features, prompt, noise.quantiles)[1]
-        field = torch.special.ndtr(noise.local.smooth_normal(self.options.field_sigma))
-        return cut_at(logits, field.repeat(len(features), *[1] * self.dims).unsqueeze(1))
+        return self.chain_start(features, prompt, noise.quantiles, noise.local)[0]
+
+    def chain_start(
+        self, features: Tensor, prompt: Tensor | None, quantiles: Tensor, local: LocalNoise
+    ) -> tuple[Tensor, Denoiser]:
+        """The probabilities that `sample` gives, and the denoiser that goes on from them."""
+        features, logits = self._drawn(features, prompt, quantiles)
+        field = torch.special.ndtr(local.smooth_normal(self.options.field_sigma))
+        field = field.repeat(len(features), *[1] * self.dims).unsqueeze(1)
+        kept = _KEPT_FIELD * field.logit(1e-6)
+        return cut_at(logits, field), self.objects.around(features, logits, len(quantiles), kept)
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
         return self.objects.around(*self._drawn(features, prompt, quantiles), quantiles.shape[0])
@@ -108,8 +121,11 @@ class LocalFastNetwork(FastNetwork):
         habit_logits = self._habit_logits(features, targets.prompt)
         habits = (targets.habit * habit_logits.shape[1]).long().clamp_max(habit_logits.shape[1] - 1)
         features = self._prompted(features, targets.prompt)
-        logits = self._logits(features, habits)
-        vote, own = logits[:, 0], logits[:, 1:]
+        vote = self.head.vote(features).float()
+        # The encoder learns best from the mean alone: one rater's mask is a noisy target. A prompt
+        # must fit the habits too, or its rater's bias would count twice.
+        features = features.detach() if targets.prompt is None else features
+        own = self._logits(features, habits)
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)
         per_pixel = pixel_weight(vote, shared=True)[0]
         # Who marks nothing in a patch has not missed the image, so every rater votes.
@@ -129,7 +145,7 @@ class LocalFastNetwork(FastNetwork):
         weights = self._habit_logits(features, prompt).softmax(1).unsqueeze(1)
         habits = pick(weights, quantiles.unsqueeze(0), dim=2)
         features = self._prompted(features, prompt)
-        return features, self._logits(features, habits)[:, 1:].flatten(0, 1)
+        return features, self._logits(features, habits).flatten(0, 1)
 
     def _prompted(self, features: Tensor, prompt: Tensor | None) -> Tensor:
         if features.shape[1] > self.width:
@@ -148,12 +164,12 @@ class LocalFastNetwork(FastNetwork):
         return self._weight_logits(corner, self.pooling(corner), prompt)[:, 1:].float()
 
     def _logits(self, features: Tensor, habits: Tensor) -> Tensor:
-        """(B, N) habits -> (B, 1 + N, K - 1, *S): the vote's logits, and then each habit's."""
+        """(B, N) habits -> (B, N, K - 1, *S) logits, as departures from the vote's."""
         lesions = self.num_classes - 1
         vote, departures = (
             torch.column_stack([weight.flatten(1), bias]).view(-1, lesions, self.width + 1)
             for weight, bias in (self.head.vote.parameters(), self.head.departures.parameters())
         )
-        kernels = (vote + functional.pad(departures[habits], (0, 0, 0, 0, 1, 0))).flatten(1, 2)
+        kernels = (vote.detach() + departures[habits]).flatten(1, 2)
         logits = (kernels[..., :-1] @ features.flatten(2)).float() + kernels[..., -1:]
         return logits.unflatten(1, (-1, lesions)).unflatten(3, features.shape[2:])

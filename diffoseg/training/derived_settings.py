@@ -17,8 +17,10 @@ from diffoseg.inference.model import Model
 from diffoseg.networks.backbones import BackboneFactory, is_users
 from diffoseg.networks.methods import LOCAL_KINDS, build_network, method_named
 from diffoseg.training.object_settings import (
+    can_miss,
     coarsening,
     common_size,
+    differ_locally,
     has_many_objects,
     has_thin_objects,
     is_crowded,
@@ -38,8 +40,9 @@ _PIXELS_PER_BATCH = 32 * 48 * 48
 _FEW_CASES = 1000
 _FIELD_RHO, _FIELD_SIGMA = 0.3, 16
 _MISS_WEIGHT = 7
-_LOCAL_LEVEL = 0.35
-_STEPS_FOR_THIN, _STEPS_FOR_SOLID = 4, 2
+_CONTRAST, _FULL_SPREAD = 0.15, 0.15
+_LOCAL_LEVEL = 0.5
+_STEPS_FOR_THIN, _STEPS_FOR_SOLID = 5, 2
 
 
 def derive_spec(
@@ -58,8 +61,9 @@ def derive_spec(
         normalisation = _normalisation(fingerprint, cases)
     centred_crops = cohort.profile.centred_crops
     many = not centred_crops and has_many_objects(cases)
-    can_be_local = config.network.kind in LOCAL_KINDS
-    config = _filled(config, {"network.latent": "local" if many and can_be_local else "global"})
+    suits = many or (not centred_crops and differ_locally(cases, dims))
+    latent = "local" if suits and config.network.kind in LOCAL_KINDS else "global"
+    config = _filled(config, {"network.latent": latent})
     local = config.network.latent == "local"
     resizable = not (many or centred_crops) and config.input.spacing == "auto"
     config = _filled(config, {"input.size": common_size(cases, dims) if resizable else None})
@@ -275,7 +279,8 @@ def _with_training_settings(
     method = method_named(config.network.kind)
     whole = method.whole_images or _normalises_per_image(config, fingerprint, backbone)
     local = config.network.latent == "local"
-    can_miss = any(case.empty or len(case.shape) > config.input.spatial_dims for case in cases)
+    misses = any(can_miss(case, config.input.spatial_dims) for case in cases)
+    crowded = has_many_objects(cases) and is_crowded(cases)
     patch = config.train.patch_size
     if patch == "auto":
         # A picture that is cropped to its object is taken whole, which shows where its middle is.
@@ -286,29 +291,38 @@ def _with_training_settings(
     if any(side % method.size_multiple for side in patch):
         fix = f"Give multiples of {method.size_multiple}."
         raise DiffosegError(f"train.patch_size is {list(patch)}.", fix)
+    # Without a choice for the whole patch to learn, more steps do more than larger ones.
+    pixels = _PIXELS_PER_BATCH // (2 if local else 1)
     symmetric = config.input.position != "axes"
     # Interpolation roughens the masks of tiny lesions, so it pays only where cases are scarce.
     scarce = len(cases) < _FEW_CASES and not fingerprint.profile.centred_crops
     settings = {
         "train.patch_size": patch,
-        "train.batch_size": min(max(_PIXELS_PER_BATCH // math.prod(patch), 2), 32),
+        "train.batch_size": min(max(pixels // math.prod(patch), 2), 32),
         "train.noisy_draws": 1 if local else 2,
-        "train.miss_weight": _MISS_WEIGHT if can_miss and not local else 0,
-        "train.foreground_share": 0
-        if has_many_objects(cases) and is_crowded(cases)
-        else FOREGROUND_SHARE,
-        "consensus.law": "single" if local else DEFAULT_LAW,
+        "train.miss_weight": _MISS_WEIGHT if misses and not local else 0,
+        "train.foreground_share": 0 if crowded else FOREGROUND_SHARE,
+        # A subset of raters who are not nested has level sets that none of them would draw.
+        "consensus.law": DEFAULT_LAW if fingerprint.profile.centred_crops else "single",
         "augment.flips": symmetric,
         "augment.turns": symmetric,
         "augment.rotation": 15 if scarce else 0,
         "augment.zoom": 0.1 if scarce else 0,
-        "augment.contrast": 0.15 if scarce else 0,
+        "augment.contrast": _contrast(config, cases) if scarce else 0,
         "prompts.conditioning": method.default_conditioning,
     }
     possible = method.can_condition_on_mask and any(len(case.raters) > 1 for case in cases)
     needs = "the fast network, and cases that two raters read"
     config = _where_possible(_filled(config, settings), "prompts.given", possible, needs)
     return ModelSpec(ResolvedConfig.of(config), fingerprint)
+
+
+def _contrast(config: Config, cases: Sequence[CaseStats]) -> float:
+    """Less for dim images, in which the usual offset would drown the objects' own brightness."""
+    if (window := config.flat()["input.window"]) is None:
+        return _CONTRAST
+    spread = np.median([max(case.std) for case in cases]) / (window[1] - window[0])
+    return round(_CONTRAST * min(spread / _FULL_SPREAD, 1) ** 2, 2)
 
 
 def _normalises_per_image(

@@ -14,6 +14,9 @@ _COMMON_SIDE = 96
 # A network of vessels is one object, but spans many times its own thickness.
 _SPANS = 20
 _CROWDED = 0.005
+# Raters who are one dial from tight to generous stay below 0.1, and real panels are above 0.2.
+_CROSSING = 0.15
+_RARE = 0.1
 
 
 def _marked(cases: Sequence[CaseStats]) -> list[CaseStats]:
@@ -33,6 +36,17 @@ def has_thin_objects(cases: Sequence[CaseStats]) -> bool:
 def has_many_objects(cases: Sequence[CaseStats]) -> bool:
     """Whether most images hold several objects, or a thin one with many branches."""
     return bool(np.mean([c.objects > 1 for c in _marked(cases)]) > 0.5) or has_thin_objects(cases)
+
+
+def differ_locally(cases: Sequence[CaseStats], dims: int) -> bool:
+    """Whether raters outline the same lesion, and cross each other's outlines."""
+    crossing = np.median([case.crossing for case in _marked(cases)])
+    return bool(crossing > _CROSSING and np.mean([can_miss(c, dims) for c in cases]) < _RARE)
+
+
+def can_miss(case: CaseStats, dims: int) -> bool:
+    """Whether the model sees an empty mask in this case, as it does in a volume's slices."""
+    return bool(case.empty) or len(case.shape) > dims
 
 
 def is_crowded(cases: Sequence[CaseStats]) -> bool:

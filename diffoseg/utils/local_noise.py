@@ -25,10 +25,6 @@ class LocalNoise:
     box: Box
     device: torch.device
 
-    def uniform(self, draw: object) -> Tensor:
-        """(N, *S) independent numbers in [0, 1). Each `draw` has its own."""
-        return self._uniform(draw, self.box)
-
     def smooth_normal(self, sigma: float) -> Tensor:
         """(N, *S) standard normal numbers: white noise under a Gaussian of `sigma` pixels."""
         # Noise on a grid of that step is as good as on every pixel, at a fraction of the cost.
@@ -36,7 +32,7 @@ class LocalNoise:
             slice(int(side.start / sigma) - _REACH, int(side.stop / sigma) + _REACH + 1)
             for side in self.box
         )
-        field = (2 * self._uniform("field", grid).clamp_min(1e-7) - 1).erfinv() * 2**0.5
+        field = (2 * self._uniform(grid).clamp_min(1e-7) - 1).erfinv() * 2**0.5
         for side, knots in zip(self.box, grid, strict=True):
             places, centres = (
                 torch.arange(each.start, each.stop, device=self.device) for each in (side, knots)
@@ -45,7 +41,7 @@ class LocalNoise:
             field = field.movedim(1, -1) @ (kernel / kernel.norm(dim=0))
         return field
 
-    def _uniform(self, draw: object, box: Box) -> Tensor:
+    def _uniform(self, box: Box) -> Tensor:
         side = _BLOCK[len(box)]
         shape = [each.stop - each.start for each in box]
         values = torch.empty(len(self.samples), *shape, device=self.device)
@@ -60,6 +56,6 @@ class LocalNoise:
                 for origin in (box, block)
             )
             for row, sample in zip(values, self.samples, strict=True):
-                generator = seeded(self.key, draw, sample, corner, device=self.device)
+                generator = seeded(self.key, "field", sample, corner, device=self.device)
                 row[*into] = uniform((side,) * len(box), generator, self.device)[*out_of]
         return values

@@ -84,3 +84,11 @@ def test_seven_real_raters(real_data, tmp_path):
     assert (found["cases"], len(found["by_rater"])) == (39, 7)
     kappa, dice = (found["metrics"][name]["mean"] for name in ("fleiss_kappa", "dice"))
     assert 0.5 < kappa < dice < 1
+
+
+@pytest.mark.parametrize(("steady", "low", "high"), [(True, 0.99, 1.01), (False, -1, 0.05)])
+def test_the_report_says_whether_raters_have_a_personal_style(tmp_path, steady, low, high):
+    sides = [(3, 6) if steady or case % 2 else (6, 3) for case in range(8)]
+    cases = {f"c{n}": {"ann": square(a), "bob": square(b)} for n, (a, b) in enumerate(sides)}
+    found = diffoseg.raters(write_cases(tmp_path / "data", cases), out=tmp_path / "out")
+    assert low < found["personal_style"]["mean"] < high

@@ -1,6 +1,7 @@
 """A case in a few numbers, cheap enough to take for every slice of a large data set."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from scipy import ndimage
@@ -28,6 +29,8 @@ class CaseStats:
         objects: The connected pieces of the union, leaving out specks.
         object_size: Their median count of pixels.
         thickness: Four times the union's area over its outline, in plane: a disc's diameter.
+        crossing: How much of two masks' difference belongs to the smaller: 0 if they are nested,
+            and 0.5 if each marks as much that the other does not.
     """
 
     id: str
@@ -52,6 +55,7 @@ class CaseStats:
     objects: int = 0
     object_size: float = 0
     thickness: float = 0
+    crossing: float = 0
 
 
 def measure(case: Case, split: str) -> CaseStats:
@@ -97,6 +101,7 @@ def measure(case: Case, split: str) -> CaseStats:
         objects=shapes[0],
         object_size=shapes[1],
         thickness=shapes[2],
+        crossing=_crossing([mask[box] for mask in case.masks.values()]) if box else 0,
     )
 
 
@@ -110,6 +115,14 @@ def _objects(marked: np.ndarray) -> tuple[int, float, float]:
     )
     # Pixel edges overstate a round outline by 4 / pi.
     return len(sizes), float(np.median(sizes)), 16 / np.pi * np.count_nonzero(marked) / edges
+
+
+def _crossing(masks: list[np.ndarray]) -> float:
+    smaller = both = 0
+    for first, second in pairwise(mask > 0 for mask in masks):
+        own = np.count_nonzero(first > second), np.count_nonzero(second > first)
+        smaller, both = smaller + min(own), both + sum(own)
+    return smaller / max(both, 1)
 
 
 def _sample(pixels: np.ndarray) -> np.ndarray:
