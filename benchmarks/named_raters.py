@@ -6,6 +6,7 @@ Each fold trains with a seed of its own. Folds that are already scored are kept.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from diffoseg.evaluation.report.comparison import summary
 PRESETS = ("unet", "fast")
 MEASURES = (
     *("ged", "rater_dice", "prompt_gain", "rater_object_f1", "rater_cl_dice"),
-    *("pieces", "pieces_of_raters", "empty_samples"),
+    *("pieces_of_raters", "empty_samples"),
 )
 
 
@@ -57,6 +58,10 @@ def main() -> None:
             )
             diffoseg.evaluate(model, data, out=scores, metrics=metrics, force=True)
     print(summary(diffoseg.compare(*(out / preset for preset in PRESETS), measures=MEASURES)))
+    for preset in PRESETS:
+        folds = [json.loads(path.read_bytes()) for path in (out / preset).glob("*/scores.json")]
+        pieces = [fold["metrics"]["pieces"]["mean"] for fold in folds]
+        print(f"{preset}: {np.average(pieces, weights=[f['cases'] for f in folds]):.2f} pieces")
 
 
 if __name__ == "__main__":

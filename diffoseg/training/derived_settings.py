@@ -280,7 +280,7 @@ def _with_training_settings(
     whole = method.whole_images or _normalises_per_image(config, fingerprint, backbone)
     local = config.network.latent == "local"
     misses = any(can_miss(case, config.input.spatial_dims) for case in cases)
-    crowded = has_many_objects(cases) and is_crowded(cases)
+    many = not fingerprint.profile.centred_crops and has_many_objects(cases)
     patch = config.train.patch_size
     if patch == "auto":
         # A picture that is cropped to its object is taken whole, which shows where its middle is.
@@ -291,8 +291,8 @@ def _with_training_settings(
     if any(side % method.size_multiple for side in patch):
         fix = f"Give multiples of {method.size_multiple}."
         raise DiffosegError(f"train.patch_size is {list(patch)}.", fix)
-    # Without a choice for the whole patch to learn, more steps do more than larger ones.
-    pixels = _PIXELS_PER_BATCH // (2 if local else 1)
+    # Where each patch holds many decisions, more steps do more than larger ones.
+    pixels = _PIXELS_PER_BATCH // (2 if local or many else 1)
     symmetric = config.input.position != "axes"
     # Interpolation roughens the masks of tiny lesions, so it pays only where cases are scarce.
     scarce = len(cases) < _FEW_CASES and not fingerprint.profile.centred_crops
@@ -301,7 +301,7 @@ def _with_training_settings(
         "train.batch_size": min(max(pixels // math.prod(patch), 2), 32),
         "train.noisy_draws": 1 if local else 2,
         "train.miss_weight": _MISS_WEIGHT if misses and not local else 0,
-        "train.foreground_share": 0 if crowded else FOREGROUND_SHARE,
+        "train.foreground_share": 0 if many and is_crowded(cases) else FOREGROUND_SHARE,
         # A subset of raters who are not nested has level sets that none of them would draw.
         "consensus.law": DEFAULT_LAW if fingerprint.profile.centred_crops else "single",
         "augment.flips": symmetric,
