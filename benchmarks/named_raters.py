@@ -44,17 +44,17 @@ def main() -> None:
     metrics = {metric.__name__: metric for metric in (pieces_of_raters, empty_samples)}
     for fold in range(arguments.folds):
         for preset in PRESETS:
-            scores = out / preset / f"fold{fold}"
+            run, scores = out / "runs" / f"{preset}-fold{fold}", out / preset / f"fold{fold}"
             if (scores / "scores.json").exists():
                 continue
             model = diffoseg.train(
                 data,
-                out / "runs" / f"{preset}-fold{fold}",
+                run,
                 preset=preset,
                 minutes=arguments.minutes,
                 seed=fold,
                 overrides={"data.fold": fold, "data.folds": arguments.folds},
-                force=True,
+                resume=run.exists(),
             )
             diffoseg.evaluate(model, data, out=scores, metrics=metrics, force=True)
     print(summary(diffoseg.compare(*(out / preset for preset in PRESETS), measures=MEASURES)))
