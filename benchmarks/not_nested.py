@@ -16,7 +16,7 @@ MODELS = {
     "unet": ("unet", {}),
     "prob-unet": ("prob-unet", {}),
     "fast": ("fast", {}),
-    "fast-single": ("fast", {"consensus.law": "single"}),
+    "fast-subset": ("fast", {"consensus.law": "subset"}),
 }
 
 

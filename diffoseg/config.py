@@ -69,6 +69,7 @@ class NetworkSettings(Settings):
     latent: Latent | Auto = "auto"
     field_rho: Proportion | Auto = "auto"
     field_sigma: Sigma | Auto = "auto"
+    loss_weight: NonNegativeFloat | Auto | None = "auto"
 
     @field_validator("kind", "backbone", "backbone_args")
     @classmethod
@@ -156,6 +157,7 @@ class ResolvedNetwork(NetworkSettings):
     latent: Latent
     field_rho: Proportion
     field_sigma: Sigma
+    loss_weight: NonNegativeFloat | None = None
 
 
 class ResolvedPrompts(PromptSettings):

@@ -9,7 +9,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {"network": {"spotter": False}, "prompts": {"given": False}},
     3: {"train": {"miss_weight": 0}},
     4: {
-        "network": {"backbone": None, "backbone_args": {}}
+        "network": {"backbone": None, "backbone_args": {}, "loss_weight": None}
         | {"latent": "global", "field_rho": 1, "field_sigma": 16},
         "train": {"foreground_share": 0.7},
     },

@@ -4,7 +4,6 @@ from typing import Any
 
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import ResolvedConfig, preset_config
-from diffoseg.consensus.weights import DEFAULT_LAW
 from diffoseg.data.layouts import npc
 
 PRESET = "npc"
@@ -15,8 +14,14 @@ def npc_spec() -> ModelSpec:
     config = preset_config(PRESET)
     expected = {
         "input.window": None,
-        "consensus.law": DEFAULT_LAW,
-        "network": {"spotter": False, "latent": "global", "field_rho": 1, "field_sigma": 16},
+        "consensus.law": "single",
+        "network": {
+            "spotter": False,
+            "latent": "global",
+            "field_rho": 1,
+            "loss_weight": None,
+            "field_sigma": 16,
+        },
         "prompts": {"conditioning": "block", "given": True},
         "train": {
             "patch_size": config.input.size,

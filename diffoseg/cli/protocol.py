@@ -5,14 +5,14 @@ import click
 
 import diffoseg
 from diffoseg.cli import options
-from diffoseg.utils.defaults import PROTOCOL_PRESET
 
 
 @click.command("protocol")
 @click.argument("name")
 @click.argument("data", type=options.PATH)
 @options.out
-@click.option("--preset", default=PROTOCOL_PRESET, show_default=True, help="The model to train.")
+@click.option("--preset", help="The model to train.  [default: that paper's own]")
+@click.option("--like-code", is_flag=True, help="Follow DiffOSeg's code wherever that is sound.")
 @click.option("--minutes", type=float, help="Training time for each fold.")
 @click.option("--iterations", type=int, help="Training iterations for each fold.")
 @options.steps
@@ -24,9 +24,11 @@ from diffoseg.utils.defaults import PROTOCOL_PRESET
 def command(name: str, data: Path, out: Path, **settings: Any) -> None:
     """Train and score as a paper did, and write its table.
 
-    NAME is diffoseg-lidc or diffoseg-npc, and DATA is that paper's data.
+    NAME is diffoseg-lidc, diffoseg-npc, dpersona-lidc or dpersona-npc. DATA is that paper's data.
     """
     from diffoseg.evaluation.report.comparison import summary
 
     comparison = diffoseg.protocol(name, data, out=out, **settings)
-    click.echo(f"{summary(comparison)}\n\nTable: {out / 'table.md'}, and as .csv and .tex")
+    departures = "".join(f"\n- {text}" for text in comparison["departures"])
+    click.echo(f"{summary(comparison)}\n\nNot reproduced:{departures}\n")
+    click.echo(f"Table: {out / 'table.md'}, and as .csv and .tex")

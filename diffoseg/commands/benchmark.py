@@ -1,61 +1,64 @@
 """`benchmark`: train every preset at one budget, score them alike, and write the table."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from diffoseg.bundle.record import WEIGHTS
-from diffoseg.commands.compare import compare
-from diffoseg.commands.evaluate import evaluate
+from diffoseg.commands.benchmark_scores import MEASURES, Scorer
 from diffoseg.commands.studies import as_published, started_with, study
 from diffoseg.commands.train import train
-from diffoseg.config import Config, preset_config
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import open_data
+from diffoseg.data.options import DataOptions, data_options
 from diffoseg.evaluation.benchmark.conditions import (
     announce,
     conditions_of,
     footnotes,
+    ged_of_nothing,
     unequal_budgets,
     unlearnt,
 )
+from diffoseg.evaluation.benchmark.entrants import (
+    Entrant,
+    SavedMasks,
+    as_started,
+    check_names,
+    folder_of,
+    from_backbone,
+    from_preset,
+    saved_masks,
+)
+from diffoseg.evaluation.benchmark.folds import Repeat, repeats_of, seeds_meant
 from diffoseg.evaluation.benchmark.rows import Row, level_sets_of, with_own_level_sets
-from diffoseg.evaluation.comparison import Comparison
-from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, REPRESENTATIVE, SCORES_FILE
+from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
 from diffoseg.evaluation.report.comparison import write_table
 from diffoseg.evaluation.report.ged_time import ged_against_time
-from diffoseg.evaluation.runs import read_run
+from diffoseg.evaluation.results import check_options
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
+from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.training.requests import TrainRequest
 from diffoseg.utils.console import log
-from diffoseg.utils.defaults import BENCHMARK_PRESETS, NUM_SAMPLES, SEED
+from diffoseg.utils.defaults import BENCHMARK_PRESETS, CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.distributed import distributed_context
 from diffoseg.utils.errors import DiffosegError, whole_number
-from diffoseg.utils.files import StrPath, read_versioned_json, write_json
+from diffoseg.utils.files import StrPath, write_json
+from diffoseg.utils.outputs import Output
 from diffoseg.utils.settings import Overrides
 
-PLOT = "ged-time.png"
+PLOT, FIGURE = "ged-time.png", "masks.pdf"
 
 _FORMAT = 1
-_RECORD = "benchmark.json"
-_MEASURES = {
-    INDEPENDENT: ("ged", "ged_unbiased", "hm_iou", "soft_dice", "rater_dice"),
-    REPRESENTATIVE: ("ged", "hm_iou", "soft_dice"),
-}
-_TABLES = {kind: [f"{kind}.{suffix}" for suffix in ("md", "csv", "tex")] for kind in _MEASURES}
-_BUDGET = ("train.minutes", "train.iterations")
-_SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width", "network.backbone")
+_RECORD, _RESULTS = "benchmark.json", "results.json"
+_TABLES = {kind: [f"{kind}.{suffix}" for suffix in ("md", "csv", "tex")] for kind in MEASURES}
+_FILES = [*_TABLES[INDEPENDENT], *_TABLES[REPRESENTATIVE], PLOT, FIGURE, _RESULTS]
+_SECONDS = {INDEPENDENT: "seconds_per_mask", REPRESENTATIVE: "seconds_per_representative_mask"}
 _TIMED_CASES = 100
-_FORMER_DEFAULTS = {
-    "input.size": None,
-    "consensus.law": "subset",
-    "network.latent": "global",
-    "train.miss_weight": 7.0,
-    "train.noisy_draws": 2,
-}
 
 
 def benchmark(
@@ -63,11 +66,17 @@ def benchmark(
     *,
     out: StrPath,
     model: StrPath | Model | None = None,
-    preset: Sequence[str] = (),
+    preset: Sequence[StrPath] = (),
+    backbones: Mapping[str, BackboneFactory] | None = None,
+    masks: Mapping[str, StrPath] | Sequence[StrPath] = (),
     minutes: float | None = None,
     iterations: int | None = None,
     split: str = "val",
+    folds: int | None = None,
+    seeds: int | Sequence[int] | None = None,
     num_samples: int = NUM_SAMPLES,
+    representative: bool = True,
+    convention: str = CONVENTION,
     steps: int | None = None,
     seed: int = SEED,
     resume: bool = False,
@@ -80,8 +89,14 @@ def benchmark(
     Args:
         model: A trained model for the first row, in place of `fast`. The presets then take its
             budget, and those that share its encoder take its size, augmentation and optimiser.
-        preset: The presets to train. By default `fast`, `unet`, `prob-unet` and `paper`.
-        minutes: The training budget of each preset, as is `iterations`.
+        preset: The presets to train, or files of settings. By default `fast`, `unet`,
+            `prob-unet` and `paper`.
+        backbones: Further rows by name: `fast` with each of these as its backbone.
+        masks: Further rows: folders of masks as `score` takes them, by name or named by folder.
+        minutes: The budget of each training run, as is `iterations`.
+        folds: Score every case by cross-validation over patients, in place of one split.
+        seeds: Train this many times from `seed` on, or with these seeds, and average by case.
+        representative: Also make the table of representative sets.
         steps: Sampling steps for `paper`, whose own 250 take minutes a slice on a CPU.
         resume: Keep the runs and scores that are done. Times are always measured anew.
 
@@ -92,155 +107,183 @@ def benchmark(
     """
     num_samples = whole_number("num_samples", num_samples, least=1)
     steps = None if steps is None else whole_number("steps", steps, least=1)
+    check_options(convention, TOLERANCE)
     with distributed_context(device) as context:
         if context.size > 1:
             raise DiffosegError("benchmark times one process.", "Run it without torchrun.")
     given = None if model is None else load(model, device=device)
-    names = [preset] if isinstance(preset, str) else list(dict.fromkeys(preset))
-    names = names or [name for name in BENCHMARK_PRESETS if given is None or name != "fast"]
-    asked = TrainRequest(None, None, overrides, minutes, iterations, seed)
+    listed = seeds_meant(seeds, whole_number("seed", seed, least=0))
+    asked = TrainRequest(None, None, overrides, minutes, iterations, listed[0])
     stored = started_with(out, _RECORD, resume=resume) or {}
-    earlier = stored.get("presets", [])
-    # A study may go on without some of its presets.
-    started = earlier if resume and set(names) <= set(earlier) else names
-    recorded = {name: asked.applied_to(_like(name, given)) for name in started}
-    for name, settings in stored.get("settings", {}).items() if resume else ():
-        if name in recorded:
-            recorded[name] = _as_started(recorded[name], settings)
-    configs = {name: recorded[name] for name in names}
-    options = configs[names[0]].data
-    entries = select_cases(open_data(data, options, real_only=True), split)
+    entrants = _entrants(preset, backbones or {}, given, asked, stored if resume else {})
+    saved, names = saved_masks(masks), [entrant.name for entrant in entrants]
+    first = "model" if given else names[0]
+    check_names([*["model"] * bool(given), level_sets_of(first), *names, *(s.name for s in saved)])
+    options = entrants[0].config.data
+    repeats = _repeats(folds, listed, options, split, has_model=given is not None)
+    split = split if folds is None else "test"
+    cases = [_cases(data, data_options(repeat.data_settings, options), split) for repeat in repeats]
+    scorer = Scorer(data, options, split, repeats, cases, num_samples, convention)
+    # A study may go on without some of its rows, or with more.
+    settings = stored.get("settings", {}) if resume else {}
+    settings = settings | {entrant.name: entrant.config.flat() for entrant in entrants}
     record = {
         "model": None if given is None else _fingerprint(given),
-        "cases": [entry.id for entry in entries],
+        "cases": [entry.id for entry in scorer.entries],
         "samples": num_samples,
         "steps": steps,
-        "presets": started,
-        "settings": {name: config.flat() for name, config in recorded.items()},
+        "presets": list(settings),
+        "settings": settings,
+        "masks": list(dict.fromkeys([*stored.get("masks", []) * resume, *(s.name for s in saved)])),
+        "convention": convention,
+        "folds": folds,
+        "seeds": listed,
     }
-    files = [*_TABLES[INDEPENDENT], *_TABLES[REPRESENTATIVE], PLOT, "results.json"]
-    folders, inputs = _folders([*earlier, *names]), [] if given is None else [given.path / WEIGHTS]
+    earlier = [*stored.get("presets", []), *stored.get("masks", [])]
+    folders = _folders([*earlier, *names, *(each.name for each in saved)])
+    inputs = [] if given is None else [given.path / WEIGHTS]
     with study(
-        out, _RECORD, record, files, folders, resume=resume, force=force, inputs=inputs
+        out,
+        _RECORD,
+        record,
+        _FILES,
+        folders,
+        resume=resume,
+        force=force,
+        inputs=inputs,
+        may_grow=("presets", "masks"),
+        assumed={"convention": CONVENTION, "folds": None, "seeds": listed[:1]},
     ) as output:
         folder = output.working_folder()
-        announce(configs, steps, len(entries), cpu=context.device.type == "cpu")
+        configs = {entrant.name: entrant.config for entrant in entrants}
+        cpu = context.device.type == "cpu"
+        announce(configs, steps, len(scorer.entries), cpu=cpu, repeats=len(repeats))
         unequal = unequal_budgets(given, configs)
         for warning in unequal:
             log.warning(warning)
+        # First, so that a missing file shows before hours of training.
+        for each in saved:
+            scorer.score_saved(each, folder)
+        rows = [] if given is None else [Row("model", [given] * len(repeats))]
+        for entrant in entrants:
+            models = [_trained(entrant, repeat, data, folder, device) for repeat in repeats]
+            own_steps = steps if entrant.config.network.kind == "paper" else None
+            rows.append(Row(entrant.name, models, own_steps))
+        kinds = list(MEASURES) if representative else [INDEPENDENT]
+        return _tabulated(output, scorer, with_own_level_sets(rows), saved, kinds, unequal)
 
-        rows = [] if given is None else [Row("model", given)]
-        for name, config in configs.items():
-            log.info("Training %s.", name)
-            run = folder / "runs" / name
-            trained = train(
-                data,
-                run,
-                preset=name,
-                overrides=_changes(config),
-                backbone=given.network.options.user_backbone
-                if given and config.network.backbone
-                else None,
-                resume=run.exists(),
-                device=device,
+
+def _entrants(
+    preset: Sequence[StrPath],
+    backbones: Mapping[str, BackboneFactory],
+    given: Model | None,
+    asked: TrainRequest,
+    stored: Mapping[str, Any],
+) -> list[Entrant]:
+    sources = [preset] if isinstance(preset, str | PathLike) else list(dict.fromkeys(preset))
+    sources = sources or [name for name in BENCHMARK_PRESETS if given is None or name != "fast"]
+    entrants = [from_preset(source, given, asked) for source in sources]
+    entrants += [from_backbone(name, own, given, asked) for name, own in backbones.items()]
+    earlier = stored.get("settings", {})
+    return [
+        replace(each, config=as_started(each.config, earlier[each.name]))
+        if each.name in earlier
+        else each
+        for each in entrants
+    ]
+
+
+def _repeats(
+    folds: int | None, seeds: list[int], options: DataOptions, split: str, *, has_model: bool
+) -> list[Repeat]:
+    if folds is not None:
+        folds = whole_number("folds", folds, least=2)
+        if has_model:
+            raise DiffosegError(
+                "a trained model cannot be cross-validated: it may have seen every fold.",
+                "Leave out --folds, or give its settings as a file with --preset.",
             )
-            rows.append(Row(name, trained, steps if config.network.kind == "paper" else None))
-        rows = with_own_level_sets(rows)
-        reading = {f"data.{key}": value for key, value in options.flat().items()}
-        scoring = {"split": split, "num_samples": num_samples, "seed": seed, "overrides": reading}
-        comparisons = {kind: _compared(rows, data, folder, kind, scoring) for kind in _MEASURES}
-        models = {row.name: conditions_of(row) for row in rows}
-        scores = read_versioned_json(
-            folder / INDEPENDENT / rows[0].name / SCORES_FILE, newest=FORMAT
-        )
-        nothing = scores["references"]["nothing"]["ged"]
-        poor = {kind: unlearnt(comparison, nothing) for kind, comparison in comparisons.items()}
-        for kind, comparison in comparisons.items():
-            comparison["warnings"] += unequal + poor[kind]
-            as_published(comparison, output)
-        for warning in poor[INDEPENDENT]:
+        if options.fold is not None or split not in ("val", "all"):
+            raise DiffosegError(
+                "folds score every case.", "Leave out --split and data.fold, or --folds."
+            )
+    return repeats_of(folds, seeds)
+
+
+def _cases(data: StrPath, options: DataOptions, split: str) -> list[Entry]:
+    return select_cases(open_data(data, options, real_only=True), split)
+
+
+def _trained(
+    entrant: Entrant, repeat: Repeat, data: StrPath, folder: Path, device: str | None
+) -> Model:
+    log.info("Training %s.", repeat.title(entrant.name))
+    run = folder / "runs" / folder_of(entrant.name) / repeat.folder
+    return train(
+        data,
+        run,
+        preset=entrant.config.preset,
+        overrides={**entrant.changes(), **repeat.settings},
+        backbone=entrant.backbone,
+        resume=run.exists(),
+        device=device,
+    )
+
+
+def _tabulated(
+    output: Output,
+    scorer: Scorer,
+    rows: list[Row],
+    saved: list[SavedMasks],
+    kinds: list[str],
+    warnings: list[str],
+) -> dict[str, Any]:
+    folder = output.working_folder()
+    comparisons = {kind: scorer.compared(rows, saved, folder, kind) for kind in kinds}
+    models = {row.name: conditions_of(row) for row in rows}
+    nothing = ged_of_nothing(scorer.entries, rows[0].model.labels, scorer.convention)
+    if saved:
+        names = ", ".join(each.name for each in saved)
+        warnings = [*warnings, f"Saved masks, whose budget is not known: {names}."]
+    for kind, comparison in comparisons.items():
+        poor = unlearnt(comparison, nothing)
+        comparison["warnings"] += warnings + poor
+        as_published(comparison, output)
+        for warning in poor if kind == INDEPENDENT else ():
             log.warning(warning)
-        cases = [entry.load() for entry in entries[:: -(-len(entries) // _timed_cases(entries))]]
-        seconds = {
-            kind: {
-                row.name: row.seconds_per_mask(
-                    cases, num_samples, representative=kind == REPRESENTATIVE
-                )
-                for row in rows
-            }
-            for kind in _MEASURES
+    entries = scorer.entries
+    # As many cases as fit in little memory.
+    timed = max(min(_TIMED_CASES, 2**27 // entries[0].load().image.size), 1)
+    cases = [entry.load() for entry in entries[:: -(-len(entries) // timed)]]
+    seconds = {
+        kind: {
+            row.name: row.seconds_per_mask(
+                cases, scorer.num_samples, representative=kind == REPRESENTATIVE
+            )
+            for row in rows
         }
-        content = {
-            "format": _FORMAT,
-            **comparisons,
-            "models": models,
-            "ged_of_nothing": nothing,
-            "seconds_per_mask": seconds[INDEPENDENT],
-            "seconds_per_representative_mask": seconds[REPRESENTATIVE],
-        }
-        with output.writing() as scratch:
-            for kind, comparison in comparisons.items():
-                notes = footnotes(comparison, split, models, nothing)
-                for table in _TABLES[kind]:
-                    write_table(scratch / table, comparison, notes)
-            (scratch / PLOT).write_bytes(ged_against_time(comparisons, seconds))
-            write_json(scratch / "results.json", content)
+        for kind in kinds
+    }
+    content = {"format": _FORMAT, **comparisons, "models": models, "ged_of_nothing": nothing}
+    content |= {_SECONDS[kind]: seconds[kind] for kind in kinds}
+    output.retire(_TABLES[REPRESENTATIVE])
+    with output.writing() as scratch:
+        for kind, comparison in comparisons.items():
+            notes = footnotes(comparison, scorer.scope, models, nothing)
+            for table in _TABLES[kind]:
+                write_table(scratch / table, comparison, notes)
+        (scratch / PLOT).write_bytes(ged_against_time(comparisons, seconds))
+        (scratch / FIGURE).write_bytes(scorer.figure(rows, saved))
+        write_json(scratch / _RESULTS, content)
     return content
 
 
-def _folders(presets: Sequence[str]) -> list[str]:
-    rows = [row for name in ("model", *presets) for row in (name, level_sets_of(name))]
-    scores = [f"{kind}/{row}" for kind in _MEASURES for row in rows]
-    return [*(f"runs/{name}" for name in presets), *scores]
-
-
-def _like(preset: str, given: Model | None) -> Config:
-    """The preset under the conditions of the given model, or else of `fast`."""
-    config = preset_config(preset)
-    conditions = preset_config("fast") if given is None else given.config
-    shared: tuple[str, ...] = (*_BUDGET, "data.")
-    if given is not None and "paper" not in (config.network.kind, conditions.network.kind):
-        shared += _SHARED_WITH_ENCODER
-    return config.updated({k: v for k, v in conditions.flat().items() if k.startswith(shared)})
-
-
-def _as_started(config: Config, stored: Overrides) -> Config:
-    """A study from before these settings came from the data goes on with their fixed defaults."""
-    if "network.latent" in stored:
-        return config
-    asked = config.flat()
-    return config.updated({k: v for k, v in _FORMER_DEFAULTS.items() if asked[k] == "auto"})
-
-
-def _changes(config: Config) -> Overrides:
-    """What differs from the preset. A run that is older than a default must not be asked for it."""
-    preset = preset_config(config.preset).flat()
-    return {key: value for key, value in config.flat().items() if value != preset[key]}
+def _folders(names: Sequence[str]) -> list[str]:
+    rows = [folder_of(row) for name in ("model", *names) for row in (name, level_sets_of(name))]
+    scores = [f"{kind}/{row}" for kind in MEASURES for row in rows]
+    return list(dict.fromkeys([*(f"runs/{folder_of(name)}" for name in names), *scores]))
 
 
 def _fingerprint(model: Model) -> str:
     weights = (tensor.cpu().numpy().tobytes() for tensor in model.network.state_dict().values())
     return hashlib.sha256(b"".join(weights)).hexdigest()
-
-
-def _timed_cases(entries: Sequence[Entry]) -> int:
-    """As many cases as fit in little memory."""
-    return max(min(_TIMED_CASES, 2**27 // entries[0].load().image.size), 1)
-
-
-def _compared(
-    rows: Sequence[Row], data: StrPath, folder: Path, kind: str, scoring: dict[str, Any]
-) -> Comparison:
-    measured: set[str] = set()
-    for row in rows:
-        out = folder / kind / row.name
-        if not (out / SCORES_FILE).exists():
-            log.info("Scoring the %s samples of %s.", kind, row.name)
-            evenly = kind == REPRESENTATIVE
-            model = row.panel_only() if evenly else row.model
-            evaluate(
-                model, data, out=out, steps=row.steps, representative=evenly, force=True, **scoring
-            )
-        measured |= set(read_run(out).values)
-    measures = [name for name in _MEASURES[kind] if name in measured]
-    return compare(*(folder / kind / row.name for row in rows), measures=measures)

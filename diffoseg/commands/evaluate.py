@@ -11,7 +11,7 @@ from diffoseg.data.dataset import Data, DataSource
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.case_scores import Prediction, ScoringOptions
 from diffoseg.evaluation.leakage import leakage_warning
-from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options
+from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
 from diffoseg.evaluation.scored_case import GED, ScoredCase, packed_raters
 from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
@@ -124,7 +124,7 @@ def score_model(
         scored = context.map(partial(_scored, loaded, sampling, cohort, scoring), entries)
         loop(add, progress(scored, "Evaluating", len(entries)), len(entries))
         about = {
-            "name": full_path(loaded.path).name,
+            "name": telling_name(loaded.path),
             "data": full_path(cohort.path).name,
             "split": split,
             "preset": loaded.config.preset,

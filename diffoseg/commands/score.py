@@ -19,7 +19,7 @@ from diffoseg.evaluation.predictions import (
     list_case,
     predicted_cases,
 )
-from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options
+from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
 from diffoseg.evaluation.scored_case import ScoredCase
 from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
@@ -81,7 +81,7 @@ def score(
             results.add(ScoredCase.of(entry, case, prediction, cohort.raters, scoring))
             del case, prediction  # Or two volumes would be held while the next one loads.
         source = {
-            "name": full_path(predictions).name,
+            "name": telling_name(predictions),
             "data": full_path(cohort.path).name,
             "split": split or "all predicted",
         }

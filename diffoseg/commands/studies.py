@@ -1,7 +1,7 @@
 """The folder of a study that trains and scores several models, and can be resumed."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,12 +36,16 @@ def study(
     resume: bool,
     force: bool,
     inputs: Iterable[Path] = (),
+    may_grow: Sequence[str] = (),
+    assumed: Mapping[str, Any] | None = None,
 ) -> Iterator[Output]:
     """Own `out`, where all results come from the settings in `record`, which is saved as `name`.
 
     Args:
         files: What the study writes itself.
         folders: The runs and scores, which go into the output's `working_folder()`.
+        may_grow: The keys of `record` that list rows, to which a resumed study may add.
+        assumed: The values of the keys that an older record lacks.
     """
     if resume and force:
         raise DiffosegError("both resume and force are given.", "Continue the run, or replace it.")
@@ -50,13 +54,17 @@ def study(
         output.protect(inputs)
         stored = started_with(out, name, resume=resume)
         if resume and stored:
-            if differing := list(dict.fromkeys(_differences(stored, record, name))):
+            fixed = {k: v for k, v in {**(assumed or {}), **stored}.items() if k not in may_grow}
+            if differing := list(dict.fromkeys(_differences(fixed, record, name))):
                 raise DiffosegError(
                     f"was started with other data or settings: {some(differing, 3)}.",
                     "Resume it as it was, or start again with --force.",
                     Path(out) / name,
                 )
             output.holding = (output.pending / name).is_file()
+            if any(record[key] != stored.get(key, []) for key in may_grow):
+                with output.writing() as scratch:
+                    write_json(scratch / name, record)
         elif stored and not force:
             raise DiffosegError(
                 "is there already, from an earlier study.",

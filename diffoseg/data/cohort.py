@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.data.case import Case, Entry
+from diffoseg.data.case_lists import keep_listed
 from diffoseg.data.identifiers import Spellings
 from diffoseg.data.layouts.discovery import discover
 from diffoseg.data.layouts.found import Found, Item, Journal, case_id, distinct, refuse
@@ -88,6 +89,8 @@ def open_data(
         raise DiffosegError("holds no cases.", "Check the path.", path)
     _name_patients(found, options.patient)
     _join_spellings(found)
+    if options.cases is not None:
+        keep_listed(found, Path(options.cases))
     unreadable = len(found.problems)
     _report_repeated_ids(found, path)
     splits, origin = assign_splits(found, path, options)

@@ -1,5 +1,6 @@
 """The settings that decide what a data set leaves open."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
@@ -15,6 +16,11 @@ def _split_names(value: Any) -> Any:
 
 def _task_number(value: Any) -> Any:
     return value.lower().removeprefix("task") if isinstance(value, str) else value
+
+
+def _absolute(value: Any) -> Any:
+    """A model keeps the path, and may be scored from another folder."""
+    return str(Path(value).expanduser().absolute()) if isinstance(value, str | Path) else value
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
@@ -43,6 +49,7 @@ class DataOptions(Settings):
         lidc: Whether the images are LIDC crops. None leaves it to the layout.
         rank: Replace the raters by size ranks. None leaves it to the layout.
         patient: A regular expression that finds the patient in a case's id.
+        cases: A table of the cases or patients to keep.
         allow_duplicates: Accept cases with identical images.
         fold: The cross-validation fold, from 0, that serves as the test split.
         folds: The number of folds.
@@ -64,6 +71,7 @@ class DataOptions(Settings):
     lidc: bool | None = None
     rank: bool | None = None
     patient: str | None = None
+    cases: Annotated[str | None, BeforeValidator(_absolute)] = None
     allow_duplicates: bool = False
     fold: NonNegativeInt | NamedFold | None = None
     folds: int = Field(default=4, ge=2)

@@ -17,6 +17,7 @@ from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
 from diffoseg.utils.errors import DiffosegError, suggest
 
 NO_DIFFERENCE = "no detectable difference"
+BEST, TIED = "best", "tied"
 _HEADLINE = ("ged", "soft_dice", "hm_iou", "dice", "rater_dice")
 
 Comparison = dict[str, Any]
@@ -30,7 +31,7 @@ def paired_comparison(runs: dict[str, Run], measures: Sequence[str] | None) -> C
     values = np.stack([runs[label].values[name] for label, name in columns], axis=1)
     patients = [patient for patient, _ in first.cases.values()]
     bootstrap = Bootstrap(patients, values[..., 0], values[..., 1])
-    rows = []
+    rows: list[dict[str, Any]] = []
     for label, run in runs.items():
         own = {name: place[label, name] for name in names if name in run.values}
         differences = {
@@ -47,8 +48,13 @@ def paired_comparison(runs: dict[str, Run], measures: Sequence[str] | None) -> C
                 "samples": run.samples,
                 "metrics": {name: bootstrap.estimate(column) for name, column in own.items()},
                 "differences": differences,
+                "standing": {},
             }
         )
+    for name in names if len(runs) > 1 else ():
+        scored = {n: place[label, name] for n, label in enumerate(runs) if (label, name) in place}
+        for number, standing in _standings(bootstrap, scored, name).items():
+            rows[number]["standing"][name] = standing
     warnings = [f"{label}: {warning}" for label, run in runs.items() for warning in run.warnings]
     if len({run.samples for run in runs.values()}) > 1:
         warnings.append("The runs' sample counts differ, and GED falls with more samples.")
@@ -79,6 +85,19 @@ def _chosen(runs: list[Run], measures: Sequence[str] | None) -> list[str]:
             settings = ("unit", "tolerance") if name in SURFACE_DICE else ("unit",)
             check_comparable(runs[0], other, settings)
     return names
+
+
+def _standings(bootstrap: Bootstrap, columns: dict[int, int], measure: str) -> dict[int, str]:
+    """The best runs, and those that do not detectably differ from them."""
+    if (better := measure_named(measure).better) is None:
+        return {}
+    choose = min if better == "lower" else max
+    best = choose(columns.values(), key=bootstrap.means.__getitem__)
+    return {
+        run: BEST if bootstrap.means[column] == bootstrap.means[best] else TIED
+        for run, column in columns.items()
+        if not bootstrap.difference(column, best)["detectable"]
+    }
 
 
 def _judged(difference: Estimate, measure: str, run: str, baseline: str) -> Estimate:

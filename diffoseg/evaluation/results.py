@@ -1,10 +1,13 @@
 """The results of `evaluate` and `score`: cases go in one at a time, and three files come out."""
 
 import math
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from diffoseg import __version__
+from diffoseg.data.listing import full_path
 from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.groups import MARKED_BY, MOST_GROUPS, split_scores
 from diffoseg.evaluation.measures import DISTANCES, FORMAT, MEASURES, SCORES_FILE
@@ -144,3 +147,12 @@ class Results:
 
 def _is_reliability(key: Key) -> bool:
     return key[2 if key[0] == "classes" else 0] == "reliability"
+
+
+def telling_name(path: Path) -> str:
+    """The folder's name, after its parents' where it only counts folds or seeds, as "0" does."""
+    parts = list(full_path(path).parts[1:])
+    name = parts[-1:]
+    while len(name) < len(parts) and re.fullmatch(r"(?i)(fold|seed|run|[-_ \d])*\d", name[0]):
+        name = parts[-len(name) - 1 :]
+    return "/".join(name)

@@ -292,13 +292,15 @@ def _groups(
     """
     samples = torch.arange(count)
     if stratified:
-        return [_Group(samples, request.prompt, (samples + 0.5) / count)]
-    quantiles, uniforms = uniform((2, count), seeded(request.key, "habits"), samples.device)
+        quantiles = (samples + 0.5) / count
+    else:
+        quantiles, uniforms = uniform((2, count), seeded(request.key, "habits"), samples.device)
     has_one = request.prompt is not None or request.reference is not None
-    if parts == 1 or has_one or network.prompt_block is None:
+    by_rater = network.panel_is_raters or (parts > 1 and not stratified)
+    if has_one or not by_rater or network.prompt_block is None:
         return [_Group(samples, request.prompt, quantiles)]
     prompts = torch.eye(network.options.num_raters)
-    rater = (uniforms * len(prompts)).long()
+    rater = ((quantiles if stratified else uniforms) * len(prompts)).long()
     return [
         _Group(samples[rater == m], prompts[m], quantiles[rater == m])
         for m in rater.unique().tolist()

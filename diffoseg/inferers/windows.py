@@ -62,8 +62,7 @@ def find_window(
         )
         if middle != seen and intersection(middle, seen) == middle and holds_reference:
             views.insert(0, middle)
-    # A local latent's denoiser has a pooling grid of its own, which all tiles must share.
-    grid = network.size_multiple if network.options.local else 2
+    grid = network.size_multiple if network.pools_features else 2
     for view in views:
         inputs, features = encode_box(network, plane, view, patch)
         if reference is not None:

@@ -42,6 +42,7 @@ class NetworkOptions:
     latent: str = "global"
     field_rho: float = 1.0
     field_sigma: float = 16.0
+    loss_weight: float | None = None
 
     @property
     def local(self) -> bool:
@@ -116,6 +117,9 @@ class MultiRaterNetwork(nn.Module):
         whole_images: It looks at all of its input at once, so it must not train on small patches.
         tiled: A large image may be cut into tiles.
         default_conditioning: What `prompts.conditioning=auto` stands for.
+        default_loss_weight: What `network.loss_weight=auto` stands for, if the method has one.
+        panel_is_raters: A sample of the panel is a sample of a random rater, once it has prompts.
+        pools_features: It halves the features up to `size_multiple`, so boxes keep to that grid.
         normalises_per_image: Its features depend on how much of the image `encode` sees.
         prompt_block: The Stage II plug-in, or None before `add_prompts`.
     """
@@ -126,6 +130,9 @@ class MultiRaterNetwork(nn.Module):
     whole_images: ClassVar[bool] = False
     tiled: ClassVar[bool] = True
     default_conditioning: ClassVar[str] = "auto"
+    default_loss_weight: ClassVar[float | None] = None
+    panel_is_raters: ClassVar[bool] = False
+    pools_features: ClassVar[bool] = False
     diffuses: ClassVar[bool] = False
     can_classify_presence: ClassVar[bool] = False
     can_condition_on_mask: ClassVar[bool] = False
@@ -134,6 +141,8 @@ class MultiRaterNetwork(nn.Module):
         super().__init__()
         self.options, self.dims = options, options.spatial_dims
         self.num_classes = options.num_classes
+        weight = self.default_loss_weight if options.loss_weight is None else options.loss_weight
+        self.loss_weight = weight or 0.0
         self.normalises_per_image = False
         self.prompt_block: Any = None
 

@@ -88,6 +88,8 @@ class LocalFastNetwork(FastNetwork):
     habit is known in training, so only that component is computed.
     """
 
+    pools_features = True
+
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
         self.head.departures.get_parameter("bias").data.mul_(_HABIT_SPREAD)

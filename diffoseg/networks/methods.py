@@ -4,11 +4,16 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from diffoseg.networks.backbones import is_users, stored_form
 from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
+from diffoseg.networks.baselines.cm_pixel import ConfusionNetwork
+from diffoseg.networks.baselines.d_persona import DPersona
+from diffoseg.networks.baselines.phiseg import PHiSeg
+from diffoseg.networks.baselines.pionono import Pionono
 from diffoseg.networks.baselines.prob_unet import ProbabilisticUNet
+from diffoseg.networks.baselines.ssn import StochasticSegmentationNetwork
 from diffoseg.networks.baselines.unet import LevelSetUNet
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast import FastNetwork
@@ -31,6 +36,11 @@ METHODS: dict[str, type[MultiRaterNetwork]] = {
     "paper": PaperNetwork,
     "unet": LevelSetUNet,
     "prob-unet": ProbabilisticUNet,
+    "ssn": StochasticSegmentationNetwork,
+    "phiseg": PHiSeg,
+    "d-persona": DPersona,
+    "pionono": Pionono,
+    "cm-pixel": ConfusionNetwork,
 }
 _BUILT_IN = frozenset(METHODS)
 
@@ -78,6 +88,7 @@ def build_network(
     latent: Latent = "global",
     field_rho: Proportion = 1.0,
     field_sigma: Sigma = 16.0,
+    loss_weight: NonNegativeFloat | None = None,
 ) -> MultiRaterNetwork:
     """An untrained network. With `num_raters` of 0 it has no prompt block.
 
@@ -100,9 +111,12 @@ def build_network(
         latent=latent,
         field_rho=field_rho,
         field_sigma=field_sigma,
+        loss_weight=loss_weight,
     )
     if options.local and kind not in LOCAL_KINDS:
         raise DiffosegError(f"{kind} has no local latent.", "Set network.latent=global.")
+    if loss_weight is not None and method.default_loss_weight is None:
+        raise DiffosegError(f"{kind} has no loss weight.", "Leave network.loss_weight out.")
     if method is FastNetwork and options.local:
         method = LocalFastNetwork
     with torch.random.fork_rng(devices=[]):

@@ -86,8 +86,8 @@ def derive_spec(
     zooms = _zooms(config, fingerprint, cases)
     if local:
         steps = _STEPS_FOR_THIN if has_thin_objects(cases) else _STEPS_FOR_SOLID
-        settings = {"diffusion.lowest_level": _LOCAL_LEVEL, "diffusion.steps": steps}
-        config = _filled(config, settings if method.diffuses else {})
+        chain = {"diffusion.lowest_level": _LOCAL_LEVEL, "diffusion.steps": steps}
+        config = _filled(config, chain if method.diffuses else {})
     lowest = config.diffusion.lowest_level
     if lowest == "auto":
         disputes = [c.disputed_size if dims == 3 else c.largest_disputed_slice for c in cases]
@@ -99,6 +99,7 @@ def derive_spec(
         "diffusion.steps": steps,
         "network.field_rho": _FIELD_RHO if has_field else 1,
         "network.field_sigma": _FIELD_SIGMA,
+        "network.loss_weight": method.default_loss_weight,
     }
     config = _filled(config, settings)
     return _with_training_settings(config, fingerprint, cases, backbone)

@@ -14,8 +14,8 @@ _COMMON_SIDE = 96
 # A network of vessels is one object, but spans many times its own thickness.
 _SPANS = 20
 _CROWDED = 0.005
-# Raters who are one dial from tight to generous stay below 0.1, and real panels are above 0.2.
-_CROSSING = 0.15
+# Raters who add or leave out whole parts cross once at most. Real panels cross 9 times or more.
+_CROSSINGS = 3
 _RARE = 0.1
 
 
@@ -39,9 +39,9 @@ def has_many_objects(cases: Sequence[CaseStats]) -> bool:
 
 
 def differ_locally(cases: Sequence[CaseStats], dims: int) -> bool:
-    """Whether raters outline the same lesion, and cross each other's outlines."""
-    crossing = np.median([case.crossing for case in _marked(cases)])
-    return bool(crossing > _CROSSING and np.mean([can_miss(c, dims) for c in cases]) < _RARE)
+    """Whether raters outline the same lesion, and cross each other's outlines again and again."""
+    crossings = np.median([case.crossings for case in _marked(cases)])
+    return bool(crossings >= _CROSSINGS and np.mean([can_miss(c, dims) for c in cases]) < _RARE)
 
 
 def can_miss(case: CaseStats, dims: int) -> bool:

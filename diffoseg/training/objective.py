@@ -13,6 +13,7 @@ from diffoseg.diffusion import CategoricalScheduler
 from diffoseg.inferers.tiling import pad_to
 from diffoseg.networks.base import MultiRaterNetwork, Targets
 from diffoseg.networks.layers import over_space
+from diffoseg.networks.methods import method_named
 from diffoseg.utils.rng import uniform
 
 # (logits, label, noisy, timesteps) -> a loss for each mask, or their mean.
@@ -45,7 +46,8 @@ def draw_targets(
     draws = consensus.draws
     if (stage == 2 and frozen) or config.network.latent == "local":
         draws = min(draws, config.train.noisy_draws)
-    teach_panel = among is not None or not frozen
+    has_panel = not method_named(config.network.kind).panel_is_raters
+    teach_panel = has_panel and (among is not None or not frozen)
     among = present_raters(raters) if among is None else among
     prompt = None
     if stage == 2:

@@ -10,6 +10,5 @@ DEMO_MINUTES = 1.5
 CONVENTION = "standard"
 TOLERANCE = 2.0
 FUSIONS = ("majority", "staple", "mean")
-PROTOCOL_PRESET = "paper"
 TRIAGE_ORDERS = ("pixels", "relative")
 TRIAGE_TABLE = "triage.csv"

@@ -208,7 +208,8 @@ class Output:
         files, name = self._ledger.files, self._kind.name
         unlisted = self._unlisted(self._kind, self._ledger)
         for part in self._kind.parts:
-            folders = (p for depth in ("*", "*/*") for p in self.folder.glob(depth) if p.is_dir())
+            depths = ("*", "*/*", "*/*/*")
+            folders = (p for depth in depths for p in self.folder.glob(depth) if p.is_dir())
             for folder in folders:
                 prefix, inner = folder.relative_to(self.folder).as_posix(), Ledger(folder)
                 if not prefix.startswith("."):

@@ -1,4 +1,4 @@
-"""Rows of cells as aligned text, CSV, Markdown or LaTeX. Text never becomes markup."""
+"""Rows of cells as aligned text, CSV, Markdown or LaTeX. Users' text never becomes markup."""
 
 import csv
 import io
@@ -20,6 +20,7 @@ _LATEX = {
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
+    '"': r"\texttt{\char34}",
 }
 
 
@@ -49,14 +50,18 @@ def as_markdown(rows: Rows) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *body))
 
 
-def as_latex(rows: Rows) -> str:
-    escapes = str.maketrans(_LATEX)
-    header, *body = (
-        " & ".join(_one_line(cell).translate(escapes) for cell in row) + r" \\" for row in rows
-    )
-    opening = rf"\begin{{tabular}}{{l{'c' * (len(rows[0]) - 1)}}}"
-    lines = (opening, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}")
-    return "\n".join(lines) + "\n"
+def latex_text(text: str) -> str:
+    return _one_line(text).translate(str.maketrans(_LATEX))
+
+
+def as_booktabs(rows: Rows, notes: Sequence[str] = ()) -> str:
+    """Unlike the others, this takes cells that are markup already."""
+    columns = len(rows[0])
+    header, *body = (" & ".join(row) + r" \\" for row in rows)
+    below = [rf"\multicolumn{{{columns}}}{{l}}{{\footnotesize {note}}} \\" for note in notes]
+    opening = rf"\begin{{tabular}}{{l{'c' * (columns - 1)}}}"
+    lines = (opening, r"\toprule", header, r"\midrule", *body, r"\bottomrule", *below)
+    return "\n".join([*lines, r"\end{tabular}", ""])
 
 
 def _one_line(text: str) -> str:

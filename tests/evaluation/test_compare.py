@@ -1,11 +1,16 @@
 import copy
 import json
+import shutil
+import subprocess
 
+import numpy as np
 import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.utils.tables import as_csv, as_latex, as_markdown
+from diffoseg.evaluation.comparison import _standings
+from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.utils.tables import as_csv, as_markdown, latex_text
 
 
 @pytest.fixture
@@ -91,7 +96,7 @@ def test_the_table_is_written_in_each_format_and_never_overwritten(save, run, tm
     assert (
         r"| b\_50% minus =a |  |  |  | +0.500 (+0.500, +0.500) |" in (tmp_path / "t.md").read_text()
     )
-    assert r"b\_50\% & standard & 10 & 12 & " in (tmp_path / "t.tex").read_text()
+    assert "\nb\\_50\\% & " in (tmp_path / "t.tex").read_text()
     row = next(row for row in read_csv(tmp_path / "t.csv") if row["verdict"])
     assert (float(row["difference"]), row["verdict"]) == (pytest.approx(0.5), "'=a is better")
     for words, message in [
@@ -108,4 +113,35 @@ def test_the_table_is_written_in_each_format_and_never_overwritten(save, run, tm
 def test_text_never_becomes_markup():
     assert as_csv([[" =1", "\t1", "a;=1", -1.5]]) == '"\' =1","\'\t1","a;=1",-1.5\n'
     assert as_markdown([["a|b\n<i>[x](y)"]]).startswith(r"| a\|b \<i\>\[x\](y) |")
-    assert r"{[}1{]}\textbackslash{}input\{x\} \& \$ \\" in as_latex([[r"[1]\input{x} & $"]])
+    assert latex_text(r"[1]\input{x} & $") == r"{[}1{]}\textbackslash{}input\{x\} \& \$"
+
+
+@pytest.fixture
+def latex(save, tmp_path):
+    runs = [save("worse_&#%", shift=0.5), save('bést {$^~}"'), save(r"\also [best]")]
+    diffoseg.compare(*runs, out=tmp_path / "t.tex", measures=["ged"])
+    return (tmp_path / "t.tex").read_text(encoding="utf-8")
+
+
+def test_latex_has_rules_arrows_and_the_best_in_bold(latex):
+    header, worse, *best = (line for line in latex.splitlines() if " & " in line)
+    assert header == r"Method & GED $\downarrow$ \\"
+    assert [r"\textbf" in line for line in (worse, *best)] == [False, True, True]
+    assert "dagger" not in worse
+    assert all(rule in latex for rule in (r"\toprule", r"\midrule", r"\bottomrule"))
+
+
+def test_a_run_that_is_not_detectably_behind_is_marked_as_tied():
+    totals = np.array([[0.2, 0.2 + (-0.1, 0.11)[n % 2], 0.9] for n in range(12)])
+    bootstrap = Bootstrap(list(map(str, range(12))), totals, np.ones_like(totals))
+    assert _standings(bootstrap, {0: 0, 1: 1, 2: 2}, "ged") == {0: "best", 1: "tied"}
+    assert _standings(bootstrap, {0: 0, 1: 1, 2: 2}, "dice") == {2: "best"}
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex with booktabs")
+def test_latex_compiles(latex, tmp_path):
+    paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{t}\end{document}"
+    (tmp_path / "paper.tex").write_text(paper)
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL)
+    assert result.returncode == 0, result.stdout[-1000:]

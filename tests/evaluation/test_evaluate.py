@@ -162,6 +162,14 @@ def test_the_lidc_protocol_scores_each_slice_once_by_the_papers_rules(tmp_path, 
     assert "fold2 is already scored" in run(*command, "--iterations", 2, "--resume").stderr
     assert (out / "table.md").read_text() == table
 
+    assert "does not rank the masks by area. --like-code does too" in result.stdout
+    result = run(*command, "--iterations", 5, "--like-code", "--force")
+    assert "only fold 0" in result.stdout and "does not rank" not in result.stdout
+    assert "| diffoseg-lidc, fast, Stage I | diffoseg | 50 | 8 |" in (out / "table.md").read_text()
+    first, both = (diffoseg.load(out / runs / "fold0") for runs in ("runs-stage1", "runs"))
+    assert (first.raters, first.config.train.iterations, len(both.raters)) == ([], 4, 4)
+    assert "rank1" not in both.raters
+
 
 def test_the_npc_protocol_resizes_slices_and_scores_volumes(tmp_path):
     import h5py

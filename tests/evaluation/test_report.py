@@ -15,6 +15,7 @@ from PIL import Image
 import diffoseg
 from diffoseg.evaluation.report.closeups import close_up, disputed_slices
 from diffoseg.evaluation.report.pictures import PALETTE, CasePicture, draw_cases
+from diffoseg.evaluation.results import telling_name
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -93,3 +94,18 @@ def test_a_sheet_shows_each_raters_colour_whatever_their_names(tmp_path, shape):
     above_legend = pixels[: int(0.75 * len(pixels))]
     for colour in PALETTE[:2]:
         assert (above_legend == list(bytes.fromhex(colour[1:]))).all(-1).any()
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [("ours/0", "ours/0"), ("ssn/seed1/fold_2", "ssn/seed1/fold_2"), ("a/unet3", "unet3")],
+)
+def test_a_folder_that_only_counts_folds_is_named_with_its_parent(tmp_path, path, name):
+    assert telling_name(tmp_path / path) == name
+
+
+def test_soft_tissue_shows_beside_air_and_bone():
+    image, mask = np.full((100, 100), 40.0), np.zeros((100, 100), np.uint8)
+    image[:16], image[-16:], image[30:70, 30:70], mask[25:75, 25:75] = -1000, 1200, 140, 1
+    grey = close_up("", image, {"a": mask}, mask[None], {}).image.astype(int)
+    assert grey[40, 40] - grey[40, 2] > 128

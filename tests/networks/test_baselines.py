@@ -9,7 +9,7 @@ import diffoseg
 from diffoseg import metrics
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.networks.base import SamplingNoise
-from diffoseg.networks.baselines.prob_unet import gaussian_kl
+from diffoseg.networks.baselines.latent import gaussian_kl
 from diffoseg.networks.baselines.unet import OwnLevelSets, level_sets
 from diffoseg.networks.foreground import with_background
 from diffoseg.utils.rng import seeded

@@ -59,17 +59,16 @@ def test_many_objects_get_the_local_latent_without_a_flag(data):
     assert derived(data, **{"network.kind": "prob-unet"}).network.latent == "global"
 
 
-def test_one_lesion_is_local_only_where_the_raters_cross(phantoms, tmp_path):
-    assert derived(phantoms).network.latent == "global"
-    for name, masks in {"crossing": ((8, 20), (10, 22)), "nested": ((8, 22), (10, 20))}.items():
-        for case in range(6):
-            folder = tmp_path / name / f"case{case}"
-            save(folder / "image.png", np.random.default_rng(case).integers(0, 200, (32, 32), "u1"))
-            for rater, (start, stop) in zip(KEEPS, masks, strict=True):
-                mask = np.pad(np.ones((stop - start,) * 2, np.uint8), (start, 32 - stop))
-                save(folder / f"{rater}.png", mask)
-    assert derived(tmp_path / "crossing").network.latent == "local"
-    assert derived(tmp_path / "nested").network.latent == "global"
+@pytest.mark.parametrize(("waves", "latent"), [(0, "global"), (1, "global"), (5, "local")])
+def test_one_lesion_is_local_only_where_outlines_cross_often(tmp_path, waves, latent):
+    y, x = np.mgrid[-24:24, -24:24]
+    for case in range(6):
+        folder = tmp_path / f"case{case}"
+        save(folder / "image.png", np.random.default_rng(case).integers(0, 200, x.shape, "u1"))
+        for rater, sign in zip(KEEPS, (2, -2), strict=True):
+            radius = 15 + sign * np.cos(waves * np.arctan2(y, x))
+            save(folder / f"{rater}.png", (np.hypot(y, x) < radius).astype(np.uint8))
+    assert derived(tmp_path).network.latent == latent
 
 
 def test_crops_of_many_sizes_are_brought_to_one(tmp_path):

@@ -12,6 +12,7 @@ from diffoseg.utils.boxes import bounding_box
 _MAX_SAMPLE = 2**20
 # As a fraction of the largest piece.
 _SPECK = 0.05
+_RATERS_COMPARED = 4
 _FOREGROUND_QUANTILES = np.array([0.005, 0.995])
 
 
@@ -29,8 +30,8 @@ class CaseStats:
         objects: The connected pieces of the union, leaving out specks.
         object_size: Their median count of pixels.
         thickness: Four times the union's area over its outline, in plane: a disc's diameter.
-        crossing: How much of two masks' difference belongs to the smaller: 0 if they are nested,
-            and 0.5 if each marks as much that the other does not.
+        crossings: Of two raters, in how many separate places each marks what the other does not.
+            It is 0 if their masks are nested. Of a volume, the lesion's middle slice counts.
     """
 
     id: str
@@ -55,7 +56,7 @@ class CaseStats:
     objects: int = 0
     object_size: float = 0
     thickness: float = 0
-    crossing: float = 0
+    crossings: float = 0
 
 
 def measure(case: Case, split: str) -> CaseStats:
@@ -101,7 +102,7 @@ def measure(case: Case, split: str) -> CaseStats:
         objects=shapes[0],
         object_size=shapes[1],
         thickness=shapes[2],
-        crossing=_crossing([mask[box] for mask in case.masks.values()]) if box else 0,
+        crossings=_crossings([mask[box] for mask in case.masks.values()]) if box else 0,
     )
 
 
@@ -117,12 +118,13 @@ def _objects(marked: np.ndarray) -> tuple[int, float, float]:
     return len(sizes), float(np.median(sizes)), 16 / np.pi * np.count_nonzero(marked) / edges
 
 
-def _crossing(masks: list[np.ndarray]) -> float:
-    smaller = both = 0
-    for first, second in pairwise(mask > 0 for mask in masks):
-        own = np.count_nonzero(first > second), np.count_nonzero(second > first)
-        smaller, both = smaller + min(own), both + sum(own)
-    return smaller / max(both, 1)
+def _crossings(masks: list[np.ndarray]) -> float:
+    planes = [(m[len(m) // 2] if m.ndim == 3 else m) > 0 for m in masks[:_RATERS_COMPARED]]
+    counts = [
+        min(ndimage.label(own, np.ones((3, 3)))[1] for own in (first > second, second > first))
+        for first, second in pairwise(planes)
+    ]
+    return sum(counts) / max(len(counts), 1)
 
 
 def _sample(pixels: np.ndarray) -> np.ndarray:

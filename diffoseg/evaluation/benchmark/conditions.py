@@ -1,14 +1,19 @@
 """The conditions under which each model competed, and the warnings that belong beside the table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from diffoseg.bundle.record import read_record
 from diffoseg.config import Config
+from diffoseg.data.case import Case, Entry
 from diffoseg.evaluation.benchmark.rows import Row
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.measures import Estimate, shown
+from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.inference.model import Model
+from diffoseg.metrics import ged
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.methods import method_named
 from diffoseg.utils.console import counted, log
@@ -22,9 +27,12 @@ def budget_of(config: Config) -> str:
     return f"{minutes:g} min" if iterations is None else counted(iterations, "iteration")
 
 
-def announce(configs: Mapping[str, Config], steps: int | None, cases: int, *, cpu: bool) -> None:
+def announce(
+    configs: Mapping[str, Config], steps: int | None, cases: int, *, cpu: bool, repeats: int = 1
+) -> None:
     """Say what the study will cost, before it starts."""
     plan = ", ".join(f"{name} for {budget_of(config)}" for name, config in configs.items())
+    plan += f", each {repeats} times" * (repeats > 1)
     log.info("To train: %s. To score: %s.", plan, counted(cases, "case"))
     for name, config in configs.items():
         if cpu and config.network.kind == "paper":
@@ -46,15 +54,25 @@ def unequal_budgets(given: Model | None, configs: Mapping[str, Config]) -> list[
 
 
 def conditions_of(row: Row) -> dict[str, Any]:
-    """None where the network has no such thing."""
+    """None where the network has no such thing. Iterations are a mean over folds and seeds."""
     model, network = row.model, row.model.network
+    stages = [stage for each in row.models for stage in read_record(each.path).stages]
     has_encoder = issubclass(method_named(network.options.kind), EncoderNetwork)
     return {
         "preset": model.config.preset,
-        "iterations": sum(stage["iterations"] for stage in read_record(model.path).stages),
+        "iterations": round(sum(stage["iterations"] for stage in stages) / len(row.models)),
         "width": network.options.width if has_encoder else None,
         "steps": model.steps_or_default(row.steps) if network.diffuses else None,
     }
+
+
+def ged_of_nothing(entries: Sequence[Entry], labels: Sequence[int], convention: str) -> Estimate:
+    def of(case: Case) -> float:
+        raters = case.stack(list(case.masks), labels)[None]
+        return float(ged(0 * raters[:, :1], raters, len(labels), convention=convention))
+
+    scores = np.array([[of(entry.load())] for entry in entries])
+    return Bootstrap([entry.patient for entry in entries], scores, np.ones_like(scores)).estimate(0)
 
 
 def unlearnt(comparison: Comparison, nothing: Estimate) -> list[str]:
@@ -68,7 +86,7 @@ def unlearnt(comparison: Comparison, nothing: Estimate) -> list[str]:
 
 
 def footnotes(
-    comparison: Comparison, split: str, models: Mapping[str, Mapping[str, Any]], nothing: Estimate
+    comparison: Comparison, scored: str, models: Mapping[str, Mapping[str, Any]], nothing: Estimate
 ) -> str:
     """Markdown, to follow the comparison's table."""
     conditions = [["Run", "Preset", "Iterations", "Width", "Sampling steps"]]
@@ -77,7 +95,7 @@ def footnotes(
             [name, *("n/a" if value is None else str(value) for value in own.values())]
         )
     scope = (
-        f"These are {comparison['sampling']} samples on the {split} split, with 95% intervals over "
+        f"These are {comparison['sampling']} samples {scored}, with 95% intervals over "
         f"{counted(comparison['patients'], 'patient')}. A lower GED is better, and higher is "
         f"better for the rest. Predicting nothing has a GED of {shown(nothing)}.\n"
     )

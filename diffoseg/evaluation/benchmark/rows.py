@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from diffoseg.data.case import Case
 from diffoseg.inference.model import Model
-from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.networks.baselines.unet import OwnLevelSets
 from diffoseg.networks.fast import FastNetwork
 
@@ -17,15 +16,17 @@ _MOST_SECONDS = 20
 
 @dataclass(frozen=True)
 class Row:
+    """Attributes:
+    models: One for each fold and seed.
+    """
+
     name: str
-    model: Model
+    models: Sequence[Model]
     steps: int | None = None
 
-    def panel_only(self) -> Model:
-        """The same samples for less work: no rater's mask is drawn beside them."""
-        network = copy.deepcopy(self.model.network)
-        network.prompt_block = None
-        return _with_network(self.model, network)
+    @property
+    def model(self) -> Model:
+        return self.models[0]
 
     def seconds_per_mask(
         self, cases: Sequence[Case], num_samples: int, *, representative: bool
@@ -50,11 +51,18 @@ def level_sets_of(row: str) -> str:
 def with_own_level_sets(rows: Sequence[Row]) -> list[Row]:
     """After the first row, level sets of its own encoder, which show what diffusion adds."""
     first, *others = rows
-    if not isinstance(network := first.model.network, FastNetwork):
+    cuts = [
+        Model(OwnLevelSets(model.network), model.spec, model.path, model.training_patients)
+        for model in first.models
+        if isinstance(model.network, FastNetwork)
+    ]
+    if not cuts:
         return list(rows)
-    cut = Row(level_sets_of(first.name), _with_network(first.model, OwnLevelSets(network)))
-    return [first, cut, *others]
+    return [first, Row(level_sets_of(first.name), cuts), *others]
 
 
-def _with_network(model: Model, network: MultiRaterNetwork) -> Model:
-    return Model(network, model.spec, model.path, model.training_patients)
+def panel_only(model: Model) -> Model:
+    """The same samples for less work: no rater's mask is drawn beside them."""
+    alone = copy.copy(model)
+    alone.trained_raters, alone.adapted = (), {}
+    return alone

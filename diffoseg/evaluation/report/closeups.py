@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.ndimage import uniform_filter
+from scipy.ndimage import maximum_filter, uniform_filter
 from scipy.special import entr
 
 from diffoseg.utils.boxes import bounding_box
@@ -43,29 +43,36 @@ def disputed_slices(masks: Iterable[np.ndarray], count: int) -> list[int]:
     return [int(at) for at in order if disputes[at] or marks[at]] or [len(first) // 2]
 
 
+def channel_to_show(image: np.ndarray) -> np.ndarray:
+    """(C, *S) -> (*S). The red of a colour photograph alone can hide what was outlined."""
+    return image.mean(0) if image.shape[:-2] == (3,) and image.dtype == np.uint8 else image[0]
+
+
 def close_up(
     title: str,
     image: np.ndarray,
     raters: Mapping[str, np.ndarray],
     samples: np.ndarray,
     prompted: Mapping[str, np.ndarray],
+    shown: int = _SAMPLES_SHOWN,
 ) -> CloseUp:
     """Crop a slice to what anyone marks. `samples` is (N, row, column), and N may be 0."""
     masks = [*raters.values(), *prompted.values(), *samples]
-    window = _window(np.any([mask > 0 for mask in masks], axis=0))
+    marked = np.any([mask > 0 for mask in masks], axis=0)
+    window = _window(marked)
     classes = max(2, max(int(mask.max()) for mask in masks) + 1)
     raters, prompted = (
         {name: mask[window].astype(np.uint8) for name, mask in group.items() if mask.min() >= 0}
         for group in (raters, prompted)
     )
     drawn = samples[:, *window]
-    grey = _grey(image[window])
+    grey = _grey(image[window], marked[window])
     return CloseUp(
         title=title,
         image=grey,
         raters=raters,
         prompted=prompted,
-        samples=drawn[:_SAMPLES_SHOWN].astype(np.uint8),
+        samples=drawn[:shown].astype(np.uint8),
         uncertainty=_entropy(list(drawn), classes, grey.shape) if len(drawn) else None,
         disagreement=_entropy(list(raters.values()), classes, grey.shape),
         classes=classes,
@@ -88,7 +95,7 @@ def with_detail(row: CloseUp) -> list[CloseUp]:
     detail = replace(
         row,
         title=f"{row.title}, detail",
-        image=_grey(row.image[box]),
+        image=_grey(row.image[box], marked[box]),
         raters={name: mask[box] for name, mask in row.raters.items()},
         prompted={name: mask[box] for name, mask in row.prompted.items()},
         samples=row.samples[:, rows, columns],
@@ -112,9 +119,13 @@ def _window(marked: np.ndarray) -> tuple[slice, ...]:
     return tuple(_span(part.start + part.stop, side, size) for part, size in sizes)
 
 
-def _grey(image: np.ndarray) -> np.ndarray:
+def _grey(image: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """Windowed on the marks and their surroundings. Air and bone would flatten soft tissue."""
     values = image.astype(np.float64)
     low, high = np.percentile(values, (0.5, 99.5))
+    near = values[maximum_filter(marked, max(max(marked.shape) // 8, 5))]
+    if near.size and (spread := np.ptp(ends := np.percentile(near, (3, 97)))):
+        low, high = max(low, ends[0] - spread / 4), min(high, ends[1] + spread / 4)
     return (255 * np.clip((values - low) / ((high - low) or 1), 0, 1)).astype(np.uint8)
 
 

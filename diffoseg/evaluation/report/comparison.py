@@ -12,9 +12,10 @@ from diffoseg.evaluation.measures import (
     shown,
 )
 from diffoseg.evaluation.report.headline import conditions, counted
+from diffoseg.evaluation.report.latex import latex_table
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
-from diffoseg.utils.tables import Cell, as_csv, as_latex, as_markdown, as_text
+from diffoseg.utils.tables import Cell, as_csv, as_markdown, as_text
 
 
 def summary(comparison: Comparison) -> str:
@@ -41,7 +42,7 @@ def summary(comparison: Comparison) -> str:
 
 
 def _wide(comparison: Comparison) -> list[list[str]]:
-    """A row per run, as papers print it."""
+    """A row per run, and then the differences."""
     measures = {name: measure_named(name) for name in comparison["measures"]}
     first, *others = comparison["runs"]
     rows = [["Run", "Convention", "Samples", "Cases", *(m.title for m in measures.values())]]
@@ -78,7 +79,7 @@ def _long(comparison: Comparison) -> list[list[Cell]]:
 
 _FORMATS: dict[str, Callable[[Comparison], str]] = {
     ".md": lambda comparison: as_markdown(_wide(comparison)),
-    ".tex": lambda comparison: as_latex(_wide(comparison)),
+    ".tex": latex_table,
     ".csv": lambda comparison: as_csv(_long(comparison)),
 }
 

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diffoseg.evaluation.report.closeups import CloseUp, close_up, disputed_slices, with_detail
+from diffoseg.evaluation.report.closeups import (
+    CloseUp,
+    channel_to_show,
+    close_up,
+    disputed_slices,
+    with_detail,
+)
 from diffoseg.metrics.packing import PackedMasks
 
 _SHOWN = 3
@@ -81,8 +87,6 @@ def close_ups(
         return close_up(name, pixels, raters_here, np.reshape(drawn, (-1, *shape)), prompted_here)
 
     if image.ndim == 3:
-        # The red of a colour photograph alone can hide what was outlined.
-        colour = len(image) == 3 and image.dtype == np.uint8
-        return with_detail(row(title, image.mean(0) if colour else image[0], slice(None)))
+        return with_detail(row(title, channel_to_show(image), slice(None)))
     slices = disputed_slices((mask.labels(0) for mask in raters.values()), _SLICES_OF_A_VOLUME)
     return [row(f"{title}, slice {at}", image[0, at], slice(at, at + 1)) for at in slices]

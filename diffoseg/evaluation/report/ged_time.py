@@ -1,6 +1,7 @@
 """GED against time per mask."""
 
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 from matplotlib import style
@@ -18,11 +19,13 @@ def ged_against_time(
     def figure() -> Figure:
         style.use("dark_background")  # For this figure alone, as `as_png` restores the settings.
         figure = Figure((9, 3.8), layout="constrained")
-        panels = figure.subplots(1, len(comparisons), sharey=True)
+        panels = figure.subplots(1, len(comparisons), sharey=True, squeeze=False)[0]
         for axes, (sampling, comparison) in zip(panels, comparisons.items(), strict=True):
             times = seconds[sampling]
             narrow = max(times.values()) < 100 * min(times.values())
-            for run, marker in zip(comparison["runs"], "osD^vP", strict=False):
+            for run, marker in zip(comparison["runs"], cycle("osD^vPX*h")):
+                if run["name"] not in times:
+                    continue
                 ged, name = run["metrics"]["ged"], run["name"]
                 reach = None
                 if ged["low"] is not None:

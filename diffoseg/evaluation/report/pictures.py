@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -26,6 +27,7 @@ _HEAT = "magma"
 _GAP, _GROUP_GAP, _TITLE, _MARGIN, _HEADER, _LEGEND_LINE = 0.03, 0.12, 0.24, 0.14, 0.2, 0.17
 _TILE_INCHES, _DPI = 1.15, 140
 _MOST_PROMPTS = 8
+_LETTER, _LONGEST_NAME = 0.075, 80
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,20 @@ def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
 
 
 def as_png(make: Callable[[], Figure]) -> bytes:
+    return as_file(make, format="png", dpi=_DPI, facecolor=_PAPER)
+
+
+def as_file(make: Callable[[], Figure], **options: Any) -> bytes:
     # The settings of whoever calls must not turn names into TeX, or change the layout.
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams["text.parse_math"] = False
         warnings.filterwarnings("ignore", message="Glyph .* missing")
-        png = io.BytesIO()
-        make().savefig(png, format="png", dpi=_DPI, facecolor=_PAPER)
-    return png.getvalue()
+        # Journals refuse Type 3 fonts.
+        matplotlib.rcParams["pdf.fonttype"] = 42
+        file = io.BytesIO()
+        make().savefig(file, **options)
+    return file.getvalue()
 
 
 class _Montage:
@@ -107,10 +115,16 @@ class _Montage:
             self.lefts += [right + i * (1 + _GAP) for i in range(len(group))]
             right = self.lefts[-1] + 1 + _GROUP_GAP
         self.width = self.lefts[-1] + 1 + _MARGIN
-        legend = [(n, self._colour(n), self._dashes(n), 2.4) for n in self.index if n in shown]
+        legend = [
+            (_short(n, _LONGEST_NAME), self._colour(n), self._dashes(n), 2.4)
+            for n in self.index
+            if n in shown
+        ]
         if self.classes > 2 and drawn:
             legend += [(f"Class {k}", _class_colour(k), "solid", 7) for k in range(1, self.classes)]
-        self.per_line = max(1, int(self.width - 1.3))
+        self.key_width = max(1, 0.35 + _LETTER * max((len(key[0]) for key in legend), default=0))
+        self.per_line = max(1, int((self.width - 1.3) / self.key_width))
+        self.width = max(self.width, self.key_width + 1.3) if self.key_width > 1 else self.width
         bottom = _MARGIN + _HEADER + len(rows) * (1 + _TITLE)
         height = bottom + (-(-len(legend) // self.per_line) + 1) * _LEGEND_LINE + _MARGIN
 
@@ -191,11 +205,11 @@ class _Montage:
     def _legend(self, keys: Sequence[tuple[str, str, str, float]], top: float) -> None:
         for number, (name, colour, dashes, width) in enumerate(keys):
             line, place = divmod(number, self.per_line)
-            x, y = _MARGIN + place, top + line * _LEGEND_LINE
+            x, y = _MARGIN + place * self.key_width, top + line * _LEGEND_LINE
             self.axes.plot(
                 [x, x + 0.16], [y, y], c=colour, ls=dashes, lw=width, solid_capstyle="butt"
             )
-            self._text(x + 0.21, y, _short(name, 11))
+            self._text(x + 0.21, y, name)
         if self.prompts:
             below = top + -(-len(keys) // self.per_line) * _LEGEND_LINE
             note = "As a rater: the model's mask, under that rater's own outline in dashes."

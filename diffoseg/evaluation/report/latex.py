@@ -1,0 +1,36 @@
+"""A comparison as a paper prints it."""
+
+from typing import Any
+
+from diffoseg.evaluation.comparison import BEST, TIED, Comparison
+from diffoseg.evaluation.measures import measure_named, shown
+from diffoseg.utils.console import counted
+from diffoseg.utils.tables import as_booktabs, latex_text
+
+_ARROWS = {"lower": r" $\downarrow$", "higher": r" $\uparrow$", None: ""}
+
+
+def latex_table(comparison: Comparison) -> str:
+    runs, measures = comparison["runs"], comparison["measures"]
+    titles = [latex_text(m.title) + _ARROWS[m.better] for m in map(measure_named, measures)]
+    rows = [[latex_text(run["name"]), *(_cell(run, name) for name in measures)] for run in runs]
+    counts = " or ".join(map(str, sorted({run["samples"] for run in runs})))
+    notes = [
+        f"{counts} {comparison['sampling']} samples, {comparison['convention']} convention, "
+        f"{counted(comparison['cases'], 'case')}.",
+        f"Brackets hold 95% intervals over {counted(comparison['patients'], 'patient')}.",
+    ]
+    notes = [latex_text(note) for note in notes]
+    if len(runs) > 1:
+        notes.append(r"\textbf{Best}. $^\dagger$Its paired interval against the best holds zero.")
+    # `is_table` knows a table of diffoseg's by these words.
+    comment = "% Run, convention, samples, cases: see below. Needs \\usepackage{booktabs}.\n"
+    return comment + as_booktabs([["Method", *titles], *rows], notes)
+
+
+def _cell(run: dict[str, Any], measure: str) -> str:
+    text = shown(run["metrics"].get(measure), measure_named(measure).digits).replace("-", "$-$")
+    mean, _, interval = text.partition(" ")
+    marked = {BEST: rf"\textbf{{{mean}}}", TIED: rf"{mean}$^\dagger$"}
+    mean = marked.get(run["standing"].get(measure), mean)
+    return rf"{mean} {{\scriptsize {interval}}}" if interval else mean

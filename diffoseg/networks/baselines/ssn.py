@@ -1,0 +1,80 @@
+"""Stochastic segmentation networks (Monteiro et al., 2020, arXiv 2006.06015)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffoseg.diffusion.process import one_hot
+from diffoseg.networks.base import NetworkOptions, SamplingNoise, Targets, TrainingOutput
+from diffoseg.networks.baselines.latent import VotingNetwork, normals
+from diffoseg.networks.foreground import (
+    any_lesion_logit,
+    lesion_head,
+    pixel_weight,
+    summed_cross_entropy,
+    with_background,
+)
+from diffoseg.networks.layers import conv
+
+RANK = 10
+_PAIRS = 10
+_FIRST_LOG_DEVIATION = -2.0
+
+
+class StochasticSegmentationNetwork(VotingNetwork):
+    """logits ~ N(mean, P P^T + D), with P of rank 10, fitted by a Monte Carlo likelihood.
+
+    `loss_weight` is that of a cross-entropy on the mean, which stands in for pre-training it.
+    """
+
+    default_loss_weight = 0.1
+
+    def __init__(self, options: NetworkOptions) -> None:
+        super().__init__(options)
+        lesions = self.num_classes - 1
+        self.mean = lesion_head(self.dims, self.width, self.num_classes)
+        self.factor = conv(self.dims, self.width, RANK * lesions, 1)
+        self.log_deviation = conv(self.dims, self.width, lesions, 1)
+        nn.init.constant_(self.log_deviation.get_parameter("bias"), _FIRST_LOG_DEVIATION)
+
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        features = self.prompted(features, prompt)
+        shared = normals(noise, RANK)
+        own = normals(noise, self.num_classes - 1, *features.shape[2:])
+        logits = self.mean(features).unsqueeze(1) + self._departures(features, shared, own)
+        return with_background(logits.flatten(0, 1)).softmax(1)
+
+    def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
+        vote = self.vote(features)
+        features = self.prompted(features, targets.prompt)
+        mean = self.mean(features).float()
+        shared, own = (
+            torch.randn(_PAIRS, *shape, device=mean.device) for shape in ((RANK,), mean.shape[1:])
+        )
+        departures = self._departures(features, shared, own)
+        # Opposite pairs lower the estimate's variance.
+        logits = mean.unsqueeze(1) + torch.cat([departures, -departures], 1)
+        masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)[:, 1:]
+        with torch.autocast(mean.device.type, enabled=False):
+            likelihood = log_likelihood(logits, masks.unflatten(0, targets.x_0.shape[:2]))
+        loss = self.loss_weight * summed_cross_entropy(mean, targets.mean) - likelihood.mean(1)
+        loss = loss + summed_cross_entropy(vote, targets.vote)
+        return TrainingOutput((pixel_weight(vote) * loss).mean())
+
+    def forward(self, image: Tensor) -> Tensor:
+        return with_background(self.mean(self.encode(image)))
+
+    def _departures(self, features: Tensor, shared: Tensor, own: Tensor) -> Tensor:
+        """Normal numbers (N, RANK) and (N, K - 1, *S) -> (B, N, K - 1, *S)."""
+        factor = self.factor(features).unflatten(1, (RANK, -1))
+        low_rank = torch.einsum("nr,brk...->bnk...", shared, factor).float()
+        return low_rank + self.log_deviation(features).float().exp().unsqueeze(1) * own
+
+
+def log_likelihood(logits: Tensor, masks: Tensor) -> Tensor:
+    """(B, T): log mean_n p(mask | logits_n), for (B, N, K - 1, *S) and (B, T, K - 1, *S)."""
+    normalisers = functional.softplus(any_lesion_logit(logits, 2)).flatten(2).sum(2)
+    each = masks.flatten(2) @ logits.flatten(2).transpose(1, 2) - normalisers.unsqueeze(1)
+    return each.logsumexp(2) - math.log(logits.shape[1])

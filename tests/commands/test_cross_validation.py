@@ -1,0 +1,88 @@
+import json
+from functools import partial
+
+import pytest
+from click.testing import CliRunner
+from monai.networks.layers import Conv
+
+import diffoseg
+from diffoseg import DiffosegError
+from diffoseg.cli.main import cli
+from diffoseg.data import write_phantoms
+from diffoseg.data.cohort import open_data
+
+OPTIONS = {
+    **{"iterations": 2, "num_samples": 2, "folds": 2, "representative": False, "device": "cpu"},
+    "overrides": {"train.batch_size": 2, "network.width": 4},
+}
+
+
+def pointwise(spatial_dims, in_channels, out_channels):
+    return Conv["conv", spatial_dims](in_channels, out_channels, 1)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    return write_phantoms(folder, cases=6, shape=(16, 16), raters=("tight", "generous"))
+
+
+def test_each_case_is_scored_once_a_seed_by_a_model_that_never_saw_it(data, tmp_path):
+    study = partial(diffoseg.benchmark, data, out=tmp_path, preset=["unet"], **OPTIONS)
+    results = study(seeds=2)
+    assert (results["independent"]["cases"], "representative" in results) == (6, False)
+    for seed in (0, 1):
+        scored = []
+        for repeat in (f"unet/seed{seed}-fold{fold}" for fold in (0, 1)):
+            scores = json.loads((tmp_path / "independent" / repeat / "scores.json").read_bytes())
+            model = diffoseg.load(tmp_path / "runs" / repeat)
+            assert model.config.seed == seed
+            assert not model.training_patients & set(scores["per_case"]["patient"])
+            scored += scores["per_case"]["case"]
+        assert sorted(scored) == sorted(entry.id for entry in open_data(data).entries)
+    assert "2 folds by patient, averaged over 2 seeds" in (tmp_path / "independent.md").read_text()
+    assert (tmp_path / "masks.pdf").read_bytes().startswith(b"%PDF")
+    with pytest.raises(DiffosegError, match="other data or settings: seeds"):
+        study(seeds=3, resume=True)
+    study(force=True)
+    assert not (tmp_path / "runs/unet/seed1-fold0/models/model.pt").exists()
+
+
+def test_own_settings_backbones_and_saved_masks_join_a_resumed_study(data, tmp_path):
+    out, settings = tmp_path / "out", tmp_path / "slow_100%.yaml"
+    settings.write_text("preset: unet\ntrain: {learning_rate: 0.001}")
+    diffoseg.benchmark(data, out=out, preset=["unet"], **OPTIONS)
+    weights = out / "runs/unet/seed0-fold1/models/model.pt"
+    written = weights.stat().st_mtime_ns
+    diffoseg.raters(data, out=tmp_path / "raters", write=["majority"])
+    rows = {"backbones": {"a/b": pointwise}, "masks": [tmp_path / "raters/majority"]}
+    found = diffoseg.benchmark(
+        data, out=out, preset=["unet", settings], resume=True, **rows, **OPTIONS
+    )
+    names = [run["name"] for run in found["independent"]["runs"]]
+    assert names == ["unet", "slow_100%", "a/b", "majority"]
+    assert weights.stat().st_mtime_ns == written
+    assert r"slow\_100\% &" in (out / "independent.tex").read_text()
+    assert found["independent"]["runs"][3]["standing"]["ged"] == "best"
+    settings.write_text("preset: unet\ntrain: {learning_rate: 0.002}")
+    with pytest.raises(DiffosegError, match=r"other data or settings: train\.learning_rate"):
+        diffoseg.benchmark(data, out=out, preset=["unet", settings], resume=True, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--folds", "9"], "6 patients cannot fill 9 folds"),
+        (["--folds", "2", "--split", "test"], "folds score every case"),
+        (["--folds", "2", "--model", "lidc"], "cannot be cross-validated"),
+        (["--seeds", "a"], "a count such as 3"),
+        (["--seeds", "10000000000"], "from 1 to 100"),
+        (["--masks", "unet"], "two rows would be called 'unet'"),
+        (["--masks", "absent"], "absent"),
+    ],
+)
+def test_a_study_that_cannot_work_is_refused_before_training(data, tmp_path, words, message):
+    command = ["benchmark", str(data), "--out", str(tmp_path), "--preset", "unet", *words]
+    result = CliRunner().invoke(cli, command)
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    assert not (tmp_path / "runs").exists()
