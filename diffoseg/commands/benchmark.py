@@ -182,8 +182,10 @@ def _entrants(
 ) -> list[Entrant]:
     sources = [preset] if isinstance(preset, str | PathLike) else list(dict.fromkeys(preset))
     sources = sources or [name for name in BENCHMARK_PRESETS if given is None or name != "fast"]
-    entrants = [from_preset(source, given, asked) for source in sources]
-    entrants += [from_backbone(name, own, given, asked) for name, own in backbones.items()]
+    entrants = [from_preset(source, given, asked.applied_to) for source in sources]
+    entrants += [
+        from_backbone(name, own, given, asked.applied_to) for name, own in backbones.items()
+    ]
     earlier = stored.get("settings", {})
     return [
         replace(each, config=as_started(each.config, earlier[each.name]))

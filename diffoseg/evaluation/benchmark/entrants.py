@@ -1,7 +1,7 @@
 """What a benchmark is asked to compare: presets, files of settings, backbones and saved masks."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,11 +12,13 @@ from diffoseg.data.listing import full_path
 from diffoseg.evaluation.predictions import list_case, predicted_cases
 from diffoseg.inference.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
-from diffoseg.training.requests import TrainRequest
 from diffoseg.utils.defaults import PRESET
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.settings import Overrides
+
+# Applies the command's own settings and budget.
+Asked = Callable[[Config], Config]
 
 _BUDGET = ("train.minutes", "train.iterations")
 _SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width", "network.backbone")
@@ -56,7 +58,7 @@ class SavedMasks:
         return list_case(next(iter(predicted_cases(self.folder).values())), ()).sampling
 
 
-def from_preset(source: StrPath, given: Model | None, asked: TrainRequest) -> Entrant:
+def from_preset(source: StrPath, given: Model | None, asked: Asked) -> Entrant:
     """`source` is a preset's name, or a file of settings that names the row."""
     if not re.search(r"(?i)\.(ya?ml|json)$", name := str(source)):
         config = _like(name, given)
@@ -69,17 +71,17 @@ def from_preset(source: StrPath, given: Model | None, asked: TrainRequest) -> En
         if own := [k for k, v in config.flat().items() if k.startswith(shared) and v != before[k]]:
             cause = f"sets {own[0]}, which all rows must share."
             raise DiffosegError(cause, "Give it to the benchmark itself.", source)
-    config = asked.applied_to(config)
+    config = asked(config)
     own_backbone = given.network.options.user_backbone if given else None
     return Entrant(name, config, own_backbone if config.network.backbone else None)
 
 
 def from_backbone(
-    name: str, backbone: BackboneFactory, given: Model | None, asked: TrainRequest
+    name: str, backbone: BackboneFactory, given: Model | None, asked: Asked
 ) -> Entrant:
     stored, arguments = stored_form(backbone)
     settings = {"network": {"backbone": stored, "backbone_args": arguments}}
-    return Entrant(name, asked.applied_to(_like(PRESET, given)).updated(settings), backbone)
+    return Entrant(name, asked(_like(PRESET, given)).updated(settings), backbone)
 
 
 def saved_masks(masks: Mapping[str, StrPath] | Sequence[StrPath] | StrPath) -> list[SavedMasks]:
