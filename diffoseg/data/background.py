@@ -76,8 +76,9 @@ def background_value(
         share = np.mean((border >= options.threshold) == (usual >= options.threshold))
     if usual != (given or 0) and share >= (_MOST if usual in _WHITE else _FILLS):
         fix = (
-            f"If that is the background, pass --set data.background={usual:g}, or border to let "
-            f"each file's border decide. If not, pass --set data.background={given or 0}."
+            "If that is the background, pass --set data.background=border, which lets each file's "
+            f"border decide, or data.background={usual:g} if all masks are so. "
+            + ("If not, ignore this." if given else "If not, pass --set data.background=0.")
         )
         doubt = DiffosegError(f"has {usual:g} along its border, read as a structure.", fix, path)
         if given is None and usual in _WHITE and share >= _FILLS and values.min() < usual:

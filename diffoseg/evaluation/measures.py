@@ -172,8 +172,10 @@ def shown(estimate: Estimate | None, digits: int = 3, sign: str = "") -> str:
     """A mean with its interval, such as "0.221 (0.209, 0.233)". Undefined is "n/a"."""
     if estimate is None:
         return "n/a"
+    # A detectable difference keeps the sign of a bound that rounds to zero.
+    zero = "" if estimate.get("detectable") else "z"
     mean, low, high = (
-        None if estimate[name] is None else f"{estimate[name]:{sign}z.{digits}f}"
+        None if estimate[name] is None else f"{estimate[name]:{sign}{zero}.{digits}f}"
         for name in ("mean", "low", "high")
     )
     return f"{mean}" if low is None else f"{mean} ({low}, {high})"

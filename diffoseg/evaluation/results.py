@@ -15,6 +15,7 @@ from diffoseg.evaluation.report.gallery import Gallery
 from diffoseg.evaluation.report.pages import scores_page
 from diffoseg.evaluation.score_table import Key, ScoreTable, rounded
 from diffoseg.evaluation.scored_case import GED, ScoredCase
+from diffoseg.evaluation.statistics import few_patients
 from diffoseg.metrics.overlap import check_convention
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
@@ -25,7 +26,6 @@ from diffoseg.utils.tables import as_csv
 
 RESULTS = [SCORES_FILE, "cases.csv", "report.html"]
 SCORES = ResultKind("scores", beside(*RESULTS))
-_FEW_PATIENTS = 10
 
 
 def check_options(convention: str, tolerance: float) -> None:
@@ -117,10 +117,8 @@ class Results:
 
     def _warn_of_limits(self, skipped: list[str], has_rater_dice: bool) -> None:
         patients = len(set(self._table.patients))
-        if patients == 1:
-            self.warn("All cases are of one patient, so there are no intervals.")
-        elif patients < _FEW_PATIENTS:
-            self.warn(f"With only {patients} patients, the intervals may be too narrow.")
+        for warning in few_patients(patients):
+            self.warn(warning)
         if skipped:
             self.warn(
                 f"Scores are not split by {some(skipped)}: there are over {MOST_GROUPS} values. "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, SCORES_FILE
+from diffoseg.evaluation.statistics import few_patients
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json
@@ -128,6 +129,10 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
     )
 
 
+def _few_in(cases: dict[str, tuple[str, str]]) -> list[str]:
+    return few_patients(len({patient for patient, _ in cases.values()}))
+
+
 def _pool(parts: list[Run]) -> Run:
     cases: dict[str, tuple[str, str]] = {}
     for index, part in enumerate(parts):
@@ -151,10 +156,12 @@ def _pool(parts: list[Run]) -> Run:
             for part in parts:
                 pooled[[place[case] for case in part.cases]] += part.values[name]
             values[name] = pooled / times
+    # A fold may have too few patients where the pool has enough.
+    warnings = [w for part in parts for w in part.warnings if w not in _few_in(part.cases)]
     return replace(
         parts[0],
         files=[file for part in parts for file in part.files],
-        warnings=list(dict.fromkeys(warning for part in parts for warning in part.warnings)),
+        warnings=list(dict.fromkeys(warnings + _few_in(cases))),
         cases={case: cases[case] for case in place},
         values=values,
     )

@@ -15,6 +15,7 @@ RESAMPLES = 2000
 FEWEST_FOR_VERDICT = 6
 _RESAMPLES_AT_ONCE = 100
 _ROUNDING = 1e-9
+_FEW = 10
 
 
 class Bootstrap:
@@ -90,3 +91,10 @@ def _interval(mean: float, resampled: np.ndarray, patients: int, tail: float = 0
     share = special.ndtr(reach)
     low, high = np.quantile(resampled[~np.isnan(resampled)], (share, 1 - share))
     return {"mean": float(mean), "low": float(min(low, mean)), "high": float(max(high, mean))}
+
+
+def few_patients(count: int) -> list[str]:
+    """The warning, if any, about intervals over so many patients."""
+    if count == 1:
+        return ["All cases are of one patient, so there are no intervals."]
+    return [f"With only {count} patients, the intervals may be too narrow."] * (count < _FEW)

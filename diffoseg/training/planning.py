@@ -248,6 +248,7 @@ def _announce(requested: Config, record: Record, cohort: Cohort) -> None:
     for key, value in requested.flat().items():
         if value == "auto" and resolved[key] != "auto":
             log.info("  %s=%s", key, json.dumps(resolved[key], separators=(",", ":")).strip('"'))
+    log.info("--set changes any of these. The manual's page on settings gives the rule for each.")
     if absent := [rater for rater in cohort.raters if rater not in fingerprint.raters]:
         log.warning("no training case has a mask by %s, who gets no prompt.", ", ".join(absent))
     if not record.split["val"]:

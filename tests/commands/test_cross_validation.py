@@ -41,6 +41,9 @@ def test_each_case_is_scored_once_a_seed_by_a_model_that_never_saw_it(data, tmp_
             scored += scores["per_case"]["case"]
         assert sorted(scored) == sorted(entry.id for entry in open_data(data).entries)
     assert "2 folds by patient, averaged over 2 seeds" in (tmp_path / "independent.md").read_text()
+    assert [w for w in results["independent"]["warnings"] if "With only" in w] == [
+        "unet: With only 6 patients, the intervals may be too narrow."
+    ]
     assert (tmp_path / "masks.pdf").read_bytes().startswith(b"%PDF")
     with pytest.raises(DiffosegError, match="other data or settings: seeds"):
         study(seeds=3, resume=True)

@@ -9,6 +9,7 @@ import pytest
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.evaluation.comparison import _standings
+from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.utils.tables import as_csv, as_markdown, latex_text
 
@@ -124,7 +125,9 @@ def latex(save, tmp_path):
 
 
 def test_latex_has_rules_arrows_and_the_best_in_bold(latex):
-    header, worse, *best = (line for line in latex.splitlines() if " & " in line)
+    header, worse, *best = (
+        line for line in latex.splitlines() if " & " in line[1:] and "scriptsize" not in line
+    )
     assert header == r"Method & GED $\downarrow$ \\"
     assert [r"\textbf" in line for line in (worse, *best)] == [False, True, True]
     assert "dagger" not in worse
@@ -145,3 +148,8 @@ def test_latex_compiles(latex, tmp_path):
     command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper.tex"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stdout[-1000:]
+
+
+def test_a_detectable_difference_keeps_the_sign_of_a_tiny_bound():
+    difference = {"mean": -0.1, "low": -0.2, "high": -1e-5, "detectable": True}
+    assert shown(difference, sign="+") == "-0.100 (-0.200, -0.000)"

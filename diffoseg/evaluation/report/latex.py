@@ -13,7 +13,11 @@ _ARROWS = {"lower": r" $\downarrow$", "higher": r" $\uparrow$", None: ""}
 def latex_table(comparison: Comparison) -> str:
     runs, measures = comparison["runs"], comparison["measures"]
     titles = [latex_text(m.title) + _ARROWS[m.better] for m in map(measure_named, measures)]
-    rows = [[latex_text(run["name"]), *(_cell(run, name) for name in measures)] for run in runs]
+    rows = []
+    for run in runs:
+        # Intervals go on a line of their own, or the table would be wider than a page.
+        means, intervals = zip(*(_cell(run, name) for name in measures), strict=True)
+        rows += [[latex_text(run["name"]), *means], *[["", *intervals]] * any(intervals)]
     counts = " or ".join(map(str, sorted({run["samples"] for run in runs})))
     notes = [
         f"{counts} {comparison['sampling']} samples, {comparison['convention']} convention, "
@@ -24,13 +28,13 @@ def latex_table(comparison: Comparison) -> str:
     if len(runs) > 1:
         notes.append(r"\textbf{Best}. $^\dagger$Its paired interval against the best holds zero.")
     # `is_table` knows a table of diffoseg's by these words.
-    comment = "% Run, convention, samples, cases: see below. Needs \\usepackage{booktabs}.\n"
+    comment = "% Needs \\usepackage{booktabs}. States each run, convention, samples, cases.\n"
     return comment + as_booktabs([["Method", *titles], *rows], notes)
 
 
-def _cell(run: dict[str, Any], measure: str) -> str:
+def _cell(run: dict[str, Any], measure: str) -> tuple[str, str]:
     text = shown(run["metrics"].get(measure), measure_named(measure).digits).replace("-", "$-$")
     mean, _, interval = text.partition(" ")
     marked = {BEST: rf"\textbf{{{mean}}}", TIED: rf"{mean}$^\dagger$"}
     mean = marked.get(run["standing"].get(measure), mean)
-    return rf"{mean} {{\scriptsize {interval}}}" if interval else mean
+    return mean, rf"{{\scriptsize {interval}}}" if interval else ""

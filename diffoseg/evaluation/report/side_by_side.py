@@ -51,6 +51,7 @@ def side_by_side(rows: Sequence[FigureRow]) -> bytes:
             for axes, masks in zip(tiles, groups, strict=True):
                 _tile(axes, row.image, masks)
             tiles[0].set_ylabel(textwrap.fill(row.title, 22), fontsize=5)
+        figure.supxlabel("Each colour is one rater's mask, or one sample.", fontsize=7)
         return figure
 
     return as_file(figure, format="pdf", dpi=300, metadata={"CreationDate": None})
@@ -61,10 +62,12 @@ def _tile(axes: Axes, image: np.ndarray, masks: Sequence[np.ndarray]) -> None:
     axes.set(xticks=[], yticks=[], autoscale_on=False)
     # A ring of background closes the outlines at the edge.
     y, x = (np.arange(-1, size + 1) for size in image.shape)
-    for number, mask in enumerate(masks):
+    # Later outlines are thinner, so that outlines that coincide all stay visible.
+    widths = np.linspace(0.3, min(0.2 + 0.3 * len(masks), 1.1), len(masks))[::-1]
+    for number, (mask, width) in enumerate(zip(masks, widths, strict=True)):
         for label in np.unique(mask[mask > 0]):
             inside = np.pad(mask == label, 1).astype(float)
-            axes.contour(x, y, inside, [0.5], colors=PALETTE[number % len(PALETTE)], linewidths=0.5)
+            colour = PALETTE[number % len(PALETTE)]
+            axes.contour(x, y, inside, [0.5], colors=colour, linewidths=width)
     if empty := sum(not mask.any() for mask in masks):
-        said, backing = f"{empty} of {len(masks)} empty", {"color": "black", "pad": 1}
-        axes.text(0.04, 0.04, said, transform=axes.transAxes, size=5, color="white", bbox=backing)
+        axes.set_xlabel(f"{empty} of {len(masks)} empty", fontsize=5, labelpad=1)
