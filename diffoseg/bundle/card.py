@@ -5,6 +5,7 @@ from typing import Any
 
 from diffoseg.bundle.record import RECORD, Record
 from diffoseg.bundle.spec import ModelSpec
+from diffoseg.data.structures.regions import members
 from diffoseg.utils.console import counted
 
 METADATA, CARD, LICENCE = "configs/metadata.json", "docs/README.md", "LICENSE"
@@ -108,6 +109,10 @@ def _data_format(spec: ModelSpec) -> dict[str, Any]:
     channels = ["image"] * fingerprint.channels + ["position"] * positions
     modality = fingerprint.profile.modality or _MODALITIES.get(config.input.normalisation, "n/a")
     classes = ["background", *(f"label {label}" for label in fingerprint.labels[1:])]
+    if names := config.data.structures:
+        inside = members(fingerprint.labels, names)
+        for k in range(1, len(classes)):
+            classes[k] = "inside " + " and ".join(name for name in names if inside[name][k])
     return {
         "inputs": {"image": tensor("magnitude", modality, channels)},
         "outputs": {"pred": tensor("labels", "n/a", classes)},

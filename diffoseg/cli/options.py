@@ -6,7 +6,7 @@ from typing import Any
 import click
 import yaml
 
-from diffoseg.utils.defaults import NUM_SAMPLES, SEED
+from diffoseg.utils.defaults import FORMATS, NUM_SAMPLES, SEED
 from diffoseg.utils.yaml_text import parse_yaml
 
 
@@ -66,4 +66,11 @@ overrides = click.option(
     metavar="KEY=VALUE",
     callback=_parse_overrides,
     help="Change a setting. Repeatable.",
+)
+format = click.option(
+    "--format",
+    type=click.Choice(FORMATS),
+    default=FORMATS[0],
+    show_default=True,
+    help="Of the masks. seg and rtstruct need a DICOM series as the input.",
 )

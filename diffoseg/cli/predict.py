@@ -22,6 +22,7 @@ from diffoseg.cli import options
     multiple=True,
     help="Also write this rater's mask: a name, all, or a blend such as a=0.3,b=0.7. Repeatable.",
 )
+@options.format
 @options.steps
 @options.seed
 @options.overrides

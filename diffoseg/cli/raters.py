@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from diffoseg.cli import options, scoring_options
-from diffoseg.utils.defaults import FUSIONS
+from diffoseg.utils.defaults import FUSIONS, MARGIN
 
 
 @click.command("raters")
@@ -19,6 +19,20 @@ from diffoseg.utils.defaults import FUSIONS
     multiple=True,
     help="Also write this fused mask for each case. Repeatable.",
 )
+@options.format
+@click.option(
+    "--candidate",
+    metavar="NAME|FOLDER",
+    help="Judge this rater, or this folder of masks, against the spread between the others.",
+)
+@click.option(
+    "--margin",
+    type=float,
+    default=MARGIN,
+    show_default=True,
+    help="By what share the candidate may disagree more than the others, and be within.",
+)
+@scoring_options.tolerance
 @options.overrides
 @options.force
 def command(data: Path, out: Path, **settings: Any) -> None:

@@ -70,6 +70,7 @@ def adapt(
     with Output(out, MODEL, force=force) as output:
         output.claim([*MODEL_FILES, PROMPTS])
         cohort = open_cases(data, base, overrides)
+        base.check_structures(cohort)
         masks = masks_named(cohort, rater)
         examples = gather(cohort, masks, base, budget, seed)
         learnt = Learner(examples, base, budget, seed).learn()

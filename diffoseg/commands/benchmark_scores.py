@@ -1,7 +1,8 @@
 """Scoring and picturing the rows of a benchmark, each case by a model that never saw it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from diffoseg.commands.compare import compare
 from diffoseg.commands.evaluate import evaluate
 from diffoseg.commands.score import score
 from diffoseg.data.case import Entry
+from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.listing import composed
 from diffoseg.data.options import DataOptions
+from diffoseg.data.structures.regions import members
 from diffoseg.evaluation.benchmark.entrants import SavedMasks, folder_of
 from diffoseg.evaluation.benchmark.folds import Repeat
 from diffoseg.evaluation.benchmark.rows import Row, panel_only
@@ -21,6 +24,7 @@ from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, SCORES_FIL
 from diffoseg.evaluation.predictions import list_case, predicted_cases
 from diffoseg.evaluation.report.side_by_side import SAMPLES_SHOWN, figure_row, side_by_side
 from diffoseg.evaluation.runs import read_run
+from diffoseg.evaluation.score_table import BINARY
 from diffoseg.utils.console import log
 from diffoseg.utils.files import StrPath
 
@@ -45,6 +49,10 @@ class Scorer:
     cases: Sequence[Sequence[Entry]]
     num_samples: int
     convention: str
+
+    @cached_property
+    def cohort(self) -> Cohort:
+        return open_data(self.data, self.options, real_only=True)
 
     @property
     def has_folds(self) -> bool:
@@ -109,11 +117,24 @@ class Scorer:
                 row.name: row.models[repeat].sample_case(case, steps=row.steps, **options).numpy()
                 for row in rows
             }
+            if case.structures:  # Outlines of several would be too many for one tile.
+                structure = next(n for n in case.structure_names if case.regions(n))
+                inside = members(labels, case.structure_names)[structure]
+                samples = {name: inside[masks].view(np.uint8) for name, masks in samples.items()}
             for name, paths in files.items():
-                masks = list_case(paths[composed(entry.id)], ()).read(case, labels, self.options)
+                listed = list_case(paths[composed(entry.id)], self.cohort, labels)
+                if case.structures:
+                    masks = listed.read_structures(case, self.options)[structure]
+                else:
+                    masks = listed.read(case, labels, self.options)
                 shown = range(min(SAMPLES_SHOWN, len(masks.samples)))
                 samples[name] = np.stack([masks.samples.labels(index) for index in shown])
-            pictured.append(figure_row(case, labels, samples))
+            if case.structures:
+                alone = {r: {structure: region} for r, region in case.regions(structure).items()}
+                case = replace(
+                    case.with_structures(alone, (structure,)), id=f"{case.id}, {structure}"
+                )
+            pictured.append(figure_row(case, BINARY if case.structures else labels, samples))
         return side_by_side(pictured)
 
     def _shared(self, settings: dict[str, Any]) -> dict[str, Any]:

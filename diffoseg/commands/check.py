@@ -24,8 +24,24 @@ class DataReport:
 
     def __repr__(self) -> str:
         rows = self._cohort_rows() + (self._survey_rows() if self.survey.cases else [])
+        rows += _titled("Structures", self._structures())
+        rows += _titled("Skipped", list(self.cohort.skipped))
         rows += _titled("Unused masks", [str(path) for path in self.survey.unused])
         return "\n".join(f"{title:<13}{text}" for title, text in rows)
+
+    def _structures(self) -> list[str]:
+        readings = [(r, own) for entry in self.cohort.entries for r, own in entry.drawn.items()]
+        lines = []
+        for name, spellings in self.cohort.spellings.items():
+            lacking = Counter(rater for rater, own in readings if name not in own)
+            missing = [f"{rater} in {counted(count, 'case')}" for rater, count in lacking.items()]
+            others = [repr(spelling) for spelling in spellings if spelling != name]
+            lines.append(
+                f"{name}: {counted(len(readings) - lacking.total(), 'outline')}"
+                + f", also written {', '.join(others)}" * bool(others)
+                + f"; missing from {', '.join(missing)}" * bool(missing)
+            )
+        return lines
 
     def _cohort_rows(self) -> list[tuple[str, str]]:
         entries = self.cohort.entries
@@ -55,6 +71,7 @@ class DataReport:
             + (f", {len(cases) - masks[rater]} missing" if masks[rater] < len(cases) else "")
             for rater in self.cohort.raters
         ]
+        classes = f"{len(labels)}, with the labels {', '.join(map(str, labels))}"
         kind = " (ranks by mask size, not people)" if self.cohort.ranked else ""
         usual = [case for case in cases if len(case.shape) == self.survey.spatial_dims]
         axes = " x ".join(("slices", "rows", "columns")[-self.survey.spatial_dims :])
@@ -62,7 +79,7 @@ class DataReport:
         low, high = min(min(c.minimum) for c in cases), max(max(c.maximum) for c in cases)
         return [
             *_titled("Raters", [f"{len(raters)}{kind}", *raters]),
-            ("Classes", f"{len(labels)}, with the labels {', '.join(map(str, labels))}"),
+            *_titled("Classes", [] if self.cohort.structures else [classes]),
             (
                 "Images",
                 f"{self.survey.spatial_dims}-D, {counted(self.survey.channels, 'channel')}",

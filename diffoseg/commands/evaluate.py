@@ -9,9 +9,11 @@ from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.dataset import Data, DataSource
 from diffoseg.data.listing import full_path
+from diffoseg.data.structures.regions import members
 from diffoseg.evaluation.case_scores import Prediction, ScoringOptions
 from diffoseg.evaluation.leakage import leakage_warning
 from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
+from diffoseg.evaluation.score_table import BINARY
 from diffoseg.evaluation.scored_case import GED, ScoredCase, packed_raters
 from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
@@ -107,11 +109,14 @@ def score_model(
         _check_same_cases(context, entries, cohort)
         # Every bad file is found now, and not one at a time after hours of sampling.
         fits = partial(packed_raters, raters=cohort.raters, labels=loaded.labels)
-        checked = context.on_main(lambda: check_cases(cohort, entries, fits))
-
-        scoring = ScoringOptions(
-            loaded.labels, convention, float(tolerance), sampling.kind, metrics
+        if not (cohort.structures and set(cohort.structures) <= set(loaded.structures)):
+            loaded.check_structures(cohort)
+        checked = context.on_main(
+            lambda: check_cases(cohort, entries, None if cohort.structures else fits)
         )
+
+        labels = BINARY if cohort.structures else loaded.labels
+        scoring = ScoringOptions(labels, convention, float(tolerance), sampling.kind, metrics)
         results = Results(cohort.raters, scoring, checked.warnings)
         if warning := leakage_warning(loaded.training_patients, loaded.profile, cohort, entries):
             results.warn(warning)
@@ -170,4 +175,10 @@ def _scored(
 
     samples = packed(model.sample_case(image, **vars(sampling)))
     prediction = Prediction(samples, best(None), {rater: best(rater) for rater in model.raters})
-    return ScoredCase.of(entry, case, prediction, cohort.raters, scoring).light()
+    if not cohort.structures:
+        return ScoredCase.of(entry, case, prediction, cohort.raters, scoring).light()
+    tables = members(model.labels, model.structures)
+    if not set(cohort.structures) <= set(tables):  # Each has just one, under two names.
+        tables = dict(zip(cohort.structures, tables.values(), strict=True))
+    predictions = {name: prediction.of_classes(tables[name]) for name in cohort.structures}
+    return ScoredCase.of_structures(entry, case, predictions, scoring).light()

@@ -17,6 +17,7 @@ from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.options import data_options
 from diffoseg.data.prepared import PreparedFolder, write_case, write_rater
+from diffoseg.data.structures.regions import Region, Structures, members
 from diffoseg.data.validation.survey import survey
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.inference.loading import load
@@ -69,7 +70,8 @@ def fill(
     trained_with = model.config.data.model_copy(update={"raters": (), "rank": None})
     options = data_options(overrides, trained_with)
     drawing = {"steps": model.steps_or_default(steps), "seed": whole_number("seed", seed, least=0)}
-    cohort = open_data(data, options, real_only=True)
+    cohort = open_data(data, options, real_only=True).as_classes()
+    model.check_structures(cohort)
     request = FillRequest.checked(model, cohort, rater, num_samples, given)
     settings = {
         "diffoseg": __version__,
@@ -129,9 +131,16 @@ class _Job:
     def write(self, case: Case, folder: Path, cohort: Cohort) -> None:
         plan = self.request.plan(case)
         values = np.array(self.model.labels, dtype=np.min_scalar_type(max(self.model.labels)))
+        tables = members(self.model.labels, case.structure_names)
+
+        def as_written(mask: np.ndarray) -> np.ndarray | Structures:
+            if not case.structures:
+                return values[mask]
+            return {name: Region.of(inside[mask]) for name, inside in tables.items()}
+
         write_case(folder, case, cohort.details.get(case.id))
         files = [
-            write_rater(folder, name, values[mask], case.geometry, model_made=True).name
+            write_rater(folder, name, as_written(mask), case, model_made=True).name
             for name, mask in self._draw(case, plan)
         ]
         record = {

@@ -73,7 +73,7 @@ class FillRequest:
         given = next(name for name in (*self.given, *usual) if name in case.masks)
         wanted = self.raters
         if not (wanted or self.samples):
-            wanted = tuple(name for name in self.known if name not in case.masks)
+            wanted = tuple(name for name in self.known if name not in case.raters)
         raters = {name: self.known[name] for name in wanted if name != given}
         return Plan(given, self.known.get(given), raters)
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.bundle.pipeline import reading_options
+from diffoseg.commands.case_results import SUMMARY_FORMAT
 from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
-from diffoseg.commands.prediction_files import PREDICTIONS, SUMMARY_FORMAT, PredictionWriter
+from diffoseg.commands.prediction_files import PREDICTIONS, PredictionWriter
 from diffoseg.data.case import Entry, files_of
 from diffoseg.data.cohort import open_inputs
 from diffoseg.inference.loading import load
@@ -33,6 +34,7 @@ def predict(
     seed: int = SEED,
     at: str | Sequence[float] | None = None,
     representative: bool = False,
+    format: str = "nifti",
     overrides: Overrides | None = None,
     device: DeviceName = None,
     force: bool = False,
@@ -47,10 +49,11 @@ def predict(
         at: Outline only the lesion at this point of one scan: (x, y, z) or "X,Y,Z", in LPS
             millimetres. A model trained on centred crops needs it for a whole scan.
         representative: Draw a set that covers the range evenly, not independent samples.
+        format: Of the masks: "nifti", "seg", "rtstruct" or "slicer".
         overrides: Settings for reading the input, such as {"data.image": "t1"}.
     """
     sampling = Sampling(num_samples, representative, steps, seed)
-    writer = PredictionWriter.checked(load(model, device=device), sampling, rater, at)
+    writer = PredictionWriter.checked(load(model, device=device), sampling, rater, at, format)
     return write_predictions(writer, inputs, out, overrides, force)
 
 

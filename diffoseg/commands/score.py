@@ -1,7 +1,7 @@
 """`score`: score the masks that any tool has saved."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,25 +67,45 @@ def score(
         paths = predicted_cases(predictions)
         cohort = DataSource.of(data).to_score(overrides)
         entries, warnings = _match(cohort, split, set(paths), predictions)
-        saved = [list_case(paths[composed(entry.id)], cohort.raters) for entry in entries]
+        labels, told, _ = check_cases(cohort, entries)
+        saved = [list_case(paths[composed(entry.id)], cohort, labels) for entry in entries]
         check_alike(saved)
-
-        labels, told = check_cases(cohort, entries)
         scoring = ScoringOptions(labels, convention, float(tolerance), saved[0].sampling, metrics)
         results = Results(cohort.raters, scoring, told)
-        for warning in [*_leakage(saved, cohort, entries), *warnings]:
+        for warning in [
+            *_leakage(saved, cohort, entries),
+            *warnings,
+            *_lacking(saved, cohort.structures),
+        ]:
             results.warn(warning)
         for entry, files in progress(list(zip(entries, saved, strict=True)), "Scoring"):
-            case = entry.load()
-            prediction = files.read(case, labels, cohort.options)
-            results.add(ScoredCase.of(entry, case, prediction, cohort.raters, scoring))
-            del case, prediction  # Or two volumes would be held while the next one loads.
+            results.add(_scored(entry, files, cohort, scoring))
         source = {
             "name": telling_name(predictions),
             "data": full_path(cohort.path).name,
             "split": split or "all predicted",
         }
         return results.finish(output, source)
+
+
+def _scored(entry: Entry, files: SavedCase, cohort: Cohort, scoring: ScoringOptions) -> ScoredCase:
+    case = entry.load()
+    if cohort.structures:
+        return ScoredCase.of_structures(
+            entry, case, files.read_structures(case, cohort.options), scoring
+        )
+    prediction = files.read(case, scoring.labels, cohort.options)
+    return ScoredCase.of(entry, case, prediction, cohort.raters, scoring)
+
+
+def _lacking(saved: list[SavedCase], structures: Sequence[str]) -> list[str]:
+    lacking = [
+        f"{name} in {files.path.name}"
+        for files in saved
+        for name in structures
+        if files.parts and any(name not in own for own in files.parts.values())
+    ]
+    return [f"Not predicted, and so scored as empty: {some(lacking)}."] * bool(lacking)
 
 
 def _match(

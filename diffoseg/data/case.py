@@ -1,6 +1,6 @@
 """What every reader yields, so that nothing after it knows the layout."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from diffoseg.data.geometry import Geometry
+from diffoseg.data.structures.regions import Combinations, Region, Structures
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
 
@@ -27,6 +28,9 @@ class Case:
         legend: Which label each segment name or colour in the mask files was given.
         model_made: The raters whose mask here a model drew. Such a mask is never the truth.
         warnings: Where a file could be read in two ways, and which was taken.
+        structures: Where the files name them: each rater's regions, by name. A structure that a
+            rater did not draw has no entry. `masks` then holds their `Combinations`.
+        structure_names: Those of the whole data set.
     """
 
     id: str
@@ -39,11 +43,48 @@ class Case:
     legend: frozenset[tuple[str, int]] = frozenset()
     model_made: frozenset[str] = frozenset()
     warnings: tuple[DiffosegError, ...] = ()
+    structures: Mapping[str, Structures] = field(default_factory=dict)
+    structure_names: tuple[str, ...] = ()
+
+    @property
+    def raters(self) -> list[str]:
+        """Those who read the case."""
+        return list(self.structures or self.masks)
+
+    def size_of(self, rater: str) -> int:
+        if self.structures:
+            return sum(region.size for region in self.structures[rater].values())
+        return int(np.count_nonzero(self.masks[rater]))
+
+    def with_structures(self, drawn: Mapping[str, Structures], names: tuple[str, ...]) -> Self:
+        masks = Combinations(drawn, names, self.image.shape[1:])
+        return replace(self, masks=masks, structures=drawn, structure_names=names)
+
+    def with_raters(self, names: Mapping[str, str]) -> Self:
+        """With only the raters that `names` gives as values, each under its key."""
+        if self.structures:
+            drawn = {new: self.structures[old] for new, old in names.items()}
+            return self.with_structures(drawn, self.structure_names)
+        return replace(self, masks={new: self.masks[old] for new, old in names.items()})
+
+    def merged(self) -> Self:
+        """With all of a rater's named structures as one binary mask."""
+        if not self.structures:
+            return self
+        masks = {rater: np.zeros(self.image.shape[1:], np.uint8) for rater in self.structures}
+        for rater, own in self.structures.items():
+            for region in own.values():
+                masks[rater][region.box] |= region.inside
+        return replace(self, masks=masks, structures={}, structure_names=())
+
+    def regions(self, name: str) -> dict[str, Region]:
+        """One structure, by each rater who drew it."""
+        return {rater: own[name] for rater, own in self.structures.items() if name in own}
 
     def real(self) -> Self:
         """The case without its model-made masks, which may leave none."""
-        masks = {rater: mask for rater, mask in self.masks.items() if rater not in self.model_made}
-        return replace(self, masks=masks, model_made=frozenset())
+        kept = {rater: rater for rater in self.raters if rater not in self.model_made}
+        return replace(self.with_raters(kept), model_made=frozenset())
 
     def stack(self, raters: Sequence[str], labels: Sequence[int]) -> np.ndarray:
         """(M, *S) int8 positions in `labels`, with MISSING for a rater who has no mask."""
@@ -73,6 +114,7 @@ class Entry:
         split: "train", "val" or "test".
         attributes: Extra columns of the user's table, such as site or sex.
         files: What it reads, where the layout is one of loose files.
+        drawn: The named structures that each rater drew.
     """
 
     id: str
@@ -81,6 +123,7 @@ class Entry:
     load: Callable[[], Case]
     attributes: Mapping[str, str] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
+    drawn: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     def real(self) -> Self:
         """An entry that loads as `Case.real`, with the same raters' names."""

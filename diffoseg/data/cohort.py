@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.case_lists import keep_listed
@@ -17,10 +17,11 @@ from diffoseg.data.loader import Loader, count_model_made, leave_out_model_made
 from diffoseg.data.options import DataOptions
 from diffoseg.data.profiles import DataProfile, profile_for
 from diffoseg.data.splits import SPLITS, assign_splits, split_named
-from diffoseg.utils.console import log
+from diffoseg.data.structures.regions import check_combinable
+from diffoseg.utils.console import counted, log
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.problems import raise_all, warn_of
+from diffoseg.utils.problems import raise_all, some, warn_of
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Cohort:
         details: Further facts by case id, such as LIDC's characteristics.
         warnings: Which names were joined and what `real_only` has left out, for a report to repeat.
         unused: Finds the files that look like masks and that no case reads.
+        spellings: The named structures, in order, each with how the files write it.
+        skipped: What the files hold beside them, such as points.
     """
 
     path: Path
@@ -53,6 +56,35 @@ class Cohort:
     details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     unused: Callable[[], list[Path]] = list
+    spellings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    skipped: Sequence[str] = ()
+
+    @property
+    def structures(self) -> tuple[str, ...]:
+        return tuple(self.spellings)
+
+    def as_classes(self) -> Self:
+        """The cases that a model can learn from: those where a rater drew every structure."""
+        if not self.structures:
+            return self
+        check_combinable(self.structures)
+        drawn = [(e, r, own) for e in self.entries for r, own in e.drawn.items()]
+        lacking = [
+            f"{rater} in {entry.id} ({some([n for n in self.structures if n not in own], 3)})"
+            for entry, rater, own in drawn
+            if len(own) < len(self.structures)
+        ]
+        whole = {entry.id for entry, _, own in drawn if len(own) == len(self.structures)}
+        fix = "Choose the structures that they share with --set data.structures=A,B."
+        if drawn and not whole:
+            cause = f"no rater drew every structure in any case. Missing: {some(lacking, 4)}."
+            raise DiffosegError(cause, fix, self.path)
+        if lacking:
+            log.warning(
+                f"A missing structure is not an empty one, so {counted(len(lacking), 'reading')} "
+                f"that lack one are left out: {some(lacking, 4)}. {fix}"
+            )
+        return replace(self, entries=[e for e in self.entries if e.id in whole or not e.drawn])
 
     @property
     def profile(self) -> DataProfile:
@@ -121,6 +153,7 @@ def open_data(
                 partial(loader, item),
                 item.attributes,
                 item.files,
+                loader.drawn(item),
             )
             for item in found.items
         ],
@@ -134,6 +167,8 @@ def open_data(
         details={item.id: item.details for item in found.items if item.details},
         warnings=warnings,
         unused=found.unused,
+        spellings=found.structures,
+        skipped=found.skipped,
     )
 
 

@@ -35,6 +35,7 @@ class MultiRaterDataset(Dataset):
     Attributes:
         raters: The names along the first axis of an item's "raters".
         labels: The label value that each class index stands for.
+        structures: The named structures, if any. Bit n of a label is set inside the n-th.
     """
 
     def __init__(
@@ -48,12 +49,13 @@ class MultiRaterDataset(Dataset):
         overrides: Overrides | None = None,
     ) -> None:
         cohort = open_data(data, data_options(overrides), real_only=real_only)
+        cohort = cohort.as_classes()
         entries = cohort.select(split)
         if not entries:
             raise DiffosegError(
                 f"has no {split} cases.", "Choose another split, or add a splits.csv.", data
             )
-        self.raters = cohort.raters
+        self.raters, self.structures = cohort.raters, cohort.structures
         self.labels = tuple(labels or cohort.labels or _find_labels(cohort))
         steps = transform if isinstance(transform, Sequence) else [transform] if transform else []
         self._source = DataSource(cohort.path, cohort.options, real_only)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import permutations
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,23 @@ _STANDARD_VIEWS = (
     ((2, 1), (1, 1), (0, 1)),
 )
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """The DICOM slices behind a grid, in its order.
+
+    Attributes:
+        files, frames: Each slice's file, and its place in that file.
+        positions: (n, 3), of each slice's first pixel.
+        shown: Where the slices are unevenly spaced, the one that each slice of the grid shows.
+    """
+
+    files: tuple[Path, ...]
+    frames: tuple[int, ...]
+    positions: np.ndarray
+    frame_of_reference: str
+    shown: tuple[int, ...] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +61,7 @@ class Grid:
     header: Any = None
     readings: tuple["Grid", ...] = ()
     slices: tuple[int, ...] | None = None
+    series: Series | None = None
 
     @property
     def spacing(self) -> np.ndarray:

@@ -1,14 +1,14 @@
 """Masks whose classes are colours or named Slicer segments, turned into label numbers."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.io.raster import Raster, decoding
+from diffoseg.data.io.raster import Raster
 from diffoseg.data.listing import folded
 from diffoseg.data.options import DataOptions
+from diffoseg.data.structures.slicer import segments_in
 from diffoseg.utils.errors import DiffosegError
 
 Legend = dict[str, int]
@@ -62,12 +62,13 @@ def colour_labels(
     return labels[positions].reshape(red.shape), {name: known[name] for name in names}
 
 
-def segment_labels(raster: Raster, path: Path, options: DataOptions) -> tuple[np.ndarray, Legend]:
+def segment_labels(
+    raster: Raster, path: Path, options: DataOptions, warnings: list[DiffosegError]
+) -> tuple[np.ndarray, Legend]:
     """Flatten the layers of a Slicer segmentation."""
-    with decoding(path, "a Slicer segmentation"):
-        segments = _segments(raster.tags, layers=len(raster.values))
-    names = [name for name, _, _ in segments]
-    labels = [value for _, _, value in segments]
+    segments = segments_in(raster.tags, len(raster.values), path)
+    names = [segment.name for segment in segments]
+    labels = [segment.value for segment in segments]
     known = {folded(name): label for name, label in options.legend.items() if name[:1] != "#"}
     if known:
         _require_names([folded(name) for name in names], known, "segments", path)
@@ -75,38 +76,31 @@ def segment_labels(raster: Raster, path: Path, options: DataOptions) -> tuple[np
     elif len(set(labels)) < len(labels):  # Each layer counts from 1.
         labels = list(range(1, len(labels) + 1))
     flat = np.zeros_like(raster.values[0], dtype=np.uint16)
-    for (name, layer, value), label in zip(segments, labels, strict=True):
+    drawn = {}
+    for (name, layer, value, _), label in zip(segments, labels, strict=True):
         inside = (raster.values[layer] == value) & (label > 0)
+        if inside.any():
+            drawn[name] = label
         covered = flat[inside]
         clashes = covered[(covered > 0) & (covered != label)]
         if clashes.size and options.overlap == "error":
             raise DiffosegError(
                 f"the segments {names[labels.index(clashes[0])]!r} and {name!r} overlap, "
                 "but a pixel can have only one label.",
-                "Choose which wins with --set data.overlap=first or --set data.overlap=last.",
+                "Keep both by naming them in data.structures, or choose which wins with "
+                "--set data.overlap=first or --set data.overlap=last.",
                 path,
             )
         flat[inside & (flat == 0) if options.overlap == "first" else inside] = label
+    for name in (name for name, label in drawn.items() if not (flat == label).any()):
+        cause = f"data.overlap={options.overlap} erases {name!r}, which lies inside other segments."
+        fix = "Leave out data.overlap and data.legend to keep every segment whole."
+        warnings.append(DiffosegError(cause, fix, path))
     return flat, {folded(name): label for name, label in zip(names, labels, strict=True)}
 
 
 def has_segments(raster: Raster) -> bool:
     return "Segment0_ID" in raster.tags or "Segment0_Name" in raster.tags
-
-
-def _segments(tags: Mapping[str, str], layers: int) -> list[tuple[str, int, int]]:
-    """Each segment's name, layer and value. Before Slicer 4.11 each had a layer to itself."""
-    segments: list[tuple[str, int, int]] = []
-    while True:
-        key = f"Segment{len(segments)}"
-        name = tags.get(f"{key}_Name", tags.get(f"{key}_ID"))
-        if name is None:
-            return segments
-        layer = int(tags.get(f"{key}_Layer", len(segments) if layers > 1 else 0))
-        if not 0 <= layer < layers:
-            raise ValueError(f"{name} is in layer {layer} of {layers}")
-        value = int(tags.get(f"{key}_LabelValue", 1 if layers > 1 else len(segments) + 1))
-        segments.append((name, layer, value))
 
 
 def _require_names(names: list[str], known: Legend, kind: str, path: Path) -> None:

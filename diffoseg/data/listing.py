@@ -15,6 +15,7 @@ from diffoseg.utils.publishing import settle
 Listing = dict[tuple[str, ...], list[str]]
 
 TRIAGE_MAPS = ("between_raters", "against_panel")
+_SAMPLES = ("sample_0", "consensus.dcm", "masks.seg.nrrd")
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "dicomdir"}
 
 
@@ -53,7 +54,7 @@ def full_path(path: Path) -> Path:
 
 def is_prediction(files: Collection[str]) -> bool:
     """Whether `predict` wrote the folder that holds `files`. Users have summary.json files too."""
-    return "summary.json" in files and any(name.startswith("sample_0") for name in files)
+    return "summary.json" in files and any(name.startswith(_SAMPLES) for name in files)
 
 
 def is_triage(files: Collection[str]) -> bool:

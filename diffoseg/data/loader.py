@@ -1,10 +1,9 @@
 """Which of a case's masks are read, and under which raters' names."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
-
-import numpy as np
 
 from diffoseg.data.case import Case
 from diffoseg.data.layouts.found import Found, Item
@@ -37,13 +36,21 @@ class Loader:
         reading = options.model_copy(update={"raters": ()}) if sorts else options
         return cls(reading, _chosen_raters(raters, options, path), lidc, ranked, sorts)
 
+    def drawn(self, item: Item) -> dict[str, Collection[str]]:
+        """The named structures of each rater who will be read, under the files' names."""
+        return {
+            rater: own
+            for rater, own in item.drawn.items()
+            if (self.sorts or rater in self.raters) and (rater in item.real or not self.real_only)
+        }
+
     def __call__(self, item: Item) -> Case:
         case = item.read(self.options, True)
         drawn = item.model_made - item.real
         # Left out before ranking, so that they do not even decide a real mask's rank.
-        names = {name: name for name in case.masks if not (self.real_only and name in drawn)}
+        names = {name: name for name in case.raters if not (self.real_only and name in drawn)}
         if self.sorts:
-            by_size = sorted(names, key=lambda name: np.count_nonzero(case.masks[name]))
+            by_size = sorted(names, key=case.size_of)
             names = {f"rank{place}": name for place, name in enumerate(by_size, 1)}
         names = {rater: names[rater] for rater in self.raters if rater in names}
         if not names:
@@ -53,10 +60,9 @@ class Loader:
                 case.path,
             )
         return replace(
-            case,
+            case.with_raters(names),
             id=item.id,
             patient=item.patient,
-            masks={rater: case.masks[name] for rater, name in names.items()},
             model_made=frozenset(rater for rater, name in names.items() if name in drawn),
             centred_crop=profile_for(self.lidc).centred_crops,
         )

@@ -31,6 +31,7 @@ class Manifest(BaseModel):
         complete: Every case has been tried.
         raters: The names of the raters' files, in order.
         rater_names: Each rater's own name, by the name of their files.
+        structures: Each named structure, by the name of its files.
         scans: The finished scans of a LIDC download, by folder, with each case's patient.
     """
 
@@ -39,6 +40,7 @@ class Manifest(BaseModel):
     complete: bool = False
     raters: list[str] = []
     rater_names: dict[str, str] = {}
+    structures: dict[str, str] = {}
     lidc: bool = False
     ranked: bool = False
     cases: dict[str, CaseRecord] = {}
@@ -70,6 +72,16 @@ def manifest_over(folder: Path, ids: list[str]) -> Manifest | None:
     return read_manifest(folder) or (read_manifest(full_path(folder).parent) if alone else None)
 
 
+def order_as_prepared(found: Found) -> None:
+    if manifest := manifest_over(found.folder, [item.id for item in found.items]):
+        _order_raters(found, manifest)
+
+
+def _order_raters(found: Found, manifest: Manifest) -> None:
+    order = {manifest.rater_names.get(s, s): index for index, s in enumerate(manifest.raters)}
+    found.raters = sorted(found.raters, key=lambda rater: order.get(rater, len(order)))
+
+
 def apply_manifest(found: Found) -> None:
     manifest = manifest_over(found.folder, [item.id for item in found.items])
     if manifest is None:
@@ -82,8 +94,7 @@ def apply_manifest(found: Found) -> None:
                 found.folder,
             )
         )
-    order = {manifest.rater_names.get(s, s): index for index, s in enumerate(manifest.raters)}
-    found.raters = sorted(found.raters, key=lambda rater: order.get(rater, len(order)))
+    _order_raters(found, manifest)
     found.lidc, found.ranked = manifest.lidc, manifest.ranked
     # A prepared case's folder is named by its id, which must not be escaped a second time.
     ids = {case_id(name): name for name in manifest.cases}

@@ -52,6 +52,19 @@ def place_mask(
     warnings: list[DiffosegError],
 ) -> tuple[np.ndarray, Legend]:
     """The labels of `raster` as an array of `shape`, and the names that the file gives them."""
+    labels, legend = mask_view(raster, geometry, shape, path, options, warnings)
+    return np.ascontiguousarray(labels), legend
+
+
+def mask_view(
+    raster: Raster,
+    geometry: Geometry,
+    shape: tuple[int, ...],
+    path: Path,
+    options: DataOptions,
+    warnings: list[DiffosegError],
+) -> tuple[np.ndarray, Legend]:
+    """As `place_mask`, but in the file's order in memory, which spares a copy."""
     is_slicers = any(tag.startswith("Segment") for tag in raster.tags)
     if is_slicers and not raster.values.any():  # Slicer saves one voxel, at no place in particular.
         return np.zeros(shape, np.uint8), {}
@@ -75,7 +88,7 @@ def place_mask(
         warnings.append(DiffosegError(cause, fix, path))
     mode = "pad" if has_segments(raster) and options.align == "space" else options.align
     placed = align(labels[None], raster.grid, target, path, mode=mode)
-    return np.ascontiguousarray(geometry.from_file(placed)[0]), legend
+    return geometry.from_file(placed)[0], legend
 
 
 def labels_in(mask: np.ndarray) -> list[int]:
@@ -88,7 +101,7 @@ def _one_channel(
     raster: Raster, path: Path, options: DataOptions, warnings: list[DiffosegError]
 ) -> tuple[np.ndarray, Legend]:
     if has_segments(raster):
-        return segment_labels(raster, path, options)
+        return segment_labels(raster, path, options, warnings)
     if is_inverting(raster) and not any(name.startswith("#") for name in options.legend):
         return uninverted(raster, path, options, warnings), {}
     if raster.palette is not None:

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
+from diffoseg.data.tables import read_table
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Overrides, Settings
 
 MAX_LABEL = 65535
@@ -23,6 +25,19 @@ def _absolute(value: Any) -> Any:
     return str(Path(value).expanduser().absolute()) if isinstance(value, str | Path) else value
 
 
+def _renaming(value: Any) -> Any:
+    """A model keeps the table's content, and not its path."""
+    if not isinstance(value, str | Path):
+        return value
+    path, names = Path(value).expanduser(), dict[str, str]()
+    for row in read_table(path, ("from", "to")):
+        old, new = row.cells["from"], row.cells["to"]
+        if old and new and names.setdefault(old, new) != new:
+            cause = f"line {row.line} renames {old!r} a second time."
+            raise DiffosegError(cause, "Keep one of the lines.", path)
+    return names
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 NamedFold = Literal["dpersona-0", "dpersona-1", "dpersona-2", "dpersona-3"]
 
@@ -33,6 +48,10 @@ class DataOptions(Settings):
     Attributes:
         image: Names or patterns of the image files in a case's folder, in channel order.
         raters: The raters to read, in order. Empty means all.
+        structures: The named structures to read, in order. Empty means all.
+        rename: The name to give each structure's name in the files, or a table of `from` and `to`.
+        observers: The raters whose names are part of the structures' or the files' names, as in
+            GTV_ana. Empty looks for them in a case's only structure set, and "none" does not.
         task: Which of QUBIQ's tasks to read.
         series: The SeriesInstanceUID or SeriesNumber to read where a folder holds several.
         channels: The channel count, for files that store channels as slices or grey as RGB.
@@ -58,6 +77,9 @@ class DataOptions(Settings):
 
     image: Names = ()
     raters: Names = ()
+    structures: Names = ()
+    rename: Annotated[dict[str, str], BeforeValidator(_renaming)] = Field(default_factory=dict)
+    observers: Names = ()
     task: Annotated[NonNegativeInt | None, BeforeValidator(_task_number)] = None
     series: str | None = None
     channels: PositiveInt | None = None

@@ -11,8 +11,8 @@ import numpy as np
 
 from diffoseg.data.case import Case, Entry, files_of
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.geometry import Geometry
 from diffoseg.data.io.writing import write_volume
+from diffoseg.data.layouts.case_folder import is_reserved
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
 from diffoseg.data.listing import full_path
 from diffoseg.data.loader import Loader
@@ -27,6 +27,7 @@ from diffoseg.data.manifest import (
 from diffoseg.data.model_made import marked
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import SPLITS_FILE, write_splits
+from diffoseg.data.structures.regions import Structures
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, write_json
@@ -121,8 +122,11 @@ class PreparedFolder:
             self.output.claim([MANIFEST])
         if kept := len(cohort.entries) - len(pending) - len(self._written):
             log.info(f"Resuming: {kept} cases are kept. --force writes them again.")
-        self._manifest.rater_names = {_file_stem(rater): rater for rater in cohort.raters}
+        self._manifest.rater_names = {
+            _file_stem(r, len(cohort.structures) > 1): r for r in cohort.raters
+        }
         self._manifest.raters = list(self._manifest.rater_names)
+        self._manifest.structures = {structure_stem(name): name for name in cohort.structures}
         self._manifest.lidc, self._manifest.ranked = cohort.lidc, cohort.ranked
         self._manifest.cases = {
             entry.id: CaseRecord(patient=entry.patient, attributes=dict(entry.attributes))
@@ -175,22 +179,36 @@ def _refuse_overlap(data: Path, out: Path) -> None:
         raise DiffosegError(cause, "Choose a new folder for --out.", out)
 
 
-def _file_stem(rater: str) -> str:
-    return f"rater_{rater}" if rater.lower() in ("image", "img") else case_id(rater)
+def _file_stem(rater: str, as_folder: bool) -> str:
+    taken = is_reserved(rater) if as_folder else rater.lower() in ("image", "img")
+    return case_id(f"rater_{rater}" if taken else rater)
+
+
+def structure_stem(name: str) -> str:
+    return case_id(f"structure_{name}" if is_reserved(name) else name)
 
 
 def write_case(folder: Path, case: Case, details: Mapping[str, Any] | None) -> None:
     # NIfTI has no 16-bit floats.
     dtype = np.float32 if case.image.dtype == np.float16 else case.image.dtype
     write_volume(folder / "image", case.image, case.geometry, dtype)
-    for rater, mask in case.masks.items():
-        write_rater(folder, rater, mask, case.geometry, model_made=rater in case.model_made)
+    for rater in case.raters:
+        mask = case.structures[rater] if case.structures else case.masks[rater]
+        write_rater(folder, rater, mask, case, model_made=rater in case.model_made)
     if details:
         write_json(folder / "characteristics.json", {"format": 1, **details})
 
 
 def write_rater(
-    folder: Path, rater: str, mask: np.ndarray, geometry: Geometry, *, model_made: bool
+    folder: Path, rater: str, mask: np.ndarray | Structures, like: Case, *, model_made: bool
 ) -> Path:
-    stem = marked(_file_stem(rater)) if model_made else _file_stem(rater)
-    return write_volume(folder / stem, mask[None], geometry, mask.dtype)
+    """A file, or for several named structures a folder of them."""
+    several = len(like.structure_names) > 1
+    stem = folder / (marked if model_made else str)(_file_stem(rater, several))
+    if isinstance(mask, np.ndarray):
+        return write_volume(stem, mask[None], like.geometry, mask.dtype)
+    for name, region in mask.items():
+        whole = region.whole(like.image.shape[1:])[None]
+        path = stem / structure_stem(name) if several else stem
+        path = write_volume(path, whole, like.geometry, np.uint8)
+    return stem if several else path

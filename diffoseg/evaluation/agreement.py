@@ -7,12 +7,12 @@ import numpy as np
 
 from diffoseg.evaluation.measures import Estimate
 from diffoseg.evaluation.report.gallery import Gallery
-from diffoseg.evaluation.score_table import CaseScores, ScoreTable
-from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.evaluation.score_table import CaseScores, Key, ScoreTable
+from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
 from diffoseg.metrics.agreement import fleiss_kappa
-from diffoseg.metrics.fusion import Staple
 from diffoseg.metrics.overlap import Overlap
 from diffoseg.metrics.packing import PackedMasks
+from diffoseg.metrics.staple import Staple
 
 DICE = ("metrics", "dice")
 
@@ -20,8 +20,11 @@ _DISPUTED_LISTED = 20
 
 
 def agreement_scores(
-    panel: PackedMasks, names: Sequence[str], estimate: Staple, labels: Sequence[int]
+    panel: PackedMasks, names: Sequence[str], estimate: Staple, labels: Sequence[int], pixel: float
 ) -> CaseScores:
+    """Args:
+    pixel: Its volume, so that a patient's weight in the volume bias does not depend on the grid.
+    """
     scores = CaseScores(labels)
     if len(panel) < 2:
         return scores
@@ -35,14 +38,34 @@ def agreement_scores(
     sizes = np.log1p(volumes.sum(0))
     for own, name in enumerate(names):
         scores.put_overall(("log_size", name), sizes[own] - sizes.mean())
-        usual = volumes[:, others[own]].mean(1)
+        usual = pixel * volumes[:, others[own]].mean(1)
         scores.put(("by_rater", name, "dice"), dice[:, own, others[own]].mean(1))
-        scores.put_ratio(("by_rater", name, "volume_bias"), volumes[:, own] - usual, usual)
+        scores.put_ratio(("by_rater", name, "volume_bias"), pixel * volumes[:, own] - usual, usual)
         scores.put(("by_rater", name, "sensitivity"), estimate.sensitivity[:, own])
         scores.put(("by_rater", name, "specificity"), estimate.specificity[:, own])
         for other in np.flatnonzero(others[own]).tolist():
             scores.put(("pairwise_dice", name, names[other]), dice[:, own, other])
     return scores
+
+
+def keep_largest_bias(scores: CaseScores, raters: Sequence[str]) -> None:
+    """Pooled, a large structure's volume would hide a small one's bias."""
+    for key in (("by_rater", name, "volume_bias") for name in raters):
+        parts = [own for own in scores.values if own[2:] == key and scores.values[own][1]]
+        if parts:
+            scores.values[key] = scores.values[max(parts, key=lambda own: abs(scores.mean(own)))]
+
+
+def report_largest_bias(content: dict[str, Any]) -> None:
+    """The overall volume bias is that of the structure where it is largest, which it names."""
+    for rater, overall in content.get("by_rater", {}).items():
+        biases = [
+            own | {"structure": name}
+            for name, part in content["structures"].items()
+            if (own := part.get("by_rater", {}).get(rater, {}).get("volume_bias"))
+        ]
+        if len(biases) > 1:
+            overall["volume_bias"] = max(biases, key=lambda bias: abs(bias["mean"]))
 
 
 def dispute(dice: float, panel: PackedMasks) -> float:
@@ -59,17 +82,25 @@ def most_disputed(score_table: ScoreTable, gallery: Gallery) -> list[dict[str, A
     ]
 
 
-def outlier(score_table: ScoreTable, raters: Sequence[str]) -> dict[str, Any] | None:
+def outlier(
+    score_table: ScoreTable, raters: Sequence[str], within: Key = ()
+) -> dict[str, Any] | None:
     """Who agrees least with the others, and how far below the next. Two raters have no outlier."""
-    names = [name for name in raters if ("by_rater", name, "dice") in score_table.columns]
-    if len(names) < 3:
+    keys = {
+        n: key for n in raters if (key := (*within, "by_rater", n, "dice")) in score_table.columns
+    }
+    if len(keys) < 3:
         return None
-    bootstrap = Bootstrap(
-        score_table.patients, *score_table.values([("by_rater", n, "dice") for n in names])
+    names, bootstrap = (
+        list(keys),
+        Bootstrap(score_table.patients, *score_table.values([*keys.values()])),
     )
     lowest, following, *_ = np.argsort(bootstrap.means, kind="stable")
     gap = bootstrap.difference(following, lowest)
-    return {"rater": names[lowest], "next": names[following], "gap": gap}
+    verdict = "outlier" if gap["detectable"] else "not shown"
+    if bootstrap.patients[[lowest, following]].min() < FEWEST_FOR_VERDICT:
+        verdict = "cannot tell"
+    return {"rater": names[lowest], "next": names[following], "gap": gap, "verdict": verdict}
 
 
 def personal_style(score_table: ScoreTable, raters: Sequence[str]) -> Estimate | None:

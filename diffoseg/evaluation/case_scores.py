@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -25,6 +25,15 @@ class Prediction:
     samples: PackedMasks
     unprompted: PackedMasks
     prompted: Mapping[str, PackedMasks]
+
+    def of_classes(self, chosen: np.ndarray) -> "Prediction":
+        """As binary masks of the classes that the (K,) booleans choose."""
+
+        def merged(masks: PackedMasks) -> PackedMasks:
+            return replace(masks, bits=np.bitwise_or.reduce(masks.bits[chosen[1:]], keepdims=True))
+
+        prompted = {name: merged(mask) for name, mask in self.prompted.items()}
+        return Prediction(merged(self.samples), merged(self.unprompted), prompted)
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class _Case:
         rater_marked = marked[:, None, : len(raters)]
         pairs = [(i, j) for i in range(self.unprompted + 1) for j in self.everyone if i != j]
         surfaces = surface_scores(self.singles, pairs + self.own, spacing, scoring.tolerance)
-        self.surfaces = dict(zip(("surface_dice", "hd95"), surfaces, strict=True))
+        self.surfaces = dict(zip(("surface_dice", "hd95"), surfaces[:2], strict=True))
         self.tables = {
             "dice": dice,
             "dice_nonempty": np.where(rater_marked, dice, np.nan),

@@ -1,27 +1,34 @@
 """Predictions that any tool has saved: a folder of samples, or one mask, for each case."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+
 from diffoseg.data.case import Case
+from diffoseg.data.cohort import Cohort
 from diffoseg.data.io import split_suffix
 from diffoseg.data.listing import composed, existing, natural
 from diffoseg.data.masks import labels_in, read_mask
 from diffoseg.data.options import DataOptions
+from diffoseg.data.structures.files import Parts, dicom_kind, read_parts
+from diffoseg.data.structures.regions import Region, label_name, nothing
 from diffoseg.evaluation.case_scores import Prediction
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, SCORES_FILE
+from diffoseg.evaluation.regions import packed
+from diffoseg.evaluation.saved_structures import NOT_MASKS, SLICER_FILE, saved_parts
 from diffoseg.metrics.fusion import most_frequent
 from diffoseg.metrics.packing import PackedMasks, join, pack
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name
-from diffoseg.utils.problems import some
+from diffoseg.utils.problems import some, warn_of
 from diffoseg.utils.publishing import settle
 
 LAYOUT = "Save <case>/sample_00.nii.gz and so on, or one <case>.nii.gz. PNG, NRRD and MHA work too."
-_NOT_MASKS = ("image", "probability", "uncertainty")
 
 
 @dataclass(frozen=True)
@@ -32,22 +39,59 @@ class SavedCase:
         prompted: Each `rater_<name>` by name.
         model: The model that `diffoseg predict` names as the author. Other tools name none.
         sampling: Independent, unless the case's summary.json says otherwise.
+        parts: For named structures, where each author's are. The samples and the prompted masks
+            are then authors, and not files.
     """
 
     path: Path
-    samples: list[Path]
-    prompted: dict[str, Path]
+    samples: Sequence[Any]
+    prompted: Mapping[str, Any]
     model: Path | None = None
     sampling: str = INDEPENDENT
+    parts: Parts | None = None
+
+    def regions(self, case: Case, options: DataOptions) -> dict[str, dict[str, Region]]:
+        """By author and structure."""
+        warnings: list[DiffosegError] = []
+        found = read_parts(self.parts or {}, case, self._reading(options), warnings)
+        warn_of(warnings)
+        return found
+
+    def read_structures(self, case: Case, options: DataOptions) -> dict[str, Prediction]:
+        """A structure that a tool leaves out is one that it did not find."""
+        found, shape = self.regions(case, options), case.image.shape[1:]
+
+        def masks(name: str, *authors: str) -> PackedMasks:
+            return packed((found[each].get(name) or nothing(len(shape)) for each in authors), shape)
+
+        predictions = {}
+        for name in case.structure_names:
+            samples = masks(name, *self.samples)
+            prompted = {rater: masks(name, author) for rater, author in self.prompted.items()}
+            predictions[name] = Prediction(samples, most_frequent(samples), prompted)
+        return predictions
+
+    def _reading(self, options: DataOptions) -> DataOptions:
+        # A threshold meant for the raters' files must not let probabilities pass as masks.
+        options = options.model_copy(update={"threshold": None})
+        # diffoseg's own have the background 0, whatever the raters' files are like.
+        return options.model_copy(update={"background": 0}) if self.model else options
 
     def read(self, case: Case, labels: Sequence[int], options: DataOptions) -> Prediction:
         """One file is unpacked at a time, so a volume's samples need not fit in memory."""
-        # A threshold meant for the raters' files must not let probabilities pass as masks.
-        options = options.model_copy(update={"threshold": None})
-        if self.model is not None:  # diffoseg wrote these, whatever the raters' files are like.
-            options = options.model_copy(update={"background": 0})
-        samples = join([_read(path, case, labels, options) for path in self.samples])
-        prompted = {n: _read(path, case, labels, options) for n, path in self.prompted.items()}
+        found = {} if self.parts is None else self.regions(case, options)
+
+        def one(source: Any) -> PackedMasks:
+            if self.parts is None:
+                return _read(source, case, labels, self._reading(options))
+            classes = np.zeros(case.image.shape[1:], np.uint8)
+            for index, label in enumerate(labels):
+                if region := found[source].get(label_name(label)):
+                    classes[region.box][region.inside] = index
+            return pack(classes[None], len(labels))
+
+        samples = join([one(source) for source in self.samples])
+        prompted = {name: one(source) for name, source in self.prompted.items()}
         return Prediction(samples, most_frequent(samples), prompted)
 
 
@@ -65,7 +109,33 @@ def predicted_cases(folder: Path) -> dict[str, Path]:
     return found
 
 
-def list_case(path: Path, raters: Sequence[str]) -> SavedCase:
+def list_case(path: Path, cohort: Cohort, labels: Sequence[int]) -> SavedCase:
+    files = _visible(path) if path.is_dir() else [path]
+    if cohort.structures or any(dicom_kind(f) or f.name == SLICER_FILE for f in files):
+        return _list_structures(path, cohort.structures or [*map(label_name, labels[1:])], cohort)
+    return _list_masks(path, cohort.raters)
+
+
+def _list_structures(path: Path, structures: Sequence[str], cohort: Cohort) -> SavedCase:
+    parts = saved_parts(path, structures, cohort.options, any_name=not cohort.structures)
+    prompted = {author[6:]: author for author in parts if author.startswith("rater_")}
+    samples = [author for author in parts if author.startswith("sample_")]
+    samples = samples or [author for author in parts if author not in prompted.values()]
+    if len(samples) > 1 and not samples[0].startswith("sample_"):
+        raise DiffosegError(f"holds {some(samples, 3)}, but no sample_*.", LAYOUT, path)
+    if not samples:
+        raise DiffosegError("holds zero samples.", LAYOUT, path)
+    used = {author: parts[author] for author in (*samples, *prompted.values())}
+    return SavedCase(path, samples, prompted, *origin_of(path), used)
+
+
+def origin_of(folder: Path) -> tuple[Path | None, str]:
+    """The model that a case's summary.json names, and its kind of sampling."""
+    model, sampling = _setting(folder, "model"), _setting(folder, "sampling")
+    return Path(model) if model else None, sampling if sampling == REPRESENTATIVE else INDEPENDENT
+
+
+def _list_masks(path: Path, raters: Sequence[str]) -> SavedCase:
     if not path.is_dir():
         return SavedCase(path, [path], {})
     # MONAI's SaveImage starts each name with the case's.
@@ -75,18 +145,14 @@ def list_case(path: Path, raters: Sequence[str]) -> SavedCase:
     prompted |= {unquote(name): file for name, file in prompts.items()}
     samples = [file for stem, file in files.items() if stem.startswith("sample_")]
     if not samples:
-        samples = [
-            f for s, f in files.items() if s not in _NOT_MASKS and f not in prompted.values()
-        ]
+        samples = [f for s, f in files.items() if s not in NOT_MASKS and f not in prompted.values()]
         if len(samples) > 1:
             names = some([file.name for file in samples], 3)
             raise DiffosegError(f"holds {names}, but no sample_* files.", LAYOUT, path)
     if not samples:
         only = ", only probabilities" if "probability" in files else ""
         raise DiffosegError(f"holds zero samples{only}.", LAYOUT, path)
-    model, sampling = _setting(path, "model"), _setting(path, "sampling")
-    sampling = REPRESENTATIVE if sampling == REPRESENTATIVE else INDEPENDENT
-    return SavedCase(path, samples, prompted, Path(model) if model else None, sampling)
+    return SavedCase(path, samples, prompted, *origin_of(path))
 
 
 def _setting(folder: Path, name: str) -> str:

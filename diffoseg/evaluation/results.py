@@ -92,6 +92,7 @@ class Results:
             "tolerance": self.scoring.tolerance,
             **{name: estimates[name] for name in ("references", "cross_rater", "reliability")},
             "classes": estimates.get("classes", {}),
+            "structures": estimates.get("structures", {}),
             "groups": groups,
             "per_case": self._per_case(measures),
         }
@@ -144,7 +145,7 @@ class Results:
 
 
 def _is_reliability(key: Key) -> bool:
-    return key[2 if key[0] == "classes" else 0] == "reliability"
+    return key[2 if key[0] in ("classes", "structures") else 0] == "reliability"
 
 
 def telling_name(path: Path) -> str:

@@ -13,12 +13,13 @@ from diffoseg.utils.tables import Cell
 
 # Where a score goes in the JSON file, such as ("metrics", "ged").
 Key = tuple[str, ...]
+BINARY = (0, 1)
 
 
 class CaseScores:
     """One case's scores. Each is a total and a count, so that undefined values weigh nothing."""
 
-    def __init__(self, labels: Sequence[int]) -> None:
+    def __init__(self, labels: Sequence[int] = BINARY) -> None:
         self.values: dict[Key, tuple[float, float]] = {}
         # With one foreground class, the class's scores are the overall ones.
         self._classes = [("classes", str(label)) for label in labels[1:] if len(labels) > 2]
@@ -41,6 +42,14 @@ class CaseScores:
         for prefix, total, count in parts:
             if total or count:
                 self.values[(*prefix, *key)] = (total, count)
+
+    def include(self, scores: "CaseScores", structure: str, *, pooled: bool = True) -> None:
+        """Keep one structure's scores under its name, and count them in the overall ones."""
+        for key, (total, count) in scores.values.items():
+            self.values["structures", structure, *key] = (total, count)
+            if pooled:
+                earlier = self.values.get(key, (0, 0))
+                self.values[key] = (earlier[0] + total, earlier[1] + count)
 
     def mean(self, key: Key) -> float:
         total, count = self.values.get(key, (0, 0))

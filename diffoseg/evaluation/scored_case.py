@@ -11,6 +11,7 @@ import numpy as np
 from diffoseg.data.case import Case, Entry
 from diffoseg.evaluation.case_scores import Prediction, ScoringOptions, measure_case
 from diffoseg.evaluation.groups import MARKED_BY
+from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.report.closeups import CloseUp
 from diffoseg.evaluation.report.gallery import close_ups
 from diffoseg.evaluation.score_table import CaseInfo, CaseScores
@@ -60,8 +61,20 @@ class ScoredCase:
         scoring: ScoringOptions,
     ) -> Self:
         raters = packed_raters(case, names, scoring.labels)
+        return cls._of(entry, case, prediction, raters, scoring, entry.id)
+
+    @classmethod
+    def _of(
+        cls,
+        entry: Entry,
+        case: Case,
+        prediction: Prediction,
+        raters: Mapping[str, PackedMasks],
+        scoring: ScoringOptions,
+        name: str,
+    ) -> Self:
         scores = measure_case(prediction, raters, case.geometry.spacing, scoring)
-        title = f"{entry.id}, GED {scores.mean(GED):.3f}"
+        title = f"{name}, GED {scores.mean(GED):.3f}"
         return cls(
             case_info(entry, raters),
             scores,
@@ -71,6 +84,28 @@ class ScoredCase:
             _fingerprint(raters),
             partial(close_ups, title, case.image, raters, prediction.samples, prediction.prompted),
         )
+
+    @classmethod
+    def of_structures(
+        cls,
+        entry: Entry,
+        case: Case,
+        predictions: Mapping[str, Prediction],
+        scoring: ScoringOptions,
+    ) -> Self:
+        """Each structure is scored alone, against those who drew it. The worst is pictured."""
+        shape, scores, parts = case.image.shape[1:], CaseScores(), []
+        for name, prediction in predictions.items():
+            if regions := case.regions(name):
+                raters = {rater: packed([region], shape) for rater, region in regions.items()}
+                parts.append(
+                    cls._of(entry, case, prediction, raters, scoring, f"{entry.id}, {name}")
+                )
+                scores.include(parts[-1].scores, name)
+        worst = max(parts, key=lambda part: part.scores.mean(GED))
+        marks = "".join(part.fingerprint for part in parts).encode()
+        info = max((part.info for part in parts), key=lambda info: int(info.groups[MARKED_BY]))
+        return replace(worst, info=info, scores=scores, fingerprint=f"{zlib.crc32(marks):08x}")
 
     def light(self) -> Self:
         """With its close-ups in place of the whole image, so it is cheap to hold and to send."""

@@ -1,6 +1,6 @@
 """Which cases of a data set are scored, and with which labels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from diffoseg.data.case import Case, Entry
@@ -31,6 +31,7 @@ class Checked(NamedTuple):
 
     labels: tuple[int, ...]
     warnings: tuple[str, ...]
+    legend: Mapping[int, set[str]]
 
 
 def check_cases(
@@ -51,4 +52,4 @@ def check_cases(
     if found.problems:
         log.warning(f"`diffoseg check` finds problems in other cases, first:\n{found.problems[0]}")
     labels = cohort.labels or (found.labels if len(found.labels) > 1 else (0, 1))
-    return Checked(labels, (*cohort.warnings, *found.warnings))
+    return Checked(labels, (*cohort.warnings, *found.warnings), found.legend)

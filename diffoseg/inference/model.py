@@ -16,7 +16,9 @@ from diffoseg.bundle import pipeline
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import ResolvedConfig
 from diffoseg.data.case import Case
+from diffoseg.data.cohort import Cohort
 from diffoseg.data.profiles import DataProfile
+from diffoseg.data.structures.regions import members
 from diffoseg.inference.batches import as_array, each_image, given_masks
 from diffoseg.inference.prepared import PreparedImage, Transform
 from diffoseg.inference.raters.correction import WorkingGrid
@@ -72,6 +74,28 @@ class Model:
     def labels(self) -> tuple[int, ...]:
         """The training files' label value for each class. Masks hold positions in this."""
         return self.spec.fingerprint.labels
+
+    @property
+    def structures(self) -> tuple[str, ...]:
+        """The named structures, if it was trained on any. Bit n of a label is set in the n-th."""
+        return self.spec.config.data.structures
+
+    def unpack(self, masks: Tensor) -> dict[str, Tensor]:
+        """Classes of any shape, as booleans for each named structure, or for each `label_N`."""
+        tables = members(self.labels, self.structures).items()
+        return {
+            name: torch.from_numpy(table).to(masks.device)[masks.int()] for name, table in tables
+        }
+
+    def check_structures(self, cohort: Cohort) -> None:
+        """For whatever takes the data's labels as this model's."""
+        own, theirs = self.structures, cohort.structures
+        if own != theirs and max(len(own), len(theirs), len(self.labels) - 1) > 1:
+            raise DiffosegError(
+                f"is read with the structures {list(theirs)}, but the model has {list(own)}.",
+                "Give data with the model's structures, or name one with data.structures.",
+                cohort.path,
+            )
 
     @property
     def config(self) -> ResolvedConfig:

@@ -13,8 +13,8 @@ def size_unit(geometry: Geometry) -> str:
     return f"mm^{dims}" if geometry.physical else {2: "pixels", 3: "voxels"}[dims]
 
 
-def size_of(mask: np.ndarray, index: int, geometry: Geometry) -> float:
-    return round(float(np.count_nonzero(mask == index) * np.prod(geometry.spacing)), 3)
+def size_of(mask: np.ndarray, geometry: Geometry) -> float:
+    return round(float(np.count_nonzero(mask) * np.prod(geometry.spacing)), 3)
 
 
 def spread(sizes: Sequence[float]) -> dict[str, Any]:

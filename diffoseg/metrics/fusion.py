@@ -1,15 +1,11 @@
 """One mask, or one map, from many masks."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-import SimpleITK as sitk
 from scipy.special import entr
 
 from diffoseg.metrics.packing import WORD, PackedMasks
-
-_STAPLE_ITERATIONS = 200
 
 
 def majority(masks: PackedMasks) -> PackedMasks:
@@ -35,43 +31,6 @@ def most_frequent(masks: PackedMasks) -> PackedMasks:
     return replace(masks, bits=bits)
 
 
-class Staple(NamedTuple):
-    """STAPLE's estimate: (*S) class indices, and each rater's (F, M) rates. NaN if undefined."""
-
-    mask: np.ndarray
-    sensitivity: np.ndarray
-    specificity: np.ndarray
-
-
-def staple(raters: PackedMasks) -> Staple:
-    """SimpleITK's STAPLE for each class against the rest.
-
-    A pixel takes the likeliest class whose probability is at least 1/2, the higher on a tie.
-    """
-    mask = np.zeros(raters.shape, np.uint8)
-    best = np.full(raters.shape, 0.5, np.float32)
-    sensitivity, specificity = np.full((2, len(raters.bits), len(raters)), np.nan)
-    for index, volumes in enumerate(raters.volumes()):
-        # SimpleITK answers NaN when every mask is empty, or every mask is full.
-        if not volumes.any():
-            specificity[index] = 1
-        elif (volumes == raters.pixels).all():
-            mask[...], sensitivity[index] = index + 1, 1
-        else:
-            solver = sitk.STAPLEImageFilter()
-            solver.SetMaximumIterations(_STAPLE_ITERATIONS)
-            regions = (raters.region(index, rater).view(np.uint8) for rater in range(len(raters)))
-            estimate = solver.Execute([sitk.GetImageFromArray(region) for region in regions])
-            # Single precision rounds away the error that would otherwise break exact ties.
-            probability = sitk.GetArrayViewFromImage(estimate).astype(np.float32)
-            mask[probability >= best] = index + 1
-            np.maximum(best, probability, out=best)
-            specificity[index] = solver.GetSpecificity()
-            if probability.max() >= 0.5:
-                sensitivity[index] = solver.GetSensitivity()
-    return Staple(mask, sensitivity, specificity)
-
-
 def votes_for(samples: np.ndarray, label: int) -> np.ndarray:
     """How many of the (N, *S) samples hold `label` at each pixel."""
     votes = np.zeros(samples.shape[1:], dtype=np.min_scalar_type(len(samples)))
@@ -83,8 +42,18 @@ def votes_for(samples: np.ndarray, label: int) -> np.ndarray:
 class VoteMaps:
     """How many of the (N, *S) samples hold each class. Each map is made only when asked for."""
 
-    def __init__(self, samples: np.ndarray, num_classes: int) -> None:
+    def __init__(
+        self, samples: np.ndarray, num_classes: int, inside: np.ndarray | None = None
+    ) -> None:
+        """Args:
+        inside: (K,) booleans that make two classes of them: these, and the rest.
+        """
         self._votes = [votes_for(samples, label) for label in range(num_classes)]
+        if inside is not None:
+            marked = (
+                sum(self._votes[label] for label in np.flatnonzero(inside)) + 0 * self._votes[0]
+            )
+            self._votes = [len(samples) - marked, marked]
         self._frequencies = np.arange(len(samples) + 1) / len(samples)
 
     def probability(self) -> np.ndarray:

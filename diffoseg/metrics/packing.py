@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from diffoseg.utils.boxes import bounding_box
+from diffoseg.utils.boxes import Box, bounding_box, round_up
 
 WORD = 64
 # Elements in one temporary array: enough to hide Python's overhead, and small beside a volume.
@@ -80,7 +80,12 @@ class PackedMasks:
     def box(self) -> tuple[slice, ...]:
         """A box that holds all that these masks mark. It is empty if they mark nothing."""
         union = np.bitwise_or.reduce(self.bits, axis=(0, 1), keepdims=True)
-        return bounding_box(replace(self, bits=union).region(0, 0))
+        marked, row_size = self.words[union[0, 0] > 0].astype(int), self.pixels // self.shape[0]
+        if not len(marked):
+            return (slice(0, 0),) * len(self.shape)
+        rows = slice(marked[0] * WORD // row_size, (marked[-1] + 1) * WORD // row_size + 1)
+        first, *rest = bounding_box(replace(self, bits=union).region(0, 0, rows))
+        return (slice(int(first.start + rows.start), int(first.stop + rows.start)), *rest)
 
 
 def pack(masks: np.ndarray, num_classes: int) -> PackedMasks:
@@ -97,6 +102,17 @@ def pack(masks: np.ndarray, num_classes: int) -> PackedMasks:
     bits = octets.view(np.uint64)
     words = np.flatnonzero(np.bitwise_or.reduce(bits, axis=(0, 1))).astype(np.int32)
     return PackedMasks(bits.take(words, axis=-1), words, shape)
+
+
+def pack_box(inside: np.ndarray, box: Box, shape: tuple[int, ...]) -> PackedMasks:
+    """One binary mask that is `inside` within `box`, without making the whole image."""
+    row_size = math.prod(shape[1:])
+    first, lead = divmod(box[0].start * row_size, WORD)
+    flat = np.zeros(round_up(lead + len(inside) * row_size, WORD), bool)
+    flat[lead:][: len(inside) * row_size].reshape(-1, *shape[1:])[:, *box[1:]] = inside
+    bits = np.packbits(flat).view(np.uint64)
+    words = np.flatnonzero(bits)
+    return PackedMasks(bits[None, None, words], (words + first).astype(np.int32), shape)
 
 
 def align(groups: Sequence[PackedMasks]) -> list[PackedMasks]:

@@ -68,7 +68,7 @@ class Job:
 
 def training_cohort(source: DataSource, config: Config) -> Cohort:
     """Of a dataset, only the training cases that it holds. The held-out ones stay as they are."""
-    cohort = source.open(config.data)
+    cohort = source.open(config.data).as_classes()
     if source.cases is None:
         return cohort
     entries = [e for e in cohort.entries if e.split != "train" or e.id in source.cases]
@@ -174,10 +174,13 @@ class Planner:
 
     def _plan(self, requested: Config, cohort: Cohort, earlier: Model | None) -> Plan:
         findings = _checked(cohort)
+        # The model reads all later data with these structures, in this order.
+        named = requested.updated({"data.structures": cohort.structures})
         if earlier is None:
-            spec = derive_spec(requested, cohort, findings, self.parts.backbone)
+            spec = derive_spec(named, cohort, findings, self.parts.backbone)
         else:
-            spec = derive_continued_spec(requested, earlier, cohort, findings)
+            earlier.check_structures(cohort)
+            spec = derive_continued_spec(named, earlier, cohort, findings)
         split = {
             name: sorted({entry.patient for entry in cohort.entries if entry.split == name})
             for name in ("train", "val", "test")
@@ -223,7 +226,7 @@ class Planner:
 
 
 def _checked(cohort: Cohort) -> Survey:
-    findings = survey(cohort)
+    findings = survey(cohort, as_classes=True)
     findings.raise_problems()
     return findings
 
@@ -241,9 +244,10 @@ def _announce(requested: Config, record: Record, cohort: Cohort) -> None:
     fingerprint = record.facts
     sizes = ", ".join(f"{len(patients)} {name}" for name, patients in record.split.items())
     log.info("Patients: %s. Raters: %s.", sizes, ", ".join(fingerprint.raters))
-    log.info(
-        "From the data: channels=%d, labels=%s", fingerprint.channels, list(fingerprint.labels)
-    )
+    classes = f"labels={list(fingerprint.labels)}"
+    if cohort.structures:
+        classes = f"structures={','.join(cohort.structures)}, as {len(fingerprint.labels)} classes"
+    log.info("From the data: channels=%d, %s", fingerprint.channels, classes)
     resolved = record.config.flat()
     for key, value in requested.flat().items():
         if value == "auto" and resolved[key] != "auto":

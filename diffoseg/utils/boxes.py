@@ -1,5 +1,7 @@
 """Boxes of an array. This needs no PyTorch, so the readers can share it with the metrics."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 Box = tuple[slice, ...]
@@ -7,11 +9,31 @@ Box = tuple[slice, ...]
 
 def bounding_box(region: np.ndarray) -> Box:
     """One slice per axis. They are all empty if the region is."""
-    box = []
-    for axis in range(region.ndim):
-        marked = np.flatnonzero(region.any(tuple(a for a in range(region.ndim) if a != axis)))
-        box.append(slice(int(marked[0]), int(marked[-1]) + 1) if len(marked) else slice(0, 0))
+    box = [slice(None)] * region.ndim
+    # From the outermost axis in memory, so that only the first pass sees all of it.
+    for axis in np.argsort(-np.abs(region.strides)).tolist():
+        others = tuple(other for other in range(region.ndim) if other != axis)
+        marked = np.flatnonzero(region[*box].any(others))
+        if not len(marked):
+            return (slice(0, 0),) * region.ndim
+        box[axis] = slice(int(marked[0]), int(marked[-1]) + 1)
     return tuple(box)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in box)
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, side) for side in shape)
+
+
+def relative(box: Box, origin: Box) -> Box:
+    """The inverse of `shifted`."""
+    return tuple(
+        slice(side.start - base.start, side.stop - base.start)
+        for side, base in zip(box, origin, strict=True)
+    )
 
 
 def round_up(length: int, multiple: int) -> int:

@@ -10,5 +10,7 @@ DEMO_MINUTES = 1.5
 CONVENTION = "standard"
 TOLERANCE = 2.0
 FUSIONS = ("majority", "staple", "mean")
+FORMATS = ("nifti", "seg", "rtstruct", "slicer")
+MARGIN = 0.5
 TRIAGE_ORDERS = ("pixels", "relative")
 TRIAGE_TABLE = "triage.csv"

@@ -169,16 +169,28 @@ def save_segmentation(path, layers, segments):
     save(path, image)
 
 
-def test_overlapping_slicer_layers_need_a_winner(volume_case):
+def test_overlapping_slicer_layers_are_structures_unless_one_is_to_win(volume_case):
     organ, tumour = blob(VOLUME), np.roll(blob(VOLUME), 3, 2)
     save_segmentation(
         volume_case / "a.seg.nrrd", [organ, tumour], [("organ", 0, 1), ("tumour", 1, 1)]
     )
     with pytest.raises(DiffosegError, match=r"(?s)'organ' and 'tumour' overlap.*data\.overlap"):
-        load_one(volume_case)
+        load_one(volume_case, legend={"organ": 1, "tumour": 2})
+    for name, mask in {"organ": organ, "tumour": tumour}.items():
+        np.testing.assert_array_equal(
+            load_one(volume_case).structures["a"][name].whole(VOLUME), mask
+        )
     last, first = (load_one(volume_case, overlap=way).masks["a"] for way in ("last", "first"))
     np.testing.assert_array_equal(last, np.where(tumour, 2, organ))
     np.testing.assert_array_equal(first, np.where(organ, 1, 2 * tumour))
+
+
+def test_a_segment_that_another_erases_is_named(volume_case):
+    save_segmentation(
+        volume_case / "a.seg.nrrd", [blob(VOLUME)] * 2, [("PTV", 0, 1), ("GTV", 1, 1)]
+    )
+    (warning,) = load_one(volume_case, overlap="first").warnings
+    assert "erases 'GTV'" in str(warning)
 
 
 def test_segments_numbered_differently_by_raters_are_matched_by_name(volume_case):

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,9 +14,10 @@ from scipy import ndimage, stats
 from diffoseg.metrics.agreement import fleiss_kappa
 from diffoseg.metrics.calibration import Votes, volume_crps
 from diffoseg.metrics.distance import surface_scores
-from diffoseg.metrics.fusion import majority, most_frequent, staple
+from diffoseg.metrics.fusion import majority, most_frequent
 from diffoseg.metrics.overlap import dice_match, dice_max
 from diffoseg.metrics.packing import align, pack
+from diffoseg.metrics.staple import staple
 
 seeds = st.integers(0, 2**31)
 
@@ -88,7 +90,7 @@ def test_dice_max_shares_samples_and_dice_match_does_not(seed):
 
 def surfaces(a, b, spacing, tolerance):
     return tuple(
-        surface_scores(pack(np.stack([a, b]), 2), [(1, 0)], spacing, tolerance)[:, 0, 0, 1]
+        surface_scores(pack(np.stack([a, b]), 2), [(1, 0)], spacing, tolerance)[:2, 0, 0, 1]
     )
 
 
@@ -134,6 +136,20 @@ def test_kappa_is_undefined_when_nobody_marks_anything():
     assert np.isnan(fleiss_kappa(pack(np.zeros((3, 4, 4)), 2))[1])
 
 
+@pytest.mark.parametrize("raters", [2, 5, 30])
+def test_staple_equals_itks(raters):
+    random = np.random.default_rng(raters)
+    masks = np.zeros((raters, 9, 30, 30), np.uint8)
+    masks[:, 2:6, 5:20, 5:20] = random.random((4, 15, 15)) + random.random((raters, 4, 15, 15)) > 1
+    solver = sitk.STAPLEImageFilter()
+    solver.SetMaximumIterations(200)
+    expected = sitk.GetArrayFromImage(solver.Execute([*map(sitk.GetImageFromArray, masks)]))
+    found = staple(pack(masks, 2))
+    np.testing.assert_array_equal(found.fused.labels(0), expected >= 0.5)
+    np.testing.assert_allclose(found.sensitivity[0], solver.GetSensitivity(), atol=1e-5)
+    np.testing.assert_allclose(found.specificity[0], solver.GetSpecificity(), atol=1e-5)
+
+
 def test_staple_recovers_known_error_rates():
     random, truth = np.random.default_rng(0), blob(0, (160, 160))
     sensitivity, specificity = np.array([[0.95, 0.7, 0.9, 0.8], [0.9, 0.99, 0.95, 0.97]])
@@ -141,17 +157,17 @@ def test_staple_recovers_known_error_rates():
     found = staple(pack(random.random(chance.shape) < chance, 2))
     np.testing.assert_allclose(found.sensitivity[0], sensitivity, atol=0.02)
     np.testing.assert_allclose(found.specificity[0], specificity, atol=0.01)
-    assert (found.mask == truth).mean() > 0.98
+    assert (found.fused.labels(0) == truth).mean() > 0.98
 
 
 @pytest.mark.parametrize("label", [0, 1])
 def test_staple_of_blank_and_of_full_masks(label):
     found = staple(pack(np.full((3, 6, 6), label), 2))
-    assert (found.mask == label).all()
+    assert (found.fused.labels(0) == label).all()
     assert ((found.specificity, found.sensitivity)[label] == 1).all()
 
 
 def test_staple_gives_a_tie_to_the_foreground():
     masks = np.zeros((2, 16, 16), int)
     masks[0, 4:8, 4:8] = masks[1, 4:10, 4:10] = 1
-    np.testing.assert_array_equal(staple(pack(masks, 2)).mask, masks[1])
+    np.testing.assert_array_equal(staple(pack(masks, 2)).fused.labels(0), masks[1])

@@ -1,12 +1,14 @@
 """Reading a DICOM series: choosing it among a folder's files, and decoding its pixels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import pydicom
 
+from diffoseg.data.geometry import Series
 from diffoseg.data.io import file_kind
 from diffoseg.data.io.dicom_headers import Slice, parsing, read_slice_header, read_slice_headers
 from diffoseg.data.io.dicom_stacks import Stack, order_slices, refuse_gaps, stack
@@ -33,11 +35,22 @@ def read_dicom(path: Path, series: str | None, fill_gaps: bool) -> Raster:
         slices = read_slice_header(path, only_scans=False)
     if not slices:
         cause = "holds DICOM that is not an image, such as a plan, a report or a structure set."
-        raise DiffosegError(cause, "Give the images, and export outlines as NIfTI or NRRD.", path)
+        raise DiffosegError(cause, "Give the series of images that it belongs to.", path)
     ordered = order_slices(choose_series(slices, series))
     if not fill_gaps:
         refuse_gaps(ordered)
-    return read_stack(stack(ordered))
+    volume = stack(ordered)
+    # A file of several frames without positions is one entry here, and cannot be referred to.
+    if not ordered[0].aside:
+        source = Series(
+            tuple(each.path for each in ordered),
+            tuple(each.frame for each in ordered),
+            np.array([each.position for each in ordered]),
+            ordered[0].frame_of_reference,
+            volume.nearest,
+        )
+        volume = replace(volume, grid=replace(volume.grid, series=source))
+    return read_stack(volume)
 
 
 def without_localisers(slices: Sequence[Slice]) -> list[Slice]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pydicom
-from pydicom.filereader import read_file_meta_info
+from pydicom.filereader import read_partial
 from pydicom.uid import UID
 
 from diffoseg.data.geometry import Grid
@@ -19,6 +19,12 @@ from diffoseg.utils.problems import collect, raise_all
 
 # These have pixels, and yet are not what the scanner saw.
 _DERIVED = ("SEG", "RTDOSE")
+_OUTLINES = {
+    "1.2.840.10008.5.1.4.1.1.481.3": "RTSTRUCT",
+    "1.2.840.10008.5.1.4.1.1.66.4": "SEG",
+    "1.2.840.10008.5.1.4.1.1.66.7": "SEG",
+}
+_MODALITY, _UNDEFINED_LENGTH = 0x00080060, 0xFFFFFFFF
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +45,7 @@ class Slice:
     description: str
     patient: str
     uid: str
+    frame_of_reference: str = ""
     aside: bool = False
     frame: int = 0
     rescale: tuple[float, float] | None = None
@@ -55,17 +62,30 @@ def parsing(path: Path) -> Iterator[None]:
         yield
 
 
-def holds_outlines(path: Path) -> bool:
-    with parsing(path):
-        kind = UID(read_file_meta_info(path).get("MediaStorageSOPClassUID") or "").name
-    return "Segmentation" in kind or "Structure Set" in kind
+def outline_kind(path: Path) -> str | None:
+    """ "RTSTRUCT" or "SEG", if it is one. A damaged file is reported when it is read."""
+    with suppress(DiffosegError), parsing(path), path.open("rb") as file:
+        start = read_partial(file, stop_when=lambda tag, *_: tag > _MODALITY, force=True)
+        kind = start.file_meta.get("MediaStorageSOPClassUID") or start.get("SOPClassUID")
+        return _OUTLINES.get(kind) or {k: k for k in _OUTLINES.values()}.get(start.get("Modality"))
+    return None
+
+
+def read_whole(path: Path) -> Any:
+    """pydicom takes a file that was cut short for one that holds less."""
+    content = pydicom.dcmread(path, force=True)
+    for element in content.elements():
+        length = getattr(element, "length", _UNDEFINED_LENGTH)
+        if length != _UNDEFINED_LENGTH and len(element.value or b"") < length:
+            raise EOFError("it ends early")
+    return content
 
 
 def is_scan(path: Path) -> bool:
     """False for a plan, a report or a localiser. A damaged file is reported when it is read."""
     with suppress(DiffosegError), parsing(path):
         header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
-        return _is_image(header) and "LOCALIZER" not in _text(header, "ImageType")
+        return _is_image(header) and "LOCALIZER" not in text_of(header, "ImageType")
     return True
 
 
@@ -88,7 +108,7 @@ def read_slice_header(path: Path, *, only_scans: bool) -> list[Slice]:
             raise ValueError("it has no image")
         frames = header.get("PerFrameFunctionalGroupsSequence") or [None]
         check_size((header.Columns, header.Rows, len(frames)), path)
-        groups = [_Groups(header, frame) for frame in frames]
+        groups = [FrameGroups(header, frame) for frame in frames]
         grids = [each.grid(path) for each in groups]
         placed = [grid for grid in grids if grid is not None]
         whole = len(placed) == (_number(header, "NumberOfFrames") or 1)
@@ -97,15 +117,16 @@ def read_slice_header(path: Path, *, only_scans: bool) -> list[Slice]:
             placed[0] if whole else _itk_grid(header, path),
             number=_number(header, "InstanceNumber"),
             thickness=_number(groups[0].of("PixelMeasures"), "SliceThickness"),
-            series=_text(header, "SeriesInstanceUID"),
-            series_number=_text(header, "SeriesNumber"),
-            description=_text(header, "SeriesDescription"),
-            patient=_text(header, "PatientID"),
-            uid=_text(header, "SOPInstanceUID"),
-            aside=not whole or "LOCALIZER" in _text(header, "ImageType"),
+            series=text_of(header, "SeriesInstanceUID"),
+            series_number=text_of(header, "SeriesNumber"),
+            description=text_of(header, "SeriesDescription"),
+            patient=text_of(header, "PatientID"),
+            uid=text_of(header, "SOPInstanceUID"),
+            frame_of_reference=text_of(header, "FrameOfReferenceUID"),
+            aside=not whole or "LOCALIZER" in text_of(header, "ImageType"),
         )
         # ITK inverts MONOCHROME1, which ruins Hounsfield units, and rescales all frames alike.
-        photometric = _text(header, "PhotometricInterpretation")
+        photometric = text_of(header, "PhotometricInterpretation")
         is_enhanced = frames[0] is not None and photometric.startswith("MONOCHROME")
         if not (whole and (is_enhanced or photometric == "MONOCHROME1")):
             return [first if len(grids) == 1 else replace(first, grid=_itk_grid(header, path))]
@@ -119,7 +140,7 @@ def read_slice_header(path: Path, *, only_scans: bool) -> list[Slice]:
         ]
 
 
-class _Groups:
+class FrameGroups:
     """A frame's attributes: its own, those shared by all frames, or the file's."""
 
     def __init__(self, header: Any, frame: Any) -> None:
@@ -152,7 +173,7 @@ class _Groups:
 
 def _is_image(header: Any) -> bool:
     if "Rows" in header:
-        return _text(header, "Modality") not in _DERIVED
+        return text_of(header, "Modality") not in _DERIVED
     # A slice that was cut short has no rows either, and must not be passed over.
     kind = UID(header.file_meta.get("MediaStorageSOPClassUID") or header.get("SOPClassUID") or "")
     return not len(header) or not kind.is_valid or "Image" in kind.name
@@ -166,7 +187,7 @@ def _itk_grid(header: Any, path: Path) -> Grid:
     return replace(grid, physical=grid.physical or bool(header.get("PixelSpacing")))
 
 
-def _text(header: Any, name: str) -> str:
+def text_of(header: Any, name: str) -> str:
     value = header.get(name)
     return "" if value is None else str(value).strip(" \0")
 

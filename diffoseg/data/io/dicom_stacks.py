@@ -12,8 +12,8 @@ from diffoseg.utils.errors import DiffosegError
 _SAME_POSITION_MM = 1e-3
 # Positions come rounded, at worst to a tenth of a millimetre.
 _ROUNDING_MM = 0.11
-# Uneven slices are laid on at most this many times as many even ones.
-_MOST_REPEATS = 8
+# Uneven slices are laid on at most this many times as many even ones, or on so many in all.
+_MOST_REPEATS, _FEW_SLICES = 8, 256
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,8 @@ def stack(ordered: Sequence[Slice]) -> Stack:
     _refuse_jumps(ordered, np.outer(heights / heights[-1], span))
     steps, nearest = np.diff(heights), None
     if np.abs(heights - np.linspace(0, heights[-1], count)).max() > _tolerance(steps.mean()):
-        fine = max(np.quantile(steps, 0.1, method="lower"), steps.mean() / _MOST_REPEATS)
+        finest = heights[-1] / max(_MOST_REPEATS * len(steps), _FEW_SLICES)
+        fine = max(np.quantile(steps, 0.1, method="lower"), finest)
         even = np.linspace(0, heights[-1], max(round(heights[-1] / fine) + 1, count))
         # The nudge settles a slice that is half-way in the same way, however it was rounded.
         nearest = tuple(np.searchsorted(heights[:-1] + steps / 2, even - fine / 100).tolist())

@@ -8,6 +8,7 @@ from diffoseg.data.io import file_kind
 from diffoseg.data.layouts import folders, images, lidc_png, table
 from diffoseg.data.layouts.found import Found, Item, Journal, Search
 from diffoseg.data.layouts.lidc_xml import is_lidc_xml
+from diffoseg.data.layouts.named_structures import name_structures
 from diffoseg.data.layouts.unused import unused_masks
 from diffoseg.data.listing import existing, list_tree
 from diffoseg.data.options import DataOptions
@@ -100,6 +101,8 @@ def discover(
     search = Search(path, listing, options, need_masks, whole_scans, journal)
     for layout in LAYOUTS:
         if (found := layout(search)) is not None:
+            if need_masks:
+                name_structures(found, options)
             if layout in _BUILT_IN:  # A user's layout does not say which files it reads.
                 found.unused = partial(_unused, search, [*found.items], layout is _lidc_png)
             return found

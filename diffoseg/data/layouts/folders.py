@@ -10,14 +10,15 @@ from diffoseg.data.identifiers import Spellings
 from diffoseg.data.io import split_suffix
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
+    Groups,
     Member,
     choose_images,
     looks_like_image,
     members_by_folder,
 )
-from diffoseg.data.layouts.found import Found, Item, Reader, Search, refuse, shortest_ids
+from diffoseg.data.layouts.found import Found, Item, MaskFile, Reader, Search, refuse, shortest_ids
 from diffoseg.data.listing import composed, folded, full_path, natural
-from diffoseg.data.manifest import apply_manifest, manifest_over
+from diffoseg.data.manifest import Manifest, apply_manifest, manifest_over
 from diffoseg.data.model_made import MaskFiles, one_each, unmarked
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
@@ -26,20 +27,18 @@ from diffoseg.utils.problems import some
 
 _TASK = re.compile(r"task[-_ ]?(\d+)[-_ ]", re.IGNORECASE)
 
-Groups = dict[tuple[str, ...], list[Member]]
-
 
 def find(search: Search) -> Found | None:
     root, options = search.path, search.options
-    groups = members_by_folder(root, search.listing) if search.need_masks else {}
+    groups = members_by_folder(root, search.listing, options.image) if search.need_masks else {}
     if len(groups) > 1:
         groups.pop((), None)  # Pictures beside the case folders belong to no case.
     if not groups:
         return None
     home, ids = root.joinpath(*shared_parent(list(groups))), folder_ids(root, list(groups))
     manifest = manifest_over(home, ids)
-    names = manifest.rater_names if manifest else {}
-    groups = {parts: [_named(m, names) for m in members] for parts, members in groups.items()}
+    if manifest:
+        groups = {parts: [_named(m, manifest) for m in own] for parts, own in groups.items()}
     task = _choose_task(groups, options.task, root)
     raters = Spellings("rater")
     unread: set[str] = set()
@@ -48,19 +47,24 @@ def find(search: Search) -> Found | None:
         folder = root.joinpath(*parts)
         read: Reader
         files: MaskFiles = {}
+        images: list[Member] = []
+        masks: list[Member] = []
         try:
             images = choose_images(members, options.image, folder)
             others = [member for member in members if member not in images]
             spare = [member for member in others if _is_spare(member, images[0], options)]
             unread.update(member.path.name for member in spare)
             masks = [m for m in others if m not in spare and _task_of(m) in (None, task)]
-            files = _by_rater(masks, raters)
+            files = _by_rater([mask for mask in masks if not mask.is_named], raters)
             read = partial(read_files, [m.path for m in images], one_each(files))
         except DiffosegError as error:
-            read = partial(refuse, error)
+            read, images = partial(refuse, error), []
         split = next(filter(None, map(split_named, reversed(parts[:-1]))), None)
-        paths = tuple(member.path for member in members)
-        items.append(Item(name, name, read, split, masks=tuple(files), files=paths))
+        paths = tuple(member.path for member in members if not member.is_named)
+        item = Item(name, name, read, split, masks=tuple(files), files=paths)
+        item.images = [image.path for image in images]
+        item.mask_files = [MaskFile(m.name, m.path, m.model_made, m.structure) for m in masks]
+        items.append(item)
     found = Found(
         "a folder per case",
         home,
@@ -79,10 +83,19 @@ def find(search: Search) -> Found | None:
     return found
 
 
-def _named(member: Member, names: dict[str, str]) -> Member:
-    """A prepared mask under its rater's own name, which a file's name cannot always hold."""
-    name = names.get(unmarked(composed(split_suffix(member.path.name)[0])))
-    return replace(member, name=name, mask_like=True, any_task=True) if name else member
+def _named(member: Member, manifest: Manifest) -> Member:
+    """A prepared mask under its own names, which a file's name cannot always hold."""
+    stem, structure = composed(split_suffix(member.path.name)[0]), member.structure
+    if structure is not None:
+        stem, structure = (
+            composed(member.path.parent.name),
+            manifest.structures.get(stem, structure),
+        )
+    if not (name := manifest.rater_names.get(unmarked(stem))):
+        return replace(member, structure=structure)
+    if structure is None and len(manifest.structures) == 1 and not member.outlines:
+        (structure,) = manifest.structures.values()
+    return replace(member, name=name, mask_like=True, any_task=True, structure=structure)
 
 
 def _is_spare(member: Member, image: Member, options: DataOptions) -> bool:

@@ -1,10 +1,10 @@
 """What a layout reports about a data set before any pixels are read."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from diffoseg.data.case import Case
 from diffoseg.data.listing import Listing, composed
@@ -13,6 +13,15 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name
 
 Reader = Callable[[DataOptions, bool], Case]
+
+
+class MaskFile(NamedTuple):
+    """A file of one rater's. `structure` is the name that its place or its row gives it."""
+
+    rater: str
+    path: Path
+    model_made: bool = False
+    structure: str | None = None
 
 
 @dataclass(slots=True)
@@ -26,6 +35,8 @@ class Item:
         masks: The rater of each mask file, and whether it is model-made. Only layouts that can
             hold model-made masks list them.
         files: The files and series' folders that it reads. Only layouts of loose files list them.
+        images, mask_files: The same, told apart, from which named structures are found.
+        drawn: The named structures that each rater drew.
     """
 
     id: str
@@ -36,6 +47,9 @@ class Item:
     details: Mapping[str, Any] | None = None
     masks: tuple[tuple[str, bool], ...] = ()
     files: tuple[Path, ...] = ()
+    images: Sequence[Path] = ()
+    mask_files: Sequence[MaskFile] = ()
+    drawn: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     @property
     def real(self) -> set[str]:
@@ -57,6 +71,8 @@ class Found:
         warnings: What was decided and may be wrong.
         problems: What is wrong beyond any one case.
         unused: Finds the files that look like masks and that no case reads.
+        structures: The named structures that are read, each with its spellings in the files.
+        skipped: What the files hold beside them, such as points.
     """
 
     layout: str
@@ -70,6 +86,8 @@ class Found:
     problems: list[DiffosegError] = field(default_factory=list)
     unused: Callable[[], list[Path]] = list
     warnings: list[str] = field(default_factory=list)
+    structures: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    skipped: Sequence[str] = ()
 
 
 class Journal(Protocol):

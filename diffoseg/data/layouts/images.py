@@ -54,8 +54,9 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
     cases: dict[tuple[str, ...], Reader] = {}
     loose: dict[Path, tuple[str, ...]] = {}
     unsure: list[Path] = []
-    groups = members_by_folder(root, listing)
-    for parts, members in groups.items():
+    groups = members_by_folder(root, listing, options.image)
+    for parts, everything in groups.items():
+        members = [member for member in everything if not member.outlines]
         try:
             images = _case_images(members, root.joinpath(*parts), not parts, options)
         except DiffosegError as error:
@@ -66,10 +67,12 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
             loose |= {m.path: (*parts, split_suffix(full_path(m.path).name)[0]) for m in kept}
             unsure += [member.path for member in members if member not in kept]
             continue
-        masks = {member.name: member.path for member in members if member not in images}
+        masks = {m.name: m.path for m in members if m not in images}
         cases[parts] = partial(read_files, [member.path for member in images], masks)
         if not parts or folded(images[0].name) not in PLAIN_IMAGE_NAMES:
-            unsure += [m.path for m in members if m not in images and not m.mask_like]
+            unsure += [
+                m.path for m in members if m not in images and (m.structure or not m.mask_like)
+            ]
     if unsure:
         log.info(
             f"Taken for masks, and not predicted: {some(unsure, 4)}. "

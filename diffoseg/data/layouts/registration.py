@@ -8,7 +8,7 @@ from pathlib import Path
 
 from diffoseg.data.assembly import read_files
 from diffoseg.data.layouts.discovery import LAYOUTS
-from diffoseg.data.layouts.found import Found, Item, Search, case_id
+from diffoseg.data.layouts.found import Found, Item, MaskFile, Search, case_id
 from diffoseg.data.listing import natural
 from diffoseg.data.splits import SPLITS, split_named
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -70,4 +70,7 @@ def _item(case: CaseFiles) -> Item:
         raise DiffosegError(cause, suggest(case.split, SPLITS))
     read = partial(read_files, [Path(file) for file in images], masks)
     listed = tuple((rater, False) for rater in masks)
-    return Item(case_id(case.id), case.patient or case.id, read, split, masks=listed)
+    item = Item(case_id(case.id), case.patient or case.id, read, split, masks=listed)
+    item.images = [Path(file) for file in images]
+    item.mask_files = [MaskFile(rater, file) for rater, file in masks.items()]
+    return item

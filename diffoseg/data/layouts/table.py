@@ -8,7 +8,7 @@ from pathlib import Path
 
 from diffoseg.data.assembly import read_files
 from diffoseg.data.identifiers import Spellings, identity
-from diffoseg.data.layouts.found import Found, Item, case_id, refuse
+from diffoseg.data.layouts.found import Found, Item, MaskFile, case_id, refuse
 from diffoseg.data.listing import folded, natural
 from diffoseg.data.model_made import MaskFiles, is_marked, one_each, unmarked
 from diffoseg.data.splits import SPLITS_FILE, parse_split, split_named
@@ -19,6 +19,7 @@ from diffoseg.utils.problems import collect, some
 
 _COLUMNS = ("case", "image", "rater", "mask")
 _OPTIONAL = ("patient", "split")
+_STRUCTURE = "structure"
 _PATIENT_LIKE = re.compile(r"(patient|pat|subject|participant)s?[-_ .]*(id|no|nr|number|name)?|pid")
 _NO_FILE = ("na", "n/a", "nan", "none", "null", "-")
 
@@ -61,14 +62,20 @@ def find(path: Path, *, need_masks: bool) -> Found:
             cases.setdefault(name, []).append(row)
     raters = Spellings("rater")
     files = _Files(path.parent)
+    # A column that says the same throughout each case describes it, as any other column does.
+    named = any(len({row.cells.get(_STRUCTURE) for row in rows}) > 1 for rows in cases.values())
     for name in sorted(cases, key=natural):
         rows = cases[name]
         item = Item(case_id(name), name, partial(read_files, [], {}), attributes=_attributes(rows))
-        named = {row.cells.get(column) for row in rows for column in ("image", "mask")}
-        item.files = tuple(files.locate(name) for name in named if name)
+        listed = {row.cells.get(column) for row in rows for column in ("image", "mask")}
+        item.files = tuple(files.locate(name) for name in listed if name)
         try:
             image = files.locate(_agreed(rows, "image", _file_key, path))
-            masks = _masks(rows, raters, files, path) if need_masks else {}
+            masks = _masks(rows, raters, files, path) if need_masks and not named else {}
+            item.images = [image]
+            item.mask_files = [
+                _mask_file(r, files, named) for r in rows if r.cells.get("mask") and need_masks
+            ]
             item.read, item.masks = partial(read_files, [image], one_each(masks)), tuple(masks)
         except DiffosegError as error:
             item.read = partial(refuse, error)
@@ -135,14 +142,19 @@ def _split(rows: list[Row], patient: str, path: Path) -> str | None:
     return next(iter(splits), None)
 
 
+def _mask_file(row: Row, files: "_Files", named: bool) -> MaskFile:
+    file, rater = files.locate(row.cells["mask"]), row.cells["rater"]
+    structure = (row.cells[_STRUCTURE] or None) if named else None
+    return MaskFile(unmarked(rater), file, is_marked(file.name) or is_marked(rater), structure)
+
+
 def _masks(rows: list[Row], raters: Spellings, files: "_Files", path: Path) -> MaskFiles:
     masks: dict[tuple[str, bool], Path] = {}
     for row in rows:
         if not row.cells["mask"]:
             continue
-        file, name = files.locate(row.cells["mask"]), unmarked(row.cells["rater"])
+        name, file, model_made, _ = _mask_file(row, files, False)
         rater = raters.first(name)
-        model_made = is_marked(file.name) or is_marked(row.cells["rater"])
         if (rater, model_made) in masks:
             raise DiffosegError(
                 f"line {row.line} is a duplicate: the case {row.cells['case']} already has a mask "

@@ -9,6 +9,7 @@ from diffoseg.data.io import file_kind, other_of_pair
 from diffoseg.data.layouts.case_folder import has_mask_name
 from diffoseg.data.layouts.found import Search
 from diffoseg.data.listing import full_path, list_tree
+from diffoseg.data.structures.files import dicom_kind
 from diffoseg.utils.errors import DiffosegError
 
 # Formats that diffoseg does not read: those made for outlines, and those that may hold anything.
@@ -54,9 +55,7 @@ def _folders(search: Search, in_use: set[Path]) -> Iterator[tuple[Path, list[str
 def _looks_like_mask(path: Path, beside_used: bool, in_mask_folder: bool) -> bool:
     name, kind = path.name.lower(), file_kind(path)
     if kind == "DICOM":
-        from diffoseg.data.io.dicom_headers import holds_outlines
-
-        return holds_outlines(path)
+        return dicom_kind(path) is not None
     if other_of_pair(path, ".hdr"):
         return False
     if kind is not None or name.endswith(_PIXELS):

@@ -31,6 +31,15 @@ class Clashes:
         if self._wants_duplicates and not is_blank:
             self._check_duplicate(case)
 
+    @property
+    def legend(self) -> dict[int, set[str]]:
+        """The segments' names that each label has."""
+        names: dict[int, set[str]] = {}
+        for name, places in self._legends.items():
+            for label in places:
+                names.setdefault(label, set()).add(name)
+        return names
+
     def found(self) -> list[Clash]:
         legends, clashes = self._legends, list(self._duplicates)
         for name, places in legends.items():
@@ -43,12 +52,10 @@ class Clashes:
                     next(iter(others.values())),
                 )
                 clashes.append(Clash(problem, frozenset().union(*places.values())))
-        for label in {label for places in legends.values() for label in places}:
-            names = sorted(name for name, places in legends.items() if label in places)
+        for label, names in self.legend.items():
             if len(names) > 1:
-                log.warning(
-                    f"{some(names)} are all read as label {label}. data.legend can part them."
-                )
+                listed = some(sorted(names))
+                log.warning(f"{listed} are all read as label {label}. data.legend can part them.")
         return clashes
 
     def _check_duplicate(self, case: Case) -> None:

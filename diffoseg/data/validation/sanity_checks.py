@@ -38,8 +38,10 @@ class LabelUsage:
         if self._counts[what] <= _RARE_COUNT:
             self._places[what].append(place)
 
-    def warn(self) -> None:
+    def warn(self, *, of_labels: bool) -> None:
         self._warn_of_rare_raters()
+        if not of_labels:
+            return
         self._warn_of_rare_labels()
         for rater, own in self._by_rater.items():
             others = set().union(*(each for name, each in self._by_rater.items() if name != rater))

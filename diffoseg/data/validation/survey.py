@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class Survey:
         unreadable: Those of `problems` that one case has, by its id.
         unused: The files that look like masks and that no case reads.
         warnings: Where a file could be read in two ways, and which was taken.
+        legend: The names that the files give each label.
     """
 
     labels: tuple[int, ...]
@@ -41,6 +42,7 @@ class Survey:
     unreadable: Mapping[str, Sequence[DiffosegError]] = field(default_factory=dict)
     unused: Sequence[Path] = ()
     warnings: Sequence[str] = ()
+    legend: Mapping[int, set[str]] = field(default_factory=dict)
 
     def raise_problems(self) -> None:
         """Raise one error that lists every problem, if there is any."""
@@ -58,12 +60,14 @@ def survey(
     *,
     check: Callable[[Case], object] | None = None,
     mixed: bool = False,
+    as_classes: bool = False,
 ) -> Survey:
     """Read `entries`, or the whole cohort, one case at a time.
 
     Args:
         check: Raises a further problem of one case.
         mixed: Cases may differ in their channels and dimensions.
+        as_classes: Take each combination of named structures as a label, and not all as one.
     """
     cases: list[CaseStats] = []
     paths: dict[str, Path] = {}
@@ -72,15 +76,17 @@ def survey(
     usage, clashes = LabelUsage(), Clashes(duplicates=not cohort.options.allow_duplicates)
     for entry in progress(cohort.entries if entries is None else entries, "Checking"):
         with collect(unreadable[entry.id]):
-            case = entry.load()
+            read = entry.load()
+            case = replace(read, masks=dict(read.masks)) if as_classes else read.merged()
             cases.append(measure(case, entry.split))
             paths[entry.id] = case.path
             warnings += case.warnings
             usage.add(case)
             clashes.add(case, is_blank=cases[-1].minimum == cases[-1].maximum)
+            del case  # Or more large volumes would be held than are needed.
             if check is not None:
-                check(case)
-            del case  # Or two large volumes would be held while the next one loads.
+                check(read)
+            del read
 
     channels, odd = _usual([len(case.mean) for case in cases], cases, paths, _CHANNELS)
     spatial_dims, odd_dims = _usual([len(case.shape) for case in cases], cases, paths, _DIMENSIONS)
@@ -91,17 +97,34 @@ def survey(
         across += odd + odd_dims
     if len(values) > MAX_CLASSES:
         cause = f"the masks hold {len(values)} labels, over the limit of {MAX_CLASSES}."
-        problem = DiffosegError(cause, "Label classes, not single objects.", cohort.path)
+        fix = "Label classes, not single objects."
+        if cohort.structures:
+            cause = (
+                f"the structures overlap in {len(values)} ways, over the limit of {MAX_CLASSES}."
+            )
+            fix = "Choose fewer with --set data.structures=A,B."
+        problem = DiffosegError(cause, fix, cohort.path)
         across.append(Clash(problem, frozenset(paths)))
     problems = [*cohort.problems, *chain(*unreadable.values()), *(each.problem for each in across)]
     if cases and not problems and values == (0,) and entries is None:
         problems.append(DiffosegError("every mask is empty.", "Export them again.", cohort.path))
-    usage.warn()
+    usage.warn(of_labels=not cohort.structures)
     unused = cohort.unused()
     cause = "looks like a mask, but is not used."
     fix = "`diffoseg check` lists all such files. To use one, save it as the other masks are."
     told = warn_of([*warnings, *(DiffosegError(cause, fix, path) for path in unused)])
-    return Survey(values, channels, spatial_dims, cases, problems, across, unreadable, unused, told)
+    return Survey(
+        values,
+        channels,
+        spatial_dims,
+        cases,
+        problems,
+        across,
+        unreadable,
+        unused,
+        told,
+        clashes.legend,
+    )
 
 
 _CHANNELS = (

@@ -1,6 +1,7 @@
 """The conditions under which each model competed, and the warnings that belong beside the table."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from diffoseg.data.case import Case, Entry
 from diffoseg.evaluation.benchmark.rows import Row
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.measures import Estimate, shown
+from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.inference.model import Model
-from diffoseg.metrics import ged
+from diffoseg.metrics.overlap import Energy
+from diffoseg.metrics.packing import pack
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.methods import method_named
 from diffoseg.utils.console import counted, log
@@ -67,12 +70,16 @@ def conditions_of(row: Row) -> dict[str, Any]:
 
 
 def ged_of_nothing(entries: Sequence[Entry], labels: Sequence[int], convention: str) -> Estimate:
-    def of(case: Case) -> float:
-        raters = case.stack(list(case.masks), labels)[None]
-        return float(ged(0 * raters[:, :1], raters, len(labels), convention=convention))
+    def of(case: Case) -> tuple[float, int]:
+        drawn = filter(None, map(case.regions, case.structure_names))
+        panels = [packed(regions.values(), case.image.shape[1:]) for regions in drawn]
+        panels = panels or [pack(case.stack(case.raters, labels), len(labels))]
+        empty = (replace(panel, bits=0 * panel.bits[:, :1]) for panel in panels)
+        pairs = zip(empty, panels, strict=True)
+        return sum(Energy.of(*pair, convention).ged().mean() for pair in pairs), len(panels)
 
-    scores = np.array([[of(entry.load())] for entry in entries])
-    return Bootstrap([entry.patient for entry in entries], scores, np.ones_like(scores)).estimate(0)
+    totals, counts = np.array([of(entry.load()) for entry in entries]).T[..., None]
+    return Bootstrap([entry.patient for entry in entries], totals, counts).estimate(0)
 
 
 def unlearnt(comparison: Comparison, nothing: Estimate) -> list[str]:

@@ -1,8 +1,9 @@
 """The raters' agreement, as text and as report.html."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from diffoseg.evaluation.measures import shown
+from diffoseg.evaluation.report import study
 from diffoseg.evaluation.report.gallery import GalleryCase
 from diffoseg.evaluation.report.headline import Scores, counted
 from diffoseg.evaluation.report.pages import heat_map, picture, render_page
@@ -24,32 +25,51 @@ _BY_RATER = {
 
 def summary(content: Scores) -> str:
     disputed = ", ".join(case["case"] for case in content["most_disputed"][:3])
+    several = len(content["structures"]) > 1
+    judged = (
+        [as_text(study.verdicts(content)), study.test_sentence(content)]
+        if content["candidate"]
+        else []
+    )
     return "\n".join(
         [
             f"{counted(content['cases'], 'case')} of {counted(content['patients'], 'patient')}. "
             "Means, with 95% intervals over patients.\n",
             as_text(_overall(content)),
+            as_text(study.by_structure(content)),
             as_text(_by_rater(content, content["raters"])),
-            _outlier(content),
+            *([as_text(study.volume_biases(content))] if several else []),
+            study.outlier_sentence(content),
             _style(content),
             f"Most disputed: {disputed}.\n",
+            *(f"{part}\n" if part[-1] != "\n" else part for part in judged),
         ]
     )
 
 
-def agreement_page(content: Scores, disputed: Sequence[GalleryCase]) -> str:
+def agreement_page(
+    content: Scores,
+    disputed: Sequence[GalleryCase],
+    worst: Mapping[str, GalleryCase],
+    skipped: Sequence[str],
+) -> str:
+    """Args:
+    worst: The most disputed case of each structure that is to have a picture of its own.
+    """
     names, pairs = content["raters"], content["pairwise_dice"]
     cases = [[case["case"], f"{case['dice']:.3f}"] for case in content["most_disputed"]]
     return render_page(
         "agreement.html",
         content=content,
+        study=study,
         overall=_overall(content),
         by_rater={name: _by_rater(part, names) for name, part in _parts(content).items()},
-        outlier=_outlier(content),
         style=_style(content),
         pairwise=heat_map([(name, None, pairs.get(name, {})) for name in names], names),
         disputed=[["Case", "Pairwise Dice"], *cases],
-        picture=picture(disputed, names),
+        picture=picture(disputed, names) if disputed else None,
+        pictures={name: picture([case], names) for name, case in worst.items()},
+        skipped=skipped,
     )
 
 
@@ -74,17 +94,9 @@ def _by_rater(part: Scores, raters: Sequence[str]) -> list[list[str]]:
             shown(own.get(name), digits, sign) for name, (_, digits, sign) in _BY_RATER.items()
         )
         rows.append([rater, *cells])
+        if worst := own.get("volume_bias", {}).get("structure"):
+            rows[0][2], rows[-1][2] = "Largest volume bias", f"{rows[-1][2]} in {worst}"
     return rows
-
-
-def _outlier(content: Scores) -> str:
-    outlier = content["outlier"]
-    if outlier is None:
-        return "With two raters, neither can be called the outlier."
-    gap = f"{shown(outlier['gap'])} in Dice below {outlier['next']}"
-    if outlier["gap"]["detectable"]:
-        return f"The outlying rater is {outlier['rater']}: {gap}."
-    return f"No rater is a clear outlier. {outlier['rater']} agrees least, {gap}."
 
 
 def _style(content: Scores) -> str:

@@ -12,7 +12,7 @@ from diffoseg.evaluation.report.closeups import (
     disputed_slices,
     with_detail,
 )
-from diffoseg.metrics.packing import PackedMasks
+from diffoseg.metrics.packing import PackedMasks, join
 
 _SHOWN = 3
 _MIDDLING_KEPT = 15
@@ -74,6 +74,7 @@ def close_ups(
     raters: Mapping[str, PackedMasks],
     samples: PackedMasks | None = None,
     prompted: Mapping[str, PackedMasks] | None = None,
+    slices: int = _SLICES_OF_A_VOLUME,
 ) -> list[CloseUp]:
     """A row or two for a (C, *S) slice, and a row for each of a volume's most disputed slices."""
     shape = image.shape[-2:]
@@ -88,5 +89,10 @@ def close_ups(
 
     if image.ndim == 3:
         return with_detail(row(title, channel_to_show(image), slice(None)))
-    slices = disputed_slices((mask.labels(0) for mask in raters.values()), _SLICES_OF_A_VOLUME)
-    return [row(f"{title}, slice {at}", image[0, at], slice(at, at + 1)) for at in slices]
+    span = join(list(raters.values())).box()[0]
+    span = span if span.stop else slice(0, None)
+    found = disputed_slices((mask.labels(0, span) for mask in raters.values()), slices)
+    return [
+        row(f"{title}, slice {at}", image[0, at], slice(at, at + 1))
+        for at in (span.start + at for at in found)
+    ]

@@ -53,6 +53,20 @@ def with_references(scores: Scores, names: Sequence[str]) -> list[list[str]]:
     return [header, *([label, *cells(estimates, names)] for label, estimates in rows)]
 
 
+def parts(scores: Scores) -> dict[str, Scores]:
+    """The scores of each class or named structure, by its title."""
+    classes = {f"Label {label}": part for label, part in scores["classes"].items()}
+    return classes or scores.get("structures", {})
+
+
+def by_structure(scores: Scores) -> list[list[str]]:
+    """A header and a row for each named structure, or nothing."""
+    wanted = ("ged", "soft_dice", "dice", "surface_dice", "hd95")
+    names = [name for name in wanted if name in scores["metrics"]]
+    rows = [[n, *cells(part["metrics"], names)] for n, part in scores.get("structures", {}).items()]
+    return [["Structure", *(title(name, scores) for name in names)], *rows] if rows else []
+
+
 def prompt_verdict(scores: Scores) -> str:
     """Whether the prompts carry a person's style. Empty if there is no interval to tell by."""
     gain = scores["metrics"].get("prompt_gain")
@@ -99,6 +113,7 @@ def summary(scores: Scores) -> str:
             f"(split: {scores['source']['split']}), {conditions(scores)}.\n"
             f"Means{', with 95% intervals over patients' if scores['patients'] > 1 else ''}.\n",
             as_text(with_references(scores, ("ged", "soft_dice", "hm_iou", "pieces"))),
+            *([as_text(rows)] if (rows := by_structure(scores)) else []),
             as_text(by_identity(scores)),
             *([f"{verdict}\n"] if (verdict := prompt_verdict(scores)) else []),
             *([as_text(own)] if (own := user_metrics(scores)) else []),

@@ -1,7 +1,6 @@
 """report.html: one file with its pictures inside, so that it opens offline."""
 
 import base64
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from diffoseg.evaluation.measures import measure_named, shown
 from diffoseg.evaluation.report import headline
 from diffoseg.evaluation.report.gallery import GalleryCase
 from diffoseg.evaluation.report.headline import Scores
-from diffoseg.evaluation.report.pictures import PALETTE, render
+from diffoseg.evaluation.report.pictures import PALETTE, as_file, render
 
 _HEADLINE = ("ged", "soft_dice", "hm_iou", "pieces", "dice")
 _MORE = ("dice_nonempty", "surface_dice", "hd95", "brier", "volume_crps")
@@ -70,6 +69,7 @@ def scores_page(scores: Scores, thirds: Sequence[Sequence[GalleryCase]]) -> str:
         conditions=headline.conditions(scores),
         headline=headline.with_references(scores, _HEADLINE),
         more=headline.with_references(scores, _MORE),
+        structures=headline.by_structure(scores),
         own=headline.user_metrics(scores),
         identity=headline.by_identity(scores),
         verdict=headline.prompt_verdict(scores),
@@ -81,7 +81,9 @@ def scores_page(scores: Scores, thirds: Sequence[Sequence[GalleryCase]]) -> str:
             "Non-empty references alone": _cross_rater(scores, "dice_nonempty"),
         },
         everything=_every_measure(scores),
-        calibration=_embedded(_reliability_curve(scores)),
+        calibration=_embedded(
+            as_file(lambda: _reliability_curve(scores), format="png", dpi=150, facecolor="white")
+        ),
         calibration_scores=[
             [headline.title(name, scores), *headline.cells(scores["metrics"], [name])]
             for name in ("brier", "uncertainty_correlation", "volume_crps")
@@ -111,7 +113,7 @@ def _cross_rater(scores: Scores, measure: str) -> list[tuple[str, list[HeatCell]
 
 def _every_measure(scores: Scores) -> list[list[str]]:
     columns = {"Overall": scores["metrics"]}
-    columns |= {f"Label {label}": part["metrics"] for label, part in scores["classes"].items()}
+    columns |= {name: part["metrics"] for name, part in headline.parts(scores).items()}
     rows = [["Measure", *columns, "Better", "Meaning"]]
     for name in scores["metrics"]:
         measure = measure_named(name)
@@ -133,9 +135,9 @@ def _group_table(scores: Scores, column: str) -> list[list[str]]:
     return rows
 
 
-def _reliability_curve(scores: Scores) -> bytes:
+def _reliability_curve(scores: Scores) -> Figure:
     curves: Mapping[str, Any] = {
-        f"Label {label}": part["reliability"] for label, part in scores["classes"].items()
+        name: part.get("reliability", {}) for name, part in headline.parts(scores).items()
     } or {"Model": scores["reliability"]}
     figure = Figure(figsize=(4.4, 4.2))
     axes = figure.add_axes((0.15, 0.13, 0.82, 0.84))
@@ -151,9 +153,7 @@ def _reliability_curve(scores: Scores) -> bytes:
     axes.set(xlabel="Share of samples that mark a pixel", ylabel="Share of raters who mark it")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=150, facecolor="white")
-    return png.getvalue()
+    return figure
 
 
 def _embedded(png: bytes) -> str:

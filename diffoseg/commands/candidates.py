@@ -1,0 +1,68 @@
+"""Where the masks of `raters --candidate` come from: a rater of the data, or a folder."""
+
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from diffoseg.data.case import Case
+from diffoseg.data.cohort import Cohort
+from diffoseg.data.identifiers import identity
+from diffoseg.data.listing import composed, full_path
+from diffoseg.evaluation.predictions import LAYOUT, list_case, predicted_cases
+from diffoseg.evaluation.regions import packed
+from diffoseg.evaluation.scored_case import packed_raters
+from diffoseg.evaluation.study import Study
+from diffoseg.metrics.fusion import most_frequent
+from diffoseg.metrics.packing import PackedMasks
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.problems import some
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`saved` holds a folder's predictions by case. It is None for a rater."""
+
+    name: str
+    cohort: Cohort
+    saved: dict[str, Path] | None = None
+
+    @classmethod
+    def named(cls, given: StrPath, cohort: Cohort) -> Self:
+        same = [rater for rater in cohort.raters if identity(rater) == identity(str(given))]
+        if same and not isinstance(given, PathLike):
+            return cls(same[0], cohort)
+        if not (folder := Path(given)).exists():
+            cause = f"the candidate {str(given)!r} is neither a rater nor a folder."
+            raise DiffosegError(cause, suggest(str(given), cohort.raters), cohort.path)
+        saved, ids = predicted_cases(folder), [composed(entry.id) for entry in cohort.entries]
+        if saved.keys().isdisjoint(ids):
+            cause = f"none of its cases ({some(list(saved), 3)}) is among {some(ids, 3)}."
+            raise DiffosegError(cause, LAYOUT, folder)
+        name = full_path(folder).name
+        return cls(f"{name} (folder)" if name in cohort.raters else name, cohort, saved)
+
+    def masks(self, case: Case, study: Study) -> dict[str, PackedMasks]:
+        """Its binary mask of each structure that it has. Of samples, their consensus."""
+        shape, options = case.image.shape[1:], self.cohort.options
+        if self.saved is None:
+            if case.structures:
+                own = case.structures.get(self.name, {})
+                return {name: packed([region], shape) for name, region in own.items()}
+            if self.name not in case.masks:
+                return {}
+            mask = packed_raters(case, [self.name], study.labels)[self.name]
+        elif (path := self.saved.get(composed(case.id))) is None:
+            return {}
+        else:
+            files = replace(list_case(path, self.cohort, study.labels), prompted={})
+            if case.structures:
+                found = files.regions(case, options)
+                return {
+                    name: most_frequent(packed(regions, shape))
+                    for name in case.structure_names
+                    if (regions := [found[s][name] for s in files.samples if name in found[s]])
+                }
+            mask = files.read(case, study.labels, options).unprompted
+        return {name: replace(mask, bits=mask.bits[[k]]) for k, name in enumerate(study.names)}

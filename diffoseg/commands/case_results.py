@@ -1,0 +1,157 @@
+"""One case's predicted masks as files, and their sizes as summary.json."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diffoseg.data.case import Case
+from diffoseg.data.io.writing import write_map, write_mask
+from diffoseg.data.layouts.found import case_id
+from diffoseg.data.structures import slicer
+from diffoseg.data.structures.regions import Region, members
+from diffoseg.data.structures.writing import StructureWriter, file_for
+from diffoseg.evaluation.saved_structures import SLICER_FILE
+from diffoseg.inference.model import Model
+from diffoseg.inference.point_prompts.sizes import longest_diameter
+from diffoseg.inference.sizes import size_of, size_unit, spread
+from diffoseg.metrics.fusion import VoteMaps, most_frequent
+from diffoseg.metrics.packing import pack
+from diffoseg.utils.boxes import Box
+from diffoseg.utils.files import safe_name, write_json
+
+SUMMARY_FORMAT = 1
+_CONSENSUS = "consensus"
+
+
+class CaseResults:
+    """A mask holds classes, and fills the image or a 3-D box of it.
+
+    Its author is "consensus", or such as "sample_00" or "rater_ana".
+    """
+
+    def __init__(
+        self, folder: Path, case: Case, model: Model, format: str, *, diameters: bool
+    ) -> None:
+        self.folder, self._case, self._diameters = folder, case, diameters
+        self._labels, self._named = model.labels, bool(model.structures)
+        self._members = members(model.labels, model.structures)
+        self._several = len(model.structures) > 1
+        self._writer = StructureWriter(case, format)
+        # By structure and author. Regions wait here only for formats with many to a file.
+        self._sizes: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
+        self._regions: dict[str, dict[str, Region]] = defaultdict(dict)
+
+    def save_samples(self, samples: np.ndarray, box: Box | None = None) -> np.ndarray:
+        """Also saves their maps, and their consensus. Returns where that marks anything."""
+        digits = max(len(str(len(samples) - 1)), 2)
+        for number, sample in enumerate(samples):
+            self._save(f"sample_{number:0{digits}d}", sample, box)
+        if not self._several:
+            consensus = most_frequent(pack(samples, len(self._labels))).labels(0)
+            votes = VoteMaps(samples, len(self._labels))
+            del samples, sample
+            self._save(_CONSENSUS, consensus, box)
+            self._save_maps(votes, "", box)
+            return consensus
+        # Structure by structure, since a pixel's votes may be split among combinations.
+        marked = np.zeros(samples.shape[1:], np.uint8)
+        for name, inside in self._members.items():
+            votes = VoteMaps(samples, len(inside), inside)
+            consensus = votes.probability() >= 0.5
+            self._save_structure(_CONSENSUS, name, consensus, box)
+            self._save_maps(votes, name, box)
+            marked |= consensus
+        return marked
+
+    def save_rater(self, name: str, mask: np.ndarray, box: Box | None = None) -> None:
+        self._save(f"rater_{name}", mask, box)
+
+    def save_summary(self, settings: dict[str, Any]) -> None:
+        """Ends the case."""
+        for stem, title, regions in self._sets():
+            self._writer.write(self.folder / stem, regions, title, several=self._several)
+        keys = self._members if self._named else map(str, self._labels[1:])
+        classes = {}
+        for key, name in zip(keys, self._members, strict=True):
+            classes[key] = self._summary(name, 0)
+            if self._diameters:
+                classes[key]["diameter"] = {"unit": "mm", **self._summary(name, 1)}
+        summary = {
+            "format": SUMMARY_FORMAT,
+            "case": self._case.id,
+            "settings": settings,
+            "measure": "area" if self._case.image.ndim == 3 else "volume",
+            "unit": size_unit(self._case.geometry),
+            "classes": classes,
+        }
+        write_json(self.folder / "summary.json", summary)
+
+    def _sets(self) -> Iterator[tuple[str, str, dict[str, Region]]]:
+        """The files of the formats that hold many masks: each one's stem, title and segments."""
+        found = self._regions
+        if self._writer.format == "slicer":
+            segments = {f"{n}_{a}": region for n in found for a, region in found[n].items()}
+            first = sorted(segments, key=lambda name: not name.endswith(_CONSENSUS))
+            yield SLICER_FILE.removesuffix(slicer.SUFFIX), "", {n: segments[n] for n in first}
+        elif found:
+            yield _CONSENSUS, _CONSENSUS, {name: own[_CONSENSUS] for name, own in found.items()}
+            for name, own in found.items():
+                for kind in ("sample", "rater"):
+                    stem = f"{kind}s_{case_id(name)}" if len(found) > 1 else f"{kind}s"
+                    if segments := {f"{name}_{a}": own[a] for a in own if a.startswith(kind)}:
+                        yield stem, f"{kind}s", segments
+
+    def _summary(self, name: str, measure: int) -> dict[str, Any]:
+        sizes = {author: own[measure] for author, own in self._sizes[name].items()}
+        return {
+            **spread([size for author, size in sizes.items() if author.startswith("sample_")]),
+            "consensus": sizes[_CONSENSUS],
+            "raters": {a[6:]: size for a, size in sizes.items() if a.startswith("rater_")},
+        }
+
+    def _save(self, author: str, mask: np.ndarray, box: Box | None) -> None:
+        for name, inside in self._members.items():
+            own = np.flatnonzero(inside).tolist()
+            self._save_structure(
+                author, name, mask == own[0] if len(own) == 1 else inside[mask], box
+            )
+        if self._writer.format == "nifti" and not self._several:
+            values = np.array(self._labels, dtype=np.min_scalar_type(max(self._labels)))
+            labels = mask if self._labels == tuple(range(len(values))) else values[mask]
+            write_mask(
+                self.folder / safe_name(author), self._whole(labels, box), self._case.geometry
+            )
+
+    def _save_structure(self, author: str, name: str, inside: np.ndarray, box: Box | None) -> None:
+        geometry = self._case.geometry
+        diameter = longest_diameter(inside, geometry) if self._diameters else 0.0
+        self._sizes[name][author] = (size_of(inside, geometry), diameter)
+        if self._writer.format != "nifti":
+            self._regions[name][author] = Region.of(self._whole(inside, box))
+        elif self._several:
+            stem = file_for(self.folder / safe_name(author), name, several=True)
+            write_mask(stem, self._whole(inside, box), geometry)
+
+    def _save_maps(self, votes: VoteMaps, name: str, box: Box | None) -> None:
+        def save(kind: str, values: np.ndarray) -> None:
+            stem = file_for(self.folder / kind, name, several=self._several)
+            write_map(stem, values, self._case.geometry)
+
+        probability = self._whole(votes.probability(), box)
+        if box is not None and probability.ndim == self._case.image.ndim:
+            probability[0] = 1 - probability[1:].sum(0)
+        save("probability", probability)
+        del probability
+        save("uncertainty", self._whole(votes.uncertainty(), box))
+
+    def _whole(self, values: np.ndarray, box: Box | None) -> np.ndarray:
+        if box is None:
+            return values
+        shape, channels = self._case.image.shape[1:], values.shape[:-3]
+        # NumPy's zeros take no memory until written.
+        whole = np.zeros((*channels, *(1, *shape)[-3:]), values.dtype)
+        whole[(slice(None),) * len(channels) + box] = values
+        return whole.reshape(*channels, *shape)

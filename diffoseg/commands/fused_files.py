@@ -1,0 +1,60 @@
+"""Writing the masks that `raters --write` fuses from a case's raters."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from diffoseg.data.case import Case
+from diffoseg.data.io.writing import write_map, write_mask
+from diffoseg.data.structures.writing import StructureWriter, file_for
+from diffoseg.evaluation.regions import region_of
+from diffoseg.evaluation.study import Panel, Study
+from diffoseg.metrics.fusion import majority
+from diffoseg.metrics.packing import PackedMasks
+
+
+def write_fused(
+    folder: Path,
+    fusions: Sequence[str],
+    format: str,
+    case: Case,
+    panels: Mapping[str, Panel],
+    study: Study,
+) -> None:
+    several = len(case.structure_names) > 1
+    for fusion in fusions:
+        stem = folder / fusion / case.id
+        if fusion == "mean":
+            for name, panel in panels.items():
+                write_map(
+                    file_for(stem, name, several=several), _shares(panel.masks), case.geometry
+                )
+            continue
+        fused = {
+            name: majority(panel.masks) if fusion == "majority" else panel.estimate.fused
+            for name, panel in panels.items()
+        }
+        if case.structures:
+            regions = {name: region_of(mask) for name, mask in fused.items()}
+        elif format == "nifti":
+            values = np.array(study.labels, dtype=np.min_scalar_type(max(study.labels)))
+            write_mask(stem, values[fused[""].labels(0)], case.geometry)
+            continue
+        else:
+            regions = {name: region_of(fused[""], k) for k, name in enumerate(study.names)}
+        StructureWriter(case, format).write(stem, regions, fusion, several=several)
+
+
+def _shares(masks: PackedMasks) -> np.ndarray:
+    """The foreground's share of the votes, or every label's where there are more than two."""
+    shares, rows = np.zeros((len(masks.bits), *masks.shape), np.float32), masks.box()[0]
+    for index, share in enumerate(shares):
+        share[rows] = sum(masks.region(index, n, rows) for n in range(len(masks))) / np.float32(
+            len(masks)
+        )
+    return (
+        shares
+        if len(shares) == 1
+        else np.concatenate([1 - shares.sum(0, keepdims=True), shares]).clip(0)
+    )

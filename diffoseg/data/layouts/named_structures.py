@@ -1,0 +1,268 @@
+"""Finding who drew which named structure, in the files that any layout has listed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from diffoseg.data.identifiers import Spellings, identity
+from diffoseg.data.layouts.found import Found, Item, MaskFile, refuse
+from diffoseg.data.listing import natural, tidied
+from diffoseg.data.manifest import order_as_prepared
+from diffoseg.data.options import DataOptions
+from diffoseg.data.structures import slicer
+from diffoseg.data.structures.files import (
+    Part,
+    contents_of,
+    dicom_kind,
+    is_slicers,
+    read_structures,
+)
+from diffoseg.data.structures.names import (
+    StructureNames,
+    crossed_words,
+    observers_in,
+    split_off,
+    structure_identity,
+)
+from diffoseg.utils.console import counted, progress
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.problems import Problems, collect, some
+
+# Planning systems name their exports by UID, which tells nothing of who drew them.
+_UID = re.compile(r"(\d+\.){4}\d+")
+
+
+class _Outline(NamedTuple):
+    """`name` is None for a mask file that says nothing of what it shows."""
+
+    rater: str
+    name: str | None
+    part: Part
+    model_made: bool
+
+
+@dataclass
+class _Listed:
+    item: Item
+    outlines: list[_Outline] = field(default_factory=list)
+    series: set[str] = field(default_factory=set)
+    problems: list[DiffosegError] = field(default_factory=list)
+
+
+def name_structures(found: Found, options: DataOptions) -> None:
+    """If the files name their structures, make `found` read them so."""
+    if not _has_names(found, options):
+        _warn_of_crossed_names(found, options)
+        return
+    skipped: list[str] = []
+    cases = [_listed(item, options, skipped) for item in progress(found.items, "Listing")]
+    _split_observers(cases, options, found, skipped)
+    written = [each.name for case in cases for each in case.outlines if each.name]
+    names = StructureNames(written, options.rename, options.structures)
+    if _leaves_sets_unused(cases, len(names.spellings), options):
+        found.warnings.append(
+            "Beside the masks lie DICOM structures, which are not read: "
+            f"{some(list(names.spellings))}. To read one, name it with --set data.structures=NAME."
+        )
+        return
+    chosen = _chosen(names, cases, found, options)
+    found.structures = {name: names.spellings.get(name, []) for name in chosen}
+    found.warnings += names.warnings(chosen)
+    if unmatched := names.unmatched():
+        found.notes.append(f"data.rename has names that no file has: {unmatched}.")
+    found.skipped = skipped
+    raters = Spellings("rater")
+    for case in cases:
+        if case.item.images:
+            _set_reader(case, names, chosen, raters, found)
+    kept = [c.item for c in cases if c.item.drawn or c.problems or not c.item.images]
+    if len(kept) < len(cases):
+        lost = [case.item.id for case in cases if not (case.item.drawn or case.problems)]
+        found.warnings.append(
+            f"Left out: {counted(len(cases) - len(kept), 'case')} in which nobody drew "
+            f"{some(chosen)}: {some(lost)}."
+        )
+    found.raters = sorted(raters.names, key=natural)
+    order_as_prepared(found)
+    found.items, found.warnings = kept, [*dict.fromkeys(found.warnings + raters.warnings())]
+
+
+def _has_names(found: Found, options: DataOptions) -> bool:
+    files = [file for item in found.items for file in item.mask_files]
+    if not files:
+        return False
+    if options.structures or options.rename or _observers(options):
+        return True
+    if any(file.structure or dicom_kind(file.path) for file in files):
+        return True
+    # Slicer's segments are labels unless they overlap, and the settings do not say which wins.
+    if not options.legend and options.overlap == "error":
+        for file in files:
+            with collect([]):  # A damaged file is reported when it is read.
+                if is_slicers(file.path) and slicer.has_overlaps(file.path):
+                    return True
+    return False
+
+
+def _observers(options: DataOptions) -> Sequence[str]:
+    return () if _says_none(options) else options.observers
+
+
+def _says_none(options: DataOptions) -> bool:
+    return [name.lower() for name in options.observers] == ["none"]
+
+
+def _warn_of_crossed_names(found: Found, options: DataOptions) -> None:
+    if options.raters or _says_none(options) or not (words := crossed_words(found.raters)):
+        return
+    heads, tails = (",".join(each) for each in words)
+    found.warnings.append(
+        f"{some(found.raters, 4)} are read as {len(found.raters)} raters of one structure. If the "
+        f"names hold structures, pass --set data.structures={tails} or data.structures={heads}. "
+        "If they do not, --set data.observers=none says so."
+    )
+
+
+def _listed(item: Item, options: DataOptions, skipped: list[str]) -> _Listed:
+    case = _Listed(item)
+    for file in item.mask_files:
+        with collect(case.problems):
+            contents = contents_of(file.path)
+            if contents is None or (file.structure and is_slicers(file.path)):
+                case.outlines.append(_whole_file(file, options))
+                continue
+            rater = tidied(contents.label) if _UID.search(file.rater) else ""
+            case.series.add(contents.series)
+            case.outlines += [
+                _Outline(rater or file.rater, tidied(name), Part(file.path, name), file.model_made)
+                for name in dict.fromkeys(contents.drawn)
+                if not file.structure
+                or structure_identity(name) == structure_identity(file.structure)
+            ]
+            skipped += [f"{name} in {file.path}: {why}" for name, why in contents.skipped]
+    return case
+
+
+def _whole_file(file: MaskFile, options: DataOptions) -> _Outline:
+    rater, name = file.rater, file.structure
+    if name is None and (split := split_off(rater, _observers(options))):
+        rater, name = split
+    elif name is None and (split := split_off(rater, [*options.structures, *options.rename])):
+        name, rater = split
+    return _Outline(rater, name, Part(file.path), file.model_made)
+
+
+def _split_observers(
+    cases: list[_Listed], options: DataOptions, found: Found, skipped: list[str]
+) -> None:
+    """Make raters of the observers in a set that holds GTV_ana and GTV_bo."""
+    observers = _observers(options)
+    if not options.observers:
+        lone = [case for case in cases if len({each.rater for each in case.outlines}) == 1]
+        sets = [[each.name for each in case.outlines if each.name] for case in lone]
+        asked = {structure_identity(name) for name in (*options.structures, *options.rename)}
+        observers = observers_in([n for n in s if structure_identity(n) not in asked] for s in sets)
+        if observers:
+            found.warnings.append(
+                f"The endings {some(observers)} of the structures' names are read as raters. "
+                "data.observers names others, or none."
+            )
+    known = set(map(identity, observers))
+    for case in cases if observers else ():
+        splits = [split_off(each.name or "", observers) for each in case.outlines]
+        shared = {e.rater for e, split in zip(case.outlines, splits, strict=True) if split}
+        case.outlines = list(_by_observer(case.outlines, splits, shared, known, skipped))
+
+
+def _by_observer(
+    outlines: list[_Outline],
+    splits: list[tuple[str, str] | None],
+    shared: set[str],
+    known: set[str],
+    skipped: list[str],
+) -> Iterator[_Outline]:
+    for outline, split in zip(outlines, splits, strict=True):
+        if split:
+            yield outline._replace(rater=split[0], name=split[1])
+        elif outline.rater in shared and identity(outline.rater) not in known:
+            skipped.append(f"{outline.name} in {outline.part.path}: no observer in its name")
+        else:
+            yield outline
+
+
+def _leaves_sets_unused(cases: list[_Listed], structures: int, options: DataOptions) -> bool:
+    """An archive's own structure set often lies among the slices of data that has other masks."""
+    named = [(case, each) for case in cases for each in case.outlines if each.name]
+    if options.structures or not named:
+        return False
+    return all(
+        any(other.name is None or is_slicers(other.part.path) for other in case.outlines)
+        and (is_slicers(each.part.path) or dicom_kind(each.part.path))
+        and (structures > 1 or each.part.path.parent in case.item.images)
+        for case, each in named
+    ) and any(each.name is None for case in cases for each in case.outlines)
+
+
+def _chosen(
+    names: StructureNames, cases: list[_Listed], found: Found, options: DataOptions
+) -> tuple[str, ...]:
+    present = list(names.spellings)
+    if not options.structures:
+        if not present and not any(case.problems for case in cases):
+            fix = "Export the structures with their closed contours, or check data.observers."
+            raise DiffosegError("holds no named structure that anyone drew.", fix, found.folder)
+        return tuple(present)
+    chosen = tuple(dict.fromkeys(map(names, options.structures)))
+    plain = any(each.name is None for case in cases for each in case.outlines)
+    for name in chosen:
+        if name not in present and not (plain and len(chosen) == 1):
+            fix = f"{suggest(name, present)} data.rename maps the files' names to yours."
+            cause = f"has no structure {name!r} (data.structures)."
+            if not present:
+                fix = "Its masks name no structures. Save a file per rater and structure."
+            raise DiffosegError(cause, fix, found.folder)
+    return chosen
+
+
+def _set_reader(
+    case: _Listed, names: StructureNames, chosen: tuple[str, ...], raters: Spellings, found: Found
+) -> None:
+    parts: dict[tuple[str, bool], dict[str, list[Part]]] = defaultdict(lambda: defaultdict(list))
+    for outline in case.outlines:
+        if outline.name is None and len(chosen) != 1:
+            cause = f"does not say which of the structures {some(chosen)} it shows."
+            fix = f"Move it to {outline.rater}/STRUCTURE, or choose one with data.structures."
+            case.problems.append(DiffosegError(cause, fix, outline.part.path))
+        elif (name := names(outline.name) if outline.name else chosen[0]) in chosen:
+            rater = raters.first(outline.rater)
+            own = parts[rater, outline.model_made][name]
+            own.append(outline.part)
+            _check_parts(own, rater, name, case.problems, found.warnings)
+    item = case.item
+    # A real outline takes the place of a model-made one.
+    used = {rater: dict(parts.get((rater, False), own)) for (rater, _), own in parts.items()}
+    item.masks, item.drawn = tuple(parts), {rater: tuple(own) for rater, own in used.items()}
+    item.files = (*item.files, *(file.path for file in item.mask_files))
+    if case.problems:
+        error = Problems(case.problems) if case.problems[1:] else case.problems[0]
+        item.read = partial(refuse, error)
+    else:
+        series = case.series - {""}
+        referred = series.pop() if len(series) == 1 else None
+        item.read = partial(read_structures, item.images, used, chosen, referred)
+
+
+def _check_parts(
+    parts: list[Part], rater: str, name: str, problems: list[DiffosegError], warnings: list[str]
+) -> None:
+    first: Path = parts[0].path
+    if parts[-1].path != first:
+        cause = f"is a second outline of {name} by {rater}, beside {first.name}."
+        problems.append(DiffosegError(cause, "Remove or rename one of them.", parts[-1].path))
+    elif len(parts) > 1:
+        written = " and ".join(repr(part.written) for part in parts)
+        warnings.append(f"Where one file holds {written}, {name} is their union.")

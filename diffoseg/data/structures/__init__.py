@@ -1,0 +1,1 @@
+"""Named structures, which may overlap, and the files that hold them."""

@@ -1,0 +1,19 @@
+"""What a file of named structures holds, as far as its header tells."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Attributes:
+    drawn: The structures' names, as written.
+    skipped: What gives no mask, such as a point, each with the reason.
+    label: What the file calls itself.
+    series: The SeriesInstanceUID of the images that it refers to.
+    """
+
+    drawn: Sequence[str]
+    skipped: Sequence[tuple[str, str]] = field(default_factory=list)
+    label: str = ""
+    series: str = ""

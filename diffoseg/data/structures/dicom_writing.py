@@ -1,0 +1,261 @@
+"""Structures as an RTSTRUCT or a SEG on their source series, marked as an algorithm's."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydicom
+from pydicom.dataelem import RawDataElement
+from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.tag import Tag
+from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage, generate_uid
+from skimage.measure import find_contours
+
+from diffoseg import __version__
+from diffoseg.data.geometry import Geometry
+from diffoseg.data.io.dicom_headers import parsing
+from diffoseg.data.structures.regions import Region, Structures
+from diffoseg.data.structures.slicer import colour
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import atomic
+
+_MAKER = "diffoseg"
+_MARK = "Made by an algorithm, for research only"
+_LONGEST_NAME = 64
+# The standard wants these present, if only empty, and anonymisers often remove them.
+_PATIENT_AND_STUDY = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime"),
+    *("StudyID", "AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
+)
+_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
+_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "FrameOfReferenceUID")
+_STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
+
+
+class DicomSource:
+    """The headers of a case's series. Reading them once serves every file of the case."""
+
+    def __init__(self, geometry: Geometry, shape: Sequence[int], path: Path) -> None:
+        grid = geometry.grid
+        if grid is None or grid.series is None:
+            raise DiffosegError(
+                "is not a DICOM series with positions, which a SEG or an RTSTRUCT must refer to.",
+                "Give the DICOM series, or choose --format nifti or --format slicer.",
+                path,
+            )
+        self._geometry, self._shape, self._grid, self._series = geometry, shape, grid, grid.series
+        self._headers = {file: _header(file) for file in dict.fromkeys(grid.series.files)}
+        shown = np.array(grid.series.shown or range(grid.shape[2]))
+        heights = np.linalg.solve(
+            grid.affine[:3, :3], (grid.series.positions - grid.affine[:3, 3]).T
+        )[2]
+        # For each real slice, the nearest of the grid's slices that show it.
+        self._showing = {
+            real: int(own[np.abs(own - height).argmin()])
+            for real, height in enumerate(heights)
+            if len(own := np.flatnonzero(shown == real))
+        }
+
+    def write_seg(self, path: Path, structures: Structures, title: str) -> None:
+        import highdicom as hd
+        from pydicom.sr.codedict import codes
+
+        series, marked = self._series, [dict(self._planes(each)) for each in structures.values()]
+        if len(self._headers) < len(series.files):
+            sources, places = list(self._headers.values()), dict(enumerate(series.frames))
+        else:
+            used = sorted({real for planes in marked for real in planes}) or [0]
+            sources = [self._headers[series.files[real]] for real in used]
+            places = {real: place for place, real in enumerate(used)}
+        # Each segment's frames lie together in memory, so empty stretches take none.
+        pixels = np.zeros((len(marked), len(places), *self._grid.shape[1::-1]), np.uint8)
+        for segment, planes in zip(pixels, marked, strict=True):
+            for real, (plane, (columns, rows)) in planes.items():
+                segment[places[real], rows, columns] = plane.T
+        algorithm = hd.AlgorithmIdentificationSequence(
+            _MAKER, codes.cid7162.ArtificialIntelligence, __version__
+        )
+        with warnings.catch_warnings(action="ignore"), _refusal(sources[0]):
+            content = hd.seg.Segmentation(
+                sources,
+                np.moveaxis(pixels, 0, -1),
+                "BINARY",
+                [
+                    hd.seg.SegmentDescription(
+                        number,
+                        _checked(name),
+                        codes.SCT.Tissue,
+                        codes.SCT.Tissue,
+                        "AUTOMATIC",
+                        algorithm,
+                    )
+                    for number, name in enumerate(structures, 1)
+                ],
+                series_instance_uid=generate_uid(),
+                series_number=900,
+                sop_instance_uid=generate_uid(),
+                instance_number=1,
+                manufacturer=_MAKER,
+                manufacturer_model_name=_MAKER,
+                software_versions=__version__,
+                device_serial_number="0",
+                content_label="RESEARCH",
+                content_description=_MARK,
+                series_description=_described(title),
+                specific_character_set="ISO_IR 192",
+            )
+        _save(content, path)
+
+    def write_rtstruct(self, path: Path, structures: Structures, title: str) -> None:
+        first, now = next(iter(self._headers.values())), datetime.now()
+        date, time = f"{now:%Y%m%d}", f"{now:%H%M%S}"
+        images = [self._reference(real) for real in range(len(self._series.files))]
+        series = _item(SeriesInstanceUID=first.SeriesInstanceUID, ContourImageSequence=images)
+        study = _item(
+            ReferencedSOPClassUID=_STUDY_CLASS,
+            ReferencedSOPInstanceUID=first.StudyInstanceUID,
+            RTReferencedSeriesSequence=[series],
+        )
+        frame = first.FrameOfReferenceUID
+        copied = [name for name in (*_PATIENT_AND_STUDY, *_IF_PRESENT) if name in first]
+        content = _item(
+            SpecificCharacterSet="ISO_IR 192",
+            **{name: str(first.get(name) or "") for name in copied},
+            SOPClassUID=RTStructureSetStorage,
+            SOPInstanceUID=generate_uid(),
+            StudyInstanceUID=first.StudyInstanceUID,
+            SeriesInstanceUID=generate_uid(),
+            FrameOfReferenceUID=frame,
+            Modality="RTSTRUCT",
+            SeriesNumber=900,
+            InstanceNumber=1,
+            SeriesDescription=_described(title),
+            OperatorsName="",
+            Manufacturer=_MAKER,
+            ManufacturerModelName=_MAKER,
+            SoftwareVersions=__version__,
+            StructureSetLabel="RESEARCH",
+            StructureSetName=title[:_LONGEST_NAME],
+            StructureSetDescription=_MARK,
+            StructureSetDate=date,
+            StructureSetTime=time,
+            ApprovalStatus="UNAPPROVED",
+            ReferencedFrameOfReferenceSequence=[
+                _item(FrameOfReferenceUID=frame, RTReferencedStudySequence=[study])
+            ],
+            StructureSetROISequence=[],
+            ROIContourSequence=[],
+            RTROIObservationsSequence=[],
+        )
+        for number, (name, region) in enumerate(structures.items(), 1):
+            content.StructureSetROISequence.append(
+                _item(
+                    ROINumber=number,
+                    ReferencedFrameOfReferenceUID=frame,
+                    ROIName=_checked(name),
+                    ROIGenerationAlgorithm="AUTOMATIC",
+                    ROIGenerationDescription=_MARK,
+                )
+            )
+            drawn = _item(ReferencedROINumber=number, ROIDisplayColor=list(colour(number - 1)))
+            if contours := list(self._contours(region)):
+                drawn.ContourSequence = contours
+            content.ROIContourSequence.append(drawn)
+            content.RTROIObservationsSequence.append(
+                _item(
+                    ObservationNumber=number,
+                    ReferencedROINumber=number,
+                    RTROIInterpretedType="",
+                    ROIInterpreter="",
+                )
+            )
+        content.file_meta = FileMetaDataset()
+        # In the explicit syntax, a contour could hold only some 2,000 points.
+        content.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
+        _save(content, path)
+
+    def _planes(self, region: Region) -> Iterator[tuple[int, tuple[np.ndarray, Sequence[slice]]]]:
+        """Each real slice that is marked, with its (column, row) pixels and their box."""
+        values, (*box, depth) = region.to_file(self._geometry, self._shape)
+        for real, at in self._showing.items() if values.size else ():
+            if depth.start <= at < depth.stop and (plane := values[..., at - depth.start]).any():
+                yield real, (plane, box)
+
+    def _contours(self, region: Region) -> Iterator[Dataset]:
+        """Half-way between the voxels inside and outside, so that no centre lies on a contour."""
+        for real, (plane, box) in self._planes(region):
+            for line in find_contours(np.pad(plane, 1), 0.5):
+                points = line[:-1] - 1 + [side.start for side in box]
+                steps = points - np.roll(points, 1, axis=0)
+                corners = points[(steps != np.roll(steps, -1, axis=0)).any(1)]
+                placed = corners @ self._grid.affine[:3, :2].T + self._series.positions[real]
+                contour = _item(
+                    ContourImageSequence=[self._reference(real)],
+                    ContourGeometricType="CLOSED_PLANAR",
+                    NumberOfContourPoints=len(placed),
+                )
+                text = "\\".join(f"{number:.8g}" for number in placed.round(6).ravel()).encode()
+                text, tag = text + b" " * (len(text) % 2), Tag("ContourData")
+                contour[tag] = RawDataElement(tag, "DS", len(text), text, 0, True, True)
+                # Or pydicom would parse every number, only to print it again.
+                contour.set_original_encoding(True, True, contour._character_set)
+                yield contour
+
+    def _reference(self, real: int) -> Dataset:
+        header = self._headers[self._series.files[real]]
+        item = _item(
+            ReferencedSOPClassUID=header.SOPClassUID, ReferencedSOPInstanceUID=header.SOPInstanceUID
+        )
+        if "NumberOfFrames" in header:
+            item.ReferencedFrameNumber = self._series.frames[real] + 1
+        return item
+
+
+def _header(file: Path) -> Dataset:
+    with parsing(file):
+        header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
+        for name in _PATIENT_AND_STUDY:
+            setattr(header, name, header.get(name) or "")
+    if missing := [name for name in (*_UIDS, "SOPClassUID") if not header.get(name)]:
+        cause = f"has no {missing[0]}, so a SEG or an RTSTRUCT cannot refer to it."
+        raise DiffosegError(cause, "Choose --format nifti or --format slicer.", file)
+    return header
+
+
+@contextmanager
+def _refusal(source: Dataset) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError) as error:
+        cause = f"cannot be the source of a SEG ({error})."
+        raise DiffosegError(cause, "Choose another --format.", str(source.filename)) from error
+
+
+def _item(**values: Any) -> Dataset:
+    item = Dataset()
+    with warnings.catch_warnings(action="ignore"):  # The source's own faults are copied.
+        for name, value in values.items():
+            setattr(item, name, value)
+    return item
+
+
+def _described(title: str) -> str:
+    return f"RESEARCH ONLY, {_MAKER} {title}"[:_LONGEST_NAME]
+
+
+def _checked(name: str) -> str:
+    if len(name) > _LONGEST_NAME or "\\" in name:
+        raise DiffosegError(
+            f"DICOM cannot hold the name {name!r}: it takes {_LONGEST_NAME} characters, and no \\.",
+            "Shorten it with data.rename, or choose another --format.",
+        )
+    return name
+
+
+def _save(content: Dataset, path: Path) -> None:
+    with atomic(path) as scratch, warnings.catch_warnings(action="ignore"):
+        content.save_as(scratch, enforce_file_format=True)

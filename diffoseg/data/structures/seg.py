@@ -1,0 +1,196 @@
+"""Reading DICOM segmentations: binary, fractional and label maps."""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydicom.encaps import encapsulate, generate_frames
+from pydicom.pixels import get_decoder, iter_pixels
+from pydicom.uid import RLELossless
+
+from diffoseg.data.geometry import Geometry, Grid
+from diffoseg.data.io.dicom_headers import FrameGroups, parsing, read_whole, text_of
+from diffoseg.data.io.raster import check_size
+from diffoseg.data.structures.contents import Contents
+from diffoseg.data.structures.planes import Planes
+from diffoseg.data.structures.regions import Region, union
+from diffoseg.utils.boxes import bounding_box
+from diffoseg.utils.errors import DiffosegError
+
+_DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"
+# How far, in pixels, a frame's corner may lie off the image's grid.
+_TOLERANCE = 0.1
+
+
+def _segments(content: Any) -> dict[int, Any]:
+    segments = {int(each.SegmentNumber): each for each in content.SegmentSequence}
+    if content.SegmentationType == "LABELMAP":
+        padding = content.get("PixelPaddingValue")
+        segments.pop(padding or 0, None)
+        if 0 in segments and _name(segments[0]).lower() == "background":
+            del segments[0]
+    return segments
+
+
+def _name(segment: Any) -> str:
+    return text_of(segment, "SegmentLabel") or f"Segment {segment.SegmentNumber}"
+
+
+def _frames(content: Any) -> list[FrameGroups]:
+    return [FrameGroups(content, frame) for frame in content.PerFrameFunctionalGroupsSequence]
+
+
+def _numbers(content: Any, frame: FrameGroups, segments: Collection[int]) -> Collection[int]:
+    """The segments that a frame can hold."""
+    if content.SegmentationType == "LABELMAP":
+        return segments
+    number = int(frame.of("SegmentIdentification").ReferencedSegmentNumber)
+    return [number] if number in segments else []
+
+
+def contents(path: Path) -> Contents:
+    with parsing(path):
+        content = read_whole(path)
+        segments = _segments(content)
+        framed = {n for frame in _frames(content) for n in _numbers(content, frame, segments)}
+        drawn = [
+            _name(segment)
+            for number, segment in segments.items()
+            if number in framed or text_of(segment, "SegmentAlgorithmType") == "AUTOMATIC"
+        ]
+        series = content.get("ReferencedSeriesSequence") or []
+        return Contents(
+            drawn,
+            [(name, "no frames") for name in map(_name, segments.values()) if name not in drawn],
+            text_of(content, "ContentCreatorName") or text_of(content, "SeriesDescription"),
+            text_of(series[0], "SeriesInstanceUID") if len(series) == 1 else "",
+        )
+
+
+def read(
+    path: Path,
+    names: Collection[str],
+    geometry: Geometry,
+    warnings: list[DiffosegError],
+    threshold: float | None = None,
+) -> Iterator[tuple[str, Region]]:
+    """Args:
+    threshold: The share of the maximum from which a fractional value is inside. By default 1/2.
+    """
+    planes, parts = Planes(geometry, path), defaultdict[int, list[Region]](list)
+    with parsing(path):
+        content = read_whole(path)
+        check_size((content.Columns, content.Rows), path)
+        wanted = {n: _name(each) for n, each in _segments(content).items() if _name(each) in names}
+        for name in wanted.values():
+            planes.check_frame(name, text_of(content, "FrameOfReferenceUID"))
+        for frame, values in zip(_frames(content), _pixels(content), strict=True):
+            for number in _numbers(content, frame, wanted):
+                if content.SegmentationType == "LABELMAP":
+                    inside = values == number
+                else:
+                    inside = _cut(values, content, threshold, path, warnings)
+                if inside.any():
+                    parts[number] += _placed(wanted[number], inside.T, frame.grid(path), planes)
+    for number, name in wanted.items():
+        yield name, union(parts.pop(number, ()), len(geometry.spacing))
+
+
+def _cut(
+    values: np.ndarray,
+    content: Any,
+    threshold: float | None,
+    path: Path,
+    warnings: list[DiffosegError],
+) -> np.ndarray:
+    if content.SegmentationType != "FRACTIONAL":
+        return values > 0
+    top = int(content.get("MaximumFractionalValue") or 255)
+    if threshold is None and ((values > 0) & (values < top)).any():
+        fix = "data.threshold sets another share."
+        warnings.append(DiffosegError("holds fractions, which count from one half.", fix, path))
+    share = 0.5 if threshold is None else threshold
+    return values >= (share * top if share <= 1 else share)
+
+
+def _pixels(content: Any) -> Iterator[np.ndarray]:
+    """(rows, columns) for each frame. pydicom cannot give one-bit frames one at a time."""
+    shape, count = (content.Rows, content.Columns), int(content.get("NumberOfFrames") or 1)
+    syntax, size = content.file_meta.TransferSyntaxUID, math.prod(shape)
+    one_bit = content.BitsAllocated == 1
+    if syntax == _DEFLATED_FRAMES or (one_bit and syntax == RLELossless):
+        octets = -(-size * content.BitsAllocated // 8)
+        for frame in generate_frames(content.PixelData, number_of_frames=count):
+            plain = (
+                _run_lengths(frame, octets) if syntax == RLELossless else _inflated(frame, octets)
+            )
+            if one_bit:
+                yield _bits(plain, 0, size).reshape(shape)
+            else:
+                yield np.frombuffer(plain, f"<u{content.BitsAllocated // 8}").reshape(shape)
+    elif one_bit and not syntax.is_compressed:
+        # Frames follow each other with no padding, so most start within a byte.
+        yield from (_bits(content.PixelData, n * size, size).reshape(shape) for n in range(count))
+    else:
+        yield from iter_pixels(content)
+
+
+def _bits(octets: bytes, start: int, count: int) -> np.ndarray:
+    span = np.frombuffer(octets, np.uint8)[start // 8 : (start + count + 7) // 8]
+    return np.unpackbits(span, bitorder="little")[start % 8 :][:count]
+
+
+def _inflated(frame: bytes, octets: int) -> bytes:
+    return zlib.decompressobj(-zlib.MAX_WBITS).decompress(frame, octets)
+
+
+def _run_lengths(frame: bytes, octets: int) -> bytes:
+    """Packed bits, decoded as if they were one row of bytes."""
+    rows = -(-octets // 2**15)
+    while octets % rows:
+        rows += 1
+    decoded, _ = get_decoder(RLELossless).as_buffer(
+        encapsulate([frame]),
+        rows=rows,
+        columns=octets // rows,
+        number_of_frames=1,
+        samples_per_pixel=1,
+        bits_allocated=8,
+        bits_stored=8,
+        pixel_representation=0,
+        photometric_interpretation="MONOCHROME2",
+    )
+    return bytes(decoded)
+
+
+def _placed(name: str, inside: np.ndarray, grid: Grid | None, planes: Planes) -> list[Region]:
+    """A frame's (column, row) pixels on the image's grid. They are turned, never resampled."""
+    if grid is None and planes.grid.shape == (*inside.shape, 1):
+        grid = planes.grid  # The frames of a radiograph have no position.
+    if grid is None:
+        cause = f"the structure {name!r} has a frame with no position."
+        raise DiffosegError(cause, "Export it again on the image's grid.", planes.path)
+    box = bounding_box(inside)
+    ends = [(side.start, side.stop - 1) for side in box]
+    mapping = planes.to_index @ grid.affine
+    corners = np.array([(i, j, 0, 1) for i in ends[0] for j in ends[1]]) @ mapping.T
+    axis = int(np.abs(mapping[:, :2]).sum(1).argmin())
+    steps, flat = np.rint(np.delete(mapping[:, :2], axis, 0)), np.delete(corners, axis, 1)
+    start = np.rint(flat.min(0)).astype(int)
+    plane = inside[box] if steps[0, 0] else inside[box].T
+    stop, sizes = start + plane.shape, np.delete(planes.grid.shape, axis)
+    drift = max(np.abs(flat - np.rint(flat)).max(), np.abs(flat.max(0) + 1 - stop).max())
+    fits = np.array_equal(steps @ steps.T, np.eye(2)) and start.min() >= 0 and all(stop <= sizes)
+    if drift > _TOLERANCE or not fits:
+        raise DiffosegError(
+            f"the structure {name!r} is not on the image's grid: its pixels of "
+            f"{grid.spacing[0]:g} x {grid.spacing[1]:g} mm do not fall on the image's.",
+            "Export it on the image's grid.",
+            planes.path,
+        )
+    plane = plane[*(slice(None, None, int(sign)) for sign in steps.sum(1))]
+    return [planes.region(plane, start, axis, at) for at in planes.slices(name, corners, axis)]

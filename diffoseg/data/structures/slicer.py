@@ -1,0 +1,135 @@
+"""3D Slicer's segmentations, whose layers let segments overlap."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from diffoseg.data.alignment import align
+from diffoseg.data.geometry import Geometry
+from diffoseg.data.io import read_raster
+from diffoseg.data.io.raster import decoding
+from diffoseg.data.listing import tidied
+from diffoseg.data.structures.contents import Contents
+from diffoseg.data.structures.regions import Region, Structures, common_box, nothing
+from diffoseg.utils.boxes import box_shape, relative, whole_box
+from diffoseg.utils.files import atomic
+
+SUFFIX = ".seg.nrrd"
+_NO_EXTENT = "0 -1 0 -1 0 -1"
+# Past this many voxels in all layers, a file is cropped to its segments, as Slicer's own are.
+_MOST_UNCROPPED = 2**28
+
+
+class Segment(NamedTuple):
+    name: str
+    layer: int
+    value: int
+    drawn: bool
+
+
+def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segment]:
+    """Before Slicer 4.11, each segment had a layer to itself."""
+    segments: list[Segment] = []
+    with decoding(path, "a Slicer segmentation"):
+        while True:
+            key = f"Segment{len(segments)}"
+            name = tags.get(f"{key}_Name", tags.get(f"{key}_ID"))
+            if name is None:
+                return segments
+            layer = int(tags.get(f"{key}_Layer", len(segments) if layers > 1 else 0))
+            if not 0 <= layer < layers:
+                raise ValueError(f"{name} is in layer {layer} of {layers}")
+            value = int(tags.get(f"{key}_LabelValue", 1 if layers > 1 else len(segments) + 1))
+            drawn = tags.get(f"{key}_Extent") != _NO_EXTENT
+            segments.append(Segment(tidied(name), layer, value, drawn))
+
+
+def _header(path: Path) -> list[Segment]:
+    from diffoseg.data.io.itk import read_header
+
+    reader = read_header(path, "NRRD")
+    tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+    layers = reader.GetNumberOfComponents() * int(np.prod(reader.GetSize()[3:]))
+    return segments_in(tags, layers, path)
+
+
+def contents(path: Path) -> Contents:
+    segments = _header(path)
+    return Contents(
+        [each.name for each in segments if each.drawn],
+        [(each.name, "nothing drawn") for each in segments if not each.drawn],
+    )
+
+
+def has_overlaps(path: Path) -> bool:
+    if not any(segment.layer for segment in _header(path)):
+        return False
+    return bool((np.count_nonzero(read_raster(path).values, axis=0) > 1).any())
+
+
+def read(
+    path: Path, names: Collection[str], geometry: Geometry, shape: Sequence[int], mode: str
+) -> Iterator[tuple[str, Region]]:
+    raster, target = read_raster(path), geometry.file_grid(shape)
+    for name, layer, value, _ in segments_in(raster.tags, len(raster.values), path):
+        if name not in names:
+            continue
+        if (inside := raster.values[layer] == value).any():
+            how = "pad" if mode == "space" else mode
+            placed = align(inside[None], raster.grid, target, path, mode=how)
+            yield name, Region.of(geometry.from_file(placed)[0])
+        else:
+            yield name, nothing(len(shape))
+
+
+def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequence[int]) -> None:
+    """Each segment goes into the first layer where it overlaps nothing."""
+    import SimpleITK as sitk
+
+    grid, box = geometry.file_grid(shape), whole_box(shape)
+    marked = common_box(structures.values(), len(shape))
+    if grid.placed and np.prod(shape) * len(structures) > _MOST_UNCROPPED:
+        box = marked if all(box_shape(marked)) else whole_box((1,) * len(shape))
+    origin = Region(box, np.broadcast_to(False, box_shape(box))).to_file(geometry, shape)[1]
+    layers: list[np.ndarray] = []
+    tags = {"Segmentation_MasterRepresentation": "Binary labelmap"}
+    for index, (name, region) in enumerate(structures.items()):
+        inside, where = region.to_file(geometry, shape)
+        where = relative(where, origin) if inside.size else whole_box(inside.shape)
+        free = (n for n, layer in enumerate(layers) if not layer[where][inside].any())
+        if (number := next(free, len(layers))) == len(layers):
+            dtype = np.min_scalar_type(len(structures))
+            layers.append(np.zeros(box_shape(origin)[::-1], dtype).T)
+        layers[number][where][inside] = index + 1
+        own = {
+            "ID": f"Segment_{index + 1}",
+            "Name": re.sub(r"\s", " ", name),
+            "Layer": number,
+            "LabelValue": index + 1,
+            "Color": " ".join(f"{part / 255:.3f}" for part in colour(index)),
+            "Extent": " ".join(f"0 {side - 1}" for side in box_shape(origin)),
+        }
+        tags |= {f"Segment{index}_{key}": str(value) for key, value in own.items()}
+    stacked = np.stack([layer.T for layer in layers], axis=-1)
+    image = sitk.GetImageFromArray(stacked if layers[1:] else stacked[..., 0], bool(layers[1:]))
+    lengths = np.linalg.norm(grid.affine[:3, :3], axis=0)
+    image.SetSpacing(lengths.tolist())
+    image.SetDirection((grid.affine[:3, :3] / lengths).ravel().tolist())
+    image.SetOrigin((grid.affine[:3] @ [*(side.start for side in origin), 1]).tolist())
+    for key, text in tags.items():
+        image.SetMetaData(key, text)
+    with atomic(path) as scratch:
+        try:
+            sitk.WriteImage(image, str(scratch), useCompression=True, imageIO="NrrdImageIO")
+        except RuntimeError as error:
+            raise OSError(0, "cannot be written", str(path)) from error
+
+
+def colour(index: int) -> tuple[int, ...]:
+    """Hues a golden angle apart, so that neighbours in a list differ."""
+    from colorsys import hsv_to_rgb
+
+    return tuple(round(255 * part) for part in hsv_to_rgb(index * 0.382 % 1, 0.75, 0.95))
