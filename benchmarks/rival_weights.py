@@ -12,7 +12,7 @@ from pathlib import Path
 import diffoseg
 
 WEIGHTS = {
-    "ssn": (0.01, 0.1, 1),
+    "ssn": (0.1, 1, 10),
     "phiseg": (0.1, 1, 10),
     "d-persona": (0.2, 2, 20),
     "pionono": (0.001, 0.01, 0.1),

@@ -49,6 +49,8 @@ class DicomSource:
             )
         self._geometry, self._shape, self._grid, self._series = geometry, shape, grid, grid.series
         self._headers = {file: _header(file) for file in dict.fromkeys(grid.series.files)}
+        for header in self._headers.values():  # A SEG needs one, and planning CTs may have none.
+            header.SliceThickness = header.get("SliceThickness") or f"{grid.spacing[2]:.6g}"
         shown = np.array(grid.series.shown or range(grid.shape[2]))
         heights = np.linalg.solve(
             grid.affine[:3, :3], (grid.series.positions - grid.affine[:3, 3]).T

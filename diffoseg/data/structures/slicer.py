@@ -1,7 +1,10 @@
 """3D Slicer's segmentations, whose layers let segments overlap."""
 
+import gzip
 import re
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from colorsys import hsv_to_rgb
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,8 +90,6 @@ def read(
 
 def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequence[int]) -> None:
     """Each segment goes into the first layer where it overlaps nothing."""
-    import SimpleITK as sitk
-
     grid, box = geometry.file_grid(shape), whole_box(shape)
     marked = common_box(structures.values(), len(shape))
     if grid.placed and np.prod(shape) * len(structures) > _MOST_UNCROPPED:
@@ -113,23 +114,43 @@ def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequenc
             "Extent": " ".join(f"0 {side - 1}" for side in box_shape(origin)),
         }
         tags |= {f"Segment{index}_{key}": str(value) for key, value in own.items()}
-    stacked = np.stack([layer.T for layer in layers], axis=-1)
-    image = sitk.GetImageFromArray(stacked if layers[1:] else stacked[..., 0], bool(layers[1:]))
-    lengths = np.linalg.norm(grid.affine[:3, :3], axis=0)
-    image.SetSpacing(lengths.tolist())
-    image.SetDirection((grid.affine[:3, :3] / lengths).ravel().tolist())
-    image.SetOrigin((grid.affine[:3] @ [*(side.start for side in origin), 1]).tolist())
-    for key, text in tags.items():
-        image.SetMetaData(key, text)
-    with atomic(path) as scratch:
-        try:
-            sitk.WriteImage(image, str(scratch), useCompression=True, imageIO="NrrdImageIO")
-        except RuntimeError as error:
-            raise OSError(0, "cannot be written", str(path)) from error
+    corner = grid.affine[:3] @ [*(side.start for side in origin), 1]
+    _save(path, layers, grid.affine[:3, :3], corner, tags)
+
+
+def _save(
+    path: Path,
+    layers: list[np.ndarray],
+    axes: np.ndarray,
+    corner: np.ndarray,
+    tags: Mapping[str, str],
+) -> None:
+    """ITK would call the layers a vector, which readers of Slicer's files refuse."""
+
+    def vector(values: np.ndarray) -> str:
+        return f"({','.join(map(repr, values.tolist()))})"
+
+    several = len(layers) > 1
+    fields = {
+        "type": layers[0].dtype.name,
+        "dimension": 3 + several,
+        "space": "left-posterior-superior",
+        "sizes": " ".join(map(str, [len(layers)] * several + [*layers[0].shape])),
+        "space directions": " ".join(["none"] * several + [*map(vector, axes.T)]),
+        "kinds": " ".join(["list"] * several + ["domain"] * 3),
+        "endian": sys.byteorder,
+        "encoding": "gzip",
+        "space origin": vector(corner),
+    }
+    lines = [f"{name}: {value}" for name, value in fields.items()]
+    lines += [f"{name}:={value}" for name, value in tags.items()]
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        file.write("\n".join(["NRRD0004", *lines, "\n"]).encode())
+        with gzip.GzipFile("", "wb", 1, file, mtime=0) as stream:
+            for planes in zip(*(layer.T for layer in layers), strict=True):
+                stream.write(np.stack(planes, axis=-1).tobytes())
 
 
 def colour(index: int) -> tuple[int, ...]:
     """Hues a golden angle apart, so that neighbours in a list differ."""
-    from colorsys import hsv_to_rgb
-
     return tuple(round(255 * part) for part in hsv_to_rgb(index * 0.382 % 1, 0.75, 0.95))

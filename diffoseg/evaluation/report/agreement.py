@@ -7,6 +7,7 @@ from diffoseg.evaluation.report import study
 from diffoseg.evaluation.report.gallery import GalleryCase
 from diffoseg.evaluation.report.headline import Scores, counted
 from diffoseg.evaluation.report.pages import heat_map, picture, render_page
+from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
 from diffoseg.utils.tables import as_text
 
 _OVERALL = {
@@ -101,8 +102,9 @@ def _by_rater(part: Scores, raters: Sequence[str]) -> list[list[str]]:
 
 def _style(content: Scores) -> str:
     share = content.get("personal_style")
-    if share is None or share["low"] is None:
-        return "A personal style cannot be measured: that needs several patients, and differences."
+    if share is None or content["patients"] < FEWEST_FOR_VERDICT:
+        needs = f"{FEWEST_FOR_VERDICT} patients, and differences"
+        return f"A personal style cannot be measured: that needs {needs}."
     fact = f"Who drew a mask explains {shown(share, 2)} of the variance in size within a case."
     if share["low"] > 0:
         return f"{fact} So these raters have a personal style, which prompts can learn."

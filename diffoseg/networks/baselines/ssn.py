@@ -26,7 +26,8 @@ _FIRST_LOG_DEVIATION = -2.0
 class StochasticSegmentationNetwork(VotingNetwork):
     """logits ~ N(mean, P P^T + D), with P of rank 10, fitted by a Monte Carlo likelihood.
 
-    `loss_weight` is that of a cross-entropy on the mean, which stands in for pre-training it.
+    `loss_weight` is that of a cross-entropy on the samples' mean probability. It stands in for
+    pre-training the mean, and punishes the odd wild sample, which the likelihood overlooks.
     """
 
     default_loss_weight = 0.1
@@ -59,7 +60,8 @@ class StochasticSegmentationNetwork(VotingNetwork):
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)[:, 1:]
         with torch.autocast(mean.device.type, enabled=False):
             likelihood = log_likelihood(logits, masks.unflatten(0, targets.x_0.shape[:2]))
-        loss = self.loss_weight * summed_cross_entropy(mean, targets.mean) - likelihood.mean(1)
+        loss = self.loss_weight * summed_cross_entropy(_marginal(logits), targets.mean)
+        loss = loss - likelihood.mean(1)
         loss = loss + summed_cross_entropy(vote, targets.vote)
         return TrainingOutput((pixel_weight(vote) * loss).mean())
 
@@ -71,6 +73,13 @@ class StochasticSegmentationNetwork(VotingNetwork):
         factor = self.factor(features).unflatten(1, (RANK, -1))
         low_rank = torch.einsum("nr,brk...->bnk...", shared, factor).float()
         return low_rank + self.log_deviation(features).float().exp().unsqueeze(1) * own
+
+
+def _marginal(logits: Tensor) -> Tensor:
+    """(B, N, K - 1, *S) -> (B, K - 1, *S): the logits of the samples' mean probability."""
+    background = -functional.softplus(any_lesion_logit(logits, 2))
+    background = background.reshape(*logits.shape[:2], 1, *logits.shape[3:])
+    return (logits + background).logsumexp(1) - background.logsumexp(1)
 
 
 def log_likelihood(logits: Tensor, masks: Tensor) -> Tensor:
