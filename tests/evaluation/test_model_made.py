@@ -19,7 +19,7 @@ SHAPE = (12, 14)
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
     monkeypatch.setattr(report, "render", lambda rows, raters: b"")
-    monkeypatch.setattr(report, "_reliability_curve", lambda scores: b"")
+    monkeypatch.setattr(report, "as_file", lambda draw, **options: b"")
 
 
 def rows(count):
