@@ -34,8 +34,9 @@ from diffoseg.data.phantoms import RATERS, make_phantom
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.inference.raters.prompt import Prompt
-from diffoseg.inferers.tiling import pad_to, window_around
-from diffoseg.inferers.windows import encode_box
+from diffoseg.inferers.regions import window_around
+from diffoseg.inferers.tiling import pad_to
+from diffoseg.inferers.windows import encode_planes
 from diffoseg.training.objective import draw_targets
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.labels import MISSING
@@ -95,10 +96,10 @@ def with_tuned_code(model: Model, rater: str, five: Sequence[Case]) -> Model:
     network, windows = tuned.network.requires_grad_(False).cpu(), []
     for case in five:
         image = model.prepare(case).inputs
-        _, features = encode_box(network, image, tuple(map(slice, (0, 0), image.shape[1:])))
+        _, features = encode_planes(network, image[None])
         truth = resample_masks(torch.from_numpy(case.stack([NEW], (0, 1))), image.shape[1:])
         truth = pad_to(truth, features.shape[2:])[0]
-        if window := window_around(network.candidates(features)[0] | (truth > 0)):
+        if window := window_around((network.candidates(features)[0] | (truth > 0)).numpy()):
             raters = torch.full(
                 (1, len(model.raters), *truth[window].shape), MISSING, dtype=torch.int8
             )

@@ -1,4 +1,4 @@
-"""`predict --at`: clicks on nodules, beside them and in clear lung, and the range of volumes.
+"""`predict --at`: clicks on nodules, beside them and in clear lung.
 
     python benchmarks/clicks.py MODEL DATA [scans] [clear] [stacks] [--points N]
 
@@ -7,80 +7,27 @@ the same model without the rules that follow a lesion: it draws every slice near
 """
 
 import argparse
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+from nodule_data import Nodule, lung_voxels, point_at, scan_nodules, stacked_nodules, within
 from scipy import ndimage
 from scipy.stats import binomtest
 
 import diffoseg
 from diffoseg.data.case import Case
-from diffoseg.data.cohort import open_data, open_inputs
-from diffoseg.data.geometry import Geometry
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.inference.point_prompts.crops import Crops
 from diffoseg.inference.point_prompts.outlining import Outliner
-from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.defaults import NUM_SAMPLES
 
 # In millimetres.
 SHIFT, AWAY, CLEAR, BASELINE_DEPTH = 2.0, 3.0, 20.0, 20.0
-# The PNG files state no spacing, so they are given one that is usual in LIDC.
-STACK_SPACING = (2.0, 0.7, 0.7)
-
-
-@dataclass(frozen=True)
-class Nodule:
-    """`readers` is (4, *S) booleans on the grid of `scan`."""
-
-    name: str
-    patient: str
-    scan: Case
-    readers: np.ndarray
-
-    @property
-    def majority(self) -> np.ndarray:
-        """Two readers of four, as a tie goes in the consensus."""
-        return self.readers.sum(0) >= 2
-
-    @property
-    def centre(self) -> np.ndarray:
-        return np.argwhere(self.readers)[:, 1:].mean(0)
-
-
-def scan_nodules(data: Path) -> list[Nodule]:
-    nodules = []
-    for folder in sorted((data / "lidc-dicom").iterdir()):
-        scan = open_inputs(folder, whole_scans=True)[0].load()
-        for entry in open_data(folder).entries:
-            block = entry.load()
-            start = np.rint(scan.geometry.index_at(block.geometry.affine[:3, 3])).astype(int)
-            readers = np.zeros((len(block.masks), *scan.image.shape[1:]), bool)
-            for whole, mask in zip(readers, block.masks.values(), strict=True):
-                whole[*(np.argwhere(mask) + start).T] = True
-            nodules.append(Nodule(entry.id, entry.patient, scan, readers))
-    return nodules
-
-
-def stacked_nodules(data: Path) -> Iterator[Nodule]:
-    slices = defaultdict(list)
-    for entry in open_data(data / "LIDC-IDRI-slices").select("val"):
-        slices[entry.id.rpartition("_")[0], entry.patient].append(entry)
-    for (name, patient), entries in slices.items():
-        cases = [entry.load() for entry in entries]
-        # Any values will do as Hounsfield units, because each crop is scaled to 0 to 255 again.
-        image = np.stack([case.image for case in cases], 1).astype(np.int16) - 1024
-        readers = np.stack([list(case.masks.values()) for case in cases], 1) > 0
-        scan = Case(name, patient, image, {}, Geometry(STACK_SPACING, True), cases[0].path)
-        if readers.any():
-            yield Nodule(name, patient, scan, readers)
 
 
 def with_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: int) -> tuple:
-    point = tuple(scan.geometry.affine[:3] @ [*index, 1])
+    point = point_at(scan, index)
     steps = model.steps_or_default(None)
     return Outliner(model, scan, point).sample(NUM_SAMPLES, None, steps, seed, False)
 
@@ -123,15 +70,6 @@ def shifted(nodule: Nodule, direction: np.ndarray) -> np.ndarray:
     return np.clip(nodule.centre + step, 0, np.subtract(nodule.readers.shape[1:], 1))
 
 
-def within(marked: np.ndarray, scan: Case, reach: float) -> np.ndarray:
-    spacing, near = scan.geometry.spacing, np.zeros_like(marked)
-    margins = np.ceil(reach / np.array(spacing)).astype(int)
-    sides = zip(bounding_box(marked), margins, strict=True)
-    box = tuple(slice(max(side.start - margin, 0), side.stop + margin) for side, margin in sides)
-    near[box] = ndimage.distance_transform_edt(~marked[box], spacing) <= reach
-    return near
-
-
 def at_home(nodule: Nodule, nodules: Iterable[Nodule]) -> np.ndarray:
     """Where a mask is not away: near any reader's outline, or in a nodule that touches it."""
     near = within(nodule.readers.any(0), nodule.scan, AWAY)
@@ -154,19 +92,8 @@ def scans(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
             line(nodule.name, readers, name, f"{overlap:.2f}", f"{away:.1%}", f"{least:.2f}")
 
 
-def lung_points(nodules: Sequence[Nodule], count: int) -> list[tuple[Case, np.ndarray]]:
-    """Seeded voxels of the lungs, small vessels included, far from every outline."""
-    pools = []
-    for scan in {nodule.patient: nodule.scan for nodule in nodules}.values():
-        air = scan.image[0] < -500
-        lungs = np.zeros_like(air)
-        for plane, lung in zip(air, lungs, strict=True):
-            pieces, _ = ndimage.label(plane)
-            large = np.bincount(pieces.ravel()) > 3000
-            large[[0, *pieces[[0, -1]].ravel(), *pieces[:, [0, -1]].ravel()]] = False
-            lung[:] = ndimage.binary_erosion(ndimage.binary_fill_holes(large[pieces]), iterations=3)
-        marked = np.any([n.readers.any(0) for n in nodules if n.scan is scan], 0)
-        pools.append((scan, np.argwhere(lungs & ~within(marked, scan, CLEAR))))
+def lung_points(nodules: list[Nodule], count: int) -> list[tuple[Case, np.ndarray]]:
+    pools = [(scan, np.argwhere(lungs)) for scan, lungs in lung_voxels(nodules, CLEAR)]
     random = np.random.default_rng(0)
     turns = (pools[number % len(pools)] for number in range(count))
     return [(scan, pool[random.integers(len(pool))]) for scan, pool in turns]
@@ -188,23 +115,11 @@ def clear(model: diffoseg.Model, data: Path, methods: Sequence[str], count: int)
             line(name, number, *cells)
 
 
-def coverage(readers: np.ndarray, volumes: np.ndarray) -> dict[str, tuple[float, float]]:
-    """Totals and counts. Empty masks are left out: a range from 0 would cover too easily."""
-    readers, volumes = readers[readers > 0], volumes[volumes > 0]
-    low, high = (volumes.min(), volumes.max()) if len(volumes) else (0, 0)
-    covered = (low <= readers) & (readers <= high)
-    return {
-        "readers' volumes in the range": (covered.sum(), len(readers)),
-        "nodules with every reader in the range": (covered.all(), 1),
-        "width of the range over the readers' mean": ((high - low) / readers.mean(), 1),
-    }
-
-
 def stacks(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
     random, rows, patients = np.random.default_rng(0), [], []
     for seed, nodule in enumerate(stacked_nodules(data)):
         scan, row = nodule.scan, {}
-        readers, aside = nodule.readers.sum((1, 2, 3)), shifted(nodule, random.normal(size=3))
+        readers, aside = nodule.volumes, shifted(nodule, random.normal(size=3))
         agreed = int(np.count_nonzero(readers) >= 3)
         for name in methods:
             (box, samples), other = (
@@ -221,11 +136,7 @@ def stacks(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
             measures = {key: (agreed * value, agreed) for key, value in values.items()}
             measures["nodules that any sample outlines"] = (samples.any(), 1)
             measures["pieces per sample"] = (sum(pieces), len(pieces))
-            measures |= coverage(readers, samples.sum((1, 2, 3)))
             row |= {(name, key): value for key, value in measures.items()}
-            if name == "`--at`":
-                apart = random.permuted(samples.sum((2, 3)), axis=0).sum(1)
-                row |= {("Slices shuffled", k): v for k, v in coverage(readers, apart).items()}
         rows.append(row)
         patients.append(nodule.patient)
     table = np.array([list(row.values()) for row in rows], float)
@@ -234,7 +145,7 @@ def stacks(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
     for column, (name, key) in enumerate(rows[0]):
         cells[name, key] = "{mean:.2f} ({low:.2f}, {high:.2f})".format(**bootstrap.estimate(column))
         counts.setdefault(key, f"{table[:, column, 1].sum():.0f}")
-    names = [*methods, "Slices shuffled"]
+    names = list(methods)
     header(f"{len(rows)} nodules of {len(set(patients))} patients", "n", *names)
     for key, count in counts.items():
         line(key[0].upper() + key[1:], count, *(cells.get((name, key), "") for name in names))

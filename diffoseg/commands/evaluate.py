@@ -1,11 +1,12 @@
 """`evaluate`: draw masks from a model, and score them."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
-from diffoseg.data.case import Entry
+from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.dataset import Data, DataSource
 from diffoseg.data.listing import full_path
@@ -19,6 +20,7 @@ from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
+from diffoseg.inference.prepared import PreparedImage
 from diffoseg.metrics.inputs import pack_checked
 from diffoseg.metrics.packing import PackedMasks
 from diffoseg.utils.console import counted, log, progress
@@ -126,7 +128,11 @@ def score_model(
                 results.add(case)
             return {"id": case.info.id, "ged": case.scores.mean(GED)}
 
-        scored = context.map(partial(_scored, loaded, sampling, cohort, scoring), entries)
+        def score_each(some: Iterable[Entry]) -> Iterator[ScoredCase]:
+            for entry, case, image in loaded.batched_cases(some):
+                yield _scored(loaded, sampling, cohort, scoring, entry, case, image)
+
+        scored = context.map_stream(score_each, entries)
         loop(add, progress(scored, "Evaluating", len(entries)), len(entries))
         about = {
             "name": telling_name(loaded.path),
@@ -159,11 +165,15 @@ def _check_same_cases(context: DistributedContext, entries: list[Entry], cohort:
 
 
 def _scored(
-    model: Model, sampling: Sampling, cohort: Cohort, scoring: ScoringOptions, entry: Entry
+    model: Model,
+    sampling: Sampling,
+    cohort: Cohort,
+    scoring: ScoringOptions,
+    entry: Entry,
+    case: Case,
+    image: PreparedImage,
 ) -> ScoredCase:
     """A case's draws depend on its image and the seed alone, so any process gives the same."""
-    case = entry.load()
-    image = model.prepare(case)
 
     def packed(masks: Any) -> PackedMasks:
         return pack_checked(masks.numpy(), "samples", len(model.labels))

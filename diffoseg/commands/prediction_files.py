@@ -62,7 +62,7 @@ class PredictionWriter:
 
     def _whole_image(self, case: Case, results: CaseResults) -> None:
         model, sampling = self.model, self.sampling
-        image = model.prepare(case)
+        (image,) = model.batched([model.prepare(case)])
         samples = [model.sample_case(image, **vars(sampling)).numpy()]
         for name, rater in self.raters.items():
             mask = model.segment_case(image, rater=rater, steps=sampling.steps, seed=sampling.seed)

@@ -30,7 +30,7 @@ def placed(values: np.ndarray, geometry: Geometry, **meta: Any) -> MetaTensor:
         if abs(affine[0, 0] * affine[1, 1] - affine[0, 1] * affine[1, 0]) < _NUDGE**2:
             affine[:2, :2] += _NUDGE * np.array([[1, 1], [1, -1]])
     meta |= {
-        "affine": torch.tensor(affine),
+        "affine": torch.from_numpy(affine.copy()),
         "original_affine": affine,
         "spatial_shape": np.array(values.shape[1:]),
         "original_channel_dim": 0,

@@ -12,6 +12,7 @@ class ScanProfile:
         pixels: The smallest and largest. A scan outside that is brought to `usual_pixel`.
         thinnest_slice: Thinner slices are merged to about `usual_slice`.
         display_window: In Hounsfield units.
+        crop_window: The Hounsfield units that a typical crop's black and white stand for.
     """
 
     pixels: tuple[float, float]
@@ -19,6 +20,7 @@ class ScanProfile:
     thinnest_slice: float
     usual_slice: float
     display_window: tuple[float, float]
+    crop_window: tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ LIDC = DataProfile(
     name="LIDC",
     centred_crops=True,
     modality="CT",
-    scans=ScanProfile((0.45, 1.0), 0.7, 0.59, 1.25, display_window=(-1350, 150)),
+    scans=ScanProfile(
+        (0.45, 1.0), 0.7, 0.59, 1.25, display_window=(-1350, 150), crop_window=(-1024, 600)
+    ),
     source=(
         "LIDC-IDRI, outlined by the consortium's thoracic radiologists. It is licensed CC BY 3.0, "
         "under The Cancer Imaging Archive's data usage policy."

@@ -48,10 +48,9 @@ def step_back(x_a: Tensor, logits: Tensor, uniforms: Tensor, *, a: float, b: flo
     # With two classes, the probability of background is linear in p_0, on one line for each x_a.
     kept, turned = (1 + a / b) * (1 + b) / (2 + 2 * a), (1 + a / b) * (1 - b) / (2 - 2 * a)
     foreground, observed = (logits[:, 1] - logits[:, 0]).sigmoid_(), x_a[:, 1]
-    if_background = kept + observed * (1 - turned - kept)
-    if_foreground = turned + observed * (1 - kept - turned)
-    drawn = (uniforms >= if_background.lerp_(if_foreground, foreground)).float()
-    return torch.stack([1 - drawn, drawn], 1)
+    # The lines are parallel.
+    excess = uniforms.sub(observed, alpha=1 - kept - turned).sub_(foreground, alpha=turned - kept)
+    return torch.stack([excess < kept, excess >= kept], 1).float()
 
 
 def posterior(x_a: Tensor, p_0: Tensor, *, a: AlphaBar, b: AlphaBar) -> Tensor:

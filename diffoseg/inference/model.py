@@ -1,8 +1,8 @@
 """A trained model: images in, masks out."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch import Tensor
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import ResolvedConfig
-from diffoseg.data.case import Case
+from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.profiles import DataProfile
 from diffoseg.data.structures.regions import members
@@ -24,14 +24,18 @@ from diffoseg.inference.prepared import PreparedImage, Transform
 from diffoseg.inference.raters.correction import WorkingGrid
 from diffoseg.inference.raters.inferer import Blend, RaterInferer
 from diffoseg.inference.raters.prompt import Prompt
+from diffoseg.inference.shared_batch import SharedBatch
 from diffoseg.inferers.diffusion import CategoricalDiffusionInferer, batch_like
 from diffoseg.inferers.windows import ReferenceMask
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
+from diffoseg.utils.devices import batch_factor
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 
 Rater = str | Mapping[str, float] | None
+
+_BATCH_PIXELS = 2**20
 
 
 class Model:
@@ -142,7 +146,7 @@ class Model:
         options: dict[str, Any] = {"rater": rater, "steps": steps, "seed": seed}
         masks = [
             self.sample_case(one, num_samples=num_samples, representative=representative, **options)
-            for one in self._prepare_batch(images, spacing, given, given_by, rater)
+            for one in self.batched(self._prepare_batch(images, spacing, given, given_by, rater))
         ]
         return batch_like(masks, images)
 
@@ -158,7 +162,7 @@ class Model:
         given_by: str | None = None,
     ) -> Tensor:
         """The mask with the best expected Dice, which may be empty: (B, C, *S) -> (B, *S)."""
-        batch = self._prepare_batch(images, spacing, given, given_by, rater)
+        batch = self.batched(self._prepare_batch(images, spacing, given, given_by, rater))
         masks = [self.segment_case(one, rater=rater, steps=steps, seed=seed) for one in batch]
         return batch_like(masks, images)
 
@@ -194,6 +198,34 @@ class Model:
         image = PreparedImage.of(source, self.preprocessing)
         return replace(image, identity=(self.inferer.digest(image.inputs), 0))
 
+    def batched(self, images: Iterable[PreparedImage]) -> Iterator[PreparedImage]:
+        """The same images, but each is encoded only once, and small ones are sampled together.
+
+        Their masks stay the same. Do not keep them while the network trains.
+        """
+        most = _BATCH_PIXELS * batch_factor(self.device)
+        waiting: list[PreparedImage] = []
+        for image in images:
+            if waiting and _sizes(image) != _sizes(waiting[0]):
+                yield from _shared(waiting)
+            waiting.append(image)
+            if (len(waiting) + 1) * max(map(math.prod, _sizes(image))) > most:
+                del image
+                yield from _shared(waiting)
+        yield from _shared(waiting)
+
+    def batched_cases(
+        self, entries: Iterable[Entry]
+    ) -> Iterator[tuple[Entry, Case, PreparedImage]]:
+        """Reads only as far ahead as one batch needs."""
+        read: deque[tuple[Entry, Case]] = deque()
+
+        def prepared(entry: Entry) -> PreparedImage:
+            read.append((entry, entry.load()))
+            return self.prepare(read[-1][1])
+
+        return ((*read.popleft(), image) for image in self.batched(map(prepared, entries)))
+
     def with_given(self, image: PreparedImage, mask: Tensor, given_by: str | None) -> PreparedImage:
         """`image`, with the (*S) classes that someone drew on it."""
         # To the network, an adapted rater is a stranger.
@@ -206,8 +238,7 @@ class Model:
         image = self.prepare(case) if isinstance(case, Case) else case
         inferer = self.inferer.replace(steps=self.steps_or_default(steps))
         seed = whole_number("seed", seed, least=0)
-        key = (seed, *image.identity) if image.identity else seed
-        return RaterInferer(inferer, self.network, self.grid, image, key)
+        return RaterInferer(inferer, self.network, self.grid, image, seed)
 
     def steps_or_default(self, steps: int | None) -> int:
         if steps is None:
@@ -278,3 +309,14 @@ class Model:
             image = replace(image, identity=(digest, copies[digest]))
             copies[digest] += 1
             yield image if given is None else self.with_given(image, given[index], given_by)
+
+
+def _sizes(image: PreparedImage) -> tuple[tuple[int, ...], ...]:
+    return tuple(image.inputs.shape[1:]), image.output_size
+
+
+def _shared(images: list[PreparedImage]) -> Iterator[PreparedImage]:
+    """Empties `images` as it goes, so that none is held for longer than its user needs it."""
+    batch = SharedBatch([image.inputs for image in images], [image.identity for image in images])
+    for index in range(len(images)):
+        yield replace(images.pop(0), batch=(batch, index))

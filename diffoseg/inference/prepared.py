@@ -11,6 +11,7 @@ from torch import Tensor
 
 from diffoseg.bundle.pipeline import transformed
 from diffoseg.data.case import Case
+from diffoseg.inference.shared_batch import SharedBatch
 from diffoseg.inferers.windows import ReferenceMask
 from diffoseg.transforms.base import with_meta
 from diffoseg.transforms.resampling import covers_original, original_shape
@@ -28,6 +29,7 @@ class PreparedImage:
         preprocessing has turned or cropped the image.
     meta: Where masks of that size lie.
     identity: What tells this image's random draws from those of others.
+    batch: The images that it is sampled with, and its place among them.
     """
 
     item: Mapping[str, Any]
@@ -36,6 +38,7 @@ class PreparedImage:
     meta: Mapping[str, Any]
     identity: tuple[object, ...] = ()
     reference: ReferenceMask | None = None
+    batch: tuple[SharedBatch, int] | None = None
 
     @classmethod
     def of(cls, source: Case | MetaTensor, preprocessing: Transform) -> Self:
@@ -54,8 +57,7 @@ class PreparedImage:
 
     def postprocessed(self, masks: Tensor, postprocessing: Transform, num_classes: int) -> Tensor:
         """(N, *output_size) -> (N, *the file's size), uint8."""
-        history = self.item["image"].applied_operations
-        item = {**self.item, "pred": with_meta(masks, dict(self.meta), history)}
+        item = {**self.item, "pred": with_meta(masks, dict(self.meta), self.item["image"])}
         pred = transformed(postprocessing, item).get("pred")
         wanted = (len(masks), *original_shape(self.meta))
         meta = pred.meta if "spatial_shape" in getattr(pred, "meta", {}) else self.meta
@@ -67,6 +69,8 @@ class PreparedImage:
             )
         result = torch.as_tensor(pred).as_subclass(Tensor).cpu()
         is_new = result.data_ptr() != masks.data_ptr()
+        if not is_new and result.dtype == torch.uint8:
+            return result
         if is_new and not torch.equal(result, result.clamp(0, num_classes - 1).to(torch.uint8)):
             cause = f"the postprocessing gave values other than 0 to {num_classes - 1}."
             raise DiffosegError(cause, 'Keep class indices in "pred".')

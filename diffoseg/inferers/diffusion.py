@@ -6,9 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import product
 from typing import Any, Self
 
 import numpy as np
@@ -19,39 +16,22 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from diffoseg.diffusion.scheduler import CategoricalScheduler
-from diffoseg.inferers.chain import deterministic_chain, reverse_chain
+from diffoseg.inferers.chain import most_likely
 from diffoseg.inferers.plain import PlainDenoiser
-from diffoseg.inferers.representative import representative_set
-from diffoseg.inferers.tiling import labels_on_own_grid, tiles
-from diffoseg.inferers.windows import ReferenceMask, Window, batch_of, find_window
-from diffoseg.networks.base import MultiRaterNetwork, SamplingNoise
-from diffoseg.networks.local import LocalFastNetwork
-from diffoseg.utils.boxes import intersection
+from diffoseg.inferers.representative import pool_size, representative_set
+from diffoseg.inferers.sampling import Drawn, Sampler, groups_of
+from diffoseg.inferers.tiling import labels_on_own_grid
+from diffoseg.inferers.windows import ReferenceMask, WindowCache, WindowFinder, Windows
+from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.utils.boxes import intersection, relative
 from diffoseg.utils.defaults import NUM_SAMPLES
 from diffoseg.utils.devices import advising_on_memory
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.local_noise import LocalNoise
-from diffoseg.utils.rng import seeded, uniform
 from diffoseg.utils.settings import checked_arguments
 
 
-@dataclass(frozen=True)
-class _Request:
-    """What to draw on one image. `key` decides all randomness."""
-
-    prompt: Tensor | None
-    key: object
-    output_size: tuple[int, ...]
-    reference: ReferenceMask | None
-
-
-@dataclass(frozen=True)
-class _Group:
-    """The numbers of samples that share a prompt, with the latent quantile of each."""
-
-    samples: Tensor
-    prompt: Tensor | None
-    quantiles: Tensor
+class KeyForEach(tuple):
+    """As the inferer's `key`: one for each image of the batch."""
 
 
 class CategoricalDiffusionInferer(Inferer):
@@ -68,8 +48,10 @@ class CategoricalDiffusionInferer(Inferer):
         image_channels: How many of the input's channels are the image, if positions follow them.
     """
 
-    # Cut the vote at each quantile, with no local noise. Only for networks with a local latent.
+    # Leave out the local noise and the denoiser, where the network can.
     _level_sets = False
+    # Set on a copy that only ever sees one batch of images.
+    _cache: WindowCache | None = None
 
     @checked_arguments
     def __init__(
@@ -121,21 +103,21 @@ class CategoricalDiffusionInferer(Inferer):
         images = torch.as_tensor(inputs).as_subclass(Tensor)
         model = self._checked(images, network, rater)
         size = tuple(output_size or images.shape[2:])
-        keys = self._keys(images) if key is None else [key] * len(images)
-        prompts = [None] * len(images) if rater is None else rater.float().expand(len(images), -1)
-        masks = []
+        if not isinstance(key, KeyForEach):
+            key = KeyForEach(self._keys(images) if key is None else [key] * len(images))
+        count = self.num_samples
+        if self.representative:
+            count, stratified = pool_size(count, math.prod(size), model.pool_factor), True
         with _evaluating(network):
-            for image, prompt, own_key in zip(images, prompts, keys, strict=True):
-                draw = partial(self._draw, model, image, _Request(prompt, own_key, size, reference))
-                if self.representative:
-                    masks.append(representative_set(draw, self.num_samples, size, model))
-                else:
-                    masks.append(draw(self.num_samples, stratified))
+            masks = self._draw(model, images, rater, key, (count, *size), stratified, reference)
+        if self.representative:
+            chosen = [representative_set(pool, self.num_samples, model) for pool in masks]
+            return batch_like(chosen, inputs)
         return batch_like(masks, inputs)
 
     def digest(self, image: Tensor) -> bytes:
         """Seeding by a (C, *S) image keeps draws independent across cases, however batched."""
-        pixels = image[: self.image_channels].detach().float().cpu().contiguous().numpy()
+        pixels = np.ascontiguousarray(image.float().numpy(force=True)[: self.image_channels])
         return hashlib.blake2b(pixels.data, digest_size=16).digest()
 
     def _keys(self, images: Tensor) -> Iterator[object]:
@@ -175,136 +157,74 @@ class CategoricalDiffusionInferer(Inferer):
     def _draw(
         self,
         network: MultiRaterNetwork,
-        image: Tensor,
-        request: _Request,
-        count: int,
+        images: Tensor,
+        rater: Tensor | None,
+        keys: Sequence[object],
+        shape: tuple[int, ...],
         stratified: bool,
+        reference: ReferenceMask | None,
     ) -> Tensor:
-        """(C, *S) -> (N, *output_size) on the CPU. A 2-D network takes a volume by slices."""
-        working, own = image.shape[-network.dims :], request.output_size[-network.dims :]
-        planes = image.reshape(len(image), -1, *working).unbind(1)
-        whole = tuple(slice(0, length) for length in working)
-        parts = list(tiles(working)) if network.tiled else [(whole, whole)]
-        groups = _groups(network, request, count, stratified, parts=len(planes) * len(parts))
+        """(B, C, *S) -> (B, *shape) on the CPU. A 2-D network takes a volume by slices."""
+        working, own = images.shape[-network.dims :], shape[-network.dims :]
+        planes = images.reshape(*images.shape[:2], -1, *working)
+        rater = None if rater is None else rater.float().expand(len(images), -1)
+        first = None if rater is None else rater[0]
+        finder = WindowFinder(network, planes, self.patch_size, self.centred, reference, first)
+        in_parts = planes.shape[2] * len(finder.tiles) > 1
+        by_rater = reference is None and (network.panel_is_raters or (in_parts and not stratified))
+        prompts = [None] * len(images) if rater is None else rater.numpy(force=True)
+        groups = [
+            groups_of(network, key, prompt, shape[0], stratified=stratified, by_rater=by_rater)
+            for key, prompt in zip(keys, prompts, strict=True)
+        ]
         steps = self.steps or self.scheduler.default_steps
-        alpha_bars = self.scheduler.sampling_alpha_bars(steps)
-        device = next(network.parameters(), image).device
+        sampler = Sampler(network, self.scheduler, steps, groups, stratified, self._level_sets)
+        device = next(network.parameters(), images).device
         fix = "Lower the number of samples, or give --device cpu."
         with advising_on_memory(device, fix), torch.inference_mode():
             # NumPy's zeros take no memory until written, and most of a volume never is.
-            drawn = np.zeros((count, len(planes), *own), np.uint8)
-            masks = torch.from_numpy(drawn)
-            for (index, plane), (tile, seen) in product(enumerate(planes), parts):
-                if (known := request.reference) is not None:
-                    known = replace(known, mask=known.mask.reshape(-1, *working)[index])
-                window = find_window(
-                    network,
-                    plane,
-                    seen,
-                    request.prompt,
-                    known,
-                    self.patch_size,
-                    centred=self.centred,
-                )
-                if window is None or (kept := intersection(window.box, tile)) is None:
-                    continue
-                for samples, probabilities in self._sample_window(
-                    network, window, groups, alpha_bars, request.key, stratified
-                ):
-                    box, labels = labels_on_own_grid(probabilities, window.box, kept, working, own)
-                    masks[:, index][:, *box][samples] = labels.cpu()
+            masks = np.zeros((len(images), shape[0], planes.shape[2], *own), np.uint8)
+            cache = self._cache if reference is None else None
+            for windows in cache.through(finder) if cache else finder:
+                for drawn in sampler(windows):
+                    _paint(masks, windows, drawn, working)
         # Wrapped anew, because a caller could not change a tensor made in inference mode.
-        return torch.from_numpy(drawn).view(count, *request.output_size)
-
-    def _sample_window(
-        self,
-        network: MultiRaterNetwork,
-        window: Window,
-        groups: list[_Group],
-        alpha_bars: list[float],
-        key: object,
-        stratified: bool,
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the numbers of samples that may not be empty with their p(x_0), a few at once."""
-        features, device = window.features, window.features.device
-        # Every part starts from the same key. Parts of one shape then share their noise, which is
-        # what holds the slices of a sample together for a network that ignores the quantiles.
-        generator = seeded(key, "noise", device=device)
-        # Level sets hold no hidden maps, and share the prompt block's work.
-        pixels = network.pixels_at_once * (8 if self._level_sets else 1)
-        at_once = max(pixels // math.prod(features.shape[2:]), 1)
-        for group in groups:
-            prompt = batch_of(group.prompt, features)
-            marked = (
-                group.quantiles >= network.empty_probability(features, prompt).cpu()
-            ).nonzero()
-            for some in marked[:, 0].split(at_once) if len(marked) else ():
-                quantiles = group.quantiles[some].to(device)
-                local = LocalNoise(key, group.samples[some].tolist(), window.box, device)
-                if isinstance(network, LocalFastNetwork) and not self._level_sets:
-                    start, denoise = network.chain_start(features, prompt, quantiles, local)
-                    probabilities = deterministic_chain(denoise, start, alpha_bars)
-                elif network.diffuses and not network.options.local:
-                    probabilities = reverse_chain(
-                        network.denoiser(features, prompt, quantiles),
-                        (len(some), *features.shape[2:]),
-                        self.scheduler,
-                        alpha_bars,
-                        generator=generator,
-                        device=device,
-                    )
-                else:
-                    noise = SamplingNoise(
-                        quantiles, generator, stratified, None if self._level_sets else local
-                    )
-                    probabilities = network.sample(features, prompt, noise)
-                    _check_sampled(probabilities, network, len(some), features)
-                yield group.samples[some], probabilities
+        return torch.from_numpy(masks.reshape(len(images), *shape))
 
 
-def _check_sampled(drawn: Any, network: MultiRaterNetwork, count: int, features: Tensor) -> None:
-    """One mask would otherwise be broadcast to all the samples."""
-    wanted = (count, network.num_classes, *features.shape[2:])
-    if (got := tuple(getattr(drawn, "shape", ()))) != wanted:
-        raise DiffosegError(
-            f"{type(network).__name__}.sample returned {got}, but {wanted} was expected.",
-            "Return (B * N, K, *S) probabilities, with N = len(noise.quantiles).",
-        )
+def _paint(masks: np.ndarray, windows: Windows, drawn: Drawn, working: Sequence[int]) -> None:
+    """Write the most likely labels into (B, N, planes, *S), which may be another grid."""
+    own, probabilities = masks.shape[3:], drawn.probabilities
+    resampled = own != tuple(working)
+    labels = np.empty(0) if resampled else most_likely(probabilities).byte().cpu().numpy()
+    for row in np.unique(drawn.windows).tolist():
+        part, region = windows.parts[row], windows.regions[row]
+        which, box = np.flatnonzero(drawn.windows == row), intersection(region.box, part.tile) or ()
+        if resampled:
+            chosen = probabilities[which]
+            if region.own is not None:
+                chosen[:, 1:] *= torch.from_numpy(region.own).to(chosen.device)
+            box, moved = labels_on_own_grid(chosen, region.box, box, working, own)
+            found = moved.cpu().numpy()
+        else:
+            found = labels[which] if region.own is None else labels[which] * region.own
+            found = found[:, *relative(box, region.box)]
+        for sample, mask in zip(drawn.samples[which].tolist(), found, strict=True):
+            target = masks[part.image, sample, part.plane][box]
+            np.maximum(target, mask, out=target)
 
 
-def batch_like(masks: Sequence[Tensor], images: Any) -> Tensor:
+def batch_like(masks: Sequence[Tensor] | Tensor, images: Any) -> Tensor:
     """Each image's masks as one batch, on the images' device and with their place in space."""
-    batch = masks[0].unsqueeze(0) if len(masks) == 1 else torch.stack(list(masks))
+    batch = masks
+    if not isinstance(batch, Tensor):
+        batch = masks[0].unsqueeze(0) if len(masks) == 1 else torch.stack(list(masks))
     if not isinstance(images, Tensor):
         return batch
     batch, space = batch.to(images.device), images.shape[2:]
     if isinstance(images, MetaTensor) and batch.shape[-len(space) :] == space:
         return MetaTensor(batch).copy_meta_from(images)
     return batch
-
-
-def _groups(
-    network: MultiRaterNetwork, request: _Request, count: int, stratified: bool, *, parts: int
-) -> list[_Group]:
-    """Fix each sample's rater and quantile before any part is drawn, so that it is of one piece.
-
-    Parts drawn independently would average out, and understate the spread of the volume.
-    """
-    samples = torch.arange(count)
-    if stratified:
-        quantiles = (samples + 0.5) / count
-    else:
-        quantiles, uniforms = uniform((2, count), seeded(request.key, "habits"), samples.device)
-    has_one = request.prompt is not None or request.reference is not None
-    by_rater = network.panel_is_raters or (parts > 1 and not stratified)
-    if has_one or not by_rater or network.prompt_block is None:
-        return [_Group(samples, request.prompt, quantiles)]
-    prompts = torch.eye(network.options.num_raters)
-    rater = ((quantiles if stratified else uniforms) * len(prompts)).long()
-    return [
-        _Group(samples[rater == m], prompts[m], quantiles[rater == m])
-        for m in rater.unique().tolist()
-    ]
 
 
 @contextmanager

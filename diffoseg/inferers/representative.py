@@ -1,8 +1,5 @@
 """Choosing a few masks that stand for many."""
 
-import math
-from collections.abc import Callable, Sequence
-
 import numpy as np
 from torch import Tensor
 
@@ -15,11 +12,8 @@ _POOL_PIXELS = 2**26
 _MOST_ROUNDS = 20
 
 
-def representative_set(
-    draw: Callable[[int, bool], Tensor], count: int, size: Sequence[int], network: MultiRaterNetwork
-) -> Tensor:
-    """`count` masks of `size` that stand for a larger pool, from `draw(number, stratified)`."""
-    pool = draw(pool_size(count, math.prod(size), network.pool_factor), True)
+def representative_set(pool: Tensor, count: int, network: MultiRaterNetwork) -> Tensor:
+    """`count` masks that stand for a `pool` of stratified samples."""
     if len(pool) == count:
         return pool
     return pool[representatives(pool.numpy(), count, network.num_classes)]

@@ -1,4 +1,4 @@
-"""Cutting an image into parts that fit in memory, and finding where in them to sample."""
+"""Cutting an image into parts that fit in memory, and putting their labels back."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from diffoseg.utils.boxes import Box, bounding_box, round_up
+from diffoseg.utils.boxes import Box, round_up
 from diffoseg.utils.resampling import pixel_centres, resample_axis
 
 # By number of spatial axes: a tile's longest side, and the context added around it.
-TILE_SIDE = {2: 768, 3: 96}
+TILE_SIDE = {2: 768, 3: 128}
 _CONTEXT = {2: 48, 3: 16}
 _AROUND_PATCH = 16
 
@@ -32,20 +32,6 @@ def tiles(shape: Sequence[int]) -> Iterator[tuple[Box, Box]]:
         )
     for sides in product(*per_axis):
         yield tuple(own for own, _ in sides), tuple(seen for _, seen in sides)
-
-
-def window_around(candidates: Tensor, grid: int = 2) -> Box | None:
-    """A box around the true pixels, if any, with a margin and with edges on the `grid`."""
-    box = bounding_box(candidates.cpu().numpy())
-    if not box[0].stop:
-        return None
-    return tuple(
-        slice(
-            max(side.start - 2 * grid, 0) // grid * grid,
-            min(round_up(side.stop + 2 * grid, grid), length),
-        )
-        for side, length in zip(box, candidates.shape, strict=True)
-    )
 
 
 def centre_view(shape: Sequence[int], patch: Sequence[int]) -> Box:
@@ -71,7 +57,7 @@ def labels_on_own_grid(
     Args:
         probabilities: (N, K, *S), on the box `covered` of the working grid.
     """
-    # Two classes need only their difference, and a comparison is many times faster than argmax.
+    # Two classes need only their difference.
     if binary := probabilities.shape[1] == 2:
         probabilities = probabilities[:, 1:] - probabilities[:, :1]
     box = []

@@ -1,17 +1,28 @@
-"""Encoding a part of an image, and finding the window in it where a lesion can be."""
+"""Encoding images part by part, and finding the windows in them where a lesion can be."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import cast
 
+import numpy as np
+import torch
 from monai.inferers import sliding_window_inference
 from torch import Tensor
 
-from diffoseg.inferers.tiling import centre_view, pad_to, window_around
+from diffoseg.inferers.regions import Region, regions_around, standard_size, window_around
+from diffoseg.inferers.tiling import centre_view, pad_to, tiles
 from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.utils.boxes import Box, intersection, round_up, shifted
+from diffoseg.networks.fast import FastNetwork
+from diffoseg.networks.local import LocalFastNetwork
+from diffoseg.utils.boxes import Box, box_shape, intersection, round_up, shifted, whole_box
+from diffoseg.utils.devices import batch_factor, sent
 
 _PATCHES_AT_ONCE = 4
+_PIXELS_AT_ONCE = 2**19
+_MOST_CACHED_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -23,18 +34,49 @@ class ReferenceMask:
 
 
 @dataclass(frozen=True)
-class Window:
-    box: Box
+class Part:
+    """A tile of one plane of one image, and the larger box around it that the network may see."""
+
+    image: int
+    plane: int
+    tile: Box
+    seen: Box
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Regions of one shape, in their planes' coordinates, and their (B, D, *S) features."""
+
+    parts: Sequence[Part]
+    regions: Sequence[Region]
     features: Tensor
 
 
-def encode_box(
-    network: MultiRaterNetwork, plane: Tensor, box: Box, patch: Sequence[int] | None = None
+@dataclass
+class WindowCache:
+    """The windows of one batch of images, so that it is encoded once for all raters."""
+
+    windows: list[Windows] | None = None
+
+    def through(self, found: Iterable[Windows]) -> Iterator[Windows]:
+        if self.windows is not None:
+            yield from self.windows
+            return
+        kept: list[Windows] = []
+        size = 0
+        for windows in found:
+            size += windows.features.nbytes
+            kept = [*kept, windows] if size <= _MOST_CACHED_BYTES else []
+            yield windows
+        self.windows = kept if size <= _MOST_CACHED_BYTES else None
+
+
+def encode_planes(
+    network: MultiRaterNetwork, planes: Tensor, patch: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The network's input for a box of one (C, *S) plane, and its features, as batches of one."""
-    size = [round_up(side.stop - side.start, network.size_multiple) for side in box]
-    device = next(network.parameters(), plane).device
-    inputs = pad_to(plane[:, *box].float(), size).unsqueeze(0).to(device)
+    """The network's input for (B, C, *S) planes, and its features."""
+    size = [round_up(side, network.size_multiple) for side in planes.shape[2:]]
+    inputs = pad_to(sent(planes.float(), next(network.parameters(), planes).device), size)
     if patch is None or not network.normalises_per_image:
         return inputs, network.encode(inputs)
     # Over more than a training patch, such a network would meet statistics that it never saw.
@@ -43,40 +85,115 @@ def encode_box(
     return inputs, cast(Tensor, features)
 
 
-def find_window(
-    network: MultiRaterNetwork,
-    plane: Tensor,
-    seen: Box,
-    prompt: Tensor | None,
-    reference: ReferenceMask | None,
-    patch: Sequence[int] | None,
-    *,
-    centred: bool,
-) -> Window | None:
-    """For a `centred` lesion, try the middle first, and all of `seen` if that is too small."""
-    views = [seen]
-    if centred and patch is not None:
-        middle = centre_view(plane.shape[1:], patch)
-        holds_reference = reference is None or (
-            reference.mask[middle].count_nonzero() == reference.mask.count_nonzero()
+@dataclass
+class WindowFinder:
+    """Works through (B, C, planes, *S) images in bounded memory, waiting once for each batch.
+
+    Attributes:
+        centred: Try the middle of a plane first, and all of it if that is too small.
+        reference, prompt: A given mask and whom to draw from it, for a batch of one.
+    """
+
+    network: MultiRaterNetwork
+    images: Tensor
+    patch: Sequence[int] | None
+    centred: bool
+    reference: ReferenceMask | None = None
+    prompt: Tensor | None = None
+    tiles: list[tuple[Box, Box]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._shape = self.images.shape[3:]
+        whole = whole_box(self._shape)
+        self.tiles = list(tiles(self._shape)) if self.network.tiled else [(whole, whole)]
+
+    def __iter__(self) -> Iterator[Windows]:
+        places = list(product(range(len(self.images)), range(self.images.shape[2])))
+        for tile, seen in self.tiles:
+            by_view: dict[bool, list[Part]] = {True: [], False: []}
+            for image, plane in places:
+                by_view[self._tries_middle(plane, seen)].append(Part(image, plane, tile, seen))
+            if by_view[True] and self.patch is not None:
+                middle = centre_view(self._shape, self.patch)
+                yield from self._search(by_view[True], middle, too_large=by_view[False])
+            yield from self._search(by_view[False], seen, too_large=[])
+
+    def _tries_middle(self, plane: int, seen: Box) -> bool:
+        if not self.centred or self.patch is None:
+            return False
+        middle = centre_view(self._shape, self.patch)
+        if self.reference is not None:
+            mask = self.reference.mask.reshape(-1, *self._shape)[plane]
+            if mask[middle].count_nonzero() != mask.count_nonzero():
+                return False
+        return middle != seen and intersection(middle, seen) == middle
+
+    def _search(self, parts: list[Part], view: Box, too_large: list[Part]) -> Iterator[Windows]:
+        device = next(self.network.parameters(), self.images).device
+        at_once = max(batch_factor(device) * _PIXELS_AT_ONCE // math.prod(box_shape(view)), 1)
+        for start in range(0, len(parts), at_once):
+            some = parts[start : start + at_once]
+            features = self._encoded(some, view)
+            candidates = self.network.candidates(features).cpu().numpy()
+            by_shape = defaultdict(list)
+            for row, (part, marked) in enumerate(zip(some, candidates, strict=True)):
+                if view != part.seen and _reaches_edge(marked, self._grid):
+                    too_large.append(part)
+                    continue
+                for region in self._regions(marked):
+                    if intersection(shifted(region.box, view), part.tile):
+                        by_shape[box_shape(region.box)].append((row, region))
+            for found in by_shape.values():
+                yield Windows(
+                    [some[row] for row, _ in found],
+                    [replace(region, box=shifted(region.box, view)) for _, region in found],
+                    _cut(features, [(row, region.box) for row, region in found]),
+                )
+            del features
+
+    def _encoded(self, parts: list[Part], view: Box) -> Tensor:
+        images, planes = ([part.image for part in parts], [part.plane for part in parts])
+        seen = self.images[:, :, :, *view][images, :, planes]
+        inputs, features = encode_planes(self.network, seen, self.patch)
+        if (reference := self.reference) is None:
+            return features
+
+        def for_each(weights: Tensor) -> Tensor:
+            return sent(weights, inputs.device).expand(len(parts), -1)
+
+        masks = pad_to(reference.mask.reshape(-1, *self._shape)[:, *view][planes], inputs.shape[2:])
+        prompt = None if self.prompt is None else for_each(self.prompt)
+        return self.network.condition_on_mask(
+            features, sent(masks, inputs.device), for_each(reference.rater), prompt
         )
-        if middle != seen and intersection(middle, seen) == middle and holds_reference:
-            views.insert(0, middle)
-    grid = network.size_multiple if network.pools_features else 2
-    for view in views:
-        inputs, features = encode_box(network, plane, view, patch)
-        if reference is not None:
-            mask = pad_to(reference.mask[view], inputs.shape[2:])[None].to(inputs.device)
-            rater = reference.rater[None].to(inputs.device)
-            features = network.condition_on_mask(features, mask, rater, batch_of(prompt, inputs))
-        box = window_around(network.candidates(features)[0], grid)
-        if box is None:
-            return None
-        sides = zip(box[-2:], features.shape[-2:], strict=True)
-        if view == seen or all(side.start > 0 and side.stop < length for side, length in sides):
-            return Window(shifted(box, view), features[:, :, *box])
-    return None
+
+    @property
+    def _grid(self) -> int:
+        return self.network.size_multiple if self.network.pools_features else 2
+
+    def _regions(self, candidates: np.ndarray) -> list[Region]:
+        if isinstance(self.network, LocalFastNetwork):
+            return regions_around(candidates, self._grid)
+        # The others sum up all that they see, so its parts cannot be drawn apart.
+        if (box := window_around(candidates, self._grid)) is None:
+            return []
+        batched = isinstance(self.network, FastNetwork)
+        return [Region(standard_size(box, candidates.shape) if batched else box)]
 
 
-def batch_of(prompt: Tensor | None, like: Tensor) -> Tensor | None:
-    return None if prompt is None else prompt.unsqueeze(0).to(like.device)
+def _reaches_edge(candidates: np.ndarray, grid: int) -> bool:
+    box = window_around(candidates, grid)
+    sides = zip((box or ())[-2:], candidates.shape[-2:], strict=False)
+    return any(side.start == 0 or side.stop == length for side, length in sides)
+
+
+def _cut(features: Tensor, boxes: Sequence[tuple[int, Box]]) -> Tensor:
+    """Boxes of one shape, each from a row of (B, D, *S), in one operation however many they are."""
+    if len(boxes) == 1:
+        row, box = boxes[0]
+        return features[row : row + 1, :, *box].clone()
+    corners = np.array([[row, *(side.start for side in box)] for row, box in boxes])
+    every_box = features.movedim(1, -1)
+    for axis, side in enumerate(box_shape(boxes[0][1]), start=1):
+        every_box = every_box.unfold(axis, side, 1)
+    return every_box[*sent(torch.from_numpy(corners.T), features.device)]

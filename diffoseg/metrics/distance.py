@@ -73,11 +73,16 @@ def surface_scores(
             if volumes[a] and volumes[b]:
                 directed = [first.distances_to(second), second.distances_to(first)]
                 close = np.concatenate(directed) <= tolerance + _ROUNDING
-                hausdorff = max(np.percentile(distances, 95) for distances in directed)
+                hausdorff = max(map(_percentile_95, directed))
                 own[:2, a, b] = own[:2, b, a] = close.mean(), hausdorff
             elif volumes[a] or volumes[b]:
                 own[0, a, b] = own[0, b, a] = 0
     return scores
+
+
+def _percentile_95(values: np.ndarray) -> float:
+    """As NumPy's, which takes longer to start than a small lesion takes to sort."""
+    return float(np.interp(0.95 * (len(values) - 1), np.arange(len(values)), np.sort(values)))
 
 
 def _interior(mask: np.ndarray, axes: Sequence[int]) -> np.ndarray:

@@ -14,8 +14,8 @@ from diffoseg.utils.local_noise import LocalNoise
 from diffoseg.utils.rng import seeded
 
 # One-hot noisy masks (B * N, K, *S), N for each of B images, and their alpha_bar (B * N,)
-# -> logits of x_0.
-Denoiser = Callable[[Tensor, Tensor], Tensor]
+# -> logits of x_0. The fast networks also take one number as the alpha_bar of all.
+Denoiser = Callable[[Tensor, Any], Tensor]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,10 @@ A sample draws one mixture component, and a denoiser of three convolutions at ha
 turns noise into a mask that varies around it as the raters' masks do.
 """
 
+import math
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,11 +17,20 @@ from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import Denoiser, NetworkOptions, Targets, TrainingOutput
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.foreground import lesion_summary, pixel_weight, with_background
-from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
+from diffoseg.networks.layers import (
+    conv,
+    for_each_sample,
+    halve,
+    narrow_conv,
+    over_space,
+    pool_where,
+    resize,
+    zeroed,
+)
 from diffoseg.networks.mask_conditioning import MaskConditioningBlock
 from diffoseg.networks.mixture import Mixture, MixtureHead
 from diffoseg.networks.mixture_prompts import MixturePromptBlock, OneHotPrompt
-from diffoseg.utils.devices import in_fast_layout
+from diffoseg.utils.devices import in_fast_layout, sent
 
 _DENOISER_WIDTH = 16
 _DENOISER_WEIGHT = 0.5
@@ -27,6 +40,7 @@ _NEVER = -1e4
 class FastNetwork(EncoderNetwork):
     """Layers keep the names that stored weights have: `spotter` is the presence classifier."""
 
+    pixels_at_once = 2**20
     default_conditioning = "block"
     diffuses = can_classify_presence = can_condition_on_mask = True
 
@@ -96,6 +110,22 @@ class FastNetwork(EncoderNetwork):
         features, mixture = self._mixture(features, prompt)
         return self._around(features, mixture, mixture.at(quantiles))
 
+    def plain_masks(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Tensor:
+        """(B * N, K, *S) probabilities at (B, N) quantiles, with no noise and no denoiser."""
+        mixture = self._mixture(features, prompt)[1]
+        chosen = mixture.at(quantiles)
+        logits = mixture.logits_of(chosen).masked_fill_(chosen.view(-1, 1, 1) == 0, _NEVER)
+        return with_background(logits).softmax(1).unflatten(2, features.shape[2:])
+
+    def marked_samples(
+        self, features: Tensor, prompt: Tensor | None, quantiles: Tensor
+    ) -> tuple[Tensor, Denoiser | None]:
+        """For (B, N) quantiles: which of the B * N samples are not empty, and their denoiser."""
+        features, mixture = self._mixture(features, prompt)
+        chosen = mixture.at(quantiles)
+        rows = chosen.flatten().nonzero()[:, 0]
+        return rows, self._around(features, mixture, chosen, rows) if len(rows) else None
+
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         features, mixture = self._mixture(features, targets.prompt)
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)[:, 1:].flatten(2)
@@ -124,25 +154,40 @@ class FastNetwork(EncoderNetwork):
             return logits
         return logits + self.prompt_block.weight_shift(features, prompt, foreground)
 
-    def _around(self, features: Tensor, mixture: Mixture, chosen: Tensor) -> Denoiser:
-        """The denoiser for (B, N) chosen components."""
+    def _around(
+        self, features: Tensor, mixture: Mixture, chosen: Tensor, rows: Tensor | None = None
+    ) -> Denoiser:
+        """The denoiser for (B, N) chosen components, or for some `rows` of those B * N."""
         space = features.shape[2:]
         base = mixture.logits_of(chosen).detach()
-        base = base.view(*base.shape[:2], *space)
+        base = (base if rows is None else base[rows]).view(-1, base.shape[1], *space)
         expected = with_background(base).softmax(1)[:, 1:]
         outline = halve(2 * expected - 1)
-        image = self.from_image(halve(features)).repeat_interleave(int(chosen.shape[1]), 0)
-        image = in_fast_layout(image)
-        base = base.masked_fill(over_space(chosen.view(-1, 1) == 0, base), _NEVER)
+        image = for_each_sample(self.from_image(halve(features)), int(chosen.shape[1]), rows)
+        if rows is None:
+            base = base.masked_fill(over_space(chosen.view(-1, 1) == 0, base), _NEVER)
 
-        def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
-            a, observed = alpha_bar.unsqueeze(1), halve(noisy)
-            # log q(x_a | class) - log q(x_a | background), averaged over each block of pixels.
-            strength = torch.log1p(a * self.num_classes / (1 - a))
-            evidence = (observed[:, 1:] - observed[:, :1]) * over_space(strength, base)
-            noise_level = over_space(self.from_level(torch.cat([a, a.sqrt()], 1)), base)
+        *hidden_layers, last = self.correct
+        background = torch.zeros_like(base[:, :1])
+
+        def denoise(noisy: Tensor, alpha_bar: Tensor | float) -> Tensor:
+            strength, level = noise_level(alpha_bar, self.num_classes, base)
+            evidence = halve(noisy[:, 1:] - noisy[:, :1]) * strength
             hidden = self.from_masks(torch.cat([evidence, outline], 1))
-            hidden = hidden.add_(image).add_(noise_level)
-            return with_background(base + resize(self.correct(hidden).float(), space))
+            hidden = hidden.add_(image).add_(over_space(self.from_level(level), base))
+            for layer in hidden_layers:
+                hidden = layer(hidden)
+            logits = base + resize(narrow_conv(last, hidden).float(), space)
+            return torch.cat([background, logits], 1)
 
         return denoise
+
+
+def noise_level(alpha_bar: Tensor | float, num_classes: int, like: Tensor) -> tuple[Any, Tensor]:
+    """log q(x_a | class) - log q(x_a | background) where x_a is that class, and (a, sqrt(a))."""
+    if isinstance(alpha_bar, Tensor):
+        a = alpha_bar.unsqueeze(1)
+        strength = over_space(torch.log1p(a * num_classes / (1 - a)), like)
+        return strength, torch.cat([a, a.sqrt()], 1)
+    level = torch.from_numpy(np.array([[alpha_bar, alpha_bar**0.5]], np.float32))
+    return math.log1p(alpha_bar * num_classes / (1 - alpha_bar)), sent(level, like.device)

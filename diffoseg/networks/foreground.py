@@ -76,6 +76,12 @@ def level_sets(logits: Tensor, quantiles: Tensor) -> Tensor:
 
 def cut_at(logits: Tensor, quantiles: Tensor) -> Tensor:
     """The same for (B, K - 1, *S) logits that each have their own (B, 1, *S) quantiles."""
+    return with_background(shifted_logits(logits, quantiles.logit(1e-6))).softmax(1)
+
+
+def shifted_logits(logits: Tensor, shift: Tensor) -> Tensor:
+    """Logits whose largest is above 0 where the log odds of any foreground exceed -`shift`."""
     logits = logits.float()
-    logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
-    return with_background(logits + quantiles.logit(1e-6)).softmax(1)
+    if logits.shape[1] > 1:
+        logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
+    return logits + shift

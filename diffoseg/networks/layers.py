@@ -1,10 +1,14 @@
 """Layers for two or three spatial axes."""
 
+from functools import cache
 from typing import Any, TypeVar
 
+import torch
 from monai.networks.layers import Conv, Norm
 from torch import Tensor, nn
 from torch.nn import functional
+
+from diffoseg.utils.devices import in_fast_layout
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -37,7 +41,35 @@ def halve(maps: Tensor) -> Tensor:
 
 def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     """Linear interpolation of (B, C, *S) maps."""
-    return functional.interpolate(maps, size, mode="bilinear" if maps.ndim == 4 else "trilinear")
+    mode = "bilinear" if maps.ndim == 4 else "trilinear"
+    if _sampling_on_cpu(maps) and maps.shape[1] == 1:
+        # PyTorch takes one channel for channels-last, which is then twice as slow.
+        return functional.interpolate(maps.transpose(0, 1), size, mode=mode).transpose(0, 1)
+    return functional.interpolate(maps, size, mode=mode)
+
+
+def narrow_conv(layer: Any, maps: Tensor) -> Tensor:
+    """`layer(maps)`. A CPU takes as long for one output channel as for 16, unless it is asked to
+    filter each input channel apart."""
+    if not (_sampling_on_cpu(maps) and maps.ndim == 4 and layer.out_channels == 1):
+        return layer(maps)
+    channels, kernels = layer.in_channels, layer.weight.transpose(0, 1)
+    each = functional.conv2d(maps, kernels, padding=layer.padding, groups=channels)
+    return functional.linear(each.movedim(1, -1), _ones(channels), layer.bias).movedim(-1, 1)
+
+
+@cache
+def _ones(channels: int) -> Tensor:
+    return torch.ones(1, channels)
+
+
+def _sampling_on_cpu(maps: Tensor) -> bool:
+    return maps.is_cpu and torch.is_inference_mode_enabled() and not torch.jit.is_tracing()
+
+
+def for_each_sample(maps: Tensor, count: int, rows: Tensor | None = None) -> Tensor:
+    """(B, C, *S) -> (B * count, C, *S), or only some `rows` of that."""
+    return in_fast_layout(maps.repeat_interleave(count, 0) if rows is None else maps[rows // count])
 
 
 def over_space(vectors: Tensor, like: Tensor) -> Tensor:

@@ -12,18 +12,18 @@ from torch.nn import functional
 
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import Denoiser, NetworkOptions, SamplingNoise, Targets, TrainingOutput
-from diffoseg.networks.fast import FastNetwork
+from diffoseg.networks.fast import FastNetwork, noise_level
 from diffoseg.networks.foreground import (
     cut_at,
     level_sets,
     pixel_weight,
+    shifted_logits,
     summed_cross_entropy,
     with_background,
 )
-from diffoseg.networks.layers import conv, halve, over_space, resize, zeroed
+from diffoseg.networks.layers import conv, for_each_sample, halve, over_space, resize, zeroed
 from diffoseg.utils.devices import in_fast_layout
-from diffoseg.utils.local_noise import LocalNoise
-from diffoseg.utils.rng import pick
+from diffoseg.utils.rng import pick_each
 
 _WIDTHS = (16, 32, 32)
 # Habits start closer together than the level sets of a single lesion do.
@@ -51,20 +51,23 @@ class ObjectDenoiser(nn.Module):
         self.leave = zeroed(conv(dims, fine, 2 * lesions))
 
     def around(
-        self, features: Tensor, logits: Tensor, count: int, bias: Tensor | float = 0
+        self,
+        features: Tensor,
+        logits: Tensor,
+        count: int,
+        bias: Tensor | float = 0,
+        rows: Tensor | None = None,
     ) -> Denoiser:
-        """For (B, D, *S) features, and the (B * count, K - 1, *S) logits of the samples."""
+        """For (B, D, *S) features, and the logits of `count` samples of each, or of some `rows`."""
         expected = with_background(logits).softmax(1)[:, 1:]
         inside, outline = expected.sqrt(), halve(2 * expected - 1)
-        image = in_fast_layout(self.from_image(halve(features)).repeat_interleave(count, 0))
+        image = for_each_sample(self.from_image(halve(features)), count, rows)
 
         def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
-            a = alpha_bar.unsqueeze(1)
-            # log q(x_a | class) - log q(x_a | background), averaged over each block of pixels.
-            strength = over_space(torch.log1p(a * noisy.shape[1] / (1 - a)), logits)
+            strength, level = noise_level(alpha_bar, noisy.shape[1], logits)
             observed = noisy[:, 1:] - noisy[:, :1]
             evidence = torch.cat([halve(observed), halve(observed * inside)], 1) * strength
-            level = over_space(self.from_level(torch.cat([a, a.sqrt()], 1)), logits)
+            level = over_space(self.from_level(level), logits)
             hidden = self.from_masks(in_fast_layout(torch.cat([evidence, outline], 1)))
             skips = [hidden.add_(image).add_(level).relu_()]
             for down, mix in zip(self.down, self.mix, strict=True):
@@ -88,6 +91,7 @@ class LocalFastNetwork(FastNetwork):
     habit is known in training, so only that component is computed.
     """
 
+    pixels_at_once = 2**19
     pools_features = True
 
     def __init__(self, options: NetworkOptions) -> None:
@@ -100,18 +104,32 @@ class LocalFastNetwork(FastNetwork):
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         """Each habit's logits under a random field, or without one the vote's level sets."""
         if noise.local is None:
-            return level_sets(self.head.vote(self._prompted(features, prompt)), noise.quantiles)
-        return self.chain_start(features, prompt, noise.quantiles, noise.local)[0]
+            return self.plain_masks(features, prompt, noise.quantiles.unsqueeze(0))
+        field = noise.local.smooth_normal(self.options.field_sigma)
+        field = torch.special.ndtr(field).repeat(len(features), *[1] * self.dims).unsqueeze(1)
+        return cut_at(self._drawn(features, prompt, noise.quantiles)[1], field)
+
+    def plain_masks(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Tensor:
+        """The vote's level sets. All images must have the same quantiles."""
+        return level_sets(self.head.vote(self._prompted(features, prompt)), quantiles[0])
 
     def chain_start(
-        self, features: Tensor, prompt: Tensor | None, quantiles: Tensor, local: LocalNoise
-    ) -> tuple[Tensor, Denoiser]:
-        """The probabilities that `sample` gives, and the denoiser that goes on from them."""
+        self, features: Tensor, prompt: Tensor | None, quantiles: Tensor, fields: Tensor
+    ) -> tuple[Tensor, Tensor, Denoiser | None]:
+        """Where the denoiser starts, for (B, N) quantiles and (B * N, *S) normal fields.
+
+        Returns:
+            Which samples mark anything under their field, their scores, and their denoiser.
+        """
         features, logits = self._drawn(features, prompt, quantiles)
-        field = torch.special.ndtr(local.smooth_normal(self.options.field_sigma))
-        field = field.repeat(len(features), *[1] * self.dims).unsqueeze(1)
-        kept = _KEPT_FIELD * field.logit(1e-6)
-        return cut_at(logits, field), self.objects.around(features, logits, len(quantiles), kept)
+        threshold = torch.special.ndtr(fields).unsqueeze(1).logit_(1e-6)
+        scores = shifted_logits(logits, threshold)
+        rows = (scores.flatten(1).amax(1) > 0).nonzero()[:, 0]
+        if not len(rows):
+            return rows, scores, None
+        kept = _KEPT_FIELD * threshold[rows]
+        denoise = self.objects.around(features, logits[rows], quantiles.shape[1], kept, rows)
+        return rows, with_background(scores[rows]), denoise
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
         return self.objects.around(*self._drawn(features, prompt, quantiles), quantiles.shape[0])
@@ -144,8 +162,8 @@ class LocalFastNetwork(FastNetwork):
         self, features: Tensor, prompt: Tensor | None, quantiles: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The prompted features, and the (B * N, K - 1, *S) logits of each quantile's habit."""
-        weights = self._habit_logits(features, prompt).softmax(1).unsqueeze(1)
-        habits = pick(weights, quantiles.unsqueeze(0), dim=2)
+        weights = self._habit_logits(features, prompt).softmax(1)
+        habits = pick_each(weights, quantiles)
         features = self._prompted(features, prompt)
         return features, self._logits(features, habits).flatten(0, 1)
 

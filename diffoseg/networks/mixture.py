@@ -20,7 +20,7 @@ from diffoseg.networks.foreground import (
     summed_cross_entropy,
 )
 from diffoseg.networks.layers import conv, zeroed
-from diffoseg.utils.rng import pick
+from diffoseg.utils.rng import pick_each
 
 # A target is shared among components whose IoU with it is within about this much of the best.
 _IOU_TOLERANCE = 0.02
@@ -54,13 +54,13 @@ class Mixture:
         return self.log_weights[:, 0] - self.log_weights[:, 1:].logsumexp(1)
 
     def at(self, quantiles: Tensor) -> Tensor:
-        """(N,) quantiles of area -> (B, N) components. Uniform ones give each its exact weight."""
+        """Quantiles of area -> (B, N) components. Uniform ones give each its exact weight."""
         areas = self.masks().sum((2, 3)).long()
         # Ties go by position. A stable sort would do that too, but ONNX has none.
         keys = areas * areas.shape[1] + torch.arange(areas.shape[1], device=areas.device)
         by_area = functional.pad(keys.argsort(dim=1) + 1, (1, 0))
         weights = self.log_weights.exp().gather(1, by_area)
-        return by_area.gather(1, pick(weights.unsqueeze(1), quantiles.unsqueeze(0), dim=2))
+        return by_area.gather(1, pick_each(weights, quantiles))
 
     def logits_of(self, chosen: Tensor) -> Tensor:
         """(B, N) components -> (B * N, K - 1, P). The empty one's are arbitrary."""

@@ -25,9 +25,12 @@ class TensorTransform(MapTransform):
             old = item[key] if isinstance(item[key], MetaTensor) else MetaTensor(item[key])
             meta, plain = dict(old.meta), old.as_subclass(torch.Tensor)
             values = self.apply(plain, meta)
-            item[key] = old if values is plain else with_meta(values, meta, old.applied_operations)
+            item[key] = old if values is plain else with_meta(values, meta, old)
         return item
 
 
-def with_meta(values: Tensor, meta: dict[str, Any], applied_operations: list) -> MetaTensor:
-    return MetaTensor(values, meta=meta, applied_operations=list(applied_operations))
+def with_meta(values: Tensor, meta: dict[str, Any], like: MetaTensor) -> MetaTensor:
+    """With the history of `like`, which has as many axes. MetaTensor's constructor is slower."""
+    placed = values.as_subclass(MetaTensor).copy_meta_from(like, copy_attr=False)
+    placed.meta, placed.applied_operations = meta, list(like.applied_operations)
+    return placed

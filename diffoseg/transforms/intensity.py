@@ -61,14 +61,18 @@ class NormaliseIntensityd(TensorTransform):
         if self.scale_crops and meta.get(CENTRED_CROP):
             image = scale_slices(image)
         self._check(image, meta.get(SOURCE))
-        values = torch.from_numpy(np.array(image, dtype=np.float32, order="C"))
+        image = np.array(image, dtype=np.float32, order="C")
+        values = torch.from_numpy(image)
         if self.normalisation == "mr" or self.window is None:
             for channel in values:
                 deviation, mean = torch.std_mean(channel, correction=0)
                 channel.sub_(mean).div_(deviation.clamp_min(1e-12))
             return values
         low, high = self.window
-        return values.clamp_(low, high).sub_((low + high) / 2).div_((high - low) / 2)
+        image.clip(low, high, out=image)
+        image -= (low + high) / 2
+        image /= (high - low) / 2
+        return values
 
     def _check(self, image: np.ndarray, path: str | None) -> None:
         low, high = float(image.min()), float(image.max())

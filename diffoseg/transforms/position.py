@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -65,4 +66,6 @@ class AddPositiond(TensorTransform):
         maps = (_slice_maps if len(size) == 2 else _image_maps)(size, self.position)
         if values.ndim > maps.ndim:
             maps = maps.unsqueeze(1).expand(-1, values.shape[1], -1, -1)
+        if values.is_cpu and not values.requires_grad:  # NumPy is quicker at it for one slice.
+            return torch.from_numpy(np.concatenate([values.float().numpy(), maps.numpy()]))
         return torch.cat([values.float(), maps.to(values.device)])

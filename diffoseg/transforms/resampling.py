@@ -127,7 +127,10 @@ class RestoreGridd(MapTransform):
                 moved = turn(MetaTensor(masks), torch.as_tensor(mapping), shape)
                 masks = moved.as_subclass(Tensor).to(masks.dtype)
             meta["affine"] = torch.as_tensor(meta["original_affine"])
-            item[key] = with_meta(resample_masks(masks, shape), meta, [])
+            masks = resample_masks(masks, shape)
+            like = item[key] if isinstance(item[key], MetaTensor) else MetaTensor(masks)
+            item[key] = with_meta(masks, meta, like)
+            item[key].applied_operations = []
         return item
 
     def _covering(self, image: Any, shape: Sequence[int]) -> dict[str, Any]:

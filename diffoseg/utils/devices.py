@@ -10,6 +10,8 @@ from diffoseg.utils.errors import DiffosegError
 
 DeviceName = str | torch.device | None
 
+_CPU_BATCH_BYTES, _LARGEST_FACTOR = 2**31, 32
+
 
 def choose_device(name: DeviceName = None) -> torch.device:
     """The named device, or else the first CUDA GPU if it works, or else the CPU.
@@ -52,6 +54,17 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return False
 
 
+def batch_factor(device: torch.device) -> int:
+    """How many of a CPU's batches the device takes at once.
+
+    It goes by all the memory and not by what is free, so that results do not follow other jobs.
+    """
+    if device.type != "cuda":
+        return 1
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return min(max(memory // _CPU_BATCH_BYTES, 1), _LARGEST_FACTOR)
+
+
 def in_fast_layout(tensor: torch.Tensor) -> torch.Tensor:
     """A batch or a kernel as channels-last, except on MPS, whose batch norm has a fault with it."""
     # Older ONNX exporters cannot trace the 3-D layout.
@@ -63,8 +76,8 @@ def in_fast_layout(tensor: torch.Tensor) -> torch.Tensor:
 
 def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy on `device` that the host does not wait for."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 

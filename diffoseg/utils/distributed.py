@@ -3,7 +3,7 @@
 import atexit
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -69,13 +69,18 @@ class DistributedContext:
         result: Any = self.each(work if self.is_main else lambda: None)
         return self.gather(result)[0]
 
-    def map(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-        """`map(work, items)` in every process, with each item worked on by only one of them."""
-        step = _ROUND * self.size if self.size > 1 else 1
+    def map_stream(
+        self, work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]
+    ) -> Iterator[R]:
+        """`work(items)`, which yields a result for each, with each item in only one process."""
+        if self.size == 1:
+            yield from work(items)
+            return
+        step = _ROUND * self.size
         for start in range(0, len(items), step):
             batch = items[start : start + step]
             own: list[R] = []
-            self.each(partial(own.extend, map(work, batch[self.rank :: self.size])))
+            self.each(partial(own.extend, work(batch[self.rank :: self.size])))
             parts = self.gather(own)
             # Popped, so that a result is not held while the next one is made.
             yield from (parts[index % self.size].pop(0) for index in range(len(batch)))

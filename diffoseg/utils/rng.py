@@ -10,14 +10,17 @@ import torch
 from torch import Tensor
 
 
+def seed_of(*keys: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()) >> 1
+
+
 def seeded(*keys: object, device: torch.device | str = "cpu") -> torch.Generator:
     """A generator that depends on `keys` alone. Different keys give unrelated streams.
 
     It lives on `device` if that is CUDA, and else on the CPU.
     """
-    digest = hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()
     home = device if torch.device(device).type == "cuda" else "cpu"
-    return torch.Generator(home).manual_seed(int.from_bytes(digest) >> 1)
+    return torch.Generator(home).manual_seed(seed_of(*keys))
 
 
 def uniform(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
@@ -42,6 +45,12 @@ def pick(probabilities: Tensor, uniforms: Tensor, *, dim: int) -> Tensor:
     return index
 
 
+def pick_each(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """`pick` for (B, J) probabilities and (N,) or (B, N) numbers, in fewer operations: (B, N)."""
+    cumulative = probabilities.cumsum(1).unsqueeze(1)
+    return (cumulative[..., :-1] <= (uniforms * cumulative[..., -1]).unsqueeze(2)).sum(2)
+
+
 @contextmanager
 def global_seed(*keys: object, device: torch.device) -> Iterator[None]:
     """Seed the layers that take no generator, such as dropout, and restore the state after."""
@@ -51,7 +60,7 @@ def global_seed(*keys: object, device: torch.device) -> Iterator[None]:
             torch.default_generator,
             *(torch.cuda.default_generators[g.index] for g in gpus),
         ):
-            state.manual_seed(seeded(*keys).initial_seed())
+            state.manual_seed(seed_of(*keys))
         yield
 
 
@@ -59,7 +68,7 @@ def global_seed(*keys: object, device: torch.device) -> Iterator[None]:
 def all_global_seeds(*keys: object, also: np.random.RandomState) -> Iterator[None]:
     """The same for a user's code on the host, which may draw from NumPy, `random` or `also`."""
     states = random.getstate(), np.random.get_state(), also.get_state()
-    seed = seeded(*keys).initial_seed()
+    seed = seed_of(*keys)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     also.seed(seed >> 32)

@@ -111,7 +111,7 @@ def discover(
 
 def _unused(search: Search, items: list[Item], reads_every_png: bool) -> list[Path]:
     used = [file for item in items for file in item.files]
-    return unused_masks(search, [*used, *(search.files((".png",)) if reads_every_png else ())])
+    return unused_masks(search, used, (".png",) if reads_every_png else ())
 
 
 def _nothing_found(path: Path, need_masks: bool) -> DiffosegError:

@@ -22,20 +22,26 @@ _PIXELS = (
 _ONLY_BY_NAME = (".json", ".xml", ".zip", ".gz", ".bak")
 
 
-def unused_masks(search: Search, used: Iterable[Path]) -> list[Path]:
+def unused_masks(
+    search: Search, used: Iterable[Path], all_read: tuple[str, ...] = ()
+) -> list[Path]:
     """Args:
     used: The files and series' folders that the cases read.
+    all_read: The suffixes of which every file is read.
     """
     taken = set(map(full_path, used))
     in_use = {path.parent for path in taken}
     root = search.path if search.path.is_dir() else search.path.parent
     unused = []
     for folder, names in _folders(search, in_use):
-        place = full_path(folder)
+        read = [name for name in names if name.lower().endswith(all_read)]
+        if len(read) == len(names):
+            continue
+        place, names = full_path(folder), [name for name in names if name not in read]
         is_mask_folder = any(map(has_mask_name, Path(os.path.relpath(place, root)).parts))
         for path in (folder / name for name in names if place / name not in taken):
             with suppress(DiffosegError):
-                if _looks_like_mask(path, place in in_use, is_mask_folder):
+                if _looks_like_mask(path, bool(read) or place in in_use, is_mask_folder):
                     unused.append(path)
     return unused
 

@@ -37,8 +37,7 @@ class Crops:
         self._scans = fingerprint.profile.scans
         self._size = np.array(fingerprint.largest_shape[-2:])
         own = np.linalg.norm(scan.geometry.affine[:3, :3], axis=0)
-        if self._scans:
-            _check_hounsfield(scan)
+        self._has_tissue = bool(self._scans) and _brightest_of_lung_ct(scan) > _DENSEST_LUNG
         self.spacing = _familiar_spacing(own, self._scans) if self._scans else own
         self._ratios = self.spacing / own
         self.slices = int(np.ceil(self._image.shape[1] / self._ratios[0]))
@@ -63,9 +62,11 @@ class Crops:
         block = self._image[:, *box].astype(np.float32)
         if not self._scans:
             return _resampled(block, places, self._ratios)
-        # Padding would become the crop's black, and squeeze the lung into a few greys.
-        block[block < _PADDING_BELOW] = _AIR
-        return np.floor(scale_slices(np.rint(_resampled(block, places, self._ratios))) + 0.5)
+        # The training crops ran from their own minimum to their maximum. That would let metal,
+        # bone or padding anywhere in the crop change the lesion's contrast.
+        low, high = self._scans.crop_window
+        values = _resampled(block.clip(low, high), places, self._ratios)
+        return (values - low) * (255 / (high - low)) if self._has_tissue else scale_slices(values)
 
     def cut_mask(self, mask: np.ndarray, slices: range, centre: Centre) -> np.ndarray:
         """The same box of a (slice, row, column) mask, by nearest voxel and empty outside."""
@@ -110,8 +111,8 @@ def _resampled(values: np.ndarray, places: Sequence[Tensor], widths: np.ndarray)
     return result.contiguous().numpy()
 
 
-def _check_hounsfield(scan: Case) -> None:
-    """Each crop is rescaled, which would hide that a scan is MR, a mask, or already windowed."""
+def _brightest_of_lung_ct(scan: Case) -> float:
+    """Refuses a scan that is MR, a mask, or already windowed."""
     values = scan.image.flat[:: 1 + 2 * (scan.image.size // 200_000)]
     values = values[values >= _PADDING_BELOW]
     if np.count_nonzero(values < _DENSEST_LUNG) <= _LEAST_AIR * len(values):
@@ -122,3 +123,4 @@ def _check_hounsfield(scan: Case) -> None:
             "Give the original DICOM series, or export it without windowing or normalising.",
             scan.path,
         )
+    return float(np.quantile(values, 0.999))

@@ -1,7 +1,7 @@
 """Drawing the one lesion at a point, in a small box of the scan."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,14 @@ from diffoseg.inference.point_prompts.crops import Centre, Crops
 from diffoseg.inference.point_prompts.locating import Locator
 from diffoseg.inference.point_prompts.points import Point, index_in
 from diffoseg.inference.prepared import PreparedImage
-from diffoseg.inference.presence import presence_probability
-from diffoseg.transforms import RestoreGridd
+from diffoseg.inference.presence import presence_probabilities
 from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.errors import DiffosegError
 
 # Finding the lesion needs only rough outlines.
-_LOOK_SAMPLES, _LOOK_STEPS = 16, 1
+_LOOK_SAMPLES, _LOOK_SLICES = 16, 2
+# Of 255. The preprocessing would take so dark a crop for one on another scale.
+_ONLY_AIR = 16
 
 
 def check_takes_points(model: Model) -> None:
@@ -53,8 +54,13 @@ class Outliner:
         self._model = model
         self.index = index_in(scan, point)
         self._crops = Crops(scan, model.spec.fingerprint)
-        locator = Locator(self._crops, cache(self._look))
-        self.lesion = locator.find(self._crops.working_index(self.index))
+        self._seen: dict[tuple[int, Centre], list[tuple[np.ndarray, float]]] = {}
+        self.lesion = Locator(self._crops, self._look).find(self._crops.working_index(self.index))
+        self._seen.clear()
+
+    def panel(self, count: int) -> tuple[Box, np.ndarray]:
+        """As `sample`, but from tight to generous in even steps, and with nothing random."""
+        return self._outline(partial(self._spread, count=count), count)
 
     def sample(
         self, num_samples: int, rater: Rater, steps: int | None, seed: int, representative: bool
@@ -88,17 +94,27 @@ class Outliner:
         return box, np.stack([whole_lesion(mask, on_scan[0]) for mask in on_scan[1:]])
 
     def _look(self, index: int, centre: Centre) -> tuple[np.ndarray, float]:
+        first = index - index % _LOOK_SLICES
+        if (first, centre) not in self._seen:
+            slices = range(first, min(first + _LOOK_SLICES, self._crops.slices))
+            self._seen[first, centre] = self._votes(self._crops.cut(slices, centre))
+        return self._seen[first, centre][index - first]
+
+    def _votes(self, crop: np.ndarray) -> list[tuple[np.ndarray, float]]:
         model = self._model
-        image = self._prepared(self._crops.cut(range(index, index + 1), centre)[:, 0])
-        inferer = model.inferer_for(image, _LOOK_STEPS, 0)
-        masks = inferer.samples(model.blend_for(None), _LOOK_SAMPLES, stratified=True)
-        masks = image.postprocessed(masks, RestoreGridd(), len(model.labels))
-        presence = 1.0
+        if model.profile.scans and crop.max() < _ONLY_AIR:
+            return [(np.zeros(plane.shape), 0.0) for plane in crop[0]]
+        image = self._prepared(crop)
+        votes = np.count_nonzero(self._spread(image, _LOOK_SAMPLES).numpy(), 0) / _LOOK_SAMPLES
+        presence = [1.0] * len(votes)
         if model.config.network.spotter:
-            presence = presence_probability(
-                model.network, image.inputs, model.config.train.patch_size
-            )
-        return (masks.numpy() > 0).mean(0), presence
+            planes = image.inputs.transpose(0, 1)
+            presence = presence_probabilities(model.network, planes, model.config.train.patch_size)
+        return list(zip(votes, presence, strict=True))
+
+    def _spread(self, image: PreparedImage, count: int) -> Tensor:
+        masks = self._model.inferer_for(image, None, 0).spread(None, image.output_size, count)
+        return image.postprocessed(masks, self._model.postprocessing, len(self._model.labels))
 
     def _prepared(self, crop: np.ndarray) -> PreparedImage:
         geometry = Geometry(tuple(self._crops.spacing[1 - crop.ndim :].tolist()), physical=True)

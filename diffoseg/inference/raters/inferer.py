@@ -1,8 +1,8 @@
 """The inferer for one image, as the panel, a trained or adapted rater, or a blend."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from diffoseg.inference.raters.correction import RaterCorrection, WorkingGrid
 from diffoseg.inference.raters.misses import Outline, with_misses
 from diffoseg.inference.raters.prompt import Prompt
 from diffoseg.inferers import CategoricalDiffusionInferer
-from diffoseg.inferers.representative import representative_set
+from diffoseg.inferers.diffusion import KeyForEach
+from diffoseg.inferers.representative import pool_size, representative_set
 from diffoseg.metrics.fusion import best_expected_dice
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.utils.rng import seeded, uniform
@@ -28,13 +29,17 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 @dataclass(frozen=True)
 class RaterInferer:
-    """`key` decides all randomness. Every rater shares it, so their samples correspond."""
+    """Every rater shares the randomness, so their samples correspond."""
 
     inferer: CategoricalDiffusionInferer
     network: MultiRaterNetwork
     grid: WorkingGrid
     image: PreparedImage
-    key: object
+    seed: int
+
+    @property
+    def key(self) -> object:
+        return _key(self.seed, self.image.identity)
 
     def samples(self, blend: Blend, count: int, stratified: bool = False) -> Tensor:
         """(N, *output_size), drawn independently or spread evenly."""
@@ -49,8 +54,8 @@ class RaterInferer:
         return blend_samples(each, weights, uniforms, self.grid.num_classes)
 
     def representatives(self, blend: Blend, count: int) -> Tensor:
-        draw = partial(self.samples, blend)
-        return representative_set(draw, count, self.image.output_size, self.network)
+        size = pool_size(count, math.prod(self.image.output_size), self.network.pool_factor)
+        return representative_set(self.samples(blend, size, True), count, self.network)
 
     def best(self, blend: Blend) -> Tensor:
         """(*output_size): a rater's mask with the best expected Dice, or a blend of those."""
@@ -59,19 +64,21 @@ class RaterInferer:
         return each[0] if len(each) == 1 else blend_masks(each, weights, self.grid.num_classes)
 
     def outline(self, start: int | None, size: tuple[int, ...]) -> Outline:
-        return Outline.of(self._spread(start, size), self.grid.num_classes)
+        return Outline.of(self.spread(start, size), self.grid.num_classes)
 
-    def _spread(self, start: int | None, size: tuple[int, ...]) -> Tensor:
-        """Masks whose votes estimate the probabilities. Local noise would only blur those."""
-        options = self.network.options
-        exact = self.inferer.replace(_level_sets=options.local or options.field_rho < 1)
-        return replace(self, inferer=exact)._draw(start, _SEGMENT_SAMPLES, size, True)
+    def spread(
+        self, start: int | None, size: tuple[int, ...], count: int = _SEGMENT_SAMPLES
+    ) -> Tensor:
+        """Masks whose votes estimate the probabilities. Noise would only blur those."""
+        exact = self.inferer.replace(_level_sets=True)
+        return replace(self, inferer=exact)._draw(start, count, size, True)
 
     def _samples(self, prompt: Prompt, count: int, stratified: bool) -> Tensor:
         size = self._size_for(prompt)
 
         def spares() -> Tensor:
-            other = replace(self, key=(self.key, "spares"))
+            identity = (*self.image.identity, "spares")
+            other = replace(self, image=replace(self.image, identity=identity, batch=None))
             return other._draw(prompt.start, max(count, _SEGMENT_SAMPLES), size, stratified)
 
         samples = self._draw(prompt.start, count, size, stratified)
@@ -82,7 +89,7 @@ class RaterInferer:
 
     def _best(self, prompt: Prompt) -> Tensor:
         if prompt == Prompt(prompt.start):
-            samples = self._spread(prompt.start, self.image.output_size).numpy()
+            samples = self.spread(prompt.start, self.image.output_size).numpy()
             return torch.from_numpy(best_expected_dice(samples, self.grid.num_classes))
         mask = self.outline(prompt.start, self._size_for(prompt)).best(prompt.misses)
         return self._corrected(mask.unsqueeze(0), prompt.correction)[0]
@@ -105,16 +112,26 @@ class RaterInferer:
         self, start: int | None, count: int, size: tuple[int, ...], stratified: bool
     ) -> Tensor:
         reference = self.image.reference
-        rater = None if start is None else torch.eye(self.network.options.num_raters)[start]
         if reference is not None and start is not None and reference.rater[start]:
             # The network has never drawn a rater from that rater's own mask.
             reference = replace(reference, rater=torch.zeros_like(reference.rater))
-        return self.inferer.replace(num_samples=count, representative=False)(
-            self.image.inputs[None],
-            self.network,
-            rater,
-            output_size=size,
-            key=self.key,
-            stratified=stratified,
-            reference=reference,
-        )[0]
+        inferer = self.inferer.replace(num_samples=count, representative=False)
+
+        def draw(inputs: Tensor, key: object) -> Tensor:
+            rater = None if start is None else torch.eye(self.network.options.num_raters)[start]
+            options: dict = {"output_size": size, "stratified": stratified, "reference": reference}
+            return inferer(inputs, self.network, rater, key=key, **options)
+
+        # An inferer of the user's own may change the images, or expect them one at a time.
+        own_inferer = type(inferer) is not CategoricalDiffusionInferer
+        if self.image.batch is None or reference is not None or own_inferer:
+            return draw(self.image.inputs[None], self.key)[0]
+        batch, index = self.image.batch
+        inferer._cache = batch.cache
+        request = (start, count, size, stratified, self.seed, inferer.steps, inferer._level_sets)
+        keys = (_key(self.seed, identity) for identity in batch.identities)
+        return batch.masks(index, request, lambda: draw(batch.inputs, KeyForEach(keys)))
+
+
+def _key(seed: int, identity: tuple[object, ...]) -> object:
+    return (seed, *identity) if identity else seed

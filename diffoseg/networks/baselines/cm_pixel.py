@@ -45,7 +45,7 @@ class ConfusionNetwork(VotingNetwork):
     errors. Stage I is a warm-up with identity matrices. A rater always draws the same mask.
     """
 
-    default_loss_weight = 0.01
+    default_loss_weight = 0.1
     panel_is_raters = True
 
     def __init__(self, options: NetworkOptions) -> None:

@@ -40,7 +40,7 @@ class DPersona(ProbabilisticUNet):
     attention over 100 draws from the prior.
     """
 
-    default_loss_weight = 2.0
+    default_loss_weight = 20.0
 
     def add_prompts(self, num_raters: int) -> None:
         self.prompt_block = ProjectionHeads(self.dims, self.width, num_raters)

@@ -49,7 +49,7 @@ class PHiSeg(VotingNetwork):
     each coarser level counts twice as much.
     """
 
-    default_loss_weight = 1.0
+    default_loss_weight = 0.1
     pools_features = True
 
     def __init__(self, options: NetworkOptions) -> None:

@@ -30,7 +30,7 @@ class StochasticSegmentationNetwork(VotingNetwork):
     pre-training the mean, and punishes the odd wild sample, which the likelihood overlooks.
     """
 
-    default_loss_weight = 0.1
+    default_loss_weight = 10.0
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)

@@ -1,0 +1,113 @@
+"""LIDC's nodules as scans with their readers' masks, for the benchmarks of points."""
+
+import csv
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from diffoseg.data.case import Case
+from diffoseg.data.cohort import open_data, open_inputs
+from diffoseg.data.geometry import Geometry
+from diffoseg.data.profiles import LIDC
+from diffoseg.utils.boxes import bounding_box
+
+
+@dataclass(frozen=True)
+class Nodule:
+    """`readers` is (4, *S) booleans on the grid of `scan`. `texture` is 1 to 5, and 5 is solid."""
+
+    name: str
+    patient: str
+    scan: Case
+    readers: np.ndarray
+    texture: float = 5.0
+
+    @property
+    def majority(self) -> np.ndarray:
+        """Two readers of four, as a tie goes in the consensus."""
+        return self.readers.sum(0) >= 2
+
+    @property
+    def centre(self) -> np.ndarray:
+        return np.argwhere(self.readers)[:, 1:].mean(0)
+
+    @property
+    def volumes(self) -> np.ndarray:
+        """Of the readers who outlined it, in mm^3."""
+        voxels = self.readers.sum((1, 2, 3))
+        return voxels[voxels > 0] * np.prod(self.scan.geometry.spacing)
+
+
+def point_at(scan: Case, index: np.ndarray) -> tuple[float, ...]:
+    return tuple(scan.geometry.affine[:3] @ [*index, 1])
+
+
+def scan_nodules(data: Path) -> list[Nodule]:
+    nodules = []
+    for folder in sorted((data / "lidc-dicom").iterdir()):
+        scan = open_inputs(folder, whole_scans=True)[0].load()
+        for entry in open_data(folder).entries:
+            block = entry.load()
+            start = np.rint(scan.geometry.index_at(block.geometry.affine[:3, 3])).astype(int)
+            readers = np.zeros((len(block.masks), *scan.image.shape[1:]), bool)
+            for whole, mask in zip(readers, block.masks.values(), strict=True):
+                whole[*(np.argwhere(mask) + start).T] = True
+            nodules.append(Nodule(entry.id, entry.patient, scan, readers))
+    return nodules
+
+
+def stacked_nodules(data: Path, split: str = "val", every: int = 1) -> Iterator[Nodule]:
+    """The PNG slices of each nodule as a small scan, at its own spacing.
+
+    The files keep no Hounsfield units, so black and white get those of a typical crop. The stacks
+    end where the outlines do.
+    """
+    with (data / "lidc-nodules.csv").open() as file:
+        facts = {f"{row['patient']}_{row['nodule']}": row for row in csv.DictReader(file)}
+    slices, (low, high) = defaultdict(list), LIDC.scans.crop_window
+    for entry in open_data(data / "LIDC-IDRI-slices").select(split):
+        slices[entry.id.rpartition("_")[0], entry.patient].append(entry)
+    for (name, patient), entries in list(slices.items())[::every]:
+        if not (row := facts.get(name)):
+            continue
+        cases = [entry.load() for entry in entries]
+        grey = np.stack([case.image for case in cases], 1).astype(float)
+        # Where a crop holds the scanner's padding, that is its black, and air is well above it.
+        air = np.where(grey > 2, grey, 254).min((2, 3), keepdims=True)
+        image = low + (high - low) * (grey - air).clip(0) / (255 - air)
+        readers = np.stack([list(case.masks.values()) for case in cases], 1) > 0
+        spacing = (float(row["slice_step_mm"]), *[float(row["pixel_mm"])] * 2)
+        scan = Case(
+            name, patient, image.astype(np.int16), {}, Geometry(spacing, True), cases[0].path
+        )
+        if readers.any():
+            yield Nodule(name, patient, scan, readers, float(row["texture"]))
+
+
+def within(marked: np.ndarray, scan: Case, reach: float) -> np.ndarray:
+    spacing, near = scan.geometry.spacing, np.zeros_like(marked)
+    margins = np.ceil(reach / np.array(spacing)).astype(int)
+    sides = zip(bounding_box(marked), margins, strict=True)
+    box = tuple(slice(max(side.start - margin, 0), side.stop + margin) for side, margin in sides)
+    near[box] = ndimage.distance_transform_edt(~marked[box], spacing) <= reach
+    return near
+
+
+def lung_voxels(nodules: list[Nodule], clear: float) -> list[tuple[Case, np.ndarray]]:
+    """Each scan, and where its lungs are `clear` millimetres from every outline. Vessels count."""
+    pools = []
+    for scan in {nodule.patient: nodule.scan for nodule in nodules}.values():
+        air = scan.image[0] < -500
+        lungs = np.zeros_like(air)
+        for plane, lung in zip(air, lungs, strict=True):
+            pieces, _ = ndimage.label(plane)
+            large = np.bincount(pieces.ravel()) > 3000
+            large[[0, *pieces[[0, -1]].ravel(), *pieces[:, [0, -1]].ravel()]] = False
+            lung[:] = ndimage.binary_erosion(ndimage.binary_fill_holes(large[pieces]), iterations=3)
+        marked = np.any([n.readers.any(0) for n in nodules if n.scan is scan], 0)
+        pools.append((scan, lungs & ~within(marked, scan, clear)))
+    return pools
