@@ -3,11 +3,12 @@
 import csv
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
+from scipy.interpolate import make_interp_spline
 
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_data, open_inputs
@@ -111,3 +112,44 @@ def lung_voxels(nodules: list[Nodule], clear: float) -> list[tuple[Case, np.ndar
         marked = np.any([n.readers.any(0) for n in nodules if n.scan is scan], 0)
         pools.append((scan, lungs & ~within(marked, scan, clear)))
     return pools
+
+
+def with_lung_beyond(nodule: Nodule, depth: float = 6.0) -> Nodule:
+    """A stack with `depth` millimetres more at each end: its end slices without the nodule."""
+    scan, count = nodule.scan, int(np.ceil(depth / nodule.scan.geometry.spacing[0])) + 1
+    marked = nodule.readers.any((0, 1))
+    inside, around = (ndimage.binary_dilation(marked, iterations=n) for n in (3, 8))
+    ends = scan.image[0, [0, -1]].copy()
+    for plane in ends:
+        plane[inside] = np.quantile(plane[around & ~inside], 0.3)
+    image = np.concatenate([ends[[0] * count], scan.image[0], ends[[1] * count]])
+    readers = np.pad(nodule.readers, [(0, 0), (count, count), (0, 0), (0, 0)])
+    return replace(nodule, scan=replace(scan, image=image[None]), readers=readers)
+
+
+def rescanned(
+    nodule: Nodule, growth: float, random: np.random.Generator, noise: float = 20.0
+) -> tuple[Case, np.ndarray]:
+    """A block around the nodule, with everything `growth` times the volume, moved by up to half a
+    voxel, and with more `noise` in Hounsfield units. Returns it and the nodule's centre in it."""
+    scan, zoom = nodule.scan, growth ** (1 / 3)
+    depth = np.ptp(np.flatnonzero(nodule.readers.any((0, 2, 3)))) + 1
+    shape = np.array([int(1.3 * depth) + 2 * int(4 / scan.geometry.spacing[0]) + 3, 128, 128])
+    centre = (shape - 1) / 2 + random.uniform(-0.5, 0.5, 3)
+    image = scan.image[0].clip(-1024).astype(np.float32)
+    for axis, (size, old, new) in enumerate(zip(shape, nodule.centre, centre, strict=True)):
+        places = ((np.arange(size) - new) / zoom + old).clip(0, image.shape[axis] - 1)
+        image = make_interp_spline(np.arange(image.shape[axis]), image, axis=axis)(places)
+    image = (image + random.normal(0, noise, image.shape)).astype(np.int16)
+    return replace(scan, image=image[None], geometry=Geometry(scan.geometry.spacing, True)), centre
+
+
+def vessel_points(nodules: list[Nodule], count: int, seed: int) -> list[tuple[Case, np.ndarray]]:
+    """Seeded voxels of soft tissue inside the lungs, 10 mm or more from every outline."""
+    pools = [
+        (scan, np.argwhere(lungs & (scan.image[0] > -150)))
+        for scan, lungs in lung_voxels(nodules, clear=10)
+    ]
+    random = np.random.default_rng(seed)
+    turns = (pools[number % len(pools)] for number in range(count))
+    return [(scan, pool[random.integers(len(pool))]) for scan, pool in turns]

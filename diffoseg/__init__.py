@@ -19,6 +19,7 @@ _HOMES = {
     "evaluate": "diffoseg.commands.evaluate",
     "fill": "diffoseg.commands.fill",
     "load": "diffoseg.inference.loading",
+    "measure": "diffoseg.commands.measure",
     "predict": "diffoseg.commands.predict",
     "prepare": "diffoseg.commands.prepare",
     "protocol": "diffoseg.commands.protocol",

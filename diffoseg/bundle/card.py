@@ -1,5 +1,6 @@
 """What a bundle says about itself: its metadata, its model card and its licence."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,13 @@ def _card(record: Record) -> str:
     source = (
         f"{profile.source} Credit:\n{credits}" if profile.source else "Its source is not stated."
     )
+    if record.started_from:
+        first = f"that model's data: {source}" if profile.source else "that model's data."
+        source = (
+            f"It started from the model {_quoted(record.started_from)}, and was trained further on "
+            f"the data set {_quoted(record.trained_on)}, to which the patients below belong.\n\n"
+            f"It has also learnt from {first}"
+        )
     return f"""\
 {_GENERATED}
 # A diffoseg model
@@ -64,6 +72,10 @@ None are recorded here. This gives them, with intervals:
 
 It has learnt only these raters, and only images like the training images.
 """
+
+
+def _quoted(name: str | None) -> str:
+    return "`" + re.sub(r"[`\s]+", " ", name or "") + "`"
 
 
 def metadata(spec: ModelSpec, versions: dict[str, str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError, model_validator
 
+from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.migrations import FORMAT, upgraded_config
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import ResolvedConfig
@@ -26,6 +27,8 @@ class Record(Settings):
         training_patients: Those that any stage has trained on, in this run or before it.
         stages: What each finished stage did.
         adapted: The raters added by `adapt`, in the order of their prompts' files.
+        calibration: Of the volumes that `measure` reports, if these weights have one.
+        started_from, trained_on: The names of the model and of the data, if it was fine-tuned.
     """
 
     format: int = FORMAT
@@ -36,6 +39,9 @@ class Record(Settings):
     stages: list[dict[str, Any]]
     versions: dict[str, str]
     adapted: tuple[str, ...] = ()
+    calibration: Calibration | None = None
+    started_from: str | None = None
+    trained_on: str | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -18,6 +18,7 @@ _COMMANDS = (
     "train",
     "adapt",
     "predict",
+    "measure",
     "evaluate",
     "score",
     "compare",

@@ -13,7 +13,9 @@ from diffoseg.cli import options
 @click.option(
     "--at",
     metavar="X,Y,Z",
-    help="Outline the lesion at this point of a whole scan, in LPS millimetres, with no spaces.",
+    multiple=True,
+    help="Outline the lesion at this point of a whole scan, in LPS millimetres, with no spaces. "
+    "Repeatable.",
 )
 @options.samples
 @options.representative
@@ -30,11 +32,11 @@ from diffoseg.cli import options
 @options.force
 def command(**arguments: Any) -> None:
     """Draw masks for an image, or for every image in a folder."""
-    folders = diffoseg.predict(**arguments)
-    if arguments["at"] is not None:
+    folders = diffoseg.predict(**arguments | {"at": arguments["at"] or None})
+    if arguments["at"]:
         from diffoseg.inference.point_prompts.sizes import headline
 
-        click.echo(headline(folders[0]))
+        click.echo("\n".join(map(headline, folders)))
     click.echo(
         f"Masks: {folders[0]}" if len(folders) == 1 else f"{len(folders)} cases: {arguments['out']}"
     )

@@ -26,6 +26,15 @@ SUMMARY_FORMAT = 1
 _CONSENSUS = "consensus"
 
 
+def write_outline(
+    writer: StructureWriter, folder: Path, outline: Region, name: str = "lesion"
+) -> None:
+    """The one mask that has a measurement's volume. Its box has three axes, even in one slice."""
+    if len(writer.shape) == 2:
+        outline = Region(outline.box[1:], np.asarray(outline.inside.any(0)))
+    writer.write(folder / "outline", {name: outline}, "outline", several=False)
+
+
 class CaseResults:
     """A mask holds classes, and fills the image or a 3-D box of it.
 
@@ -69,7 +78,10 @@ class CaseResults:
     def save_rater(self, name: str, mask: np.ndarray, box: Box | None = None) -> None:
         self._save(f"rater_{name}", mask, box)
 
-    def save_summary(self, settings: dict[str, Any]) -> None:
+    def save_outline(self, outline: Region) -> None:
+        write_outline(self._writer, self.folder, outline)
+
+    def save_summary(self, settings: dict[str, Any], **more: Any) -> None:
         """Ends the case."""
         for stem, title, regions in self._sets():
             self._writer.write(self.folder / stem, regions, title, several=self._several)
@@ -86,6 +98,7 @@ class CaseResults:
             "measure": "area" if self._case.image.ndim == 3 else "volume",
             "unit": size_unit(self._case.geometry),
             "classes": classes,
+            **more,
         }
         write_json(self.folder / "summary.json", summary)
 
@@ -142,7 +155,7 @@ class CaseResults:
 
         probability = self._whole(votes.probability(), box)
         if box is not None and probability.ndim == self._case.image.ndim:
-            probability[0] = 1 - probability[1:].sum(0)
+            np.subtract(1, probability[1:].sum(0), out=probability[0])
         save("probability", probability)
         del probability
         save("uncertainty", self._whole(votes.uncertainty(), box))

@@ -20,6 +20,7 @@ from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
+from diffoseg.inference.point_prompts.lesion_cases import as_lesion_crops
 from diffoseg.inference.prepared import PreparedImage
 from diffoseg.metrics.inputs import pack_checked
 from diffoseg.metrics.packing import PackedMasks
@@ -105,6 +106,8 @@ def score_model(
             lambda: load(model, device=context.device if context.size > 1 else device)
         )
         cohort = context.each(lambda: source.to_score(overrides, loaded.config.data))
+        if not cohort.structures:
+            cohort = context.each(lambda: as_lesion_crops(cohort, loaded.spec))
         # A dataset of training cases alone was made so on purpose.
         fallback = "val" if source.cases is None else "train"
         split, entries = context.each(lambda: _chosen_cases(cohort, split, fallback))

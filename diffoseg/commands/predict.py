@@ -1,13 +1,15 @@
 """`predict`: a folder of masks for each input image, on that image's own grid."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from diffoseg.bundle.pipeline import reading_options
 from diffoseg.commands.case_results import SUMMARY_FORMAT
 from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
-from diffoseg.commands.prediction_files import PREDICTIONS, PredictionWriter
+from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter
 from diffoseg.data.case import Entry, files_of
 from diffoseg.data.cohort import open_inputs
 from diffoseg.inference.loading import load
@@ -32,7 +34,7 @@ def predict(
     rater: Rater | Sequence[Rater] = None,
     steps: int | None = None,
     seed: int = SEED,
-    at: str | Sequence[float] | None = None,
+    at: Points | None = None,
     representative: bool = False,
     format: str = "nifti",
     overrides: Overrides | None = None,
@@ -47,7 +49,8 @@ def predict(
         inputs: An image file, a DICOM series, a folder of those, or a data set.
         rater: Also write the best mask of this rater, this blend, several, or "all".
         at: Outline only the lesion at this point of one scan: (x, y, z) or "X,Y,Z", in LPS
-            millimetres. A model trained on centred crops needs it for a whole scan.
+            millimetres. A model trained on centred crops needs it for a whole scan. A list of
+            points gives a folder for each, numbered from 1.
         representative: Draw a set that covers the range evenly, not independent samples.
         format: Of the masks: "nifti", "seg", "rtstruct" or "slicer".
         overrides: Settings for reading the input, such as {"data.image": "t1"}.
@@ -66,29 +69,34 @@ def write_predictions(
     loop: CaseLoop = plain_loop,
 ) -> list[Path]:
     options = reading_options(writer.model.spec, overrides)
-    entries = open_inputs(inputs, options, whole_scans=writer.at is not None)
-    if writer.at is not None:
+    points = writer.points
+    entries = open_inputs(inputs, options, whole_scans=bool(points))
+    jobs: list[tuple[Entry, Point | None]] = [(entry, None) for entry in entries]
+    if points:
         _refuse_several(entries, inputs)
-    ids = [entry.id for entry in entries]
+        scan = replace(entries[0], load=cache(entries[0].load))
+        names = [f"{scan.id}_{n}" for n in range(1, len(points) + 1)] if points[1:] else [scan.id]
+        jobs = [(replace(scan, id=name), at) for name, at in zip(names, points, strict=True)]
+    ids = [entry.id for entry, _ in jobs]
     problems: list[DiffosegError] = []
     with Output(out, PREDICTIONS, force=force) as output:
         folder = output.folder
         if not force:
-            _refuse_other_results(Path(inputs), writer.at, folder / ids[0])
+            _refuse_other_results(Path(inputs), jobs[0][1], folder / ids[0])
         output.protect(files_of(entries))
         output.claim(ids)
 
-        def write(entry: Entry) -> dict[str, Any]:
+        def write(job: tuple[Entry, Point | None]) -> dict[str, Any]:
+            entry, at = job
             with collect(problems), output.writing(entry.id) as scratch:
-                writer.write(entry.load(), scratch / entry.id)
+                writer.write(entry.load(), scratch / entry.id, at)
             return {"id": entry.id, "folder": folder / entry.id}
 
-        loop(write, progress(entries, "Predicting"), len(entries))
-    if problems and len(entries) > 1:
-        written = len(entries) - len(problems)
-        log.info("Wrote %d of %d cases to %s.", written, len(entries), folder)
+        loop(write, progress(jobs, "Predicting"), len(jobs))
+    if problems and len(jobs) > 1:
+        log.info("Wrote %d of %d cases to %s.", len(jobs) - len(problems), len(jobs), folder)
     raise_all(problems)
-    return [folder / entry.id for entry in entries]
+    return [folder / name for name in ids]
 
 
 def _refuse_several(entries: list[Entry], inputs: StrPath) -> None:
@@ -118,6 +126,6 @@ def _refuse_other_results(image: Path, at: Point | None, folder: Path) -> None:
     if at and tuple(settings.get("at", at)) != at:
         raise DiffosegError(
             f"holds the masks for another point, {point_text(settings['at'])}.",
-            "Give each point its own --out. --force replaces them.",
+            "Give all points in one command, or each its own --out. --force replaces them.",
             folder,
         )

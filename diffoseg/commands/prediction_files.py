@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,14 +11,17 @@ from diffoseg.commands.case_results import CaseResults
 from diffoseg.commands.cases import Sampling
 from diffoseg.data.case import Case
 from diffoseg.data.structures.writing import check_format
-from diffoseg.evaluation.report.overlay import Overlay
+from diffoseg.evaluation.report.overlay import BOLD, RATER_COLOURS, THIN, Outlines, draw_overlay
 from diffoseg.inference.model import Model, Rater
+from diffoseg.inference.point_prompts.measuring import measure_lesion
 from diffoseg.inference.point_prompts.outlining import Outliner, check_takes_points
-from diffoseg.inference.point_prompts.points import Point, from_ras, parse_point, point_text
+from diffoseg.inference.point_prompts.points import Point, from_ras, parse_points, point_text
 from diffoseg.inference.point_prompts.sizes import headline
 from diffoseg.inference.raters.names import raters_by_name
 from diffoseg.utils.console import log
 from diffoseg.utils.outputs import ResultKind, beside
+
+Points = str | Sequence[float] | Sequence[str | Sequence[float]]
 
 _ONE_CASE = beside(
     "summary.json",
@@ -34,7 +38,7 @@ class PredictionWriter:
     model: Model
     sampling: Sampling
     raters: dict[str, Rater]
-    at: Point | None
+    points: tuple[Point, ...]
     format: str = "nifti"
 
     @classmethod
@@ -43,22 +47,22 @@ class PredictionWriter:
         model: Model,
         sampling: Sampling,
         rater: Rater | Sequence[Rater],
-        at: str | Sequence[float] | None,
+        at: Points | None,
         format: str = "nifti",
     ) -> Self:
         check_format(format)
         sampling = replace(sampling, steps=model.steps_or_default(sampling.steps))
-        raters, point = raters_by_name(model, rater), None if at is None else parse_point(at)
-        if point is not None:
+        raters, points = raters_by_name(model, rater), () if at is None else parse_points(at)
+        if points:
             check_takes_points(model)
-        return cls(model, sampling, raters, point, format)
+        return cls(model, sampling, raters, points, format)
 
-    def write(self, case: Case, folder: Path) -> None:
-        results = CaseResults(folder, case, self.model, self.format, diameters=self.at is not None)
-        if self.at is None:
+    def write(self, case: Case, folder: Path, at: Point | None) -> None:
+        results = CaseResults(folder, case, self.model, self.format, diameters=at is not None)
+        if at is None:
             self._whole_image(case, results)
         else:
-            self._one_lesion(case, self.at, results)
+            self._one_lesion(case, at, results)
 
     def _whole_image(self, case: Case, results: CaseResults) -> None:
         model, sampling = self.model, self.sampling
@@ -85,24 +89,31 @@ class PredictionWriter:
         }
         for name, (where, mask) in raters.items():
             results.save_rater(name, mask, where)
-        results.save_summary({**self._settings(case), "at": list(at)})
-        overlay = Overlay(
-            case,
-            outliner.index,
-            (box, samples),
-            consensus,
-            raters,
-            scans.display_window if scans else None,
-        )
-        overlay.save(results.folder / "overlay.png", headline(results.folder))
-        if not consensus.any():
+        found = measure_lesion(self.model, case, outliner)
+        results.save_outline(found.outline)
+        results.save_summary({**self._settings(case), "at": list(at)}, lesion=found.summary())
+        layers = [
+            Outlines("Samples", box, samples, THIN),
+            Outlines("Measured outline", found.outline.box, found.outline.inside[None], BOLD, 2),
+        ]
+        for (name, (where, mask)), colour in zip(raters.items(), cycle(RATER_COLOURS)):
+            layers.append(Outlines(f"As {name}", where, mask[None], colour))
+        window, caption = scans.display_window if scans else None, headline(results.folder)
+        picture = draw_overlay(case, outliner.index, layers, window, results.folder.name, caption)
+        picture.save(results.folder / "overlay.png", compress_level=1)
+        if found.volume is None:
             log.warning(
-                "%s at %s, so the consensus is empty. overlay.png shows where that is. "
-                "If the point is RAS, as in 3D Slicer, pass it as LPS: --at %s",
-                "Most samples mark nothing" if samples.any() else "No lesion was found",
-                point_text(at),
-                point_text(from_ras(at)),
+                f"No lesion was found at {point_text(at)}, so the consensus is empty. overlay.png "
+                "shows where that is. If the point is RAS, as in 3D Slicer, pass it as LPS: "
+                f"--at {point_text(from_ras(at))}"
             )
+        elif not consensus.any():
+            log.warning(
+                f"Most samples mark nothing at {point_text(at)}, so the consensus is empty. The "
+                "file `outline` has what a reader would draw who does mark it."
+            )
+        for warning in found.warnings[found.volume is None :]:
+            log.warning(f"At {point_text(at)}: {warning}.")
 
     def _settings(self, case: Case) -> dict[str, Any]:
         return {

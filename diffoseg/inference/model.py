@@ -13,6 +13,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from diffoseg.bundle import pipeline
+from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import ResolvedConfig
 from diffoseg.data.case import Case, Entry
@@ -52,7 +53,9 @@ class Model:
         path: Path,
         training_patients: frozenset[str],
         adapted: Mapping[str, Prompt] | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
+        self.calibration = calibration
         self.spec, self.path, self.training_patients = spec, path, training_patients
         self.preprocessing: Transform = pipeline.preprocessing(spec).build()
         self.network = network.eval()

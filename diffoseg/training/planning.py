@@ -18,6 +18,7 @@ from diffoseg.data.dataset import DataSource
 from diffoseg.data.validation.survey import Survey, survey
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
+from diffoseg.inference.point_prompts.lesion_cases import as_lesion_crops
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory
 from diffoseg.networks.methods import method_named
 from diffoseg.training.derived_settings import derive_continued_spec, derive_spec
@@ -107,6 +108,7 @@ class Planner:
         earlier = self._starting_model(init, force=force, resume=resume)
         requested = self.request.applied_to(earlier.config.as_request() if earlier else None)
         cohort = self._opened(requested)
+        cohort = as_lesion_crops(cohort, earlier.spec) if earlier else cohort
         weights = earlier.network.state_dict() if earlier else None
         return Job(self._plan(requested, cohort, earlier), cohort, weights)
 
@@ -132,6 +134,7 @@ class Planner:
                 cause = f"holds a finished run with {key}={stored.get(key)}, not {value}."
                 raise DiffosegError(cause, fix, self.workspace.run)
         cohort = training_cohort(self.source, record.config)
+        cohort = as_lesion_crops(cohort, record.spec)
         if {entry.patient for entry in cohort.select("train")} != set(record.split["train"]):
             raise DiffosegError("holds a finished run on other patients.", fix, self.workspace.run)
 
@@ -194,6 +197,7 @@ class Planner:
             ),
             stages=read_record(earlier.path).stages if earlier else [],
             versions=versions(),
+            **self._origin(earlier, cohort),
         )
         if self.parts.check is not None:
             self.parts.check(record)
@@ -206,6 +210,16 @@ class Planner:
             user_parts=self.parts.names,
         )
 
+    def _origin(self, earlier: Model | None, cohort: Cohort) -> dict[str, Any]:
+        if earlier is None:
+            return {}
+        if earlier.path.resolve() == self.workspace.run.resolve():
+            return read_record(earlier.path).model_dump(include={"started_from", "trained_on"})
+        return {
+            "started_from": earlier.path.absolute().name,
+            "trained_on": cohort.path.absolute().name,
+        }
+
     def _reopened(self, plan: Plan) -> Cohort:
         asked = self.request.applied_to(plan.requested).flat() | self.parts.names
         stored = plan.requested.flat() | plan.user_parts
@@ -215,7 +229,7 @@ class Planner:
                     f"the interrupted run has {key}={stored.get(key)}, not {asked.get(key)}.",
                     "Resume it as it was, or start again with --force.",
                 )
-        cohort = self._opened(plan.requested)
+        cohort = as_lesion_crops(self._opened(plan.requested), plan.record.spec)
         if _digest(_checked(cohort)) != plan.data:
             raise DiffosegError(
                 "the training cases are not those that the interrupted run had.",

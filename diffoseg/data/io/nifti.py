@@ -10,6 +10,7 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from isal import igzip
 from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import DTypeLike
 
@@ -155,8 +156,9 @@ def write_nifti(path: Path, values: np.ndarray, grid: Grid, dtype: DTypeLike) ->
             header[name] = grid.header[name]
         header["pixdim"][:4] = grid.header["pixdim"][:4]
     header.set_slope_inter(1, 0)
-    with path.open("wb") as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as stream:
+    # A mask of a whole scan is mostly zeros, which ISA-L packs many times faster than zlib.
+    with path.open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as stream:
         header.write_to(stream)
         for channel in values:
             for plane in channel.T:
-                stream.write(np.ascontiguousarray(plane, dtype).tobytes())
+                stream.write(np.ascontiguousarray(plane, dtype).data)

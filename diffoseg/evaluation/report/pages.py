@@ -4,7 +4,6 @@ import base64
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jinja2
 import matplotlib
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
@@ -12,9 +11,11 @@ from matplotlib.figure import Figure
 from diffoseg.evaluation.groups import GROUPED, MARKED_BY
 from diffoseg.evaluation.measures import measure_named, shown
 from diffoseg.evaluation.report import headline
+from diffoseg.evaluation.report.colours import PALETTE
 from diffoseg.evaluation.report.gallery import GalleryCase
 from diffoseg.evaluation.report.headline import Scores
-from diffoseg.evaluation.report.pictures import PALETTE, as_file, render
+from diffoseg.evaluation.report.pictures import as_file, render
+from diffoseg.evaluation.report.templating import template_named
 
 _HEADLINE = ("ged", "soft_dice", "hm_iou", "pieces", "dice")
 _MORE = ("dice_nonempty", "surface_dice", "hd95", "brier", "volume_crps")
@@ -29,15 +30,7 @@ class HeatCell(NamedTuple):
 
 
 def render_page(template: str, **content: Any) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("diffoseg.evaluation.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(counted=headline.counted, shown=shown)
-    return environment.get_template(template).render(content)
+    return template_named(template, counted=headline.counted, shown=shown).render(content)
 
 
 def heat_map(

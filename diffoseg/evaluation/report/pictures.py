@@ -13,15 +13,14 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from diffoseg.evaluation.report.closeups import CloseUp, close_up, disputed_slices
+from diffoseg.evaluation.report.colours import INK, PALETTE, PAPER
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, atomic
 
-# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
-PALETTE = ("#56B4E9", "#E69F00", "#009E73", "#CC79A7", "#F0E442", "#D55E00", "#0072B2")
 # Yellow and blue come first, as the pair that is easiest to tell apart.
 _CLASS_COLOURS = tuple(PALETTE[index] for index in (4, 6, 5, 2, 3, 0, 1))
 _DASHES = ("solid", "dashed", "dotted")
-_PAPER, INK, _FAINT = "#14171c", "#f2f4f7", "#a5adba"
+_FAINT = "#a5adba"
 _HEAT = "magma"
 # Lengths in tiles.
 _GAP, _GROUP_GAP, _TITLE, _MARGIN, _HEADER, _LEGEND_LINE = 0.03, 0.12, 0.24, 0.14, 0.2, 0.17
@@ -78,7 +77,7 @@ def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
 
 
 def as_png(make: Callable[[], Figure]) -> bytes:
-    return as_file(make, format="png", dpi=_DPI, facecolor=_PAPER)
+    return as_file(make, format="png", dpi=_DPI, facecolor=PAPER)
 
 
 def as_file(make: Callable[[], Figure], **options: Any) -> bytes:
@@ -182,7 +181,7 @@ class _Montage:
             pixels[mask == label] = 0.35 * pixels[mask == label] + 0.65 * np.array(tint)
         box = self._tile(pixels, left, top)
         if not mask.any():
-            self._text(left + 0.5, top + 0.9, "empty", ha="center", size=7, backgroundcolor=_PAPER)
+            self._text(left + 0.5, top + 0.9, "empty", ha="center", size=7, backgroundcolor=PAPER)
         return box
 
     def _outline(

@@ -15,7 +15,8 @@ from diffoseg.evaluation.report.closeups import (
     disputed_slices,
     with_detail,
 )
-from diffoseg.evaluation.report.pictures import PALETTE, as_file
+from diffoseg.evaluation.report.colours import PALETTE
+from diffoseg.evaluation.report.pictures import as_file
 
 SAMPLES_SHOWN = 6
 _TILE_INCHES = 1.1

@@ -71,12 +71,15 @@ class Crops:
     def cut_mask(self, mask: np.ndarray, slices: range, centre: Centre) -> np.ndarray:
         """The same box of a (slice, row, column) mask, by nearest voxel and empty outside."""
         starts, sizes = (slices.start, *self.corner(centre)), (len(slices), *self._size)
-        for axis, (start, size, ratio) in enumerate(zip(starts, sizes, self._ratios, strict=True)):
-            voxels = np.floor((start + np.arange(size) + 0.5) * ratio).astype(int)
-            outside = (voxels < 0) | (voxels >= mask.shape[axis])
-            mask = mask.take(voxels, axis, mode="clip")
-            mask.swapaxes(0, axis)[outside] = 0
-        return mask
+        voxels = [
+            np.floor((start + np.arange(size) + 0.5) * ratio).astype(int)
+            for start, size, ratio in zip(starts, sizes, self._ratios, strict=True)
+        ]
+        inside = [own.clip(0, length - 1) for own, length in zip(voxels, mask.shape, strict=True)]
+        cut = mask[np.ix_(*inside)]
+        for axis in range(3):
+            cut.swapaxes(0, axis)[voxels[axis] != inside[axis]] = 0
+        return cut
 
     def on_scan(self, masks: np.ndarray, start: Sequence[int]) -> tuple[Box, np.ndarray]:
         """Working (N, *S) classes that begin at `start` -> a box of the scan, and them in it."""

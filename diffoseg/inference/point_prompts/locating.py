@@ -61,6 +61,10 @@ class Lesion:
         return np.concatenate([section.pixels for section in self.sections])
 
     @property
+    def support(self) -> float:
+        return float(max(section.support for section in self.sections))
+
+    @property
     def widest(self) -> Section:
         return max(self.sections, key=lambda section: section.area)
 
@@ -98,7 +102,7 @@ class Locator:
             if moved is None:
                 return None
             lesion = moved
-        believed = max(section.support for section in lesion.sections) >= _SUPPORT_TO_EXIST
+        believed = lesion.support >= _SUPPORT_TO_EXIST
         return lesion if believed and self._distance(lesion.pixels, click) <= REACH else None
 
     def _trace(self, seed: Section, centre: Centre) -> Lesion | None:

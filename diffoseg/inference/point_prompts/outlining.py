@@ -51,7 +51,7 @@ class Outliner:
 
     def __init__(self, model: Model, scan: Case, point: Point) -> None:
         check_takes_points(model)
-        self._model = model
+        self._model, self.point = model, point
         self.index = index_in(scan, point)
         self._crops = Crops(scan, model.spec.fingerprint)
         self._seen: dict[tuple[int, Centre], list[tuple[np.ndarray, float]]] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,16 @@ def parse_point(at: str | Sequence[float]) -> Point:
     return point
 
 
+def parse_points(at: Any) -> tuple[Point, ...]:
+    """One point, or a list of them. Repeats count once."""
+    try:
+        return (parse_point(at),)
+    except DiffosegError:
+        if isinstance(at, str) or not np.iterable(at) or not all(map(np.iterable, at)):
+            raise
+    return tuple(dict.fromkeys(map(parse_point, at)))
+
+
 def point_text(point: Sequence[float]) -> str:
     return ",".join(f"{round(value, 2) + 0:g}" for value in point)
 
@@ -40,7 +51,7 @@ def index_in(scan: Case, point: Point) -> np.ndarray:
     geometry, shape = scan.geometry, np.array((1, *scan.image.shape[1:])[-3:])
     if not geometry.physical:
         raise DiffosegError(
-            "has no position or pixel size in millimetres, so --at cannot be placed in it.",
+            "has no position or pixel size in millimetres, so a point cannot be placed in it.",
             "Give the scan as DICOM or NIfTI. A crop centred on the lesion needs no --at.",
             scan.path,
         )

@@ -31,30 +31,32 @@ def longest_diameter(mask: np.ndarray, geometry: Geometry) -> float:
     return round(float(longest), 3)
 
 
+def in_words(lesion: dict[str, Any], measure: str = "volume", unit: str = "mm^3") -> str:
+    """A measurement's summary as one line."""
+    if lesion["volume"] is None:
+        return "Nothing was found."
+    kind = "calibrated" if lesion["calibrated"] else "not calibrated"
+    return (
+        f"A reader outlines it with probability {lesion['probability']:.2f}. If so: {measure} "
+        f"{lesion['volume']:,.1f} {unit} ({lesion['level']:.0%} range {lesion['volume_low']:,.1f} "
+        f"to {lesion['volume_high']:,.1f}, {kind}), diameter {lesion['diameter']:.1f} mm."
+    )
+
+
 def headline(folder: Path) -> str:
     """What `predict --at` found, from the summary in a case's folder."""
     summary = json.loads((folder / "summary.json").read_bytes())
     point, total = point_text(summary["settings"]["at"]), summary["settings"]["samples"]
-    lines = []
+    if summary["lesion"]["volume"] is None:
+        return f"Nothing was found at {point}: every sample is empty."
+    unit = summary["unit"]
+    lines = [f"At {point}: {in_words(summary['lesion'], summary['measure'], unit)}"]
     for label, sizes in summary["classes"].items():
-        if marked := np.count_nonzero(sizes["samples"]):
-            name = "a lesion" if len(summary["classes"]) == 1 else f"class {label}"
-            lines += [
-                f"{marked} of {total} model-made samples outline {name} at {point}.",
-                _line(summary["measure"].capitalize(), sizes, summary["unit"], ",.0f"),
-                _line("Diameter", sizes["diameter"], "mm", ".1f"),
-            ]
-    return "\n".join(lines) or f"Nothing was found at {point}: every sample is empty."
-
-
-def _line(name: str, sizes: dict[str, Any], unit: str, style: str) -> str:
-    def shown(size: float) -> str:
-        return f"{size:{style}} {unit}" if size else "empty"
-
-    marked = [size for size in sizes["samples"] if size]
-    parts = [
-        f"consensus {shown(sizes['consensus'])}",
-        f"outlines from {min(marked):{style}} to {shown(max(marked))}",
-        *(f"{rater} {shown(size)}" for rater, size in sizes["raters"].items()),
-    ]
-    return f"{name}: {'; '.join(parts)}"
+        name = "it" if len(summary["classes"]) == 1 else f"class {label}"
+        masks = {"consensus": sizes["consensus"], **sizes["raters"]}
+        shown = (
+            f"{who} {f'{size:,.1f} {unit}' if size else 'empty'}" for who, size in masks.items()
+        )
+        marked = np.count_nonzero(sizes["samples"])
+        lines.append(f"{marked} of {total} model-made samples outline {name}: {'; '.join(shown)}.")
+    return "\n".join(lines)

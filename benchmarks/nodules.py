@@ -1,0 +1,262 @@
+"""`measure`: its calibration, and how its ranges, growth and warnings hold up.
+
+    python benchmarks/nodules.py MODEL DATA calibrate    # writes MODEL/configs/diffoseg.json
+    python benchmarks/nodules.py MODEL DATA coverage growth vessels robustness speed [--split val]
+
+DATA holds lidc-dicom/, LIDC-IDRI-slices/ and lidc-nodules.csv. `calibrate` takes the form of the
+range from training patients and its width from validation patients. The others use test patients,
+and the two real scans, which are validation patients.
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from clicks import header, line
+from nodule_data import (
+    point_at,
+    rescanned,
+    scan_nodules,
+    stacked_nodules,
+    vessel_points,
+    with_lung_beyond,
+)
+from processes import timed
+from scipy.optimize import brentq, minimize
+from scipy.stats import binomtest
+
+import diffoseg
+from diffoseg.bundle.calibration import Calibration
+from diffoseg.bundle.record import RECORD, read_record
+from diffoseg.data.case import Case
+from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.inference.point_prompts.measuring import Measurement, measure_lesion
+from diffoseg.inference.point_prompts.outlining import Outliner
+from diffoseg.inference.point_prompts.volumes import LEVEL, Growth, Volume, calibration_features
+from diffoseg.utils.files import write_json
+
+GROWTHS = (1, 1.25, 1.5, 2)
+
+
+def measured(model: diffoseg.Model, scan: Case, index: np.ndarray) -> Measurement:
+    return measure_lesion(model, scan, Outliner(model, scan, point_at(scan, index)))
+
+
+def outline_volumes(found: Measurement, scan: Case) -> np.ndarray:
+    counts = found.panel[1].sum((1, 2, 3))
+    return counts[counts > 0] * np.prod(scan.geometry.spacing)
+
+
+def stacks(data: Path, split: str, every: int = 1):
+    return map(with_lung_beyond, stacked_nodules(data, split, every))
+
+
+def errors(model: diffoseg.Model, data: Path, split: str, every: int) -> tuple:
+    """Each reader's features and log error, and how many readers' nodules were not found."""
+    features, logs, missed = [], [], 0
+    for nodule in stacks(data, split, every):
+        found = measured(model, nodule.scan, nodule.centre)
+        if found.volume is None:
+            missed += len(nodule.volumes)
+            continue
+        own = outline_volumes(found, nodule.scan)
+        features += [calibration_features(own, found.faintness)] * len(nodule.volumes)
+        logs += np.log(nodule.volumes / own.mean()).tolist()
+    return np.array(features), np.array(logs), missed
+
+
+def quantile_regression(features: np.ndarray, values: np.ndarray, level: float) -> np.ndarray:
+    def loss(weights: np.ndarray) -> float:
+        excess = values - features @ weights
+        return np.maximum(level * excess, (level - 1) * excess).mean()
+
+    return minimize(
+        loss, np.zeros(3), method="Nelder-Mead", options={"initial_simplex": np.eye(4, 3)}
+    ).x
+
+
+def calibrate(model: diffoseg.Model, data: Path, split: str) -> None:
+    features, logs, _ = errors(model, data, "train", every=3)
+    shift = quantile_regression(features, logs, 0.5)
+    width = quantile_regression(features, np.abs(logs - features @ shift), LEVEL)
+    features, logs, missed = errors(model, data, "val", every=1)
+    # A reader whose nodule was not found is not covered, however wide the range.
+    scores = np.append(np.abs(logs - features @ shift) / (features @ width), [np.inf] * missed)
+    width *= np.quantile(scores, LEVEL, method="higher")
+    model.calibration = Calibration(shift=shift.round(3), width=width.round(3), rescan=1)
+    random, pairs = np.random.default_rng(0), []
+    for nodule in stacks(data, "val"):
+        pair = [measured(model, *rescanned(nodule, 1, random)).volume for _ in range(2)]
+        pairs += [pair] if all(pair) else []
+
+    def holding(rescan: float) -> float:
+        scaled = ([replace(each, noise=rescan * each.noise) for each in pair] for pair in pairs)
+        growths = [Growth.between(*pair) for pair in scaled]
+        return np.mean([growth.low <= 1 <= growth.high for growth in growths]) - LEVEL
+
+    rescan = round(brentq(holding, 0, 5), 3) if holding(0) < 0 else 0.0
+    model.calibration = model.calibration.model_copy(update={"rescan": rescan})
+    record = read_record(model.path).model_copy(update={"calibration": model.calibration})
+    write_json(model.path / RECORD, record.model_dump(mode="json"))
+    print(model.calibration)
+
+
+def estimates(patients: list[str], totals: list, counts: list) -> list[str]:
+    bootstrap = Bootstrap(patients, np.array(totals, float), np.array(counts, float))
+    style = "{mean:.2f} ({low:.2f}, {high:.2f})"
+    return [style.format(**bootstrap.estimate(column)) for column in range(len(totals[0]))]
+
+
+def coverage(model: diffoseg.Model, data: Path, split: str) -> None:
+    rows, chances = [], []
+    for nodule in stacks(data, split):
+        found, readers = measured(model, nodule.scan, nodule.centre), nodule.volumes
+        totals, counts = [0.0] * 5, [len(readers), 0, 0, len(readers), 0]
+        if volume := found.volume:
+            own = Volume.of(outline_volumes(found, nodule.scan), 1, 0, None)
+            held = [((v.low <= readers) & (readers <= v.high)).sum() for v in (volume, own)]
+            bias = volume.estimate / np.median(readers)
+            totals = [held[0], volume.high / volume.low, bias, held[1], own.high / own.low]
+            counts = [len(readers), 1, 1, len(readers), 1]
+            chances.append(
+                (found.probability, len(readers) / 4, "likely a vessel" in found.warnings)
+            )
+        diameter = (6 * np.median(readers) / np.pi) ** (1 / 3)
+        size = "Under 6 mm" if diameter < 6 else "6 to 10 mm" if diameter < 10 else "Over 10 mm"
+        texture = (
+            "Ground glass"
+            if nodule.texture <= 2
+            else "Part solid"
+            if nodule.texture <= 4
+            else "Solid"
+        )
+        rows.append(({"All", size, texture}, nodule.patient, totals, counts))
+    header(
+        "Nodules",
+        "n",
+        "Coverage",
+        "High over low",
+        "Volume over the median reader's",
+        "Not calibrated: coverage",
+        "High over low",
+    )
+    for group in (
+        "All",
+        "Under 6 mm",
+        "6 to 10 mm",
+        "Over 10 mm",
+        "Ground glass",
+        "Part solid",
+        "Solid",
+    ):
+        own = [row[1:] for row in rows if group in row[0]]
+        line(group, len(own), *estimates(*map(list, zip(*own, strict=True))))
+    chance, share, vessel = np.array(chances).T
+    print(f"\nFound {len(chance)} of {len(rows)}, and took {vessel.sum():.0f} for vessels.")
+    header("Probability", "Nodules", "Mean", "Share of readers who outlined it")
+    for low, high in ((0, 0.5), (0.5, 0.75), (0.75, 1)):
+        own = (low < chance) & (chance <= high)
+        line(f"{low} to {high}", own.sum(), f"{chance[own].mean():.2f}", f"{share[own].mean():.2f}")
+
+
+def share(hits: int, total: int) -> str:
+    low, high = binomtest(hits, total).proportion_ci(method="wilson")
+    return f"{hits / total:.0%} ({low:.0%} to {high:.0%})"
+
+
+def growth(model: diffoseg.Model, data: Path, split: str) -> None:
+    random, real = np.random.default_rng(1), scan_nodules(data)
+    sets = {
+        "Stacks": list(stacks(data, split, every=3)),
+        "Real, solid": [nodule for nodule in real if len(nodule.volumes) == 4] * 4,
+        "Real, ground glass": [nodule for nodule in real if len(nodule.volumes) < 4] * 2,
+    }
+    header(
+        "Nodules",
+        "Pairs",
+        "True ratio",
+        "Median ratio",
+        "Within 12%",
+        "Interval holds the truth",
+        "Interval holds 1",
+        "Median ratio, empty outlines as 0",
+    )
+    for name, nodules in sets.items():
+        series = []
+        for nodule in nodules:
+            scans = [measured(model, *rescanned(nodule, each, random)) for each in (1, *GROWTHS)]
+            if all(found.volume for found in scans):
+                series.append([(found.volume, found.panel[1].sum()) for found in scans])
+        for column, truth in enumerate(GROWTHS, start=1):
+            found = [Growth.between(own[0][0], own[column][0]) for own in series]
+            hits = [
+                sum(abs(each.ratio / truth - 1) <= 0.12 for each in found),
+                sum(each.low <= truth <= each.high for each in found),
+                sum(each.low <= 1 <= each.high for each in found),
+            ]
+            ratios = [each.ratio for each in found], [own[column][1] / own[0][1] for own in series]
+            median, naive = (f"{np.median(each):.2f}" for each in ratios)
+            line(name, len(found), truth, median, *(share(n, len(found)) for n in hits), naive)
+
+
+def vessels(model: diffoseg.Model, data: Path, split: str) -> None:
+    found = [measured(model, *point) for point in vessel_points(scan_nodules(data), 100, seed=0)]
+    outlined = [each for each in found if each.volume]
+    silent = sum("likely a vessel" not in each.warnings for each in outlined)
+    header("Points on vessels", "Outlined", "Outlined and not called a vessel")
+    line(len(found), share(len(outlined), len(found)), share(silent, len(found)))
+
+
+def robustness(model: diffoseg.Model, data: Path, split: str) -> None:
+    header("Nodule", "Readers, mm^3", "Measured", "Metal", "Bone", "Contrast", "Warnings")
+    for nodule in scan_nodules(data):
+        scan, clean, changes = nodule.scan, measured(model, nodule.scan, nodule.centre), []
+        _, row, column = nodule.centre.astype(int)
+        row -= int(np.sign(row - 256) * 40 / scan.geometry.spacing[1])
+        for density, half in ((8000, 1), (1500, 4), (400, 4)):
+            image = scan.image.copy()
+            image[..., row - half : row + half + 1, column - half : column + half + 1] = density
+            found = measured(model, replace(scan, image=image), nodule.centre)
+            changes.append(f"{found.volume.estimate / clean.volume.estimate - 1:+.1%}")
+        readers, volume = ", ".join(f"{v:.0f}" for v in sorted(nodule.volumes)), clean.volume
+        figures = f"{volume.estimate:.0f} ({volume.low:.0f} to {volume.high:.0f})"
+        line(nodule.name, readers, figures, *changes, "; ".join(clean.warnings))
+
+
+def speed(model: diffoseg.Model, data: Path, split: str) -> None:
+    nodules = [nodule for nodule in scan_nodules(data) if len(nodule.volumes) == 4][::-1]
+    scan = (data / "lidc-dicom" / nodules[0].patient).resolve()
+    header("Points", "Seconds", "Each further point, over the first", "Peak GB")
+    with tempfile.TemporaryDirectory() as folder:
+        for count in (1, 10, 1000):
+            points = (point_at(n.scan, n.centre) for n in (nodules * count)[:count])
+            table = Path(folder, f"{count}.csv")
+            table.write_text(
+                "scan,x,y,z\n" + "".join(f"{scan},{x},{y},{z}\n" for x, y, z in points)
+            )
+            seconds, peak = timed(
+                "-m", "diffoseg", "measure", model.path, table, "--out", table.with_suffix("")
+            )
+            if count == 1:
+                first = seconds
+            further = f"{(seconds - first) / (count - 1) / first:.3f}" if count > 1 else ""
+            line(count, f"{seconds:.1f}", further, f"{peak:.2f}")
+
+
+def main() -> None:
+    parts = {f.__name__: f for f in (calibrate, coverage, growth, vessels, robustness, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--split", default="test")
+    arguments = parser.parse_args()
+    model = diffoseg.load(arguments.model)
+    for part in arguments.parts:
+        parts[part](model, arguments.data, arguments.split)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""The size of the lesion at a point. Nothing in it is random."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+
+from diffoseg.data.case import Case
+from diffoseg.data.structures.regions import Region
+from diffoseg.inference.model import Model
+from diffoseg.inference.point_prompts.outlining import Outliner
+from diffoseg.inference.point_prompts.points import from_ras, point_text
+from diffoseg.inference.point_prompts.sizes import longest_diameter
+from diffoseg.inference.point_prompts.surroundings import Surroundings
+from diffoseg.inference.point_prompts.volumes import LEVEL, Volume
+from diffoseg.utils.boxes import Box
+from diffoseg.utils.errors import DiffosegError
+
+_READERS = 48
+# In millimetres.
+_THICK_SLICE, _MASS = 3.01, 30
+# Smaller solid nodules look as faint, because they fill only a part of each voxel.
+_GROUND_GLASS, _LEAST_GROUND_GLASS = 0.6, 8
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Attributes:
+    probability: That a reader would outline a lesion here.
+    volume: If they did. None where nothing was found.
+    outline: The voxels that most readers mark, and as many as make up that volume.
+    panel: The outlines that it was estimated from, from tight to generous.
+    """
+
+    probability: float
+    volume: Volume | None
+    diameter: float | None
+    outline: Region
+    panel: tuple[Box, np.ndarray]
+    warnings: tuple[str, ...]
+    calibrated: bool
+    faintness: float = 0.0
+
+    def summary(self) -> dict[str, Any]:
+        """The figures as every file and the screen give them."""
+        volume = self.volume
+        return {
+            "probability": round(self.probability, 2),
+            "volume": volume and round(volume.estimate, 1),
+            "volume_low": volume and round(volume.low, 1),
+            "volume_high": volume and round(volume.high, 1),
+            "level": LEVEL,
+            "calibrated": self.calibrated,
+            "diameter": self.diameter and round(self.diameter, 1),
+            "warnings": list(self.warnings),
+        }
+
+
+def measure_lesion(model: Model, scan: Case, outliner: Outliner) -> Measurement:
+    box, panel = outliner.panel(_READERS)
+    voxel, is_lung = float(np.prod(scan.geometry.spacing)), model.profile.scans is not None
+    calibration = model.calibration if scan.image.ndim == 4 else None
+    votes, counts = np.count_nonzero(panel, 0), np.count_nonzero(panel.reshape(len(panel), -1), 1)
+    if outliner.lesion is None or not votes.any():
+        warnings = ("no nodule was found here", *_if_ras(model, scan, outliner))
+        return Measurement(0.0, None, None, Region.of(votes, box), (box, panel), warnings, False)
+    around = Surroundings(scan, _typical(box, panel))
+    faintness = around.faintness if is_lung else 0.0
+    volume = Volume.of(counts[counts > 0] * voxel, voxel, faintness, calibration)
+    outline = Region.of(_most_marked(votes, round(volume.estimate / voxel)), box)
+    diameter = longest_diameter(outline.inside, scan.geometry)
+    step = max(scan.geometry.spacing)
+    vessel = is_lung and around.is_vessel
+    doubts = {
+        "cut by the edge of the scan, so a part may be missing": _is_cut(outline.box, scan),
+        f"thick slices ({step:.3g} mm)": is_lung and step > _THICK_SLICE,
+        "likely a vessel": vessel,
+        "metal beside it": is_lung and around.has_metal,
+        "ground glass, which readers often outline larger": (
+            faintness > _GROUND_GLASS and diameter > _LEAST_GROUND_GLASS
+        ),
+        f"over {_MASS} mm, so it may be outlined too small": is_lung and diameter > _MASS,
+    }
+    found = [text for text, holds in doubts.items() if holds]
+    return Measurement(
+        outliner.lesion.support,
+        volume,
+        diameter,
+        outline,
+        (box, panel),
+        (*found, *(_if_ras(model, scan, outliner) if vessel else ())),
+        calibration is not None,
+        faintness,
+    )
+
+
+def _typical(box: Box, panel: np.ndarray) -> Region:
+    votes = np.count_nonzero(panel, 0)
+    return Region.of(votes >= max(votes.max() / 2, 1), box)
+
+
+def _most_marked(votes: np.ndarray, count: int) -> np.ndarray:
+    # Of voxels with equal votes, those beside more votes go first.
+    rank = votes + ndimage.uniform_filter(votes / votes.max(), 3, mode="constant") / 2
+    chosen = np.zeros(votes.shape, bool)
+    chosen.flat[np.argsort(-rank, axis=None, kind="stable")[: max(count, 1)]] = True
+    return chosen & (rank > 1e-6)
+
+
+def _is_cut(box: Box, scan: Case) -> bool:
+    sides = zip(box[::-1], scan.image.shape[:0:-1], strict=False)
+    return any(side.start == 0 or side.stop == length for side, length in sides)
+
+
+def _if_ras(model: Model, scan: Case, outliner: Outliner) -> list[str]:
+    """A warning if the same numbers, read as RAS, point at a lesion."""
+    point = from_ras(outliner.point)
+    try:
+        other = Outliner(model, scan, point)
+    except DiffosegError:
+        return []
+    typical = _typical(*other.panel(_READERS // 3))
+    if not typical.size or (model.profile.scans and Surroundings(scan, typical).is_vessel):
+        return []
+    return [f"the point may be RAS: there is a nodule at {point_text(point)} in LPS"]
