@@ -1,11 +1,13 @@
 """A case as MONAI's MetaTensors, which know their place in space."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from torch import Tensor
 
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import LPS_TO_RAS, Geometry
@@ -36,7 +38,21 @@ def placed(values: np.ndarray, geometry: Geometry, **meta: Any) -> MetaTensor:
         "original_channel_dim": 0,
         PHYSICAL: geometry.physical,
     }
-    return MetaTensor(values, meta=meta)
+    blank = _blank(values.ndim)
+    return with_meta(torch.as_tensor(values), {**blank.meta, **meta}, blank)
+
+
+@cache
+def _blank(ndim: int) -> MetaTensor:
+    return MetaTensor(torch.empty((1,) * ndim))
+
+
+def with_meta(values: Tensor, meta: dict[str, Any], like: MetaTensor) -> MetaTensor:
+    """With the history of `like`, which has as many axes. MetaTensor's constructor is slower."""
+    tensor = values.as_subclass(MetaTensor).copy_meta_from(like, copy_attr=False)
+    tensor.meta, tensor.applied_operations = meta, list(like.applied_operations)
+    tensor.clear_pending_operations()
+    return tensor
 
 
 def image_item(case: Case) -> dict[str, Any]:

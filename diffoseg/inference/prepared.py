@@ -11,9 +11,9 @@ from torch import Tensor
 
 from diffoseg.bundle.pipeline import transformed
 from diffoseg.data.case import Case
+from diffoseg.data.items import with_meta
 from diffoseg.inference.shared_batch import SharedBatch
 from diffoseg.inferers.windows import ReferenceMask
-from diffoseg.transforms.base import with_meta
 from diffoseg.transforms.resampling import covers_original, original_shape
 from diffoseg.utils.errors import DiffosegError
 

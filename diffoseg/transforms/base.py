@@ -9,6 +9,8 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform
 from torch import Tensor
 
+from diffoseg.data.items import with_meta
+
 Keys = str | tuple[str, ...]
 
 
@@ -27,10 +29,3 @@ class TensorTransform(MapTransform):
             values = self.apply(plain, meta)
             item[key] = old if values is plain else with_meta(values, meta, old)
         return item
-
-
-def with_meta(values: Tensor, meta: dict[str, Any], like: MetaTensor) -> MetaTensor:
-    """With the history of `like`, which has as many axes. MetaTensor's constructor is slower."""
-    placed = values.as_subclass(MetaTensor).copy_meta_from(like, copy_attr=False)
-    placed.meta, placed.applied_operations = meta, list(like.applied_operations)
-    return placed

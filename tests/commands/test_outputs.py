@@ -14,6 +14,7 @@ from diffoseg.commands import demo
 from diffoseg.data import write_phantoms
 from diffoseg.utils.ledger import digest
 from diffoseg.utils.publishing import locked, settle
+from tests.commands.test_measure import lung, save, table
 from tests.data.builders import save_npc
 
 if sys.platform == "win32":
@@ -28,6 +29,7 @@ COMMANDS = {
     "train": (f"{{data}} {SMALL}", "--seed=1"),
     "adapt": ("{model} {data} --rater=new --set=data.raters=tight --iterations=2", "--seed=1"),
     "predict": ("{model} {data} --samples=2", "--seed=1 --rater=tight"),
+    "measure": ("lidc {scans}/points.csv", "--samples=1"),
     "evaluate": ("{model} {data} --samples=2 --split=val", "--seed=1"),
     "score": ("{predictions} {data} --split=val", "--set=data.raters=tight"),
     "compare": ("{scores}", "--measure=ged"),
@@ -57,6 +59,8 @@ def inputs(tmp_path_factory):
     model = diffoseg.train(data, root / "model", iterations=4, overrides=small, device="cpu")
     diffoseg.predict(model, data, root / "predictions", num_samples=2)
     diffoseg.evaluate(model, data, out=root / "scores", split="val", num_samples=2)
+    save(root / "scans/a.nii", lung(4)[5:12])
+    table(root / "scans", "one,a.nii,56,56,6")
     for number, split in enumerate(("training", "validation", "testing")):
         save_npc(root / "npc" / split / f"Sample_{number}.h5", (2, 16, 16), seed=number)
     return root

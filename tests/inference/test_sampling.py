@@ -61,15 +61,15 @@ def test_a_centred_model_looks_past_the_middle_only_for_a_lesion_that_leaves_it(
     config = trained.config.updated({"input.position": "centre"})
     spec = ModelSpec(config, trained.spec.fingerprint)
     network = build_network(**spec.network_arguments(prompts=False))
-    sides, plain = [], windows.encode_box
+    sides, plain = [], windows.encode_planes
 
-    def encode_box(*arguments):
+    def encode_planes(*arguments):
         inputs, features = plain(*arguments)
         sides.append(inputs.shape[-1])
         # A vote that is high within `radius` of the centre.
         return inputs, torch.where(inputs[:, 1:] > 2 * np.exp(-radius / 12), 9, -9) + 0 * features
 
-    monkeypatch.setattr(windows, "encode_box", encode_box)
+    monkeypatch.setattr(windows, "encode_planes", encode_planes)
     network.head.vote.weight.data.fill_(1)
     model = Model(network, spec, trained.path, frozenset())
     mask = model.segment(make_phantom(0, shape=(96, 96)).image[None], steps=1)

@@ -5,10 +5,11 @@ import torch
 
 from diffoseg.config import ResolvedAugment, TrainSettings
 from diffoseg.losses import CategoricalDiffusionLoss
+from diffoseg.training import optimiser
 from diffoseg.training.budget import Budget, learning_rate, stage_budget
 from diffoseg.training.moving_average import MovingAverage
 from diffoseg.training.objective import Objective, draw_targets
-from diffoseg.training.optimiser import orthogonalised
+from diffoseg.training.optimiser import Optimiser, orthogonalised
 from diffoseg.transforms.augmentation import augment
 from diffoseg.utils.devices import has_fast_bfloat16
 from diffoseg.utils.rng import seeded
@@ -118,7 +119,7 @@ def test_the_learning_rate_falls_to_its_end_with_the_clock(elapsed, expected):
 def test_orthogonalising_keeps_the_directions_and_evens_their_sizes():
     matrix = torch.randn(8, 40, generator=seeded(4)) * torch.logspace(0, 1, 8)[:, None]
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    sizes = left.T @ orthogonalised(matrix) @ right.T
+    sizes = left.T @ orthogonalised(matrix[None])[0] @ right.T
     torch.testing.assert_close(sizes, torch.eye(8), atol=0.35, rtol=0)
 
 
@@ -128,3 +129,19 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes():
 def test_bfloat16_is_chosen_only_where_it_is_native(monkeypatch, features, fast):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features, raising=False)
     assert has_fast_bfloat16(torch.device("cpu")) is fast
+
+
+@pytest.mark.parametrize("one_stack", [False, True])
+def test_stacked_kernels_step_as_each_would_alone(one_stack, monkeypatch):
+    if one_stack:
+        monkeypatch.setattr(optimiser, "_stacks", lambda kernels: [optimiser._Stack(kernels)])
+    layers = torch.nn.Sequential(
+        *(torch.nn.Conv2d(a, b, 3) for a, b in [(16, 32), (32, 32), (32, 16)])
+    )
+    settings = preset_config("fast").train.model_copy(update={"weight_decay": 0})
+    before = [layer.weight.detach().clone() for layer in layers]
+    layers(torch.randn(2, 16, 12, 12, generator=seeded(0))).square().sum().backward()
+    Optimiser(layers, settings).step(0.2)
+    for layer, old in zip(layers, before, strict=True):
+        alone = orthogonalised(layer.weight.grad.flatten(1)[None]).view(old.shape)
+        torch.testing.assert_close(old - layer.weight, alone, atol=1e-3, rtol=0)

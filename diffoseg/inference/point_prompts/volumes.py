@@ -14,7 +14,9 @@ LEVEL = 0.9
 # Of the readers who outline a lesion, from tight to generous.
 _PAIRED = np.linspace(0.1, 0.9, 9)
 # For a model without a calibration. It is about the shipped model's.
-_RESCAN = 0.4
+_RESCAN = 0.14
+# Readers differ by this much even where the model has no doubt.
+_NARROWEST = 0.15
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Volume:
         if calibration is not None:
             features = calibration_features(volumes, faintness)
             estimate *= math.exp(features @ calibration.shift)
-            width = math.exp(features @ calibration.width)
+            width = math.exp(max(features @ calibration.width, _NARROWEST))
             low, high = estimate / width, estimate * width
         rescan = _RESCAN if calibration is None else calibration.rescan
         return cls(

@@ -159,8 +159,16 @@ def test_one_slice_gives_an_area(predict_on):
 def test_the_command_takes_negative_numbers_and_prints_the_sizes(scan, plain, tmp_path):
     result = CliRunner().invoke(cli, ["predict", "lidc", str(scan), "--at", AT, "--out", tmp_path])
     assert result.exit_code == 0, result.output
-    assert f"consensus {summary_of(plain)['classes']['1']['consensus']:,.0f} mm^3" in result.stdout
-    assert "Diameter: consensus 1" in result.stdout
+    assert f"consensus {summary_of(plain)['classes']['1']['consensus']:,.1f} mm^3" in result.stdout
+    lesion = summary_of(plain)["lesion"]
+    assert f"{lesion['volume']:,.1f} mm^3 (90% range {lesion['volume_low']:,.1f}" in result.stdout
+
+
+def test_several_points_get_a_folder_each(scan, plain, tmp_path):
+    arguments = ["predict", "lidc", str(scan), "--at", CLEAR, "--at", AT, "--out", tmp_path]
+    assert CliRunner().invoke(cli, [*arguments, "--samples", "2", "--seed", "7"]).exit_code == 0
+    assert summary_of(tmp_path / "scan_1")["lesion"]["volume"] is None
+    assert summary_of(tmp_path / "scan_2")["lesion"] == summary_of(plain)["lesion"]
 
 
 def test_clear_lung_gives_empty_masks_and_says_so(scan, tmp_path):
@@ -169,7 +177,7 @@ def test_clear_lung_gives_empty_masks_and_says_so(scan, tmp_path):
     assert result.exit_code == 0, result.output
     assert f"Nothing was found at {CLEAR}" in result.stdout
     masks = [read(path) for path in tmp_path.glob("scan/*.nii.gz")]
-    assert len(masks) == 20
+    assert len(masks) == 21
     assert not np.any(masks)
     assert (tmp_path / "scan/overlay.png").exists()
 

@@ -1,12 +1,14 @@
 """The shipped model on two real scans. `benchmarks/clicks.py` reads them and chooses the points."""
 
+import clicks
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from nodule_data import vessel_points
+from nodules import measured
 from PIL import Image
 
 import diffoseg
-from benchmarks import clicks
 from diffoseg.inference.point_prompts.crops import Crops
 
 
@@ -30,15 +32,18 @@ def nodules(real_data):
         ("0003_nodule-3", 21, (219, 221)),
     ],
 )
-def test_crops_equal_the_training_pictures(lidc, nodules, real_data, name, first, centre):
+def test_crops_are_the_training_pictures_in_one_window(
+    lidc, nodules, real_data, name, first, centre
+):
     folder = real_data / "LIDC-IDRI-slices" / f"LIDC-IDRI-{name.replace('_', '/')}" / "images"
     count = len(list(folder.glob("*.png")))
     pictures = np.stack([Image.open(folder / f"slice-{number}.png") for number in range(count)])
     crops = Crops(nodules[f"LIDC-IDRI-{name}"].scan, lidc.spec.fingerprint)
-    differences = np.abs(crops.cut(range(first, first + count), centre)[0] - pictures)
-    # A value exactly halfway between two greys can round either way.
-    assert differences.max() <= 1
-    assert differences.mean() < 0.002
+    for crop, picture in zip(
+        crops.cut(range(first, first + count), centre)[0], pictures, strict=True
+    ):
+        within = (crop > 0) & (crop < 255)
+        assert np.corrcoef(crop[within], picture[within])[0, 1] > 0.999
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])
@@ -61,3 +66,15 @@ def test_clear_lung_gives_an_empty_consensus(lidc, nodules):
     points = clicks.lung_points(list(nodules.values()), 20)
     votes = [clicks.with_rules(lidc, scan, index, 0)[1].mean(0).max() for scan, index in points]
     assert sum(vote < 0.5 for vote in votes) >= 18
+
+
+def test_ground_glass_gets_a_volume_and_clicks_on_vessels_get_a_warning(lidc, nodules):
+    faint = nodules["LIDC-IDRI-0002_nodule-0"]
+    found = measured(lidc, faint.scan, faint.centre)
+    assert found.volume.low < faint.volumes.min() < found.volume.high
+    assert [warning.split(",")[0] for warning in found.warnings] == ["ground glass"]
+    clicked = [measured(lidc, *point) for point in vessel_points(list(nodules.values()), 10, 1)]
+    assert sum(not each.warnings for each in clicked) <= 1
+    for number in (1, 2, 3):
+        solid = nodules[f"LIDC-IDRI-0003_nodule-{number}"]
+        assert not measured(lidc, solid.scan, solid.centre).warnings

@@ -37,7 +37,7 @@ def test_a_mask_of_a_resampled_crop_lands_where_it_was_cut(spacing):
     ball = np.linalg.norm((np.indices(shape).T - middle) * spacing, axis=-1).T < 6
     crops = crops_of(np.where(ball, 0, -900), spacing)
     slices, centre = range(1, crops.slices), (30, 50)
-    mask = (crops.cut(slices, centre) > 127).astype(np.uint8)
+    mask = (crops.cut(slices, centre) > 90).astype(np.uint8)
     box, (placed,) = crops.on_scan(mask, (1, *crops.corner(centre)))
     assert (placed != ball[box]).sum() < 0.1 * ball.sum()
     corner = [side.start for side in box]

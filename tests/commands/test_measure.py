@@ -1,0 +1,165 @@
+"""`measure` on synthetic scans, whose nodules have known volumes."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from scipy.special import expit
+
+import diffoseg
+from diffoseg import DiffosegError
+from diffoseg.commands import measure as command
+
+AT = "56,56,16"
+
+
+def lung(radius=6.0):
+    """A ball at AT in a (z, y, x) block beside a chest wall."""
+    z, y, x = np.ogrid[-8:9, -80:80, -80:80]
+    distance = np.sqrt((2.0 * z) ** 2 + (0.7 * y) ** 2 + (0.7 * x) ** 2)
+    values = -850 + 890 * np.maximum(expit(2.5 * (radius - distance)), x >= 50)
+    return values + np.random.default_rng(int(100 * radius)).normal(0, 20, values.shape)
+
+
+def save(path, values, step=2.0, origin=(0, 0, 0)):
+    image = sitk.GetImageFromArray(values.astype(np.int16))
+    image.SetSpacing((0.7, 0.7, step))
+    image.SetOrigin(origin)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sitk.WriteImage(image, path)
+
+
+def table(folder, *rows, header="id,scan,x,y,z"):
+    (folder / "points.csv").write_text("\n".join([header, *rows]))
+    return folder / "points.csv"
+
+
+def rows_of(path):
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def lidc():
+    return diffoseg.load("lidc", device="cpu")
+
+
+def test_the_table_the_mask_and_the_report_agree_whatever_the_seed(lidc, tmp_path):
+    save(tmp_path / "a.nii", lung())
+    points = table(tmp_path, f"=<b>1,a.nii,{AT}")
+    (row,) = diffoseg.measure(lidc, points, tmp_path / "out")
+    assert diffoseg.measure(lidc, points, tmp_path / "other", seed=5, num_samples=2) == [row]
+    assert len(list((tmp_path / "other" / row["folder"]).glob("sample_*"))) == 2
+    assert row["volume_low"] < row["volume_mm3"] < row["volume_high"]
+    assert row["volume_mm3"] == pytest.approx(4 / 3 * np.pi * 6**3, rel=0.35)
+    assert row["diameter_mm"] == pytest.approx(12, abs=2)
+    assert not row["warning"]
+    mask = sitk.ReadImage(tmp_path / "out" / row["folder"] / "outline.nii.gz")
+    assert 0.98 * sitk.GetArrayFromImage(mask).sum() == pytest.approx(row["volume_mm3"], abs=1)
+    (saved,) = rows_of(tmp_path / "out/measurements.csv")
+    assert (saved["id"], float(saved["volume_mm3"])) == ("'=<b>1", row["volume_mm3"])
+    report = (tmp_path / "out/report.html").read_text()
+    assert f"{row['volume_mm3']:,.1f}" in report
+    assert "<b>" not in report
+    assert report.count("data:image/jpeg") == 1
+
+
+def test_dense_things_nearby_leave_the_volume_alone_and_doubts_are_named(lidc, tmp_path):
+    scans = {name: lung() for name in ("clean", "metal", "bone", "clip")}
+    scans["metal"][:, 120:123, 40:43] = 30000
+    scans["bone"][:, 20:50, 40:50] = 1200
+    scans["clip"][8, 80, 94] = 3071
+    for name, values in (scans | {"cut": lung()[:9]}).items():
+        save(tmp_path / f"{name}.nii", values)
+    save(tmp_path / "thick.nii", lung()[::2], step=4)
+    save(tmp_path / "ras.nii", lung(), origin=(-46, -46, 0))
+    lines = [f"{name},{name}.nii,{AT}" for name in (*scans, "cut", "thick")]
+    points = table(tmp_path, *lines, "ras,ras.nii,-10,-10,16")
+    rows = {row["id"]: row for row in diffoseg.measure(lidc, points, tmp_path / "out")}
+    for name in ("metal", "bone"):
+        assert rows[name]["volume_mm3"] == pytest.approx(rows["clean"]["volume_mm3"], rel=0.01)
+        assert not rows[name]["warning"]
+    for name, words in {"clip": "metal", "cut": "cut", "thick": "4 mm", "ras": "RAS"}.items():
+        assert words in rows[name]["warning"]
+    assert rows["ras"]["volume_mm3"] is None
+
+
+def test_growth_is_between_successive_dates_in_any_order(lidc, tmp_path):
+    for name, times in {"a": 1, "b": 1.01, "c": 2}.items():
+        save(tmp_path / f"{name}.nii", lung(6 * times ** (1 / 3)))
+    visits = {"c": "n1,2021-01-01", "a": "N1,2020-01-01", "b": "n1,2020-07-01"}
+    lines = (f"{name}.nii,{AT},{visit}" for name, visit in visits.items())
+    diffoseg.measure(lidc, table(tmp_path, *lines, header="scan,x,y,z,lesion,date"), tmp_path / "o")
+    still, grown = rows_of(tmp_path / "o/growth.csv")
+    assert float(still["ratio_low"]) < 1 < float(still["ratio_high"])
+    assert float(grown["ratio"]) == pytest.approx(2, rel=0.12)
+    assert float(grown["ratio_low"]) > 1
+    assert float(grown["ratio"]) ** (float(grown["doubling_days"]) / 184) == pytest.approx(2, 1e-3)
+
+
+def test_it_goes_on_past_bad_rows_reads_a_scan_once_and_resumes(lidc, tmp_path, run, monkeypatch):
+    save(tmp_path / "a.nii", lung())
+    (tmp_path / "broken.nii").write_text("no scan")
+    bad = [f"gone,gone.nii,{AT}", "far,a.nii,900,0,0", "text,a.nii,1,two,3", f"x,broken.nii,{AT}"]
+    points = table(tmp_path, f"one,a.nii,{AT}", *bad, "two,a.nii,57,56,16")
+    opened, plain = [], command.open_inputs
+    monkeypatch.setattr(
+        command, "open_inputs", lambda p, *a, **k: opened.append(p.name) or plain(p, *a, **k)
+    )
+    result = run("measure", "lidc", points, "--out", tmp_path / "out")
+    assert result.exit_code == 2
+    assert all(f"line {line} " in result.output for line in (3, 4, 5, 6))
+    assert opened == ["a.nii", "broken.nii"]
+    rows = rows_of(tmp_path / "out/measurements.csv")
+    assert [bool(row["volume_mm3"]) for row in rows] == [True, *[False] * 4, True]
+    assert all("not measured" in row["warning"] for row in rows[1:5])
+
+    table(tmp_path, f"one,a.nii,{AT}", "two,a.nii,57,56,16")
+    assert len(diffoseg.measure(lidc, points, tmp_path / "out")) == 2
+    assert len(opened) == 2
+    assert rows_of(tmp_path / "out/measurements.csv") == [rows[0], rows[5]]
+
+
+def test_other_points_or_another_scan_need_force_and_an_edited_mask_stays(lidc, tmp_path):
+    save(tmp_path / "a.nii", lung())
+    out, points = tmp_path / "out", table(tmp_path, f"one,a.nii,{AT}")
+    diffoseg.measure(lidc, points, out)
+    save(tmp_path / "a.nii", lung(5)[:-1])
+    with pytest.raises(DiffosegError, match="another point, scan"):
+        diffoseg.measure(lidc, points, out)
+    table(tmp_path, f"new,a.nii,{AT}")
+    with pytest.raises(DiffosegError, match="another point, scan"):
+        diffoseg.measure(lidc, points, out)
+    diffoseg.measure(lidc, points, out, force=True)
+    assert not list(out.glob("one/*"))
+    assert json.loads((out / "new/measurement.json").read_text())["format"] == 1
+    (out / "new/outline.nii.gz").write_text("corrected")
+    with pytest.raises(DiffosegError, match="has been changed"):
+        diffoseg.measure(lidc, points, out, force=True)
+    assert (out / "new/outline.nii.gz").read_text() == "corrected"
+
+
+def test_a_model_is_fine_tuned_on_whole_scans_and_then_takes_points(lidc, tmp_path):
+    for number in range(3):
+        values = np.maximum(lung(5 + number), np.roll(lung(4), -40, 1))
+        save(tmp_path / f"site/p{number}/image.nii", values)
+        for rater, level in {"ana": -300, "ben": -600}.items():
+            save(
+                tmp_path / f"site/p{number}/mask_{rater}.nii",
+                (values > level) & (np.arange(160) < 120),
+            )
+    settings = {"train.batch_size": 4}
+    model = diffoseg.train(
+        tmp_path / "site", tmp_path / "run", init="lidc", iterations=6, overrides=settings
+    )
+    assert len(model.raters) == 2
+    card = (tmp_path / "run/docs/README.md").read_text()
+    assert "`site`" in card
+    assert "LIDC-IDRI" in card
+    (row,) = diffoseg.measure(model, table(tmp_path, f"a,site/p1/image.nii,{AT}"), tmp_path / "out")
+    assert row["volume_mm3"] == pytest.approx(4 / 3 * np.pi * 6**3, rel=0.5)
+    assert "not been calibrated" in (tmp_path / "out/report.html").read_text()
+    diffoseg.evaluate(model, tmp_path / "site", out=tmp_path / "scores", split="all", num_samples=2)
+    assert len(rows_of(tmp_path / "scores/cases.csv")) == 6

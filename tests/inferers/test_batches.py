@@ -1,0 +1,103 @@
+"""The work of sampling, counted in operations. That needs no GPU, and no clock."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import diffoseg
+from diffoseg.inference.batches import each_image
+from diffoseg.inferers import sampling
+from diffoseg.inferers.regions import regions_around, standard_size
+from diffoseg.inferers.windows import _cut
+from diffoseg.utils.boxes import intersection
+
+WAITS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "item")
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.counts[function.overloadpacket.__name__] += not function.is_view
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.fixture(scope="module")
+def lidc():
+    return diffoseg.load("lidc", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def crops():
+    random, distance = np.random.default_rng(0), np.hypot(*(np.indices((128, 128)) - 63.5))
+    radii = random.uniform(2, 16, (64, 1, 1, 1))
+    return (30 + 150 * (distance < radii) + random.normal(0, 5, (64, 1, 128, 128))).clip(0, 255)
+
+
+def test_a_batch_takes_few_operations_for_each_image(lidc, crops):
+    with Operations() as seen:
+        lidc.sample(crops)
+    assert seen.counts.total() <= 20 * len(crops)
+    assert sum(seen.counts[name] for name in WAITS) <= 4
+
+
+def test_the_chain_never_waits_for_the_device(lidc, crops, monkeypatch):
+    plain, seen = sampling.reverse_chain, Operations()
+
+    def counted(*arguments):
+        with seen:
+            return plain(*arguments)
+
+    monkeypatch.setattr(sampling, "reverse_chain", counted)
+    lidc.sample(crops[:4])
+    assert seen.counts["conv2d"]
+    assert not any(seen.counts[name] for name in WAITS)
+
+
+def test_masks_do_not_depend_on_the_batch(lidc, crops):
+    for draw in (lidc.sample, lambda images: lidc.segment(images, "rank3")):
+        assert torch.equal(draw(crops[:12]), torch.cat([draw(crop[None]) for crop in crops[:12]]))
+
+
+def test_an_image_is_encoded_once_for_all_raters(lidc, crops):
+    encoded = []
+    with lidc.network.encoder.register_forward_hook(lambda *call: encoded.append(len(call[2]))):
+        for image in lidc.batched(map(lidc.prepare, each_image(crops[:3], None))):
+            lidc.sample_case(image, num_samples=4)
+            for rater in lidc.raters:
+                lidc.segment_case(image, rater=rater)
+    assert encoded == [3]
+
+
+@pytest.mark.parametrize("shape", [(256, 320), (64, 96, 96)])
+def test_regions_hold_each_candidate_once_with_a_margin(shape):
+    candidates = np.random.default_rng(0).random(shape) < 25 / np.prod(shape)
+    regions, owners = regions_around(candidates, 8), np.zeros(shape, int)
+    for region in regions:
+        owners[region.box] += region.own
+    assert len(regions) > 5
+    assert owners.max() == 1
+    assert owners[ndimage.maximum_filter(candidates, 9)].all()
+    assert owners.mean() < 0.3
+
+
+def test_a_standard_window_holds_its_box_and_stays_in_the_image():
+    for start in range(0, 100, 2):
+        for stop in range(start + 2, 105, 2):
+            box = (slice(start, stop), slice(4, 10))
+            grown = standard_size(box, (104, 16))
+            assert intersection(grown, box) == box
+            assert intersection(grown, (slice(0, 104), slice(0, 16))) == grown
+            assert grown[0].start % 2 == grown[0].stop % 2 == 0
+
+
+def test_windows_cut_together_are_those_cut_apart():
+    features = torch.randn(2, 3, 8, 10, 12)
+    boxes = [(n % 2, (slice(n, n + 2), slice(1, 5), slice(2 * n, 2 * n + 4))) for n in range(3)]
+    assert torch.equal(_cut(features, boxes), torch.stack([features[n][:, *b] for n, b in boxes]))
