@@ -1,92 +1,73 @@
 """A MONAI Label app: a click on a nodule gives the panel's outline, or one rater's.
 
-monailabel start_server --app apps/monailabel --studies SCANS [--conf model RUN]
+MONAI Label needs pydicom 2 and diffoseg needs pydicom 3, so each has its own environment.
+`--conf python` names diffoseg's, where worker.py keeps the model loaded.
 """
 
 import json
-import tempfile
+import os
+import subprocess
 import threading
 from pathlib import Path
 from typing import Any
 
-import SimpleITK as sitk
+from fastapi import HTTPException
 from monailabel.interfaces.app import MONAILabelApp
 from monailabel.interfaces.exception import MONAILabelError, MONAILabelException
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from monailabel.tasks.activelearning.first import First
 
-import diffoseg
-
-CONSENSUS = "consensus"
+_REQUEST = ("image", "foreground", "label", "all_segments")
 
 
 class Nodule(InferTask):
     """The segment that is selected in the viewer says whose outline is wanted."""
 
-    def __init__(self, model: diffoseg.Model) -> None:
+    def __init__(self, python: str, model: str) -> None:
+        self._lock = threading.Lock()
+        self._worker = subprocess.Popen(
+            [python, Path(__file__).with_name("worker.py"), model],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            # The server puts its own packages on this path.
+            env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+        )
         super().__init__(
             InferType.DEEPGROW,
-            labels=[CONSENSUS, *model.raters],
+            labels=self._answer()["labels"],
             dimension=3,
             description="Outlines the nodule at the last foreground point. For research only.",
             config={"all_segments": False},
         )
-        self._model, self._lock = model, threading.Lock()
 
     def is_valid(self) -> bool:
-        return True
+        return self._worker.poll() is None
 
     def __call__(self, request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        try:
-            with self._lock, tempfile.TemporaryDirectory() as scratch:
-                return self._outline(request, Path(scratch))
-        except diffoseg.DiffosegError as error:
-            raise MONAILabelException(MONAILabelError.INVALID_INPUT, str(error)) from None
+        with self._lock:
+            line = json.dumps({key: request.get(key) for key in _REQUEST})
+            print(line, file=self._worker.stdin, flush=True)
+            answer = self._answer()
+        return answer["file"], answer["lesion"]
 
-    def _outline(self, request: dict[str, Any], scratch: Path) -> tuple[str, dict[str, Any]]:
-        label, layered = request.get("label") or CONSENSUS, request.get("all_segments")
-        if not request.get("foreground"):
-            raise diffoseg.DiffosegError("there is no point.", "Click on the nodule.")
-        if not layered and label not in self.labels:
-            fix = f"Select one of these segments: {', '.join(self.labels)}."
-            raise diffoseg.DiffosegError(f"the model has no rater {label!r}.", fix)
-        (case,) = diffoseg.predict(
-            self._model,
-            request["image"],
-            scratch,
-            at=_in_millimetres(request["image"], request["foreground"][-1]),
-            rater=self._model.raters if layered else None if label == CONSENSUS else label,
-            representative=True,
-            format="slicer" if layered else "nifti",
-        )
-        # Unlike the samples' majority, `outline` is not empty where few readers would mark it.
-        pattern = "[!o]*.seg.nrrd" if layered else "outline.*" if label == CONSENSUS else "rater_*"
-        result = next(case.glob(pattern))
-        # The server deletes the file once it is sent.
-        with tempfile.NamedTemporaryFile(suffix="".join(result.suffixes), delete=False) as file:
-            file.write(result.read_bytes())
-        return file.name, json.loads((case / "summary.json").read_bytes())["lesion"]
-
-
-def _in_millimetres(image: str, voxel: list[float]) -> tuple[float, ...]:
-    """Viewers send the voxel's (i, j, k) in the file. Only the file's header is read."""
-    header = sitk.ImageFileReader()
-    header.SetFileName(image)
-    header.ReadImageInformation()
-    grid = sitk.Image([1, 1, 1], sitk.sitkUInt8)
-    grid.SetOrigin(header.GetOrigin())
-    grid.SetSpacing(header.GetSpacing())
-    grid.SetDirection(header.GetDirection())
-    return grid.TransformContinuousIndexToPhysicalPoint([float(each) for each in voxel[:3]])
+    def _answer(self) -> dict[str, Any]:
+        line = self._worker.stdout.readline()
+        answer = json.loads(line) if line else {"error": "diffoseg has stopped. See the log above."}
+        if "error" in answer:
+            # The viewer would not be shown the text of a MONAILabelException.
+            raise HTTPException(400, answer["error"])
+        return answer
 
 
 class MyApp(MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
-        self._task = Nodule(diffoseg.load(conf.get("model", "lidc")))
+        if "python" not in conf:
+            fix = "Name the Python that has diffoseg: --conf python .venv/bin/python"
+            raise MONAILabelException(MONAILabelError.APP_INIT_ERROR, fix)
+        self._task = Nodule(conf["python"], conf.get("model", "lidc"))
         about = "The outlines that radiologists might give a lung nodule."
-        super().__init__(
-            app_dir, studies, conf, "diffoseg", about, diffoseg.__version__, self._task.labels
-        )
+        super().__init__(app_dir, studies, conf, "diffoseg", about, labels=self._task.labels)
 
     def init_infers(self) -> dict[str, InferTask]:
         return {"nodule": self._task}

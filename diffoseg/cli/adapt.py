@@ -8,7 +8,7 @@ from diffoseg.cli import options
 
 @click.command("adapt")
 @click.argument("model")
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.EXISTING)
 @click.option("--rater", required=True, metavar="NAME", help="The new rater.")
 @options.out
 @click.option(

@@ -18,7 +18,7 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> int | lis
 
 
 @click.command("benchmark")
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.EXISTING)
 @options.out
 @click.option("--model", help="A trained model for the first row. The presets take its budget.")
 @click.option(

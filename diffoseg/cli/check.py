@@ -9,7 +9,7 @@ from diffoseg.utils.settings import Overrides
 
 
 @click.command("check")
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.EXISTING)
 @options.overrides
 def command(data: Path, overrides: Overrides) -> None:
     """Read all of DATA, summarise it and list every problem."""

@@ -10,7 +10,7 @@ from diffoseg.evaluation.report.headline import summary
 
 @click.command("evaluate")
 @click.argument("model")
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.EXISTING)
 @options.out
 @click.option(
     "--split", type=scoring_options.SPLIT, help="Cases to score.  [default: test, or else val]"

@@ -9,7 +9,7 @@ from diffoseg.utils.console import counted
 
 @click.command("fill")
 @click.argument("model")
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.EXISTING)
 @options.out
 @click.option(
     "--rater",

@@ -20,7 +20,7 @@ _COLUMNS = (
 
 @click.command("measure")
 @click.argument("model")
-@click.argument("points", type=options.PATH)
+@click.argument("points", type=options.EXISTING)
 @options.out
 @click.option(
     "--scans",

@@ -7,6 +7,7 @@ import click
 import yaml
 
 from diffoseg.utils.defaults import FORMATS, NUM_SAMPLES, SEED
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.yaml_text import parse_yaml
 
 
@@ -33,7 +34,16 @@ def _parse_value(key: str, text: str) -> Any:
         raise click.BadParameter(f"{text!r} is not a list. Write it as [1,2].") from None
 
 
-PATH = click.Path(path_type=Path)
+class _ExistingPath(click.Path):
+    """A mistyped path is refused at once, and not after PyTorch has been imported."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not Path(value).exists():
+            raise DiffosegError("no such file or folder.", "Check the path.", value)
+        return Path(value)
+
+
+PATH, EXISTING = click.Path(path_type=Path), _ExistingPath()
 
 out = click.option("--out", type=PATH, required=True, help="Folder to write to.")
 force = click.option("--force", is_flag=True, help="Replace earlier results.")

@@ -8,7 +8,7 @@ from diffoseg.cli import options
 
 @click.command("predict")
 @click.argument("model")
-@click.argument("inputs", metavar="INPUT", type=options.PATH)
+@click.argument("inputs", metavar="INPUT", type=options.EXISTING)
 @options.out
 @click.option(
     "--at",

@@ -9,7 +9,7 @@ from diffoseg.utils.settings import Overrides
 
 
 @click.command("prepare")
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.EXISTING)
 @options.out
 @options.overrides
 @options.force

@@ -9,7 +9,7 @@ from diffoseg.cli import options
 
 @click.command("protocol")
 @click.argument("name")
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.EXISTING)
 @options.out
 @click.option("--preset", help="The model to train.  [default: that paper's own]")
 @click.option("--like-code", is_flag=True, help="Follow DiffOSeg's code wherever that is sound.")

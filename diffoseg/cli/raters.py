@@ -8,7 +8,7 @@ from diffoseg.utils.defaults import FUSIONS, MARGIN
 
 
 @click.command("raters")
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.EXISTING)
 @options.out
 @click.option(
     "--split", type=scoring_options.SPLIT, default="all", show_default=True, help="Cases to use."

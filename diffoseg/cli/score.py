@@ -9,8 +9,8 @@ from diffoseg.evaluation.report.headline import summary
 
 
 @click.command("score")
-@click.argument("predictions", type=options.PATH)
-@click.argument("data", type=options.PATH)
+@click.argument("predictions", type=options.EXISTING)
+@click.argument("data", type=options.EXISTING)
 @options.out
 @click.option(
     "--split",

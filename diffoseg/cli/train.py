@@ -8,7 +8,7 @@ from diffoseg.utils.defaults import PRESET, SEED
 
 
 @click.command("train")
-@click.argument("data", type=options.PATH)
+@click.argument("data", type=options.EXISTING)
 @options.out
 @click.option("--preset", help=f"fast, paper, npc, unet or prob-unet.  [default: {PRESET}]")
 @click.option(

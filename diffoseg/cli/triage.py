@@ -20,7 +20,7 @@ _COLUMNS = {
 
 @click.command("triage")
 @click.argument("model")
-@click.argument("inputs", metavar="INPUT", type=options.PATH)
+@click.argument("inputs", metavar="INPUT", type=options.EXISTING)
 @options.out
 @click.option(
     "--by",

@@ -8,8 +8,8 @@ from typing import Any
 from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.dataset import Data, DataSource
 from diffoseg.data.listing import full_path
+from diffoseg.data.source import Data, DataSource
 from diffoseg.data.structures.regions import members
 from diffoseg.evaluation.case_scores import Prediction, ScoringOptions
 from diffoseg.evaluation.leakage import leakage_warning

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffoseg.bundle.record import read_record
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.dataset import Data, DataSource
 from diffoseg.data.listing import composed, full_path
+from diffoseg.data.source import Data, DataSource
 from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.leakage import leakage_warning
 from diffoseg.evaluation.predictions import (
@@ -150,6 +149,8 @@ def _leakage(saved: list[SavedCase], cohort: Cohort, entries: list[Entry]) -> It
         if files.model:
             by_model[files.model].append(entry)
     for model, own in by_model.items():
+        from diffoseg.bundle.record import read_record  # This imports MONAI.
+
         try:
             record = read_record(model)
         except DiffosegError:

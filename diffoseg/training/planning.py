@@ -14,7 +14,7 @@ from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
 from diffoseg.bundle.writing import MODEL_FILES, versions
 from diffoseg.config import Config
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.dataset import DataSource
+from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import Survey, survey
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model

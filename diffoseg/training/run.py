@@ -12,7 +12,7 @@ from ignite.engine import Events
 
 from diffoseg.bundle.pipeline import new_network
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.dataset import Data, DataSource
+from diffoseg.data.source import Data, DataSource
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.networks.base import MultiRaterNetwork

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 from urllib.error import HTTPError, URLError
@@ -37,7 +38,11 @@ def server(tmp_path_factory):
         port = free.getsockname()[1]
     command = f"-m monailabel.main start_server --app app --studies studies -i 127.0.0.1 -p {port}"
     address = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([PYTHON, *command.split()], cwd=root, start_new_session=True) as process:
+    with subprocess.Popen(
+        [PYTHON, *command.split(), "--conf", "python", sys.executable],
+        cwd=root,
+        start_new_session=True,
+    ) as process:
         try:
             for _ in range(240):
                 assert process.poll() is None

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from diffoseg.config import ResolvedAugment, TrainSettings
+from diffoseg.config import ResolvedAugment, TrainSettings, preset_config
 from diffoseg.losses import CategoricalDiffusionLoss
 from diffoseg.training import optimiser
 from diffoseg.training.budget import Budget, learning_rate, stage_budget

@@ -1,0 +1,70 @@
+"""Answers the app's requests, a line of JSON each, in the Python that has diffoseg."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import SimpleITK as sitk
+
+import diffoseg
+
+CONSENSUS = "consensus"
+
+
+def outline(model: diffoseg.Model, request: dict[str, Any], scratch: Path) -> dict[str, Any]:
+    label, layered = request["label"] or CONSENSUS, request["all_segments"]
+    if not request["foreground"]:
+        raise diffoseg.DiffosegError("there is no point.", "Click on the nodule.")
+    if not layered and label not in (CONSENSUS, *model.raters):
+        fix = f"Select one of these segments: {', '.join([CONSENSUS, *model.raters])}."
+        raise diffoseg.DiffosegError(f"the model has no rater {label!r}.", fix)
+    (case,) = diffoseg.predict(
+        model,
+        request["image"],
+        scratch,
+        at=in_millimetres(request["image"], request["foreground"][-1]),
+        rater=model.raters if layered else None if label == CONSENSUS else label,
+        representative=True,
+        format="slicer" if layered else "nifti",
+    )
+    # Unlike the samples' majority, `outline` is not empty where few readers would mark it.
+    pattern = "[!o]*.seg.nrrd" if layered else "outline.*" if label == CONSENSUS else "rater_*"
+    # The server deletes the file once it is sent.
+    with tempfile.NamedTemporaryFile(
+        suffix=".seg.nrrd" if layered else ".nii.gz", delete=False
+    ) as file:
+        file.write(next(case.glob(pattern)).read_bytes())
+    return {"file": file.name, "lesion": json.loads((case / "summary.json").read_bytes())["lesion"]}
+
+
+def in_millimetres(image: str, voxel: list[float]) -> tuple[float, ...]:
+    """Viewers send the voxel's (i, j, k) in the file. Only the file's header is read."""
+    header = sitk.ImageFileReader()
+    header.SetFileName(image)
+    header.ReadImageInformation()
+    grid = sitk.Image([1, 1, 1], sitk.sitkUInt8)
+    grid.SetOrigin(header.GetOrigin())
+    grid.SetSpacing(header.GetSpacing())
+    grid.SetDirection(header.GetDirection())
+    return grid.TransformContinuousIndexToPhysicalPoint([float(each) for each in voxel[:3]])
+
+
+def main() -> None:
+    try:
+        model = diffoseg.load(sys.argv[1])
+    except diffoseg.DiffosegError as error:
+        sys.exit(str(error))
+    print(json.dumps({"labels": [CONSENSUS, *model.raters]}), flush=True)
+    for line in sys.stdin:
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                answer = outline(model, json.loads(line), Path(scratch))
+        except (ValueError, TypeError, RuntimeError, OSError) as error:
+            answer = {"error": str(error)}
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main()
