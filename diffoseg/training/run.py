@@ -50,7 +50,7 @@ class RunTrainer(MultiRaterTrainer):
 
     def fit(
         self,
-        data: Data | DataSource,
+        data: "Data | DataSource",
         out: StrPath,
         request: TrainRequest,
         parts: UserParts,
