@@ -1,72 +1,131 @@
-"""Time per 128 x 128 slice for 16 masks: a trained model against the paper's network.
+"""How long users wait, each beside its baseline in the same run.
 
-    python benchmarks/speed.py RUN LIDC_SLICES [--full]
+    python benchmarks/speed.py DATA OUT [ROW ...] [--release COMMIT]
 
-The model is timed through `sample`, on ten whole validation slices a call. The paper's network
-runs through the same inferer in float32. Its time depends neither on its weights nor on the
-step, so by default 10 of its 250 steps are timed on one slice and scaled. `--full` runs all 250.
+DATA holds LIDC-IDRI-slices/, lidc-dicom/ and named-raters/. The rows are image, volume, click,
+evaluate, training, slice and operations. Each measurement has a process of its own, so that its peak
+memory is its own. The models that `image` and `volume` need are trained into OUT once. The release
+runs in this environment, so install what it needs too: 3a57f42 needs charset-normalizer.
 """
 
 import argparse
+import json
+import math
 import statistics
-import time
-from collections.abc import Callable
-from functools import partial
+import subprocess
+from functools import cached_property
+from pathlib import Path
 
-import numpy as np
-import torch
+from processes import timed
 
-import diffoseg
-from diffoseg.data.cohort import open_data
-from diffoseg.diffusion import CategoricalScheduler
-from diffoseg.diffusion.schedules import TIMESTEPS
-from diffoseg.inferers import CategoricalDiffusionInferer
-from diffoseg.networks import build_network
-
-SAMPLES, SLICES_PER_CALL, CALLS = 16, 10, 20
+ROOT, WORK = Path(__file__).resolve().parents[1], Path(__file__).resolve().with_name("workloads.py")
 
 
-def seconds(work: Callable[[], torch.Tensor]) -> float:
-    start = time.perf_counter()
-    work().cpu()
-    return time.perf_counter() - start
+class Rows:
+    def __init__(self, data: Path, out: Path, release: str) -> None:
+        self.data, self.out, self.release = data.resolve(), out.resolve(), release
+        self.slices = self.data / "LIDC-IDRI-slices"
+        self.out.mkdir(parents=True, exist_ok=True)
+
+    @cached_property
+    def earlier(self) -> Path:
+        if not (folder := self.out / self.release).exists():
+            subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
+            subprocess.run(["git", "-C", folder, "checkout", "--quiet", self.release], check=True)
+        return folder
+
+    def work(self, name: str, *arguments: object, source: Path = ROOT) -> dict:
+        result = self.out / "result.json"
+        _, peak = timed(WORK, result, name, *arguments, source=source)
+        return json.loads(result.read_bytes()) | {"peak": peak}
+
+    def both(self, name: str, *arguments: object) -> tuple[dict, dict]:
+        return self.work(name, *arguments), self.work(name, *arguments, source=self.earlier)
+
+    def image(self) -> None:
+        cases, run = self.data / "named-raters/cfos", self.out / "cfos"
+        if not run.exists():
+            timed("-m", "diffoseg", "train", cases, "--out", run, "--minutes", 2)
+        ours, unet = self.work("image", run, cases, 1), self.work("unet", 1024, 1024)
+        line("16 masks of a 1024 x 1024 cFOS image", ours, "One pass of `BasicUNet`", unet)
+        larger = self.work("image", run, cases, 10)
+        line("The same at ten times the pixels", larger, "The row above", ours)
+
+    def volume(self) -> None:
+        if not (run := self.out / "volume").exists():
+            self.work("train_volume", run)
+        ours, unet = self.work("volume", run), self.work("unet", 300, 512, 512)
+        line("16 masks of 512 x 512 x 300, 3-D model", ours, "A sliding-window pass", unet)
+
+    def click(self) -> None:
+        scan, at = self.data / "lidc-dicom/LIDC-IDRI-0003", "23.5,-47.6,-172.2"
+        predict = ("predict", "lidc", scan, "--at", at, "--out", self.out / "click", "--force")
+        turns = [(timed("-m", "diffoseg", *predict), timed("-c", "import monai")) for _ in range(5)]
+        ours, monai = (
+            {"seconds": statistics.median(t for t, _ in own), "peak": own[0][1]}
+            for own in zip(*turns, strict=True)
+        )
+        line("`predict --at` on a DICOM folder", ours, "`import monai`", monai)
+
+    def evaluate(self) -> None:
+        ours, theirs = self.both("evaluate", self.slices)
+        name = f"`evaluate` on LIDC's validation patients, GED {ours['ged']:.3f}"
+        line(name, ours, f"{self.release}, GED {theirs['ged']:.3f}", theirs)
+
+    def training(self, goal: float = 0.22) -> None:
+        """The learning rate follows the budget, so each budget is a run of its own."""
+        found = []
+        for source in (ROOT, self.earlier):
+            runs = [self.work("train", self.slices, 0.5, source=source)]
+            while runs[-1]["ged"] > goal and len(runs) < 6:
+                runs.append(self.work("train", self.slices, 2 ** len(runs) / 2, source=source))
+            before, last = (runs * 2)[-2:]
+            gain = before["ged"] - last["ged"]
+            halvings = min((goal - last["ged"]) / gain, 1) if gain > 0 else 0
+            seconds = last["seconds"] / 2**halvings if last["ged"] <= goal else math.inf
+            found.append(last | {"seconds": seconds, "geds": [round(r["ged"], 3) for r in runs]})
+        name = f"Training to GED {goal}: {found[0]['geds']} from half a minute, doubling"
+        line(name, found[0], f"{self.release}: {found[1]['geds']}", found[1])
+
+    def slice(self) -> None:
+        ours, theirs = self.both("slice", self.slices)
+        line("16 masks of a LIDC slice, ten slices a call", ours, self.release, theirs)
+        line("The same", ours, "`paper` at 250 steps, scaled from 10", self.work("paper"))
+
+    def operations(self) -> None:
+        ours, theirs = (each["operations"] for each in self.both("operations", self.slices))
+        print(
+            f"| Operations per image, 64 at once | {ours:.0f} | | {self.release} | {theirs:.0f} | |"
+        )
 
 
-def paper_masks(network: torch.nn.Module, image: torch.Tensor, steps: int) -> torch.Tensor:
-    return CategoricalDiffusionInferer(CategoricalScheduler(), SAMPLES, steps)(image, network)
+def line(name: str, ours: dict, baseline: str, theirs: dict) -> None:
+    own, other = ours["seconds"], theirs["seconds"]
+    cells = (
+        name,
+        f"{own:.3g}",
+        f"{ours['peak']:.2f}",
+        baseline,
+        f"{other:.3g}",
+        f"{own / other:.3g}",
+    )
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
+    every = ["image", "volume", "click", "evaluate", "training", "slice", "operations"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run")
-    parser.add_argument("data")
-    parser.add_argument("--full", action="store_true")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("rows", nargs="*", default=every)
+    parser.add_argument("--release", default="3a57f42")
     arguments = parser.parse_args()
-
-    model = diffoseg.load(arguments.run, device=arguments.device)
-    entries = open_data(arguments.data).select("val")
-    chosen = np.random.default_rng(0).choice(len(entries), (CALLS, SLICES_PER_CALL))
-    batches = [np.stack([entries[index].load().image for index in row]) for row in chosen]
-    model.sample(batches[0], SAMPLES)
-    fast = [seconds(partial(model.sample, batch, SAMPLES)) / SLICES_PER_CALL for batch in batches]
-
-    sizes = {"spatial_dims": 2, "in_channels": 1, "num_classes": 2, "num_raters": 0}
-    network = build_network(kind="paper", width=16, readings=12, **sizes).eval()
-    if arguments.device != "cpu":
-        network.pixels_at_once *= 4  # All 16 masks in one call. On a CPU that takes twice as long.
-    # Channels last is this network's fastest layout for sampling.
-    network.to(arguments.device, memory_format=torch.channels_last)
-    image = torch.tensor(batches[0][:1] / 127.5 - 1, dtype=torch.float32, device=arguments.device)
-    paper_masks(network, image, 1)
-    steps = TIMESTEPS if arguments.full else 10
-    paper = seconds(partial(paper_masks, network, image, steps)) * TIMESTEPS / steps
-
-    mean = statistics.mean(fast)
-    print(f"{arguments.device}, {torch.get_num_threads()} threads, per slice for {SAMPLES} masks")
-    print(f"model: {mean * 1e3:.1f} ms ({min(fast) * 1e3:.1f} to {max(fast) * 1e3:.1f} over calls)")
-    print(f"paper: {paper:.0f} s ({steps} of {TIMESTEPS} steps timed)")
-    print(f"ratio: {paper / mean:,.0f} ({paper / max(fast):,.0f} to {paper / min(fast):,.0f})")
+    if unknown := set(arguments.rows) - set(every):
+        parser.error(f"there is no row {unknown.pop()}")
+    rows = Rows(arguments.data, arguments.out, arguments.release)
+    print("| Work | Seconds | Peak GB | Baseline | Its seconds | Ratio |\n" + "|---" * 6 + "|")
+    for name in arguments.rows:
+        getattr(rows, name)()
 
 
 if __name__ == "__main__":

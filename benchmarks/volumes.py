@@ -1,17 +1,12 @@
 """Volumes: whether samples spread as the raters do, and the memory that a whole CT takes.
 
-    python benchmarks/volumes.py spread OUT [--dims 2|3] [--iterations I]
-    python benchmarks/volumes.py memory OUT
+    python benchmarks/volumes.py OUT [--dims 2|3] [--iterations I]
 
 `spread` trains on 3-D phantoms with three classes and four synthetic raters. `memory` then
 predicts on a 512 x 512 x 300 volume with that model.
 """
 
 import argparse
-import resource
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +14,6 @@ import numpy as np
 import diffoseg
 from diffoseg.data import write_phantoms
 from diffoseg.data.cohort import open_data
-from diffoseg.data.geometry import Geometry
-from diffoseg.data.io.writing import write_volume
-from diffoseg.data.phantoms import make_phantom
 
 SHAPE, CLASSES, SAMPLES = (32, 32, 32), 3, 16
 
@@ -54,30 +46,13 @@ def spread(out: Path, dims: int, iterations: int) -> None:
     print("  the same slices, were they independent:", ratio_with_interval(independent, theirs))
 
 
-def memory(out: Path) -> None:
-    lesion = make_phantom(1000, shape=SHAPE, num_classes=CLASSES).image
-    background = np.pad(lesion[:, :3], [(0, 0), (0, 297), (0, 480), (0, 480)], mode="symmetric")
-    background[:, 134:166, 240:272, 240:272] = lesion
-    scan = write_volume(out / "scan", background, Geometry((1.0,) * 3, physical=True), np.float32)
-    del background
-    command = ["predict", out / "run", scan, "--out", out / "masks", "--force"]
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "diffoseg", *command], check=True)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    print(f"{SAMPLES} samples: {peak / 1e9:.2f} GB at most, {time.perf_counter() - start:.0f} s")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["spread", "memory"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--dims", type=int, default=2)
     parser.add_argument("--iterations", type=int, default=600)
     arguments = parser.parse_args()
-    if arguments.measure == "spread":
-        spread(arguments.out, arguments.dims, arguments.iterations)
-    else:
-        memory(arguments.out)
+    spread(arguments.out, arguments.dims, arguments.iterations)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,125 @@
+"""What speed.py times. It runs on earlier releases too, so it keeps to what they have."""
+
+import json
+import math
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from monai.data.utils import dense_patch_slices
+from monai.networks.nets import BasicUNet
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import diffoseg
+from diffoseg.data.cohort import open_data
+from diffoseg.data.phantoms import make_phantom
+
+WINDOW = (96, 96, 96)
+
+
+def median_of(work: Callable[[], object], times: int) -> dict:
+    seconds = []
+    for _ in range(times):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return {"seconds": statistics.median(seconds)}
+
+
+def image(run: str, data: str, times: str) -> dict:
+    """`times` validation images side by side."""
+    model, pixels = diffoseg.load(run), open_data(data).select("val")[0].load().image
+    pixels = np.tile(pixels, (1, 2, int(times) // 2)) if int(times) > 1 else pixels
+    return median_of(lambda: model.sample(pixels[None]), 5 if int(times) == 1 else 1)
+
+
+def unet(*sides: str) -> dict:
+    """A volume is timed on one window, times as many as MONAI's default overlap needs."""
+    shape, count = tuple(map(int, sides)), 1
+    if len(shape) == 3:
+        shape, count = WINDOW, len(dense_patch_slices(shape, WINDOW, [72] * 3))
+    network, inputs = BasicUNet(len(shape), 1, 2).eval(), torch.randn(1, 1, *shape)
+    with torch.inference_mode():
+        return {"seconds": count * median_of(lambda: network(inputs), 3)["seconds"]}
+
+
+def train_volume(run: str) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        data = diffoseg.data.write_phantoms(Path(folder, "data"), cases=60, shape=(32, 32, 32))
+        diffoseg.train(data, run, iterations=150, overrides={"input.spatial_dims": 3})
+    return {}
+
+
+def volume(run: str) -> dict:
+    """One phantom in the middle of its own background."""
+    model, lesion = diffoseg.load(run), make_phantom(1000, shape=(32, 32, 32)).image
+    scan = np.pad(lesion[:, :3], [(0, 0), (0, 297), (0, 480), (0, 480)], mode="symmetric")
+    scan[:, 134:166, 240:272, 240:272] = lesion
+    return median_of(lambda: model.sample(scan[None]), 1)
+
+
+def evaluate(data: str) -> dict:
+    run, found = diffoseg.evaluate, {}
+    with tempfile.TemporaryDirectory() as out:
+        result = median_of(lambda: found.update(run("lidc", data, out=out, split="val")), 1)
+    return result | {"ged": found["metrics"]["ged"]["mean"]}
+
+
+def train(data: str, minutes: str) -> dict:
+    with tempfile.TemporaryDirectory() as run:
+        model = diffoseg.train(data, run, stage=1, minutes=float(minutes))
+    cases = [entry.load() for entry in open_data(data).select("val")]
+    samples = model.sample(np.stack([case.image for case in cases]))
+    raters = np.stack([list(case.masks.values()) for case in cases]) > 0
+    return {
+        "seconds": 60 * float(minutes),
+        "ged": float(diffoseg.metrics.ged(samples, raters).mean()),
+    }
+
+
+def _slices(data: str, count: int) -> np.ndarray:
+    entries = open_data(data).select("val")
+    chosen = np.random.default_rng(0).choice(len(entries), count, replace=False)
+    return np.stack([entries[index].load().image for index in chosen])
+
+
+def slice_(data: str) -> dict:
+    model, batches = diffoseg.load("lidc"), np.split(_slices(data, 200), 20)
+    return {"seconds": median_of(lambda: list(map(model.sample, batches)), 3)["seconds"] / 200}
+
+
+def paper() -> dict:
+    """Its time depends neither on its weights nor on the step. Channels last is its fastest."""
+    sizes = {"spatial_dims": 2, "in_channels": 1, "num_classes": 2, "num_raters": 0, "readings": 12}
+    network = diffoseg.networks.build_network(kind="paper", width=16, **sizes).eval()
+    network.to(memory_format=torch.channels_last)
+    scheduler, inputs = diffoseg.diffusion.CategoricalScheduler(), torch.zeros(1, 1, 128, 128)
+    inferer = diffoseg.inferers.CategoricalDiffusionInferer(scheduler, 16, 10)
+    inferer.replace(steps=1)(inputs, network)
+    return {"seconds": 25 * median_of(lambda: inferer(inputs, network), 1)["seconds"]}
+
+
+def operations(data: str) -> dict:
+    """Views are left out, because they start nothing on a device."""
+    model, images, seen = diffoseg.load("lidc"), _slices(data, 64), []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(not function.is_view)
+            return function(*args, **(kwargs or {}))
+
+    model.sample(images[:1])
+    with Counting():
+        model.sample(images)
+    return {"operations": math.fsum(seen) / len(images)}
+
+
+if __name__ == "__main__":
+    result, name, *arguments = sys.argv[1:]
+    work = slice_ if name == "slice" else globals()[name]
+    Path(result).write_text(json.dumps(work(*arguments)))
