@@ -105,8 +105,11 @@ def calibrate(model: diffoseg.Model, data: Path, split: str) -> None:
 
 def estimates(patients: list[str], totals: list, counts: list) -> list[str]:
     bootstrap = Bootstrap(patients, np.array(totals, float), np.array(counts, float))
-    style = "{mean:.2f} ({low:.2f}, {high:.2f})"
-    return [style.format(**bootstrap.estimate(column)) for column in range(len(totals[0]))]
+    cells = []
+    for column, is_log in enumerate((False, True, True, False, True)):
+        figures = [bootstrap.estimate(column)[key] for key in ("mean", "low", "high")]
+        cells.append("{:.2f} ({:.2f}, {:.2f})".format(*(np.exp(figures) if is_log else figures)))
+    return cells
 
 
 def coverage(model: diffoseg.Model, data: Path, split: str) -> None:
@@ -118,7 +121,8 @@ def coverage(model: diffoseg.Model, data: Path, split: str) -> None:
             own = Volume.of(outline_volumes(found, nodule.scan), 1, 0, None)
             held = [((v.low <= readers) & (readers <= v.high)).sum() for v in (volume, own)]
             bias = volume.estimate / np.median(readers)
-            totals = [held[0], volume.high / volume.low, bias, held[1], own.high / own.low]
+            widths = [np.log(each.high / each.low) for each in (volume, own)]
+            totals = [held[0], widths[0], np.log(bias), held[1], widths[1]]
             counts = [len(readers), 1, 1, len(readers), 1]
             chances.append(
                 (found.probability, len(readers) / 4, "likely a vessel" in found.warnings)

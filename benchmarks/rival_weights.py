@@ -1,4 +1,4 @@
-"""Each rival's main loss weight, at a tenth of its default and at ten times it.
+"""Each rival's main loss weight, at three values ten times apart.
 
     python benchmarks/rival_weights.py DATA OUT [--iterations 400] [--cases LIST]
 
@@ -12,11 +12,11 @@ from pathlib import Path
 import diffoseg
 
 WEIGHTS = {
-    "ssn": (0.1, 1, 10),
+    "ssn": (1, 10, 100),
     "phiseg": (0.1, 1, 10),
     "d-persona": (0.2, 2, 20),
     "pionono": (0.001, 0.01, 0.1),
-    "cm-pixel": (0.001, 0.01, 0.1),
+    "cm-pixel": (0.01, 0.1, 1),
 }
 MEASURES = ("ged", "soft_dice", "rater_dice")
 

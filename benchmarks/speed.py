@@ -3,8 +3,8 @@
     python benchmarks/speed.py DATA OUT [ROW ...] [--release COMMIT]
 
 DATA holds LIDC-IDRI-slices/, lidc-dicom/ and named-raters/. The rows are image, volume, click,
-evaluate, training, slice and operations. Each measurement has a process of its own, so that its peak
-memory is its own. The models that `image` and `volume` need are trained into OUT once. The release
+evaluate, training, slice and operations. Each measurement has a process of its own, for its peak
+memory. The models that `image` and `volume` need are trained into OUT once. The release
 runs in this environment, so install what it needs too: 3a57f42 needs charset-normalizer.
 """
 

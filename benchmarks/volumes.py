@@ -1,9 +1,8 @@
-"""Volumes: whether samples spread as the raters do, and the memory that a whole CT takes.
+"""Volumes: whether samples spread as the raters do.
 
     python benchmarks/volumes.py OUT [--dims 2|3] [--iterations I]
 
-`spread` trains on 3-D phantoms with three classes and four synthetic raters. `memory` then
-predicts on a 512 x 512 x 300 volume with that model.
+It trains on 3-D phantoms with three classes and four synthetic raters.
 """
 
 import argparse
