@@ -2,11 +2,12 @@ from typing import Any
 
 import click
 
-import diffoseg
 from diffoseg.cli import options
+from diffoseg.utils.problems import raise_all
 from diffoseg.utils.tables import as_text
 
 _SHOWN = 20
+_GROWTH = ("lesion", "second_date", "ratio", "ratio_low", "ratio_high", "doubling_days")
 _COLUMNS = (
     "id",
     "volume_mm3",
@@ -47,8 +48,16 @@ def command(**arguments: Any) -> None:
     POINTS is a table with the columns scan, x, y and z, in LPS millimetres, and optionally id,
     lesion and date. LUNA16's table and 3D Slicer's markups work too.
     """
-    rows = diffoseg.measure(**arguments)
-    cells = [["" if row[key] is None else str(row[key]) for key in _COLUMNS] for row in rows]
-    if len(rows) <= _SHOWN:
-        click.echo(as_text([_COLUMNS, *cells]), nl=False)
+    from diffoseg.commands.measure import measure_points
+
+    try:
+        rows, growth, problems = measure_points(**arguments)
+    except KeyboardInterrupt:
+        click.echo("\nRun the same command again to go on from here.", err=True)
+        raise
+    for columns, own in ((_COLUMNS, rows), (_GROWTH, growth)):
+        if 0 < len(own) <= _SHOWN:
+            cells = [["" if row[key] is None else str(row[key]) for key in columns] for row in own]
+            click.echo(as_text([columns, *cells]))
     click.echo(f"Tables: {arguments['out'] / 'measurements.csv'} and growth.csv")
+    raise_all(problems)

@@ -251,8 +251,8 @@ def _tabulated(
         poor = unlearnt(comparison, nothing)
         comparison["warnings"] += warnings + poor
         as_published(comparison, output)
-        for warning in poor if kind == INDEPENDENT else ():
-            log.warning(warning)
+        for warning in poor:
+            log.warning(warning if kind == INDEPENDENT else f"As {kind} sets: {warning}")
     entries = scorer.entries
     # As many cases as fit in little memory.
     timed = max(min(_TIMED_CASES, 2**27 // entries[0].load().image.size), 1)

@@ -12,6 +12,8 @@ from diffoseg.evaluation.regions import region_of
 from diffoseg.evaluation.study import Panel, Study
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.packing import PackedMasks
+from diffoseg.utils.console import log
+from diffoseg.utils.problems import some
 
 
 def write_fused(
@@ -23,7 +25,10 @@ def write_fused(
     study: Study,
 ) -> None:
     several = len(case.structure_names) > 1
-    for fusion in fusions:
+    if case.structures and (alone := [name for name in panels if len(panels[name].masks) < 2]):
+        log.warning(f"{case.id}: only one rater drew {some(alone, 4)}, so it gets no consensus.")
+        panels = {name: panel for name, panel in panels.items() if name not in alone}
+    for fusion in fusions if panels else ():
         stem = folder / fusion / case.id
         if fusion == "mean":
             for name, panel in panels.items():

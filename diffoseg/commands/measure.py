@@ -24,7 +24,7 @@ from diffoseg.data.structures.writing import StructureWriter, check_format
 from diffoseg.evaluation.report.overlay import BOLD, THIN, Outlines, draw_overlay
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
-from diffoseg.inference.point_prompts.measuring import Measurement, measure_lesion
+from diffoseg.inference.point_prompts.measuring import VESSEL, Measurement, measure_lesion
 from diffoseg.inference.point_prompts.outlining import Outliner, check_takes_points
 from diffoseg.inference.point_prompts.sizes import in_words
 from diffoseg.utils.console import counted, log, progress
@@ -38,7 +38,7 @@ from diffoseg.utils.problems import collect, raise_all, some
 from diffoseg.utils.settings import Overrides
 
 MEASUREMENTS = ResultKind("measurements", lambda folder: [])
-_LONGEST_FOLDER = 60
+_LONGEST_FOLDER = 80
 
 
 def measure(
@@ -67,6 +67,25 @@ def measure(
         seed: Of those samples. No measurement depends on it.
         format: Of the masks: "nifti", "seg", "rtstruct" or "slicer".
     """
+    options = (scans, num_samples, seed, format, overrides, device, force)
+    rows, _, problems = measure_points(model, points, out, *options)
+    raise_all(problems)
+    return rows
+
+
+def measure_points(
+    model: StrPath | Model,
+    points: StrPath,
+    out: StrPath,
+    scans: StrPath | None,
+    num_samples: int,
+    seed: int,
+    format: str,
+    overrides: Overrides | None,
+    device: DeviceName,
+    force: bool,
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[DiffosegError]]:
+    """The rows of both tables, and what is wrong with single points."""
     check_format(format)
     count, seed = (
         whole_number("num_samples", num_samples, least=0),
@@ -76,6 +95,10 @@ def measure(
     listed = read_points(path, None if scans is None else Path(scans))
     loaded = load(model, device=device)
     check_takes_points(loaded)
+    if loaded.calibration is None:
+        log.warning(
+            "this model's ranges are not calibrated, so they may hold under 90% of readers."
+        )
     names = distinct([*TABLES, *(case_id(p.id[:_LONGEST_FOLDER]) for p in listed)])[len(TABLES) :]
     lesions = [Lesion(point, name) for point, name in zip(listed, names, strict=True)]
     measurer = _Measurer(loaded, reading_options(loaded.spec, overrides), format, count, seed)
@@ -85,21 +108,19 @@ def measure(
         for _ in progress(measurer.each(waiting, output), "Measuring", len(waiting)):
             pass
         with output.writing(*TABLES) as scratch:
-            rows = write_tables(scratch, lesions, [output.pending, output.folder], loaded)
+            rows, growth = write_tables(scratch, lesions, [output.pending, output.folder], loaded)
     measured = sum(lesion.result is not None for lesion in lesions)
     warned = sum(bool(row["warning"]) for row in rows) - (len(rows) - measured)
     log.info(
         f"Measured {measured:,} of {counted(len(rows), 'point')}, {warned:,} with a warning. "
         f"Report: {Path(out) / 'report.html'}"
     )
-    raise_all(
-        [
-            DiffosegError(f"{point.place} ({point.id}): {_whole(error)}", error.fix, path)
-            for point in listed
-            if (error := point.problem)
-        ]
-    )
-    return rows
+    problems = [
+        DiffosegError(f"{point.place} ({point.id}): {_whole(error)}", error.fix, path)
+        for point in listed
+        if (error := point.problem)
+    ]
+    return rows, growth, problems
 
 
 def _whole(error: DiffosegError) -> str:
@@ -221,25 +242,48 @@ def _resumed(output: Output, lesions: Sequence[Lesion], measurer: _Measurer) -> 
     """Take over the lesions that are done, and return the others."""
     usable = {lesion.folder: lesion for lesion in lesions if lesion.listed.scan}
     earlier = {name.partition("/")[0] for name in output.earlier()} - set(TABLES)
-    if not output.force:
-        for name in sorted(earlier):
-            lesion, record = usable.get(name), output.folder / name / MEASUREMENT
-            result = read_versioned_json(record, newest=FORMAT) if record.is_file() else {}
-            if lesion is None or result.get("request") != measurer.request(lesion.listed):
-                raise DiffosegError(
-                    "holds the measurement of another point, scan, model or setting.",
-                    "Choose another --out, or pass --force to replace all earlier measurements.",
-                    output.folder / name,
-                )
-            lesion.result = result
-        if earlier:
-            log.info(f"Keeping {counted(len(earlier), 'point')} that were measured before.")
+    other = (
+        []
+        if output.force
+        else [n for n in sorted(earlier) if not _kept(output, usable.get(n), measurer)]
+    )
+    # A row may be corrected or taken out. With nothing in common, it is another list altogether.
+    amended = any(lesion.result for lesion in usable.values())
+    for name in other:
+        if not (_missed(output, name) or (amended and name not in usable)):
+            raise DiffosegError(
+                "holds the measurement of another point, scan, model or setting.",
+                "Give this row a new id, choose another --out, or pass --force to redo all.",
+                output.folder / name,
+            )
     waiting = [lesion for lesion in usable.values() if lesion.result is None]
+    if amended:
+        log.info(f"Keeping {counted(len(usable) - len(waiting), 'point')} from before.")
     output.claim(TABLES, force=True)
     # The tables are made from the lesions' folders, so adding a lesion replaces nothing.
     output.holding = False
-    output.claim([lesion.folder for lesion in waiting])
+    for lesion in waiting:
+        output.claim([lesion.folder], force=output.force or lesion.folder in other)
     if output.force and earlier:
         output.claim(earlier)
         output.retire(earlier)
     return waiting
+
+
+def _stored(output: Output, name: str) -> dict[str, Any]:
+    record = output.folder / name / MEASUREMENT
+    return read_versioned_json(record, newest=FORMAT) if record.is_file() else {}
+
+
+def _kept(output: Output, lesion: Lesion | None, measurer: _Measurer) -> bool:
+    if lesion and (found := _stored(output, lesion.folder)).get("request") == measurer.request(
+        lesion.listed
+    ):
+        lesion.result = found
+    return bool(lesion and lesion.result)
+
+
+def _missed(output: Output, name: str) -> bool:
+    """Whether the earlier point was on no nodule, so that correcting it loses nothing."""
+    found = _stored(output, name)
+    return bool(found) and (found["volume"] is None or VESSEL in found["warnings"])

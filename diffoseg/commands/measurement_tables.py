@@ -40,10 +40,8 @@ class Lesion:
 
 def write_tables(
     folder: Path, lesions: Sequence[Lesion], places: Sequence[Path], model: Model
-) -> list[Row]:
-    """Args:
-    places: The folders in which to look for the lesions' pictures.
-    """
+) -> tuple[list[Row], list[Row]]:
+    """Returns the rows of both tables. `places` are where the lesions' folders may be."""
     growth, rows = list(_growth_rows(lesions)), [_row(lesion) for lesion in lesions]
     write_text(folder / TABLES[0], as_csv([list(rows[0]), *(list(r.values()) for r in rows)]))
     cells = ([row.get(column) for column in _GROWTH_COLUMNS] for row in growth)
@@ -59,7 +57,7 @@ def write_tables(
     )
     with (folder / TABLES[2]).open("w", encoding="utf-8") as file:
         file.writelines(page)
-    return rows
+    return rows, growth
 
 
 def _row(lesion: Lesion) -> Row:
@@ -69,6 +67,8 @@ def _row(lesion: Lesion) -> Row:
         warnings.append(("" if result else "not measured: ") + listed.problem.cause.rstrip("."))
         if "RAS" in listed.problem.fix:
             warnings.append("the point may be RAS")
+    elif listed.lesion and not listed.day:
+        warnings.append("no date, so no growth")
     return {
         "id": listed.id,
         "volume_mm3": result.get("volume"),
@@ -78,6 +78,11 @@ def _row(lesion: Lesion) -> Row:
         "nodule_probability": result.get("probability"),
         "warning": "; ".join(warnings),
         "level": LEVEL,
+        "calibrated": ""
+        if result.get("volume") is None
+        else "yes"
+        if result["calibrated"]
+        else "no",
         "lesion": listed.lesion,
         "date": str(listed.day or ""),
         "scan": listed.scan_name,
@@ -114,7 +119,10 @@ def _growth(name: str, first: Lesion, second: Lesion) -> Row:
         **{"first_date": str(start), "second_date": str(end)},
     }
     warnings = ((each.listed.id, _row(each)["warning"]) for each in (first, second))
-    row["warning"] = "; ".join(f"{point}: {text}" for point, text in warnings if text)
+    doubts = [f"{point}: {text}" for point, text in warnings if text]
+    if first.listed.scan and first.listed.scan == second.listed.scan:
+        doubts.append("both dates name the same scan")
+    row["warning"] = "; ".join(doubts)
     volumes = [(each.result or {}).get("for_growth") for each in (first, second)]
     if not (volumes[0] and volumes[1]):
         return row

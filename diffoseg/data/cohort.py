@@ -18,7 +18,7 @@ from diffoseg.data.options import DataOptions
 from diffoseg.data.profiles import DataProfile, profile_for
 from diffoseg.data.splits import SPLITS, assign_splits, split_named
 from diffoseg.data.structures.regions import check_combinable
-from diffoseg.utils.console import counted, log
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.problems import raise_all, some, warn_of
@@ -81,8 +81,8 @@ class Cohort:
             raise DiffosegError(cause, fix, self.path)
         if lacking:
             log.warning(
-                f"A missing structure is not an empty one, so {counted(len(lacking), 'reading')} "
-                f"that lack one are left out: {some(lacking, 4)}. {fix}"
+                f"A missing structure is not an empty one, so readings that lack one are left out "
+                f"({len(lacking)}): {some(lacking, 4)}. {fix}"
             )
         return replace(self, entries=[e for e in self.entries if e.id in whole or not e.drawn])
 

@@ -21,6 +21,7 @@ from diffoseg.data.tables import NoHeader, read_table
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_at_most
+from diffoseg.utils.problems import collect
 
 MOST_POINTS = 100_000
 _MOST_MARKUP_BYTES = 2**26
@@ -59,13 +60,14 @@ def read_points(path: Path, scans: Path | None) -> list[ListedPoint]:
         cause = "is a folder." if path.is_dir() else "is a spreadsheet."
         raise DiffosegError(cause, "Give the points as CSV, or as Slicer's markups.", path)
     is_markup = bool(_MARKUP_SUFFIX.search(path.name))
-    if is_markup and scans is None:
-        raise DiffosegError("does not say which scan it is of.", "Name it with --scans.", path)
     finder = _ScanFinder(existing(scans) if scans else path.parent)
     if is_markup:
         marks = _fcsv(path) if path.suffix.lower() == ".fcsv" else _markups(path)
         name = finder.name_for(_MARKUP_SUFFIX.sub("", path.name))
-        rows = [(f"point {n}", {**cells, "scan": name}) for n, cells in enumerate(marks, start=1)]
+        if name is None and scans is None:
+            raise DiffosegError("does not say which scan it is of.", "Name it with --scans.", path)
+        scan = {"scan": name or str(Path(scans or "").absolute())}
+        rows = [(f"point {n}", cells | scan) for n, cells in enumerate(marks, start=1)]
     else:
         rows = _table(path)
     if not 0 < len(rows) <= MOST_POINTS:
@@ -77,12 +79,13 @@ def read_points(path: Path, scans: Path | None) -> list[ListedPoint]:
         numbers[stem] += 1
         name, lesion = cells.get("id") or f"{stem}-{numbers[stem]}", cells.get("lesion", "")
         points.append(listed := ListedPoint(place, name, cells["scan"], lesions.first(lesion)))
-        try:
+        problems: list[DiffosegError] = []
+        with collect(problems):
             listed.point = tuple(_coordinate(cells, axis) for axis in "xyz")
             listed.scan = finder.find(cells["scan"])
+        with collect(problems):
             listed.day = _date(cells["date"], formats) if cells.get("date") else None
-        except DiffosegError as error:
-            listed.problem = error
+        listed.problem = next(iter(problems), None)
     for warning in lesions.warnings():
         log.warning(warning)
     return points
@@ -113,8 +116,12 @@ def _markups(path: Path) -> list[dict[str, Any]]:
             scale = _MILLIMETRES[units if isinstance(units, str) else units[0]]
             sign = _sign(markup.get("coordinateSystem", "LPS"), path)
             for point in markup.get("controlPoints", ()):
-                placed = point.get("positionStatus", "defined") == "defined"
-                position = map(str, point.get("position", ()) if placed else ())
+                if point.get("positionStatus", "defined") != "defined":
+                    log.warning(
+                        f"{path}: {point.get('label')} has not been placed, so it is skipped."
+                    )
+                    continue
+                position = map(str, point.get("position", ()))
                 cells = {"id": tidied(str(point.get("label", ""))), "Sign": sign, "Scale": scale}
                 marks.append(cells | dict(zip("xyz", position, strict=False)))
         return marks
@@ -176,13 +183,9 @@ class _ScanFinder:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def name_for(self, markups: str) -> str:
-        """The scan that has the markups file's name, or else the root itself."""
-        return (
-            markups
-            if self._root.is_dir() and markups in self._by_name
-            else str(self._root.absolute())
-        )
+    def name_for(self, markups: str) -> str | None:
+        """The name of a markups file, if a scan has it too."""
+        return markups if markups in self._by_name else None
 
     def find(self, name: str) -> Path:
         if not name:
@@ -194,7 +197,8 @@ class _ScanFinder:
                     return path
         found = self._by_name.get(name, [])
         if len(found) != 1:
-            cause = f"there {'are several scans' if found else 'is no scan'} {name!r} in {root}."
+            count = "are several scans" if found else "is no scan"
+            cause = f"there {count} {name} under {root.absolute()}."
             raise DiffosegError(cause, "Correct the path, or name the scans' folder with --scans.")
         return found[0]
 

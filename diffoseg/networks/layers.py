@@ -82,5 +82,7 @@ def pool_where(maps: Tensor, weight: Tensor) -> Tensor:
 
     Unlike a plain mean, this does not change with the amount of background around the lesion.
     """
-    space = tuple(range(2, maps.ndim))
-    return (maps * weight).sum(space) / (weight.sum(space) + 1)
+    weight = weight.flatten(2)
+    # A product of matrices makes no map of the full size, forwards or backwards.
+    pooled = (weight.to(maps.dtype) @ maps.flatten(2).transpose(1, 2))[:, 0]
+    return pooled / (weight.sum(2) + 1)

@@ -122,6 +122,18 @@ def test_it_goes_on_past_bad_rows_reads_a_scan_once_and_resumes(lidc, tmp_path, 
     assert rows_of(tmp_path / "out/measurements.csv") == [rows[0], rows[5]]
 
 
+def test_a_point_that_missed_may_be_corrected_and_rows_may_be_taken_out(lidc, tmp_path):
+    save(tmp_path / "a.nii", lung())
+    first = diffoseg.measure(
+        lidc, table(tmp_path, f"one,a.nii,{AT}", "two,a.nii,20,20,16"), tmp_path / "o"
+    )
+    assert first[1]["volume_mm3"] is None
+    for rows in ([f"one,a.nii,{AT}", f"two,a.nii,{AT}"], [f"two,a.nii,{AT}"]):
+        found = diffoseg.measure(lidc, table(tmp_path, *rows), tmp_path / "o")
+        assert [row["volume_mm3"] for row in found] == [first[0]["volume_mm3"]] * len(rows)
+    assert (tmp_path / "o/one/outline.nii.gz").exists()
+
+
 def test_other_points_or_another_scan_need_force_and_an_edited_mask_stays(lidc, tmp_path):
     save(tmp_path / "a.nii", lung())
     out, points = tmp_path / "out", table(tmp_path, f"one,a.nii,{AT}")

@@ -105,6 +105,7 @@ class DicomSource:
                 manufacturer_model_name=_MAKER,
                 software_versions=__version__,
                 device_serial_number="0",
+                omit_empty_frames=bool(pixels.any()),
                 content_label="RESEARCH",
                 content_description=_MARK,
                 series_description=_described(title),

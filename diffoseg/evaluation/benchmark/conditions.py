@@ -64,6 +64,7 @@ def conditions_of(row: Row) -> dict[str, Any]:
     return {
         "preset": model.config.preset,
         "iterations": round(sum(stage["iterations"] for stage in stages) / len(row.models)),
+        "batch_size": model.config.train.batch_size,
         "width": network.options.width if has_encoder else None,
         "steps": model.steps_or_default(row.steps) if network.diffuses else None,
     }
@@ -96,7 +97,7 @@ def footnotes(
     comparison: Comparison, scored: str, models: Mapping[str, Mapping[str, Any]], nothing: Estimate
 ) -> str:
     """Markdown, to follow the comparison's table."""
-    conditions = [["Run", "Preset", "Iterations", "Width", "Sampling steps"]]
+    conditions = [["Run", "Preset", "Iterations", "Batch size", "Width", "Sampling steps"]]
     for name, own in models.items():
         conditions.append(
             [name, *("n/a" if value is None else str(value) for value in own.values())]

@@ -29,7 +29,8 @@ def latex_table(comparison: Comparison) -> str:
         notes.append(r"\textbf{Best}. $^\dagger$Its paired interval against the best holds zero.")
     # `is_table` knows a table of diffoseg's by these words.
     comment = "% Needs \\usepackage{booktabs}. States each run, convention, samples, cases.\n"
-    return comment + as_booktabs([["Method", *titles], *rows], notes)
+    table = as_booktabs([["Method", *titles], *rows], notes)
+    return f"{comment}{{\\small\\setlength{{\\tabcolsep}}{{2pt}}%\n{table}}}\n"
 
 
 def _cell(run: dict[str, Any], measure: str) -> tuple[str, str]:

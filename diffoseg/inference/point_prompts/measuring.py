@@ -17,6 +17,7 @@ from diffoseg.inference.point_prompts.volumes import LEVEL, Volume
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.errors import DiffosegError
 
+VESSEL = "likely a vessel"
 _READERS = 48
 # In millimetres.
 _THICK_SLICE, _MASS = 3.01, 30
@@ -75,7 +76,7 @@ def measure_lesion(model: Model, scan: Case, outliner: Outliner) -> Measurement:
     doubts = {
         "cut by the edge of the scan, so a part may be missing": _is_cut(outline.box, scan),
         f"thick slices ({step:.3g} mm)": is_lung and step > _THICK_SLICE,
-        "likely a vessel": vessel,
+        VESSEL: vessel,
         "metal beside it": is_lung and around.has_metal,
         "ground glass, which readers often outline larger": (
             faintness > _GROUND_GLASS and diameter > _LEAST_GROUND_GLASS
