@@ -30,7 +30,7 @@ _MARKUP_SUFFIX = re.compile(r"(\.mrk)?\.json$|\.fcsv$", re.IGNORECASE)
 _SPACES = {"lps": 1, "1": 1, "ras": -1, "0": -1}
 _MILLIMETRES = {"mm": 1, "um": 1e-3}
 _FCSV_COLUMNS = "id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label"
-_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y")
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y")
 _SLASHED_DATES = ("%d/%m/%Y", "%m/%d/%Y")
 
 
@@ -165,7 +165,7 @@ def _date_formats(texts: list[str]) -> tuple[str, ...]:
 
 
 def _parsed(text: str, form: str) -> date | None:
-    day = re.split(r"[ T]", text)[0]
+    day = re.split(r"[ T]\d+:", text)[0]
     with suppress(ValueError):
         return datetime.strptime(re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", day), form).date()
     return None

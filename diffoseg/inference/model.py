@@ -241,7 +241,8 @@ class Model:
         image = self.prepare(case) if isinstance(case, Case) else case
         inferer = self.inferer.replace(steps=self.steps_or_default(steps))
         seed = whole_number("seed", seed, least=0)
-        return RaterInferer(inferer, self.network, self.grid, image, seed)
+        denoise = self.config.diffusion.denoise_segment
+        return RaterInferer(inferer, self.network, self.grid, image, seed, denoise)
 
     def steps_or_default(self, steps: int | None) -> int:
         if steps is None:

@@ -64,6 +64,7 @@ def test_the_table_says_on_what_terms_each_model_competed(study):
     assert results["models"]["paper"] == {
         "preset": "paper",
         "iterations": 4,
+        "batch_size": 4,
         "width": None,
         "steps": 1,
     }

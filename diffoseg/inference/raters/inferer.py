@@ -36,6 +36,7 @@ class RaterInferer:
     grid: WorkingGrid
     image: PreparedImage
     seed: int
+    denoise_segment: bool = False
 
     @property
     def key(self) -> object:
@@ -70,7 +71,9 @@ class RaterInferer:
         self, start: int | None, size: tuple[int, ...], count: int = _SEGMENT_SAMPLES
     ) -> Tensor:
         """Masks whose votes estimate the probabilities. Noise would only blur those."""
-        exact = self.inferer.replace(_level_sets=True)
+        options = self.network.options
+        plain = options.local or options.field_rho < 1 or not self.denoise_segment
+        exact = self.inferer.replace(_level_sets=plain)
         return replace(self, inferer=exact)._draw(start, count, size, True)
 
     def _samples(self, prompt: Prompt, count: int, stratified: bool) -> Tensor:
