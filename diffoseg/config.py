@@ -91,7 +91,7 @@ class DiffusionSettings(Settings):
     first_level: StartingLevel | None = None
     steps: PositiveInt | Auto = "auto"
     loss: LossKind = DEFAULT_LOSS
-    denoise_segment: bool = False
+    sampler: Literal["batched", "single"] = "batched"
 
 
 class AugmentSettings(Settings):

@@ -11,7 +11,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     4: {
         "network": {"backbone": None, "backbone_args": {}, "loss_weight": None}
         | {"latent": "global", "field_rho": 1, "field_sigma": 16},
-        "diffusion": {"denoise_segment": True},
+        "diffusion": {"sampler": "single"},
         "train": {"foreground_share": 0.7},
     },
 }

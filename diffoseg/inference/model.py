@@ -239,10 +239,10 @@ class Model:
 
     def inferer_for(self, case: Case | PreparedImage, steps: int | None, seed: int) -> RaterInferer:
         image = self.prepare(case) if isinstance(case, Case) else case
-        inferer = self.inferer.replace(steps=self.steps_or_default(steps))
+        batched = self.config.diffusion.sampler == "batched"
+        inferer = self.inferer.replace(steps=self.steps_or_default(steps), _batched=batched)
         seed = whole_number("seed", seed, least=0)
-        denoise = self.config.diffusion.denoise_segment
-        return RaterInferer(inferer, self.network, self.grid, image, seed, denoise)
+        return RaterInferer(inferer, self.network, self.grid, image, seed)
 
     def steps_or_default(self, steps: int | None) -> int:
         if steps is None:

@@ -23,6 +23,7 @@ from diffoseg.inferers.sampling import Drawn, Sampler, groups_of
 from diffoseg.inferers.tiling import labels_on_own_grid
 from diffoseg.inferers.windows import ReferenceMask, WindowCache, WindowFinder, Windows
 from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.networks.fast import FastNetwork
 from diffoseg.utils.boxes import intersection, relative
 from diffoseg.utils.defaults import NUM_SAMPLES
 from diffoseg.utils.devices import advising_on_memory
@@ -50,6 +51,8 @@ class CategoricalDiffusionInferer(Inferer):
 
     # Leave out the local noise and the denoiser, where the network can.
     _level_sets = False
+    # Without it, each window has its own size and its own calls, as `diffusion.sampler` says.
+    _batched = True
     # Set on a copy that only ever sees one batch of images.
     _cache: WindowCache | None = None
 
@@ -169,7 +172,14 @@ class CategoricalDiffusionInferer(Inferer):
         planes = images.reshape(*images.shape[:2], -1, *working)
         rater = None if rater is None else rater.float().expand(len(images), -1)
         first = None if rater is None else rater[0]
-        finder = WindowFinder(network, planes, self.patch_size, self.centred, reference, first)
+        # A scheduler of the user's own may draw its noise in any way.
+        batched = isinstance(network, FastNetwork) and (
+            network.options.local
+            or (self._batched and type(self.scheduler) is CategoricalScheduler)
+        )
+        finder = WindowFinder(
+            network, planes, self.patch_size, self.centred, batched, reference, first
+        )
         in_parts = planes.shape[2] * len(finder.tiles) > 1
         by_rater = reference is None and (network.panel_is_raters or (in_parts and not stratified))
         prompts = [None] * len(images) if rater is None else rater.numpy(force=True)
@@ -178,7 +188,9 @@ class CategoricalDiffusionInferer(Inferer):
             for key, prompt in zip(keys, prompts, strict=True)
         ]
         steps = self.steps or self.scheduler.default_steps
-        sampler = Sampler(network, self.scheduler, steps, groups, stratified, self._level_sets)
+        sampler = Sampler(
+            network, self.scheduler, steps, groups, stratified, self._level_sets, batched
+        )
         device = next(network.parameters(), images).device
         fix = "Lower the number of samples, or give --device cpu."
         with advising_on_memory(device, fix), torch.inference_mode():

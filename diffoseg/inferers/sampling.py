@@ -86,6 +86,7 @@ class Sampler:
     groups: Sequence[Sequence[Group]]
     stratified: bool
     level_sets: bool
+    batched: bool
     device: torch.device = field(init=False)
 
     @cached_property
@@ -98,9 +99,7 @@ class Sampler:
         # Level sets hold no hidden maps.
         pixels = self.network.pixels_at_once * batch_factor(self.device)
         at_once = max(pixels * (4 if self.level_sets else 1) // math.prod(features.shape[2:]), 1)
-        # A scheduler of the user's own may draw its noise in any way.
-        plain = type(self.scheduler) is CategoricalScheduler or self.network.options.local
-        if isinstance(self.network, FastNetwork) and plain:
+        if self.batched and isinstance(self.network, FastNetwork):
             for rows, groups in self._batches(windows, at_once):
                 yield from self._together(self.network, windows, rows, groups)
         else:

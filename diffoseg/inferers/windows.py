@@ -15,7 +15,6 @@ from torch import Tensor
 from diffoseg.inferers.regions import Region, regions_around, standard_size, window_around
 from diffoseg.inferers.tiling import centre_view, pad_to, tiles
 from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.networks.fast import FastNetwork
 from diffoseg.networks.local import LocalFastNetwork
 from diffoseg.utils.boxes import Box, box_shape, intersection, round_up, shifted, whole_box
 from diffoseg.utils.devices import batch_factor, sent
@@ -91,6 +90,7 @@ class WindowFinder:
 
     Attributes:
         centred: Try the middle of a plane first, and all of it if that is too small.
+        batched: Give windows one of a few sizes.
         reference, prompt: A given mask and whom to draw from it, for a batch of one.
     """
 
@@ -98,6 +98,7 @@ class WindowFinder:
     images: Tensor
     patch: Sequence[int] | None
     centred: bool
+    batched: bool
     reference: ReferenceMask | None = None
     prompt: Tensor | None = None
     tiles: list[tuple[Box, Box]] = field(init=False)
@@ -177,8 +178,7 @@ class WindowFinder:
         # The others sum up all that they see, so its parts cannot be drawn apart.
         if (box := window_around(candidates, self._grid)) is None:
             return []
-        batched = isinstance(self.network, FastNetwork)
-        return [Region(standard_size(box, candidates.shape) if batched else box)]
+        return [Region(standard_size(box, candidates.shape) if self.batched else box)]
 
 
 def _reaches_edge(candidates: np.ndarray, grid: int) -> bool:

@@ -69,7 +69,7 @@ def test_the_table_says_on_what_terms_each_model_competed(study):
         "steps": 1,
     }
     text = (out / "independent.md").read_text()
-    assert "| unet | unet | 4 | 4 | n/a |" in text
+    assert "| unet | unet | 4 | 4 | 4 | n/a |" in text
     assert f"Predicting nothing has a GED of {results['ged_of_nothing']['mean']:.3f}" in text
     assert "No better than predicting nothing" in text
     assert "No difference is detectable" in text

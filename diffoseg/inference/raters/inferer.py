@@ -36,7 +36,6 @@ class RaterInferer:
     grid: WorkingGrid
     image: PreparedImage
     seed: int
-    denoise_segment: bool = False
 
     @property
     def key(self) -> object:
@@ -72,7 +71,7 @@ class RaterInferer:
     ) -> Tensor:
         """Masks whose votes estimate the probabilities. Noise would only blur those."""
         options = self.network.options
-        plain = options.local or options.field_rho < 1 or not self.denoise_segment
+        plain = options.local or options.field_rho < 1 or self.inferer._batched
         exact = self.inferer.replace(_level_sets=plain)
         return replace(self, inferer=exact)._draw(start, count, size, True)
 
