@@ -1,6 +1,5 @@
 """The `diffoseg` command. Subcommands import the library only when they run."""
 
-import atexit
 import gc
 import io
 import os
@@ -13,7 +12,6 @@ import click
 from diffoseg import __version__
 from diffoseg.utils.errors import BAD_INPUT, DiffosegError
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _COMMANDS = (
     "demo",
     "check",
@@ -92,8 +90,5 @@ def cli() -> None:
 def main() -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
         sys.stdout = io.StringIO()  # Under torchrun, the first process speaks for all.
-    # Importing MONAI makes a million lasting objects. Searching them for garbage again and again
-    # would be a fifth of a short command's time.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
+    gc.freeze()  # See `import_quickly`.
     cli(prog_name="diffoseg")

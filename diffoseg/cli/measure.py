@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from diffoseg.cli import options
+from diffoseg.utils.imports import import_quickly
 from diffoseg.utils.problems import raise_all
 from diffoseg.utils.tables import as_text
 
@@ -48,7 +49,7 @@ def command(**arguments: Any) -> None:
     POINTS is a table with the columns scan, x, y and z, in LPS millimetres, and optionally id,
     lesion and date. LUNA16's table and 3D Slicer's markups work too.
     """
-    from diffoseg.commands.measure import measure_points
+    measure_points = import_quickly("diffoseg.commands.measure").measure_points
 
     try:
         rows, growth, problems = measure_points(**arguments)

@@ -96,9 +96,10 @@ class Sampler:
     def __call__(self, windows: Windows) -> Iterator[Drawn]:
         features = windows.features
         self.device = features.device
-        # Level sets hold no hidden maps.
         pixels = self.network.pixels_at_once * batch_factor(self.device)
-        at_once = max(pixels * (4 if self.level_sets else 1) // math.prod(features.shape[2:]), 1)
+        # Without the denoiser there are no hidden maps.
+        pixels *= 4 if self.level_sets and self.batched else 1
+        at_once = max(pixels // math.prod(features.shape[2:]), 1)
         if self.batched and isinstance(self.network, FastNetwork):
             for rows, groups in self._batches(windows, at_once):
                 yield from self._together(self.network, windows, rows, groups)

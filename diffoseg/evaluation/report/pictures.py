@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from PIL import Image
 
 from diffoseg.evaluation.report.closeups import CloseUp, close_up, disputed_slices
 from diffoseg.evaluation.report.colours import INK, PALETTE, PAPER
@@ -93,6 +94,11 @@ def as_file(make: Callable[[], Figure], **options: Any) -> bytes:
     return file.getvalue()
 
 
+def _greys(brightness: float) -> np.ndarray:
+    """(256, 3): the bytes of each grey."""
+    return np.repeat(brightness * np.arange(256)[:, None], 3, axis=1).astype(np.uint8)
+
+
 class _Montage:
     """Tiles of side 1 on a single pair of axes, which draws far faster than axes for each."""
 
@@ -139,10 +145,10 @@ class _Montage:
 
     def _row(self, row: CloseUp, top: float) -> None:
         self._text(_MARGIN, top - 0.09, _short(row.title, int(13 * self.width)), color=_FAINT)
-        grey = np.repeat(row.image[..., None] / 255, 3, axis=-1)
+        grey = row.image.astype(np.uint8)
         lefts = iter(self.lefts)
-        self._tile(grey, next(lefts), top)
-        box = self._tile(0.55 * grey, next(lefts), top)
+        self._tile(_greys(1)[grey], next(lefts), top)
+        box = self._tile(_greys(0.55)[grey], next(lefts), top)
         # Later outlines are thinner, so that outlines that coincide all stay visible.
         marked = {name: mask for name, mask in row.raters.items() if mask.any()}
         widths = np.linspace(1.1, min(0.7 + 0.4 * len(marked), 2.6), len(marked))[::-1]
@@ -160,8 +166,8 @@ class _Montage:
             self._mask(grey, mask, left, top, _class_colour(1))
         heat = matplotlib.colormaps[_HEAT]
         if row.uncertainty is not None:
-            self._tile(heat(row.uncertainty), rest[-1], top)
-        self._tile(heat(row.disagreement), last, top)
+            self._tile(heat(row.uncertainty, bytes=True)[..., :3], rest[-1], top)
+        self._tile(heat(row.disagreement, bytes=True)[..., :3], last, top)
 
     def _tile(self, pixels: np.ndarray, left: float, top: float) -> tuple[float, ...]:
         tall, wide = np.array(pixels.shape[:2]) / max(pixels.shape[:2])
@@ -169,16 +175,19 @@ class _Montage:
         box = (x, x + wide, y + tall, y)
         # Skipping pixels would break thin structures.
         smooth = "antialiased" if max(pixels.shape) > _TILE_INCHES * _DPI else "nearest"
+        # The figure keeps every tile, so a large image is brought near to the size that shows.
+        if (factor := int(max(pixels.shape) / (2 * _TILE_INCHES * _DPI))) > 1:
+            pixels = np.asarray(Image.fromarray(pixels).reduce(factor))
         self.axes.imshow(pixels, extent=box, aspect="auto", interpolation=smooth)
         return box
 
     def _mask(
         self, grey: np.ndarray, mask: np.ndarray, left: float, top: float, colour: str
     ) -> tuple[float, ...]:
-        pixels = 0.7 * grey
+        pixels = _greys(0.7)[grey]
         for label in range(1, self.classes):
             tint = to_rgb(colour if self.classes == 2 else _class_colour(label))
-            pixels[mask == label] = 0.35 * pixels[mask == label] + 0.65 * np.array(tint)
+            pixels[mask == label] = 0.35 * pixels[mask == label] + 0.65 * 255 * np.array(tint)
         box = self._tile(pixels, left, top)
         if not mask.any():
             self._text(left + 0.5, top + 0.9, "empty", ha="center", size=7, backgroundcolor=PAPER)
