@@ -94,6 +94,12 @@ def as_file(make: Callable[[], Figure], **options: Any) -> bytes:
     return file.getvalue()
 
 
+def _reduced(pixels: np.ndarray) -> np.ndarray:
+    """Bytes, near to the size that shows. At full size a large image's tiles take gigabytes."""
+    factor = int(max(pixels.shape) / (2 * _TILE_INCHES * _DPI))
+    return np.asarray(Image.fromarray(pixels).reduce(factor)) if factor > 1 else pixels
+
+
 def _greys(brightness: float) -> np.ndarray:
     """(256, 3): the bytes of each grey."""
     return np.repeat(brightness * np.arange(256)[:, None], 3, axis=1).astype(np.uint8)
@@ -175,10 +181,7 @@ class _Montage:
         box = (x, x + wide, y + tall, y)
         # Skipping pixels would break thin structures.
         smooth = "antialiased" if max(pixels.shape) > _TILE_INCHES * _DPI else "nearest"
-        # The figure keeps every tile, so a large image is brought near to the size that shows.
-        if (factor := int(max(pixels.shape) / (2 * _TILE_INCHES * _DPI))) > 1:
-            pixels = np.asarray(Image.fromarray(pixels).reduce(factor))
-        self.axes.imshow(pixels, extent=box, aspect="auto", interpolation=smooth)
+        self.axes.imshow(_reduced(pixels), extent=box, aspect="auto", interpolation=smooth)
         return box
 
     def _mask(
@@ -197,13 +200,16 @@ class _Montage:
         self, mask: np.ndarray, box: tuple[float, ...], colour: str, width: float, dashes: str
     ) -> None:
         left, right, bottom, top = box
-        # Pixel centres, and a ring of background on the tile's edge that closes the outlines.
-        y, x = (np.clip((np.arange(size + 2) - 0.5) / size, 0, 1) for size in mask.shape)
         for label in np.unique(mask[mask > 0]):
+            inside = _reduced((mask == label) * np.uint8(255)) > 63
+            if not inside.any():
+                continue
+            # Pixel centres, and a ring of background on the tile's edge that closes the outlines.
+            y, x = (np.clip((np.arange(size + 2) - 0.5) / size, 0, 1) for size in inside.shape)
             self.axes.contour(
                 left + x * (right - left),
                 top + y * (bottom - top),
-                np.pad(mask == label, 1).astype(float),
+                np.pad(inside, 1).astype(float),
                 levels=[0.5],
                 colors=colour,
                 linewidths=width,
