@@ -234,7 +234,7 @@ def speed(model: diffoseg.Model, data: Path, split: str) -> None:
     scan = (data / "lidc-dicom" / nodules[0].patient).resolve()
     header("Points", "Seconds", "Each further point, over the first", "Peak GB")
     with tempfile.TemporaryDirectory() as folder:
-        for count in (1, 10, 1000):
+        for count in (1, 10, 200):
             points = (point_at(n.scan, n.centre) for n in (nodules * count)[:count])
             table = Path(folder, f"{count}.csv")
             table.write_text(

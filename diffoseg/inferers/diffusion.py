@@ -178,7 +178,7 @@ class CategoricalDiffusionInferer(Inferer):
             or (self._batched and type(self.scheduler) is CategoricalScheduler)
         )
         finder = WindowFinder(
-            network, planes, self.patch_size, self.centred, batched, reference, first
+            network, planes, self.patch_size, self.centred, batched, self._batched, reference, first
         )
         in_parts = planes.shape[2] * len(finder.tiles) > 1
         by_rater = reference is None and (network.panel_is_raters or (in_parts and not stratified))

@@ -43,10 +43,11 @@ def centre_view(shape: Sequence[int], patch: Sequence[int]) -> Box:
     return tuple(box)
 
 
-def pad_to(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """Add zeros after the end of the last axes."""
+def pad_to(maps: Tensor, size: Sequence[int], mode: str = "constant") -> Tensor:
+    """Add zeros, or as `mode` says, after the end of the last axes."""
     missing = [want - have for want, have in zip(size[::-1], maps.shape[::-1], strict=False)]
-    return functional.pad(maps, [n for m in missing for n in (0, m)]) if any(missing) else maps
+    ends = [n for m in missing for n in (0, m)]
+    return functional.pad(maps, ends, mode) if any(missing) else maps
 
 
 def labels_on_own_grid(

@@ -71,11 +71,26 @@ class WindowCache:
 
 
 def encode_planes(
-    network: MultiRaterNetwork, planes: Tensor, patch: Sequence[int] | None = None
+    network: MultiRaterNetwork,
+    planes: Tensor,
+    patch: Sequence[int] | None = None,
+    extend: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The network's input for (B, C, *S) planes, and its features."""
-    size = [round_up(side, network.size_multiple) for side in planes.shape[2:]]
-    inputs = pad_to(sent(planes.float(), next(network.parameters(), planes).device), size)
+    """The network's input for (B, C, *S) planes, and its features.
+
+    Args:
+        extend: Repeat the edge, along the axes on which training patches needed no padding. Zeros
+            beside a dark image would be outlined as a bright line.
+    """
+    sides = planes.shape[2:]
+    size = [round_up(side, network.size_multiple) for side in sides]
+    inputs = sent(planes.float(), next(network.parameters(), planes).device)
+    if extend and patch is not None:
+        full = [
+            new if old >= own else old for old, new, own in zip(sides, size, patch, strict=False)
+        ]
+        inputs = pad_to(inputs, full, "replicate")
+    inputs = pad_to(inputs, size)
     if patch is None or not network.normalises_per_image:
         return inputs, network.encode(inputs)
     # Over more than a training patch, such a network would meet statistics that it never saw.
@@ -91,6 +106,7 @@ class WindowFinder:
     Attributes:
         centred: Try the middle of a plane first, and all of it if that is too small.
         batched: Give windows one of a few sizes.
+        extend: As for `encode_planes`.
         reference, prompt: A given mask and whom to draw from it, for a batch of one.
     """
 
@@ -99,6 +115,7 @@ class WindowFinder:
     patch: Sequence[int] | None
     centred: bool
     batched: bool
+    extend: bool
     reference: ReferenceMask | None = None
     prompt: Tensor | None = None
     tiles: list[tuple[Box, Box]] = field(init=False)
@@ -155,7 +172,7 @@ class WindowFinder:
     def _encoded(self, parts: list[Part], view: Box) -> Tensor:
         images, planes = ([part.image for part in parts], [part.plane for part in parts])
         seen = self.images[:, :, :, *view][images, :, planes]
-        inputs, features = encode_planes(self.network, seen, self.patch)
+        inputs, features = encode_planes(self.network, seen, self.patch, self.extend)
         if (reference := self.reference) is None:
             return features
 

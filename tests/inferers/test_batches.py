@@ -12,7 +12,7 @@ import diffoseg
 from diffoseg.inference.batches import each_image
 from diffoseg.inferers import sampling
 from diffoseg.inferers.regions import regions_around, standard_size
-from diffoseg.inferers.windows import _cut
+from diffoseg.inferers.windows import _cut, encode_planes
 from diffoseg.utils.boxes import intersection
 
 WAITS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "item")
@@ -101,3 +101,10 @@ def test_windows_cut_together_are_those_cut_apart():
     features = torch.randn(2, 3, 8, 10, 12)
     boxes = [(n % 2, (slice(n, n + 2), slice(1, 5), slice(2 * n, 2 * n + 4))) for n in range(3)]
     assert torch.equal(_cut(features, boxes), torch.stack([features[n][:, *b] for n, b in boxes]))
+
+
+def test_a_dark_image_gets_no_bright_edge_unless_training_gave_it_one(lidc):
+    inputs, _ = encode_planes(lidc.network, -torch.ones(1, 2, 67, 21), (56, 56), extend=True)
+    assert inputs.shape[2:] == (72, 24)
+    assert (inputs[..., :21] == -1).all()
+    assert not inputs[..., 21:].any()
