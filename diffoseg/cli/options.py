@@ -7,7 +7,6 @@ import click
 import yaml
 
 from diffoseg.utils.defaults import FORMATS, NUM_SAMPLES, SEED
-from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.yaml_text import parse_yaml
 
 
@@ -38,9 +37,9 @@ class _ExistingPath(click.Path):
     """A mistyped path is refused at once, and not after PyTorch has been imported."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if not Path(value).exists():
-            raise DiffosegError("no such file or folder.", "Check the path.", value)
-        return Path(value)
+        from diffoseg.data.listing import existing
+
+        return existing(Path(value))
 
 
 PATH, EXISTING = click.Path(path_type=Path), _ExistingPath()

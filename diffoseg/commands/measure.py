@@ -276,11 +276,12 @@ def _stored(output: Output, name: str) -> dict[str, Any]:
 
 
 def _kept(output: Output, lesion: Lesion | None, measurer: _Measurer) -> bool:
-    if lesion and (found := _stored(output, lesion.folder)).get("request") == measurer.request(
-        lesion.listed
-    ):
+    if lesion is None:
+        return False
+    found = _stored(output, lesion.folder)
+    if found.get("request") == measurer.request(lesion.listed):
         lesion.result = found
-    return bool(lesion and lesion.result)
+    return lesion.result is not None
 
 
 def _missed(output: Output, name: str) -> bool:

@@ -69,8 +69,6 @@ class PreparedImage:
             )
         result = torch.as_tensor(pred).as_subclass(Tensor).cpu()
         is_new = result.data_ptr() != masks.data_ptr()
-        if not is_new and result.dtype == torch.uint8:
-            return result
         if is_new and not torch.equal(result, result.clamp(0, num_classes - 1).to(torch.uint8)):
             cause = f"the postprocessing gave values other than 0 to {num_classes - 1}."
             raise DiffosegError(cause, 'Keep class indices in "pred".')

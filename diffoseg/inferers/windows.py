@@ -65,7 +65,9 @@ class WindowCache:
         size = 0
         for windows in found:
             size += windows.features.nbytes
-            kept = [*kept, windows] if size <= _MOST_CACHED_BYTES else []
+            kept.append(windows)
+            if size > _MOST_CACHED_BYTES:
+                kept.clear()
             yield windows
         self.windows = kept if size <= _MOST_CACHED_BYTES else None
 

@@ -34,7 +34,7 @@ def unused_masks(
     root = search.path if search.path.is_dir() else search.path.parent
     unused = []
     for folder, names in _folders(search, in_use):
-        read = [name for name in names if name.lower().endswith(all_read)]
+        read = {name for name in names if name.lower().endswith(all_read)}
         if len(read) == len(names):
             continue
         place, names = full_path(folder), [name for name in names if name not in read]
