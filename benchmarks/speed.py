@@ -76,15 +76,15 @@ class Rows:
         """The learning rate follows the budget, so each budget is a run of its own."""
         found = []
         for source in (ROOT, self.earlier):
-            runs = [self.work("train", self.slices, 0.5, source=source)]
-            while runs[-1]["ged"] > goal and len(runs) < 6:
-                runs.append(self.work("train", self.slices, 2 ** len(runs) / 2, source=source))
+            runs = [self.work("train", self.slices, 2, source=source)]
+            while runs[-1]["ged"] > goal and len(runs) < 4:
+                runs.append(self.work("train", self.slices, 2 * 2 ** len(runs), source=source))
             before, last = (runs * 2)[-2:]
             gain = before["ged"] - last["ged"]
             halvings = min((goal - last["ged"]) / gain, 1) if gain > 0 else 0
             seconds = last["seconds"] / 2**halvings if last["ged"] <= goal else math.inf
             found.append(last | {"seconds": seconds, "geds": [round(r["ged"], 3) for r in runs]})
-        name = f"Training to GED {goal}: {found[0]['geds']} from half a minute, doubling"
+        name = f"Training to GED {goal}: {found[0]['geds']} from two minutes, doubling"
         line(name, found[0], f"{self.release}: {found[1]['geds']}", found[1])
 
     def slice(self) -> None:

@@ -35,7 +35,7 @@ def image(run: str, data: str, times: str) -> dict:
     """`times` validation images side by side."""
     model, pixels = diffoseg.load(run), open_data(data).select("val")[0].load().image
     pixels = np.tile(pixels, (1, 2, int(times) // 2)) if int(times) > 1 else pixels
-    return median_of(lambda: model.sample(pixels[None]), 5 if int(times) == 1 else 1)
+    return median_of(lambda: model.sample(pixels[None]), 5)
 
 
 def unet(*sides: str) -> dict:
@@ -51,15 +51,20 @@ def unet(*sides: str) -> dict:
 def train_volume(run: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         data = diffoseg.data.write_phantoms(Path(folder, "data"), cases=60, shape=(32, 32, 32))
-        diffoseg.train(data, run, iterations=150, overrides={"input.spatial_dims": 3})
+        # Scaled by its own deviation, a scan of mostly background would look like no phantom.
+        settings = {"spatial_dims": 3, "normalisation": "8-bit", "window": (0, 1)}
+        diffoseg.train(data, run, iterations=400, overrides={"input": settings})
     return {}
 
 
 def volume(run: str) -> dict:
-    """One phantom in the middle of its own background."""
-    model, lesion = diffoseg.load(run), make_phantom(1000, shape=(32, 32, 32)).image
-    scan = np.pad(lesion[:, :3], [(0, 0), (0, 297), (0, 480), (0, 480)], mode="symmetric")
-    scan[:, 134:166, 240:272, 240:272] = lesion
+    """Ten phantoms in the background of one."""
+    model = diffoseg.load(run)
+    lesions = [make_phantom(1000 + index, shape=(32, 32, 32)).image for index in range(10)]
+    scan = np.pad(lesions[0][:, :3], [(0, 0), (0, 297), (0, 480), (0, 480)], mode="symmetric")
+    for index, lesion in enumerate(lesions):
+        corner = (25 * index + 20, 45 * index + 30, 135 * index % 450 + 15)
+        scan[:, *(slice(start, start + 32) for start in corner)] = lesion
     return median_of(lambda: model.sample(scan[None]), 1)
 
 
@@ -72,12 +77,14 @@ def evaluate(data: str) -> dict:
 
 def train(data: str, minutes: str) -> dict:
     with tempfile.TemporaryDirectory() as run:
+        start = time.perf_counter()
         model = diffoseg.train(data, run, stage=1, minutes=float(minutes))
+        seconds = time.perf_counter() - start
     cases = [entry.load() for entry in open_data(data).select("val")]
     samples = model.sample(np.stack([case.image for case in cases]))
     raters = np.stack([list(case.masks.values()) for case in cases]) > 0
     return {
-        "seconds": 60 * float(minutes),
+        "seconds": seconds,
         "ged": float(diffoseg.metrics.ged(samples, raters).mean()),
     }
 

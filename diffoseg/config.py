@@ -108,6 +108,7 @@ class TrainSettings(Settings):
     iterations: PositiveInt | None = None
     stage2_share: Fraction = 0.2
     patch_size: tuple[PositiveInt, ...] | Auto = "auto"
+    first_patch_size: tuple[PositiveInt, ...] | Auto | None = "auto"
     batch_size: PositiveInt | Auto = "auto"
     noisy_draws: PositiveInt | Auto = "auto"
     miss_weight: NonNegativeFloat | Auto = "auto"
@@ -180,6 +181,7 @@ class ResolvedAugment(AugmentSettings):
 
 class ResolvedTrain(TrainSettings):
     patch_size: tuple[PositiveInt, ...]
+    first_patch_size: tuple[PositiveInt, ...] | None = None
     batch_size: PositiveInt
     noisy_draws: PositiveInt
     miss_weight: NonNegativeFloat

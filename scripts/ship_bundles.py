@@ -31,7 +31,10 @@ _LIDC = {
     "task": "Multi-rater segmentation of lung nodules in CT",
     "description": "Draws the range of outlines that four radiologists would give a lung nodule.",
     "version": "1.3.0",
-    "changelog": {"1.3.0": "Volumes have a calibrated range. The weights are those of 1.1.0."},
+    "changelog": {
+        "1.3.0": "Volumes have a calibrated range, and a sample takes three steps. The weights are "
+        "those of 1.1.0."
+    },
 }
 _NPC = {
     "name": "diffoseg NPC-170",

@@ -12,7 +12,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "network": {"backbone": None, "backbone_args": {}, "loss_weight": None}
         | {"latent": "global", "field_rho": 1, "field_sigma": 16},
         "diffusion": {"sampler": "single"},
-        "train": {"foreground_share": 0.7},
+        "train": {"foreground_share": 0.7, "first_patch_size": None},
     },
 }
 

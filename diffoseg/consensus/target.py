@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from diffoseg.consensus.weights import Law, draw_weights
-from diffoseg.diffusion.process import one_hot
+from diffoseg.diffusion.process import most_likely, one_hot
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
 from diffoseg.utils.rng import uniform
@@ -113,4 +113,4 @@ def draw_mask(
         shape = tuple(target.shape)
     # exp(g) = 1 / E for an exponential E, so no logarithm of z is needed.
     exponential = -uniform(shape, generator, target.device).clamp_min(1e-12).log()
-    return (target / exponential).max(1).indices
+    return most_likely(target / exponential).long()

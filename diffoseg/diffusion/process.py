@@ -14,8 +14,13 @@ AlphaBar = float | Tensor
 
 def one_hot(labels: Tensor, num_classes: int) -> Tensor:
     """(B, *S) -> (B, K, *S)."""
-    classes = torch.arange(num_classes, device=labels.device).view(-1, *[1] * (labels.ndim - 1))
-    return (labels.unsqueeze(1) == classes).float()
+    classes = torch.arange(num_classes, dtype=torch.uint8, device=labels.device)
+    return (labels.unsqueeze(1) == classes.view(-1, *[1] * (labels.ndim - 1))).float()
+
+
+def most_likely(scores: Tensor) -> Tensor:
+    """argmax over classes, which for two is many times faster as a comparison."""
+    return scores[:, 1] > scores[:, 0] if scores.shape[1] == 2 else scores.max(1).indices
 
 
 def _per_image(alpha_bar: AlphaBar, like: Tensor) -> AlphaBar:
@@ -50,7 +55,8 @@ def step_back(x_a: Tensor, logits: Tensor, uniforms: Tensor, *, a: float, b: flo
     foreground, observed = (logits[:, 1] - logits[:, 0]).sigmoid_(), x_a[:, 1]
     # The lines are parallel.
     excess = uniforms.sub(observed, alpha=1 - kept - turned).sub_(foreground, alpha=turned - kept)
-    return torch.stack([excess < kept, excess >= kept], 1).float()
+    marked = excess.ge_(kept)
+    return torch.stack([1 - marked, marked], 1)
 
 
 def posterior(x_a: Tensor, p_0: Tensor, *, a: AlphaBar, b: AlphaBar) -> Tensor:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from diffoseg.diffusion.process import noisy_marginal, one_hot, step_back
+from diffoseg.diffusion.process import most_likely, noisy_marginal, one_hot, step_back
 from diffoseg.diffusion.scheduler import CategoricalScheduler
 from diffoseg.networks.base import Denoiser
 from diffoseg.utils.rng import uniform
@@ -17,13 +17,10 @@ def reverse_chain(
     shape: tuple[int, ...],
     scheduler: CategoricalScheduler,
     alpha_bars: Sequence[float],
-    generator: torch.Generator | Tensor,
+    generator: torch.Generator,
     device: torch.device,
 ) -> Tensor:
     """x_b ~ p(x_b | x_a) along the rising `alpha_bars`, from uniform labels of `shape`, (N, *S).
-
-    Args:
-        generator: Or, for the fast network, the uniform numbers themselves: (steps, N, *S).
 
     Returns:
         The last p(x_0 | x_a). Its most likely label is the sample; the probabilities are kept so
@@ -31,18 +28,26 @@ def reverse_chain(
     """
 
     def predict(noisy: Tensor, alpha_bar: float) -> Tensor:
-        if isinstance(generator, Tensor):
-            return denoise(noisy, alpha_bar)
         return denoise(noisy, torch.full(shape[:1], alpha_bar, device=device)).float()
 
-    first = generator[0] if isinstance(generator, Tensor) else uniform(shape, generator, device)
-    noisy = one_hot((first * scheduler.num_classes).long(), scheduler.num_classes)
-    for step, (a, b) in enumerate(pairwise(alpha_bars), start=1):
-        if isinstance(generator, Tensor):
-            noisy = step_back(noisy, predict(noisy, a), generator[step], a=a, b=b)
-        else:
-            noisy = scheduler.step(predict(noisy, a), noisy, a, b, generator)
+    noisy = _uniform_labels(uniform(shape, generator, device), scheduler.num_classes)
+    for a, b in pairwise(alpha_bars):
+        noisy = scheduler.step(predict(noisy, a), noisy, a, b, generator)
     return predict(noisy, alpha_bars[-1]).softmax(1)
+
+
+def chain_from_uniforms(
+    denoise: Denoiser, uniforms: Tensor, num_classes: int, alpha_bars: Sequence[float]
+) -> Tensor:
+    """`reverse_chain` for samples that each bring their own noise, (N, steps, *S)."""
+    noisy = _uniform_labels(uniforms[:, 0], num_classes)
+    for step, (a, b) in enumerate(pairwise(alpha_bars), start=1):
+        noisy = step_back(noisy, denoise(noisy, a), uniforms[:, step], a=a, b=b)
+    return denoise(noisy, alpha_bars[-1]).softmax(1)
+
+
+def _uniform_labels(uniforms: Tensor, num_classes: int) -> Tensor:
+    return one_hot((uniforms * num_classes).byte(), num_classes)
 
 
 def deterministic_chain(denoise: Denoiser, start: Tensor, alpha_bars: Sequence[float]) -> Tensor:
@@ -55,8 +60,3 @@ def deterministic_chain(denoise: Denoiser, start: Tensor, alpha_bars: Sequence[f
         noisy = noisy_marginal(one_hot(most_likely(scores), scores.shape[1]), alpha_bar=a)
         scores = denoise(noisy, torch.full(scores.shape[:1], a, device=scores.device)).float()
     return scores.softmax(1)
-
-
-def most_likely(scores: Tensor) -> Tensor:
-    """argmax over classes, which for two is many times faster as a comparison."""
-    return scores[:, 1] > scores[:, 0] if scores.shape[1] == 2 else scores.max(1).indices

@@ -15,8 +15,8 @@ from monai.inferers import Inferer
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from diffoseg.diffusion.process import most_likely
 from diffoseg.diffusion.scheduler import CategoricalScheduler
-from diffoseg.inferers.chain import most_likely
 from diffoseg.inferers.plain import PlainDenoiser
 from diffoseg.inferers.representative import pool_size, representative_set
 from diffoseg.inferers.sampling import Drawn, Sampler, groups_of

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from diffoseg.utils.boxes import Box, bounding_box, box_shape, round_up
 
-_STANDARD_SIDES = (24, 48, 64)
+_STANDARD_SIDES = (24, 32, 48, 64)
 _SIDE_STEP = 16
 # In pixels: the least background around a region.
 _MARGIN = 4
@@ -23,15 +23,15 @@ class Region:
     own: np.ndarray | None = None
 
 
-def window_around(candidates: np.ndarray, grid: int = 2) -> Box | None:
-    """A box around the true pixels, if any, with a margin and with edges on the `grid`."""
+def window_around(candidates: np.ndarray, grid: int = 2, cells: int = 2) -> Box | None:
+    """A box around the true pixels, if any, on the `grid` and with a margin of its `cells`."""
     box = bounding_box(candidates)
     if not box[0].stop:
         return None
     return tuple(
         slice(
-            max(side.start - 2 * grid, 0) // grid * grid,
-            min(round_up(side.stop + 2 * grid, grid), length),
+            max(side.start - cells * grid, 0) // grid * grid,
+            min(round_up(side.stop + cells * grid, grid), length),
         )
         for side, length in zip(box, candidates.shape, strict=True)
     )

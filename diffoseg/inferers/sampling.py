@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from diffoseg.diffusion.scheduler import CategoricalScheduler
-from diffoseg.inferers.chain import deterministic_chain, reverse_chain
+from diffoseg.inferers.chain import chain_from_uniforms, deterministic_chain, reverse_chain
 from diffoseg.inferers.windows import Windows
 from diffoseg.networks.base import MultiRaterNetwork, SamplingNoise
 from diffoseg.networks.fast import FastNetwork
@@ -20,7 +20,7 @@ from diffoseg.networks.local import LocalFastNetwork
 from diffoseg.utils.devices import batch_factor, sent
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.local_noise import LocalNoise, smooth_normals
-from diffoseg.utils.rng import seeded, uniform
+from diffoseg.utils.rng import random_words, seeded
 
 
 @dataclass(frozen=True)
@@ -133,15 +133,16 @@ class Sampler:
         prompt = None if groups[0].prompt is None else self._sent([g.prompt for g in groups])
         quantiles = self._sent([group.quantiles for group in groups])
         if self.level_sets:
-            marked = torch.arange(quantiles.numel())
+            kept = np.arange(quantiles.numel())
             probabilities = network.plain_masks(features, prompt, quantiles)
         elif not isinstance(network, LocalFastNetwork):
             marked, denoise = network.marked_samples(features, prompt, quantiles)
             if denoise is None:
                 return
-            noise = self._uniforms(groups, features.shape[2:]).index_select(1, marked)
-            probabilities = reverse_chain(
-                denoise, noise.shape[1:], self.scheduler, self._alpha_bars, noise, self.device
+            kept = marked.cpu().numpy()
+            noise = self._uniforms(groups, features.shape[2:], kept)
+            probabilities = chain_from_uniforms(
+                denoise, noise, network.num_classes, self._alpha_bars
             )
         else:
             noises = [self._local(windows, *pair) for pair in zip(rows, groups, strict=True)]
@@ -149,18 +150,19 @@ class Sampler:
             marked, start, denoise = network.chain_start(features, prompt, quantiles, fields)
             if denoise is None:
                 return
+            kept = marked.cpu().numpy()
             probabilities = deterministic_chain(denoise, start, self._alpha_bars)
-        kept = marked.cpu().numpy()
         samples = np.concatenate([group.samples for group in groups])
         yield Drawn(np.repeat(rows, quantiles.shape[1])[kept], samples[kept], probabilities)
 
-    def _uniforms(self, groups: list[Group], shape: Sequence[int]) -> Tensor:
-        """(steps, B * N, *S). Windows of one shape in one image share theirs."""
-        size, drawn = (self.steps, len(groups[0].samples), *shape), {}
-        names = [repr((group.key, int(group.samples[0]))) for group in groups]
-        for name in dict.fromkeys(names):
-            drawn[name] = uniform(size, seeded(name, "noise", device=self.device), self.device)
-        return torch.cat([drawn[name] for name in names], 1)
+    def _uniforms(self, groups: list[Group], shape: Sequence[int], kept: np.ndarray) -> Tensor:
+        """(R, steps, *S) for the `kept` of the B * N samples, the same on every device.
+
+        Windows of one shape in one image share theirs.
+        """
+        size = (len(groups[0].samples), self.steps, *shape)
+        words = [random_words(size, group.key, "noise", int(group.samples[0])) for group in groups]
+        return self._sent(np.concatenate(words)[kept]).float().add_(2**15 + 0.5).div_(2**16)
 
     def _alone(self, windows: Windows, row: int, at_once: int) -> Iterator[Drawn]:
         network, features = self.network, windows.features[row : row + 1]

@@ -14,7 +14,8 @@ from diffoseg.utils.resampling import pixel_centres, resample_axis
 # By number of spatial axes: a tile's longest side, and the context added around it.
 TILE_SIDE = {2: 768, 3: 128}
 _CONTEXT = {2: 48, 3: 16}
-_AROUND_PATCH = 16
+# How much wider than a training patch the views of the middle are.
+AROUND_PATCH = (16, 48)
 
 
 def tiles(shape: Sequence[int]) -> Iterator[tuple[Box, Box]]:
@@ -34,11 +35,11 @@ def tiles(shape: Sequence[int]) -> Iterator[tuple[Box, Box]]:
         yield tuple(own for own, _ in sides), tuple(seen for _, seen in sides)
 
 
-def centre_view(shape: Sequence[int], patch: Sequence[int]) -> Box:
-    """The middle of the plane, a little larger than a training patch, on the pooling grid."""
+def centre_view(shape: Sequence[int], patch: Sequence[int], margin: int = AROUND_PATCH[0]) -> Box:
+    """The middle of the plane, `margin` wider than a training patch, on the pooling grid."""
     box = [slice(0, length) for length in shape]
     for axis in (-2, -1):
-        start = max(shape[axis] - patch[axis] - _AROUND_PATCH, 0) // 16 * 8
+        start = max(shape[axis] - patch[axis] - margin, 0) // 16 * 8
         box[axis] = slice(start, shape[axis] - start)
     return tuple(box)
 

@@ -4,7 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import compress, product
+from operator import not_
 from typing import cast
 
 import numpy as np
@@ -13,15 +14,17 @@ from monai.inferers import sliding_window_inference
 from torch import Tensor
 
 from diffoseg.inferers.regions import Region, regions_around, standard_size, window_around
-from diffoseg.inferers.tiling import centre_view, pad_to, tiles
+from diffoseg.inferers.tiling import AROUND_PATCH, centre_view, pad_to, tiles
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.networks.local import LocalFastNetwork
 from diffoseg.utils.boxes import Box, box_shape, intersection, round_up, shifted, whole_box
-from diffoseg.utils.devices import batch_factor, sent
+from diffoseg.utils.devices import batch_factor, in_few_sizes, sent
 
 _PATCHES_AT_ONCE = 4
 _PIXELS_AT_ONCE = 2**19
 _MOST_CACHED_BYTES = 2**28
+# In training patches: the longest side of a window that is drawn as one.
+_LONGEST_WINDOW = 1.5
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ def encode_planes(
         inputs = pad_to(inputs, full, "replicate")
     inputs = pad_to(inputs, size)
     if patch is None or not network.normalises_per_image:
-        return inputs, network.encode(inputs)
+        return inputs, network.encode(in_few_sizes(inputs))[: len(inputs)]
     # Over more than a training patch, such a network would meet statistics that it never saw.
     windows: dict = {"sw_batch_size": _PATCHES_AT_ONCE, "overlap": 0.5, "mode": "gaussian"}
     features = sliding_window_inference(inputs, patch, predictor=network.encode, **windows)
@@ -130,23 +133,27 @@ class WindowFinder:
     def __iter__(self) -> Iterator[Windows]:
         places = list(product(range(len(self.images)), range(self.images.shape[2])))
         for tile, seen in self.tiles:
-            by_view: dict[bool, list[Part]] = {True: [], False: []}
-            for image, plane in places:
-                by_view[self._tries_middle(plane, seen)].append(Part(image, plane, tile, seen))
-            if by_view[True] and self.patch is not None:
-                middle = centre_view(self._shape, self.patch)
-                yield from self._search(by_view[True], middle, too_large=by_view[False])
-            yield from self._search(by_view[False], seen, too_large=[])
+            waiting = [Part(image, plane, tile, seen) for image, plane in places]
+            for view in self._views(seen):
+                holds = [view == seen or self._holds_reference(part, view) for part in waiting]
+                parts = list(compress(waiting, holds))
+                waiting = list(compress(waiting, map(not_, holds)))
+                yield from self._search(parts, view, too_large=waiting)
 
-    def _tries_middle(self, plane: int, seen: Box) -> bool:
-        if not self.centred or self.patch is None:
-            return False
-        middle = centre_view(self._shape, self.patch)
-        if self.reference is not None:
-            mask = self.reference.mask.reshape(-1, *self._shape)[plane]
-            if mask[middle].count_nonzero() != mask.count_nonzero():
-                return False
-        return middle != seen and intersection(middle, seen) == middle
+    def _views(self, seen: Box) -> list[Box]:
+        """Ever more of a tile, ending with all of it."""
+        middles = []
+        if self.centred and self.patch is not None:
+            margins = AROUND_PATCH if self.batched else AROUND_PATCH[:1]
+            middles = [centre_view(self._shape, self.patch, margin) for margin in margins]
+        inside = [view for view in middles if view != seen and intersection(view, seen) == view]
+        return [*inside, seen]
+
+    def _holds_reference(self, part: Part, view: Box) -> bool:
+        if self.reference is None:
+            return True
+        mask = self.reference.mask.reshape(-1, *self._shape)[part.plane]
+        return bool(mask[view].count_nonzero() == mask.count_nonzero())
 
     def _search(self, parts: list[Part], view: Box, too_large: list[Part]) -> Iterator[Windows]:
         device = next(self.network.parameters(), self.images).device
@@ -194,10 +201,16 @@ class WindowFinder:
     def _regions(self, candidates: np.ndarray) -> list[Region]:
         if isinstance(self.network, LocalFastNetwork):
             return regions_around(candidates, self._grid)
-        # The others sum up all that they see, so its parts cannot be drawn apart.
-        if (box := window_around(candidates, self._grid)) is None:
+        # A standard size mostly adds to the margin.
+        if (box := window_around(candidates, self._grid, 1 if self.batched else 2)) is None:
             return []
-        return [Region(standard_size(box, candidates.shape) if self.batched else box)]
+        if not self.batched:
+            return [Region(box)]
+        # A window is summed up as a whole, so only what no training patch could hold is parted.
+        apart = self.patch and any(np.divide(box_shape(box), self.patch) > _LONGEST_WINDOW)
+        if apart and not self.centred:
+            return regions_around(candidates, self.network.size_multiple)
+        return [Region(standard_size(box, candidates.shape))]
 
 
 def _reaches_edge(candidates: np.ndarray, grid: int) -> bool:

@@ -43,7 +43,9 @@ class Encoder(nn.Module):
             skips.append(down(skips[-1]))
         features = skips.pop()
         for narrow, up in zip(self.narrow, self.up, strict=True):
-            features = up(skips.pop() + functional.interpolate(narrow(features), scale_factor=2))
+            features = up(
+                functional.interpolate(narrow(features), scale_factor=2).add_(skips.pop())
+            )
         return features
 
 

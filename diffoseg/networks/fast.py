@@ -30,7 +30,7 @@ from diffoseg.networks.layers import (
 from diffoseg.networks.mask_conditioning import MaskConditioningBlock
 from diffoseg.networks.mixture import Mixture, MixtureHead
 from diffoseg.networks.mixture_prompts import MixturePromptBlock, OneHotPrompt
-from diffoseg.utils.devices import in_fast_layout, sent
+from diffoseg.utils.devices import in_fast_layout, in_few_sizes, sent
 
 _DENOISER_WIDTH = 16
 _DENOISER_WEIGHT = 0.5
@@ -123,7 +123,7 @@ class FastNetwork(EncoderNetwork):
         """For (B, N) quantiles: which of the B * N samples are not empty, and their denoiser."""
         features, mixture = self._mixture(features, prompt)
         chosen = mixture.at(quantiles)
-        rows = chosen.flatten().nonzero()[:, 0]
+        rows = in_few_sizes(chosen.flatten().nonzero()[:, 0])
         return rows, self._around(features, mixture, chosen, rows) if len(rows) else None
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:

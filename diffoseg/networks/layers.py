@@ -1,7 +1,7 @@
 """Layers for two or three spatial axes."""
 
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from monai.networks.layers import Conv, Norm
@@ -19,10 +19,23 @@ def conv(dims: int, inputs: int, outputs: int, size: int = 3, **options: Any) ->
     return Conv[Conv.CONV, dims](inputs, outputs, size, padding=padding, **options)
 
 
+class _ConvNormReLU(nn.Sequential):
+    def forward(self, maps: Tensor) -> Tensor:
+        layer, norm, _ = cast(Any, self)
+        if norm.training or not _sampling():
+            return super().forward(maps)
+        # Folding the normalisation into the kernel spares a copy of the maps.
+        scale = (norm.running_var + norm.eps).rsqrt_().mul_(norm.weight)
+        kernel = layer.weight * scale.view(-1, *[1] * (maps.ndim - 1))
+        bias = norm.bias.addcmul(norm.running_mean, scale, value=-1)
+        convolve = functional.conv2d if maps.ndim == 4 else functional.conv3d
+        return convolve(maps, kernel, bias, layer.stride, layer.padding, layer.dilation).relu_()
+
+
 def conv_norm_relu(
     dims: int, inputs: int, outputs: int, size: int = 3, **options: Any
 ) -> nn.Module:
-    return nn.Sequential(
+    return _ConvNormReLU(
         conv(dims, inputs, outputs, size, bias=False, **options),
         Norm[Norm.BATCH, dims](outputs),
         nn.ReLU(inplace=True),
@@ -36,7 +49,13 @@ def zeroed(module: Module) -> Module:
 
 
 def halve(maps: Tensor) -> Tensor:
-    return (functional.avg_pool2d if maps.ndim == 4 else functional.avg_pool3d)(maps, 2)
+    if maps.ndim == 4 or not _sampling_on_cpu(maps):
+        return (functional.avg_pool2d if maps.ndim == 4 else functional.avg_pool3d)(maps, 2)
+    # PyTorch's 3-D pooling takes five times as long.
+    for axis in (2, 3, 4):
+        before = (slice(None),) * axis
+        maps = maps[*before, :-1:2] + maps[*before, 1::2]
+    return maps.div_(8)
 
 
 def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -63,8 +82,21 @@ def _ones(channels: int) -> Tensor:
     return torch.ones(1, channels)
 
 
+def _sampling() -> bool:
+    """Exports and `torch.compile` get the plain layers."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return torch.is_inference_mode_enabled()
+
+
 def _sampling_on_cpu(maps: Tensor) -> bool:
-    return maps.is_cpu and torch.is_inference_mode_enabled() and not torch.jit.is_tracing()
+    return maps.is_cpu and _sampling()
+
+
+def pointwise(layer: Any, maps: Tensor) -> Tensor:
+    """`layer(maps)` for a 1 x 1 convolution to few channels, as a quicker product of matrices."""
+    kernel = layer.weight.flatten(1).expand(maps.shape[0], -1, -1)
+    return layer.bias.unsqueeze(1).baddbmm(kernel, maps.flatten(2)).unflatten(2, maps.shape[2:])
 
 
 def for_each_sample(maps: Tensor, count: int, rows: Tensor | None = None) -> Tensor:

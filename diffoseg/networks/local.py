@@ -22,7 +22,7 @@ from diffoseg.networks.foreground import (
     with_background,
 )
 from diffoseg.networks.layers import conv, for_each_sample, halve, over_space, resize, zeroed
-from diffoseg.utils.devices import in_fast_layout
+from diffoseg.utils.devices import in_fast_layout, in_few_sizes
 from diffoseg.utils.rng import pick_each
 
 _WIDTHS = (16, 32, 32)
@@ -124,7 +124,7 @@ class LocalFastNetwork(FastNetwork):
         features, logits = self._drawn(features, prompt, quantiles)
         threshold = torch.special.ndtr(fields).unsqueeze(1).logit_(1e-6)
         scores = shifted_logits(logits, threshold)
-        rows = (scores.flatten(1).amax(1) > 0).nonzero()[:, 0]
+        rows = in_few_sizes((scores.flatten(1).amax(1) > 0).nonzero()[:, 0])
         if not len(rows):
             return rows, scores, None
         kept = _KEPT_FIELD * threshold[rows]

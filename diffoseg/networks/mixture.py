@@ -19,7 +19,7 @@ from diffoseg.networks.foreground import (
     pixel_weight,
     summed_cross_entropy,
 )
-from diffoseg.networks.layers import conv, zeroed
+from diffoseg.networks.layers import conv, pointwise, zeroed
 from diffoseg.utils.rng import pick_each
 
 # A target is shared among components whose IoU with it is within about this much of the best.
@@ -106,13 +106,13 @@ class MixtureHead(nn.Module):
 
     def foreground(self, features: Tensor) -> Tensor:
         """(B, 1, *S): the vote for any foreground class."""
-        return lesion_map(self.vote(features))
+        return lesion_map(pointwise(self.vote, features))
 
     def weight_logits(self, features: Tensor, lesion: Tensor) -> Tensor:
         return self.shares(lesion_summary(features, lesion))
 
     def forward(self, features: Tensor, weight_logits: Tensor) -> Mixture:
-        vote = self.vote(features).float().flatten(2)
-        departures = self.departures(features).float().contiguous()
+        vote = pointwise(self.vote, features).float().flatten(2)
+        departures = pointwise(self.departures, features).float()
         logits = vote.unsqueeze(1) + departures.view(vote.shape[0], -1, *vote.shape[1:])
         return Mixture(vote, logits, weight_logits.float().log_softmax(1))

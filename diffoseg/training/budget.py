@@ -1,11 +1,12 @@
-"""How long each stage trains, and the learning rate that fits."""
+"""How long each stage trains, and the learning rate and the patch size that fit."""
 
 import time
 from dataclasses import dataclass, field
 
-from diffoseg.config import TrainSettings
+from diffoseg.config import ResolvedTrain, TrainSettings
 
 _LONGEST_WARMUP_SHARE = 0.1
+_FIRST_PATCH_SHARE = 0.75
 
 
 @dataclass
@@ -59,3 +60,11 @@ def learning_rate(settings: TrainSettings, budget: Budget) -> float:
     fall = min((1 - progress) / settings.decay_share, 1)
     final = settings.final_learning_rate
     return min(rise, 1) * (final + (settings.learning_rate - final) * fall)
+
+
+def patch_size(settings: ResolvedTrain, budget: Budget) -> tuple[int, ...]:
+    """Small patches buy more iterations, so they are of use only against the clock."""
+    first, full = settings.first_patch_size, settings.patch_size
+    if first is None or budget.iterations is not None or budget.progress >= _FIRST_PATCH_SHARE:
+        return full
+    return tuple(map(min, first, full))

@@ -1,6 +1,8 @@
 """Cases prepared once for a run: in memory up to a limit, and on disk beyond it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,33 @@ from monai.transforms import Compose
 from diffoseg.bundle.pipeline import preprocessing, transformed
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.data.case import Case, Entry
+from diffoseg.data.cohort import Cohort
 from diffoseg.training.habits import marked_areas
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.console import progress
 
 _LESION_POINTS = 64
+
+
+def read_once(cohort: Cohort, limit_bytes: float) -> Cohort:
+    """Training cases that are read, as far as they fit, are kept until they are next asked for."""
+    kept: dict[str, Case] = {}
+
+    def load(entry: Entry) -> Case:
+        nonlocal limit_bytes
+        if entry.id in kept:
+            return kept.pop(entry.id)
+        case = entry.load()
+        limit_bytes -= case.image.nbytes + len(case.raters) * case.image[0].size
+        if limit_bytes >= 0:
+            kept[entry.id] = case
+        return case
+
+    entries = [
+        replace(entry, load=partial(load, entry)) if entry.split == "train" else entry
+        for entry in cohort.entries
+    ]
+    return replace(cohort, entries=entries)
 
 
 class CaseCache:

@@ -41,7 +41,7 @@ def negative_count(count: int) -> int:
 
 @dataclass
 class PatchBatches(Dataset):
-    """Item i is the batch of iteration i. It depends on (seed, stage, i, rank) alone.
+    """Item i is the batch of iteration i. It depends on (seed, stage, i, rank) and `size` alone.
 
     A batch has "image" (B, C, *S) and "raters" (B, M, *S), with the negative patches last.
     "boxes" and, after a transform, "affine" say where each patch lies in its image.

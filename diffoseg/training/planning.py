@@ -21,6 +21,7 @@ from diffoseg.inference.model import Model
 from diffoseg.inference.point_prompts.lesion_cases import as_lesion_crops
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory
 from diffoseg.networks.methods import method_named
+from diffoseg.training.cache import read_once
 from diffoseg.training.derived_settings import derive_continued_spec, derive_spec
 from diffoseg.training.objective import DiffusionLoss
 from diffoseg.training.patch_transform import transform_name
@@ -109,6 +110,7 @@ class Planner:
         requested = self.request.applied_to(earlier.config.as_request() if earlier else None)
         cohort = self._opened(requested)
         cohort = as_lesion_crops(cohort, earlier.spec) if earlier else cohort
+        cohort = read_once(cohort, requested.train.cache_gb * 2**30)
         weights = earlier.network.state_dict() if earlier else None
         return Job(self._plan(requested, cohort, earlier), cohort, weights)
 
@@ -230,6 +232,7 @@ class Planner:
                     "Resume it as it was, or start again with --force.",
                 )
         cohort = as_lesion_crops(self._opened(plan.requested), plan.record.spec)
+        cohort = read_once(cohort, plan.requested.train.cache_gb * 2**30)
         if _digest(_checked(cohort)) != plan.data:
             raise DiffosegError(
                 "the training cases are not those that the interrupted run had.",

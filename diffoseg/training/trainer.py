@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.training.budget import Budget, learning_rate
+from diffoseg.training.budget import Budget, learning_rate, patch_size
 from diffoseg.training.cache import CaseCache
 from diffoseg.training.habits import Habits
 from diffoseg.training.moving_average import MovingAverage
@@ -131,6 +131,8 @@ class MultiRaterTrainer(Trainer):
             foreground_share=settings.foreground_share,
             habits=Habits(cache.areas) if network.options.local else None,
         )
+        # A GPU takes as long over small patches, and a user's transform may expect one size.
+        self._patches_grow = self.stage == 1 and context.device.type == "cpu" and transform is None
         self.signals: list[int] = []
         self.stop_signal = 0
         self.loss = float("nan")
@@ -185,10 +187,12 @@ class MultiRaterTrainer(Trainer):
         return self.state.output
 
     def agree(self) -> None:
-        """Take one clock and one signal for all processes, so that they stop together."""
+        """Take one clock and one signal for all processes, so that they keep in step."""
         own = (self.budget.elapsed, self.signals[0] if self.signals else 0)
         self.budget.agreed, signal = self.context.largest(own)
         self.stop_signal = int(signal)
+        if self._patches_grow:
+            self.batches.size = patch_size(self.config.train, self.budget)
 
     def _after_iteration(self) -> None:
         self.agree()

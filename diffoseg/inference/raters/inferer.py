@@ -35,7 +35,7 @@ class RaterInferer:
     network: MultiRaterNetwork
     grid: WorkingGrid
     image: PreparedImage
-    seed: int
+    seed: object
 
     @property
     def key(self) -> object:
@@ -79,8 +79,8 @@ class RaterInferer:
         size = self._size_for(prompt)
 
         def spares() -> Tensor:
-            identity = (*self.image.identity, "spares")
-            other = replace(self, image=replace(self.image, identity=identity, batch=None))
+            alone = replace(self.image, identity=("spares",), batch=None)
+            other = replace(self, image=alone, seed=self.key)
             return other._draw(prompt.start, max(count, _SEGMENT_SAMPLES), size, stratified)
 
         samples = self._draw(prompt.start, count, size, stratified)
@@ -135,5 +135,5 @@ class RaterInferer:
         return batch.masks(index, request, lambda: draw(batch.inputs, KeyForEach(keys)))
 
 
-def _key(seed: int, identity: tuple[object, ...]) -> object:
+def _key(seed: object, identity: tuple[object, ...]) -> object:
     return (seed, *identity) if identity else seed
