@@ -58,14 +58,18 @@ class Rows:
         line("16 masks of 512 x 512 x 300, 3-D model", ours, "A sliding-window pass", unet)
 
     def click(self) -> None:
-        scan, at = self.data / "lidc-dicom/LIDC-IDRI-0003", "23.5,-47.6,-172.2"
-        predict = ("predict", "lidc", scan, "--at", at, "--out", self.out / "click", "--force")
-        turns = [(timed("-m", "diffoseg", *predict), timed("-c", "import monai")) for _ in range(5)]
-        ours, monai = (
-            {"seconds": statistics.median(t for t, _ in own), "peak": own[0][1]}
-            for own in zip(*turns, strict=True)
-        )
-        line("`predict --at` on a DICOM folder", ours, "`import monai`", monai)
+        scan, long = self.data / "lidc-dicom/LIDC-IDRI-0003", self.out / "long-scan"
+        if not long.exists():
+            self.work("long_scan", scan, long)
+        for name, folder in (("of 31 slices", scan), ("of 300 slices", long)):
+            options = ("--at", "23.5,-47.6,-172.2", "--out", self.out / "click", "--force")
+            predict = ("-m", "diffoseg", "predict", "lidc", folder, *options)
+            turns = [(timed(*predict), timed("-c", "import monai")) for _ in range(5)]
+            ours, monai = (
+                {"seconds": statistics.median(t for t, _ in own), "peak": own[0][1]}
+                for own in zip(*turns, strict=True)
+            )
+            line(f"`predict --at` on a DICOM folder {name}", ours, "`import monai`", monai)
 
     def evaluate(self) -> None:
         ours, theirs = self.both("evaluate", self.slices)

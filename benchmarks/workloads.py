@@ -7,12 +7,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
+import pydicom
 import torch
 from monai.data.utils import dense_patch_slices
 from monai.networks.nets import BasicUNet
+from pydicom.uid import generate_uid
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffoseg
@@ -66,6 +69,19 @@ def volume(run: str) -> dict:
         corner = (25 * index + 20, 45 * index + 30, 135 * index % 450 + 15)
         scan[:, *(slice(start, start + 32) for start in corner)] = lesion
     return median_of(lambda: model.sample(scan[None]), 1)
+
+
+def long_scan(series: str, out: str) -> dict:
+    """The series carried on upwards to 300 slices, by going back and forth through it."""
+    slices = [pydicom.dcmread(file) for file in Path(series).rglob("*.dcm")]
+    slices.sort(key=lambda each: each.ImagePositionPatient[2])
+    first, second = (float(each.ImagePositionPatient[2]) for each in slices[:2])
+    Path(out).mkdir()
+    for index, each in zip(range(300), cycle(slices + slices[::-1])):
+        each.ImagePositionPatient[2] = round(first + index * (second - first), 3)
+        each.InstanceNumber, each.SOPInstanceUID = index + 1, generate_uid()
+        each.save_as(Path(out, f"{index:03d}.dcm"))
+    return {}
 
 
 def evaluate(data: str) -> dict:

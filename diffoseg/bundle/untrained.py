@@ -25,6 +25,7 @@ def npc_spec() -> ModelSpec:
         "prompts": {"conditioning": "block", "given": True},
         "train": {
             "patch_size": config.input.size,
+            "first_patch_size": None,
             "batch_size": 1,
             "noisy_draws": 2,
             "miss_weight": 7,

@@ -165,6 +165,6 @@ class CaseResults:
             return values
         shape, channels = self._case.image.shape[1:], values.shape[:-3]
         # NumPy's zeros take no memory until written.
-        whole = np.zeros((*channels, *(1, *shape)[-3:]), values.dtype)
+        whole = np.zeros((*channels, *self._case.volume_shape), values.dtype)
         whole[(slice(None),) * len(channels) + box] = values
         return whole.reshape(*channels, *shape)

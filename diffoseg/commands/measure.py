@@ -14,7 +14,7 @@ from diffoseg.bundle.record import RECORD, WEIGHTS
 from diffoseg.commands.case_results import CaseResults, write_outline
 from diffoseg.commands.measurement_tables import FORMAT, MEASUREMENT, TABLES, Lesion, write_tables
 from diffoseg.data.case import Case
-from diffoseg.data.cohort import open_inputs
+from diffoseg.data.cohort import open_scan
 from diffoseg.data.io import file_kind
 from diffoseg.data.layouts.found import case_id, distinct
 from diffoseg.data.listing import list_tree
@@ -34,7 +34,7 @@ from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json
 from diffoseg.utils.ledger import digest
 from diffoseg.utils.outputs import Output, ResultKind
-from diffoseg.utils.problems import collect, raise_all, some
+from diffoseg.utils.problems import collect, raise_all
 from diffoseg.utils.settings import Overrides
 
 MEASUREMENTS = ResultKind("measurements", lambda folder: [])
@@ -177,11 +177,7 @@ class _Measurer:
             yield
 
     def _read(self, path: Path) -> Case:
-        entries = open_inputs(path, self.options, whole_scans=True)
-        if len(entries) > 1:
-            cause = f"holds {len(entries)} images ({some([entry.id for entry in entries], 3)})."
-            raise DiffosegError(cause, "Name one scan: its file, or its series' folder.", path)
-        scan = entries[0].load()
+        scan = open_scan(path, self.options).load()
         if scan.image.ndim < 4:
             cause = "is one slice, which has no volume."
             raise DiffosegError(cause, "Name the whole scan, or use `predict --at`.", path)

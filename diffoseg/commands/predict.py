@@ -11,7 +11,7 @@ from diffoseg.commands.case_results import SUMMARY_FORMAT
 from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter
 from diffoseg.data.case import Entry, files_of
-from diffoseg.data.cohort import open_inputs
+from diffoseg.data.cohort import open_inputs, open_scan
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.point_prompts.points import Point, point_text
@@ -21,7 +21,7 @@ from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json
 from diffoseg.utils.outputs import Output
-from diffoseg.utils.problems import collect, raise_all, some
+from diffoseg.utils.problems import collect, raise_all
 from diffoseg.utils.settings import Overrides
 
 
@@ -70,10 +70,9 @@ def write_predictions(
 ) -> list[Path]:
     options = reading_options(writer.model.spec, overrides)
     points = writer.points
-    entries = open_inputs(inputs, options, whole_scans=bool(points))
+    entries = [open_scan(inputs, options)] if points else open_inputs(inputs, options)
     jobs: list[tuple[Entry, Point | None]] = [(entry, None) for entry in entries]
     if points:
-        _refuse_several(entries, inputs)
         scan = replace(entries[0], load=cache(entries[0].load))
         names = [f"{scan.id}_{n}" for n in range(1, len(points) + 1)] if points[1:] else [scan.id]
         jobs = [(replace(scan, id=name), at) for name, at in zip(names, points, strict=True)]
@@ -97,16 +96,6 @@ def write_predictions(
         log.info("Wrote %d of %d cases to %s.", len(jobs) - len(problems), len(jobs), folder)
     raise_all(problems)
     return [folder / name for name in ids]
-
-
-def _refuse_several(entries: list[Entry], inputs: StrPath) -> None:
-    if len(entries) > 1:
-        raise DiffosegError(
-            f"holds {len(entries)} images ({some([entry.id for entry in entries], 3)}), "
-            "but a point belongs to one.",
-            "With --at, give one scan: its file, or its DICOM series' folder.",
-            inputs,
-        )
 
 
 def _refuse_other_results(image: Path, at: Point | None, folder: Path) -> None:

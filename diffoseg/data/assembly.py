@@ -19,7 +19,7 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
 
 # More planes than this beside a 2-D mask are a volume with a wrong mask, not channels.
-_MAX_STACKED_CHANNELS = 4
+MAX_STACKED_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def assemble(
             if len(images) == 1:
                 raster = _unstack_channels(raster, masks, options)
             rasters.append(raster)
-            _check_intensities(raster.values, source.path)
+            check_intensities(raster.values, source.path)
     if len(rasters) < len(images):
         for source in masks.values() if with_masks else ():
             with collect(problems):  # With no image, a mask can still be checked on its own grid.
@@ -160,7 +160,7 @@ def _unstack_channels(raster: Raster, masks: Mapping[str, Source], options: Data
     if options.channels is not None:
         stacked = options.channels == depth
     else:
-        stacked = depth <= _MAX_STACKED_CHANNELS and _all_planes(masks, plane)
+        stacked = depth <= MAX_STACKED_CHANNELS and _all_planes(masks, plane)
     if not stacked:
         return raster
     values = np.moveaxis(raster.values[0], axis, 0)[..., None]
@@ -180,7 +180,7 @@ def _all_planes(masks: Mapping[str, Source], plane: tuple[int, ...]) -> bool:
     return bool(grids) and all(grid.shape == plane for grid in grids)
 
 
-def _check_intensities(values: np.ndarray, path: Path) -> None:
+def check_intensities(values: np.ndarray, path: Path) -> None:
     if values.dtype.kind not in "biuf":
         raise DiffosegError(f"holds {values.dtype} values.", "Save real intensities.", path)
     if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():

@@ -10,6 +10,7 @@ import numpy as np
 
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.structures.regions import Combinations, Region, Structures
+from diffoseg.utils.boxes import Box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
 
@@ -31,6 +32,8 @@ class Case:
         structures: Where the files name them: each rater's regions, by name. A structure that a
             rater did not draw has no entry. `masks` then holds their `Combinations`.
         structure_names: Those of the whole data set.
+        read_slice: Gives a (C, row, column) slice of a scan that is decoded only where `block`
+            asks. Its `image` then has the right shape, but holds NaN.
     """
 
     id: str
@@ -45,6 +48,19 @@ class Case:
     warnings: tuple[DiffosegError, ...] = ()
     structures: Mapping[str, Structures] = field(default_factory=dict)
     structure_names: tuple[str, ...] = ()
+    read_slice: Callable[[int], np.ndarray] | None = None
+
+    @property
+    def volume_shape(self) -> tuple[int, ...]:
+        """(slices, rows, columns). A 2-D image has one slice."""
+        return (1, *self.image.shape[1:])[-3:]
+
+    def block(self, box: Box) -> np.ndarray:
+        """(C, slices, rows, columns): the image within a box of three axes."""
+        if self.read_slice is None:
+            return (self.image if self.image.ndim == 4 else self.image[:, None])[:, *box]
+        indices = range(self.volume_shape[0])[box[0]]
+        return np.stack([self.read_slice(index)[:, *box[1:]] for index in indices], 1)
 
     @property
     def raters(self) -> list[str]:

@@ -173,13 +173,18 @@ def open_data(
 
 
 def open_inputs(
-    path: StrPath, options: DataOptions | None = None, *, whole_scans: bool = False
+    path: StrPath,
+    options: DataOptions | None = None,
+    *,
+    whole_scans: bool = False,
+    by_slice: bool = False,
 ) -> list[Entry]:
     """The images at `path`: a file, a DICOM series, a folder of those, or any data layout.
 
     Args:
         whole_scans: Give LIDC's DICOM scans whole, not as a block around each outlined nodule.
             A series' own folder is always given whole.
+        by_slice: The caller reads pixels through `Case.block` alone.
     """
     path, options = Path(path), options or DataOptions()
     found = discover(path, options, need_masks=False, whole_scans=whole_scans)
@@ -196,7 +201,7 @@ def open_inputs(
             name,
             item.patient,
             "test",
-            partial(_image, item, name, options, profile),
+            partial(_image, item, name, options, profile, by_slice),
             item.attributes,
             item.files,
         )
@@ -204,8 +209,28 @@ def open_inputs(
     ]
 
 
-def _image(item: Item, name: str, options: DataOptions, profile: DataProfile) -> Case:
-    case = item.read(options, False)
+def open_scan(path: StrPath, options: DataOptions) -> Entry:
+    """The one scan that points lie in. Read its pixels through `Case.block`."""
+    scan, *others = entries = open_inputs(path, options, whole_scans=True, by_slice=True)
+    if others:
+        raise DiffosegError(
+            f"holds {len(entries)} images ({some([entry.id for entry in entries], 3)}), "
+            "but a point belongs to one.",
+            "Name one scan: its file, or its DICOM series' folder.",
+            path,
+        )
+    return scan
+
+
+def _image(
+    item: Item, name: str, options: DataOptions, profile: DataProfile, by_slice: bool
+) -> Case:
+    case = None
+    if by_slice and len(item.images) == 1 and item.images[0].is_dir():
+        from diffoseg.data.series_by_slice import series_by_slice
+
+        case = series_by_slice(item.images[0], options)
+    case = case or item.read(options, False)
     warn_of(case.warnings)
     return replace(case, id=name, patient=item.patient, centred_crop=profile.centred_crops)
 

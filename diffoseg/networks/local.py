@@ -23,7 +23,7 @@ from diffoseg.networks.foreground import (
 )
 from diffoseg.networks.layers import conv, for_each_sample, halve, over_space, resize, zeroed
 from diffoseg.utils.devices import in_fast_layout, in_few_sizes
-from diffoseg.utils.rng import pick_each
+from diffoseg.utils.rng import pick
 
 _WIDTHS = (16, 32, 32)
 # Habits start closer together than the level sets of a single lesion do.
@@ -163,7 +163,7 @@ class LocalFastNetwork(FastNetwork):
     ) -> tuple[Tensor, Tensor]:
         """The prompted features, and the (B * N, K - 1, *S) logits of each quantile's habit."""
         weights = self._habit_logits(features, prompt).softmax(1)
-        habits = pick_each(weights, quantiles)
+        habits = pick(weights.unsqueeze(1), quantiles, dim=2)
         features = self._prompted(features, prompt)
         return features, self._logits(features, habits).flatten(0, 1)
 

@@ -20,7 +20,7 @@ from diffoseg.networks.foreground import (
     summed_cross_entropy,
 )
 from diffoseg.networks.layers import conv, pointwise, zeroed
-from diffoseg.utils.rng import pick_each
+from diffoseg.utils.rng import pick
 
 # A target is shared among components whose IoU with it is within about this much of the best.
 _IOU_TOLERANCE = 0.02
@@ -60,7 +60,7 @@ class Mixture:
         keys = areas * areas.shape[1] + torch.arange(areas.shape[1], device=areas.device)
         by_area = functional.pad(keys.argsort(dim=1) + 1, (1, 0))
         weights = self.log_weights.exp().gather(1, by_area)
-        return by_area.gather(1, pick_each(weights, quantiles))
+        return by_area.gather(1, pick(weights.unsqueeze(1), quantiles, dim=2))
 
     def logits_of(self, chosen: Tensor) -> Tensor:
         """(B, N) components -> (B * N, K - 1, P). The empty one's are arbitrary."""

@@ -41,22 +41,10 @@ def pick(probabilities: Tensor, uniforms: Tensor, *, dim: int) -> Tensor:
 
     That is a categorical draw. `uniforms` have the shape of the result, or broadcast to it.
     """
-    *leading, last = probabilities.unbind(dim)
+    cumulative = probabilities.cumsum(dim)
+    leading, total = cumulative.split([cumulative.shape[dim] - 1, 1], dim)
     # Scaling by the total keeps rounding from ever picking a class of probability zero.
-    total = sum(leading, torch.zeros_like(last)) + last
-    threshold = uniforms * total
-    index = torch.zeros_like(threshold, dtype=torch.long)
-    cumulative = torch.zeros_like(last)
-    for probability in leading:
-        cumulative = cumulative + probability
-        index += cumulative <= threshold
-    return index
-
-
-def pick_each(probabilities: Tensor, uniforms: Tensor) -> Tensor:
-    """`pick` for (B, J) probabilities and (N,) or (B, N) numbers, in fewer operations: (B, N)."""
-    cumulative = probabilities.cumsum(1).unsqueeze(1)
-    return (cumulative[..., :-1] <= (uniforms * cumulative[..., -1]).unsqueeze(2)).sum(2)
+    return (leading <= (uniforms * total.squeeze(dim)).unsqueeze(dim)).sum(dim)
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from pydicom.uid import (
 )
 
 from diffoseg import DiffosegError
-from diffoseg.data.cohort import open_inputs
+from diffoseg.data.cohort import open_inputs, open_scan
 from diffoseg.data.io.dicom import read_dicom
+from diffoseg.data.options import DataOptions
 from tests.data.builders import noise
 
 PIXELS = noise((8, 10, 12)).astype(np.uint16)
@@ -134,3 +135,20 @@ def test_a_lost_slice_is_refused_until_a_setting_decides(tmp_path):
     with pytest.raises(DiffosegError, match=r"data\.fill_gaps"):
         read(series(tmp_path, places, numbers=places))
     assert len(read(tmp_path, fill_gaps=True)[0]) == 9
+
+
+@pytest.mark.parametrize("heights", [range(8), [0, 1, 2, 3, 4, 7, 10, 13]])
+@pytest.mark.parametrize("cosines", [AXIAL, [-1, 0, 0, 0, 1, 0], [0, 1, 0, 1, 0, 0]])
+def test_a_scan_for_points_decodes_only_the_slices_asked_for(tmp_path, heights, cosines):
+    series(tmp_path, heights, ImageOrientationPatient=cosines)
+    whole = open_inputs(tmp_path)[0].load()
+    scan = open_scan(tmp_path, DataOptions()).load()
+    assert np.array_equal(scan.block((slice(None),) * 3), whole.image)
+    assert np.array_equal(scan.geometry.affine, whole.geometry.affine)
+
+    last = tmp_path / "7.dcm"
+    last.write_bytes(last.read_bytes()[:-100])
+    scan, box = open_scan(tmp_path, DataOptions()).load(), (slice(1, 4), slice(2, 7), slice(3, 9))
+    assert np.array_equal(scan.block(box), whole.block(box))
+    with pytest.raises(DiffosegError, match=r"7\.dcm.*truncated"):
+        scan.block((slice(None),) * 3)

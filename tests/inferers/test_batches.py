@@ -12,8 +12,11 @@ import diffoseg
 from diffoseg.inference.batches import each_image
 from diffoseg.inferers import sampling
 from diffoseg.inferers.regions import regions_around, standard_size
-from diffoseg.inferers.windows import _cut, encode_planes
-from diffoseg.utils.boxes import intersection
+from diffoseg.inferers.windows import WindowFinder, _cut, encode_planes
+from diffoseg.networks.layers import conv_norm_relu, halve
+from diffoseg.utils import devices
+from diffoseg.utils.boxes import box_shape, intersection
+from diffoseg.utils.rng import random_words
 
 WAITS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "item")
 
@@ -48,13 +51,13 @@ def test_a_batch_takes_few_operations_for_each_image(lidc, crops):
 
 
 def test_the_chain_never_waits_for_the_device(lidc, crops, monkeypatch):
-    plain, seen = sampling.reverse_chain, Operations()
+    plain, seen = sampling.chain_from_uniforms, Operations()
 
     def counted(*arguments):
         with seen:
             return plain(*arguments)
 
-    monkeypatch.setattr(sampling, "reverse_chain", counted)
+    monkeypatch.setattr(sampling, "chain_from_uniforms", counted)
     lidc.sample(crops[:4])
     assert seen.counts["conv2d"]
     assert not any(seen.counts[name] for name in WAITS)
@@ -63,6 +66,68 @@ def test_the_chain_never_waits_for_the_device(lidc, crops, monkeypatch):
 def test_masks_do_not_depend_on_the_batch(lidc, crops):
     for draw in (lidc.sample, lambda images: lidc.segment(images, "rank3")):
         assert torch.equal(draw(crops[:12]), torch.cat([draw(crop[None]) for crop in crops[:12]]))
+
+
+def test_a_gpu_gets_few_shapes_and_the_same_masks(lidc, crops, monkeypatch):
+    expected, sizes = lidc.sample(crops[:11]), set()
+    monkeypatch.setattr(devices, "has_fixed_batches", lambda device: True)
+
+    def note(module, inputs, output):
+        sizes.add(len(output))
+
+    network = lidc.network
+    with (
+        network.encoder.register_forward_hook(note),
+        network.from_masks.register_forward_hook(note),
+    ):
+        assert torch.equal(lidc.sample(crops[:11]), expected)
+    assert 16 in sizes
+    assert all(size.bit_count() == 1 for size in sizes)
+
+
+def test_the_chain_compiles_as_one_graph(lidc):
+    network, levels = lidc.network, [0.1, 0.8]
+
+    def draw(image, quantiles, uniforms):
+        denoise = network.denoiser(network.encode(image), None, quantiles)
+        return sampling.chain_from_uniforms(denoise, uniforms, 2, levels)
+
+    torch.manual_seed(0)
+    inputs = torch.randn(1, 2, 16, 16), torch.rand(4), torch.rand(4, 2, 16, 16)
+    with torch.no_grad():
+        compiled = torch.compile(draw, fullgraph=True, backend="eager")
+        assert torch.equal(compiled(*inputs), draw(*inputs))
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+def test_the_shortcuts_of_sampling_give_what_the_layers_give(dims):
+    torch.manual_seed(0)
+    layer, maps = conv_norm_relu(dims, 3, 5, stride=2), torch.randn(2, 3, *(8, 11, 6)[:dims])
+    for values in layer[1].state_dict().values():
+        values.copy_(torch.rand(values.shape) + 0.5)
+    expected = layer.eval()(maps), halve(maps)
+    with torch.inference_mode():
+        torch.testing.assert_close((layer(maps), halve(maps)), expected)
+
+
+def test_noise_from_the_host_is_uniform_and_follows_its_key():
+    words = random_words((3, 11111), "a", 1)
+    assert np.array_equal(words, random_words((3, 11111), "a", 1))
+    assert abs(np.corrcoef(words.ravel(), random_words((33333,), "a", 2))[0, 1]) < 0.02
+    assert np.allclose(np.histogram(words, 8, (-(2**15), 2**15))[0], words.size / 8, rtol=0.05)
+
+
+@pytest.mark.parametrize(("gap", "count"), [(20, 1), (150, 2)])
+def test_lesions_that_no_patch_could_hold_together_are_drawn_apart(lidc, monkeypatch, gap, count):
+    marked = torch.zeros(1, 256, 256, dtype=torch.bool)
+    marked[0, 40:50, 40:50] = marked[0, 40 + gap : 50 + gap, 40 + gap : 50 + gap] = True
+    monkeypatch.setattr(lidc.network, "candidates", lambda features: marked)
+    finder = WindowFinder(lidc.network, torch.zeros(1, 2, 1, 256, 256), (48, 48), False, True, True)
+    with torch.inference_mode():
+        boxes = [region.box for windows in finder for region in windows.regions]
+    assert len(boxes) == count
+    assert sum(marked[0][box].sum() for box in boxes) == marked.sum()
+    assert max(max(box_shape(box)) for box in boxes) <= 48
 
 
 def test_an_image_is_encoded_once_for_all_raters(lidc, crops):

@@ -25,6 +25,11 @@ _RESCALING = (
 
 def read_dicom(path: Path, series: str | None, fill_gaps: bool) -> Raster:
     """One file, or a series' folder."""
+    return read_stack(open_stack(path, series, fill_gaps))
+
+
+def open_stack(path: Path, series: str | None, fill_gaps: bool) -> Stack:
+    """Reads only the headers."""
     if path.is_dir():
         visible = (p for p in sorted(path.iterdir()) if p.name[0] != "." and p.name != "DICOMDIR")
         if not (files := [file for file in visible if file_kind(file) == "DICOM"]):
@@ -50,7 +55,7 @@ def read_dicom(path: Path, series: str | None, fill_gaps: bool) -> Raster:
             volume.nearest,
         )
         volume = replace(volume, grid=replace(volume.grid, series=source))
-    return read_stack(volume)
+    return volume
 
 
 def without_localisers(slices: Sequence[Slice]) -> list[Slice]:

@@ -52,6 +52,7 @@ def _one_file(path: Path) -> Found:
 
 def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
     cases: dict[tuple[str, ...], Reader] = {}
+    channels: dict[tuple[str, ...], list[Path]] = {}
     loose: dict[Path, tuple[str, ...]] = {}
     unsure: list[Path] = []
     groups = members_by_folder(root, listing, options.image)
@@ -68,7 +69,8 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
             unsure += [member.path for member in members if member not in kept]
             continue
         masks = {m.name: m.path for m in members if m not in images}
-        cases[parts] = partial(read_files, [member.path for member in images], masks)
+        channels[parts] = [member.path for member in images]
+        cases[parts] = partial(read_files, channels[parts], masks)
         if not parts or folded(images[0].name) not in PLAIN_IMAGE_NAMES:
             unsure += [
                 m.path for m in members if m not in images and (m.structure or not m.mask_like)
@@ -80,12 +82,20 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
         )
     ids = folder_ids(root, list(cases)) if cases else []
     items = [
-        Item(name, name, read, files=tuple(member.path for member in groups[parts]))
+        Item(
+            name,
+            name,
+            read,
+            files=tuple(member.path for member in groups[parts]),
+            images=channels.get(parts, ()),
+        )
         for name, (parts, read) in zip(ids, cases.items(), strict=True)
     ]
     for name, path in zip(shortest_ids(list(loose.values())), loose, strict=True):
         name = slice_id(path) or name
-        items.append(Item(name, name, partial(read_files, [path], {}), files=(path,)))
+        items.append(
+            Item(name, name, partial(read_files, [path], {}), files=(path,), images=[path])
+        )
     found = Found("images", root.joinpath(*shared_parent(list(cases) or [()])), items, ())
     apply_manifest(found)
     return found

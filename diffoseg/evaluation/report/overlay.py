@@ -87,22 +87,29 @@ class _View:
         side: float | None,
         window: tuple[float, float] | None,
     ) -> None:
-        volume = scan.image[0].reshape(-1, *scan.image.shape[-2:])
         steps = scan.geometry.affine[:3, :3]
         self._world, self._normal, self._at = np.abs(steps).argmax(0), normal, round(middle[normal])
         self.name = _PLANES[self._world[normal]]
         # The later LPS axis runs down the picture, and z runs up it.
         self._axes = sorted({0, 1, 2} - {normal}, key=lambda axis: -self._world[axis])
         signs = np.sign(steps[self._world, range(3)]) * np.where(self._world == 2, -1, 1)
-        signed, shape = (signs * np.linalg.norm(steps, axis=0))[self._axes], np.array(volume.shape)
+        signed, shape = (
+            (signs * np.linalg.norm(steps, axis=0))[self._axes],
+            np.array(scan.volume_shape),
+        )
         if side is None:
             middle, side = (shape - 1) / 2, np.abs(signed * shape[self._axes]).max()
         self._side, self._voxels_per_pixel = side, side / _PANEL / signed
         self._corner = middle[self._axes] + 0.5 - self._voxels_per_pixel * _PANEL / 2
-        plane = self._plane(volume, self._at).astype(np.float32)
+        box = [slice(self._at, self._at + 1)] * 3
+        edges = np.sort([self._corner, self._corner + self._voxels_per_pixel * _PANEL], 0)
+        for axis, (first, last) in zip(self._axes, edges.T, strict=True):
+            box[axis] = slice(max(int(first) - 1, 0), int(last) + 2)
+        plane = self._plane(scan.block(tuple(box))[0], 0).astype(np.float32)
         low, high = window or (plane.min(), plane.max())
         grey = (plane.clip(low, high) - low) * (255 / max(high - low, 1e-12))
-        self.picture = self._placed(grey.astype(np.uint8), (0, 0)).convert("RGB")
+        start = [box[axis].start for axis in self._axes]
+        self.picture = self._placed(grey.astype(np.uint8), start).convert("RGB")
 
     def outline(self, layer: Outlines) -> None:
         cut, edges = layer.box[self._normal], np.zeros((_PANEL, _PANEL), bool)

@@ -19,7 +19,7 @@ Centre = tuple[int, int]
 _SQUARE = 1.05
 # In Hounsfield units. Scanners fill the corners outside their field of view with -1500 or less.
 _AIR, _PADDING_BELOW, _DENSEST_LUNG = -1024, -1400, -400
-_LEAST_AIR = 0.01
+_LEAST_AIR, _SLICES_CHECKED = 0.01, 10
 
 
 class Crops:
@@ -33,14 +33,14 @@ class Crops:
     """
 
     def __init__(self, scan: Case, fingerprint: DatasetFingerprint) -> None:
-        self._image = scan.image if scan.image.ndim == 4 else scan.image[:, None]
+        self._scan, self._shape = scan, scan.volume_shape
         self._scans = fingerprint.profile.scans
         self._size = np.array(fingerprint.largest_shape[-2:])
         own = np.linalg.norm(scan.geometry.affine[:3, :3], axis=0)
         self._has_tissue = bool(self._scans) and _brightest_of_lung_ct(scan) > _DENSEST_LUNG
         self.spacing = _familiar_spacing(own, self._scans) if self._scans else own
         self._ratios = self.spacing / own
-        self.slices = int(np.ceil(self._image.shape[1] / self._ratios[0]))
+        self.slices = int(np.ceil(self._shape[0] / self._ratios[0]))
 
     def working_index(self, index: np.ndarray) -> np.ndarray:
         return (index + 0.5) / self._ratios - 0.5
@@ -54,12 +54,12 @@ class Crops:
         starts, sizes = (slices.start, *self.corner(centre)), (len(slices), *self._size)
         box, places = [], []
         for start, size, ratio, length in zip(
-            starts, sizes, self._ratios, self._image.shape[1:], strict=True
+            starts, sizes, self._ratios, self._shape, strict=True
         ):
             centres = pixel_centres(start, start + size, ratio)
             box.append(support(centres, ratio, length))
             places.append(centres - box[-1].start)
-        block = self._image[:, *box].astype(np.float32)
+        block = self._scan.block(tuple(box)).astype(np.float32)
         if not self._scans:
             return _resampled(block, places, self._ratios)
         # The training crops ran from their own minimum to their maximum. That would let metal,
@@ -86,7 +86,7 @@ class Crops:
         padded = np.pad(masks, [(0, 0), (1, 1), (1, 1), (1, 1)])
         box, places = [], []
         for first, size, ratio, length in zip(
-            start, masks.shape[1:], self._ratios, self._image.shape[1:], strict=True
+            start, masks.shape[1:], self._ratios, self._shape, strict=True
         ):
             low = int(np.clip(np.floor(first * ratio), 0, length - 1))
             high = int(np.clip(np.ceil((first + size) * ratio), low + 1, length))
@@ -116,12 +116,14 @@ def _resampled(values: np.ndarray, places: Sequence[Tensor], widths: np.ndarray)
 
 def _brightest_of_lung_ct(scan: Case) -> float:
     """Refuses a scan that is MR, a mask, or already windowed."""
-    values = scan.image.flat[:: 1 + 2 * (scan.image.size // 200_000)]
+    step = -(-scan.volume_shape[0] // _SLICES_CHECKED)
+    seen = scan.block((slice(step // 2, None, step), slice(None), slice(None)))
+    values = seen.flat[:: 1 + 2 * (seen.size // 200_000)]
     values = values[values >= _PADDING_BELOW]
     if np.count_nonzero(values < _DENSEST_LUNG) <= _LEAST_AIR * len(values):
         raise DiffosegError(
             f"is not a CT of the lung in Hounsfield units: its values run from "
-            f"{scan.image.min():.4g} to {scan.image.max():.4g}, and hardly any are those of "
+            f"{seen.min():.4g} to {seen.max():.4g}, and hardly any are those of "
             f"air or lung ({_AIR} to {_DENSEST_LUNG}).",
             "Give the original DICOM series, or export it without windowing or normalising.",
             scan.path,

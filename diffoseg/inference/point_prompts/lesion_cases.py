@@ -36,7 +36,7 @@ def crop_around(scan: Case, lesion: Region, crops: Crops) -> Case:
     voxels = crops.working_index(np.argwhere(lesion.inside) + [side.start for side in lesion.box])
     first, last = np.clip(np.rint(np.sort(voxels[:, 0])[[0, -1]]), 0, crops.slices - 1).astype(int)
     slices, centre = range(first, last + 1), (int(voxels[:, 1].mean()), int(voxels[:, 2].mean()))
-    shape = (1, *scan.image.shape[1:])[-3:]
+    shape = scan.volume_shape
     own = crops.cut_mask(lesion.whole(shape), slices, centre)
     masks = {
         r: crops.cut_mask(m.reshape(shape), slices, centre) * own for r, m in scan.masks.items()

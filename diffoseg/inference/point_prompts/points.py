@@ -48,7 +48,7 @@ def from_ras(point: Point) -> Point:
 
 def index_in(scan: Case, point: Point) -> np.ndarray:
     """The fractional (slice, row, column) of a point, which must lie in the scan."""
-    geometry, shape = scan.geometry, np.array((1, *scan.image.shape[1:])[-3:])
+    geometry, shape = scan.geometry, np.array(scan.volume_shape)
     if not geometry.physical:
         raise DiffosegError(
             "has no position or pixel size in millimetres, so a point cannot be placed in it.",

@@ -22,14 +22,13 @@ _CONTINUES, _WALL = 0.25, 0.3
 
 class Surroundings:
     def __init__(self, scan: Case, outline: Region) -> None:
-        volume = scan.image[0].reshape(-1, *scan.image.shape[-2:])
         self._spacing = np.linalg.norm(scan.geometry.affine[:3, :3], axis=0)
         margins = np.ceil((_SHELL[1] + _BLUR) / self._spacing).astype(int).tolist()
         box = tuple(
             slice(max(side.start - margin, 0), side.stop + margin)
             for side, margin in zip(outline.box, margins, strict=True)
         )
-        self._values = volume[box].astype(np.float32)
+        self._values = scan.block(box)[0].astype(np.float32)
         self._inside = np.zeros(self._values.shape, bool)
         self._inside[relative(outline.box, box)] = outline.inside
 
