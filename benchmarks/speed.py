@@ -44,12 +44,21 @@ class Rows:
 
     def image(self) -> None:
         cases, run = self.data / "named-raters/cfos", self.out / "cfos"
-        if not run.exists():
-            timed("-m", "diffoseg", "train", cases, "--out", run, "--minutes", 2)
+        old = self.out / f"cfos-{self.release}"
+        for folder, source in ((run, ROOT), (old, self.earlier)):
+            if not folder.exists():
+                timed(
+                    "-m", "diffoseg", "train", cases, "--out", folder, "--minutes", 2, source=source
+                )
         ours, unet = self.work("image", run, cases, 1), self.work("unet", 1024, 1024)
         line("16 masks of a 1024 x 1024 cFOS image", ours, "One pass of `BasicUNet`", unet)
         larger = self.work("image", run, cases, 10)
         line("The same at ten times the pixels", larger, "The row above", ours)
+        own, everywhere = (self.work("ged", run, cases, how) for how in ("default", "everywhere"))
+        theirs = self.work("ged", old, cases, source=self.earlier)
+        for name, other in (("Denoising everywhere", everywhere), (self.release, theirs)):
+            cells = f"{own['ged']:.4f} | | {name} | {other['ged']:.4f}"
+            print(f"| GED on {own['cases']} cFOS validation images | {cells} | |", flush=True)
 
     def volume(self) -> None:
         if not (run := self.out / "volume").exists():

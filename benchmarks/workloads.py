@@ -41,6 +41,17 @@ def image(run: str, data: str, times: str) -> dict:
     return median_of(lambda: model.sample(pixels[None]), 5)
 
 
+def ged(run: str, data: str, where: str = "default") -> dict:
+    """On the validation images, denoising by default only where a rater might mark something."""
+    model, scores = diffoseg.load(run), []
+    if where == "everywhere":
+        model.network.candidates = lambda features: torch.ones_like(features[:, 0], dtype=bool)
+    for case in (entry.load() for entry in open_data(data).select("val")):
+        raters = np.stack(list(case.masks.values()))[None] > 0
+        scores.append(float(diffoseg.metrics.ged(model.sample(case.image[None]), raters)))
+    return {"ged": statistics.mean(scores), "cases": len(scores)}
+
+
 def unet(*sides: str) -> dict:
     """A volume is timed on one window, times as many as MONAI's default overlap needs."""
     shape, count = tuple(map(int, sides)), 1

@@ -84,6 +84,9 @@ def in_fast_layout(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type == "mps" or (tensor.ndim == 5 and torch.jit.is_tracing()):
         return tensor.contiguous()
     layout = torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+    # One channel counts as being in both layouts, and a convolution then chooses the slower.
+    if tensor.shape[1] == 1:
+        return tensor.clone(memory_format=layout)
     return tensor.contiguous(memory_format=layout)
 
 

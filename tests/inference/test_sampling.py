@@ -54,7 +54,7 @@ def test_a_bad_given_mask_is_refused(trained, unseen, options, message):
         trained.segment(unseen[0][:1], **options)
 
 
-@pytest.mark.parametrize(("radius", "seen"), [(5, [48]), (30, [48, 96])])
+@pytest.mark.parametrize(("radius", "seen"), [(5, [48]), (30, [48, 80]), (40, [48, 80, 96])])
 def test_a_centred_model_looks_past_the_middle_only_for_a_lesion_that_leaves_it(
     trained, monkeypatch, radius, seen
 ):

@@ -26,16 +26,20 @@ def noise(count):
 @pytest.mark.parametrize("preset", RIVALS)
 def test_a_rival_learns_the_panel_and_its_raters_and_reloads(phantoms, tmp_path, preset):
     settings = {"train.batch_size": 8, "network.width": 8}
-    model = diffoseg.train(phantoms, tmp_path, preset=preset, iterations=250, overrides=settings)
+    iterations = 250
+    # PHiSeg's latent maps take up most of what tells raters apart, so its prompts learn slowly.
+    if preset == "phiseg":
+        iterations, settings["train.stage2_share"] = 400, 0.5
+    model = diffoseg.train(
+        phantoms, tmp_path, preset=preset, iterations=iterations, overrides=settings
+    )
     cases = [make_phantom(index, seed=9, shape=(32, 32)) for index in range(12)]
     images = np.stack([case.image for case in cases])
     raters = np.stack([case.stack(model.raters, model.labels) for case in cases])
     majority = raters.mean(1, keepdims=True) >= 0.5
     samples = model.sample(images)
     assert metrics.ged(samples, raters).mean() < metrics.ged(majority, raters).mean()
-    # PHiSeg's latent maps take up most of what tells raters apart, so its prompts learn slowly.
-    times = 1.1 if preset == "phiseg" else 1.3
-    assert model.segment(images, "generous").sum() > times * model.segment(images, "tight").sum()
+    assert model.segment(images, "generous").sum() > 1.3 * model.segment(images, "tight").sum()
     assert torch.equal(diffoseg.load(tmp_path).sample(images), samples)
     batch = torch.randn(3, model.network.options.in_channels, 24, 40)
     torch.testing.assert_close(torch.jit.script(model.network)(batch), model.network(batch))

@@ -18,7 +18,9 @@ from tests.training.handlers import On
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return write_phantoms(tmp_path_factory.mktemp("data"), cases=6, shape=(48, 48))
+    return write_phantoms(
+        tmp_path_factory.mktemp("data"), cases=6, shape=(48, 48), raters=("tight", "plain")
+    )
 
 
 def test_each_case_is_read_once(data, tmp_path, monkeypatch):
@@ -36,7 +38,7 @@ def test_no_more_cases_are_kept_than_fit(data):
         replace(entry, load=lambda entry=entry: reads.append(entry.id) or entry.load())
         for entry in cohort.select("train")
     ]
-    kept = read_once(replace(cohort, entries=entries), 2.5 * 48 * 48 * (4 + 4))
+    kept = read_once(replace(cohort, entries=entries), 2.5 * 48 * 48 * (4 + 2))
     assert all(entry.load().id == entry.id for entry in kept.entries * 2)
     assert len(reads) == 2 * len(entries) - 2
 
