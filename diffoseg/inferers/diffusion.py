@@ -180,7 +180,8 @@ class CategoricalDiffusionInferer(Inferer):
         finder = WindowFinder(
             network, planes, self.patch_size, self.centred, batched, self._batched, reference, first
         )
-        in_parts = planes.shape[2] * len(finder.tiles) > 1
+        # A local latent is the same in every tile, so tiles need no rater to hold them together.
+        in_parts = planes.shape[2] > 1 or (len(finder.tiles) > 1 and not network.options.local)
         by_rater = reference is None and (network.panel_is_raters or (in_parts and not stratified))
         prompts = [None] * len(images) if rater is None else rater.numpy(force=True)
         groups = [

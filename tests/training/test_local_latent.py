@@ -98,11 +98,12 @@ def test_each_prompt_keeps_its_raters_share_of_the_spots(model):
         assert found.mean() == pytest.approx(share, abs=0.15)
 
 
-def test_tiles_leave_no_seams(model, monkeypatch):
+@pytest.mark.parametrize("rater", [None, "ann"])
+def test_tiles_leave_no_seams(model, monkeypatch, rater):
     image = spots(np.random.default_rng(3), side=256)[0][None, None]
-    whole = model.sample(image, 4, rater="ann")
+    whole = model.sample(image, 4, rater=rater)
     monkeypatch.setitem(tiling.TILE_SIDE, 2, 96)
-    tiled = model.sample(image, 4, rater="ann")
+    tiled = model.sample(image, 4, rater=rater)
     assert metrics.dice_matrix(whole, tiled)[0].diagonal().min() > 0.995
 
 
