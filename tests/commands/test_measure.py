@@ -104,9 +104,9 @@ def test_it_goes_on_past_bad_rows_reads_a_scan_once_and_resumes(lidc, tmp_path, 
     (tmp_path / "broken.nii").write_text("no scan")
     bad = [f"gone,gone.nii,{AT}", "far,a.nii,900,0,0", "text,a.nii,1,two,3", f"x,broken.nii,{AT}"]
     points = table(tmp_path, f"one,a.nii,{AT}", *bad, "two,a.nii,57,56,16")
-    opened, plain = [], command.open_inputs
+    opened, plain = [], command.open_scan
     monkeypatch.setattr(
-        command, "open_inputs", lambda p, *a, **k: opened.append(p.name) or plain(p, *a, **k)
+        command, "open_scan", lambda p, *a, **k: opened.append(p.name) or plain(p, *a, **k)
     )
     result = run("measure", "lidc", points, "--out", tmp_path / "out")
     assert result.exit_code == 2
