@@ -64,7 +64,9 @@ def _row(lesion: Lesion) -> Row:
     listed, result = lesion.listed, lesion.result or {}
     warnings = list(result.get("warnings", ()))
     if listed.problem:
-        warnings.append(("" if result else "not measured: ") + listed.problem.cause.rstrip("."))
+        path, cause = listed.problem.path, listed.problem.cause.rstrip(".")
+        named = f"{Path(path).name}: {cause}" if path else cause
+        warnings.append(cause if result else f"not measured: {named}")
         if "RAS" in listed.problem.fix:
             warnings.append("the point may be RAS")
     elif listed.lesion and not listed.day:

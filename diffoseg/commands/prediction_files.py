@@ -15,7 +15,7 @@ from diffoseg.evaluation.report.overlay import BOLD, RATER_COLOURS, THIN, Outlin
 from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.point_prompts.measuring import measure_lesion
 from diffoseg.inference.point_prompts.outlining import Outliner, check_takes_points
-from diffoseg.inference.point_prompts.points import Point, from_ras, parse_points, point_text
+from diffoseg.inference.point_prompts.points import Point, parse_points, point_text
 from diffoseg.inference.point_prompts.sizes import headline
 from diffoseg.inference.raters.names import raters_by_name
 from diffoseg.utils.console import log
@@ -98,14 +98,14 @@ class PredictionWriter:
         ]
         for (name, (where, mask)), colour in zip(raters.items(), cycle(RATER_COLOURS)):
             layers.append(Outlines(f"As {name}", where, mask[None], colour))
-        window, caption = scans.display_window if scans else None, headline(results.folder)
+        window = scans.display_window if scans else None
+        caption = "\n".join([headline(results.folder), *(f"Warning: {w}." for w in found.warnings)])
         picture = draw_overlay(case, outliner.index, layers, window, results.folder.name, caption)
         picture.save(results.folder / "overlay.png", compress_level=1)
         if found.volume is None:
             log.warning(
                 f"No lesion was found at {point_text(at)}, so the consensus is empty. overlay.png "
-                "shows where that is. If the point is RAS, as in 3D Slicer, pass it as LPS: "
-                f"--at {point_text(from_ras(at))}"
+                "shows where that is. --at takes LPS: of a point from 3D Slicer, negate x and y."
             )
         elif not consensus.any():
             log.warning(

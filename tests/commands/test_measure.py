@@ -115,6 +115,7 @@ def test_it_goes_on_past_bad_rows_reads_a_scan_once_and_resumes(lidc, tmp_path, 
     rows = rows_of(tmp_path / "out/measurements.csv")
     assert [bool(row["volume_mm3"]) for row in rows] == [True, *[False] * 4, True]
     assert all("not measured" in row["warning"] for row in rows[1:5])
+    assert rows[4]["warning"].startswith("not measured: broken.nii: is truncated")
 
     table(tmp_path, f"one,a.nii,{AT}", "two,a.nii,57,56,16")
     assert len(diffoseg.measure(lidc, points, tmp_path / "out")) == 2

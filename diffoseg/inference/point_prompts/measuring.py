@@ -124,4 +124,4 @@ def _if_ras(model: Model, scan: Case, outliner: Outliner) -> list[str]:
     typical = _typical(*other.panel(_READERS // 3))
     if not typical.size or (model.profile.scans and Surroundings(scan, typical).is_vessel):
         return []
-    return [f"the point may be RAS: there is a nodule at {point_text(point)} in LPS"]
+    return [f"the point may be RAS: the model outlines something at {point_text(point)} in LPS"]
