@@ -4,8 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress, product
-from operator import not_
+from itertools import product
 from typing import cast
 
 import numpy as np
@@ -135,10 +134,13 @@ class WindowFinder:
         for tile, seen in self.tiles:
             waiting = [Part(image, plane, tile, seen) for image, plane in places]
             for view in self._views(seen):
-                holds = [view == seen or self._holds_reference(part, view) for part in waiting]
-                parts = list(compress(waiting, holds))
-                waiting = list(compress(waiting, map(not_, holds)))
-                yield from self._search(parts, view, too_large=waiting)
+                left: list[Part] = []
+                parts: list[Part] = []
+                for part in waiting:
+                    fits = view == seen or self._holds_reference(part, view)
+                    (parts if fits else left).append(part)
+                yield from self._search(parts, view, too_large=left)
+                waiting = left
 
     def _views(self, seen: Box) -> list[Box]:
         """Ever more of a tile, ending with all of it."""

@@ -160,7 +160,7 @@ def original_shape(meta: Mapping[str, Any]) -> tuple[int, ...]:
 
 def covers_original(meta: Mapping[str, Any], shape: Sequence[int]) -> bool:
     """Whether an array of `shape` has the axes and field of view that its file was read with."""
-    expected = resized_affine(meta["original_affine"], original_shape(meta), shape)
+    expected = resized_affine(meta["original_affine"], meta["spatial_shape"], shape)
     drift = np.abs(np.asarray(meta["affine"]) - expected)[:3]
     return bool(drift.max() <= _SAME_PLACE * np.abs(expected[:3, :3]).max())
 

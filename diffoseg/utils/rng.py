@@ -30,7 +30,7 @@ def uniform(shape: tuple[int, ...], generator: torch.Generator, device: torch.de
 
 
 def random_words(shape: tuple[int, ...], *keys: object) -> np.ndarray:
-    """Uniform int16 numbers that depend on `keys` alone, in a tenth of the time of `uniform`."""
+    """Uniform int16 numbers that depend on `keys` alone, several times quicker than `uniform`."""
     count = math.prod(shape)
     bits = np.random.SFC64(seed_of(*keys)).random_raw(-(-count // 4))
     return bits.view(np.int16)[:count].reshape(shape)
