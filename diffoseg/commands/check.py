@@ -104,7 +104,7 @@ def check(data: StrPath, *, overrides: Overrides | None = None) -> DataReport:
 
 def inspect(data: StrPath, overrides: Overrides | None) -> DataReport:
     """As `check`, but leaving the problems in the report."""
-    cohort = open_data(data, data_options(overrides))
+    cohort = open_data(data, data_options(overrides), need_images=False)
     return DataReport(cohort, survey(cohort))
 
 

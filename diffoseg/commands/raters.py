@@ -62,7 +62,13 @@ def raters(
     """
     fusions = _checked(write, format, margin, tolerance)
     with Output(out, _AGREEMENT, force=force) as output:
-        cohort = open_data(data, data_options(overrides), real_only=True)
+        cohort = open_data(
+            data,
+            data_options(overrides),
+            real_only=True,
+            need_images=False,
+            candidate=candidate if isinstance(candidate, str) else None,
+        )
         output.protect(files_of(cohort.entries))
         output.claim([*_RESULTS, _PAIRS, *fusions])
         output.retire(fusions)
@@ -149,6 +155,7 @@ def _no_pairs(cohort: Cohort, candidate: str | None) -> DiffosegError:
             f" The raters are {some(cohort.raters)}, and the structures {some(cohort.structures)}."
             " data.rename joins the structures' names, and data.observers finds raters in them."
         )
+    fix = cohort.observers_fix or fix
     beside = f" beside {candidate}" if candidate else ""
     cause = f"no case has masks by two raters{beside}, so there is no agreement to measure."
     return DiffosegError(cause, fix, cohort.path)

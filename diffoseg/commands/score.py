@@ -64,7 +64,7 @@ def score(
         output.claim(RESULTS)
         predictions = Path(predictions)
         paths = predicted_cases(predictions)
-        cohort = DataSource.of(data).to_score(overrides)
+        cohort = DataSource.of(data).to_score(overrides, need_images=False)
         entries, warnings = _match(cohort, split, set(paths), predictions)
         labels, told, _ = check_cases(cohort, entries)
         saved = [list_case(paths[composed(entry.id)], cohort, labels) for entry in entries]

@@ -34,6 +34,7 @@ class Case:
         structure_names: Those of the whole data set.
         read_slice: Gives a (C, row, column) slice of a scan that is decoded only where `block`
             asks. Its `image` then has the right shape, but holds NaN.
+        has_image: False where the case has only masks. Its `image` is then blank, on their grid.
     """
 
     id: str
@@ -49,6 +50,7 @@ class Case:
     structures: Mapping[str, Structures] = field(default_factory=dict)
     structure_names: tuple[str, ...] = ()
     read_slice: Callable[[int], np.ndarray] | None = None
+    has_image: bool = True
 
     @property
     def volume_shape(self) -> tuple[int, ...]:

@@ -40,6 +40,7 @@ class Cohort:
         unused: Finds the files that look like masks and that no case reads.
         spellings: The named structures, in order, each with how the files write it.
         skipped: What the files hold beside them, such as points.
+        observers_fix: The setting that would make raters of words in the structures' names.
     """
 
     path: Path
@@ -58,6 +59,7 @@ class Cohort:
     unused: Callable[[], list[Path]] = list
     spellings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     skipped: Sequence[str] = ()
+    observers_fix: str = ""
 
     @property
     def structures(self) -> tuple[str, ...]:
@@ -107,12 +109,16 @@ def open_data(
     *,
     journal: Journal | None = None,
     real_only: bool = False,
+    need_images: bool = True,
+    candidate: str | None = None,
 ) -> Cohort:
     """Find the cases under `path`, without reading their pixels.
 
     Args:
         real_only: Read the data as if it had no model-made masks. Whatever takes masks as the
             truth must ask for this.
+        need_images: False accepts cases that have only masks.
+        candidate: A rater to read even if a machine made its outlines.
     """
     path, options = Path(path), options or DataOptions()
     found = discover(path, options, journal=journal)

@@ -65,6 +65,8 @@ class DataOptions(Settings):
         fill_gaps: Accept a DICOM series that lacks slices, repeating the nearest one instead.
         align: How a mask finds its place. "space" uses its position, "pad" also accepts a smaller
             mask with the image's origin, and "index" ignores positions.
+        frame: "ignore" matches a structure set or a SEG to the scan by position alone, though
+            its frame of reference differs.
         lidc: Whether the images are LIDC crops. None leaves it to the layout.
         rank: Replace the raters by size ranks. None leaves it to the layout.
         patient: A regular expression that finds the patient in a case's id.
@@ -90,6 +92,7 @@ class DataOptions(Settings):
     exif: bool | None = None
     fill_gaps: bool = False
     align: Literal["space", "pad", "index"] = "space"
+    frame: Literal["match", "ignore"] = "match"
     lidc: bool | None = None
     rank: bool | None = None
     patient: str | None = None

@@ -54,11 +54,15 @@ class DataSource:
         return data_settings(self.options) if self.options else {}
 
     def to_score(
-        self, overrides: Overrides | None, trained_with: DataOptions | None = None
+        self,
+        overrides: Overrides | None,
+        trained_with: DataOptions | None = None,
+        *,
+        need_images: bool = True,
     ) -> Cohort:
         """Its cases with their real masks alone. A path is read as the model's data was."""
         options = data_options(overrides, self.options or trained_with)
-        cohort = open_data(self.path, options, real_only=True)
+        cohort = open_data(self.path, options, real_only=True, need_images=need_images)
         entries = [e for e in cohort.entries if self.cases is None or e.id in self.cases]
         return replace(cohort, entries=entries)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pydicom
-from pydicom.filereader import read_partial
 from pydicom.uid import UID
 
 from diffoseg.data.geometry import Grid
@@ -19,12 +18,7 @@ from diffoseg.utils.problems import collect, raise_all
 
 # These have pixels, and yet are not what the scanner saw.
 _DERIVED = ("SEG", "RTDOSE")
-_OUTLINES = {
-    "1.2.840.10008.5.1.4.1.1.481.3": "RTSTRUCT",
-    "1.2.840.10008.5.1.4.1.1.66.4": "SEG",
-    "1.2.840.10008.5.1.4.1.1.66.7": "SEG",
-}
-_MODALITY, _UNDEFINED_LENGTH = 0x00080060, 0xFFFFFFFF
+_UNDEFINED_LENGTH = 0xFFFFFFFF
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,15 +54,6 @@ def parsing(path: Path) -> Iterator[None]:
     # pydicom warns of every departure from the standard, and archives are full of harmless ones.
     with decoding(path, "DICOM"), warnings.catch_warnings(action="ignore"):
         yield
-
-
-def outline_kind(path: Path) -> str | None:
-    """ "RTSTRUCT" or "SEG", if it is one. A damaged file is reported when it is read."""
-    with suppress(DiffosegError), parsing(path), path.open("rb") as file:
-        start = read_partial(file, stop_when=lambda tag, *_: tag > _MODALITY, force=True)
-        kind = start.file_meta.get("MediaStorageSOPClassUID") or start.get("SOPClassUID")
-        return _OUTLINES.get(kind) or {k: k for k in _OUTLINES.values()}.get(start.get("Modality"))
-    return None
 
 
 def read_whole(path: Path) -> Any:

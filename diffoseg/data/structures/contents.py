@@ -11,9 +11,15 @@ class Contents:
     skipped: What gives no mask, such as a point, each with the reason.
     label: What the file calls itself.
     series: The SeriesInstanceUID of the images that it refers to.
+    operator: Who the file says made it.
+    frames_of_reference: Those that its structures are in.
+    machine_made: Those of `drawn` that an algorithm made.
     """
 
     drawn: Sequence[str]
     skipped: Sequence[tuple[str, str]] = field(default_factory=list)
     label: str = ""
     series: str = ""
+    operator: str = ""
+    frames_of_reference: frozenset[str] = frozenset()
+    machine_made: frozenset[str] = frozenset()

@@ -34,9 +34,9 @@ def dicom_kind(path: Path) -> str | None:
     """ "RTSTRUCT" or "SEG", if it is one."""
     if file_kind(path) != "DICOM":
         return None
-    from diffoseg.data.io.dicom_headers import outline_kind
+    from diffoseg.data.io.dicom_identity import identify
 
-    return outline_kind(path)
+    return identify(path).outlines or None
 
 
 def is_slicers(path: Path) -> bool:

@@ -66,6 +66,9 @@ def contents(path: Path) -> Contents:
         skipped,
         text_of(content, "StructureSetLabel"),
         series.pop() if len(series) == 1 else "",
+        text_of(content, "OperatorsName"),
+        frozenset(roi.frame_of_reference for roi in rois) - {""},
+        frozenset(roi.name for roi in rois if roi.automatic),
     )
 
 

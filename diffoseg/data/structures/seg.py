@@ -68,6 +68,13 @@ def contents(path: Path) -> Contents:
             [(name, "no frames") for name in map(_name, segments.values()) if name not in drawn],
             text_of(content, "ContentCreatorName") or text_of(content, "SeriesDescription"),
             text_of(series[0], "SeriesInstanceUID") if len(series) == 1 else "",
+            text_of(content, "OperatorsName"),
+            frozenset([text_of(content, "FrameOfReferenceUID")]) - {""},
+            frozenset(
+                _name(segment)
+                for segment in segments.values()
+                if text_of(segment, "SegmentAlgorithmType") == "AUTOMATIC"
+            ),
         )
 
 
