@@ -1,5 +1,6 @@
 """A DICOM series whose slices are decoded when they are needed. One lesion needs few of them."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -13,9 +14,9 @@ from diffoseg.data.io.dicom_stacks import Stack
 from diffoseg.data.options import DataOptions
 
 
-def series_by_slice(folder: Path, options: DataOptions) -> Case | None:
+def series_by_slice(source: Path | Sequence[Path], options: DataOptions) -> Case | None:
     """None unless each of the case's slices is one grey file of the series."""
-    volume = open_stack(folder, options.series, options.fill_gaps)
+    volume = open_stack(source, options.series, options.fill_gaps)
     geometry = standard_geometry(volume.grid)
     plain = options.channels is None and min(volume.grid.shape) > MAX_STACKED_CHANNELS
     if not plain or geometry.axes[0] != 2 or len({s.path for s in volume.slices[:2]}) < 2:
@@ -37,7 +38,7 @@ def series_by_slice(folder: Path, options: DataOptions) -> Case | None:
         image,
         {},
         geometry,
-        folder,
+        source if isinstance(source, Path) else source[0].parent,
         warnings=volume.warnings(),
         read_slice=lambda index: decoded(order[index]),
     )

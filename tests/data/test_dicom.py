@@ -80,6 +80,12 @@ def test_plans_reports_and_localisers_are_passed_over(tmp_path):
     assert np.array_equal(read(tmp_path)[0], hounsfield())
 
 
+def test_a_list_of_files_is_read_without_the_rest_of_their_folder(tmp_path):
+    files = sorted(series(tmp_path, range(8)).iterdir())
+    (tmp_path / "damaged.dcm").write_bytes(files[0].read_bytes()[:200])
+    assert np.array_equal(read(files[::-1])[0], hounsfield())
+
+
 @pytest.mark.parametrize("rle", [False, True])
 def test_monochrome1_keeps_its_hounsfield_units(tmp_path, rle):
     values, _ = read(series(tmp_path, range(8), shade="MONOCHROME1", rle=rle))

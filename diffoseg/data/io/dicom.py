@@ -23,14 +23,16 @@ _RESCALING = (
 )
 
 
-def read_dicom(path: Path, series: str | None, fill_gaps: bool) -> Raster:
-    """One file, or a series' folder."""
-    return read_stack(open_stack(path, series, fill_gaps))
+def read_dicom(source: Path | Sequence[Path], series: str | None, fill_gaps: bool) -> Raster:
+    """One file, a series' folder, or a series' files."""
+    return read_stack(open_stack(source, series, fill_gaps))
 
 
-def open_stack(path: Path, series: str | None, fill_gaps: bool) -> Stack:
-    """Reads only the headers."""
-    if path.is_dir():
+def open_stack(source: Path | Sequence[Path], series: str | None, fill_gaps: bool) -> Stack:
+    """Reads only the headers. Given a sequence of files, it opens no others."""
+    if not isinstance(source, Path):
+        path, slices = source[0], read_slice_headers(source)
+    elif (path := source).is_dir():
         visible = (p for p in sorted(path.iterdir()) if p.name[0] != "." and p.name != "DICOMDIR")
         if not (files := [file for file in visible if file_kind(file) == "DICOM"]):
             fix = "Name an image file or a series' folder."
