@@ -28,7 +28,7 @@ from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
 from diffoseg.utils.tables import as_csv
 
-_FORMAT = 1
+_FORMAT = 2
 _RESULTS = ["raters.json", "cases.csv", "report.html"]
 _PAIRS = "pairs.csv"
 _AGREEMENT = ResultKind("agreement report", beside(*_RESULTS, *(f"{name}/*" for name in FUSIONS)))

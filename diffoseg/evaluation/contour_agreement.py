@@ -6,13 +6,13 @@ from itertools import combinations
 import numpy as np
 
 from diffoseg.evaluation.score_table import CaseScores, Key
-from diffoseg.metrics.distance import surface_scores
+from diffoseg.metrics.distance import added_path_lengths, surface_scores
 from diffoseg.metrics.overlap import Overlap, ratio
 from diffoseg.metrics.packing import PackedMasks
 
-MEASURES = ("dice", "surface_dice", "hd95", "added_path_length", "conformity_index")
+MEASURES = ("dice", "surface_dice", "hd95", "hausdorff", "added_path_length", "conformity_index")
 # These depend on the size of a pixel.
-LENGTHS = ("surface_dice", "hd95", "added_path_length", "volume", "volume_difference")
+LENGTHS = ("surface_dice", "hd95", "hausdorff", "added_path_length", "volume", "volume_difference")
 
 
 class PairTables:
@@ -21,7 +21,8 @@ class PairTables:
     def __init__(self, masks: PackedMasks, spacing: Sequence[float], tolerance: float) -> None:
         overlap, pairs = Overlap.of(masks, masks), list(combinations(range(len(masks)), 2))
         surfaces = surface_scores(masks, pairs, spacing, tolerance)[:, 0]
-        self._tables = dict(zip(MEASURES[:4], [overlap.dice()[0], *surfaces], strict=True))
+        added = added_path_lengths(masks, spacing, tolerance)
+        self._tables = dict(zip(MEASURES[:5], [overlap.dice()[0], *surfaces, added], strict=True))
         self._shared, self._united = overlap.shared[0], (overlap.total - overlap.shared)[0]
         self._volumes = masks.volumes()[0] * float(np.prod(spacing))
 

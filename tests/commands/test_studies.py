@@ -8,6 +8,7 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+import surface_distance
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
@@ -93,18 +94,25 @@ def test_dciodvfy_finds_no_error(tmp_path, real_data, format):
 def brute_force(first, second, tolerance):
     points = [np.argwhere(m & ~ndimage.binary_erosion(m)) * SPACING for m in (first, second)]
     directed = [cdist(*points).min(axis) for axis in (0, 1)]
-    own, wanted = ([plane & ~ndimage.binary_erosion(plane) for plane in m] for m in (first, second))
+    own, wanted = (
+        np.argwhere([plane & ~ndimage.binary_erosion(plane) for plane in mask])
+        * [1000, *SPACING[1:]]
+        for mask in (first, second)
+    )
+    surfaces = surface_distance.compute_surface_distances(first, second, SPACING)
     return {
         "dice": 2 * (first & second).sum() / (first.sum() + second.sum()),
-        "surface_dice": np.mean(np.concatenate(directed) <= tolerance),
+        "surface_dice": surface_distance.compute_surface_dice_at_tolerance(surfaces, tolerance),
         "hd95": max(np.percentile(each, 95) for each in directed),
-        "added_path_length": 0.75 * (np.array(wanted) & ~np.array(own)).sum(),
+        "hausdorff": max(each.max() for each in directed),
+        "added_path_length": 0.75 * (cdist(wanted, own).min(1) > tolerance).sum(),
         "conformity_index": (first & second).sum() / (first | second).sum(),
         "volume_bias": first.sum() / second.sum() - 1,
         "volume": first.sum() * SPACING.prod(),
     }
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_studys_measures_equal_brute_force(tmp_path):
     drawn = {
         rater: {"GTV": ndimage.gaussian_filter(ragged(seed) * 1.0, 2) > 0.51, "PTV": box(*PTV)}

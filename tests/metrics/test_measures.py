@@ -5,15 +5,16 @@ import itertools
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import surface_distance
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from monai.metrics import compute_hausdorff_distance, compute_surface_dice
+from monai.metrics import compute_hausdorff_distance
 from scipy import ndimage, stats
 
 from diffoseg.metrics.agreement import fleiss_kappa
 from diffoseg.metrics.calibration import Votes, volume_crps
-from diffoseg.metrics.distance import surface_scores
+from diffoseg.metrics.distance import added_path_lengths, surface_scores
 from diffoseg.metrics.fusion import majority, most_frequent
 from diffoseg.metrics.overlap import dice_match, dice_max
 from diffoseg.metrics.packing import align, pack
@@ -90,30 +91,52 @@ def test_dice_max_shares_samples_and_dice_match_does_not(seed):
 
 def surfaces(a, b, spacing, tolerance):
     return tuple(
-        surface_scores(pack(np.stack([a, b]), 2), [(1, 0)], spacing, tolerance)[:2, 0, 0, 1]
+        surface_scores(pack(np.stack([a, b]), 2), [(1, 0)], spacing, tolerance)[:, 0, 0, 1]
     )
 
 
 @pytest.mark.parametrize("spacing", [(0.7, 1.3), (2.5, 0.8, 0.6)])
 @pytest.mark.parametrize("seed", range(3))
-def test_surface_scores_equal_monais(seed, spacing):
+def test_distances_equal_monais(seed, spacing):
     a, b = (blob(s, (12, 20, 24)[-len(spacing) :]) for s in (seed, seed + 10))
     pair = [torch.from_numpy(mask)[None, None].float() for mask in (a, b)]
     options = {"include_background": True, "spacing": spacing}
-    expected = (
-        compute_surface_dice(*pair, [2.0], **options).item(),
-        compute_hausdorff_distance(*pair, percentile=95, **options).item(),
-    )
-    assert surfaces(a, b, spacing, 2.0) == pytest.approx(expected, rel=1e-5)
+    expected = [
+        compute_hausdorff_distance(*pair, percentile=percentile, **options).item()
+        for percentile in (95, None)
+    ]
+    assert surfaces(a, b, spacing, 2.0)[1:] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("spacing", [(1, 1), (0.7, 1.3), (3, 1, 1), (2.5, 0.8, 0.6)])
+@pytest.mark.parametrize("tolerance", [0, 1, 2, 3.3])
+def test_surface_dice_equals_its_authors_package(spacing, tolerance):
+    shape = (12, 20, 24)[-len(spacing) :]
+    # Noise has every arrangement of pixels around a corner, and touches the array's edge.
+    noise = np.random.default_rng(0).random(shape) < 0.5
+    for a, b in itertools.combinations([blob(0, shape), blob(1, shape), noise], 2):
+        distances = surface_distance.compute_surface_distances(a, b, spacing)
+        expected = surface_distance.compute_surface_dice_at_tolerance(distances, tolerance)
+        assert surfaces(a, b, spacing, tolerance)[0] == pytest.approx(expected, abs=1e-12)
 
 
 def test_surface_scores_of_points_and_of_empty_masks():
     a, b, empty = np.zeros((3, 9, 9), bool)
     a[2, 4] = b[6, 4] = True
-    assert surfaces(a, b, (2.5, 1), 2) == (0, 10)
-    assert surfaces(a, a, (1, 1), 0) == (1, 0)
-    np.testing.assert_equal(surfaces(a, empty, (1, 1), 2), (0, np.nan))
-    np.testing.assert_equal(surfaces(empty, empty, (1, 1), 2), (np.nan, np.nan))
+    assert surfaces(a, b, (2.5, 1), 2) == (0, 10, 10)
+    assert surfaces(a, a, (1, 1), 0) == (1, 0, 0)
+    np.testing.assert_equal(surfaces(a, empty, (1, 1), 2), (0, np.nan, np.nan))
+    np.testing.assert_equal(surfaces(empty, empty, (1, 1), 2), (np.nan,) * 3)
+
+
+def test_added_path_is_what_lies_beyond_the_tolerance_on_its_own_slice():
+    masks = np.zeros((4, 2, 14, 14), int)
+    masks[0, 0, 3:11, 3:11] = masks[1, 0, 2:12, 2:12] = masks[2, 1, 3:11, 3:11] = 1
+    exact, lenient = (added_path_lengths(pack(masks, 2), (0.1, 0.5, 0.5), t) for t in (0, 1))
+    assert (exact[0, 1], exact[1, 0]) == (36 * 0.5, 28 * 0.5)
+    assert lenient[0, 1] == lenient[1, 0] == 0
+    assert lenient[0, 2] == lenient[3, 0] == 28 * 0.5 and lenient[0, 3] == 0
 
 
 def textbook_kappa(masks):

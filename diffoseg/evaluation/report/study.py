@@ -12,7 +12,7 @@ from diffoseg.utils.console import counted
 Rows = list[list[str]]
 
 _VOLUMES = ("volume", "volume_bias")
-_DIGITS = {"hd95": 1, "added_path_length": 0, "volume": 0, "volume_bias": 2}
+_DIGITS = {"hd95": 1, "hausdorff": 1, "added_path_length": 0, "volume": 0, "volume_bias": 2}
 
 
 def _titles(content: Scores, names: Sequence[str]) -> list[str]:
@@ -21,6 +21,7 @@ def _titles(content: Scores, names: Sequence[str]) -> list[str]:
         "dice": "Dice",
         "surface_dice": f"Surface Dice at {content['tolerance']:g} {unit}",
         "hd95": f"HD95, {unit}",
+        "hausdorff": f"Hausdorff, {unit}",
         "added_path_length": f"Added path, {unit}",
         "conformity_index": "Conformity index",
         "volume": f"Area, {unit}²" if content["spatial_dims"] == 2 else f"Volume, {unit}³",
