@@ -6,11 +6,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import pydicom
 
 from diffoseg.data.geometry import Series
 from diffoseg.data.io import file_kind
-from diffoseg.data.io.dicom_headers import Slice, parsing, read_slice_header, read_slice_headers
+from diffoseg.data.io.dicom_headers import (
+    Slice,
+    parsing,
+    read_slice_header,
+    read_slice_headers,
+    read_whole,
+)
 from diffoseg.data.io.dicom_stacks import Stack, order_slices, refuse_gaps, stack
 from diffoseg.data.io.itk import read_itk
 from diffoseg.data.io.raster import Raster, check_size
@@ -109,7 +114,7 @@ def read_stack(volume: Stack) -> Raster:
 def _stored_values(path: Path) -> np.ndarray:
     """(frames, rows, columns), neither inverted nor rescaled."""
     with parsing(path):
-        content = pydicom.dcmread(path, force=True)
+        content = read_whole(path)
         shape = (-1, content.Rows, content.Columns)
         if not content.file_meta.TransferSyntaxUID.is_compressed:
             return content.pixel_array.reshape(shape)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pydicom
-from pydicom.uid import UID
+from pydicom.uid import UID, ExplicitVRBigEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
 from diffoseg.data.geometry import Grid
 from diffoseg.data.io.raster import check_size, checked_affine, decoding
@@ -19,6 +19,12 @@ from diffoseg.utils.problems import collect, raise_all
 # These have pixels, and yet are not what the scanner saw.
 _DERIVED = ("SEG", "RTDOSE")
 _UNDEFINED_LENGTH = 0xFFFFFFFF
+# By whether value representations are implicit, and bytes little endian.
+_SYNTAXES: dict[Any, UID] = {
+    (True, True): ImplicitVRLittleEndian,
+    (False, True): ExplicitVRLittleEndian,
+    (False, False): ExplicitVRBigEndian,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +69,8 @@ def read_whole(path: Path) -> Any:
         length = getattr(element, "length", _UNDEFINED_LENGTH)
         if length != _UNDEFINED_LENGTH and len(element.value or b"") < length:
             raise EOFError("it ends early")
+    if not content.file_meta.get("TransferSyntaxUID"):  # XiO and Monaco write no file header.
+        content.file_meta.TransferSyntaxUID = _SYNTAXES[content.original_encoding]
     return content
 
 
@@ -177,8 +185,14 @@ def text_of(header: Any, name: str) -> str:
     return "" if value is None else str(value).strip(" \0")
 
 
-def _number(header: Any, name: str) -> float:
+def numbers_of(header: Any, name: str) -> tuple[float, ...]:
+    """Nothing where the tag is absent, or an anonymiser has put a word in it."""
     try:
-        return float(header.get(name))
+        values = np.array(header.get(name), float).ravel()
     except (TypeError, ValueError):
-        return 0.0
+        return ()
+    return tuple(values.tolist()) if np.isfinite(values).all() else ()
+
+
+def _number(header: Any, name: str) -> float:
+    return next(iter(numbers_of(header, name)), 0.0)

@@ -1,4 +1,4 @@
-"""What a file of named structures holds, as far as its header tells."""
+"""What a file of named structures holds, as far as can be told without its image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Contents:
     """Attributes:
-    drawn: The structures' names, as written.
+    drawn: The structures' names, as written. An empty one is here only if a machine made it.
     skipped: What gives no mask, such as a point, each with the reason.
     label: What the file calls itself.
     series: The SeriesInstanceUID of the images that it refers to.
+    images: The SOPInstanceUIDs of those images, as far as it lists them.
     operator: Who the file says made it.
     frames_of_reference: Those that its structures are in.
     machine_made: Those of `drawn` that an algorithm made.
@@ -23,3 +24,4 @@ class Contents:
     operator: str = ""
     frames_of_reference: frozenset[str] = frozenset()
     machine_made: frozenset[str] = frozenset()
+    images: frozenset[str] = frozenset()

@@ -13,18 +13,16 @@ from pydicom.dataelem import RawDataElement
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.tag import Tag
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage, generate_uid
-from skimage.measure import find_contours
 
 from diffoseg import __version__
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.io.dicom_headers import parsing
+from diffoseg.data.structures.marks import DESCRIPTION, LABEL, MAKER, TITLE, colour, signed
 from diffoseg.data.structures.regions import Region, Structures
-from diffoseg.data.structures.slicer import colour
+from diffoseg.data.structures.tracing import trace
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import atomic
 
-_MAKER = "diffoseg"
-_MARK = "Made by an algorithm, for research only"
 _LONGEST_NAME = 64
 # The standard wants these present, if only empty, and anonymisers often remove them.
 _PATIENT_AND_STUDY = (
@@ -79,7 +77,7 @@ class DicomSource:
             for real, (plane, (columns, rows)) in planes.items():
                 segment[places[real], rows, columns] = plane.T
         algorithm = hd.AlgorithmIdentificationSequence(
-            _MAKER, codes.cid7162.ArtificialIntelligence, __version__
+            MAKER, codes.cid7162.ArtificialIntelligence, __version__
         )
         with warnings.catch_warnings(action="ignore"), _refusal(sources[0]):
             content = hd.seg.Segmentation(
@@ -101,13 +99,13 @@ class DicomSource:
                 series_number=900,
                 sop_instance_uid=generate_uid(),
                 instance_number=1,
-                manufacturer=_MAKER,
-                manufacturer_model_name=_MAKER,
+                manufacturer=MAKER,
+                manufacturer_model_name=MAKER,
                 software_versions=__version__,
                 device_serial_number="0",
                 omit_empty_frames=bool(pixels.any()),
-                content_label="RESEARCH",
-                content_description=_MARK,
+                content_label=LABEL,
+                content_description=DESCRIPTION,
                 series_description=_described(title),
                 specific_character_set="ISO_IR 192",
             )
@@ -138,12 +136,12 @@ class DicomSource:
             InstanceNumber=1,
             SeriesDescription=_described(title),
             OperatorsName="",
-            Manufacturer=_MAKER,
-            ManufacturerModelName=_MAKER,
+            Manufacturer=MAKER,
+            ManufacturerModelName=MAKER,
             SoftwareVersions=__version__,
-            StructureSetLabel="RESEARCH",
-            StructureSetName=title[:_LONGEST_NAME],
-            StructureSetDescription=_MARK,
+            StructureSetLabel=LABEL,
+            StructureSetName=_described(title),
+            StructureSetDescription=DESCRIPTION,
             StructureSetDate=date,
             StructureSetTime=time,
             ApprovalStatus="UNAPPROVED",
@@ -160,8 +158,9 @@ class DicomSource:
                     ROINumber=number,
                     ReferencedFrameOfReferenceUID=frame,
                     ROIName=_checked(name),
+                    ROIDescription=DESCRIPTION,
                     ROIGenerationAlgorithm="AUTOMATIC",
-                    ROIGenerationDescription=_MARK,
+                    ROIGenerationDescription=DESCRIPTION,
                 )
             )
             drawn = _item(ReferencedROINumber=number, ROIDisplayColor=list(colour(number - 1)))
@@ -189,13 +188,13 @@ class DicomSource:
                 yield real, (plane, box)
 
     def _contours(self, region: Region) -> Iterator[Dataset]:
-        """Half-way between the voxels inside and outside, so that no centre lies on a contour."""
+        axes = self._grid.affine[:3, :2].T
+        normal = np.cross(*axes) / np.linalg.norm(np.cross(*axes))
+        pixel = self._grid.spacing[:2].min()
         for real, (plane, box) in self._planes(region):
-            for line in find_contours(np.pad(plane, 1), 0.5):
-                points = line[:-1] - 1 + [side.start for side in box]
-                steps = points - np.roll(points, 1, axis=0)
-                corners = points[(steps != np.roll(steps, -1, axis=0)).any(1)]
-                placed = corners @ self._grid.affine[:3, :2].T + self._series.positions[real]
+            for polygon in trace(plane):
+                corners = polygon + np.array([side.start for side in box])
+                placed = signed(corners @ axes + self._series.positions[real], normal, pixel)
                 contour = _item(
                     ContourImageSequence=[self._reference(real)],
                     ContourGeometricType="CLOSED_PLANAR",
@@ -247,7 +246,7 @@ def _item(**values: Any) -> Dataset:
 
 
 def _described(title: str) -> str:
-    return f"RESEARCH ONLY, {_MAKER} {title}"[:_LONGEST_NAME]
+    return f"{TITLE} {title}"[:_LONGEST_NAME]
 
 
 def _checked(name: str) -> str:

@@ -8,42 +8,47 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diffoseg.data.geometry import Geometry
-from diffoseg.data.io.dicom_headers import parsing, read_whole, text_of
+from diffoseg.data.io.dicom_headers import numbers_of, parsing, read_whole, text_of
+from diffoseg.data.structures import marks
 from diffoseg.data.structures.contents import Contents
 from diffoseg.data.structures.planes import Planes
 from diffoseg.data.structures.regions import Region, union
 from diffoseg.utils.errors import DiffosegError
 
-_CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR")
+# The last is not in the standard, but real exports have it.
+_CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "INTERPOLATED_PLANAR")
+# So many of a structure's contours are searched for diffoseg's signature.
+_SAMPLED = 9
 # Positions come rounded, and that must not decide on which side of a contour a centre lies.
 _DECIMALS = 3
 
 
 class _Roi(NamedTuple):
     name: str
-    frame_of_reference: str
+    header: Any
+    colour: tuple[float, ...]
     closed: list[Any]
     others: set[str]
-    automatic: bool
 
     @property
-    def drawn(self) -> bool:
-        """A template's structure that nobody filled is missing. A tool's empty one is an answer."""
-        return bool(self.closed) or (self.automatic and not self.others)
+    def frame_of_reference(self) -> str:
+        return text_of(self.header, "ReferencedFrameOfReferenceUID")
 
 
 def _rois(content: Any) -> Iterator[_Roi]:
     contours: dict[int, list[Any]] = defaultdict(list)
+    colours = {}
     for item in content.ROIContourSequence:
         contours[int(item.ReferencedROINumber)] += item.get("ContourSequence") or ()
+        colours[int(item.ReferencedROINumber)] = numbers_of(item, "ROIDisplayColor")
     for roi in content.StructureSetROISequence:
         own = [(text_of(c, "ContourGeometricType"), c) for c in contours[int(roi.ROINumber)]]
         yield _Roi(
             text_of(roi, "ROIName") or f"ROI {roi.ROINumber}",
-            text_of(roi, "ReferencedFrameOfReferenceUID"),
-            [contour for kind, contour in own if kind in _CLOSED],
+            roi,
+            colours.get(int(roi.ROINumber), ()),
+            [contour for kind, contour in own if kind in _CLOSED and _text(contour)],
             {kind for kind, _ in own if kind not in _CLOSED},
-            text_of(roi, "ROIGenerationAlgorithm") == "AUTOMATIC",
         )
 
 
@@ -51,25 +56,65 @@ def contents(path: Path) -> Contents:
     with parsing(path):
         content = read_whole(path)
         rois = list(_rois(content))
-        series = {
-            text_of(each, "SeriesInstanceUID")
+        referred = [
+            each
             for frame in content.get("ReferencedFrameOfReferenceSequence") or ()
             for study in frame.get("RTReferencedStudySequence") or ()
             for each in study.get("RTReferencedSeriesSequence") or ()
+        ]
+        series = {text_of(each, "SeriesInstanceUID") for each in referred} - {""}
+        images = {
+            text_of(image, "ReferencedSOPInstanceUID")
+            for each in (*referred, *(contour for roi in rois for contour in roi.closed[:1]))
+            for image in each.get("ContourImageSequence") or ()
         }
-    skipped = [(roi.name, "no contours") for roi in rois if not (roi.drawn or roi.others)]
-    for roi in rois:
-        kinds = {"points" if kind == "POINT" else "open contours" for kind in roi.others}
-        skipped += [(roi.name, kind) for kind in sorted(kinds)]
-    return Contents(
-        [roi.name for roi in rois if roi.drawn],
-        skipped,
-        text_of(content, "StructureSetLabel"),
-        series.pop() if len(series) == 1 else "",
-        text_of(content, "OperatorsName"),
-        frozenset(roi.frame_of_reference for roi in rois) - {""},
-        frozenset(roi.name for roi in rois if roi.automatic),
-    )
+        drawn, skipped, machine_made = [], [], set()
+        for roi, by_machine in zip(rois, _by_machine(content, rois), strict=True):
+            # A template's structure that nobody filled is missing. A tool's empty one is an answer.
+            if roi.closed or (by_machine and not roi.others):
+                drawn.append(roi.name)
+                if by_machine:
+                    machine_made.add(roi.name)
+            elif not roi.others:
+                skipped.append((roi.name, "no contours"))
+            kinds = {"points" if kind == "POINT" else "open contours" for kind in roi.others}
+            skipped += [(roi.name, kind) for kind in sorted(kinds)]
+        return Contents(
+            drawn,
+            skipped,
+            label=text_of(content, "StructureSetLabel"),
+            series=series.pop() if len(series) == 1 else "",
+            images=frozenset(images) - {""},
+            operator=text_of(content, "OperatorsName"),
+            frames_of_reference=frozenset(roi.frame_of_reference for roi in rois) - {""},
+            machine_made=frozenset(machine_made),
+        )
+
+
+def _by_machine(content: Any, rois: Sequence[_Roi]) -> list[bool]:
+    automatic = [text_of(roi.header, "ROIGenerationAlgorithm") == "AUTOMATIC" for roi in rois]
+    return [any(pair) for pair in zip(automatic, _by_diffoseg(content, rois), strict=True)]
+
+
+def _by_diffoseg(content: Any, rois: Sequence[_Roi]) -> list[bool]:
+    """A person may add structures to diffoseg's set, so a structure's own marks come first."""
+    own = [_has_mark(roi) for roi in rois]
+    if any(own):
+        alone = all(mark for mark, roi in zip(own, rois, strict=True) if roi.closed)
+        return [mark or (alone and not roi.closed) for mark, roi in zip(own, rois, strict=True)]
+    titles = ("StructureSetName", "StructureSetDescription", "SeriesDescription")
+    if marks.names_maker([text_of(content, name) for name in titles]):
+        return [True] * len(rois)
+    labelled = text_of(content, "StructureSetLabel") == marks.LABEL
+    return [labelled and roi.colour == marks.colour(index) for index, roi in enumerate(rois)]
+
+
+def _has_mark(roi: _Roi) -> bool:
+    texts = [text_of(roi.header, name) for name in ("ROIDescription", "ROIGenerationDescription")]
+    if marks.names_maker(texts):
+        return True
+    sampled = roi.closed[:: len(roi.closed) // _SAMPLED + 1]
+    return 2 * sum(marks.is_signed(_points(contour)) for contour in sampled) > len(sampled)
 
 
 def read(
@@ -92,10 +137,14 @@ def read(
         yield roi.name, region
 
 
+def _text(contour: Any) -> bytes:
+    # The bytes, because pydicom would make an object of each of a million numbers.
+    element = contour.get_item("ContourData")
+    return b"" if element is None else (element.value or b"").strip(b" \0")
+
+
 def _points(contour: Any) -> np.ndarray:
-    # From the bytes, because pydicom would make an object of each of a million numbers.
-    text = contour.get_item("ContourData").value or b""
-    points = np.array(text.strip(b" \0").split(b"\\") if text else [], float).reshape(-1, 3)
+    points = np.array(_text(contour).split(b"\\"), float).reshape(-1, 3)
     if not np.isfinite(points).all():
         raise ValueError("a contour's points are not numbers")
     return points

@@ -15,6 +15,7 @@ from pydicom.uid import RLELossless
 from diffoseg.data.geometry import Geometry, Grid
 from diffoseg.data.io.dicom_headers import FrameGroups, parsing, read_whole, text_of
 from diffoseg.data.io.raster import check_size
+from diffoseg.data.structures import marks
 from diffoseg.data.structures.contents import Contents
 from diffoseg.data.structures.planes import Planes
 from diffoseg.data.structures.regions import Region, union
@@ -55,27 +56,55 @@ def _numbers(content: Any, frame: FrameGroups, segments: Collection[int]) -> Col
 def contents(path: Path) -> Contents:
     with parsing(path):
         content = read_whole(path)
+        check_size((content.Columns, content.Rows), path)
         segments = _segments(content)
-        framed = {n for frame in _frames(content) for n in _numbers(content, frame, segments)}
-        drawn = [
-            _name(segment)
-            for number, segment in segments.items()
-            if number in framed or text_of(segment, "SegmentAlgorithmType") == "AUTOMATIC"
-        ]
+        by_machine = {n for n, segment in segments.items() if _by_machine(content, segment)}
+        # A tool's empty segment is an answer. One that nobody painted is missing.
+        unpainted = _unpainted(content, set(segments) - by_machine)
+        drawn = [_name(segment) for n, segment in segments.items() if n not in unpainted]
         series = content.get("ReferencedSeriesSequence") or []
+        images = {
+            text_of(image, "ReferencedSOPInstanceUID")
+            for each in series
+            for image in each.get("ReferencedInstanceSequence") or ()
+        }
+        creator = text_of(content, "ContentCreatorName")
         return Contents(
             drawn,
-            [(name, "no frames") for name in map(_name, segments.values()) if name not in drawn],
-            text_of(content, "ContentCreatorName") or text_of(content, "SeriesDescription"),
-            text_of(series[0], "SeriesInstanceUID") if len(series) == 1 else "",
-            text_of(content, "OperatorsName"),
-            frozenset([text_of(content, "FrameOfReferenceUID")]) - {""},
-            frozenset(
-                _name(segment)
-                for segment in segments.values()
-                if text_of(segment, "SegmentAlgorithmType") == "AUTOMATIC"
-            ),
+            [
+                (name, "nothing drawn")
+                for name in map(_name, segments.values())
+                if name not in drawn
+            ],
+            label=creator or text_of(content, "SeriesDescription"),
+            series=text_of(series[0], "SeriesInstanceUID") if len(series) == 1 else "",
+            images=frozenset(images) - {""},
+            operator=text_of(content, "OperatorsName") or creator,
+            frames_of_reference=frozenset([text_of(content, "FrameOfReferenceUID")]) - {""},
+            machine_made=frozenset(_name(segments[number]) for number in by_machine),
         )
+
+
+def _by_machine(content: Any, segment: Any) -> bool:
+    titles = [text_of(content, name) for name in ("ContentDescription", "SeriesDescription")]
+    return (
+        text_of(segment, "SegmentAlgorithmType") == "AUTOMATIC"
+        or text_of(segment, "SegmentAlgorithmName") == marks.MAKER
+        or marks.names_maker(titles)
+    )
+
+
+def _unpainted(content: Any, segments: set[int]) -> set[int]:
+    """Some programs write frames of zeros, and a label map lists segments that it lacks."""
+    left = set(segments)
+    for frame, values in zip(_frames(content), _pixels(content), strict=True):
+        if not left:
+            break
+        if content.SegmentationType == "LABELMAP":
+            left -= set(np.unique(values).tolist())
+        elif values.any():
+            left -= set(_numbers(content, frame, left))
+    return left
 
 
 def read(

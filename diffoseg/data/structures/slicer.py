@@ -4,7 +4,6 @@ import gzip
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from colorsys import hsv_to_rgb
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,12 +15,14 @@ from diffoseg.data.io import read_raster
 from diffoseg.data.io.raster import decoding
 from diffoseg.data.listing import tidied
 from diffoseg.data.structures.contents import Contents
+from diffoseg.data.structures.marks import MAKER, colour
 from diffoseg.data.structures.regions import Region, Structures, common_box, nothing
 from diffoseg.utils.boxes import box_shape, relative, whole_box
 from diffoseg.utils.files import atomic
 
 SUFFIX = ".seg.nrrd"
-_NO_EXTENT = "0 -1 0 -1 0 -1"
+# Slicer keeps a segment's tags when it saves the file again.
+_TAG = f"{MAKER}.algorithm:automatic|"
 # Past this many voxels in all layers, a file is cropped to its segments, as Slicer's own are.
 _MOST_UNCROPPED = 2**28
 
@@ -30,7 +31,7 @@ class Segment(NamedTuple):
     name: str
     layer: int
     value: int
-    drawn: bool
+    machine_made: bool
 
 
 def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segment]:
@@ -46,8 +47,18 @@ def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segmen
             if not 0 <= layer < layers:
                 raise ValueError(f"{name} is in layer {layer} of {layers}")
             value = int(tags.get(f"{key}_LabelValue", 1 if layers > 1 else len(segments) + 1))
-            drawn = tags.get(f"{key}_Extent") != _NO_EXTENT
-            segments.append(Segment(tidied(name), layer, value, drawn))
+            segments.append(Segment(tidied(name), layer, value, _is_marked(tags, len(segments))))
+
+
+def _is_marked(tags: Mapping[str, str], index: int) -> bool:
+    """Slicer gives every segment tags. Without any, diffoseg's files are known by their colours."""
+    if (own := tags.get(f"Segment{index}_Tags")) is not None:
+        return _TAG in own + "|"
+    return tags.get(f"Segment{index}_Color") == _colour(index)
+
+
+def _colour(index: int) -> str:
+    return " ".join(f"{part / 255:.3f}" for part in colour(index))
 
 
 def _header(path: Path) -> list[Segment]:
@@ -60,11 +71,22 @@ def _header(path: Path) -> list[Segment]:
 
 
 def contents(path: Path) -> Contents:
+    """A segment that nobody painted has its layer's extent, so only the voxels tell."""
     segments = _header(path)
+    drawn = [each.machine_made for each in segments]
+    if not all(drawn):
+        present = [_values_in(layer) for layer in read_raster(path).values]
+        drawn = [each.machine_made or each.value in present[each.layer] for each in segments]
+    names = [each.name for each, is_drawn in zip(segments, drawn, strict=True) if is_drawn]
     return Contents(
-        [each.name for each in segments if each.drawn],
-        [(each.name, "nothing drawn") for each in segments if not each.drawn],
+        names,
+        [(each.name, "nothing drawn") for each in segments if each.name not in names],
+        machine_made=frozenset(each.name for each in segments if each.machine_made),
     )
+
+
+def _values_in(layer: np.ndarray) -> set[int]:
+    return {value for plane in layer.T for value in np.unique(plane[plane != 0]).tolist()}
 
 
 def has_overlaps(path: Path) -> bool:
@@ -110,7 +132,8 @@ def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequenc
             "Name": re.sub(r"\s", " ", name),
             "Layer": number,
             "LabelValue": index + 1,
-            "Color": " ".join(f"{part / 255:.3f}" for part in colour(index)),
+            "Color": _colour(index),
+            "Tags": _TAG,
             "Extent": " ".join(f"0 {side - 1}" for side in box_shape(origin)),
         }
         tags |= {f"Segment{index}_{key}": str(value) for key, value in own.items()}
@@ -149,8 +172,3 @@ def _save(
         with gzip.GzipFile("", "wb", 1, file, mtime=0) as stream:
             for planes in zip(*(layer.T for layer in layers), strict=True):
                 stream.write(np.stack(planes, axis=-1).tobytes())
-
-
-def colour(index: int) -> tuple[int, ...]:
-    """Hues a golden angle apart, so that neighbours in a list differ."""
-    return tuple(round(255 * part) for part in hsv_to_rgb(index * 0.382 % 1, 0.75, 0.95))
