@@ -76,7 +76,7 @@ def triage(
     problems: list[DiffosegError] = []
     with Output(out, _TRIAGE, force=force) as output:
         output.protect(files_of(entries))
-        output.claim([TRIAGE_TABLE, _RECORD, *(entry.id for entry in entries)])
+        output.replace_whole([TRIAGE_TABLE, _RECORD, *(entry.id for entry in entries)])
         for entry in progress(entries, "Looking for disagreement"):
             with collect(problems), output.writing(entry.id) as folder:
                 rows.append(_write_maps(model, entry.load(), folder, drawing))
@@ -92,6 +92,7 @@ def triage(
                 write_text(
                     folder / TRIAGE_TABLE, as_csv([[*rows[0]], *([*r.values()] for r in rows)])
                 )
+        output.raise_if_losing(problems)
     if rows and problems:
         log.info("Ranked %d of %d cases in %s.", len(rows), len(entries), Path(out, TRIAGE_TABLE))
     raise_all(problems)

@@ -18,6 +18,7 @@ from diffoseg.utils.console import counted, log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json, refuse_shipped
 from diffoseg.utils.ledger import LEDGER, Ledger, Written, digest, is_below
+from diffoseg.utils.problems import raise_all
 from diffoseg.utils.publishing import files_under, finish_publishing, locked, merge, publish
 
 _SCRATCH = ".partial-writing"
@@ -127,6 +128,19 @@ class Output:
                 self.folder / taken[0],
             )
         self.holding |= bool(taken)
+
+    def replace_whole(self, results: Iterable[str]) -> None:
+        """As `claim`, for results that belong together: no earlier file outlasts the new ones."""
+        earlier = self.earlier()
+        self.claim([*results, *earlier])
+        self.retire(earlier)
+
+    def raise_if_losing(self, problems: Sequence[DiffosegError]) -> None:
+        """Raise `problems` now if an earlier result would go without a new one in its place."""
+        earlier = {name.partition("/")[0] for name in self._retired}
+        if problems and not all((self.pending / name).exists() for name in earlier):
+            log.info(f"The earlier results in {self.folder} are kept as they were.")
+            raise_all(problems)
 
     def earlier(self, result: str = "") -> list[str]:
         """The files that this kind of command left at or under `result`, or in all the folder."""

@@ -161,3 +161,17 @@ def test_output_inside_the_data_never_changes_how_it_reads(inputs, run, tmp_path
     run(name, *(data if Path(word) == inputs / "data" else word for word in words))
     assert run("check", data).output == report
     assert before.items() <= files(data).items()
+
+
+def test_force_replaces_a_ranking_whole_or_not_at_all(inputs, tmp_path):
+    data, out = shutil.copytree(inputs / "data", tmp_path / "data"), tmp_path / "out"
+    diffoseg.triage(inputs / "model", data, out, num_samples=2)
+    before = files(out)
+    (data / "phantom0002/image.nii.gz").write_bytes(b"cut short")
+    with pytest.raises(diffoseg.DiffosegError, match="phantom0002"):
+        diffoseg.triage(inputs / "model", data, out, num_samples=2, seed=1, force=True)
+    assert files(out) == before
+    shutil.rmtree(data / "phantom0002")
+    diffoseg.triage(inputs / "model", data, out, num_samples=2, force=True)
+    assert set(files(out)) == {name for name in before if "phantom0002" not in name}
+    assert not (out / "phantom0002").exists()
