@@ -7,6 +7,15 @@ from diffoseg.utils.problems import some
 
 # A zero after a digit or a decimal point counts: 100 is not 10, and 1.05 is not 1.5.
 _LEADING_ZEROS = re.compile(r"(?<!\d)(?<!\d[.,])0+(?=\d)")
+_PLACEHOLDER = re.compile(
+    r"(anon|anonym(ous|i[sz]ed)?|deidentified|unknown|removed|redacted|none|null|n/?a|noid"
+    r"|patient|id|patientid|dummy|x+|0+)?"
+)
+
+
+def is_placeholder(patient_id: str) -> bool:
+    """Whether it is blank, or what an anonymiser writes for everyone."""
+    return bool(_PLACEHOLDER.fullmatch(re.sub(r"[-_.^*?#<>\s]", "", folded(patient_id))))
 
 
 def identity(name: str) -> str:

@@ -140,7 +140,9 @@ def _grid(header: Any, path: Path) -> Grid:
     return replace(grid, readings=tuple(readings))
 
 
-def write_nifti(path: Path, values: np.ndarray, grid: Grid, dtype: DTypeLike) -> None:
+def write_nifti(
+    path: Path, values: np.ndarray, grid: Grid, dtype: DTypeLike, description: str = ""
+) -> None:
     """Write (C, i, j, k) slice by slice, so that a turned view is never copied whole."""
     header: Any = nib.Nifti1Header() if max(values.shape) < 2**15 else nib.Nifti2Header()
     header.set_data_dtype(dtype)
@@ -156,6 +158,7 @@ def write_nifti(path: Path, values: np.ndarray, grid: Grid, dtype: DTypeLike) ->
             header[name] = grid.header[name]
         header["pixdim"][:4] = grid.header["pixdim"][:4]
     header.set_slope_inter(1, 0)
+    header["descrip"] = description
     # A mask of a whole scan is mostly zeros, which ISA-L packs many times faster than zlib.
     with path.open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) as stream:
         header.write_to(stream)

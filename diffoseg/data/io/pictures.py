@@ -121,11 +121,15 @@ def read_tiff(path: Path) -> Raster:
     )
 
 
-def write_png(path: Path, pixels: np.ndarray) -> None:
-    Image.fromarray(np.ascontiguousarray(pixels)).save(path, format="PNG", compress_level=1)
+def write_png(path: Path, pixels: np.ndarray, description: str = "") -> None:
+    texts = PngInfo()
+    if description:
+        texts.add_text("Description", description)
+    picture = Image.fromarray(np.ascontiguousarray(pixels))
+    picture.save(path, format="PNG", compress_level=1, pnginfo=texts)
 
 
-def write_tiff(path: Path, pixels: np.ndarray) -> None:
+def write_tiff(path: Path, pixels: np.ndarray, description: str = "") -> None:
     """Write (C, slice, row, column), leaving out the first two axes where they have length one."""
     axes = "C" * (pixels.shape[0] > 1) + "Z" * (pixels.shape[1] > 1) + "YX"
     tifffile.imwrite(
@@ -133,6 +137,7 @@ def write_tiff(path: Path, pixels: np.ndarray) -> None:
         pixels.reshape([pixels.shape["CZYX".index(axis)] for axis in axes]),
         photometric="minisblack",
         metadata={"axes": axes},
+        software=description or None,
         compression="zlib",
         compressionargs={"level": 1},
     )
