@@ -23,6 +23,8 @@ from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.problems import raise_all, some, warn_of
 
+Keep = Callable[[list[Item]], list[Item]]
+
 
 @dataclass(frozen=True)
 class Cohort:
@@ -111,6 +113,8 @@ def open_data(
     real_only: bool = False,
     need_images: bool = True,
     candidate: str | None = None,
+    leave_out: StrPath | None = None,
+    keep: Keep | None = None,
 ) -> Cohort:
     """Find the cases under `path`, without reading their pixels.
 
@@ -118,7 +122,9 @@ def open_data(
         real_only: Read the data as if it had no model-made masks. Whatever takes masks as the
             truth must ask for this.
         need_images: False accepts cases that have only masks.
-        candidate: A rater to read even if a machine made its outlines.
+        candidate: A rater to read even if a machine made its outlines, or a folder to leave out.
+        leave_out: A folder of predictions, which holds no rater's masks even if it lies in `path`.
+        keep: Chooses among the cases, before they are split.
     """
     path, options = Path(path), options or DataOptions()
     found = discover(path, options, journal=journal)
@@ -129,6 +135,8 @@ def open_data(
     _join_spellings(found)
     if options.cases is not None:
         keep_listed(found, Path(options.cases))
+    if keep is not None:
+        found.items[:] = keep(found.items)
     unreadable = len(found.problems)
     _report_repeated_ids(found, path)
     splits, origin = assign_splits(found, path, options)

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.cohort import Cohort, Keep, open_data
 from diffoseg.data.options import DataOptions, data_options, data_settings
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
@@ -27,12 +27,14 @@ class DataSource:
     Attributes:
         options: None for a path, which brings no settings of its own.
         cases: The ids of a dataset's cases.
+        keep: Chooses among the cases, before they are split.
     """
 
     path: Path
     options: DataOptions | None = None
     real_only: bool = False
     cases: frozenset[str] | None = None
+    keep: Keep | None = None
 
     @classmethod
     def of(cls, data: "Data | DataSource") -> "DataSource":
@@ -59,15 +61,23 @@ class DataSource:
         trained_with: DataOptions | None = None,
         *,
         need_images: bool = True,
+        leave_out: StrPath | None = None,
     ) -> Cohort:
         """Its cases with their real masks alone. A path is read as the model's data was."""
         options = data_options(overrides, self.options or trained_with)
-        cohort = open_data(self.path, options, real_only=True, need_images=need_images)
+        cohort = open_data(
+            self.path,
+            options,
+            real_only=True,
+            need_images=need_images,
+            leave_out=leave_out,
+            keep=self.keep,
+        )
         entries = [e for e in cohort.entries if self.cases is None or e.id in self.cases]
         return replace(cohort, entries=entries)
 
     def open(self, options: DataOptions) -> Cohort:
-        return open_data(self.path, options, real_only=self.real_only)
+        return open_data(self.path, options, real_only=self.real_only, keep=self.keep)
 
 
 def _items(data: object) -> tuple["MultiRaterDataset", Sequence[Mapping[str, Any]]]:

@@ -11,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 import tifffile
 from PIL import Image, ImageSequence
+from PIL.PngImagePlugin import PngInfo
 
 from diffoseg.data.io import exif
 from diffoseg.data.io.raster import Raster, bare_raster, check_size, decoding

@@ -7,19 +7,27 @@ from numpy.typing import DTypeLike
 
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.io.pictures import write_png, write_tiff
+from diffoseg.data.model_made import header_mark
 from diffoseg.utils.files import atomic
 
 
-def write_mask(stem: Path, mask: np.ndarray, geometry: Geometry) -> Path:
-    """Write (*S) label values as `.nii.gz`, or for a picture `.png` (`.tif` for a stack)."""
+def write_mask(
+    stem: Path, mask: np.ndarray, geometry: Geometry, *, model_made: bool = False
+) -> Path:
+    """Write (*S) label values as `.nii.gz`, or for a picture `.png` (`.tif` for a stack).
+
+    Args:
+        model_made: Say in the header that no person drew it, so that it never passes for a rater's.
+    """
     labels = np.asarray(mask)
+    description = header_mark(labels) if model_made else ""
     dtype = np.uint8 if labels.max() < 256 else np.uint16
     if labels.ndim == 2 and geometry.file_grid(labels.shape).picture:
         path = stem.with_name(f"{stem.name}.png")
         with atomic(path) as scratch:
-            write_png(scratch, labels.astype(dtype, copy=False))
+            write_png(scratch, labels.astype(dtype, copy=False), description)
         return path
-    return _write(stem, labels[None], geometry, dtype)
+    return _write(stem, labels[None], geometry, dtype, description)
 
 
 def write_map(stem: Path, values: np.ndarray, geometry: Geometry) -> Path:
@@ -29,7 +37,9 @@ def write_map(stem: Path, values: np.ndarray, geometry: Geometry) -> Path:
     return _write(stem, channels, geometry, np.float32)
 
 
-def write_volume(stem: Path, channels: np.ndarray, geometry: Geometry, dtype: DTypeLike) -> Path:
+def write_volume(
+    stem: Path, channels: np.ndarray, geometry: Geometry, dtype: DTypeLike, description: str = ""
+) -> Path:
     """Write (C, *S) as `.nii.gz`, whatever the input's format was."""
     from diffoseg.data.io.nifti import write_nifti
 
@@ -39,15 +49,17 @@ def write_volume(stem: Path, channels: np.ndarray, geometry: Geometry, dtype: DT
         raise ValueError(f"an array of {channels.shape[1:]} does not fill a grid of {grid.shape}")
     path = stem.with_name(f"{stem.name}.nii.gz")
     with atomic(path) as scratch:
-        write_nifti(scratch, values, grid, dtype)
+        write_nifti(scratch, values, grid, dtype, description)
     return path
 
 
-def _write(stem: Path, channels: np.ndarray, geometry: Geometry, dtype: DTypeLike) -> Path:
+def _write(
+    stem: Path, channels: np.ndarray, geometry: Geometry, dtype: DTypeLike, description: str = ""
+) -> Path:
     if not geometry.file_grid(channels.shape[1:]).picture:
-        return write_volume(stem, channels, geometry, dtype)
+        return write_volume(stem, channels, geometry, dtype, description)
     path = stem.with_name(f"{stem.name}.tif")
     pages = geometry.to_file(channels).transpose(0, 3, 2, 1)
     with atomic(path) as scratch:
-        write_tiff(scratch, pages.astype(dtype, copy=False))
+        write_tiff(scratch, pages.astype(dtype, copy=False), description)
     return path
