@@ -1,9 +1,10 @@
 """Where the masks of `raters --candidate` come from: a rater of the data, or a folder."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import Cohort
@@ -29,19 +30,43 @@ class Candidate:
     saved: dict[str, Path] | None = None
 
     @classmethod
-    def named(cls, given: StrPath, cohort: Cohort) -> Self:
+    def named(cls, given: StrPath, cohort: Cohort, cases: Sequence[str]) -> Self:
+        """`cases` are the ids of those to study."""
         same = [rater for rater in cohort.raters if identity(rater) == identity(str(given))]
         if same and not isinstance(given, PathLike):
             return cls(same[0], cohort)
         if not (folder := Path(given)).exists():
             cause = f"the candidate {str(given)!r} is neither a rater nor a folder."
             raise DiffosegError(cause, suggest(str(given), cohort.raters), cohort.path)
-        saved, ids = predicted_cases(folder), [composed(entry.id) for entry in cohort.entries]
+        saved, ids = predicted_cases(folder), [composed(case) for case in cases]
         if saved.keys().isdisjoint(ids):
             cause = f"none of its cases ({some(list(saved), 3)}) is among {some(ids, 3)}."
             raise DiffosegError(cause, LAYOUT, folder)
         name = full_path(folder).name
         return cls(f"{name} (folder)" if name in cohort.raters else name, cohort, saved)
+
+    def files(self) -> Iterator[Path]:
+        for path in (self.saved or {}).values():
+            yield path
+            yield from path.rglob("*")
+
+    def failures(self, structures: Mapping[str, Any]) -> list[str]:
+        """The warning, if any, that says where it has failed in a study's `structures`."""
+        failed = [
+            f"{name} in {some(cases, 3)}"
+            for name, part in structures.items()
+            if (cases := part["candidate"]["failed_cases"])
+        ]
+        if not failed:
+            return []
+        warning = (
+            f"{self.name} gives nothing for {'; '.join(failed)}. That counts against it. If it had "
+            "only a part to do, choose that part with --split, data.cases or data.structures."
+        )
+        known = {composed(entry.id) for entry in self.cohort.entries}
+        if strays := [name for name in self.saved or {} if name not in known]:
+            warning += f" Its folder also holds {some(strays, 3)}, which no case is called."
+        return [warning]
 
     def masks(self, case: Case, study: Study) -> dict[str, PackedMasks]:
         """Its binary mask of each structure that it has. Of samples, their consensus."""

@@ -8,11 +8,14 @@ import numpy as np
 from diffoseg.data.case import Case
 from diffoseg.data.io.writing import write_map, write_mask
 from diffoseg.data.structures.writing import StructureWriter, file_for
+from diffoseg.evaluation.nesting import nested_labels, nested_structures
 from diffoseg.evaluation.regions import region_of
 from diffoseg.evaluation.study import Panel, Study
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.packing import PackedMasks
+from diffoseg.metrics.staple import staple
 from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
 
@@ -24,6 +27,12 @@ def write_fused(
     panels: Mapping[str, Panel],
     study: Study,
 ) -> None:
+    if format in ("seg", "rtstruct") and not case.has_image:
+        raise DiffosegError(
+            f"has masks but no scan, and --format {format} must refer to a DICOM series.",
+            "Pass --format nifti or --format slicer, or add the scan.",
+            case.path,
+        )
     several = len(case.structure_names) > 1
     if case.structures and (alone := [name for name in panels if len(panels[name].masks) < 2]):
         log.warning(f"{case.id}: only one rater drew {some(alone, 4)}, so it gets no consensus.")
@@ -36,19 +45,24 @@ def write_fused(
                     file_for(stem, name, several=several), _shares(panel.masks), case.geometry
                 )
             continue
-        fused = {
-            name: majority(panel.masks) if fusion == "majority" else panel.estimate.fused
-            for name, panel in panels.items()
-        }
+        fuse = majority if fusion == "majority" else _staple
         if case.structures:
-            regions = {name: region_of(mask) for name, mask in fused.items()}
-        elif format == "nifti":
-            values = np.array(study.labels, dtype=np.min_scalar_type(max(study.labels)))
-            write_mask(stem, values[fused[""].labels(0)], case.geometry)
-            continue
+            regions = nested_structures(
+                {name: region_of(fuse(panel.masks)) for name, panel in panels.items()},
+                (own for rater, own in case.structures.items() if rater in study.raters),
+            )
         else:
-            regions = {name: region_of(fused[""], k) for k, name in enumerate(study.names)}
+            fused = nested_labels(panels[""].masks, fuse)
+            if format == "nifti":
+                values = np.array(study.labels, dtype=np.min_scalar_type(max(study.labels)))
+                write_mask(stem, values[fused.labels(0)], case.geometry)
+                continue
+            regions = {name: region_of(fused, k) for k, name in enumerate(study.names)}
         StructureWriter(case, format).write(stem, regions, fusion, several=several)
+
+
+def _staple(masks: PackedMasks) -> PackedMasks:
+    return staple(masks).fused
 
 
 def _shares(masks: PackedMasks) -> np.ndarray:

@@ -1,7 +1,12 @@
 """`raters`: how the raters agree, with no model."""
 
+import json
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from diffoseg import __version__
@@ -9,20 +14,22 @@ from diffoseg.commands.candidates import Candidate
 from diffoseg.commands.fused_files import write_fused
 from diffoseg.data.case import Case, files_of
 from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import full_path
-from diffoseg.data.options import data_options
+from diffoseg.data.options import DataOptions, data_options, data_settings
 from diffoseg.data.structures.writing import check_format
-from diffoseg.evaluation.agreement import DICE
-from diffoseg.evaluation.candidate import LEVEL
+from diffoseg.evaluation.agreement import DICE, patients_with
+from diffoseg.evaluation.candidate import LEVEL, TESTED
+from diffoseg.evaluation.pair_scores import MOST_PAIRED
 from diffoseg.evaluation.report.agreement import agreement_page
 from diffoseg.evaluation.results import check_options
 from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.statistics import few_patients
 from diffoseg.evaluation.study import Study, label_names
-from diffoseg.utils.console import log, progress
+from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, FUSIONS, MARGIN, TOLERANCE
 from diffoseg.utils.errors import DiffosegError, suggest
-from diffoseg.utils.files import StrPath, write_json, write_text
+from diffoseg.utils.files import StrPath, write_text
 from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
@@ -31,6 +38,7 @@ from diffoseg.utils.tables import as_csv
 _FORMAT = 2
 _RESULTS = ["raters.json", "cases.csv", "report.html"]
 _PAIRS = "pairs.csv"
+_MIXED = "the cases mix millimetres with pixels, or slices with volumes"
 _AGREEMENT = ResultKind("agreement report", beside(*_RESULTS, *(f"{name}/*" for name in FUSIONS)))
 
 
@@ -54,33 +62,35 @@ def raters(
         format: Of the first two: "nifti", "seg", "rtstruct" or "slicer".
         candidate: A rater's name, or a folder of masks, to judge against the other raters.
         margin: By what share the candidate may disagree more than they do, and still be within.
-        tolerance: Of surface Dice, in millimetres, or in pixels where the files give no size.
+        tolerance: The distance that does not matter, for surface Dice, added path length and the
+            verdict. In millimetres, or in pixels where the files give no size.
         overrides: `data.` settings.
 
     Returns:
         The content of raters.json.
     """
     fusions = _checked(write, format, margin, tolerance)
-    with Output(out, _AGREEMENT, force=force) as output:
+    options = _with_candidate(data_options(overrides), candidate)
+    _refuse_unused(options, split, candidate, margin)
+    with ExitStack() as stack:
+        output = stack.enter_context(Output(out, _AGREEMENT, force=force))
         cohort = open_data(
             data,
-            data_options(overrides),
+            options,
             real_only=True,
             need_images=False,
             candidate=candidate if isinstance(candidate, str) else None,
         )
-        output.protect(files_of(cohort.entries))
-        output.claim([*_RESULTS, _PAIRS, *fusions])
-        output.retire(fusions)
-        output.holding = True  # Fused masks of only some cases are no result.
         entries = {entry.id: entry for entry in select_cases(cohort, split)}
-        judged = None if candidate is None else Candidate.named(candidate, cohort)
+        judged = None if candidate is None else Candidate.named(candidate, cohort, list(entries))
+        output.protect(files_of(cohort.entries), judged.files() if judged else ())
+        # An earlier study's fused masks go with it, also those of a kind not asked for now.
+        output.claim([*_RESULTS, _PAIRS, *fusions, *filter(output.earlier, FUSIONS)])
+        output.retire(FUSIONS)
+        output.holding = True  # Fused masks of only some cases are no result.
         name = judged.name if judged else None
         observers = [rater for rater in cohort.raters if rater != name]
-        if judged and judged.saved:
-            output.protect(
-                file for path in judged.saved.values() for file in (path, *path.rglob("*"))
-            )
+        scratch = stack.enter_context(TemporaryFile(dir=output.folder))
 
         def add(case: Case) -> None:
             if panels := study.panels(case):
@@ -91,24 +101,26 @@ def raters(
                 )
 
         if cohort.structures:  # Their names are known already, so one reading of the data does.
-            study = Study(observers, {}, float(tolerance), name)
+            study = Study(observers, {}, float(tolerance), name, scratch)
             checked = check_cases(cohort, list(entries.values()), add)
         else:
             checked = check_cases(cohort, list(entries.values()))
-            study = Study(
-                observers, label_names(checked.labels, checked.legend), float(tolerance), name
-            )
+            labels = label_names(checked.labels, checked.legend)
+            study = Study(observers, labels, float(tolerance), name, scratch)
             for entry in progress(entries.values(), "Comparing raters", len(entries)):
                 add(entry.load())
         if DICE not in study.table.columns:
             raise _no_pairs(cohort, name)
+        if study.left_out and tolerance != TOLERANCE:
+            fix = "Leave --tolerance out, or study each kind of case alone."
+            raise DiffosegError(f"{_MIXED}, so no tolerance applies to all.", fix, cohort.path)
         results = study.results(cohort.structures, margin)
-        test = {"name": name, "measure": "dice", "margin": margin, "level": LEVEL}
+        test = {"name": name, "measures": list(TESTED), "margin": margin, "level": LEVEL}
         content = {
             "format": _FORMAT,
             "cases": len(study.table.cases),
             "patients": len(set(study.table.patients)),
-            "warnings": [*checked.warnings, *_warnings(study, cohort, results)],
+            "warnings": [*checked.warnings, *_warnings(study, cohort, results, judged)],
             "source": {
                 "data": full_path(cohort.path).name,
                 "split": split,
@@ -123,14 +135,23 @@ def raters(
             "candidate": test if judged else None,
             **results,
         }
-        pictured = study.gallery.highest() if not cohort.structures else []
-        page = agreement_page(content, pictured, study.worst, cohort.skipped)
         with output.writing() as folder:
-            write_text(folder / "cases.csv", as_csv(study.case_rows()))
-            write_text(folder / _PAIRS, as_csv(list(study.pair_rows())))
-            write_text(folder / "report.html", page)
-            write_json(folder / "raters.json", content)
+            _write_results(folder, content, study, cohort)
     return content
+
+
+def _write_results(folder: Path, content: dict[str, Any], study: Study, cohort: Cohort) -> None:
+    pictured = study.gallery.highest() if not cohort.structures else []
+    write_text(
+        folder / "report.html", agreement_page(content, pictured, study.worst, cohort.skipped)
+    )
+    write_text(folder / "cases.csv", as_csv(study.case_rows()))
+    # These two hold every pair of raters, so their text is never in memory whole.
+    with (folder / _PAIRS).open("w", encoding="utf-8", newline="") as file:
+        file.writelines(as_csv([row]) for row in study.pair_rows())
+    with (folder / "raters.json").open("w", encoding="utf-8", newline="") as file:
+        json.dump(content, file, indent=2, ensure_ascii=False, allow_nan=False)
+        file.write("\n")
 
 
 def _checked(write: Sequence[str], format: str, margin: float, tolerance: float) -> list[str]:
@@ -148,6 +169,27 @@ def _checked(write: Sequence[str], format: str, margin: float, tolerance: float)
     return fusions
 
 
+def _with_candidate(options: DataOptions, candidate: StrPath | None) -> DataOptions:
+    """`data.raters` chooses the observers, and need not repeat the candidate's name."""
+    if not options.raters or candidate is None or isinstance(candidate, PathLike):
+        return options
+    if Path(candidate).exists() or identity(candidate) in map(identity, options.raters):
+        return options
+    return options.model_copy(update={"raters": (*options.raters, candidate)})
+
+
+def _refuse_unused(
+    options: DataOptions, split: str, candidate: StrPath | None, margin: float
+) -> None:
+    if candidate is None and margin != MARGIN:
+        cause = "--margin is for judging a candidate, and none is given."
+        raise DiffosegError(cause, "Name one with --candidate, or leave --margin out.")
+    for key in ("data.fold", "data.folds", "data.split_seed"):
+        if split == "all" and key in data_settings(options):
+            cause = f"{key} decides the splits, but the study takes all cases."
+            raise DiffosegError(cause, f"Add --split test, or leave {key} out.")
+
+
 def _no_pairs(cohort: Cohort, candidate: str | None) -> DiffosegError:
     fix = "Add a second rater's masks."
     if cohort.structures:
@@ -161,20 +203,23 @@ def _no_pairs(cohort: Cohort, candidate: str | None) -> DiffosegError:
     return DiffosegError(cause, fix, cohort.path)
 
 
-def _warnings(study: Study, cohort: Cohort, results: dict[str, Any]) -> list[str]:
-    warnings = few_patients(len(set(study.table.patients)))
+def _warnings(
+    study: Study, cohort: Cohort, results: dict[str, Any], judged: Candidate | None
+) -> list[str]:
+    warnings = few_patients(patients_with(study.table, DICE))
     if alone := [name for name in cohort.structures if name not in results["structures"]]:
         warnings.append(
             f"No case has two raters' outlines of {some(alone, 20)}. If a name is another "
             "structure's, join them with data.rename."
         )
-    if study.unjudged:
+    if judged:
+        warnings += judged.failures(results["structures"])
+    if study.left_out:
+        warnings.append(f"Lengths are left out, because {_MIXED}.")
+    if len(study.raters) > MOST_PAIRED:
         warnings.append(
-            f"{study.candidate} has no outline of {some(study.unjudged)}, so is not judged there."
-        )
-    if study.unit[0] is None:
-        warnings.append(
-            "The cases mix millimetres with pixels, or slices with volumes: lengths are left out."
+            f"With {counted(len(study.raters), 'rater')}, over {MOST_PAIRED}, the figures of "
+            f"single pairs are in {_PAIRS} alone."
         )
     for warning in warnings:
         log.warning(warning)

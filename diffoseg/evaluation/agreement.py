@@ -43,8 +43,6 @@ def agreement_scores(
         scores.put_ratio(("by_rater", name, "volume_bias"), pixel * volumes[:, own] - usual, usual)
         scores.put(("by_rater", name, "sensitivity"), estimate.sensitivity[:, own])
         scores.put(("by_rater", name, "specificity"), estimate.specificity[:, own])
-        for other in np.flatnonzero(others[own]).tolist():
-            scores.put(("pairwise_dice", name, names[other]), dice[:, own, other])
     return scores
 
 
@@ -82,6 +80,12 @@ def most_disputed(score_table: ScoreTable, gallery: Gallery) -> list[dict[str, A
     ]
 
 
+def patients_with(score_table: ScoreTable, key: Key) -> int:
+    """How many patients have that score in any of their cases."""
+    counts = score_table.values([key])[1][:, 0]
+    return len({score_table.cases[row].patient for row in np.flatnonzero(counts)})
+
+
 def outlier(
     score_table: ScoreTable, raters: Sequence[str], within: Key = ()
 ) -> dict[str, Any] | None:
@@ -107,6 +111,7 @@ def personal_style(score_table: ScoreTable, raters: Sequence[str]) -> Estimate |
     """The share of the variance in log size, within cases, that the rater's identity predicts.
 
     Each patient is predicted from the others, so raters without a steady bias give about zero.
+    None unless sizes differ in enough patients.
     """
     keys = [key for name in raters if (key := ("log_size", name)) in score_table.columns]
     sizes, read = score_table.values(keys)
@@ -119,4 +124,5 @@ def personal_style(score_table: ScoreTable, raters: Sequence[str]) -> Estimate |
     bias = read * others[:, 0] / np.maximum(others[:, 1], 1)
     bias -= read * bias.sum(1, keepdims=True) / np.maximum(read.sum(1, keepdims=True), 1)
     total, left = ((each**2).sum(1, keepdims=True) for each in (sizes, sizes - bias))
-    return Bootstrap(score_table.patients, total - left, total).estimate(0)
+    bootstrap = Bootstrap(score_table.patients, total - left, total)
+    return bootstrap.estimate(0) if bootstrap.patients[0] >= FEWEST_FOR_VERDICT else None

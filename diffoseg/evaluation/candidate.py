@@ -1,61 +1,110 @@
 """Whether a tool or a trainee is as near to the observers as they are to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from diffoseg.evaluation.contour_agreement import MEASURES
+from diffoseg.evaluation.contour_agreement import DISTANCES, FAILED, MEASURES
 from diffoseg.evaluation.score_table import ScoreTable
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
+from diffoseg.metrics.overlap import ratio
 
 LEVEL = 0.05
+TESTED = ("dice", *DISTANCES, FAILED)
 WITHIN, OUTSIDE, UNKNOWN = "within", "outside", "cannot tell"
 
 
-def verdict(candidate: np.ndarray, observers: np.ndarray, margin: float) -> str:
-    """Two one-sided paired t-tests of candidate against (1 + margin) x observers.
+def disagreements(
+    measure: str, patients: Sequence[str], values: np.ndarray, failed: np.ndarray, tolerance: float
+) -> np.ndarray:
+    """What is tested: (patients, 2) means of the candidate and of the observers.
 
     Args:
-        candidate, observers: Each patient's mean disagreement with, and among, the observers.
+        values: (cases, 2) of the measure, NaN where it is undefined.
+        failed: (cases,) where the candidate has failed.
     """
-    excess = candidate - (1 + margin) * observers
-    if len(excess) < FEWEST_FOR_VERDICT:
-        return UNKNOWN
-    reach = special.stdtrit(len(excess) - 1, 1 - LEVEL) * excess.std(ddof=1) / np.sqrt(len(excess))
-    if excess.mean() + reach <= 0:
-        return WITHIN
-    return OUTSIDE if excess.mean() - reach > 0 else UNKNOWN
+    kept = ~np.isnan(values).any(1)
+    if measure in DISTANCES:
+        # Failures have a test of their own, against the observers'. Those have no distance.
+        kept &= ~failed
+    names, owner = np.unique(np.asarray(patients)[kept], return_inverse=True)
+    sums = np.zeros((len(names), 2))
+    np.add.at(sums, owner, values[kept])
+    means = sums / np.bincount(owner)[:, None]
+    if measure in DISTANCES:
+        # Or observers who agree to the voxel would rule out a distance that does not matter.
+        return np.maximum(means, [0, tolerance])
+    return 1 - means if measure == "dice" else means
 
 
-def judged(table: ScoreTable, structure: str, margin: float) -> dict[str, Any]:
-    """The verdict on one structure, and each measure's paired difference."""
-    result: dict[str, Any] = {"verdict": UNKNOWN, "patients": 0, "difference": {}}
-    for name in MEASURES:
-        keys = [
-            ("structures", structure, "candidate", side, name) for side in ("metrics", "observers")
-        ]
-        if not all(key in table.columns for key in keys):
+def verdicts(tested: Mapping[str, np.ndarray], margin: float) -> dict[str, str]:
+    """For each of TESTED, one-sided paired t-tests of candidate against (1 + margin) x observers.
+
+    Any one measure can make a candidate outside, so those tests share the level among them.
+
+    Args:
+        tested: The `disagreements` of each measure that has any.
+    """
+    found = dict.fromkeys(TESTED, UNKNOWN)
+    for measure, values in tested.items():
+        excess = values[:, 0] - (1 + margin) * values[:, 1]
+        if len(excess) < FEWEST_FOR_VERDICT:
             continue
-        totals, counts = table.values(keys)
-        both = counts.all(1)
-        if not both.any():
-            continue
-        patients = np.array(table.patients)[both].tolist()
-        result["difference"][name] = Bootstrap(patients, totals[both], counts[both]).difference(
-            0, 1
-        )
-        if name == "dice":
-            candidate, observers = _by_patient(patients, 1 - totals[both]).T
-            result["verdict"] = verdict(candidate, observers, margin)
-            result["patients"] = len(candidate)
-            result["disagreement_ratio"] = (
-                float(candidate.mean() / observers.mean()) if observers.any() else None
-            )
-    return result
+        quantiles = special.stdtrit(len(excess) - 1, [1 - LEVEL, 1 - LEVEL / len(TESTED)])
+        above, below = quantiles * excess.std(ddof=1) / np.sqrt(len(excess))
+        if excess.mean() + above <= 0:
+            found[measure] = WITHIN
+        elif excess.mean() - below > 0:
+            found[measure] = OUTSIDE
+    return found
 
 
-def _by_patient(patients: Sequence[str], values: np.ndarray) -> np.ndarray:
-    owner = np.unique(patients, return_inverse=True)[1]
-    return np.stack([values[owner == each].mean(0) for each in range(owner.max() + 1)])
+def overall(by_measure: Mapping[str, str]) -> str:
+    found = set(by_measure.values())
+    if OUTSIDE in found:
+        return OUTSIDE
+    return WITHIN if found == {WITHIN} else UNKNOWN
+
+
+def judged(
+    table: ScoreTable, structure: str, margin: float, tolerance: float, left_out: Collection[str]
+) -> dict[str, Any]:
+    """The verdict on one structure, where it failed, and each measure's paired difference."""
+    values = {
+        name: _both_sides(table, structure, name)
+        for name in (*MEASURES, FAILED)
+        if name not in left_out
+    }
+    patients, failed = np.array(table.patients), values[FAILED][:, 0] > 0
+    tested = {
+        name: disagreements(name, table.patients, values[name], failed, tolerance)
+        for name in TESTED
+        if name in values
+    }
+    differences = {}
+    for name, own in values.items():
+        if len(both := np.flatnonzero(~np.isnan(own).any(1))):
+            bootstrap = Bootstrap(patients[both].tolist(), own[both], np.ones((len(both), 2)))
+            differences[name] = bootstrap.difference(0, 1)
+    by_measure = verdicts(tested, margin)
+    candidate, observers = tested["dice"].mean(0)
+    return {
+        "verdict": overall(by_measure),
+        "verdicts": by_measure,
+        "patients": len(tested["dice"]),
+        "patients_with_distances": len(tested.get("hausdorff", ())),
+        "failed_patients": len(set(patients[failed])),
+        "failed_cases": [table.cases[row].id for row in np.flatnonzero(failed)],
+        "difference": differences,
+        "disagreement_ratio": float(candidate / observers) if observers else None,
+    }
+
+
+def _both_sides(table: ScoreTable, structure: str, measure: str) -> np.ndarray:
+    """(cases, 2): the candidate's and the observers', NaN where either is undefined."""
+    keys = [("structures", structure, "candidate", s, measure) for s in ("metrics", "observers")]
+    if not all(key in table.columns for key in keys):
+        return np.full((len(table.cases), 2), np.nan)
+    return ratio(*table.values(keys), empty=np.nan)

@@ -6,60 +6,88 @@ from itertools import combinations
 import numpy as np
 
 from diffoseg.evaluation.score_table import CaseScores, Key
-from diffoseg.metrics.distance import added_path_lengths, surface_scores
+from diffoseg.metrics.distance import added_path_lengths, diagonal, surface_scores
 from diffoseg.metrics.overlap import Overlap, ratio
 from diffoseg.metrics.packing import PackedMasks
 
-MEASURES = ("dice", "surface_dice", "hd95", "hausdorff", "added_path_length", "conformity_index")
+DISTANCES = ("hd95", "hausdorff")
+MEASURES = ("dice", "surface_dice", *DISTANCES, "added_path_length", "conformity_index")
+PAIR_MEASURES = (*MEASURES, "volume", "volume_difference", "volume_bias")
 # These depend on the size of a pixel.
-LENGTHS = ("surface_dice", "hd95", "hausdorff", "added_path_length", "volume", "volume_difference")
+LENGTHS = ("surface_dice", *DISTANCES, "added_path_length", "volume", "volume_difference")
+FAILED = "failed"
 
 
 class PairTables:
-    """Each measure from a row's mask to a column's, (n, n), for binary masks."""
+    """Each measure from a row's binary mask to a column's, (n, n).
 
-    def __init__(self, masks: PackedMasks, spacing: Sequence[float], tolerance: float) -> None:
+    Args:
+        names: The observers, whose masks come first. One more mask is the candidate's.
+    """
+
+    def __init__(
+        self, masks: PackedMasks, names: Sequence[str], spacing: Sequence[float], tolerance: float
+    ) -> None:
+        self.names, self._has_candidate = names, len(masks) > len(names)
         overlap, pairs = Overlap.of(masks, masks), list(combinations(range(len(masks)), 2))
-        surfaces = surface_scores(masks, pairs, spacing, tolerance)[:, 0]
-        added = added_path_lengths(masks, spacing, tolerance)
-        self._tables = dict(zip(MEASURES[:5], [overlap.dice()[0], *surfaces, added], strict=True))
+        surface_dice, hd95, hausdorff = surface_scores(masks, pairs, spacing, tolerance)[:, 0]
+        self._tables = {
+            "dice": overlap.dice()[0],
+            "surface_dice": surface_dice,
+            "hd95": hd95,
+            "hausdorff": hausdorff,
+            "added_path_length": added_path_lengths(masks, spacing, tolerance),
+        }
         self._shared, self._united = overlap.shared[0], (overlap.total - overlap.shared)[0]
         self._volumes = masks.volumes()[0] * float(np.prod(spacing))
+        outlined = np.flatnonzero(self._volumes[: len(names)])
+        others = len(names) - (np.arange(len(masks)) < len(names))
+        # To fail is to give nothing, though most of the other observers outline something.
+        self._failed = (self._volumes == 0) & (2 * len(outlined) > others)
+        if self._has_candidate and self._failed[-1]:
+            # No outline is further off, so giving nothing never beats giving something.
+            hd95[-1, outlined] = hausdorff[-1, outlined] = diagonal(masks.shape, spacing)
 
-    def put(
-        self, scores: CaseScores, key: Key, rows: Sequence[int], columns: Sequence[int]
-    ) -> None:
+    def scores(self) -> CaseScores:
+        """Over all pairs, for each observer, and for the candidate."""
+        scores, panel = CaseScores(), list(range(len(self.names)))
+        self._put(scores, ("metrics",), panel, panel)
+        for own, name in enumerate(self.names):
+            others = [other for other in panel if other != own]
+            self._put(scores, ("by_rater", name), [own], others)
+            self._put_volumes(scores, ("by_rater", name), own, others)
+        if self._has_candidate:
+            self._put(scores, ("candidate", "metrics"), [len(panel)], panel)
+            self._put_volumes(scores, ("candidate", "metrics"), len(panel), panel)
+            self._put(scores, ("candidate", "observers"), panel, panel)
+            scores.put_overall(("candidate", "metrics", FAILED), float(self._failed[-1]))
+            scores.put_overall(("candidate", "observers", FAILED), self._failed[:-1].mean())
+        return scores
+
+    def of_pairs(self) -> np.ndarray:
+        """(observer, other, PAIR_MEASURES, 2) totals and counts, both 0 where undefined."""
+        own, other = np.meshgrid(self._volumes, self._volumes, indexing="ij")
+        index = ratio(self._shared, self._united, empty=np.nan)
+        totals = np.stack([*self._tables.values(), index, own, own - other, own - other], -1)
+        counts = np.isfinite(totals).astype(float)
+        counts[..., PAIR_MEASURES.index("volume_bias")] = other
+        table = np.stack([np.nan_to_num(totals), counts], -1)
+        table[np.diag_indices(len(table))] = 0
+        return table[: len(self.names), : len(self.names)]
+
+    def _put(self, scores: CaseScores, key: Key, rows: list[int], columns: list[int]) -> None:
         """The mean over the pairs of different masks. Every case weighs the same."""
-        pairs = tuple(np.transpose([(a, b) for a in rows for b in columns if a != b]))
+        chosen = np.zeros(self._shared.shape, bool)
+        chosen[np.ix_(rows, columns)] = True
+        np.fill_diagonal(chosen, False)
         for name, table in self._tables.items():
-            if len(defined := table[pairs][~np.isnan(table[pairs])]):
+            if len(defined := table[chosen & ~np.isnan(table)]):
                 scores.put_overall((*key, name), float(defined.mean()))
-        index = ratio(self._shared[pairs].sum(), self._united[pairs].sum(), empty=np.nan)
+        index = ratio(self._shared[chosen].sum(), self._united[chosen].sum(), empty=np.nan)
         scores.put_overall((*key, "conformity_index"), float(index))
 
-    def put_volumes(self, scores: CaseScores, key: Key, own: int, others: Sequence[int]) -> None:
+    def _put_volumes(self, scores: CaseScores, key: Key, own: int, others: list[int]) -> None:
         volume, usual = self._volumes[own], self._volumes[others].mean()
         scores.put_overall((*key, "volume"), volume)
         scores.put_overall((*key, "volume_difference"), volume - usual)
         scores.put_ratio((*key, "volume_bias"), [volume - usual], [usual])
-
-
-def contour_scores(tables: PairTables, names: Sequence[str], *, has_candidate: bool) -> CaseScores:
-    """`names` are those of the first masks. The candidate's comes after them."""
-    scores, panel = CaseScores(), list(range(len(names)))
-    if len(panel) < 2:
-        return scores
-    tables.put(scores, ("metrics",), panel, panel)
-    for own, name in enumerate(names):
-        others = [other for other in panel if other != own]
-        tables.put(scores, ("by_rater", name), [own], others)
-        tables.put_volumes(scores, ("by_rater", name), own, others)
-        for other in others:
-            tables.put(scores, ("pairs", name, names[other]), [own], [other])
-            tables.put_volumes(scores, ("pairs", name, names[other]), own, [other])
-    if has_candidate:
-        tables.put(scores, ("candidate", "metrics"), [len(panel)], panel)
-        tables.put_volumes(scores, ("candidate", "metrics"), len(panel), panel)
-        # On the candidate's cases alone, so that like is set against like.
-        tables.put(scores, ("candidate", "observers"), panel, panel)
-    return scores

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from diffoseg.data.case import Case, Entry
-from diffoseg.data.structures.regions import label_name
+from diffoseg.data.structures.regions import label_name, nothing
 from diffoseg.evaluation.agreement import (
     DICE,
     agreement_scores,
@@ -15,21 +15,22 @@ from diffoseg.evaluation.agreement import (
     keep_largest_bias,
     most_disputed,
     outlier,
+    patients_with,
     personal_style,
     report_largest_bias,
 )
 from diffoseg.evaluation.candidate import judged
-from diffoseg.evaluation.contour_agreement import LENGTHS, MEASURES, PairTables, contour_scores
+from diffoseg.evaluation.contour_agreement import LENGTHS, PairTables
+from diffoseg.evaluation.pair_scores import MOST_PAIRED, PairScores
 from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.report.gallery import Gallery, GalleryCase, close_ups
-from diffoseg.evaluation.score_table import BINARY, CaseScores, Key, ScoreTable, rounded
+from diffoseg.evaluation.score_table import BINARY, CaseScores, Key, ScoreTable
 from diffoseg.evaluation.scored_case import case_info, packed_raters
 from diffoseg.metrics.packing import PackedMasks, join
 from diffoseg.metrics.staple import Staple, staple
 from diffoseg.utils.tables import Cell
 
 _DISPUTED_DRAWN = 6
-_PAIR_COLUMNS = (*MEASURES, "volume", "volume_difference", "volume_bias")
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Study:
     """Args:
     raters: The observers, without the candidate.
     labels: Those of data with no named structures, by the name to report each under.
+    scratch: An empty file, for the pairs' scores.
     """
 
     def __init__(
@@ -66,12 +68,13 @@ class Study:
         labels: Mapping[str, int],
         tolerance: float,
         candidate: str | None,
+        scratch: IO[bytes],
     ) -> None:
         self.raters, self.tolerance, self.candidate = raters, tolerance, candidate
         self.names, self.labels = list(labels), (0, *labels.values()) if labels else BINARY
         self.table, self.gallery = ScoreTable(), Gallery(_DISPUTED_DRAWN)
         self.worst: dict[str, GalleryCase] = {}
-        self.unjudged: list[str] = []
+        self._pairs = PairScores(scratch)
         self._units: set[tuple[str, int]] = set()
 
     def panels(self, case: Case) -> dict[str, Panel]:
@@ -94,7 +97,7 @@ class Study:
         candidate: Mapping[str, PackedMasks],
     ) -> None:
         """Args:
-        candidate: Its binary mask of each structure that it has.
+        candidate: Its binary mask of each structure that it has. The rest count as empty.
         """
         pixel, scores = math.prod(case.geometry.spacing), CaseScores()
         self._units.add(("mm" if case.geometry.physical else "px", case.image.ndim - 1))
@@ -118,15 +121,17 @@ class Study:
     def _contours(
         self, case: Case, name: str, panel: Panel, candidate: Mapping[str, PackedMasks]
     ) -> CaseScores:
-        masks, is_judged = panel.by_rater(), name in candidate
-        if is_judged:
-            masks[self.candidate or ""] = candidate[name]
-        elif self.candidate is not None:
-            self.unjudged.append(f"{name} in {case.id}")
-        tables = PairTables(join(list(masks.values())), case.geometry.spacing, self.tolerance)
-        scores = contour_scores(tables, panel.raters, has_candidate=is_judged)
+        masks = panel.by_rater()
+        if self.candidate is not None:
+            shape = panel.masks.shape
+            masks[self.candidate] = candidate.get(name) or packed([nothing(len(shape))], shape)
+        tables = PairTables(
+            join(list(masks.values())), panel.raters, case.geometry.spacing, self.tolerance
+        )
+        self._pairs.add(len(self.table.cases), name, tables)
+        scores = tables.scores()
         dice = scores.mean(DICE)
-        is_pictured = case.structures or is_judged
+        is_pictured = case.structures or self.candidate is not None
         if is_pictured and (name not in self.worst or dice < self.worst[name].score):
             rows = close_ups(f"{name} in {case.id}, Dice {dice:.3f}", case.image, masks, slices=1)
             self.worst[name] = GalleryCase(case.id, dice, rows)
@@ -138,8 +143,13 @@ class Study:
         return next(iter(self._units)) if len(self._units) == 1 else (None, None)
 
     @property
+    def left_out(self) -> Sequence[str]:
+        """The measures that have no one unit."""
+        return () if self.unit[0] else LENGTHS
+
+    @property
     def keys(self) -> list[Key]:
-        return [key for key in self.table.columns if self.unit[0] or key[-1] not in LENGTHS]
+        return [key for key in self.table.columns if key[-1] not in self.left_out]
 
     def results(self, order: Sequence[str], margin: float) -> dict[str, Any]:
         content = {"classes": {}, **self.table.estimates(self.keys)}
@@ -147,35 +157,41 @@ class Study:
         content["structures"] = {name: found[name] for name in order or self.names if name in found}
         report_largest_bias(content)
         for name, part in content["structures"].items():
-            read = self.table.values([("structures", name, *DICE)])[1][:, 0] > 0
-            patients = {p for p, kept in zip(self.table.patients, read, strict=True) if kept}
-            part |= {"cases": int(read.sum()), "patients": len(patients)}
+            dice = ("structures", name, *DICE)
+            part["cases"] = int((self.table.values([dice])[1] > 0).sum())
+            part["patients"] = patients_with(self.table, dice)
             part["outlier"] = outlier(self.table, self.raters, ("structures", name))
             if self.candidate is not None:
-                part["candidate"] = part.get("candidate", {}) | judged(self.table, name, margin)
+                part["candidate"] |= judged(self.table, name, margin, self.tolerance, self.left_out)
+        self._add_pairs(content)
         return content | {
             "outlier": outlier(self.table, self.raters),
             "personal_style": personal_style(self.table, self.raters),
             "most_disputed": most_disputed(self.table, self.gallery),
         }
 
+    def _add_pairs(self, content: dict[str, Any]) -> None:
+        raters, patients = (
+            self.raters if len(self.raters) <= MOST_PAIRED else (),
+            self.table.patients,
+        )
+        content["pairwise_dice"] = self._pairs.pooled_dice(raters, patients)
+        for name, part in content["structures"].items():
+            part["pairs"] = self._pairs.estimates(name, raters, patients, self.left_out)
+            part["pairwise_dice"] = {
+                rater: {other: pair["dice"] for other, pair in own.items()}
+                for rater, own in part["pairs"].items()
+            }
+        for label, part in content["classes"].items():
+            name = self.names[self.labels.index(int(label)) - 1]
+            part["pairwise_dice"] = content["structures"][name]["pairwise_dice"]
+
     def case_rows(self) -> list[list[Cell]]:
-        wide = ("pairs", "pairwise_dice", "log_size")
-        keys = [key for key in self.keys if key[0] != "structures" or key[2] not in wide]
+        keys = [key for key in self.keys if key[0] != "structures" or key[2] != "log_size"]
         return self.table.table(keys, {})
 
     def pair_rows(self) -> Iterator[list[Cell]]:
-        yield ["case", "patient", "structure", "rater", "other", *_PAIR_COLUMNS]
-        keys = [key for key in self.keys if key[0] == "structures" and key[2] == "pairs"]
-        for case, totals, counts in zip(self.table.cases, *self.table.values(keys), strict=True):
-            rows: dict[Key, dict[str, float]] = {}
-            for (_, name, _, *pair, measure), total, count in zip(
-                keys, totals, counts, strict=True
-            ):
-                if count:
-                    rows.setdefault((name, *pair), {})[measure] = rounded(total / count)
-            for names, own in rows.items():
-                yield [case.id, case.patient, *names, *map(own.get, _PAIR_COLUMNS)]
+        return self._pairs.rows(self.table.cases, self.left_out)
 
 
 def label_names(labels: Sequence[int], legend: Mapping[int, set[str]]) -> dict[str, int]:

@@ -130,6 +130,11 @@ def added_path_lengths(
     return pixels * np.mean(spacing[-2:])
 
 
+def diagonal(shape: Sequence[int], spacing: Sequence[float]) -> float:
+    """The image's, which no distance between two masks exceeds."""
+    return float(np.linalg.norm(np.multiply(shape, spacing)))
+
+
 def _crops(masks: PackedMasks, foreground: int, indices: Iterable[int]) -> Iterator[np.ndarray]:
     """Each mask's class, within the one box that holds that class in all masks."""
     own = replace(masks, bits=masks.bits[foreground : foreground + 1])

@@ -2,6 +2,9 @@
 
 Pixels with the same votes are alike, so it iterates over the patterns of votes and their counts.
 That gives the whole image's answer from the disputed pixels alone.
+
+Two raters give three counts of pixels, which cannot settle four rates. Iterating then ends at their
+union or at their intersection by chance. So two get their union, which is also their majority.
 """
 
 from dataclasses import replace
@@ -68,14 +71,15 @@ def _patterns(marks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _solve(patterns: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    chances = patterns.mean(1)
+    are_two = patterns.shape[1] == 2
+    chances = patterns.any(1).astype(float) if are_two else patterns.mean(1)
     prior = chances @ counts / counts.sum()
     rates = np.full((2, patterns.shape[1]), np.inf)
     for _ in range(_ITERATIONS):
         inside, outside, earlier = chances * counts, (1 - chances) * counts, rates
         right = np.stack([inside @ patterns, outside @ ~patterns])
         rates = ratio(right, np.array([[inside.sum()], [outside.sum()]]), empty=np.nan)
-        if not 0 < prior < 1:
+        if are_two or not 0 < prior < 1:
             break
         found, spared = rates
         marked = prior * np.where(patterns, found, 1 - found).prod(1)

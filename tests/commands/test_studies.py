@@ -16,7 +16,6 @@ import diffoseg
 from diffoseg.data.cohort import open_inputs
 from diffoseg.data.structures.regions import Region
 from diffoseg.data.structures.writing import StructureWriter
-from diffoseg.evaluation.candidate import verdict
 from diffoseg.evaluation.report.agreement import summary
 from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import load_one, save
@@ -171,16 +170,6 @@ def test_candidates_and_fused_sets(tmp_path):
     shutil.copy(out / "majority" / "p0.dcm", data / "p0" / "fused.dcm")
     drawn = masks_of(load_one(data / "p0"))
     same(drawn["fused"]["=Bad"], sum(drawn[r]["=Bad"].astype(int) for r in "abc") >= 2)
-
-
-@pytest.mark.parametrize("patients", [5, 6, 20])
-def test_at_the_margin_each_verdict_is_rare(patients):
-    random = np.random.default_rng(patients)
-    scales = random.lognormal(-2, 0.4, (2000, 1, patients))
-    draws = scales * random.gamma(12, 1 / 12, (2000, 2, patients))
-    verdicts = [verdict(1.5 * own, theirs, 0.5) for own, theirs in draws]
-    for wrong in ("within", "outside"):
-        assert verdicts.count(wrong) <= (0.065 * len(verdicts) if patients > 5 else 0)
 
 
 @pytest.fixture(scope="module")

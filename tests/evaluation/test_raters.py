@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from PIL import Image
 import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.data.cohort import open_data
+from diffoseg.evaluation import study
+from diffoseg.evaluation.report import agreement
 
 
 def test_the_synthetic_raters_styles_are_found(phantoms, tmp_path, run):
@@ -92,3 +95,69 @@ def test_the_report_says_whether_raters_have_a_personal_style(tmp_path, steady, 
     cases = {f"c{n}": {"ann": square(a), "bob": square(b)} for n, (a, b) in enumerate(sides)}
     found = diffoseg.raters(write_cases(tmp_path / "data", cases), out=tmp_path / "out")
     assert low < found["personal_style"]["mean"] < high
+
+
+def test_forcing_leaves_no_fused_mask_of_the_earlier_study(tmp_path):
+    data = write_cases(tmp_path / "data", {"a": {"ann": square(3), "bob": square(5)}})
+    out = tmp_path / "out"
+    diffoseg.raters(data, out=out, write=["staple", "mean"])
+    edited = out / "staple" / "a.png"
+    content = edited.read_bytes()
+    edited.write_bytes(b"edited")
+    with pytest.raises(DiffosegError, match="has been changed"):
+        diffoseg.raters(data, out=out, write="majority", force=True)
+    edited.write_bytes(content)
+    diffoseg.raters(data, out=out, write="majority", force=True)
+    assert [path.name for path in out.glob("[!.]*/")] == ["majority"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "fix"),
+    [
+        ({"margin": 0.2}, "--candidate"),
+        ({"format": "slicer"}, "--write"),
+        ({"overrides": {"data.fold": 1}}, "--split test"),
+        ({"overrides": {"data.split_seed": 1}}, "--split test"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(tmp_path, settings, fix):
+    data = write_cases(tmp_path / "data", {"a": {"ann": square(3), "bob": square(5)}})
+    with pytest.raises(DiffosegError, match=fix):
+        diffoseg.raters(data, out=tmp_path / "out", **settings)
+
+
+def test_each_pairs_figures_are_of_the_cases_that_both_read(tmp_path):
+    sides = {"a": {"x": 2, "y": 3, "z": 4}, "b": {"y": 5, "z": 6}, "c": {"w": 3}}
+    cases = {case: {r: square(side) for r, side in own.items()} for case, own in sides.items()}
+    found = diffoseg.raters(write_cases(tmp_path / "data", cases), out=tmp_path / "out")
+    pairs = found["structures"]["label_7"]["pairs"]
+    assert {rater: list(own) for rater, own in pairs.items()} == {
+        "x": ["y", "z"],
+        "y": ["x", "z"],
+        "z": ["x", "y"],
+    }
+    assert pairs["y"]["z"]["dice"]["mean"] == pytest.approx((18 / 25 + 50 / 61) / 2)
+    assert pairs["y"]["z"]["volume_bias"]["mean"] == pytest.approx(34 / 52 - 1)
+    assert found["pairwise_dice"]["z"]["x"] == {"mean": 8 / 20, "low": None, "high": None}
+    assert json.loads((tmp_path / "out" / "raters.json").read_bytes()) == found
+
+
+def test_twice_the_raters_take_about_twice_the_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(agreement, "picture", lambda *_: {"source": "", "titles": []})
+    peaks = []
+    for count in (2, 6, 12):  # The first run pays for the imports.
+        masks = {f"r{n}": square(2 + n % 7) for n in range(count)}
+        data = write_cases(tmp_path / f"data{count}", {"a": masks, "b": masks})
+        tracemalloc.start()
+        diffoseg.raters(data, out=tmp_path / f"out{count}")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 2.3 * peaks[1]
+
+
+def test_the_pairs_of_a_crowd_are_in_their_table_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(study, "MOST_PAIRED", 3)
+    data = write_cases(tmp_path / "data", {"a": {f"r{n}": square(2 + n) for n in range(4)}})
+    found = diffoseg.raters(data, out=tmp_path / "out")
+    assert found["pairwise_dice"] == found["structures"]["label_7"]["pairs"] == {}
+    assert len((tmp_path / "out" / "pairs.csv").read_text().splitlines()) == 1 + 4 * 3

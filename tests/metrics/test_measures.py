@@ -159,7 +159,7 @@ def test_kappa_is_undefined_when_nobody_marks_anything():
     assert np.isnan(fleiss_kappa(pack(np.zeros((3, 4, 4)), 2))[1])
 
 
-@pytest.mark.parametrize("raters", [2, 5, 30])
+@pytest.mark.parametrize("raters", [3, 5, 30])
 def test_staple_equals_itks(raters):
     random = np.random.default_rng(raters)
     masks = np.zeros((raters, 9, 30, 30), np.uint8)
@@ -190,7 +190,10 @@ def test_staple_of_blank_and_of_full_masks(label):
     assert ((found.specificity, found.sensitivity)[label] == 1).all()
 
 
-def test_staple_gives_a_tie_to_the_foreground():
-    masks = np.zeros((2, 16, 16), int)
-    masks[0, 4:8, 4:8] = masks[1, 4:10, 4:10] = 1
-    np.testing.assert_array_equal(staple(pack(masks, 2)).fused.labels(0), masks[1])
+@pytest.mark.parametrize("shift", range(5))
+def test_staple_of_two_is_their_union_however_they_lie(shift):
+    masks = np.zeros((2, 30, 30), int)
+    masks[0, 4:8, 4:8] = masks[1, 4:10, 4 + shift : 10 + shift] = 1
+    found = staple(pack(masks, 2))
+    np.testing.assert_array_equal(found.fused.labels(0), masks.any(0))
+    np.testing.assert_allclose(found.sensitivity[0], np.array([16, 36]) / masks.any(0).sum())

@@ -10,6 +10,8 @@ from diffoseg.evaluation.report.pages import heat_map, picture, render_page
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
 from diffoseg.utils.tables import as_text
 
+# With more raters, tables of pairs cannot be read, and the page leaves them to the files.
+_MOST_TABULATED = 20
 _OVERALL = {
     "dice": "Pairwise Dice",
     "dice_marked": "Pairwise Dice, where either marks",
@@ -58,6 +60,7 @@ def agreement_page(
     worst: The most disputed case of each structure that is to have a picture of its own.
     """
     names, pairs = content["raters"], content["pairwise_dice"]
+    tabulated = names if len(names) <= _MOST_TABULATED else []
     cases = [[case["case"], f"{case['dice']:.3f}"] for case in content["most_disputed"]]
     return render_page(
         "agreement.html",
@@ -66,7 +69,7 @@ def agreement_page(
         overall=_overall(content),
         by_rater={name: _by_rater(part, names) for name, part in _parts(content).items()},
         style=_style(content),
-        pairwise=heat_map([(name, None, pairs.get(name, {})) for name in names], names),
+        pairwise=heat_map([(name, None, pairs.get(name, {})) for name in tabulated], tabulated),
         disputed=[["Case", "Pairwise Dice"], *cases],
         picture=picture(disputed, names) if disputed else None,
         pictures={name: picture([case], names) for name, case in worst.items()},
@@ -102,8 +105,8 @@ def _by_rater(part: Scores, raters: Sequence[str]) -> list[list[str]]:
 
 def _style(content: Scores) -> str:
     share = content.get("personal_style")
-    if share is None or content["patients"] < FEWEST_FOR_VERDICT:
-        needs = f"{FEWEST_FOR_VERDICT} patients, and differences"
+    if share is None:
+        needs = f"{FEWEST_FOR_VERDICT} patients in whom the sizes differ"
         return f"A personal style cannot be measured: that needs {needs}."
     fact = f"Who drew a mask explains {shown(share, 2)} of the variance in size within a case."
     if share["low"] > 0:

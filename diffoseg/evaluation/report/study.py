@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from diffoseg.evaluation.candidate import OUTSIDE, WITHIN
+from diffoseg.evaluation.candidate import OUTSIDE, UNKNOWN, WITHIN
 from diffoseg.evaluation.contour_agreement import MEASURES
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.report.headline import Scores
@@ -12,6 +12,7 @@ from diffoseg.utils.console import counted
 Rows = list[list[str]]
 
 _VOLUMES = ("volume", "volume_bias")
+_TESTED = {"dice": "Dice", "hd95": "HD95", "hausdorff": "Hausdorff", "failed": "failures"}
 _DIGITS = {"hd95": 1, "hausdorff": 1, "added_path_length": 0, "volume": 0, "volume_bias": 2}
 
 
@@ -90,34 +91,45 @@ def candidate_measures(content: Scores, part: Scores) -> Rows:
 
 
 def verdicts(content: Scores) -> Rows:
-    rows = [["Structure", "Verdict", "Patients", "Its Dice", "Their Dice", "Disagreement", "Why"]]
+    largest = _titles(content, ["hausdorff"])[0]
+    titles = ["Its Dice", "Their Dice", f"Its {largest}", "Theirs"]
+    rows = [["Structure", "Verdict", "Patients", "Failed in", *titles, "Why"]]
     for name, part in content["structures"].items():
         own = part["candidate"]
-        ratio = own.get("disagreement_ratio")
-        why = {WITHIN: "shown to be under the margin", OUTSIDE: "shown to be over the margin"}.get(
-            own["verdict"], "could be on either side of the margin"
-        )
-        rows.append(
-            [
-                name,
-                own["verdict"],
-                str(own["patients"]),
-                *(shown(own.get(side, {}).get("dice")) for side in ("metrics", "observers")),
-                "n/a" if ratio is None else f"{ratio:.2f} times theirs",
-                f"needs {FEWEST_FOR_VERDICT} patients"
-                if own["patients"] < FEWEST_FOR_VERDICT
-                else why,
-            ]
-        )
+        figures = [
+            _cells(own[side], [measure])[0]
+            for measure in ("dice", "hausdorff")
+            for side in ("metrics", "observers")
+        ]
+        counts = [str(own["patients"]), str(own["failed_patients"])]
+        rows.append([name, own["verdict"], *counts, *figures, _reason(own)])
     return rows
+
+
+def _reason(own: Scores) -> str:
+    def measures(verdict: str) -> str:
+        return ", ".join(_TESTED[name] for name, its in own["verdicts"].items() if its == verdict)
+
+    if own["verdict"] == WITHIN:
+        return "under the margin in overlap and distance"
+    if own["verdict"] == OUTSIDE:
+        return f"over the margin in {measures(OUTSIDE)}"
+    if own["patients"] < FEWEST_FOR_VERDICT:
+        return f"needs {FEWEST_FOR_VERDICT} patients"
+    if own["failed_patients"] and own["verdicts"]["failed"] == UNKNOWN:
+        return f"it failed, and could be on either side of the margin in {measures(UNKNOWN)}"
+    if own["patients_with_distances"] < FEWEST_FOR_VERDICT:
+        return f"needs distances in {FEWEST_FOR_VERDICT} patients"
+    return f"could be on either side of the margin in {measures(UNKNOWN)}"
 
 
 def test_sentence(content: Scores) -> str:
     test = content["candidate"]
     return (
-        f"{test['name']} is within if its disagreement with the observers (1 - Dice) is shown to "
-        f"be at most {1 + test['margin']:g} times theirs with each other, and outside if it is "
-        f"shown to be more. Both are one-sided paired t-tests by patient at {test['level']:.0%}."
+        f"{test['name']} is within if each of its 1 - Dice, HD95, Hausdorff distance and share of "
+        f"failures is shown to be at most {1 + test['margin']:g} times the observers', and outside "
+        "if one is shown to be more. Their distances count as at least the tolerance. The tests "
+        f"are one-sided paired t-tests by patient, at {test['level']:.0%} for each verdict."
     )
 
 
