@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import SimpleITK as sitk
 
 import diffoseg
@@ -40,7 +41,7 @@ def outline(model: diffoseg.Model, request: dict[str, Any], scratch: Path) -> di
 
 
 def in_millimetres(image: str, voxel: list[float]) -> tuple[float, ...]:
-    """Viewers send the voxel's (i, j, k) in the file. Only the file's header is read."""
+    """From the voxel's (i, j, k) in Slicer. Only the file's header is read."""
     header = sitk.ImageFileReader()
     header.SetFileName(image)
     header.ReadImageInformation()
@@ -48,7 +49,11 @@ def in_millimetres(image: str, voxel: list[float]) -> tuple[float, ...]:
     grid.SetOrigin(header.GetOrigin())
     grid.SetSpacing(header.GetSpacing())
     grid.SetDirection(header.GetDirection())
-    return grid.TransformContinuousIndexToPhysicalPoint([float(each) for each in voxel[:3]])
+    i, j, k = map(float, voxel[:3])
+    # Slicer reverses the slices of a left-handed volume when it loads it.
+    if np.linalg.det(np.reshape(header.GetDirection(), (3, 3))) < 0:
+        k = header.GetSize()[2] - 1 - k
+    return grid.TransformContinuousIndexToPhysicalPoint([i, j, k])
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Putting a mask on its image's grid. Pixels are turned and padded, never resampled."""
+"""Putting a mask on its image's grid. Pixels are turned, padded and cut, never resampled."""
 
 from contextlib import suppress
 from functools import cache
@@ -7,38 +7,56 @@ from pathlib import Path
 import numpy as np
 
 from diffoseg.data.geometry import Grid
+from diffoseg.utils.boxes import intersection, relative, whole_box
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 
 # How far, in pixels, a corner may lie off the image's grid. Headers round their numbers.
 _TOLERANCE = 0.1
+# Directions and spacings that were rounded differ by this share, which adds up across an image.
+_ROUNDING = 2e-3
 _EXPORT = "Export it on the image's grid."
 
 
 def align(
-    values: np.ndarray, grid: Grid, target: Grid, path: Path, *, mode: str, may_pad: bool = True
+    values: np.ndarray,
+    grid: Grid,
+    target: Grid,
+    path: Path,
+    *,
+    mode: str,
+    may_pad: bool = True,
+    warnings: list[DiffosegError] | None = None,
 ) -> np.ndarray:
     """Move (C, i, j, k) `values` from `grid` to `target`.
 
     Args:
         mode: The `data.align` setting.
-        may_pad: Whether `values` may cover only a part of `target`.
+        may_pad: Whether `values` may cover only a part of `target`, or reach past it.
+        warnings: Is told where marked pixels are cut off.
     """
     if grid is target:
         return values
+    warnings = [] if warnings is None else warnings
     try:
-        return _align(values, grid, target, path, mode, may_pad)
+        return _align(values, grid, target, path, mode, may_pad, warnings)
     except DiffosegError:
         # A mask that was drawn on this very image carries the grid that its program gave the image.
         for reading in target.readings:
             with suppress(DiffosegError):
-                placed = _align(values, grid, reading, path, mode, may_pad)
+                placed = _align(values, grid, reading, path, mode, may_pad, warnings)
                 return placed if reading.slices is None else placed[..., reading.slices]
         raise
 
 
 def _align(
-    values: np.ndarray, grid: Grid, target: Grid, path: Path, mode: str, may_pad: bool
+    values: np.ndarray,
+    grid: Grid,
+    target: Grid,
+    path: Path,
+    mode: str,
+    may_pad: bool,
+    warnings: list[DiffosegError],
 ) -> np.ndarray:
     if mode == "index" or not (grid.placed and (target.placed or _turned_copy(grid, target))):
         if grid.shape != target.shape:
@@ -52,25 +70,61 @@ def _align(
     offset = np.rint(mapping[:, 3]).astype(int)
     last = np.array(grid.shape) - 1
     drift = np.abs(mapping[:, :3] - steps) @ last + np.abs(mapping[:, 3] - offset)
-    if drift.max() > _TOLERANCE or not np.array_equal(steps @ steps.T, np.eye(3)):
+    allowed = allowed_drift(mapping[:, :3], target)
+    if drift.max() > allowed or not np.array_equal(steps @ steps.T, np.eye(3)):
         raise _placement_error(grid, target, path)
     axes = np.abs(steps).argmax(axis=1)
     turned = values.transpose(0, *(axes + 1))[:, *(slice(None, None, s) for s in steps.sum(axis=1))]
     start = np.minimum(offset, offset + steps @ last)
-    stop = start + turned.shape[1:]
-    if turned.shape[1:] == target.shape:
-        if start.any():
-            raise _placement_error(grid, target, path)
+    if turned.shape[1:] == target.shape and not start.any():
         return turned
-    if not may_pad or start.min() < 0 or (stop > target.shape).any():
+    if turned.shape[1:] == target.shape and not (may_pad and mode == "pad"):
+        raise _placement_error(grid, target, path)
+    if not may_pad:
         raise _size_error(grid, target, path)
     if mode != "pad" and np.array_equal(steps, np.eye(3)) and not offset.any():
         # The image's header over other pixels is more often a wrong file than a crop.
-        hint = " If it is a crop from the image's first corner, pass --set data.align=pad."
+        hint = " If it does start at the image's first corner, pass --set data.align=pad."
         raise _size_error(grid, target, path, hint)
+    return _pasted(turned, start, target, path, warnings)
+
+
+def _pasted(
+    values: np.ndarray, start: np.ndarray, target: Grid, path: Path, warnings: list[DiffosegError]
+) -> np.ndarray:
+    box = tuple(map(slice, start.tolist(), (start + values.shape[1:]).tolist()))
+    shared = intersection(box, whole_box(target.shape)) or whole_box((0, 0, 0))
+    inside = values[:, *relative(shared, box)]
+    if inside.shape != values.shape and np.count_nonzero(inside) < np.count_nonzero(values):
+        if not inside.any():
+            raise outside_error("its outline", path)
+        warnings.append(cut_at_edge("its outline", path))
     padded = np.zeros((len(values), *target.shape[::-1]), values.dtype).transpose(0, 3, 2, 1)
-    padded[:, *map(slice, start, stop)] = turned
+    padded[:, *shared] = inside
     return padded
+
+
+def allowed_drift(steps: np.ndarray, target: Grid) -> float:
+    """How far, in pixels, a mask's pixel may lie from the image's. It is always under a half.
+
+    Args:
+        steps: (3, n), the step in `target` for a step along each of the mask's axes.
+    """
+    whole = np.rint(steps)
+    errors = np.abs(steps - whole)
+    if (target.spacing @ errors > _ROUNDING * (target.spacing @ np.abs(whole))).any():
+        return _TOLERANCE
+    return min(_TOLERANCE + (errors @ (target.shape @ np.abs(whole))).max(), 0.49)
+
+
+def cut_at_edge(what: str, path: Path) -> DiffosegError:
+    cause = f"{what} reaches past the image, and is cut at its edge."
+    return DiffosegError(cause, "Its volume is of the part inside.", path)
+
+
+def outside_error(what: str, path: Path) -> DiffosegError:
+    cause = f"lies outside the image: no slice shows any part of {what}."
+    return DiffosegError(cause, "Give the whole scan that it was drawn on.", path)
 
 
 def _turned_copy(grid: Grid, target: Grid) -> bool:

@@ -1,14 +1,17 @@
 """DICOM as scanners and archives write it."""
 
 import numpy as np
+import pydicom
 import pytest
 from pydicom import Dataset
 from pydicom.uid import (
     BasicTextSRStorage,
+    ComputedRadiographyImageStorage,
     CTImageStorage,
     EnhancedCTImageStorage,
     RLELossless,
     RTPlanStorage,
+    SecondaryCaptureImageStorage,
     generate_uid,
 )
 
@@ -78,6 +81,100 @@ def test_plans_reports_and_localisers_are_passed_over(tmp_path):
     scout |= {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"], "PixelSpacing": [1, 1]}
     write(tmp_path / "scout.dcm", pixels=PIXELS[0, :5], **scout)
     assert np.array_equal(read(tmp_path)[0], hounsfield())
+
+
+@pytest.mark.parametrize("name", ["!first.dcm", "last.dcm"])
+@pytest.mark.parametrize(
+    "stray",
+    [
+        {"ImageOrientationPatient": [0, 1, 0, 0, 0, -1]},
+        {"pixels": PIXELS[0, :5]},
+        {"kind": SecondaryCaptureImageStorage},
+        {"kind": SecondaryCaptureImageStorage, "SeriesInstanceUID": "1.9"},
+        {"ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"], "ImagePositionPatient": [0, 0, 8]},
+        {"ImagePositionPatient": None, "PixelSpacing": [0, 0]},
+    ],
+)
+def test_a_stray_picture_in_the_series_is_passed_over(tmp_path, name, stray):
+    usual = {"pixels": PIXELS[5], "PixelSpacing": [0.5, 0.5], "ImageOrientationPatient": AXIAL}
+    write(tmp_path / name, **usual | {"ImagePositionPatient": [0, 0, 0]} | stray)
+    assert np.array_equal(read(series(tmp_path, range(8)))[0], hounsfield())
+
+
+def rewrite(folder, **tags):
+    """Each tag is a function of the slice's number."""
+    for index, file in enumerate(sorted(folder.iterdir())):
+        content = pydicom.dcmread(file)
+        content.update({name: value(index) for name, value in tags.items()})
+        content.save_as(file)
+    return folder
+
+
+def test_a_slice_of_another_size_is_not_lost_without_a_word(tmp_path):
+    series(tmp_path, range(8))
+    usual = {"PixelSpacing": [0.5, 0.5], "ImageOrientationPatient": AXIAL}
+    write(tmp_path / "3.dcm", pixels=PIXELS[3, :5], ImagePositionPatient=[0, 0, 3], **usual)
+    with pytest.raises(DiffosegError, match="slices are missing"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("rle", [False, True])
+@pytest.mark.parametrize("step", [0, -1, None])
+def test_spacing_tags_that_cannot_be_right_do_not_matter(tmp_path, step, rle):
+    tags = {"SpacingBetweenSlices": step, "SliceThickness": step}
+    values, affine = read(series(tmp_path, np.arange(8) * 2, rle=rle, **tags))
+    assert np.array_equal(values, hounsfield()) and affine[2, 2] == 2
+
+
+def test_pixels_of_no_size_are_refused(tmp_path):
+    with pytest.raises(DiffosegError, match=r"0\.dcm: has no usable PixelSpacing"):
+        read(series(tmp_path, range(8), PixelSpacing=[0, 0]))
+
+
+def test_directions_that_are_rounded_differently_still_stack(tmp_path):
+    def cosines(index):
+        return np.round([1, 0, 0, 0, np.cos(0.2), np.sin(0.2)], 3 + index % 2).tolist()
+
+    series(tmp_path, range(8), PixelSpacing=[4, 4])
+    assert np.array_equal(read(rewrite(tmp_path, ImageOrientationPatient=cosines))[0], hounsfield())
+
+
+def test_a_new_series_uid_in_every_file_is_still_one_series(tmp_path):
+    rewrite(series(tmp_path, range(8)), SeriesInstanceUID=lambda index: f"1.7.{index}")
+    assert np.array_equal(read(tmp_path)[0], hounsfield())
+
+
+def test_two_phases_are_no_copies_though_all_files_have_one_uid(tmp_path):
+    rewrite(series(tmp_path, [0, 1, 2, 3] * 2), SOPInstanceUID=lambda _: "1.7")
+    with pytest.raises(DiffosegError, match="same position"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("rle", [False, True])
+@pytest.mark.parametrize("placed", [False, True])
+def test_a_modality_lut_takes_the_place_of_the_rescaling(tmp_path, placed, rle):
+    table, entry = (np.arange(100) ** 2).astype("<u2"), item(ModalityLUTType="US")
+    entry.add_new("LUTDescriptor", "US", [100, 50, 16])
+    entry.add_new("LUTData", "OW", table.tobytes())
+    tags = {"rle": rle, "ModalityLUTSequence": [entry]}
+    if placed:
+        series(tmp_path, range(8), **tags)
+    else:
+        write(tmp_path / "a.dcm", ComputedRadiographyImageStorage, PIXELS[0], Modality="CR", **tags)
+    expected = table[PIXELS.clip(50, 149) - 50]
+    assert np.array_equal(read(tmp_path)[0], expected if placed else expected[:1])
+
+
+@pytest.mark.parametrize("shade", ["MONOCHROME1", "MONOCHROME2"])
+def test_a_radiograph_with_a_spacing_of_zero_takes_the_detectors(tmp_path, shade):
+    def radiograph(name, **tags):
+        tags |= {"Modality": "CR", "ImagerPixelSpacing": [0.2, 0.1]}
+        write(tmp_path / name, ComputedRadiographyImageStorage, PIXELS[0], shade, **tags)
+        return read(tmp_path / name)
+
+    values, affine = radiograph("zero.dcm", PixelSpacing=[0, 0], SpacingBetweenSlices=0)
+    assert np.array_equal(values, radiograph("sound.dcm")[0])
+    assert np.diag(affine)[:2] == pytest.approx([0.1, 0.2])
 
 
 def test_a_list_of_files_is_read_without_the_rest_of_their_folder(tmp_path):

@@ -18,6 +18,7 @@ from diffoseg.utils.problems import collect, raise_all
 
 # These have pixels, and yet are not what the scanner saw.
 _DERIVED = ("SEG", "RTDOSE")
+_SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.7"
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 # By whether value representations are implicit, and bytes little endian.
 _SYNTAXES: dict[Any, UID] = {
@@ -33,6 +34,8 @@ class Slice:
 
     Attributes:
         aside: It is a localiser, or has no position, as a screen capture has not.
+        captured: It is a secondary capture, such as a dose report or a saved screen.
+        tabled: A Modality LUT gives its values, which ITK would ignore.
         rescale: The slope and intercept, where ITK would not give the right values.
     """
 
@@ -47,6 +50,8 @@ class Slice:
     uid: str
     frame_of_reference: str = ""
     aside: bool = False
+    captured: bool = False
+    tabled: bool = False
     frame: int = 0
     rescale: tuple[float, float] | None = None
 
@@ -117,6 +122,9 @@ def read_slice_header(path: Path, *, only_scans: bool) -> list[Slice]:
             uid=text_of(header, "SOPInstanceUID"),
             frame_of_reference=text_of(header, "FrameOfReferenceUID"),
             aside=not whole or "LOCALIZER" in text_of(header, "ImageType"),
+            captured=text_of(header, "SOPClassUID").startswith(_SECONDARY_CAPTURE)
+            or "SCREEN SAVE" in text_of(header, "ImageType"),
+            tabled=bool(header.get("ModalityLUTSequence")),
         )
         # ITK inverts MONOCHROME1, which ruins Hounsfield units, and rescales all frames alike.
         photometric = text_of(header, "PhotometricInterpretation")
@@ -150,18 +158,29 @@ class FrameGroups:
 
     def grid(self, path: Path) -> Grid | None:
         measures = self.of("PixelMeasures")
-        position = self.of("PlanePosition").get("ImagePositionPatient")
-        cosines = self.of("PlaneOrientation").get("ImageOrientationPatient")
-        if not (position and cosines and (spacing := measures.get("PixelSpacing"))):
+        position = numbers_of(self.of("PlanePosition"), "ImagePositionPatient")
+        cosines = numbers_of(self.of("PlaneOrientation"), "ImageOrientationPatient")
+        if len(position) != 3 or len(cosines) != 6 or not any(cosines):
             return None
-        axes = np.array(cosines, float).reshape(2, 3)
+        if not measures.get("PixelSpacing"):
+            return None
+        if (spacing := _pixel_spacing(measures, "PixelSpacing")) is None:
+            cause = f"has no usable PixelSpacing ({measures.PixelSpacing}), so sizes are unknown."
+            raise DiffosegError(cause, "Export it again with its geometry.", path)
+        axes = np.reshape(cosines, (2, 3))
         axes = np.vstack([axes, np.cross(*axes)])
         lengths = np.linalg.norm(axes, axis=1, keepdims=True)
         step = abs(_number(measures, "SpacingBetweenSlices")) or 1
         affine = np.eye(4)
-        affine[:3, :3] = (axes / lengths).T * [float(spacing[1]), float(spacing[0]), step]
+        affine[:3, :3] = (axes / lengths).T * [*spacing, step]
         affine[:3, 3] = position
         return Grid((self._header.Columns, self._header.Rows, 1), checked_affine(affine, path))
+
+
+def _pixel_spacing(header: Any, name: str) -> tuple[float, ...] | None:
+    """Along a row, then along a column."""
+    spacing = numbers_of(header, name)
+    return spacing[::-1] if len(spacing) == 2 and min(spacing) > 0 else None
 
 
 def _is_image(header: Any) -> bool:
@@ -176,8 +195,16 @@ def _itk_grid(header: Any, path: Path) -> Grid:
     """Radiographs and their like keep their pixel size in tags of their own, which ITK knows."""
     from diffoseg.data.io.itk import header_grid, read_header
 
-    grid = header_grid(read_header(path, "DICOM"), path)
-    return replace(grid, physical=grid.physical or bool(header.get("PixelSpacing")))
+    spacings = (_pixel_spacing(header, name) for name in ("PixelSpacing", "ImagerPixelSpacing"))
+    spacing = next(filter(None, spacings), None)
+    with suppress(DiffosegError):
+        if spacing or not header.get("PixelSpacing"):
+            grid = header_grid(read_header(path, "DICOM"), path)
+            return replace(grid, physical=grid.physical or bool(header.get("PixelSpacing")))
+    # ITK refuses a spacing of 0. Whether the file is sound shows when its pixels are read.
+    frames = int(_number(header, "NumberOfFrames")) or 1
+    affine = np.diag([*(spacing or (1.0, 1.0)), 1.0, 1.0])
+    return Grid((header.Columns, header.Rows, frames), affine, physical=spacing is not None)
 
 
 def text_of(header: Any, name: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import mode
 
 import numpy as np
 
@@ -12,6 +13,12 @@ from diffoseg.utils.errors import DiffosegError
 _SAME_POSITION_MM = 1e-3
 # Positions come rounded, at worst to a tenth of a millimetre.
 _ROUNDING_MM = 0.11
+# Directions come rounded too, and not always alike in every slice.
+_SAME_DIRECTION = 2e-3
+# A volume has at least this many slices for each stray picture that is passed over.
+_SLICES_PER_STRAY, _MOST_STRAYS = 3, 3
+# A stray picture is turned by over 30 degrees.
+_LEAST_COSINE = 0.87
 # Uneven slices are laid on at most this many times as many even ones, or on so many in all.
 _MOST_REPEATS, _FEW_SLICES = 8, 256
 
@@ -36,6 +43,25 @@ class Stack:
         return (DiffosegError(cause, fix, self.slices[0].path.parent),)
 
 
+def without_strays(slices: Sequence[Slice]) -> list[Slice]:
+    """Scanners put a picture of where the slices lie into their series, not always marked as one.
+
+    It has another size, or looks along another direction. Should it be a slice after all, the gap
+    that it leaves is refused.
+    """
+    normals = np.array([_normal(each.grid) for each in slices])
+    # Not the mean, which the strays would turn. A normal's sign says nothing.
+    typical = normals[np.abs(np.abs(normals) - np.median(np.abs(normals), axis=0)).sum(1).argmin()]
+    shape = mode(each.grid.shape for each in slices)
+    kept = [
+        each
+        for each, normal in zip(slices, normals, strict=True)
+        if each.grid.shape == shape and abs(normal @ typical) > _LEAST_COSINE
+    ]
+    strays = len(slices) - len(kept)
+    return kept if strays <= min(len(kept) // _SLICES_PER_STRAY, _MOST_STRAYS) else list(slices)
+
+
 def order_slices(slices: Sequence[Slice], *, drop_repeats: bool = False) -> list[Slice]:
     """Sort one series along its normal.
 
@@ -44,8 +70,9 @@ def order_slices(slices: Sequence[Slice], *, drop_repeats: bool = False) -> list
             Otherwise only second copies of one slice are dropped.
     """
     first = slices[0].grid
+    rounding = max(_SAME_DIRECTION * first.spacing[:2].max(), 1e-3)
     for each in slices[1:]:
-        same_plane = np.allclose(each.grid.affine[:3, :2], first.affine[:3, :2], atol=1e-3)
+        same_plane = np.allclose(each.grid.affine[:3, :2], first.affine[:3, :2], atol=rounding)
         if each.grid.shape != first.shape or first.shape[2] > 1 or not same_plane:
             raise DiffosegError(
                 f"does not stack on {slices[0].path.name}: size, spacing or direction differ.",
@@ -57,13 +84,18 @@ def order_slices(slices: Sequence[Slice], *, drop_repeats: bool = False) -> list
     for each in sorted(slices, key=lambda s: (round(s.position @ normal, 3), s.number)):
         if not ordered or (each.position - ordered[-1].position) @ normal > _SAME_POSITION_MM:
             ordered.append(each)
-        elif not drop_repeats and each.uid != ordered[-1].uid:
+        elif not drop_repeats and not _is_copy(each, ordered[-1]):
             raise DiffosegError(
                 f"lies at the same position as {ordered[-1].path.name}.",
                 "Keep one phase, echo or time point in the folder.",
                 each.path,
             )
     return ordered
+
+
+def _is_copy(one: Slice, other: Slice) -> bool:
+    """An anonymiser may give all files one UID, or none."""
+    return (one.uid, one.number) == (other.uid, other.number) and bool(one.uid)
 
 
 def stack(ordered: Sequence[Slice]) -> Stack:

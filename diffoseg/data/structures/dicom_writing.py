@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 import pydicom
+from pydicom.config import RAISE
+from pydicom.datadict import dictionary_has_tag, dictionary_VR
 from pydicom.dataelem import RawDataElement
 from pydicom.dataset import Dataset, FileMetaDataset
-from pydicom.tag import Tag
+from pydicom.tag import BaseTag, Tag
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage, generate_uid
+from pydicom.valuerep import DA, TM, validate_value
 
 from diffoseg import __version__
-from diffoseg.data.geometry import Geometry
-from diffoseg.data.io.dicom_headers import parsing
+from diffoseg.data.geometry import Geometry, Grid
+from diffoseg.data.io.dicom_headers import numbers_of, parsing
 from diffoseg.data.structures.marks import DESCRIPTION, LABEL, MAKER, TITLE, colour, signed
 from diffoseg.data.structures.regions import Region, Structures
 from diffoseg.data.structures.tracing import trace
@@ -30,7 +33,7 @@ _PATIENT_AND_STUDY = (
     *("StudyID", "AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
 )
 _IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
-_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "FrameOfReferenceUID")
+_SHARED_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 
@@ -47,8 +50,11 @@ class DicomSource:
             )
         self._geometry, self._shape, self._grid, self._series = geometry, shape, grid, grid.series
         self._headers = {file: _header(file) for file in dict.fromkeys(grid.series.files)}
-        for header in self._headers.values():  # A SEG needs one, and planning CTs may have none.
-            header.SliceThickness = header.get("SliceThickness") or f"{grid.spacing[2]:.6g}"
+        first = self._headers[grid.series.files[0]]
+        for header in self._headers.values():
+            # Some anonymisers draw new ones for every file.
+            header.update({first[name].tag: first[name] for name in _SHARED_UIDS})
+            _mend_spacing(header, grid)
         shown = np.array(grid.series.shown or range(grid.shape[2]))
         heights = np.linalg.solve(
             grid.affine[:3, :3], (grid.series.positions - grid.affine[:3, 3]).T
@@ -80,6 +86,7 @@ class DicomSource:
             MAKER, codes.cid7162.ArtificialIntelligence, __version__
         )
         with warnings.catch_warnings(action="ignore"), _refusal(sources[0]):
+            _blank_invalid(sources[0])
             content = hd.seg.Segmentation(
                 sources,
                 np.moveaxis(pixels, 0, -1),
@@ -113,6 +120,7 @@ class DicomSource:
 
     def write_rtstruct(self, path: Path, structures: Structures, title: str) -> None:
         first, now = next(iter(self._headers.values())), datetime.now()
+        _blank_invalid(first)
         date, time = f"{now:%Y%m%d}", f"{now:%H%M%S}"
         images = [self._reference(real) for real in range(len(self._series.files))]
         series = _item(SeriesInstanceUID=first.SeriesInstanceUID, ContourImageSequence=images)
@@ -212,7 +220,7 @@ class DicomSource:
         item = _item(
             ReferencedSOPClassUID=header.SOPClassUID, ReferencedSOPInstanceUID=header.SOPInstanceUID
         )
-        if "NumberOfFrames" in header:
+        if "PerFrameFunctionalGroupsSequence" in header:
             item.ReferencedFrameNumber = self._series.frames[real] + 1
         return item
 
@@ -222,17 +230,57 @@ def _header(file: Path) -> Dataset:
         header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
         for name in _PATIENT_AND_STUDY:
             setattr(header, name, header.get(name) or "")
-    if missing := [name for name in (*_UIDS, "SOPClassUID") if not header.get(name)]:
+    if missing := [
+        name for name in (*_SHARED_UIDS, "SOPInstanceUID", "SOPClassUID") if not header.get(name)
+    ]:
         cause = f"has no {missing[0]}, so a SEG or an RTSTRUCT cannot refer to it."
         raise DiffosegError(cause, "Choose --format nifti or --format slicer.", file)
     return header
+
+
+def _mend_spacing(header: Dataset, grid: Grid) -> None:
+    """A SEG repeats these tags, and viewers size its voxels by them."""
+    step = f"{grid.spacing[2]:.6g}"
+    if min(numbers_of(header, "SliceThickness"), default=0) <= 0:
+        header.add_new("SliceThickness", "DS", step)
+    if grid.series and grid.series.shown:
+        header.pop("SpacingBetweenSlices", None)
+    elif grid.shape[2] > 1 or min(numbers_of(header, "SpacingBetweenSlices"), default=1) <= 0:
+        header.add_new("SpacingBetweenSlices", "DS", step)
+
+
+def _blank_invalid(header: Dataset) -> None:
+    """Anonymisers leave words in dates and numbers. Names and identifiers stay as they are."""
+    with warnings.catch_warnings(action="ignore"):
+        for tag in list(header.keys()):
+            if dictionary_has_tag(tag) and not _is_valid(header, tag):
+                header.add_new(tag, dictionary_VR(tag), None)
+
+
+def _is_valid(header: Dataset, tag: BaseTag) -> bool:
+    kind = dictionary_VR(tag)
+    if kind not in ("DA", "TM", "AS", "DS", "IS") and tag != Tag("PatientSex"):
+        return True
+    try:
+        element = header[tag]
+        for value in [element.value] if element.VM == 1 else element.value or ():
+            if kind == "CS":
+                return value in ("M", "F", "O")
+            if kind in ("DS", "IS"):
+                float(value)
+            else:
+                validate_value(kind, str(value), RAISE)
+                {"DA": DA, "TM": TM, "AS": str}[kind](str(value))
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 @contextmanager
 def _refusal(source: Dataset) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"cannot be the source of a SEG ({error})."
         raise DiffosegError(cause, "Choose another --format.", str(source.filename)) from error
 

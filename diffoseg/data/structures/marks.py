@@ -4,7 +4,7 @@ A planning system may rewrite every tag of a set that it imports, so each contou
 signature: a zigzag, smaller than a pixel, that passes no pixel's centre.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from colorsys import hsv_to_rgb
 
 import numpy as np
@@ -14,6 +14,8 @@ MAKER = "diffoseg"
 LABEL = "RESEARCH"
 DESCRIPTION = "Made by an algorithm, for research only"
 TITLE = f"RESEARCH ONLY, {MAKER}"
+# Slicer keeps a segment's tags when it saves the file again.
+SLICER_TAG = f"{MAKER}.algorithm:automatic|"
 
 # Along and across an edge, in pixels. It adds no area, and is the same from either end.
 _ZIGZAG = np.array(
@@ -31,6 +33,17 @@ _SMALLEST_PIXEL_MM = 0.2
 def colour(index: int) -> tuple[int, ...]:
     """Hues a golden angle apart, so that neighbours in a list differ."""
     return tuple(round(255 * part) for part in hsv_to_rgb(index * 0.382 % 1, 0.75, 0.95))
+
+
+def slicer_colour(index: int) -> str:
+    return " ".join(f"{part / 255:.3f}" for part in colour(index))
+
+
+def is_slicer_marked(tags: Mapping[str, str], index: int) -> bool:
+    """Slicer gives every segment tags. Without any, diffoseg's files are known by their colours."""
+    if (own := tags.get(f"Segment{index}_Tags")) is not None:
+        return SLICER_TAG in own + "|"
+    return tags.get(f"Segment{index}_Color") == slicer_colour(index)
 
 
 def signed(points: np.ndarray, normal: np.ndarray, pixel: float) -> np.ndarray:

@@ -11,7 +11,9 @@ from diffoseg.data.geometry import Geometry
 from diffoseg.data.io.dicom_headers import numbers_of, parsing, read_whole, text_of
 from diffoseg.data.structures import marks
 from diffoseg.data.structures.contents import Contents
+from diffoseg.data.structures.interpolation import interpolated
 from diffoseg.data.structures.planes import Planes
+from diffoseg.data.structures.polygons import fill, on_centres
 from diffoseg.data.structures.regions import Region, union
 from diffoseg.utils.errors import DiffosegError
 
@@ -21,6 +23,7 @@ _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "INTERPOLATED_PLANAR")
 _SAMPLED = 9
 # Positions come rounded, and that must not decide on which side of a contour a centre lies.
 _DECIMALS = 3
+_FARTHEST_MM = 1e5
 
 
 class _Roi(NamedTuple):
@@ -120,21 +123,24 @@ def _has_mark(roi: _Roi) -> bool:
 def read(
     path: Path, names: Collection[str], geometry: Geometry, warnings: list[DiffosegError]
 ) -> Iterator[tuple[str, Region]]:
-    planes = Planes(geometry, path)
+    planes, found = Planes(geometry, path, warnings), []
     with parsing(path):
-        rois = [
-            (roi, [_points(contour) for contour in roi.closed])
-            for roi in _rois(read_whole(path))
+        content = read_whole(path)
+        rois = list(_rois(content))
+        wanted = [
+            (roi, [_points(contour) for contour in roi.closed], is_own)
+            for roi, is_own in zip(rois, _by_diffoseg(content, rois), strict=True)
             if roi.name in names
         ]
-    for roi, contours in rois:
+    for roi, contours, is_own in wanted:
         planes.check_frame(roi.name, roi.frame_of_reference)
-        polygons = [planes.index(points).round(_DECIMALS) for points in contours if len(points) > 2]
-        region = union(_filled(roi.name, polygons, planes, warnings), len(geometry.spacing))
-        if roi.closed and not region.inside.size:
-            cause = f"the structure {roi.name!r} covers no voxel's centre, so its mask is empty."
-            warnings.append(DiffosegError(cause, "Check that it was drawn on this image.", path))
-        yield roi.name, region
+        polygons = [planes.index(points).round(_DECIMALS) for points in contours]
+        region = union(_filled(roi.name, polygons, planes), len(geometry.spacing))
+        if not is_own:
+            region = interpolated(region, geometry, f"the structure {roi.name!r}", path, warnings)
+        found.append((roi.name, region))
+    planes.refuse_outside(region for _, region in found)
+    return iter(found)
 
 
 def _text(contour: Any) -> bytes:
@@ -145,49 +151,38 @@ def _text(contour: Any) -> bytes:
 
 def _points(contour: Any) -> np.ndarray:
     points = np.array(_text(contour).split(b"\\"), float).reshape(-1, 3)
-    if not np.isfinite(points).all():
-        raise ValueError("a contour's points are not numbers")
+    if not (np.abs(points) < _FARTHEST_MM).all():
+        raise ValueError("a contour's points are not positions")
     return points
 
 
-def _filled(
-    name: str, polygons: Sequence[np.ndarray], planes: Planes, warnings: list[DiffosegError]
-) -> Iterator[Region]:
+def _filled(name: str, polygons: Sequence[np.ndarray], planes: Planes) -> list[Region]:
     if not polygons:
-        return
+        return []
     # An image in another format may keep its slices along any axis.
     extents = sum(np.ptp(polygon, axis=0) for polygon in polygons)
-    axis = 2 if planes.grid.series else int(np.argmin(extents))
+    axis = 2 if planes.grid.series else 2 - int(np.argmin(np.flip(extents)))
+    # One or two points enclose nothing, unless they trace a mask's pixels.
+    polygons = [p for p in polygons if len(p) > 2 or on_centres(np.delete(p, axis, 1))] or polygons
+    flat = [np.delete(polygon, axis, axis=1) for polygon in polygons]
     sizes = np.delete(planes.grid.shape, axis)
-    by_slice = defaultdict(list)
-    for polygon in polygons:
-        for at in planes.slices(name, polygon, axis):
-            by_slice[at].append(np.delete(polygon, axis, axis=1))
-    for at, own in by_slice.items():
-        points = np.concatenate(own)
-        low, high = np.ceil(points.min(0)), np.ceil(points.max(0))
-        if (low < 0).any() or (high > sizes).any():
-            cause = f"the structure {name!r} reaches past the image, and is cut at its edge."
-            warnings.append(DiffosegError(cause, "Its volume is of the part inside.", planes.path))
-        start, stop = (np.clip(end, 0, sizes).astype(int) for end in (low, high))
+    by_slice, regions = planes.by_slice(name, polygons, axis), []
+    for at, indices in by_slice.items():
+        points = np.concatenate([flat[index] for index in indices])
+        low, high = points.min(0), points.max(0)
+        if (low <= -1).any() or (high >= sizes).any():
+            planes.cut(name)
+        start, stop = (np.clip(end, 0, sizes).astype(int) for end in (low, np.ceil(high) + 1))
         if (stop > start).all():
-            plane = inside_polygons([polygon - start for polygon in own], stop - start)
-            yield planes.region(plane, start, axis, at)
-
-
-def inside_polygons(polygons: Sequence[np.ndarray], shape: np.ndarray) -> np.ndarray:
-    """The pixels whose centres an odd number of (n, 2) polygons enclose, which makes holes.
-
-    Each edge flips every pixel beyond it on each line that it crosses, so the time goes with the
-    outline and the area, and not with their product as in scikit-image.
-    """
-    starts = np.concatenate(polygons)
-    ends = np.concatenate([np.roll(polygon, -1, axis=0) for polygon in polygons])
-    first, stop = np.ceil(np.sort([starts[:, 1], ends[:, 1]], axis=0)).clip(0, shape[1]).astype(int)
-    edge = np.repeat(np.arange(len(starts)), stop - first)
-    line = first[edge] + np.arange(len(edge)) - np.searchsorted(edge, edge)
-    (x, y), (run, rise) = starts[edge].T, (ends - starts)[edge].T
-    crossing = np.ceil(x + (line - y) * run / rise).clip(0, shape[0]).astype(int)
-    flips = np.zeros((shape[1], shape[0] + 1), bool)
-    np.logical_xor.at(flips, (line, crossing), True)
-    return np.logical_xor.accumulate(flips, axis=1)[:, :-1].T
+            plane = fill([flat[index] - start for index in indices], stop - start)
+            regions.append(planes.region(name, plane, start, axis, at))
+    if any(region.inside.size for region in regions):
+        return regions
+    # What is smaller than a voxel was drawn all the same, and must not count as an empty outline.
+    return [
+        planes.region(
+            name, np.ones((1, 1), bool), np.rint(flat[index].mean(0)).astype(int), axis, at
+        )
+        for at, indices in by_slice.items()
+        for index in indices
+    ]

@@ -5,26 +5,41 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import get_decoder, iter_pixels
 from pydicom.uid import RLELossless
 
+from diffoseg.data.alignment import allowed_drift
 from diffoseg.data.geometry import Geometry, Grid
 from diffoseg.data.io.dicom_headers import FrameGroups, parsing, read_whole, text_of
 from diffoseg.data.io.raster import check_size
 from diffoseg.data.structures import marks
 from diffoseg.data.structures.contents import Contents
+from diffoseg.data.structures.interpolation import interpolated
 from diffoseg.data.structures.planes import Planes
 from diffoseg.data.structures.regions import Region, union
 from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.errors import DiffosegError
 
 _DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"
-# How far, in pixels, a frame's corner may lie off the image's grid.
-_TOLERANCE = 0.1
+
+
+class _Frame(NamedTuple):
+    """The marked pixels of a frame, turned to the image's axes.
+
+    Attributes:
+        axis: The image's axis that it lies across.
+        start: Its first pixel, along the two other axes.
+        corners: (4, 3) fractional indices.
+    """
+
+    plane: np.ndarray
+    axis: int
+    start: np.ndarray
+    corners: np.ndarray
 
 
 def _segments(content: Any) -> dict[int, Any]:
@@ -86,12 +101,12 @@ def contents(path: Path) -> Contents:
 
 
 def _by_machine(content: Any, segment: Any) -> bool:
+    return text_of(segment, "SegmentAlgorithmType") == "AUTOMATIC" or _by_diffoseg(content, segment)
+
+
+def _by_diffoseg(content: Any, segment: Any) -> bool:
     titles = [text_of(content, name) for name in ("ContentDescription", "SeriesDescription")]
-    return (
-        text_of(segment, "SegmentAlgorithmType") == "AUTOMATIC"
-        or text_of(segment, "SegmentAlgorithmName") == marks.MAKER
-        or marks.names_maker(titles)
-    )
+    return text_of(segment, "SegmentAlgorithmName") == marks.MAKER or marks.names_maker(titles)
 
 
 def _unpainted(content: Any, segments: set[int]) -> set[int]:
@@ -117,11 +132,13 @@ def read(
     """Args:
     threshold: The share of the maximum from which a fractional value is inside. By default 1/2.
     """
-    planes, parts = Planes(geometry, path), defaultdict[int, list[Region]](list)
+    planes, parts = Planes(geometry, path, warnings), defaultdict[int, list[_Frame]](list)
     with parsing(path):
         content = read_whole(path)
         check_size((content.Columns, content.Rows), path)
-        wanted = {n: _name(each) for n, each in _segments(content).items() if _name(each) in names}
+        segments = _segments(content)
+        wanted = {n: _name(each) for n, each in segments.items() if _name(each) in names}
+        own = {number for number in wanted if _by_diffoseg(content, segments[number])}
         for name in wanted.values():
             planes.check_frame(name, text_of(content, "FrameOfReferenceUID"))
         for frame, values in zip(_frames(content), _pixels(content), strict=True):
@@ -131,9 +148,17 @@ def read(
                 else:
                     inside = _cut(values, content, threshold, path, warnings)
                 if inside.any():
-                    parts[number] += _placed(wanted[number], inside.T, frame.grid(path), planes)
+                    parts[number].append(
+                        _turned(wanted[number], inside.T, frame.grid(path), planes)
+                    )
+    found = []
     for number, name in wanted.items():
-        yield name, union(parts.pop(number, ()), len(geometry.spacing))
+        region = union(_placed(name, parts.pop(number, []), planes), len(geometry.spacing))
+        if number not in own:
+            region = interpolated(region, geometry, f"the structure {name!r}", path, warnings)
+        found.append((name, region))
+    planes.refuse_outside(region for _, region in found)
+    return iter(found)
 
 
 def _cut(
@@ -203,7 +228,7 @@ def _run_lengths(frame: bytes, octets: int) -> bytes:
     return bytes(decoded)
 
 
-def _placed(name: str, inside: np.ndarray, grid: Grid | None, planes: Planes) -> list[Region]:
+def _turned(name: str, inside: np.ndarray, grid: Grid | None, planes: Planes) -> _Frame:
     """A frame's (column, row) pixels on the image's grid. They are turned, never resampled."""
     if grid is None and planes.grid.shape == (*inside.shape, 1):
         grid = planes.grid  # The frames of a radiograph have no position.
@@ -218,10 +243,10 @@ def _placed(name: str, inside: np.ndarray, grid: Grid | None, planes: Planes) ->
     steps, flat = np.rint(np.delete(mapping[:, :2], axis, 0)), np.delete(corners, axis, 1)
     start = np.rint(flat.min(0)).astype(int)
     plane = inside[box] if steps[0, 0] else inside[box].T
-    stop, sizes = start + plane.shape, np.delete(planes.grid.shape, axis)
+    stop = start + plane.shape
     drift = max(np.abs(flat - np.rint(flat)).max(), np.abs(flat.max(0) + 1 - stop).max())
-    fits = np.array_equal(steps @ steps.T, np.eye(2)) and start.min() >= 0 and all(stop <= sizes)
-    if drift > _TOLERANCE or not fits:
+    allowed = allowed_drift(mapping[:, :2], planes.grid)
+    if drift > allowed or not np.array_equal(steps @ steps.T, np.eye(2)):
         raise DiffosegError(
             f"the structure {name!r} is not on the image's grid: its pixels of "
             f"{grid.spacing[0]:g} x {grid.spacing[1]:g} mm do not fall on the image's.",
@@ -229,4 +254,11 @@ def _placed(name: str, inside: np.ndarray, grid: Grid | None, planes: Planes) ->
             planes.path,
         )
     plane = plane[*(slice(None, None, int(sign)) for sign in steps.sum(1))]
-    return [planes.region(plane, start, axis, at) for at in planes.slices(name, corners, axis)]
+    return _Frame(plane.copy(), axis, start, corners)
+
+
+def _placed(name: str, frames: list[_Frame], planes: Planes) -> Iterator[Region]:
+    for axis in {frame.axis for frame in frames}:
+        own = [frame for frame in frames if frame.axis == axis]
+        for at, indices in planes.by_slice(name, [frame.corners for frame in own], axis).items():
+            yield from (planes.region(name, own[n].plane, own[n].start, axis, at) for n in indices)

@@ -4,6 +4,8 @@ import gzip
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,15 +16,15 @@ from diffoseg.data.geometry import Geometry
 from diffoseg.data.io import read_raster
 from diffoseg.data.io.raster import decoding
 from diffoseg.data.listing import tidied
+from diffoseg.data.structures import marks
 from diffoseg.data.structures.contents import Contents
-from diffoseg.data.structures.marks import MAKER, colour
+from diffoseg.data.structures.interpolation import interpolated
 from diffoseg.data.structures.regions import Region, Structures, common_box, nothing
-from diffoseg.utils.boxes import box_shape, relative, whole_box
+from diffoseg.utils.boxes import bounding_box, box_shape, relative, whole_box
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import atomic
 
 SUFFIX = ".seg.nrrd"
-# Slicer keeps a segment's tags when it saves the file again.
-_TAG = f"{MAKER}.algorithm:automatic|"
 # Past this many voxels in all layers, a file is cropped to its segments, as Slicer's own are.
 _MOST_UNCROPPED = 2**28
 
@@ -47,18 +49,9 @@ def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segmen
             if not 0 <= layer < layers:
                 raise ValueError(f"{name} is in layer {layer} of {layers}")
             value = int(tags.get(f"{key}_LabelValue", 1 if layers > 1 else len(segments) + 1))
-            segments.append(Segment(tidied(name), layer, value, _is_marked(tags, len(segments))))
-
-
-def _is_marked(tags: Mapping[str, str], index: int) -> bool:
-    """Slicer gives every segment tags. Without any, diffoseg's files are known by their colours."""
-    if (own := tags.get(f"Segment{index}_Tags")) is not None:
-        return _TAG in own + "|"
-    return tags.get(f"Segment{index}_Color") == _colour(index)
-
-
-def _colour(index: int) -> str:
-    return " ".join(f"{part / 255:.3f}" for part in colour(index))
+            segments.append(
+                Segment(tidied(name), layer, value, marks.is_slicer_marked(tags, len(segments)))
+            )
 
 
 def _header(path: Path) -> list[Segment]:
@@ -89,6 +82,11 @@ def _values_in(layer: np.ndarray) -> set[int]:
     return {value for plane in layer.T for value in np.unique(plane[plane != 0]).tolist()}
 
 
+def is_machine_made(path: Path) -> bool:
+    segments = _header(path)
+    return bool(segments) and all(segment.machine_made for segment in segments)
+
+
 def has_overlaps(path: Path) -> bool:
     if not any(segment.layer for segment in _header(path)):
         return False
@@ -96,18 +94,29 @@ def has_overlaps(path: Path) -> bool:
 
 
 def read(
-    path: Path, names: Collection[str], geometry: Geometry, shape: Sequence[int], mode: str
+    path: Path,
+    names: Collection[str],
+    geometry: Geometry,
+    shape: Sequence[int],
+    mode: str,
+    warnings: list[DiffosegError] | None = None,
 ) -> Iterator[tuple[str, Region]]:
     raster, target = read_raster(path), geometry.file_grid(shape)
-    for name, layer, value, _ in segments_in(raster.tags, len(raster.values), path):
-        if name not in names:
+    notes, mode = [] if warnings is None else warnings, "pad" if mode == "space" else mode
+    wanted = [s for s in segments_in(raster.tags, len(raster.values), path) if s.name in names]
+    for layer, segments in groupby(sorted(wanted, key=attrgetter("layer")), attrgetter("layer")):
+        values = raster.values[layer][None]
+        if not values.any():  # Slicer then saves one voxel, at no place in particular.
+            yield from ((segment.name, nothing(len(shape))) for segment in segments)
             continue
-        if (inside := raster.values[layer] == value).any():
-            how = "pad" if mode == "space" else mode
-            placed = align(inside[None], raster.grid, target, path, mode=how)
-            yield name, Region.of(geometry.from_file(placed)[0])
-        else:
-            yield name, nothing(len(shape))
+        placed = align(values, raster.grid, target, path, mode=mode, warnings=notes)
+        labels = geometry.from_file(placed)[0]
+        box = bounding_box(labels)
+        for name, _, value, machine_made in segments:
+            region = Region.of(labels[box] == value, box)
+            if not machine_made:
+                region = interpolated(region, geometry, f"the structure {name!r}", path, notes)
+            yield name, region
 
 
 def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequence[int]) -> None:
@@ -132,8 +141,8 @@ def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequenc
             "Name": re.sub(r"\s", " ", name),
             "Layer": number,
             "LabelValue": index + 1,
-            "Color": _colour(index),
-            "Tags": _TAG,
+            "Color": marks.slicer_colour(index),
+            "Tags": marks.SLICER_TAG,
             "Extent": " ".join(f"0 {side - 1}" for side in box_shape(origin)),
         }
         tags |= {f"Segment{index}_{key}": str(value) for key, value in own.items()}

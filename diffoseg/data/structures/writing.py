@@ -35,7 +35,7 @@ class StructureWriter:
         if self.format == "nifti":
             for name, region in structures.items():
                 target = file_for(stem, name, several=several)
-                write_mask(target, region.whole(self.shape), self.geometry)
+                write_mask(target, region.whole(self.shape), self.geometry, model_made=True)
         elif self.format == "slicer":
             path = stem.with_name(stem.name + slicer.SUFFIX)
             slicer.write(path, structures, self.geometry, self.shape)

@@ -1,0 +1,172 @@
+"""Filling the slices that an observer skipped, by shape-based interpolation.
+
+The signed distances to the two outlines are mixed in proportion to the slice's place between them
+(Raya and Udupa, IEEE Transactions on Medical Imaging 9:32-42, 1990).
+"""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from diffoseg.data.geometry import Geometry
+from diffoseg.data.model_made import has_header_mark, is_marked
+from diffoseg.data.structures.marks import is_slicer_marked
+from diffoseg.data.structures.regions import Region
+from diffoseg.utils.boxes import bounding_box, shifted
+from diffoseg.utils.errors import DiffosegError
+
+# Outlines are of one object if they share so much of the smaller, and are no further apart than
+# this or than they are wide.
+_LEAST_OVERLAP, _NEAR_MM = 0.25, 15.1
+# Specks of fewer pixels line up by chance.
+_FEWEST_PIXELS = 9
+# An outline with under this share of its neighbour's area may be an object's end.
+_NARROWER = 0.8
+
+
+def interpolated(
+    region: Region, geometry: Geometry, name: str, path: Path, warnings: list[DiffosegError]
+) -> Region:
+    """`region` itself, unless it was drawn on every second, third or n-th slice."""
+    if region.inside.ndim < 3:
+        return region
+    # With cubic voxels, the file's slices need not be those that a case is held in.
+    for axis in {0, geometry.axes.index(2)}:
+        if region.inside.shape[axis] < 3:
+            continue
+        planes = np.moveaxis(region.inside, axis, 0)
+        slices = _real_slices(geometry, axis, region.box[axis])
+        pixel = np.delete(geometry.spacing, axis)
+        if added := list(_added(planes, slices, geometry.spacing[axis], pixel)):
+            filled = planes.copy()
+            for where, plane in added:
+                filled[where] |= plane
+            cause = f"{name} is drawn with slices left out between its outlines."
+            warnings.append(DiffosegError(cause, "They are filled by interpolation.", path))
+            return Region(region.box, np.ascontiguousarray(np.moveaxis(filled, 0, axis)))
+    return region
+
+
+def interpolated_labels(
+    labels: np.ndarray,
+    geometry: Geometry,
+    tags: Mapping[str, str],
+    path: Path,
+    warnings: list[DiffosegError],
+) -> np.ndarray:
+    """Likewise for each label of a mask file, unless diffoseg drew it: its gaps are meant."""
+    if labels.ndim < 3 or not (marked := labels[outer := bounding_box(labels)]).size:
+        return labels
+    from scipy import ndimage
+
+    changed = []
+    notes: list[DiffosegError] = []
+    for label, box in enumerate(ndimage.find_objects(marked), 1):
+        if box is not None:
+            drawn = Region(shifted(box, outer), marked[box] == label)
+            filled = interpolated(drawn, geometry, f"label {label}", path, notes)
+            if filled is not drawn:
+                changed.append((filled, label))
+    if not changed or is_marked(path.name) or is_slicer_marked(tags, 0) or has_header_mark(path):
+        return labels
+    warnings += notes
+    labels = labels.copy()
+    # Where two labels claim a voxel, the smaller has it.
+    for filled, label in sorted(changed, key=lambda each: -each[0].size):
+        labels[filled.box][filled.inside] = label
+    return labels
+
+
+def _real_slices(geometry: Geometry, axis: int, span: slice) -> list[slice]:
+    """Within `span`. The even grid of an uneven series shows some slices several times."""
+    series = geometry.grid.series if geometry.grid and geometry.axes[axis] == 2 else None
+    starts = list(range(span.stop - span.start))
+    if series and series.shown:
+        shown = series.shown[:: -1 if geometry.flipped[axis] else 1][span]
+        starts = [at for at in starts if at == 0 or shown[at] != shown[at - 1]]
+    return list(map(slice, starts, [*starts[1:], span.stop - span.start]))
+
+
+def _added(
+    planes: np.ndarray, slices: list[slice], step: float, pixel: np.ndarray
+) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+    """Objects that lie side by side are taken one at a time."""
+    from scipy import ndimage
+
+    heights = np.array([step * (each.start + each.stop) / 2 for each in slices])
+    firsts = [each.start for each in slices]
+    shadows, _ = ndimage.label(planes.any(axis=0))
+    for number, box in enumerate(ndimage.find_objects(shadows), 1):
+        own = planes[firsts, *box]
+        own &= shadows[box] == number
+        for low, high in _gaps(own, heights, pixel.prod()):
+            shares = (heights[low + 1 : high] - heights[low]) / (heights[high] - heights[low])
+            for at, plane in enumerate(_between(own[low], own[high], shares, pixel), low + 1):
+                yield (slices[at], *box), plane
+
+
+def _gaps(planes: np.ndarray, heights: np.ndarray, pixel_area: float) -> list[tuple[int, int]]:
+    """The pairs of drawn slices that have skipped ones between them.
+
+    Skipping shows as an outline that stands alone between two others. Without one, every gap stays
+    open, as between two lesions. So does a gap of twice the usual step, and any other than the
+    usual kind if the outlines narrow towards it from both sides.
+    """
+    drawn = np.flatnonzero(planes.any(axis=(1, 2)))
+    steps = np.diff(drawn)
+    if not _between_two(steps > 1).any():
+        return []
+    linked = steps > 1
+    for n in np.flatnonzero(linked):
+        pair = drawn[n : n + 2]
+        linked[n] = _is_one_object(planes[pair], float(np.ptp(heights[pair])), pixel_area)
+    if not (alone := _between_two(linked)).any():
+        return []
+    beside_one = alone[:-1] | alone[1:]
+    usual = np.quantile(steps[beside_one], 0.5, method="lower")
+    areas = np.pad(np.count_nonzero(planes[drawn], axis=(1, 2)), 1)
+    narrows = (areas[1:-2] < _NARROWER * areas[:-3]) & (areas[2:-1] < _NARROWER * areas[3:])
+    skipped = linked & (steps < 2 * usual) & (beside_one & (steps <= usual) | ~narrows)
+    return [(int(drawn[n]), int(drawn[n + 1])) for n in np.flatnonzero(skipped)]
+
+
+def _between_two(gaps: np.ndarray) -> np.ndarray:
+    """For each outline, whether both the step before it and the step after it are `gaps`."""
+    padded = np.pad(gaps, 1)
+    return padded[:-1] & padded[1:]
+
+
+def _is_one_object(pair: np.ndarray, distance: float, pixel_area: float) -> bool:
+    from scipy import ndimage
+
+    low, high = (ndimage.binary_fill_holes(plane) for plane in pair)
+    smaller, larger = sorted(map(np.count_nonzero, (low, high)))
+    return bool(
+        larger >= _FEWEST_PIXELS
+        and np.count_nonzero(low & high) >= _LEAST_OVERLAP * smaller
+        and distance <= max(_NEAR_MM, np.sqrt(larger * pixel_area))
+    )
+
+
+def _between(
+    low: np.ndarray, high: np.ndarray, shares: np.ndarray, pixel: np.ndarray
+) -> np.ndarray:
+    """Holes are interpolated by themselves, or a thin wall that moves would vanish."""
+    from scipy import ndimage
+
+    def distance(plane: np.ndarray) -> np.ndarray:
+        padded = np.pad(plane, 1)
+        outside, inside = (ndimage.distance_transform_edt(p, pixel) for p in (~padded, padded))
+        return (outside - inside)[1:-1, 1:-1]
+
+    def mixed(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        distances = np.multiply.outer(1 - shares, distance(first))
+        distances += np.multiply.outer(shares, distance(second))
+        return distances <= 1e-3 * pixel.min()  # A tie is inside, however the spacing was rounded.
+
+    solid = [ndimage.binary_fill_holes(plane) for plane in (low, high)]
+    holes = [solid[0] & ~low, solid[1] & ~high]
+    if not (holes[0] & holes[1]).any():
+        return mixed(low, high)
+    return mixed(*solid) & ~mixed(*holes)
