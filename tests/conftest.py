@@ -9,6 +9,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_digests():
+    """The digests of patients' ids are slow on purpose. A model stores how slow."""
+    from diffoseg.bundle import patients
+
+    cost, patients.COST = patients.COST, 4
+    return cost
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of unpacked public data sets, named by DIFFOSEG_DATA."""

@@ -2,14 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from diffoseg.adaptation.examples import Example, example_of
+from diffoseg.bundle.reopening import named_in, reopen, with_own_split
 from diffoseg.data.case import Entry
-from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.cohort import Cohort
 from diffoseg.data.identifiers import identity
 from diffoseg.data.options import data_options
+from diffoseg.data.source import DataSource
+from diffoseg.data.validation.survey import survey
 from diffoseg.inference.model import Model
 from diffoseg.training.budget import Budget
 from diffoseg.utils.console import counted, log, progress
@@ -29,10 +33,28 @@ def open_cases(data: StrPath, model: Model, overrides: Overrides | None) -> Coho
     """`data`, read with the model's settings. A few patients are not cut into its folds."""
     base = data_options(EVERY_RATER | {"data.rank": None}, model.config.data)
     whole = data_options(overrides, data_options({"data.fold": None}, base))
-    cohort = open_data(data, whole, real_only=True)
-    if _is_small(cohort) or whole == data_options(overrides, base):
+    source, named = DataSource(Path(data), real_only=True), named_in(overrides)
+    patients = model.training_patients
+    cohort = reopen(source, whole, named, model.spec, patients)
+    if _is_small(cohort):
         return cohort
-    return open_data(data, data_options(overrides, base), real_only=True)
+    if whole != data_options(overrides, base):
+        cohort = reopen(source, data_options(overrides, base), named, model.spec, patients)
+    as_trained = with_own_split(cohort, patients, named)
+    return as_trained if as_trained.select("train") else cohort
+
+
+def check(cohort: Cohort) -> None:
+    """As `train` checks its data, except that slices may lie among volumes."""
+    cohort = cohort.as_classes()
+    survey(cohort, cohort.entries, mixed=True, as_classes=True).raise_problems()
+
+
+def seen_in_training(examples: Sequence[Example], model: Model) -> set[str]:
+    """The patients that the model had learnt from before."""
+    patients = model.training_patients
+    by_image = {example.patient for example in examples if example.digest in patients.images}
+    return patients.seen_by_id(examples) | by_image
 
 
 def masks_named(cohort: Cohort, rater: str) -> str:

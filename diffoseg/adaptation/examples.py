@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from diffoseg.adaptation.centring import centred_on_outline
+from diffoseg.bundle.patients import image_digest
 from diffoseg.data.case import Case
 from diffoseg.inference.model import Model
 from diffoseg.inference.raters.correction import WorkingGrid, window_of
@@ -24,6 +25,7 @@ class Example:
 
     Attributes:
         outlines: By the position of each rater that the network knows, and None for the panel.
+        digest: Of the whole image, as it was read.
     """
 
     id: str
@@ -31,6 +33,7 @@ class Example:
     image: Tensor
     truth: Tensor
     outlines: dict[int | None, Outline]
+    digest: str | None = None
 
     def dice(self, prompt: Prompt, grid: WorkingGrid) -> float:
         """Of the mask that `segment` gives for `prompt`."""
@@ -40,6 +43,7 @@ class Example:
 
 
 def example_of(case: Case, rater: str, model: Model, seed: int) -> Example:
+    digest = image_digest(case)
     grid, case = model.grid, centred_on_outline(case, rater, model.spec)
     prepared = model.prepare(case)
     inputs = prepared.inputs
@@ -57,7 +61,7 @@ def example_of(case: Case, rater: str, model: Model, seed: int) -> Example:
     marked = marked.reshape(-1, *marked.shape[-grid.dims :]).any(0)
     box = (slice(None),) * (truth.ndim - grid.dims) + window_of(marked, grid)
     cut = {start: replace(own, mask=own.mask[box].clone()) for start, own in outlines.items()}
-    return Example(case.id, case.patient, image[:, *box].clone(), truth[box].clone(), cut)
+    return Example(case.id, case.patient, image[:, *box].clone(), truth[box].clone(), cut, digest)
 
 
 def _telling_slices(truth: Tensor) -> list[int]:

@@ -12,19 +12,20 @@ from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.utils.console import counted, log
 from diffoseg.utils.tables import as_text
 
-FORMAT = 1
+FORMAT = 2
 
 
 def describe(
     learnt: Learnt, examples: Sequence[Example], trained_raters: Sequence[str]
 ) -> dict[str, Any]:
     prompt, correction = learnt.prompt, learnt.prompt.correction
+    patients = len({example.patient for example in examples})
     return {
-        "cases": [example.id for example in examples],
-        "patients": len({example.patient for example in examples}),
+        "cases": len(examples),
+        "patients": patients,
         "nearest": learnt.nearest,
         "helped": learnt.kept != "nearest" if learnt.held_out else None,
-        "dice": _held_out_dice(learnt, examples) if learnt.held_out else None,
+        "dice": _held_out_dice(learnt, examples) if patients > 1 else None,
         "prompt": {
             "start": None if prompt.start is None else trained_raters[prompt.start],
             "smoothing": correction.smoothing,
@@ -47,12 +48,12 @@ def _held_out_dice(learnt: Learnt, examples: Sequence[Example]) -> dict[str, Any
 
 
 def announce(report: dict[str, Any]) -> None:
-    rater, cases, dice = report["rater"], len(report["cases"]), report["dice"]
+    rater, cases, dice = report["rater"], report["cases"], report["dice"]
     nearest = report["nearest"] or "the panel"
     log.info("Learnt %s from %s.", rater, counted(cases, "case"))
     log.info("Nearest known rater: %s.", report["nearest"] or "none, since this model has none")
     if dice is None:
-        log.warning("one case leaves none to hold out, so whether adapting helped is not known.")
+        log.warning("one patient leaves none to hold out, so the gain on others is not known.")
     else:
         rows = [
             ["On held-out cases", "Dice"],
@@ -62,8 +63,11 @@ def announce(report: dict[str, Any]) -> None:
             ["Gain", shown(dice["gain"], sign="+")],
         ]
         log.info("%s", as_text(rows).rstrip())
-        if report["patients"] == 1:
-            log.warning("all the cases are of one patient, so these figures are too good.")
+        if seen := report["patients_seen_in_training"]:
+            log.warning(
+                f"the model was trained on {seen} of these {report['patients']} patients, so each "
+                "Dice is too good. Score patients it has not seen with `diffoseg evaluate`."
+            )
     if report["helped"] is False:
         log.warning("adapting did not help, so %s draws as %s does.", rater, nearest)
         return

@@ -34,7 +34,7 @@ def is_users(path: Path) -> bool:
 
 def _card(record: Record) -> str:
     fingerprint, profile = record.facts, record.facts.profile
-    split = ", ".join(f"{len(record.split.get(name, ()))} {name}" for name in record.split)
+    split = ", ".join(f"{len(each)} {name}" for name, each in record.patients.split.items())
     credits = "".join(f"\n- {credit}" for credit in profile.credits)
     source = (
         f"{profile.source} Credit:\n{credits}" if profile.source else "Its source is not stated."
@@ -43,7 +43,7 @@ def _card(record: Record) -> str:
         first = f"that model's data: {source}" if profile.source else "that model's data."
         source = (
             f"It started from the model {_quoted(record.started_from)}, and was trained further on "
-            f"the data set {_quoted(record.trained_on)}, to which the patients below belong.\n\n"
+            "the patients that are counted below.\n\n"
             f"It has also learnt from {first}"
         )
     return f"""\
@@ -60,7 +60,8 @@ It draws the range of masks that a panel of {counted(len(fingerprint.raters), "r
 {source}
 
 Patients: {split}.
-`{RECORD}` lists them, with the raters, every setting and what each stage of training did.
+`{RECORD}` has digests in place of their ids, and lists the raters, the settings and what
+each stage of training did.
 
 ## Scores
 

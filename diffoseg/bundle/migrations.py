@@ -1,8 +1,12 @@
-"""Bringing the configs of earlier formats up to date."""
+"""Bringing the records of earlier formats up to date."""
 
 from typing import Any
 
-FORMAT = 4
+from pydantic import BaseModel
+
+from diffoseg.bundle.patients import Patients
+
+FORMAT = 5
 
 # By format: the settings that it added, with the values that describe the models before it.
 _ADDED: dict[int, dict[str, dict[str, Any]]] = {
@@ -17,13 +21,32 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
 }
 
 
+class _ClearIds(BaseModel):
+    """How formats 1 to 4 list their patients."""
+
+    split: dict[str, list[str]]
+    training_patients: list[str]
+
+
+def upgraded_record(content: Any) -> Any:
+    if not isinstance(content, dict) or content.get("format") not in range(1, FORMAT):
+        return content
+    ids = _ClearIds.model_validate(content)
+    dropped = (*_ClearIds.model_fields, "trained_on")
+    return {key: value for key, value in content.items() if key not in dropped} | {
+        "format": FORMAT,
+        "config": upgraded_config(content.get("config"), content["format"]),
+        "patients": Patients.in_clear(ids.split, ids.training_patients),
+    }
+
+
 def upgraded_config(config: Any, version: Any) -> Any:
     """A config stored in format `version`, as today's. A damaged one is left for validation."""
     if not isinstance(config, dict) or version not in range(1, FORMAT):
         return config
     config = dict(config)
     for later in range(int(version) + 1, FORMAT + 1):
-        for section, added in _ADDED[later].items():
+        for section, added in _ADDED.get(later, {}).items():
             if isinstance(stored := config.get(section, {}), dict):
                 config[section] = stored | added
     return config

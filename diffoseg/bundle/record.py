@@ -1,12 +1,14 @@
 """The JSON file that makes a folder a model: its spec, its patients and its training."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
 
 from diffoseg.bundle.calibration import Calibration
-from diffoseg.bundle.migrations import FORMAT, upgraded_config
+from diffoseg.bundle.migrations import FORMAT, upgraded_record
+from diffoseg.bundle.patients import Patients, naming_patients, without
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import ResolvedConfig
 from diffoseg.utils.errors import DiffosegError
@@ -23,37 +25,44 @@ class Record(Settings):
 
     Attributes:
         facts: The dataset fingerprint.
-        split: This run's patients, by split.
-        training_patients: Those that any stage has trained on, in this run or before it.
         stages: What each finished stage did.
         adapted: The raters added by `adapt`, in the order of their prompts' files.
         calibration: Of the volumes that `measure` reports, if these weights have one.
-        started_from, trained_on: The names of the model and of the data, if it was fine-tuned.
+        started_from: The name of the model that it was fine-tuned from.
+        cases_digest, init_digest: Of the training cases' content and of that model's weights.
     """
 
     format: int = FORMAT
     config: ResolvedConfig
     facts: DatasetFingerprint
-    split: dict[str, list[str]]
-    training_patients: list[str]
+    patients: Patients
     stages: list[dict[str, Any]]
     versions: dict[str, str]
     adapted: tuple[str, ...] = ()
     calibration: Calibration | None = None
     started_from: str | None = None
-    trained_on: str | None = None
+    cases_digest: str | None = None
+    init_digest: str | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _from_earlier_formats(cls, content: Any) -> Any:
-        if not isinstance(content, dict) or content.get("format") not in range(1, FORMAT):
-            return content
-        config = upgraded_config(content.get("config"), content["format"])
-        return content | {"format": FORMAT, "config": config}
+        return upgraded_record(content)
 
     @property
     def spec(self) -> ModelSpec:
         return ModelSpec(self.config, self.facts)
+
+    def shareable(self, ids: Iterable[str] = ()) -> Self:
+        """With no id in clear, and no setting that holds a path or one of `ids`."""
+        own = self.patients
+        if own.salt is None:
+            ids = [*ids, *own.trained, *(name for each in own.split.values() for name in each)]
+        private = naming_patients(self.config.data, ids)
+        withheld = tuple(sorted({*own.withheld, *private}))
+        patients = own.digested().model_copy(update={"withheld": withheld})
+        config = self.config.updated(without(private))
+        return self.model_copy(update={"config": config, "patients": patients})
 
 
 def read_record(folder: Path) -> Record:

@@ -13,9 +13,12 @@ from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.utils.files import write_json, write_text
 from diffoseg.utils.outputs import Output, ResultKind, beside
 
-CURVE, PICTURE, ADAPTATION = "curve.csv", "samples.png", "adaptation.json"
+CURVE, ADAPTATION = "curve.csv", "adaptation.json"
+# Runs of format 4 or earlier have this picture of patients. Training on in the folder removes it.
+PICTURE = "samples.png"
 PROMPTS = "models/raters"
-MODEL_FILES = (WEIGHTS, RECORD, *CONFIGS.values(), METADATA, CURVE, PICTURE, ADAPTATION)
+MODEL_FILES = (WEIGHTS, RECORD, *CONFIGS.values(), METADATA, CURVE, ADAPTATION)
+_EVENTS = "tensorboard/stage?/events.out.*"
 
 
 def versions() -> dict[str, str]:
@@ -28,11 +31,11 @@ def versions() -> dict[str, str]:
 
 
 def _unlisted(run: Path) -> list[Path]:
-    files = beside(RECORD, *MODEL_FILES, f"{PROMPTS}/*.pt", "tensorboard/stage?/events.out.*")(run)
+    files = beside(RECORD, *MODEL_FILES, PICTURE, f"{PROMPTS}/*.pt", _EVENTS)(run)
     files += [run / name for name in (CARD, LICENCE) if files and not is_users(run / name)]
     # An unfinished run has these and no record.
     if (run / CURVE).is_file() and (run / CURVE).read_bytes().startswith(b"stage,iteration,"):
-        files += [run / CURVE, run / PICTURE, *run.glob("tensorboard/stage?/events.out.*")]
+        files += [run / CURVE, run / PICTURE, *run.glob(_EVENTS)]
     return files
 
 
@@ -43,7 +46,7 @@ def write_bundle(folder: Path, record: Record, network: MultiRaterNetwork, outpu
     """Write into the `folder` that `output` gave. A card or licence of the user's stays."""
     prompts = network.prompt_block is not None
     weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
-    write_json(folder / RECORD, record.model_dump(mode="json"))
+    write_json(folder / RECORD, record.shareable().model_dump(mode="json"))
     save_tensors(folder / WEIGHTS, weights)
     write_json(folder / METADATA, metadata(record.spec, record.versions))
     for name, config in workflow_configs(record.spec, prompts=prompts).items():

@@ -14,7 +14,7 @@ from diffoseg.cli import options
 @click.option(
     "--minutes",
     type=click.FloatRange(min=0, min_open=True),
-    help="Budget of the whole command.  [default: 1]",
+    help="Budget, once the data is checked.  [default: 1]",
 )
 @click.option("--iterations", type=click.IntRange(min=1), help="Budget in place of --minutes.")
 @options.seed

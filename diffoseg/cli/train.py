@@ -35,5 +35,3 @@ def command(**arguments: Any) -> None:
     """Train a model on DATA, and write its run folder."""
     model = diffoseg.train(**arguments)
     click.echo(f"Model: {model.path}")
-    if (model.path / "samples.png").exists():
-        click.echo(f"Picture: {model.path / 'samples.png'}")

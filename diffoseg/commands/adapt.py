@@ -2,10 +2,19 @@
 
 import math
 import shutil
+import time
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 
-from diffoseg.adaptation.cases import EVERY_RATER, gather, masks_named, open_cases
+from diffoseg.adaptation.cases import (
+    EVERY_RATER,
+    check,
+    gather,
+    masks_named,
+    open_cases,
+    seen_in_training,
+)
 from diffoseg.adaptation.learning import Learner
 from diffoseg.adaptation.report import FORMAT, announce, describe
 from diffoseg.bundle.card import LICENCE
@@ -57,7 +66,7 @@ def adapt(
 
     Args:
         data: Cases with masks named `rater`, or with only one mask each.
-        minutes: The most that the whole call should take. One minute, unless a budget is given.
+        minutes: The most that it should take, once the data is checked. By default one.
         iterations: The budget in place of `minutes`, which makes the result repeatable.
         overrides: `data.` settings, over those that the model was trained with.
     """
@@ -65,21 +74,26 @@ def adapt(
     seed = whole_number("seed", seed, least=0)
     base = load(model, device=device)
     _check_name(rater, base)
-    record = read_record(base.path)
+    record = read_record(base.path).shareable()
     _check_place(Path(out), base)
     with Output(out, MODEL, force=force) as output:
         output.claim([*MODEL_FILES, PROMPTS])
         cohort = open_cases(data, base, overrides)
         base.check_structures(cohort)
         masks = masks_named(cohort, rater)
+        check(cohort)
+        budget = replace(budget, started=time.monotonic())
         examples = gather(cohort, masks, base, budget, seed)
         learnt = Learner(examples, base, budget, seed).learn()
 
         report = {"format": FORMAT, "rater": rater, "masks": masks, "seed": seed}
         report |= describe(learnt, examples, base.trained_raters)
+        report["patients_seen_in_training"] = len(seen_in_training(examples, base))
         prompts = base.adapted | {rater: learnt.prompt}
-        patients = sorted({*base.training_patients, *(example.patient for example in examples)})
-        changes = {"adapted": tuple(prompts), "training_patients": patients}
+        patients = record.patients.with_trained(
+            {example.patient for example in examples}, (example.digest for example in examples)
+        )
+        changes = {"adapted": tuple(prompts), "patients": patients}
         record = record.model_copy(update=changes | {"config": record.config.updated(EVERY_RATER)})
         with output.writing(*output.earlier()) as folder:
             write_json(folder / ADAPTATION, report | {"seconds": round(budget.elapsed, 1)})

@@ -4,7 +4,7 @@ from itertools import count
 from pathlib import Path
 
 from diffoseg.bundle.record import RECORD
-from diffoseg.bundle.writing import MODEL, PICTURE
+from diffoseg.bundle.writing import MODEL
 from diffoseg.commands.evaluate import evaluate
 from diffoseg.commands.train import train
 from diffoseg.data.cohort import open_data
@@ -20,6 +20,8 @@ from diffoseg.utils.devices import DeviceName, choose_device
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.ledger import DEMO
 from diffoseg.utils.outputs import Output, ResultKind, beside
+
+PICTURE = "samples.png"
 
 _CASES = 300
 _PICTURED = 4

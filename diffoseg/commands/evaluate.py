@@ -12,7 +12,7 @@ from diffoseg.data.listing import full_path
 from diffoseg.data.source import Data, DataSource
 from diffoseg.data.structures.regions import members
 from diffoseg.evaluation.case_scores import Prediction, ScoringOptions
-from diffoseg.evaluation.leakage import leakage_warning
+from diffoseg.evaluation.leakage import cases_to_score, leakage_warning
 from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
 from diffoseg.evaluation.score_table import BINARY
 from diffoseg.evaluation.scored_case import GED, ScoredCase, packed_raters
@@ -105,7 +105,7 @@ def score_model(
         loaded = context.each(
             lambda: load(model, device=context.device if context.size > 1 else device)
         )
-        cohort = context.each(lambda: source.to_score(overrides, loaded.config.data))
+        cohort = context.each(lambda: cases_to_score(loaded, source, overrides))
         if not cohort.structures:
             cohort = context.each(lambda: as_lesion_crops(cohort, loaded.spec))
         # A dataset of training cases alone was made so on purpose.

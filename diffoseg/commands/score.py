@@ -159,6 +159,5 @@ def _leakage(saved: list[SavedCase], cohort: Cohort, entries: list[Entry]) -> It
                 "so it is not known whether it was trained on these patients."
             )
             continue
-        trained = set(record.training_patients)
-        if warning := leakage_warning(trained, record.facts.profile, cohort, own):
+        if warning := leakage_warning(record.patients, record.facts.profile, cohort, own):
             yield warning

@@ -87,8 +87,7 @@ def with_weights(
         raise DiffosegError("holds NaN or infinite weights.", _RESTORE, folder / WEIGHTS)
     network.place(choose_device(device))
     adapted = load_prompts(folder, record, network.options.num_raters)
-    patients = frozenset(record.training_patients)
-    return Model(network, record.spec, folder, patients, adapted, record.calibration)
+    return Model(network, record.spec, folder, record.patients, adapted, record.calibration)
 
 
 def _not_a_model(path: Path) -> DiffosegError:

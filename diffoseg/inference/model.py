@@ -14,6 +14,7 @@ from torch import Tensor
 
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.calibration import Calibration
+from diffoseg.bundle.patients import Patients
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import ResolvedConfig
 from diffoseg.data.case import Case, Entry
@@ -51,7 +52,7 @@ class Model:
         network: MultiRaterNetwork,
         spec: ModelSpec,
         path: Path,
-        training_patients: frozenset[str],
+        training_patients: Patients,
         adapted: Mapping[str, Prompt] | None = None,
         calibration: Calibration | None = None,
     ) -> None:

@@ -1,9 +1,12 @@
 """Cases prepared once for a run: in memory up to a limit, and on disk beyond it."""
 
-from collections.abc import Iterator, Sequence
+import tempfile
+import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -15,9 +18,11 @@ from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.training.habits import marked_areas
 from diffoseg.transforms.resampling import resample_masks
+from diffoseg.utils.boxes import round_up
 from diffoseg.utils.console import progress
 
 _LESION_POINTS = 64
+_ALIGNMENT = 64
 
 
 def read_once(cohort: Cohort, limit_bytes: float) -> Cohort:
@@ -44,7 +49,8 @@ def read_once(cohort: Cohort, limit_bytes: float) -> Cohort:
 class CaseCache:
     """`cache[i]` is a normalised image (C, *S) and its raters' classes (M, *S).
 
-    It lasts for one command, so it cannot serve a file that has since changed.
+    It lasts for one command, so it cannot serve a file that has since changed. What goes
+    to disk lies in a file with no name, so that not even a kill leaves images in `folder`.
 
     Attributes:
         points: For each case, some pixels that a rater marked, (P, axes).
@@ -58,7 +64,8 @@ class CaseCache:
         self.points: list[np.ndarray] = []
         self.areas: list[np.ndarray] = []
         self.bytes_in_memory = 0
-        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self._places: dict[int, list[tuple[np.dtype, int, tuple[int, ...]]]] = {}
         self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         steps = preprocessing(spec, position=False).build()
         for index, entry in enumerate(progress(entries, "Preparing cases")):
@@ -68,10 +75,8 @@ class CaseCache:
             if self.bytes_in_memory + image.nbytes + raters.nbytes <= limit_bytes:
                 self.bytes_in_memory += image.nbytes + raters.nbytes
                 self._held[index] = image, raters
-                continue
-            folder.mkdir(parents=True, exist_ok=True)
-            for path, array in zip(self._paths(index), (image, raters), strict=True):
-                np.save(path, array)
+            else:
+                self._places[index] = [self._store(array, folder) for array in (image, raters)]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -82,13 +87,23 @@ class CaseCache:
 
     def arrays(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         # Mapping reads only the patch that is cut, and holds nothing once that is copied.
-        image, raters = self._held.get(index) or (
-            np.load(path, mmap_mode="c") for path in self._paths(index)
+        if self._file is None or index in self._held:
+            return self._held[index]
+        image, raters = (
+            np.memmap(self._file, dtype, "c", offset, shape)
+            for dtype, offset, shape in self._places[index]
         )
         return image, raters
 
-    def _paths(self, index: int) -> Iterator[Path]:
-        return (self._folder / f"{index}-{part}.npy" for part in ("image", "raters"))
+    def _store(self, array: np.ndarray, folder: Path) -> tuple[np.dtype, int, tuple[int, ...]]:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        # An odd offset would leave the next array's numbers unaligned.
+        offset = self._file.seek(round_up(self._file.tell(), _ALIGNMENT))
+        self._file.write(np.ascontiguousarray(array).data)
+        self._file.flush()
+        return array.dtype, offset, array.shape
 
 
 def _prepared(

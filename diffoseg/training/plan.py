@@ -16,14 +16,14 @@ from diffoseg.utils.settings import Settings
 
 class Plan(Settings):
     """Attributes:
-    data: A digest of the training cases.
+    data: Up to format 4, a digest of a few figures of each training case.
     user_parts: The names of the user's transform and loss, which no checkpoint can hold.
     """
 
     requested: Config
     record: Record
     stages: tuple[int, ...]
-    data: str
+    data: str | None = None
     user_parts: dict[str, str] = Field(default_factory=dict)
 
     @model_validator(mode="before")

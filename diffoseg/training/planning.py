@@ -3,25 +3,27 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from diffoseg.bundle.card import METADATA
 from diffoseg.bundle.configs import CONFIGS
+from diffoseg.bundle.patients import Patients, without
 from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
+from diffoseg.bundle.shipped import model_folder
 from diffoseg.bundle.writing import MODEL_FILES, versions
 from diffoseg.config import Config
 from diffoseg.data.cohort import Cohort
+from diffoseg.data.digests import digest_of
 from diffoseg.data.source import DataSource
-from diffoseg.data.validation.survey import Survey, survey
+from diffoseg.data.validation.survey import Survey
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
-from diffoseg.inference.point_prompts.lesion_cases import as_lesion_crops
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory
 from diffoseg.networks.methods import method_named
-from diffoseg.training.cache import read_once
+from diffoseg.training.cases import TrainingData
 from diffoseg.training.derived_settings import derive_continued_spec, derive_spec
 from diffoseg.training.objective import DiffusionLoss
 from diffoseg.training.patch_transform import transform_name
@@ -68,21 +70,6 @@ class Job:
         return vars(self) | {"cohort": None}
 
 
-def training_cohort(source: DataSource, config: Config) -> Cohort:
-    """Of a dataset, only the training cases that it holds. The held-out ones stay as they are."""
-    cohort = source.open(config.data).as_classes()
-    if source.cases is None:
-        return cohort
-    entries = [e for e in cohort.entries if e.split != "train" or e.id in source.cases]
-    if not any(entry.split == "train" for entry in entries):
-        raise DiffosegError(
-            "the dataset holds no case of the train split, and the others are held out.",
-            'Make it with split="train", or move patients in splits.csv.',
-            source.path,
-        )
-    return replace(cohort, entries=entries)
-
-
 @dataclass(frozen=True)
 class Planner:
     source: DataSource
@@ -98,47 +85,63 @@ class Planner:
             checkpoint = workspace.load()
             plan = Plan.model_validate_json(checkpoint["plan"])
             workspace.output.claim([WEIGHTS, RECORD, *CONFIGS.values(), METADATA], force=True)
-            return Job(plan, self._reopened(plan), checkpoint=checkpoint)
+            return self._resumed(plan, checkpoint, init)
         if resume and self._is_finished():
             workspace.refuse_stale_model()
-            self._refuse_other_run(read_record(workspace.run))
+            self._refuse_other_run(read_record(workspace.run), init)
             log.info("%s: this run is already finished.", workspace.run)
             return None
         if resume:
             log.info("%s: there is no checkpoint, so training starts afresh.", workspace.run)
         earlier = self._starting_model(init, force=force, resume=resume)
         requested = self.request.applied_to(earlier.config.as_request() if earlier else None)
-        cohort = self._opened(requested)
-        cohort = as_lesion_crops(cohort, earlier.spec) if earlier else cohort
-        cohort = read_once(cohort, requested.train.cache_gb * 2**30)
+        self._check_network(requested)
+        data = TrainingData.opened(self.source, requested, self.request.named, earlier)
         weights = earlier.network.state_dict() if earlier else None
-        return Job(self._plan(requested, cohort, earlier), cohort, weights)
+        return Job(self._plan(requested, data, earlier), data.cohort, weights)
 
-    def _opened(self, requested: Config) -> Cohort:
+    def cohort_of(self, plan: Plan) -> Cohort:
+        """For the processes that did not plan."""
+        return self._reopened(plan.requested, plan.record).cohort
+
+    def _reopened(self, requested: Config, record: Record) -> TrainingData:
+        requested = self.request.applied_to(requested)
+        return TrainingData.reopened(self.source, requested, self.request.named, record)
+
+    def _check_network(self, requested: Config) -> None:
         # Reading the data can take minutes, so a mistyped network is refused first.
         method_named(requested.network.kind)
         if requested.network.backbone is not None:
             backbone_factory(requested.network.backbone, self.parts.backbone)
-        return training_cohort(self.source, requested)
 
     def _is_finished(self) -> bool:
         run = self.workspace.run
         return (run / RECORD).is_file() and read_record(run).stages[-1]["stage"] >= self.stages[-1]
 
-    def _refuse_other_run(self, record: Record) -> None:
+    def _refuse_other_run(self, record: Record, init: StrPath | Model | None) -> None:
         """A command that was killed as it started has left no trace but what it is asked for."""
-        stored = record.config.flat()
+        stored, run = record.config.flat(), self.workspace.run
         asked = self.request.applied_to(record.config.as_request()).flat()
         fix = "Pass --force in place of --resume to replace it, or choose another --out."
+        # Training fits these to the data, so the record need not hold what was asked for.
+        fitted = {"train.patch_size", "data.legend", *without(record.patients.withheld)}
         for key, value in asked.items():
-            # Training fits these to the data, so the record need not hold what was asked for.
-            if value not in ("auto", stored.get(key)) and key != "train.patch_size":
+            if value not in ("auto", stored.get(key)) and key not in fitted:
                 cause = f"holds a finished run with {key}={stored.get(key)}, not {value}."
-                raise DiffosegError(cause, fix, self.workspace.run)
-        cohort = training_cohort(self.source, record.config)
-        cohort = as_lesion_crops(cohort, record.spec)
-        if {entry.patient for entry in cohort.select("train")} != set(record.split["train"]):
-            raise DiffosegError("holds a finished run on other patients.", fix, self.workspace.run)
+                raise DiffosegError(cause, fix, run)
+        if self._is_other_init(record, init):
+            raise DiffosegError("holds a finished run that started from other weights.", fix, run)
+        if not self._reopened(record.config.as_request(), record).is_that_of(record):
+            cause = "holds a finished run on other patients, images or masks."
+            raise DiffosegError(cause, fix, run)
+
+    def _is_other_init(self, record: Record, init: StrPath | Model | None) -> bool:
+        if init is None or record.cases_digest is None:  # Before format 5, none was noted.
+            return False
+        folder = init.path if isinstance(init, Model) else model_folder(init)
+        if folder.resolve() == self.workspace.run.resolve():
+            return False
+        return _weights_digest(load(init, backbone=self.parts.backbone)) != record.init_digest
 
     def _starting_model(
         self, init: StrPath | Model | None, *, force: bool, resume: bool
@@ -158,7 +161,7 @@ class Planner:
             if earlier is not None and self.stages != (2,):
                 output.protect([earlier.path / WEIGHTS])
             output.claim([WEIGHTS, RECORD])
-            # A run killed before its first checkpoint has left only a curve and a picture.
+            # A run killed before its first checkpoint has left only a curve.
             output.claim(MODEL_FILES, force=force or resume)
             return earlier
         if not (run / RECORD).is_file():
@@ -177,78 +180,78 @@ class Planner:
         output.claim(MODEL_FILES, force=True)
         return earlier
 
-    def _plan(self, requested: Config, cohort: Cohort, earlier: Model | None) -> Plan:
-        findings = _checked(cohort)
-        # The model reads all later data with these structures, in this order.
-        named = requested.updated({"data.structures": cohort.structures})
+    def _plan(self, requested: Config, data: TrainingData, earlier: Model | None) -> Plan:
+        cohort, findings = data.cohort, data.checked()
+        # The model reads all later data as this was read: these structures, in this order.
+        read_with = cohort.options.updated({"structures": cohort.structures})
+        named = requested.model_copy(update={"data": read_with})
         if earlier is None:
             spec = derive_spec(named, cohort, findings, self.parts.backbone)
         else:
             earlier.check_structures(cohort)
             spec = derive_continued_spec(named, earlier, cohort, findings)
-        split = {
-            name: sorted({entry.patient for entry in cohort.entries if entry.split == name})
-            for name in ("train", "val", "test")
-        }
         record = Record(
             config=spec.config,
             facts=spec.fingerprint,
-            split=split,
-            training_patients=sorted(
-                {*split["train"], *(earlier.training_patients if earlier else ())}
-            ),
+            patients=earlier.training_patients if earlier else Patients(),
             stages=read_record(earlier.path).stages if earlier else [],
             versions=versions(),
-            **self._origin(earlier, cohort),
+            **self._origin(earlier),
         )
+        record = data.noted_in(record)
         if self.parts.check is not None:
             self.parts.check(record)
         _announce(requested, record, cohort)
         return Plan(
-            requested=requested,
+            requested=requested.updated(without(record.patients.withheld)),
             record=record,
             stages=self.stages,
-            data=_digest(findings),
             user_parts=self.parts.names,
         )
 
-    def _origin(self, earlier: Model | None, cohort: Cohort) -> dict[str, Any]:
+    def _origin(self, earlier: Model | None) -> dict[str, Any]:
         if earlier is None:
             return {}
         if earlier.path.resolve() == self.workspace.run.resolve():
-            return read_record(earlier.path).model_dump(include={"started_from", "trained_on"})
-        return {
-            "started_from": earlier.path.absolute().name,
-            "trained_on": cohort.path.absolute().name,
-        }
+            return read_record(earlier.path).model_dump(include={"started_from", "init_digest"})
+        name = earlier.path.absolute().name
+        return {"started_from": name, "init_digest": _weights_digest(earlier)}
 
-    def _reopened(self, plan: Plan) -> Cohort:
+    def _resumed(self, plan: Plan, checkpoint: dict[str, Any], init: StrPath | Model | None) -> Job:
+        fix = "Resume it as it was, or start again with --force."
         asked = self.request.applied_to(plan.requested).flat() | self.parts.names
         stored = plan.requested.flat() | plan.user_parts
         for key in dict.fromkeys([*asked, *stored]):
-            if asked.get(key) != stored.get(key):
-                raise DiffosegError(
-                    f"the interrupted run has {key}={stored.get(key)}, not {asked.get(key)}.",
-                    "Resume it as it was, or start again with --force.",
-                )
-        cohort = as_lesion_crops(self._opened(plan.requested), plan.record.spec)
-        cohort = read_once(cohort, plan.requested.train.cache_gb * 2**30)
-        if _digest(_checked(cohort)) != plan.data:
+            is_withheld = key in without(plan.record.patients.withheld)
+            if asked.get(key) != stored.get(key) and not is_withheld:
+                cause = f"the interrupted run has {key}={stored.get(key)}, not {asked.get(key)}."
+                raise DiffosegError(cause, fix)
+        if len(self.stages) == 1 and self.stages != plan.stages:
+            raise DiffosegError(f"the interrupted run is not --stage {self.stages[0]}.", fix)
+        if self._is_other_init(plan.record, init):
+            raise DiffosegError("the interrupted run started from other weights.", fix)
+        self._check_network(plan.requested)
+        data = self._reopened(plan.requested, plan.record)
+        findings = data.checked()
+        if not (plan.data == _figures(findings) if plan.data else data.is_that_of(plan.record)):
             raise DiffosegError(
                 "the training cases are not those that the interrupted run had.",
                 "Resume on the same data, or start again with --force.",
                 self.source.path,
             )
-        return cohort
+        if plan.data:  # From here on it is a run of today's format.
+            record = data.noted_in(plan.record)
+            requested = plan.requested.updated(without(record.patients.withheld))
+            plan = plan.model_copy(update={"record": record, "requested": requested, "data": None})
+        return Job(plan, data.cohort, checkpoint=checkpoint)
 
 
-def _checked(cohort: Cohort) -> Survey:
-    findings = survey(cohort, as_classes=True)
-    findings.raise_problems()
-    return findings
+def _weights_digest(model: Model) -> str:
+    return digest_of(*(tensor.cpu().numpy() for tensor in model.network.state_dict().values()))
 
 
-def _digest(findings: Survey) -> str:
+def _figures(findings: Survey) -> str:
+    """What a checkpoint of format 4 or earlier knows of its training cases."""
     cases = [
         (case.id, case.shape, case.raters, case.union_size, case.disputed_size, case.maximum)
         for case in findings.cases
@@ -259,7 +262,7 @@ def _digest(findings: Survey) -> str:
 
 def _announce(requested: Config, record: Record, cohort: Cohort) -> None:
     fingerprint = record.facts
-    sizes = ", ".join(f"{len(patients)} {name}" for name, patients in record.split.items())
+    sizes = ", ".join(f"{len(patients)} {name}" for name, patients in record.patients.split.items())
     log.info("Patients: %s. Raters: %s.", sizes, ", ".join(fingerprint.raters))
     classes = f"labels={list(fingerprint.labels)}"
     if cohort.structures:
@@ -272,5 +275,5 @@ def _announce(requested: Config, record: Record, cohort: Cohort) -> None:
     log.info("--set changes any of these. The manual's page on settings gives the rule for each.")
     if absent := [rater for rater in cohort.raters if rater not in fingerprint.raters]:
         log.warning("no training case has a mask by %s, who gets no prompt.", ", ".join(absent))
-    if not record.split["val"]:
+    if not record.patients.split["val"]:
         log.warning("no patient is in the val split, so training cannot show validation GED.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.bundle.record import RECORD, read_record
+from diffoseg.bundle.reopening import named_in
 from diffoseg.bundle.shipped import model_folder
 from diffoseg.config import Config, preset_config, read_settings
 from diffoseg.utils.defaults import PRESET
@@ -71,6 +72,12 @@ class TrainRequest:
         # Arguments that were set for another backbone do not carry over.
         earlier = network.backbone_args if network.backbone in (None, name) else {}
         return config.updated({"network": {"backbone": name, "backbone_args": earlier | arguments}})
+
+    @property
+    def named(self) -> set[str]:
+        """The `data.` settings that the caller gave. Those copied from a run do not count."""
+        is_file = self.config is not None and Path(self.config).is_file()
+        return named_in(self._file_settings() if is_file else None, self.defaults, self.overrides)
 
     def _file_settings(self) -> Overrides:
         if self.config is None:

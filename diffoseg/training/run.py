@@ -23,7 +23,7 @@ from diffoseg.training.handlers.checkpoint import CheckpointHandler
 from diffoseg.training.handlers.curve import read_curve
 from diffoseg.training.handlers.progress import ProgressHandler
 from diffoseg.training.plan import RunState
-from diffoseg.training.planning import Job, Planner, UserParts, Weights, training_cohort
+from diffoseg.training.planning import Job, Planner, UserParts, Weights
 from diffoseg.training.requests import TrainRequest
 from diffoseg.training.trainer import MultiRaterTrainer
 from diffoseg.training.workspace import Workspace
@@ -72,9 +72,7 @@ class RunTrainer(MultiRaterTrainer):
             planner = Planner(source, workspace, request, parts, stages)
             job = context.on_main(lambda: planner.job(init, resume=resume, force=force))
             if job is not None:
-                cohort = context.each(
-                    lambda: job.cohort or training_cohort(source, job.plan.requested)
-                )
+                cohort = context.each(lambda: job.cohort or planner.cohort_of(job.plan))
                 cache = context.each(partial(self._read, job, cohort, workspace, context, started))
                 self._run_stages(job, cache, parts, context)
         return load(workspace.run, device=context.device, backbone=parts.backbone)
@@ -88,12 +86,12 @@ class RunTrainer(MultiRaterTrainer):
         started: float,
     ) -> CaseCache:
         spec = job.plan.record.spec
-        limit, folder = spec.config.train.cache_gb * 2**30, workspace.cache / str(context.rank)
-        cache = CaseCache(cohort.select("train"), spec, folder / "train", limit)
+        limit, folder = spec.config.train.cache_gb * 2**30, workspace.run
+        cache = CaseCache(cohort.select("train"), spec, folder, limit)
         held_out = cohort.select("val") if context.is_main else []
         order = np.random.default_rng(0).permutation(len(held_out))[:_MOST_VALIDATION_CASES]
         entries = [held_out[index].real() for index in order]
-        validation = CaseCache(entries, spec, folder / "val", limit - cache.bytes_in_memory)
+        validation = CaseCache(entries, spec, folder, limit - cache.bytes_in_memory)
         self.run_state = RunState(job.plan, workspace, validation, started)
         return cache
 

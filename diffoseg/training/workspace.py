@@ -8,7 +8,7 @@ from typing import Any
 
 from diffoseg.bundle.checkpoint import load_tensors, save_tensors
 from diffoseg.bundle.record import RECORD
-from diffoseg.bundle.writing import CURVE, MODEL, PICTURE
+from diffoseg.bundle.writing import CURVE, MODEL
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.outputs import Output
@@ -26,7 +26,6 @@ class Workspace:
     def __init__(self, run: Path, *, force: bool = False, resume: bool = False) -> None:
         self.run = run
         self.output = Output(run, MODEL, force=force, resume=resume)
-        self.cache = run / ".partial-cache"
         self._folder = run / "training"
         self._latest = self._folder / "checkpoint.pt"
         self._previous = self._folder / "checkpoint-previous.pt"
@@ -63,7 +62,7 @@ class Workspace:
             self.discard_checkpoints()
         output.holding = output.resumable = self.is_replacing
         if output.holding:
-            kept = () if 1 in stages else ("tensorboard/stage1/", PICTURE, CURVE)
+            kept = () if 1 in stages else ("tensorboard/stage1/", CURVE)
             output.retire(name for name in output.earlier() if not name.startswith(kept))
 
     def finish(self) -> None:
@@ -74,7 +73,7 @@ class Workspace:
 
     @contextmanager
     def writing_aside(self, name: str) -> Iterator[Path]:
-        """As `Output.writing`, for a curve or a picture, which is not worth stopping a run for."""
+        """As `Output.writing`, for the curve, which is not worth stopping a run for."""
         try:
             with self.output.writing() as folder:
                 yield folder
@@ -85,8 +84,8 @@ class Workspace:
             log.warning("%s could not be written (%s).", self.run / name, error.strerror or error)
 
     def _remove_leftovers(self) -> None:
-        """The cache, and the half-written checkpoint of a run that was killed."""
-        shutil.rmtree(self.cache, ignore_errors=True)
+        """The half-written checkpoint of a killed run, and the cache of an earlier release's."""
+        shutil.rmtree(self.run / ".partial-cache", ignore_errors=True)
         for partial in self._folder.glob(f".partial-*{self._latest.name}"):
             partial.unlink(missing_ok=True)
         with suppress(OSError):  # A folder that still holds something stays.

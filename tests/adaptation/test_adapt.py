@@ -77,7 +77,7 @@ def test_a_margin_and_a_shift_are_learnt_from_all_five_cases(trained, once):
     assert once.raters == [*trained.raters, "Dr Ö/1"]
     assert dice(once, "Dr Ö/1", moved) > max(0.88, dice(once, "generous", moved) + 0.1)
     report = report_of(once)
-    assert (len(report["cases"]), report["masks"], report["nearest"]) == (5, "mask", "generous")
+    assert (report["cases"], report["masks"], report["nearest"]) == (5, "mask", "generous")
     assert report["helped"]
     assert report["dice"]["after"]["mean"] > report["dice"]["before"]["mean"] + 0.1
     assert "site4" in once.training_patients

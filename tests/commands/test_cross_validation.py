@@ -37,7 +37,9 @@ def test_each_case_is_scored_once_a_seed_by_a_model_that_never_saw_it(data, tmp_
             scores = json.loads((tmp_path / "independent" / repeat / "scores.json").read_bytes())
             model = diffoseg.load(tmp_path / "runs" / repeat)
             assert model.config.seed == seed
-            assert not model.training_patients & set(scores["per_case"]["patient"])
+            assert not any(
+                each in model.training_patients for each in scores["per_case"]["patient"]
+            )
             scored += scores["per_case"]["case"]
         assert sorted(scored) == sorted(entry.id for entry in open_data(data).entries)
     assert "2 folds by patient, averaged over 2 seeds" in (tmp_path / "independent.md").read_text()

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import diffoseg
+from diffoseg.bundle.patients import Patients
 from diffoseg.data.cohort import open_data
 from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import tidied
@@ -41,7 +42,8 @@ def test_a_patient_spelled_twice_is_never_on_both_sides(tmp_path, one, other):
     cohort = open_data(save_table(tmp_path, rows, "case,rater,patient,note"), None)
     assert [entry.patient for entry in cohort.entries] == [one, one]
     assert repr(other) in cohort.warnings[0]
-    assert "too good" in leakage_warning({other}, cohort.profile, cohort, cohort.entries)
+    trained = Patients().with_trained({other}, [])
+    assert "too good" in leakage_warning(trained, cohort.profile, cohort, cohort.entries)
 
 
 def test_cases_raters_and_groups_are_joined_across_spellings(tmp_path):

@@ -14,6 +14,7 @@ import torch
 
 import diffoseg
 from diffoseg import DiffosegError
+from diffoseg.bundle.patients import Patients
 from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import make_phantom, write_phantoms
 from diffoseg.data.profiles import LIDC, profile_for
@@ -124,6 +125,7 @@ def test_bad_requests_are_refused_before_sampling(model, phantoms, tmp_path, mon
 )
 def test_lidc_ids_that_cannot_be_matched_draw_a_warning(trained, in_data, lidc, warned):
     entries = [SimpleNamespace(patient=patient) for patient in in_data]
+    trained = Patients().with_trained(trained, [])
     warning = leakage_warning(
         trained, LIDC, SimpleNamespace(profile=profile_for(lidc), entries=entries), entries[:1]
     )

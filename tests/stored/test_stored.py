@@ -34,7 +34,7 @@ RELEASED_NAMES = {
 def test_a_stored_model_still_draws_each_rater(tmp_path):
     model = diffoseg.load(STORED / "run")
     assert model.raters == ["generous", "tight"]
-    assert len(model.training_patients) == 28
+    assert len(model.training_patients.trained) == 28
     scores = diffoseg.evaluate(model, STORED / "prepared", out=tmp_path, split="all")
     comparison = diffoseg.compare(STORED / "scores", tmp_path)
     assert scores["metrics"]["rater_dice"]["mean"] > 0.8

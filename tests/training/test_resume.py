@@ -13,7 +13,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
 from diffoseg.training import workspace as workspaces
-from diffoseg.training.handlers import progress, validation
+from diffoseg.training.handlers import progress
 from tests.training.handlers import before
 
 OPTIONS = {
@@ -143,7 +143,6 @@ def assert_tensorboard_shows_the_curve(run):
 
 def test_tensorboard_shows_the_curve_once_after_a_resume_or_a_new_run(data, tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_REPORTS", (0, 0))
-    monkeypatch.setattr(validation, "draw_cases", lambda *_: None)
     interrupted(data, tmp_path, 1, 3)
     # Iteration 3 is reported, and will be run again.
     (tmp_path / "training/checkpoint.pt").unlink()

@@ -26,17 +26,17 @@ def same_weights(first, second):
     return all(torch.equal(tensor, theirs[name]) for name, tensor in ours.items())
 
 
-def test_a_run_holds_its_resolved_config_split_versions_curve_and_picture(trained):
+def test_a_run_holds_its_resolved_config_split_versions_and_curve(trained):
     record = json.loads((trained.path / "configs/diffoseg.json").read_text())
-    assert record["format"] == 4
+    assert record["format"] == 5
     assert '"auto"' not in json.dumps(record["config"]).replace('"precision": "auto"', "")
-    assert [len(record["split"][name]) for name in ("train", "val", "test")] == [98, 21, 21]
-    assert record["training_patients"] == record["split"]["train"]
+    split = record["patients"]["split"]
+    assert [len(split[name]) for name in ("train", "val", "test")] == [98, 21, 21]
+    assert record["patients"]["trained"] == split["train"]
     assert record["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert [stage["iterations"] for stage in record["stages"]] == [325, 125]
     header, *_, last = (trained.path / "curve.csv").read_text().splitlines()
     assert 0 < float(last.split(",")[header.split(",").index("validation_ged")]) < 0.2
-    assert (trained.path / "samples.png").read_bytes().startswith(b"\x89PNG")
     assert not (trained.path / "training").exists()
 
 
@@ -50,7 +50,7 @@ def test_stage_two_leaves_the_panels_samples_exactly_as_they_were(trained, few, 
     assert second.raters == trained.raters
     assert first.sample(images).any()
     assert torch.equal(first.sample(images), second.sample(images))
-    assert second.training_patients >= trained.training_patients
+    assert set(second.training_patients.trained) >= set(trained.training_patients.trained)
     with pytest.raises(DiffosegError, match="already has a Stage II"):
         train(few, tmp_path / "run", stage=2)
 

@@ -181,7 +181,7 @@ def test_a_dataset_trains_as_its_path_and_settings_do(few, tmp_path, split):
 
 def test_a_slice_of_a_dataset_trains_on_its_cases_alone(few, tmp_path):
     model = train(MultiRaterDataset(few, "train")[1:3], tmp_path)
-    assert model.training_patients == {"phantom0001", "phantom0002"}
+    assert [n for n in range(9) if f"phantom000{n}" in model.training_patients] == [1, 2]
 
 
 @pytest.mark.parametrize(

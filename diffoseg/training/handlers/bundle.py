@@ -4,7 +4,7 @@ from functools import partial
 
 from ignite.engine import Events
 
-from diffoseg.bundle.writing import write_bundle
+from diffoseg.bundle.writing import PICTURE, write_bundle
 from diffoseg.training.trainer import MultiRaterTrainer
 from diffoseg.utils.errors import DiffosegError
 
@@ -30,7 +30,7 @@ class BundleHandler:
         record = run.plan.record.model_copy(update={"stages": [*run.plan.record.stages, summary]})
         run.plan = run.plan.model_copy(update={"record": record})
         try:
-            with run.workspace.output.writing() as folder:
+            with run.workspace.output.writing(PICTURE) as folder:
                 write_bundle(folder, record, engine.average.network, run.workspace.output)
         except OSError as error:
             raise DiffosegError(

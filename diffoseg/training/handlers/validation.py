@@ -1,17 +1,14 @@
-"""GED on some validation cases while training runs, and a picture of them."""
+"""GED on some validation cases while training runs."""
 
 import time
 from collections.abc import Iterator
 from itertools import islice
 
-import torch
 from ignite.engine import Events
 from torch import Tensor
 
 from diffoseg.bundle import pipeline
-from diffoseg.bundle.writing import PICTURE
 from diffoseg.consensus.target import present_raters
-from diffoseg.evaluation.report.pictures import CasePicture, draw_cases
 from diffoseg.inferers import CategoricalDiffusionInferer
 from diffoseg.metrics import ged
 from diffoseg.training.trainer import MultiRaterTrainer, TrainerEvents
@@ -22,14 +19,14 @@ from diffoseg.utils.settings import checked_arguments
 GED, CASES = "validation_ged", "validation_cases"
 
 _MOST_STEPS = 12
-_PICTURED = 4
+_FEW = 4
 _PATIENCE_FOR_FEW = 4
 _SHARE_OF_TIME = 0.03
 _LEAST_SECONDS = 1
 
 
 class GEDValidationHandler:
-    """At each report, scores the moving average of the weights, and draws samples.png.
+    """At each report, scores the moving average of the weights.
 
     It scores the same cases throughout a command: as many as fitted in the first report's time.
     A 2-D model is scored on one marked slice of each volume.
@@ -56,40 +53,18 @@ class GEDValidationHandler:
     def _validate(self, engine: MultiRaterTrainer) -> None:
         network, count = engine.average.network, engine.state.metrics.get(CASES)
         allowed = max(_SHARE_OF_TIME * engine.budget.elapsed, _LEAST_SECONDS)
-        started, scores, shown = time.monotonic(), [], []
+        started, scores = time.monotonic(), []
         for name, inputs, raters in islice(_cases(engine), count):
             samples = self._inferer(inputs[None], network, key=self._key(name))
             scores.append(float(ged(samples, raters[None], network.num_classes)))
-            if len(scores) <= _PICTURED:
-                shown.append((name, inputs, raters, samples[0]))
-            patience = _PATIENCE_FOR_FEW if len(scores) < _PICTURED else 1
+            patience = _PATIENCE_FOR_FEW if len(scores) < _FEW else 1
             if count is None and time.monotonic() - started > patience * allowed:
                 break
         if scores:
             engine.state.metrics |= {GED: sum(scores) / len(scores), CASES: len(scores)}
-            with engine.run_state.workspace.writing_aside(PICTURE) as folder:
-                draw_cases(folder / PICTURE, [self._picture(engine, *case) for case in shown])
 
     def _key(self, name: str) -> object:
         return name if self._inferer.seed is None else (self._inferer.seed, name)
-
-    def _picture(
-        self, engine: MultiRaterTrainer, name: str, inputs: Tensor, raters: Tensor, samples: Tensor
-    ) -> CasePicture:
-        names, present = engine.run_state.plan.record.facts.raters, present_raters(raters[None])[0]
-        one = self._inferer.replace(num_samples=1, representative=False)
-        prompted = {
-            rater: one(inputs[None], engine.average.network, prompt, key=name, stratified=True)
-            for rater, prompt in zip(names, torch.eye(len(names)), strict=True)
-            if engine.stage == 2
-        }
-        return CasePicture(
-            title=name,
-            image=inputs.numpy(),
-            raters={rater: raters[m].numpy() for m, rater in enumerate(names) if present[m]},
-            samples=samples.numpy(),
-            prompted={rater: masks[0, 0].numpy() for rater, masks in prompted.items()},
-        )
 
 
 def _cases(engine: MultiRaterTrainer) -> Iterator[tuple[str, Tensor, Tensor]]:

@@ -1,0 +1,180 @@
+"""A model's patients, as digests: enough to know one again, and no list to read."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Annotated, Any, Protocol, Self, TypeVar
+
+from pydantic import Field
+
+from diffoseg.data.case import Case, Entry
+from diffoseg.data.identifiers import identity
+from diffoseg.data.options import DataOptions
+from diffoseg.data.profiles import LIDC
+from diffoseg.data.splits import SPLITS
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.settings import Settings
+
+# Ids are short, so only the time of each guess protects them. scrypt's N is 2 to this power.
+COST = 11
+_BYTES = 8
+_SHORTEST_ID = 3
+_UID = re.compile(r"(\d+\.){4}\d+")
+
+
+class Named(Protocol):
+    """A case in any of its forms."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def patient(self) -> str: ...
+
+
+AnyCase = TypeVar("AnyCase", bound=Named)
+
+
+class Patients(Settings):
+    """`"id" in patients` says whether the model was trained on that patient.
+
+    Attributes:
+        salt: None for a model of format 4 or earlier, whose ids are read in clear.
+        split: The last training run's patients, by split.
+        trained: Those that any stage has learnt from, in this run or before it.
+        images: The digests of the images that were learnt from.
+        listed: The cases that `data.cases` kept.
+        withheld: The `data.` settings that are not stored, because they would name patients.
+        by_case_id: Some ids are from format 4 or earlier, which took a case's folder for its
+            patient even where DICOM names one.
+        public_ids: Every id in `trained` has the form of LIDC-IDRI's.
+    """
+
+    salt: str | None = Field(default_factory=lambda: secrets.token_hex(16))
+    cost: Annotated[int, Field(ge=1, le=14)] = Field(default_factory=lambda: COST)
+    split: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    trained: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
+    listed: tuple[str, ...] = ()
+    withheld: tuple[str, ...] = ()
+    by_case_id: bool = False
+    public_ids: bool = True
+
+    @classmethod
+    def in_clear(cls, split: Mapping[str, Sequence[str]], trained: Sequence[str]) -> Self:
+        return cls(
+            salt=None,
+            split={name: tuple(map(identity, ids)) for name, ids in split.items()},
+            trained=tuple(map(identity, trained)),
+            by_case_id=True,
+            public_ids=all(map(_is_public, trained)),
+        )
+
+    def __contains__(self, patient: str) -> bool:
+        return self._key(patient) in self.trained
+
+    def seen(self, entries: Iterable[Entry]) -> list[str]:
+        """The patients of `entries` that were learnt from, known by their id or by an image."""
+        entries, images = list(entries), set(self.images)
+        patients = self.seen_by_id(entries)
+        for entry in entries if images else ():
+            with suppress(DiffosegError):  # Whoever uses the case reports it.
+                if entry.patient not in patients and image_digest(entry.load()) in images:
+                    patients.add(entry.patient)
+        return sorted(patients)
+
+    def seen_by_id(self, entries: Iterable[Named]) -> set[str]:
+        trained = set(self.trained)
+        return {entry.patient for entry in entries if not trained.isdisjoint(self._keys(entry))}
+
+    def splits_of(self, entries: Iterable[Named]) -> dict[str, str]:
+        """By case id, for the cases whose patient the last training run had."""
+        splits = {key: name for name in reversed(SPLITS) for key in self.split.get(name, ())}
+        return {e.id: splits[key] for e in entries for key in self._keys(e) if key in splits}
+
+    def listed_among(self, cases: Sequence[AnyCase]) -> list[AnyCase]:
+        """Those that `data.cases` kept. Where only their patients are known, all of theirs."""
+        if listed := set(self.listed):
+            return [case for case in cases if self._case_key(case) in listed]
+        known = set(self.splits_of(cases))
+        return [case for case in cases if case.id in known]
+
+    def digested(self) -> Self:
+        if self.salt is not None:
+            return self
+        salted = type(self)(by_case_id=self.by_case_id, public_ids=self.public_ids)
+        return salted._with(
+            split={name: salted._sorted_keys(ids) for name, ids in self.split.items()},
+            trained=salted._sorted_keys(self.trained),
+        )
+
+    def with_split(self, entries: Sequence[Entry], listed: Iterable[Entry]) -> Self:
+        own = self.digested()
+        split = {n: own._sorted_keys(e.patient for e in entries if e.split == n) for n in SPLITS}
+        return own._with(split=split, listed=tuple(sorted(map(own._case_key, listed))))
+
+    def with_trained(self, patients: Collection[str], images: Iterable[str | None]) -> Self:
+        own = self.digested()
+        return own._with(
+            trained=tuple(sorted({*own.trained, *own._sorted_keys(patients)})),
+            images=tuple(sorted({*own.images, *filter(None, images)})),
+            public_ids=own.public_ids and all(map(_is_public, patients)),
+        )
+
+    def _with(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def _key(self, name: str) -> str:
+        name = identity(name)
+        return name if self.salt is None else _slow_digest(name, self.salt, self.cost)
+
+    def _sorted_keys(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(set(map(self._key, names))))
+
+    def _keys(self, case: Named) -> list[str]:
+        if self.by_case_id and not _is_public(case.patient):
+            return [self._key(case.patient), self._key(case.id)]
+        return [self._key(case.patient)]
+
+    def _case_key(self, case: Named) -> str:
+        # Keyed by the patient's slow digest, so that thousands of slices cost no more time.
+        text = f"{self._key(case.patient)} {identity(case.id)!a}"
+        return hashlib.sha256(text.encode()).digest()[:_BYTES].hex()
+
+
+def image_digest(case: Case) -> str | None:
+    """Of the pixels alone, whatever their number type. Blank images tell nobody apart."""
+    if not case.has_image or case.image.min() == case.image.max():
+        return None
+    total = hashlib.sha256(repr(case.volume_shape).encode())
+    for channel in case.image:
+        for plane in channel if channel.ndim == 3 else [channel]:
+            total.update(plane.astype("<f4", order="C").data)
+    return total.digest()[:_BYTES].hex()
+
+
+def naming_patients(options: DataOptions, ids: Iterable[str]) -> tuple[str, ...]:
+    """The settings that hold a path, a series' UID, or one of `ids`."""
+    spelt = {name for name in map(identity, ids) if len(name) >= _SHORTEST_ID}
+    texts = {"patient": options.patient or "", "image": ",".join(options.image)}
+    named = {key: any(name in identity(text) for name in spelt) for key, text in texts.items()}
+    named |= {"cases": options.cases is not None, "series": bool(_UID.search(options.series or ""))}
+    return tuple(key for key, is_private in named.items() if is_private)
+
+
+def without(settings: Iterable[str]) -> dict[str, Any]:
+    """The overrides that put these `data.` settings back to their defaults."""
+    return {f"data.{key}": DataOptions.model_fields[key].default for key in settings}
+
+
+def _is_public(patient: str) -> bool:
+    return bool(LIDC.public_ids and LIDC.public_ids.fullmatch(patient))
+
+
+@lru_cache(maxsize=2**16)
+def _slow_digest(name: str, salt: str, cost: int) -> str:
+    text, spice = (each.encode(errors="backslashreplace") for each in (name, salt))
+    return hashlib.scrypt(text, salt=spice, n=2**cost, r=8, p=1, dklen=_BYTES).hex()

@@ -1,0 +1,109 @@
+"""Opening data as a model's training opened it: the same cases, observers and split."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import cast
+
+from diffoseg.bundle.patients import Patients
+from diffoseg.bundle.spec import ModelSpec
+from diffoseg.data.cohort import Cohort
+from diffoseg.data.options import DataOptions
+from diffoseg.data.source import DataSource
+from diffoseg.data.splits import SPLITS
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import collect, raise_all
+from diffoseg.utils.settings import Overrides
+
+_DECIDE_THE_SPLIT = frozenset({"fold", "folds", "split_seed", "cases", "patient"})
+
+
+def named_in(*overrides: Overrides | None) -> set[str]:
+    """The `data.` settings that the user gave, as dotted keys or as a section."""
+    named = set()
+    for each in filter(None, overrides):
+        named |= {key.removeprefix("data.") for key in each if key.startswith("data.")}
+        if isinstance(section := each.get("data"), Mapping):
+            named |= set(section)
+    return named
+
+
+def reopen(
+    source: DataSource,
+    options: DataOptions,
+    named: Collection[str],
+    spec: ModelSpec,
+    patients: Patients,
+) -> Cohort:
+    """Make good what the model's stored settings leave out, unless the user has `named` it."""
+    missing = set(patients.withheld) - set(named)
+    if "patient" in missing:
+        raise DiffosegError(
+            "the model was trained with a data.patient that spells out ids, so it keeps none.",
+            "Give that setting again, or pass --set data.patient=null for other data.",
+            source.path,
+        )
+    cohort = _with_known_observers(source, options, named, spec)
+    if "cases" in missing and (kept := patients.listed_among(cohort.entries)):
+        log.info("The model's data.cases keeps %d cases. data.cases=null reads all.", len(kept))
+        return replace(cohort, entries=kept)
+    return cohort
+
+
+def with_own_split(cohort: Cohort, patients: Patients, named: Collection[str]) -> Cohort:
+    """A drawn split moves when patients come, go or get new ids. The model's must not."""
+    if not _is_drawn(cohort) or _DECIDE_THE_SPLIT.intersection(named):
+        return cohort
+    by_case, by_patient = patients.splits_of(cohort.entries), dict[str, str]()
+    for entry in cohort.entries:
+        if split := by_case.get(entry.id):
+            other = by_patient.get(entry.patient, split)
+            by_patient[entry.patient] = min(split, other, key=SPLITS.index)
+    by_patient |= dict.fromkeys(patients.seen_by_id(cohort.entries), "train")
+    if set(by_patient.values()) <= {"train"}:  # Other data, which at most shares some ids.
+        return cohort
+    return _moved(cohort, {e.id: by_patient.get(e.patient, e.split) for e in cohort.entries})
+
+
+def with_exact_split(cohort: Cohort, patients: Patients) -> Cohort:
+    """Case by case, as a run under way needs it."""
+    return _moved(cohort, patients.splits_of(cohort.entries)) if _is_drawn(cohort) else cohort
+
+
+def _is_drawn(cohort: Cohort) -> bool:
+    return cohort.options.fold is not None or "drawn" in cohort.split_origin
+
+
+def _moved(cohort: Cohort, splits: Mapping[str, str]) -> Cohort:
+    # Where only validation patients were drawn, the data itself says who is for testing.
+    is_test_drawn = cohort.options.fold is not None or cohort.split_origin.startswith("drawn")
+    entries = []
+    for entry in cohort.entries:
+        split = splits.get(entry.id, entry.split)
+        stays = not is_test_drawn and "test" in (split, entry.split)
+        entries.append(entry if stays else replace(entry, split=split))
+    if all(new.split == old.split for new, old in zip(entries, cohort.entries, strict=True)):
+        return cohort
+    return replace(cohort, entries=entries, split_origin="as the model was trained")
+
+
+def _with_known_observers(
+    source: DataSource, options: DataOptions, named: Collection[str], spec: ModelSpec
+) -> Cohort:
+    """Models of format 4 or earlier took observers from names like GTV_ana, and stored none."""
+    raters = spec.fingerprint.raters
+    if options.observers or "observers" in named or not spec.config.data.structures:
+        return source.open(options)
+    problems: list[DiffosegError] = []
+    cohort = None
+    with collect(problems):
+        cohort = source.open(options)
+    if cohort is None or set(cohort.raters).isdisjoint(raters):
+        with suppress(DiffosegError):
+            theirs = source.open(options.updated({"observers": raters}))
+            if not set(theirs.raters).isdisjoint(raters):
+                log.info("Reading the model's raters, as data.observers=%s.", ",".join(raters))
+                return theirs
+    raise_all(problems)
+    return cast(Cohort, cohort)

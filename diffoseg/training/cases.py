@@ -1,0 +1,113 @@
+"""The cases of a training run: opened, checked, and noted in its record as digests."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from diffoseg.bundle.patients import image_digest
+from diffoseg.bundle.record import Record
+from diffoseg.bundle.reopening import reopen, with_exact_split, with_own_split
+from diffoseg.bundle.spec import ModelSpec
+from diffoseg.config import Config
+from diffoseg.data.case import Case
+from diffoseg.data.cohort import Cohort
+from diffoseg.data.digests import case_digest, digest_of
+from diffoseg.data.source import DataSource
+from diffoseg.data.validation.survey import Survey, survey
+from diffoseg.inference.model import Model
+from diffoseg.inference.point_prompts.lesion_cases import as_lesion_crops
+from diffoseg.training.cache import read_once
+from diffoseg.utils.errors import DiffosegError
+
+
+@dataclass
+class TrainingData:
+    """Attributes:
+    found: The data as it was opened.
+    cohort: Its cases as the model learns from them, or holds them out.
+    named: The `data.` settings that the user gave.
+    """
+
+    found: Cohort
+    cohort: Cohort
+    named: Collection[str]
+    _contents: dict[str, str] = field(default_factory=dict)
+    _images: set[str | None] = field(default_factory=set)
+
+    @classmethod
+    def opened(
+        cls, source: DataSource, config: Config, named: Collection[str], earlier: Model | None
+    ) -> Self:
+        """For a new run. Those whom an `earlier` model held out stay held out."""
+        if earlier is None or source.options is not None:
+            found = source.open(config.data)
+        else:
+            found = reopen(source, config.data, named, earlier.spec, earlier.training_patients)
+            as_before = with_own_split(found, earlier.training_patients, named)
+            found = as_before if as_before.select("train") else found
+        spec = earlier.spec if earlier else None
+        return cls(found, _to_learn(found, source, config, spec), named)
+
+    @classmethod
+    def reopened(
+        cls, source: DataSource, config: Config, named: Collection[str], record: Record
+    ) -> Self:
+        found = reopen(source, config.data, named, record.spec, record.patients)
+        found = with_exact_split(found, record.patients)
+        return cls(found, _to_learn(found, source, config, record.spec), named)
+
+    def checked(self) -> Survey:
+        training = {entry.id for entry in self.cohort.select("train")}
+
+        def note(case: Case) -> None:
+            if case.id in training:
+                self._contents[case.id] = case_digest(case)
+                self._images.add(image_digest(case))
+
+        findings = survey(self.cohort, check=note, as_classes=True)
+        findings.raise_problems()
+        return findings
+
+    def noted_in(self, record: Record) -> Record:
+        """`record` with the digests of these cases, once they are `checked`."""
+        found, entries = self.found, self.cohort.entries
+        withheld = {key for key in record.patients.withheld if key not in self.named}
+        is_subset = found.options.cases is not None or "cases" in withheld
+        patients = record.patients.with_split(entries, found.entries if is_subset else ())
+        patients = patients.with_trained(
+            {entry.patient for entry in entries if entry.split == "train"}, self._images
+        )
+        patients = patients.model_copy(update={"withheld": tuple(withheld)})
+        record = record.model_copy(update={"patients": patients, "cases_digest": self._digest()})
+        return record.shareable(name for e in found.entries for name in (e.id, e.patient))
+
+    def is_that_of(self, record: Record) -> bool:
+        if record.cases_digest is not None:
+            return record.cases_digest == self._digest()
+        # Before format 5, a finished run kept only its patients.
+        training, own = self.cohort.select("train"), record.patients
+        known = own.splits_of(training)
+        counts = {len({entry.patient for entry in training}), len(training)}
+        return len(own.split["train"]) in counts and all(
+            known.get(entry.id) == "train" for entry in training
+        )
+
+    def _digest(self) -> str:
+        entries = self.cohort.select("train")
+        return digest_of(*(self._contents.get(e.id) or case_digest(e.load()) for e in entries))
+
+
+def _to_learn(found: Cohort, source: DataSource, config: Config, spec: ModelSpec | None) -> Cohort:
+    """Of a dataset, only the training cases that it holds. The held-out ones stay as they are."""
+    cohort = found.as_classes()
+    if source.cases is not None:
+        entries = [e for e in cohort.entries if e.split != "train" or e.id in source.cases]
+        if not any(entry.split == "train" for entry in entries):
+            raise DiffosegError(
+                "the dataset holds no case of the train split, and the others are held out.",
+                'Make it with split="train", or move patients in splits.csv.',
+                source.path,
+            )
+        cohort = replace(cohort, entries=entries)
+    cohort = as_lesion_crops(cohort, spec) if spec else cohort
+    return read_once(cohort, config.train.cache_gb * 2**30)
