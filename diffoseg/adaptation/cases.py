@@ -29,17 +29,19 @@ _FEW_PATIENTS = 10
 _READING_SHARE = 0.4
 
 
-def open_cases(data: StrPath, model: Model, overrides: Overrides | None) -> Cohort:
+def open_cases(
+    data: StrPath, model: Model, overrides: Overrides | None, rater: str | None = None
+) -> Cohort:
     """`data`, read with the model's settings. A few patients are not cut into its folds."""
     base = data_options(EVERY_RATER | {"data.rank": None}, model.config.data)
     whole = data_options(overrides, data_options({"data.fold": None}, base))
     source, named = DataSource(Path(data), real_only=True), named_in(overrides)
     patients = model.training_patients
-    cohort = reopen(source, whole, named, model.spec, patients)
+    cohort = reopen(source, whole, named, model.spec, patients, rater)
     if _is_small(cohort):
         return cohort
     if whole != data_options(overrides, base):
-        cohort = reopen(source, data_options(overrides, base), named, model.spec, patients)
+        cohort = reopen(source, data_options(overrides, base), named, model.spec, patients, rater)
     as_trained = with_own_split(cohort, patients, named)
     return as_trained if as_trained.select("train") else cohort
 

@@ -1,13 +1,15 @@
 """Opening data as a model's training opened it: the same cases, observers and split."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from diffoseg.bundle.patients import Patients
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.layouts.found import Item
 from diffoseg.data.options import DataOptions
 from diffoseg.data.source import DataSource
 from diffoseg.data.splits import SPLITS
@@ -35,6 +37,7 @@ def reopen(
     named: Collection[str],
     spec: ModelSpec,
     patients: Patients,
+    candidate: str | None = None,
 ) -> Cohort:
     """Make good what the model's stored settings leave out, unless the user has `named` it."""
     missing = set(patients.withheld) - set(named)
@@ -44,11 +47,17 @@ def reopen(
             "Give that setting again, or pass --set data.patient=null for other data.",
             source.path,
         )
-    cohort = _with_known_observers(source, options, named, spec)
-    if "cases" in missing and (kept := patients.listed_among(cohort.entries)):
-        log.info("The model's data.cases keeps %d cases. data.cases=null reads all.", len(kept))
-        return replace(cohort, entries=kept)
-    return cohort
+
+    def listed(cases: list[Item]) -> list[Item]:
+        if kept := patients.listed_among(cases):
+            log.info("The model's data.cases keeps %d cases. data.cases=null reads all.", len(kept))
+        return kept or cases
+
+    keep = listed if "cases" in missing else None
+    read = partial(
+        open_data, source.path, real_only=source.real_only, candidate=candidate, keep=keep
+    )
+    return read(options) if "observers" in named else _with_known_observers(read, options, spec)
 
 
 def with_own_split(cohort: Cohort, patients: Patients, named: Collection[str]) -> Cohort:
@@ -89,19 +98,19 @@ def _moved(cohort: Cohort, splits: Mapping[str, str]) -> Cohort:
 
 
 def _with_known_observers(
-    source: DataSource, options: DataOptions, named: Collection[str], spec: ModelSpec
+    read: Callable[[DataOptions], Cohort], options: DataOptions, spec: ModelSpec
 ) -> Cohort:
     """Models of format 4 or earlier took observers from names like GTV_ana, and stored none."""
     raters = spec.fingerprint.raters
-    if options.observers or "observers" in named or not spec.config.data.structures:
-        return source.open(options)
+    if options.observers or not spec.config.data.structures:
+        return read(options)
     problems: list[DiffosegError] = []
     cohort = None
     with collect(problems):
-        cohort = source.open(options)
+        cohort = read(options)
     if cohort is None or set(cohort.raters).isdisjoint(raters):
         with suppress(DiffosegError):
-            theirs = source.open(options.updated({"observers": raters}))
+            theirs = read(options.updated({"observers": raters}))
             if not set(theirs.raters).isdisjoint(raters):
                 log.info("Reading the model's raters, as data.observers=%s.", ",".join(raters))
                 return theirs

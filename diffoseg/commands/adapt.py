@@ -78,7 +78,7 @@ def adapt(
     _check_place(Path(out), base)
     with Output(out, MODEL, force=force) as output:
         output.claim([*MODEL_FILES, PROMPTS])
-        cohort = open_cases(data, base, overrides)
+        cohort = open_cases(data, base, overrides, rater)
         base.check_structures(cohort)
         masks = masks_named(cohort, rater)
         check(cohort)
