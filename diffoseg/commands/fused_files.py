@@ -55,7 +55,7 @@ def write_fused(
             fused = nested_labels(panels[""].masks, fuse)
             if format == "nifti":
                 values = np.array(study.labels, dtype=np.min_scalar_type(max(study.labels)))
-                write_mask(stem, values[fused.labels(0)], case.geometry)
+                write_mask(stem, values[fused.labels(0)], case.geometry, model_made=True)
                 continue
             regions = {name: region_of(fused, k) for k, name in enumerate(study.names)}
         StructureWriter(case, format).write(stem, regions, fusion, several=several)

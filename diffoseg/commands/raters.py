@@ -79,14 +79,15 @@ def raters(
             options,
             real_only=True,
             need_images=False,
-            candidate=candidate if isinstance(candidate, str) else None,
+            # In full, so that a folder is never taken for a rater of its name.
+            candidate=str(full_path(Path(candidate)))
+            if isinstance(candidate, PathLike)
+            else candidate,
         )
         entries = {entry.id: entry for entry in select_cases(cohort, split)}
         judged = None if candidate is None else Candidate.named(candidate, cohort, list(entries))
         output.protect(files_of(cohort.entries), judged.files() if judged else ())
-        # An earlier study's fused masks go with it, also those of a kind not asked for now.
-        output.claim([*_RESULTS, _PAIRS, *fusions, *filter(output.earlier, FUSIONS)])
-        output.retire(FUSIONS)
+        output.replace_whole([*_RESULTS, _PAIRS, *fusions])
         output.holding = True  # Fused masks of only some cases are no result.
         name = judged.name if judged else None
         observers = [rater for rater in cohort.raters if rater != name]
