@@ -104,6 +104,8 @@ def _by_rater(part: Scores, raters: Sequence[str]) -> list[list[str]]:
 
 
 def _style(content: Scores) -> str:
+    if content["ranked"]:
+        return "These raters are ranks by mask size, so no person's style can be measured."
     share = content.get("personal_style")
     if share is None:
         needs = f"{FEWEST_FOR_VERDICT} patients in whom the sizes differ"
