@@ -32,9 +32,7 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> int | lis
 )
 @click.option("--minutes", type=float, help="Time for each training run.  [default: 20]")
 @click.option("--iterations", type=int, help="Iterations for each training run.")
-@click.option(
-    "--split", type=scoring_options.SPLIT, default="val", show_default=True, help="Cases to score."
-)
+@click.option("--split", type=scoring_options.SPLIT, help="Cases to score.  [default: val]")
 @click.option("--folds", type=click.IntRange(min=2), help="Cross-validate by patient instead.")
 @click.option("--seeds", callback=_seeds, help="How many seeds to train with, or which: 0,1,2.")
 @options.samples
@@ -46,7 +44,7 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> int | lis
 )
 @scoring_options.convention
 @click.option("--steps", type=click.IntRange(min=1), help="Steps for paper.  [default: 250]")
-@options.seed
+@scoring_options.training_seed
 @click.option("--resume", is_flag=True, help="Keep finished runs and scores, and continue.")
 @options.device
 @options.overrides

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 import diffoseg
-from diffoseg.cli import options
+from diffoseg.cli import options, scoring_options
 
 
 @click.command("protocol")
@@ -16,7 +16,7 @@ from diffoseg.cli import options
 @click.option("--minutes", type=float, help="Training time for each fold.")
 @click.option("--iterations", type=int, help="Training iterations for each fold.")
 @options.steps
-@options.seed
+@scoring_options.training_seed
 @click.option("--resume", is_flag=True, help="Keep finished folds, and continue.")
 @options.device
 @options.overrides

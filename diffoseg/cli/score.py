@@ -15,7 +15,7 @@ from diffoseg.evaluation.report.headline import summary
 @click.option(
     "--split",
     type=scoring_options.SPLIT,
-    help="Cases to score, all of which must be predicted.  [default: those predicted]",
+    help="Cases to score, all of which must be predicted.  [default: the predicted splits]",
 )
 @scoring_options.convention
 @scoring_options.tolerance

@@ -2,10 +2,14 @@
 
 import click
 
-from diffoseg.utils.defaults import CONVENTION, TOLERANCE
+from diffoseg.utils.defaults import CONVENTION, SEED, TOLERANCE
 
 SPLIT = click.Choice(["train", "val", "test", "all"])
 
+# No default, which would take the place of `--set seed=`.
+training_seed = click.option(
+    "--seed", type=click.IntRange(min=0), help=f"Random seed.  [default: {SEED}]"
+)
 convention = click.option(
     "--convention",
     type=click.Choice(["standard", "diffoseg"]),

@@ -9,8 +9,9 @@ from typing import Any
 
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.benchmark_scores import MEASURES, Scorer
-from diffoseg.commands.studies import as_published, started_with, study
+from diffoseg.commands.studies import as_published, check_given_once, started_with, study
 from diffoseg.commands.train import train
+from diffoseg.config import Config
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import open_data
 from diffoseg.data.options import DataOptions, data_options
@@ -71,14 +72,14 @@ def benchmark(
     masks: Mapping[str, StrPath] | Sequence[StrPath] = (),
     minutes: float | None = None,
     iterations: int | None = None,
-    split: str = "val",
+    split: str | None = None,
     folds: int | None = None,
     seeds: int | Sequence[int] | None = None,
     num_samples: int = NUM_SAMPLES,
     representative: bool = True,
     convention: str = CONVENTION,
     steps: int | None = None,
-    seed: int = SEED,
+    seed: int | None = None,
     resume: bool = False,
     device: str | None = None,
     force: bool = False,
@@ -94,11 +95,12 @@ def benchmark(
         backbones: Further rows by name: `fast` with each of these as its backbone.
         masks: Further rows: folders of masks as `score` takes them, by name or named by folder.
         minutes: The budget of each training run, as is `iterations`.
+        split: The cases to score, "val" by default.
         folds: Score every case by cross-validation over patients, in place of one split.
         seeds: Train this many times from `seed` on, or with these seeds, and average by case.
         representative: Also make the table of representative sets.
         steps: Sampling steps for `paper`, whose own 250 take minutes a slice on a CPU.
-        resume: Keep the runs and scores that are done. Times are always measured anew.
+        resume: Keep the runs and scores whose inputs are unchanged. Times are measured anew.
 
     Returns:
         The content of results.json: what `compare` returns, under "independent" and
@@ -112,21 +114,31 @@ def benchmark(
         if context.size > 1:
             raise DiffosegError("benchmark times one process.", "Run it without torchrun.")
     given = None if model is None else load(model, device=device)
-    listed = seeds_meant(seeds, whole_number("seed", seed, least=0))
+    check_given_once(overrides, minutes=minutes, iterations=iterations, folds=folds, seed=seed)
+    listed = _seeds(seeds, seed, overrides)
+    overrides = {key: value for key, value in (overrides or {}).items() if key != "seed"}
     asked = TrainRequest(None, None, overrides, minutes, iterations, listed[0])
     stored = started_with(out, _RECORD, resume=resume) or {}
     entrants = _entrants(preset, backbones or {}, given, asked, stored if resume else {})
     saved, names = saved_masks(masks), [entrant.name for entrant in entrants]
     first = "model" if given else names[0]
     check_names([*["model"] * bool(given), level_sets_of(first), *names, *(s.name for s in saved)])
+    for each in saved:
+        if each.sampling == REPRESENTATIVE and not representative:
+            cause = "holds representative sets, whose table is left out."
+            raise DiffosegError(cause, "Leave out --no-representative.", each.folder)
     options = entrants[0].config.data
     repeats = _repeats(folds, listed, options, split, has_model=given is not None)
-    split = split if folds is None else "test"
+    split = (split or "val") if folds is None else "test"
     cases = [_cases(data, data_options(repeat.data_settings, options), split) for repeat in repeats]
     scorer = Scorer(data, options, split, repeats, cases, num_samples, convention)
     # A study may go on without some of its rows, or with more.
     settings = stored.get("settings", {}) if resume else {}
     settings = settings | {entrant.name: entrant.config.flat() for entrant in entrants}
+    kinds_trained = [own["network.kind"] for own in settings.values()]
+    if steps is not None and "paper" not in [*kinds_trained, given and given.config.network.kind]:
+        cause = "--steps is for `paper` alone, which has no row."
+        raise DiffosegError(cause, "Leave it out. A preset's file can set diffusion.steps.")
     record = {
         "model": None if given is None else _fingerprint(given),
         "cases": [entry.id for entry in scorer.entries],
@@ -139,7 +151,9 @@ def benchmark(
         "folds": folds,
         "seeds": listed,
     }
-    earlier = [*stored.get("presets", []), *stored.get("masks", [])]
+    # While one study replaces another, each has its own record.
+    records = (stored, started_with(out, _RECORD, resume=False) or {})
+    earlier = [name for own in records for key in ("presets", "masks") for name in own.get(key, [])]
     folders = _folders([*earlier, *names, *(each.name for each in saved)])
     inputs = [] if given is None else [given.path / WEIGHTS]
     with study(
@@ -164,13 +178,26 @@ def benchmark(
         # First, so that a missing file shows before hours of training.
         for each in saved:
             scorer.score_saved(each, folder)
-        rows = [] if given is None else [Row("model", [given] * len(repeats))]
+        rows = [] if given is None else [_row("model", [given] * len(repeats), steps)]
         for entrant in entrants:
             models = [_trained(entrant, repeat, data, folder, device) for repeat in repeats]
-            own_steps = steps if entrant.config.network.kind == "paper" else None
-            rows.append(Row(entrant.name, models, own_steps))
+            rows.append(_row(entrant.name, models, steps))
         kinds = list(MEASURES) if representative else [INDEPENDENT]
         return _tabulated(output, scorer, with_own_level_sets(rows), saved, kinds, unequal)
+
+
+def _seeds(
+    seeds: int | Sequence[int] | None, seed: int | None, overrides: Overrides | None
+) -> list[int]:
+    if "seed" in (overrides or {}):
+        seed = Config().updated(overrides).seed
+    if isinstance(seeds, Sequence) and seed is not None:
+        raise DiffosegError("both a seed and a list of seeds are given.", "Leave one out.")
+    return seeds_meant(seeds, SEED if seed is None else whole_number("seed", seed, least=0))
+
+
+def _row(name: str, models: list[Model], steps: int | None) -> Row:
+    return Row(name, models, steps if models[0].config.network.kind == "paper" else None)
 
 
 def _entrants(
@@ -196,7 +223,7 @@ def _entrants(
 
 
 def _repeats(
-    folds: int | None, seeds: list[int], options: DataOptions, split: str, *, has_model: bool
+    folds: int | None, seeds: list[int], options: DataOptions, split: str | None, *, has_model: bool
 ) -> list[Repeat]:
     if folds is not None:
         folds = whole_number("folds", folds, least=2)
@@ -205,7 +232,7 @@ def _repeats(
                 "a trained model cannot be cross-validated: it may have seen every fold.",
                 "Leave out --folds, or give its settings as a file with --preset.",
             )
-        if options.fold is not None or split not in ("val", "all"):
+        if options.fold is not None or split not in (None, "all"):
             raise DiffosegError(
                 "folds score every case.", "Leave out --split and data.fold, or --folds."
             )
@@ -268,6 +295,7 @@ def _tabulated(
     }
     content = {"format": _FORMAT, **comparisons, "models": models, "ged_of_nothing": nothing}
     content |= {_SECONDS[kind]: seconds[kind] for kind in kinds}
+    leakage = {run["name"]: run["leakage"] for c in comparisons.values() for run in c["runs"]}
     output.retire(_TABLES[REPRESENTATIVE])
     with output.writing() as scratch:
         for kind, comparison in comparisons.items():
@@ -275,7 +303,7 @@ def _tabulated(
             for table in _TABLES[kind]:
                 write_table(scratch / table, comparison, notes)
         (scratch / PLOT).write_bytes(ged_against_time(comparisons, seconds))
-        (scratch / FIGURE).write_bytes(scorer.figure(rows, saved))
+        (scratch / FIGURE).write_bytes(scorer.figure(rows, saved, leakage))
         write_json(scratch / _RESULTS, content)
     return content
 

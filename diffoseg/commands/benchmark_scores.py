@@ -1,6 +1,6 @@
 """Scoring and picturing the rows of a benchmark, each case by a model that never saw it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,24 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.commands.compare import compare
-from diffoseg.commands.evaluate import evaluate
+from diffoseg.commands.cases import Sampling
+from diffoseg.commands.compare import compare_named
 from diffoseg.commands.score import score
+from diffoseg.commands.studies import ScoredSplit
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort, open_data
-from diffoseg.data.listing import composed
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.regions import members
 from diffoseg.evaluation.benchmark.entrants import SavedMasks, folder_of
 from diffoseg.evaluation.benchmark.folds import Repeat
 from diffoseg.evaluation.benchmark.rows import Row, panel_only
 from diffoseg.evaluation.comparison import Comparison
-from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, SCORES_FILE
-from diffoseg.evaluation.predictions import list_case, predicted_cases
+from diffoseg.evaluation.matching import by_case
+from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, marked_name
+from diffoseg.evaluation.predictions import SavedCase, list_cases, predicted_cases
 from diffoseg.evaluation.report.side_by_side import SAMPLES_SHOWN, figure_row, side_by_side
 from diffoseg.evaluation.runs import read_run
+from diffoseg.evaluation.saved_structures import Legend
 from diffoseg.evaluation.score_table import BINARY
-from diffoseg.utils.console import log
+from diffoseg.evaluation.selection import check_cases
 from diffoseg.utils.files import StrPath
 
 MEASURES = {
@@ -74,40 +76,36 @@ class Scorer:
         """Always anew, because the files may have changed."""
         out = folder / saved.sampling / folder_of(saved.name)
         split = "all" if self.has_folds else self.split
-        score(saved.folder, self.data, out=out, split=split, **self._shared({}))
+        options: dict[str, Any] = {"split": split, "convention": self.convention, "force": True}
+        score(saved.folder, self.data, out=out, overrides=self._reading, **options)
 
     def compared(
         self, rows: Sequence[Row], saved: Sequence[SavedMasks], folder: Path, kind: str
     ) -> Comparison:
+        scored: list[list[Path]] = []
         for row in rows:
-            for repeat, model in zip(self.repeats, row.models, strict=True):
-                out = folder / kind / folder_of(row.name) / repeat.folder
-                if not (out / SCORES_FILE).exists():
-                    log.info("Scoring the %s samples of %s.", kind, repeat.title(row.name))
-                    evaluate(
-                        panel_only(model) if kind == REPRESENTATIVE else model,
-                        self.data,
-                        out=out,
-                        split=self.split,
-                        num_samples=self.num_samples,
-                        representative=kind == REPRESENTATIVE,
-                        seed=repeat.seed,
-                        steps=row.steps,
-                        **self._shared(repeat.data_settings),
-                    )
-        names = [row.name for row in rows] + [each.name for each in saved if each.sampling == kind]
-        scored = [folder / kind / folder_of(name) for name in names]
+            scored.append([folder / kind / folder_of(row.name) / r.folder for r in self.repeats])
+            for repeat, cases, model, out in zip(
+                self.repeats, self._splits, row.models, scored[-1], strict=True
+            ):
+                evenly = kind == REPRESENTATIVE
+                sampling = Sampling(self.num_samples, evenly, row.steps, repeat.seed)
+                drawn_by = panel_only(model) if evenly else model
+                cases.score(drawn_by, sampling, out, repeat.title(row.name))
+        masks = [each.name for each in saved if each.sampling == kind]
+        names = [row.name for row in rows] + masks
+        scored += [[folder / kind / folder_of(name)] for name in masks]
         measured = {measure for path in scored for measure in read_run(path).values}
-        comparison = compare(*scored, measures=[m for m in MEASURES[kind] if m in measured])
-        for run, name in zip(comparison["runs"], names, strict=True):
-            run["name"] = name
-        return comparison
+        wanted = [measure for measure in MEASURES[kind] if measure in measured]
+        return compare_named(dict(zip(names, scored, strict=True)), wanted)
 
-    def figure(self, rows: Sequence[Row], saved: Sequence[SavedMasks]) -> bytes:
+    def figure(
+        self, rows: Sequence[Row], saved: Sequence[SavedMasks], leakage: Mapping[str, str]
+    ) -> bytes:
         """Of cases that are evenly spaced in the data's order, so that none is picked."""
         owner = {e.id: n for n, part in reversed(list(enumerate(self.cases))) for e in part}
         entries, labels = self.entries, rows[0].model.labels
-        files = {each.name: predicted_cases(each.folder) for each in saved}
+        files = {each.name: self._listed(each, labels) for each in saved}
         count, pictured = min(_PICTURED, len(entries)), []
         for number in range(count):
             entry = entries[(2 * number + 1) * len(entries) // (2 * count)]
@@ -121,8 +119,8 @@ class Scorer:
                 structure = next(n for n in case.structure_names if case.regions(n))
                 inside = members(labels, case.structure_names)[structure]
                 samples = {name: inside[masks].view(np.uint8) for name, masks in samples.items()}
-            for name, paths in files.items():
-                listed = list_case(paths[composed(entry.id)], self.cohort, labels)
+            for name, own in files.items():
+                listed = own[entry.id]
                 if case.structures:
                     masks = listed.read_structures(case, self.options)[structure]
                 else:
@@ -134,9 +132,27 @@ class Scorer:
                 case = replace(
                     case.with_structures(alone, (structure,)), id=f"{case.id}, {structure}"
                 )
+            samples = {marked_name(name, leakage[name]): own for name, own in samples.items()}
             pictured.append(figure_row(case, BINARY if case.structures else labels, samples))
         return side_by_side(pictured)
 
-    def _shared(self, settings: dict[str, Any]) -> dict[str, Any]:
-        reading = {f"data.{key}": value for key, value in self.options.flat().items()}
-        return {"convention": self.convention, "force": True, "overrides": reading | settings}
+    def _listed(self, saved: SavedMasks, labels: Sequence[int]) -> dict[str, SavedCase]:
+        paths = by_case(predicted_cases(saved.folder), self.entries)
+        return list_cases(paths, self.cohort, labels, self._legend)
+
+    @cached_property
+    def _legend(self) -> Legend:
+        return check_cases(self.cohort, self.entries).legend
+
+    @property
+    def _reading(self) -> dict[str, Any]:
+        return {f"data.{key}": value for key, value in self.options.flat().items()}
+
+    @cached_property
+    def _splits(self) -> list[ScoredSplit]:
+        return [
+            ScoredSplit(
+                self.data, self.split, self._reading | repeat.data_settings, own, self.convention
+            )
+            for repeat, own in zip(self.repeats, self.cases, strict=True)
+        ]

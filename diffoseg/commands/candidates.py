@@ -1,17 +1,19 @@
 """Where the masks of `raters --candidate` come from: a rater of the data, or a folder."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from diffoseg.data.case import Case
+from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import composed, full_path
-from diffoseg.evaluation.predictions import LAYOUT, list_case, predicted_cases
+from diffoseg.evaluation.matching import by_case
+from diffoseg.evaluation.predictions import LAYOUT, SavedCase, list_cases, predicted_cases
 from diffoseg.evaluation.regions import packed
+from diffoseg.evaluation.saved_structures import Legend
 from diffoseg.evaluation.scored_case import packed_raters
 from diffoseg.evaluation.study import Study
 from diffoseg.metrics.fusion import most_frequent
@@ -28,6 +30,7 @@ class Candidate:
     name: str
     cohort: Cohort
     saved: dict[str, Path] | None = None
+    _listed: dict[str, SavedCase] = field(default_factory=dict)
 
     @classmethod
     def named(cls, given: StrPath, cohort: Cohort, cases: Sequence[str]) -> Self:
@@ -44,6 +47,11 @@ class Candidate:
             raise DiffosegError(cause, LAYOUT, folder)
         name = full_path(folder).name
         return cls(f"{name} (folder)" if name in cohort.raters else name, cohort, saved)
+
+    def match_names(self, entries: Iterable[Entry], labels: Sequence[int], legend: Legend) -> None:
+        """Find a folder's structures, before any case is judged."""
+        paths = by_case(self.saved or {}, list(entries))
+        self._listed.update(list_cases(paths, self.cohort, labels, legend))
 
     def files(self) -> Iterator[Path]:
         for path in (self.saved or {}).values():
@@ -78,10 +86,10 @@ class Candidate:
             if self.name not in case.masks:
                 return {}
             mask = packed_raters(case, [self.name], study.labels)[self.name]
-        elif (path := self.saved.get(composed(case.id))) is None:
+        elif case.id not in self._listed:
             return {}
         else:
-            files = replace(list_case(path, self.cohort, study.labels), prompted={})
+            files = replace(self._listed[case.id], prompted={})
             if case.structures:
                 found = files.regions(case, options)
                 return {

@@ -1,6 +1,6 @@
 """`compare`: paired differences between scored runs, and the table for a paper."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from diffoseg.evaluation.comparison import Comparison, paired_comparison
@@ -29,8 +29,8 @@ def compare(
 
     Returns:
         `cases`, `patients`, `convention`, `sampling`, `warnings` and `runs`. Each run has its
-        `name`, `files`, `samples` and `metrics`. Each later run has `differences` from the first,
-        with a `verdict`.
+        `name`, `files`, `samples`, `leakage` and `metrics`. Each later run has `differences` from
+        the first, with a `verdict`.
     """
     if not runs:
         raise DiffosegError("there is nothing to compare.", "Pass one or more scored runs.")
@@ -40,14 +40,25 @@ def compare(
     if len(scored) == 1 and len(scored[0].files) > 1:
         count = len(scored[0].files)
         log.info(f"Pooling {count} runs as one. To compare them, give each as its own argument.")
-    for other in scored[1:]:
-        check_comparable(scored[0], other, ("convention", "labels"))
-        _check_same_cases(scored[0], other)
-    comparison = paired_comparison(dict(zip(_names(scored), scored, strict=True)), measures)
-    for warning in comparison["warnings"]:
-        log.warning(warning)
+    comparison = _compared(dict(zip(_names(scored), scored, strict=True)), measures)
     if out is not None:
         _write(Path(out), comparison, force)
+    return comparison
+
+
+def compare_named(runs: Mapping[str, RunPaths], measures: Sequence[str]) -> Comparison:
+    """For a study, whose verdicts and warnings must name its rows, and not their folders."""
+    return _compared({name: read_run(paths) for name, paths in runs.items()}, measures)
+
+
+def _compared(runs: dict[str, Run], measures: Sequence[str] | None) -> Comparison:
+    first, *others = runs.values()
+    for other in others:
+        check_comparable(first, other, ("convention", "labels"))
+        _check_same_cases(first, other)
+    comparison = paired_comparison(runs, measures)
+    for warning in comparison["warnings"]:
+        log.warning(warning)
     return comparison
 
 

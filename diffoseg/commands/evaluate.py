@@ -11,8 +11,9 @@ from diffoseg.data.cohort import Cohort
 from diffoseg.data.listing import full_path
 from diffoseg.data.source import Data, DataSource
 from diffoseg.data.structures.regions import members
+from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.case_scores import Prediction, ScoringOptions
-from diffoseg.evaluation.leakage import cases_to_score, leakage_warning
+from diffoseg.evaluation.leakage import cases_to_score
 from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
 from diffoseg.evaluation.score_table import BINARY
 from diffoseg.evaluation.scored_case import GED, ScoredCase, packed_raters
@@ -96,7 +97,11 @@ def score_model(
     convention: str = CONVENTION,
     tolerance: float = TOLERANCE,
     loop: CaseLoop = plain_loop,
+    inputs: str | None = None,
 ) -> dict[str, Any]:
+    """Args:
+    inputs: A digest of all that decides the scores, which is kept with them.
+    """
     check_options(convention, tolerance)
     metrics, source = checked_metrics(metrics), DataSource.of(data)
     with distributed_context(device) as context, ExitStack() as lock:
@@ -105,6 +110,7 @@ def score_model(
         loaded = context.each(
             lambda: load(model, device=context.device if context.size > 1 else device)
         )
+        _check_steps(loaded, sampling.steps)
         cohort = context.each(lambda: cases_to_score(loaded, source, overrides))
         if not cohort.structures:
             cohort = context.each(lambda: as_lesion_crops(cohort, loaded.spec))
@@ -122,9 +128,10 @@ def score_model(
 
         labels = BINARY if cohort.structures else loaded.labels
         scoring = ScoringOptions(labels, convention, float(tolerance), sampling.kind, metrics)
-        results = Results(cohort.raters, scoring, checked.warnings)
-        if warning := leakage_warning(loaded.training_patients, loaded.profile, cohort, entries):
-            results.warn(warning)
+        leakage = context.on_main(
+            lambda: Leakage().check(loaded.training_patients, loaded.profile, cohort, entries)
+        )
+        results = Results(cohort.raters, scoring, leakage, checked.warnings)
 
         def add(case: ScoredCase) -> dict[str, Any]:
             if context.is_main:
@@ -144,10 +151,22 @@ def score_model(
             "preset": loaded.config.preset,
             "seed": sampling.seed,
             "steps": sampling.steps,
+            **({"inputs": inputs} if inputs else {}),
         }
         scores = context.on_main(lambda: results.finish(output, about))
         context.on_main(lock.close)
         return scores
+
+
+def _check_steps(model: Model, steps: int | None) -> None:
+    # A bundle's config always gives the model's own number.
+    if not model.network.diffuses and steps not in (None, model.config.diffusion.steps):
+        raise steps_without_effect(model.config.preset)
+
+
+def steps_without_effect(preset: str) -> DiffosegError:
+    cause = f"{preset} draws a mask in one pass, so the number of steps has no effect."
+    return DiffosegError(cause, "Leave out --steps.")
 
 
 def _chosen_cases(cohort: Cohort, split: str | None, fallback: str) -> tuple[str, list[Entry]]:
@@ -181,13 +200,13 @@ def _scored(
     def packed(masks: Any) -> PackedMasks:
         return pack_checked(masks.numpy(), "samples", len(model.labels))
 
-    def best(rater: str | None) -> PackedMasks:
+    def best(rater: str) -> PackedMasks:
         return packed(
             model.segment_case(image, rater=rater, steps=sampling.steps, seed=sampling.seed)[None]
         )
 
     samples = packed(model.sample_case(image, **vars(sampling)))
-    prediction = Prediction(samples, best(None), {rater: best(rater) for rater in model.raters})
+    prediction = Prediction(samples, {rater: best(rater) for rater in model.raters})
     if not cohort.structures:
         return ScoredCase.of(entry, case, prediction, cohort.raters, scoring).light()
     tables = members(model.labels, model.structures)

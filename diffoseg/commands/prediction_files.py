@@ -11,6 +11,7 @@ from diffoseg.commands.case_results import CaseResults
 from diffoseg.commands.cases import Sampling
 from diffoseg.data.case import Case
 from diffoseg.data.structures.writing import check_format
+from diffoseg.evaluation.authorship import authorship
 from diffoseg.evaluation.report.overlay import BOLD, RATER_COLOURS, THIN, Outlines, draw_overlay
 from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.point_prompts.measuring import measure_lesion
@@ -118,7 +119,7 @@ class PredictionWriter:
     def _settings(self, case: Case) -> dict[str, Any]:
         return {
             "diffoseg": __version__,
-            "model": str(self.model.path),
+            **authorship(self.model, case),
             "input": str(case.path),
             "samples": self.sampling.num_samples,
             "sampling": self.sampling.kind,

@@ -1,22 +1,22 @@
 """`protocol`: a paper's folds, sample counts, raters and convention, by name."""
 
-from itertools import product
 from typing import Any
 
-from diffoseg.commands.compare import compare
-from diffoseg.commands.evaluate import evaluate
-from diffoseg.commands.studies import as_published, study
+from diffoseg.commands.cases import Sampling
+from diffoseg.commands.compare import compare_named
+from diffoseg.commands.evaluate import steps_without_effect
+from diffoseg.commands.studies import ScoredSplit, as_published, check_given_once, study
 from diffoseg.commands.train import train
 from diffoseg.config import Config, preset_config
 from diffoseg.data.cohort import open_data
+from diffoseg.data.options import data_options
 from diffoseg.evaluation.comparison import Comparison
-from diffoseg.evaluation.measures import SCORES_FILE
 from diffoseg.evaluation.protocols import PROTOCOLS, Protocol
 from diffoseg.evaluation.report.comparison import write_table
+from diffoseg.networks.methods import method_named
 from diffoseg.training.budget import stage_budget
 from diffoseg.training.requests import TrainRequest
 from diffoseg.utils.console import log
-from diffoseg.utils.defaults import SEED
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.settings import Overrides
@@ -24,6 +24,14 @@ from diffoseg.utils.tables import as_markdown
 
 _RECORD = "protocol.json"
 _TABLES = ["table.md", "table.csv", "table.tex"]
+# Those of every protocol, since one may replace another.
+_PARTS = [
+    f"{kind}{suffix}/{fold}"
+    for kind in ("runs", "scores")
+    for suffix in ("-stage1", "")
+    for fold in sorted({fold for each in PROTOCOLS.values() for fold in each.folds})
+]
+_BUDGET = ("train.minutes", "train.iterations")
 _RATERS, _SAMPLES, _CONVENTION = 4, 50, "diffoseg"
 _MEASURES = (
     *(f"{name}_{count}" for name in ("ged", "soft_dice") for count in (10, 30, 50)),
@@ -43,7 +51,7 @@ def protocol(
     minutes: float | None = None,
     iterations: int | None = None,
     steps: int | None = None,
-    seed: int = SEED,
+    seed: int | None = None,
     resume: bool = False,
     device: str | None = None,
     force: bool = False,
@@ -56,7 +64,7 @@ def protocol(
         preset: By default that paper's own method.
         like_code: Also do the sound things in which DiffOSeg's code differs from its paper.
         minutes: The training budget of each fold, as is `iterations`.
-        resume: Keep the folds that are done, and continue the one that is not.
+        resume: Keep the folds whose inputs are unchanged, and continue the unfinished one.
 
     Returns:
         What `compare` returns for the pooled folds, with the `departures` from the paper's code.
@@ -65,9 +73,15 @@ def protocol(
         raise DiffosegError(f"{name!r} is not a protocol.", suggest(name, PROTOCOLS))
     steps = None if steps is None else whole_number("steps", steps, least=1)
     chosen = PROTOCOLS[name]
-    preset, like_code = preset or chosen.preset, like_code and bool(chosen.optional)
+    if like_code and not chosen.optional:
+        cause = f"{name} always does all that is sound in its paper's code."
+        raise DiffosegError(cause, "Leave out --like-code.")
+    check_given_once(overrides, minutes=minutes, iterations=iterations, seed=seed)
+    preset = preset or chosen.preset
     folds = _fold_settings(chosen, overrides or {}, like_code=like_code)
     first = TrainRequest(preset, None, folds["fold0"], minutes, iterations, seed).applied_to(None)
+    if steps is not None and not method_named(first.network.kind).diffuses:
+        raise steps_without_effect(preset)
     cohort = open_data(data, first.data)
     if len(cohort.raters) != _RATERS:
         raise DiffosegError(
@@ -75,46 +89,49 @@ def protocol(
             "Pass the paper's data. For other data, use `diffoseg benchmark --folds`.",
             data,
         )
-    if (cases := len(cohort.select(None))) != PROTOCOLS[name].cases:
-        log.warning(
-            f"This data has {cases:,} cases and the paper's has {PROTOCOLS[name].cases:,}, "
+    warnings = []
+    if (cases := len(cohort.select(None))) != chosen.cases:
+        warnings.append(
+            f"This data has {cases:,} cases and the paper's has {chosen.cases:,}, "
             "so the table is not comparable with the paper's."
         )
+        log.warning(warnings[0])
     record = {"protocol": name, "cases": cases, "steps": steps, "settings": first.flat()}
     record, before = record | {"like_code": like_code}, {"like_code": False}
     stages = _stages(first, like_code=like_code)
-    kinds = [f"{kind}{suffix}" for kind in ("runs", "scores") for suffix in ("-stage1", "")]
-    parts = [f"{kind}/{fold}" for kind in kinds for fold in folds]
+    sampling = Sampling(_SAMPLES, False, steps, first.seed)
     departures = chosen.departures(like_code=like_code)
-    scoring: dict[str, Any] = {"num_samples": _SAMPLES, "convention": _CONVENTION, "steps": steps}
     with study(
-        out, _RECORD, record, _TABLES, parts, resume=resume, force=force, assumed=before
+        out, _RECORD, record, _TABLES, _PARTS, resume=resume, force=force, assumed=before
     ) as output:
         folder = output.working_folder()
-        for (fold, settings), (suffix, budget) in product(folds.items(), stages.items()):
-            run, scores = (folder / f"{kind}{suffix}" / fold for kind in ("runs", "scores"))
-            if (scores / SCORES_FILE).exists():
-                log.info(f"{fold}{suffix} is already scored.")
-                continue
-            log.info(f"Training {fold}{suffix} of {name}.")
-            continues = like_code and not suffix and not run.exists()
-            model = train(
-                data,
-                run,
-                preset=preset,
-                seed=seed,
-                init=folder / "runs-stage1" / fold if continues else None,
-                resume=run.exists(),
-                overrides=settings,
-                device=device,
-                **(budget or {"minutes": minutes, "iterations": iterations}),
-            )
-            evaluate(model, data, out=scores, seed=seed, force=True, **scoring)
-        rows = ([folder / f"scores{suffix}" / fold for fold in folds] for suffix in stages)
-        comparison = compare(*rows, measures=_MEASURES)
+        for fold, settings in folds.items():
+            held_out = _held_out(data, first, settings)
+            for suffix, budget in stages.items():
+                run, scores = (folder / f"{kind}{suffix}" / fold for kind in ("runs", "scores"))
+                log.info(f"Training {fold}{suffix} of {name}.")
+                continues = like_code and not suffix and not run.exists()
+                model = train(
+                    data,
+                    run,
+                    preset=preset,
+                    seed=first.seed,
+                    init=folder / "runs-stage1" / fold if continues else None,
+                    resume=run.exists(),
+                    overrides={k: v for k, v in settings.items() if k not in _BUDGET},
+                    device=device,
+                    **budget,
+                )
+                held_out.score(model, sampling, scores, f"{fold}{suffix}")
+        rows = {
+            f"{name}, {preset}" + ", Stage I" * bool(suffix): [
+                folder / f"scores{suffix}" / fold for fold in folds
+            ]
+            for suffix in stages
+        }
+        comparison = compare_named(rows, _MEASURES)
+        comparison["warnings"] += warnings
         comparison["departures"] = departures
-        for row, suffix in zip(comparison["runs"], stages, strict=True):
-            row["name"] = f"{name}, {preset}" + ", Stage I" * bool(suffix)
         with output.writing() as scratch:
             notes = as_markdown([["Not reproduced"], *([text] for text in departures)])
             for table in _TABLES:
@@ -122,11 +139,18 @@ def protocol(
     return as_published(comparison, output)
 
 
+def _held_out(data: StrPath, config: Config, settings: Overrides) -> ScoredSplit:
+    reading = {key: value for key, value in settings.items() if key.startswith("data.")}
+    cohort = open_data(data, data_options(reading, config.data), real_only=True)
+    split = "test" if cohort.select("test") else "val"
+    return ScoredSplit(data, split, reading, cohort.select(split), _CONVENTION)
+
+
 def _stages(config: Config, *, like_code: bool) -> dict[str, dict[str, Any]]:
     """What to train, by the suffix of its folders. Stage I is kept apart only to be scored."""
-    if not like_code:
-        return {"": {}}
     whole = config.train
+    if not like_code:
+        return {"": {"minutes": whole.minutes, "iterations": whole.iterations}}
     first = stage_budget(whole, 1, (1, 2), whole.minutes or 0)
     if whole.iterations is None:
         budgets = [{"minutes": m} for m in (first.seconds, (whole.minutes or 0) - first.seconds)]

@@ -103,11 +103,15 @@ def raters(
 
         if cohort.structures:  # Their names are known already, so one reading of the data does.
             study = Study(observers, {}, float(tolerance), name, scratch)
+            if judged:
+                judged.match_names(entries.values(), study.labels, {})
             checked = check_cases(cohort, list(entries.values()), add)
         else:
             checked = check_cases(cohort, list(entries.values()))
             labels = label_names(checked.labels, checked.legend)
             study = Study(observers, labels, float(tolerance), name, scratch)
+            if judged:
+                judged.match_names(entries.values(), study.labels, checked.legend)
             for entry in progress(entries.values(), "Comparing raters", len(entries)):
                 add(entry.load())
         if DICE not in study.table.columns:

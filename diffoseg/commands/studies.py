@@ -2,18 +2,30 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from diffoseg.bundle.writing import MODEL
+from diffoseg import __version__
+from diffoseg.bundle.writing import MODEL, PROMPTS
+from diffoseg.commands.cases import Sampling
+from diffoseg.commands.evaluate import score_model
+from diffoseg.data.case import Entry
+from diffoseg.data.digests import cases_digest, digest_of, files_digest
 from diffoseg.evaluation.comparison import Comparison
+from diffoseg.evaluation.measures import FORMAT, SCORES_FILE
 from diffoseg.evaluation.results import SCORES
+from diffoseg.inference.model import Model
 from diffoseg.training.workspace import Workspace
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json
 from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import some
+from diffoseg.utils.publishing import settle
+from diffoseg.utils.settings import Overrides
 
 _FORMAT = 1
 
@@ -73,14 +85,72 @@ def study(
             )
         else:
             output.claim([name, *files, *filter(output.earlier, folders)])
-            for folder in folders if force else ():
-                Workspace(output.folder / folder).abandon()
             with output.writing() as scratch:
                 write_json(scratch / name, record)
         if output.holding:
             output.resumable = True
             output.retire([*files, *folders])
         yield output
+        if output.holding:  # Only now, since a replacement that fails must leave them.
+            for folder in folders:
+                for run in (output.folder / folder, *(output.folder / folder).glob("seed*/")):
+                    Workspace(run).abandon()
+
+
+@dataclass(frozen=True)
+class ScoredSplit:
+    """The cases on which a study scores its models, and how they are read."""
+
+    data: StrPath
+    split: str
+    overrides: Overrides
+    entries: Sequence[Entry]
+    convention: str
+
+    @cached_property
+    def _digest(self) -> str:
+        attributes = [sorted(entry.attributes.items()) for entry in self.entries]
+        return digest_of(cases_digest(self.entries), attributes, self.convention)
+
+    def score(self, model: Model, sampling: Sampling, out: Path, title: str) -> None:
+        """Scores in `out` are kept only if the same model, cases and settings gave them."""
+        inputs = digest_of(FORMAT, __version__, self._digest, _model_digest(model), sampling)
+        settle(out)
+        with suppress(DiffosegError):
+            stored = read_versioned_json(out / SCORES_FILE, newest=FORMAT)
+            if stored.get("source", {}).get("inputs") == inputs:
+                log.info(f"{title} is already scored.")
+                return
+        log.info(f"Scoring the {sampling.kind} samples of {title}.")
+        score_model(
+            model,
+            self.data,
+            out,
+            sampling,
+            split=self.split,
+            metrics=None,
+            device=None,
+            force=True,
+            overrides=self.overrides,
+            convention=self.convention,
+            inputs=inputs,
+        )
+
+
+def _model_digest(model: Model) -> str:
+    weights = (tensor.cpu().numpy() for tensor in model.network.state_dict().values())
+    adapted = files_digest([model.path / PROMPTS])
+    return digest_of(*weights, adapted, model.raters, model.config.model_dump_json())
+
+
+def check_given_once(overrides: Overrides | None, **flags: object) -> None:
+    """A flag would silently take the place of a setting of the same meaning."""
+    budget = ("train.minutes", "train.iterations")
+    settings = {"minutes": budget, "iterations": budget, "folds": ("data.folds", "data.fold")}
+    for flag, value in flags.items():
+        for key in settings.get(flag, ("seed",)):
+            if value is not None and key in (overrides or {}):
+                raise DiffosegError(f"both --{flag} and {key} are given.", "Leave one out.")
 
 
 def as_published(comparison: Comparison, output: Output) -> Comparison:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from diffoseg.evaluation.measures import INDEPENDENT, MEASURES
 from diffoseg.evaluation.score_table import CaseScores, Key
 from diffoseg.evaluation.user_metrics import UserMetrics, user_scores
 from diffoseg.metrics.components import count_pieces
-from diffoseg.metrics.distance import surface_scores
-from diffoseg.metrics.fusion import majority
+from diffoseg.metrics.distance import diagonal, surface_scores
+from diffoseg.metrics.fusion import majority, most_frequent
 from diffoseg.metrics.mask_sets import MaskSets, Matched
 from diffoseg.metrics.objects import object_scores
 from diffoseg.metrics.overlap import Overlap
@@ -20,11 +21,15 @@ from diffoseg.metrics.packing import PackedMasks, align, join
 
 @dataclass(frozen=True)
 class Prediction:
-    """A model's answer for one case: its samples, its one best mask, and a mask for each prompt."""
+    """A model's answer for one case: its samples, and a mask for each prompt."""
 
     samples: PackedMasks
-    unprompted: PackedMasks
     prompted: Mapping[str, PackedMasks]
+
+    @cached_property
+    def unprompted(self) -> PackedMasks:
+        """The samples' consensus. Taken from them, it is the same for a model and for its files."""
+        return most_frequent(self.samples)
 
     def of_classes(self, chosen: np.ndarray) -> "Prediction":
         """As binary masks of the classes that the (K,) booleans choose."""
@@ -33,7 +38,7 @@ class Prediction:
             return replace(masks, bits=np.bitwise_or.reduce(masks.bits[chosen[1:]], keepdims=True))
 
         prompted = {name: merged(mask) for name, mask in self.prompted.items()}
-        return Prediction(merged(self.samples), merged(self.unprompted), prompted)
+        return Prediction(merged(self.samples), prompted)
 
 
 @dataclass(frozen=True)
@@ -90,11 +95,21 @@ class _Case:
         rater_marked = marked[:, None, : len(raters)]
         pairs = [(i, j) for i in range(self.unprompted + 1) for j in self.everyone if i != j]
         surfaces = surface_scores(self.singles, pairs + self.own, spacing, scoring.tolerance)
-        self.surfaces = dict(zip(("surface_dice", "hd95"), surfaces[:2], strict=True))
+        surface_dice, hd95, hausdorff = surfaces[..., : len(raters)]
+        own_marked = marked[:, :, None]
+        # A failure gets the worst distance. Left out, it would improve the mean.
+        failed, worst = own_marked != rater_marked, diagonal(panel.shape, spacing)
+        self.surfaces = {
+            "surface_dice": surface_dice,
+            "hd95": np.where(failed, worst, hd95),
+            "hausdorff": np.where(failed, worst, hausdorff),
+            "hd95_detected": np.where(own_marked & rater_marked, hd95, np.nan),
+            "missed": np.where(rater_marked, ~own_marked, np.nan),
+        }
         self.tables = {
             "dice": dice,
             "dice_nonempty": np.where(rater_marked, dice, np.nan),
-            "presence": marked[:, :, None] == rater_marked,
+            "presence": own_marked == rater_marked,
             **object_scores(self.singles, len(raters)),
         }
 
@@ -114,6 +129,11 @@ class _Case:
             (masks, raters), dice = np.transpose(self.own), self.tables["dice"]
             gain = dice[:, masks, raters] - dice[:, self.unprompted, raters]
             self.scores.put(("metrics", "prompt_gain"), gain)
+            if len(self.prompts) > 1:
+                own = dice[:, masks, raters]
+                others = dice[:, list(self.prompts.values())].sum(1)[:, raters] - own
+                gain = own - others / (len(self.prompts) - 1)
+                self.scores.put(("metrics", "own_prompt_gain"), gain)
         rows: dict[Key, int] = {("prompts", name): mask for name, mask in self.prompts.items()}
         rows |= {("unprompted",): self.unprompted, ("nothing",): self.nothing}
         for measure, table in self.tables.items():

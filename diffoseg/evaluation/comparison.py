@@ -7,16 +7,19 @@ import numpy as np
 
 from diffoseg.evaluation.measures import (
     DISTANCES,
+    LEAK_NOTES,
     MEASURES,
     SURFACE_DICE,
     Estimate,
     measure_named,
 )
-from diffoseg.evaluation.runs import Run, check_comparable
-from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
+from diffoseg.evaluation.runs import Run, check_comparable, joined_patients, unlike_measures
+from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap, few_patients
 from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.problems import some
 
 NO_DIFFERENCE = "no detectable difference"
+UNEQUAL_COUNTS = "no verdict: the sample counts differ"
 BEST, TIED = "best", "tied"
 _HEADLINE = ("ged", "soft_dice", "hm_iou", "dice", "rater_dice")
 
@@ -25,69 +28,119 @@ Comparison = dict[str, Any]
 
 def paired_comparison(runs: dict[str, Run], measures: Sequence[str] | None) -> Comparison:
     baseline, first = next(iter(runs.items()))
-    names = _chosen(list(runs.values()), measures)
+    names, warnings = _chosen(list(runs.values()), measures)
     columns = [(label, n) for label, run in runs.items() for n in names if n in run.values]
     place = {column: index for index, column in enumerate(columns)}
     values = np.stack([runs[label].values[name] for label, name in columns], axis=1)
-    patients = [patient for patient, _ in first.cases.values()]
+    patient_of = joined_patients(run.patients for run in runs.values())
+    patients = [patient_of[case] for case in first.cases]
     bootstrap = Bootstrap(patients, values[..., 0], values[..., 1])
-    rows: list[dict[str, Any]] = []
+    rows: dict[str, dict[str, Any]] = {}
     for label, run in runs.items():
         own = {name: place[label, name] for name in names if name in run.values}
         differences = {
             name: _judged(
-                bootstrap.difference(column, place[baseline, name]), name, label, baseline
+                bootstrap.difference(column, place[baseline, name]),
+                name,
+                {baseline: first, label: run},
             )
             for name, column in own.items()
             if label != baseline and name in first.values
         }
-        rows.append(
-            {
-                "name": label,
-                "files": [str(file) for file in run.files],
-                "samples": run.samples,
-                "metrics": {name: bootstrap.estimate(column) for name, column in own.items()},
-                "differences": differences,
-                "standing": {},
-            }
-        )
+        rows[label] = {
+            "name": label,
+            "files": [str(file) for file in run.files],
+            "samples": run.samples,
+            "leakage": run.leakage,
+            "metrics": {name: bootstrap.estimate(column) for name, column in own.items()},
+            "differences": differences,
+            "standing": {},
+        }
+    # A model that has seen the answers is never the best, unless all have.
+    ranked = {label: run for label, run in runs.items() if run.leakage not in LEAK_NOTES} or runs
     for name in names if len(runs) > 1 else ():
-        scored = {n: place[label, name] for n, label in enumerate(runs) if (label, name) in place}
-        for number, standing in _standings(bootstrap, scored, name).items():
-            rows[number]["standing"][name] = standing
-    warnings = [f"{label}: {warning}" for label, run in runs.items() for warning in run.warnings]
-    if len({run.samples for run in runs.values()}) > 1:
-        warnings.append("The runs' sample counts differ, and GED falls with more samples.")
-    if len(runs) > 1 and len(set(patients)) < FEWEST_FOR_VERDICT:
-        warnings.append(f"No difference is detectable with under {FEWEST_FOR_VERDICT} patients.")
+        scored = {label: place[label, name] for label in ranked if (label, name) in place}
+        if scored and not _counts_matter([runs[label] for label in scored], name):
+            for label, standing in _standings(bootstrap, scored, name).items():
+                rows[label]["standing"][name] = standing
     return {
         "cases": len(patients),
         "patients": len(set(patients)),
         "convention": first.convention,
         "sampling": first.sampling,
         "measures": names,
-        "warnings": warnings,
-        "runs": rows,
+        "warnings": [*_warnings(runs, len(set(patients))), *warnings],
+        "runs": list(rows.values()),
     }
 
 
-def _chosen(runs: list[Run], measures: Sequence[str] | None) -> list[str]:
+def _warnings(runs: dict[str, Run], patients: int) -> list[str]:
+    warnings = [f"{label}: {warning}" for label, run in runs.items() for warning in run.warnings]
+    counts = [len(set(run.patients.values())) for run in runs.values()]
+    if max(counts) > patients:
+        warnings.append(
+            "The runs give the cases to different patients. Cases that any run gives to one "
+            f"patient count as one, which leaves {patients}."
+        )
+        warnings += few_patients(patients) if min(counts) > patients else []
+    if len({run.samples for run in runs.values()}) > 1:
+        warnings.append("The runs' sample counts differ, and GED falls with more samples.")
+    if len(runs) > 1 and patients < FEWEST_FOR_VERDICT:
+        warnings.append(f"No difference is detectable with under {FEWEST_FOR_VERDICT} patients.")
+    return warnings
+
+
+def _chosen(runs: list[Run], measures: Sequence[str] | None) -> tuple[list[str], list[str]]:
+    """The measures to compare, and what to say of those that were defined otherwise."""
     known = list(dict.fromkeys(name for run in runs for name in run.values))
-    if not measures:
-        return [name for name in _HEADLINE if name in known] or known
-    names = list(dict.fromkeys([measures] if isinstance(measures, str) else measures))
+    unlike, warnings = unlike_measures(runs), []
+    if measures:
+        names = list(dict.fromkeys([measures] if isinstance(measures, str) else measures))
+    else:
+        wanted = [*_HEADLINE, *["ged_unbiased"] * _counts_matter(runs, "ged")]
+        names = [name for name in wanted if name in known] or known
+        if left_out := [name for name in names if name in unlike]:
+            names = [name for name in names if name not in unlike]
+            earlier = next(run for run in runs if left_out[0] in run.outdated)
+            warnings.append(
+                f"Left out: {some(left_out)}. {earlier.files[0]} is from a release with another "
+                "definition. Score that run again to compare it."
+            )
     for name in names:
-        if name not in known:
-            why = ": no case defines it, or it has no better direction" if name in MEASURES else ""
-            cause = f"these runs cannot be compared by {name!r}{why}."
-            raise DiffosegError(cause, suggest(name, known))
-        for other in runs[1:] if name in DISTANCES else ():
-            settings = ("unit", "tolerance") if name in SURFACE_DICE else ("unit",)
-            check_comparable(runs[0], other, settings)
-    return names
+        _check_measure(runs, name, known, unlike)
+    if outdated := [name for name in names if any(name in run.outdated for run in runs)]:
+        warnings.append(
+            f"Defined as in the release that scored these runs, and not as today: {some(outdated)}."
+        )
+    return names, warnings
 
 
-def _standings(bootstrap: Bootstrap, columns: dict[int, int], measure: str) -> dict[int, str]:
+def _check_measure(runs: list[Run], name: str, known: list[str], unlike: list[str]) -> None:
+    if name not in known:
+        why = ""
+        if name in MEASURES:
+            why = ": no case defines it, or it has no better direction"
+            why += ", or the pooled runs define it differently" * any(r.files[1:] for r in runs)
+        cause = f"these runs cannot be compared by {name!r}{why}."
+        raise DiffosegError(cause, suggest(name, known))
+    if name in unlike:
+        raise DiffosegError(
+            f"is from a release that defined {name!r} differently from the other runs.",
+            "Run `diffoseg evaluate` or `diffoseg score` again for it, or leave that measure out.",
+            next(run for run in runs if name in run.outdated).files[0],
+        )
+    for other in runs[1:] if name in DISTANCES else ():
+        settings = ("unit", "tolerance") if name in SURFACE_DICE else ("unit",)
+        check_comparable(runs[0], other, settings)
+
+
+def _counts_matter(runs: Sequence[Run], measure: str) -> bool:
+    """A lone mask is all that its tool has to give, so it may be set against any count."""
+    counts = {run.samples for run in runs} - {1}
+    return len(counts) > 1 and measure_named(measure).depends_on_count
+
+
+def _standings(bootstrap: Bootstrap, columns: dict[str, int], measure: str) -> dict[str, str]:
     """The best runs, and those that do not detectably differ from them."""
     if (better := measure_named(measure).better) is None:
         return {}
@@ -100,8 +153,15 @@ def _standings(bootstrap: Bootstrap, columns: dict[int, int], measure: str) -> d
     }
 
 
-def _judged(difference: Estimate, measure: str, run: str, baseline: str) -> Estimate:
-    better = measure_named(measure).better
+def _judged(difference: Estimate, measure: str, pair: dict[str, Run]) -> Estimate:
+    """`pair` holds the baseline, and then the run."""
+    if _counts_matter(list(pair.values()), measure):
+        return {**difference, "detectable": False, "verdict": UNEQUAL_COUNTS}
+    if not difference["detectable"]:
+        return {**difference, "verdict": NO_DIFFERENCE}
+    (baseline, run), better = pair, measure_named(measure).better
     leads = run if (difference["mean"] > 0) == (better != "lower") else baseline
     verdict = f"{leads} is {'better' if better else 'higher'}"
-    return {**difference, "verdict": verdict if difference["detectable"] else NO_DIFFERENCE}
+    if note := LEAK_NOTES.get(pair[leads].leakage):
+        verdict += f", but was {note}"
+    return {**difference, "verdict": verdict}

@@ -11,11 +11,14 @@ if TYPE_CHECKING:
 Estimate = dict[str, Any]
 
 SCORES_FILE = "scores.json"
-FORMAT = 1
+FORMAT = 2
 SAMPLE_COUNTS = (10, 16, 30, 50)
 QUBIQ_THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 # The kinds of sampling. An evenly spread set has a lower GED, so their scores are never mixed.
 INDEPENDENT, REPRESENTATIVE = "independent", "representative"
+# Whether a model was trained on patients that it is scored on. The first that applies counts.
+YES, POSSIBLE, UNKNOWN, NO = LEAKAGES = ("yes", "possible", "unknown", "no")
+LEAK_NOTES = {YES: "trained on scored patients", POSSIBLE: "perhaps trained on scored patients"}
 
 
 class Measure(NamedTuple):
@@ -33,6 +36,11 @@ class Measure(NamedTuple):
     digits: int = 3
     for_references: bool = False
     independent_only: bool = False
+
+    @property
+    def depends_on_count(self) -> bool:
+        """Whether more samples of the same model score better."""
+        return self.compute is not None and not self.independent_only
 
 
 def _of_first(method: str, title: str, better: Literal["lower", "higher"]) -> dict[str, Measure]:
@@ -130,13 +138,17 @@ MEASURES = {
         digits=1,
         for_references=True,
     ),
-    "dice": Measure("Dice", "higher", "The one unprompted mask against each rater."),
+    "dice": Measure("Dice", "higher", "The samples' consensus against each rater."),
     "dice_nonempty": Measure("Dice, non-empty", "higher", "On non-empty references alone."),
     "presence": Measure("Presence accuracy", "higher", "Both masks empty, or neither."),
     "surface_dice": Measure("Surface Dice", "higher", "Share of surface within the tolerance."),
     "hd95": Measure(
-        "HD95", "lower", "95% Hausdorff distance, where neither mask is empty.", digits=2
+        "HD95", "lower", "95% Hausdorff distance. The diagonal if one mask is empty.", digits=2
     ),
+    "hausdorff": Measure("Hausdorff", "lower", "The largest distance, likewise.", digits=2),
+    # It leaves failures out, so a lower value need not be a better model.
+    "hd95_detected": Measure("HD95, detected", None, "Where neither mask is empty.", digits=2),
+    "missed": Measure("Missed", "lower", "Share of non-empty references that got an empty mask."),
     "object_f1": Measure("Object F1", "higher", "Objects that match at an IoU above 0.5."),
     "count_error": Measure("Count error", "lower", "Difference in the count of objects.", digits=2),
     "cl_dice": Measure("clDice", "higher", "Centre lines inside the other mask."),
@@ -148,7 +160,12 @@ MEASURES = {
     "rater_surface_dice": Measure(
         "Rater surface Dice", "higher", "Share of surface within the tolerance."
     ),
-    "rater_hd95": Measure("Rater HD95", "lower", "Where neither mask is empty.", digits=2),
+    "rater_hd95": Measure("Rater HD95", "lower", "The diagonal if one mask is empty.", digits=2),
+    "rater_hausdorff": Measure("Rater Hausdorff", "lower", "The largest, likewise.", digits=2),
+    "rater_hd95_detected": Measure(
+        "Rater HD95, detected", None, "Where neither mask is empty.", digits=2
+    ),
+    "rater_missed": Measure("Rater missed", "lower", "The same share for each prompt's mask."),
     "rater_object_f1": Measure(
         "Rater object F1", "higher", "Objects that match at an IoU above 0.5."
     ),
@@ -156,16 +173,23 @@ MEASURES = {
         "Rater count error", "lower", "Difference in the count of objects.", digits=2
     ),
     "rater_cl_dice": Measure("Rater clDice", "higher", "Centre lines inside the other mask."),
-    "prompt_gain": Measure("Prompt gain", "higher", "Rater Dice minus the unprompted mask's."),
+    "prompt_gain": Measure("Prompt gain", "higher", "Rater Dice minus the consensus's."),
+    "own_prompt_gain": Measure("Own prompt gain", "higher", "Rater Dice minus the other prompts'."),
 }
-# These depend on the pixel size, and the first two on the tolerance too.
+# These depend on the pixel size, and surface Dice on the tolerance too.
 SURFACE_DICE = ("surface_dice", "rater_surface_dice")
-DISTANCES = (*SURFACE_DICE, "hd95", "rater_hd95", "volume_crps")
+LENGTHS = tuple(name for name in MEASURES if "hd95" in name or "hausdorff" in name)
+DISTANCES = (*SURFACE_DICE, *LENGTHS, "volume_crps")
 
 
 def measure_named(name: str) -> Measure:
     """Any name that the table lacks is a metric of the user's."""
     return MEASURES.get(name) or Measure(name, None, "A metric of your own.", digits=4)
+
+
+def marked_name(name: str, leakage: str) -> str:
+    """A row's name, which says so wherever it is shown if the row's scores are too good."""
+    return f"{name} ({LEAK_NOTES[leakage]})" if leakage in LEAK_NOTES else name
 
 
 def shown(estimate: Estimate | None, digits: int = 3, sign: str = "") -> str:

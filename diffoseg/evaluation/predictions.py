@@ -1,8 +1,7 @@
 """Predictions that any tool has saved: a folder of samples, or one mask, for each case."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -11,17 +10,17 @@ import numpy as np
 
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.io import split_suffix
+from diffoseg.data.io import file_kind, split_suffix
 from diffoseg.data.listing import composed, existing, natural
 from diffoseg.data.masks import labels_in, read_mask
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.files import Parts, dicom_kind, read_parts
+from diffoseg.data.structures.files import Parts, dicom_kind, is_slicers, read_parts
 from diffoseg.data.structures.regions import Region, label_name, nothing
+from diffoseg.evaluation.authorship import Origin
 from diffoseg.evaluation.case_scores import Prediction
-from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, SCORES_FILE
+from diffoseg.evaluation.measures import SCORES_FILE
 from diffoseg.evaluation.regions import packed
-from diffoseg.evaluation.saved_structures import NOT_MASKS, SLICER_FILE, saved_parts
-from diffoseg.metrics.fusion import most_frequent
+from diffoseg.evaluation.saved_structures import NOT_MASKS, SOLE, Legend, Targets, saved_parts
 from diffoseg.metrics.packing import PackedMasks, join, pack
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name
@@ -29,6 +28,8 @@ from diffoseg.utils.problems import some, warn_of
 from diffoseg.utils.publishing import settle
 
 LAYOUT = "Save <case>/sample_00.nii.gz and so on, or one <case>.nii.gz. PNG, NRRD and MHA work too."
+# All that a tool may leave in the folder of a case in which it found nothing.
+_NOTES = (".json", ".log", ".txt")
 
 
 @dataclass(frozen=True)
@@ -37,18 +38,25 @@ class SavedCase:
 
     Attributes:
         prompted: Each `rater_<name>` by name.
-        model: The model that `diffoseg predict` names as the author. Other tools name none.
-        sampling: Independent, unless the case's summary.json says otherwise.
         parts: For named structures, where each author's are. The samples and the prompted masks
             are then authors, and not files.
+        absent: The tool saved nothing for the case, which reads as empty masks.
     """
 
     path: Path
     samples: Sequence[Any]
     prompted: Mapping[str, Any]
-    model: Path | None = None
-    sampling: str = INDEPENDENT
+    origin: Origin = field(default_factory=Origin)
     parts: Parts | None = None
+    absent: bool = False
+
+    @classmethod
+    def of_nothing(cls, path: Path, like: "SavedCase | None" = None) -> "SavedCase":
+        """With as many samples and prompts as `like`."""
+        samples = [SOLE] * (len(like.samples) if like else 1)
+        prompted = dict.fromkeys(like.prompted if like else (), SOLE)
+        origin = Origin(sampling=like.origin.sampling) if like else Origin()
+        return cls(path, samples, prompted, origin, {SOLE: {}}, absent=True)
 
     def regions(self, case: Case, options: DataOptions) -> dict[str, dict[str, Region]]:
         """By author and structure."""
@@ -66,16 +74,15 @@ class SavedCase:
 
         predictions = {}
         for name in case.structure_names:
-            samples = masks(name, *self.samples)
             prompted = {rater: masks(name, author) for rater, author in self.prompted.items()}
-            predictions[name] = Prediction(samples, most_frequent(samples), prompted)
+            predictions[name] = Prediction(masks(name, *self.samples), prompted)
         return predictions
 
     def _reading(self, options: DataOptions) -> DataOptions:
         # A threshold meant for the raters' files must not let probabilities pass as masks.
         options = options.model_copy(update={"threshold": None})
         # diffoseg's own have the background 0, whatever the raters' files are like.
-        return options.model_copy(update={"background": 0}) if self.model else options
+        return options.model_copy(update={"background": 0}) if self.origin.model else options
 
     def read(self, case: Case, labels: Sequence[int], options: DataOptions) -> Prediction:
         """One file is unpacked at a time, so a volume's samples need not fit in memory."""
@@ -84,15 +91,27 @@ class SavedCase:
         def one(source: Any) -> PackedMasks:
             if self.parts is None:
                 return _read(source, case, labels, self._reading(options))
-            classes = np.zeros(case.image.shape[1:], np.uint8)
-            for index, label in enumerate(labels):
-                if region := found[source].get(label_name(label)):
-                    classes[region.box][region.inside] = index
+            classes = self._flattened(found[source], case, labels, options.overlap)
             return pack(classes[None], len(labels))
 
         samples = join([one(source) for source in self.samples])
-        prompted = {name: one(source) for name, source in self.prompted.items()}
-        return Prediction(samples, most_frequent(samples), prompted)
+        return Prediction(samples, {name: one(source) for name, source in self.prompted.items()})
+
+    def _flattened(
+        self, regions: Mapping[str, Region], case: Case, labels: Sequence[int], overlap: str
+    ) -> np.ndarray:
+        classes = np.zeros(case.image.shape[1:], np.uint8)
+        index = {label_name(label): place for place, label in enumerate(labels)}
+        for name, region in regions.items():
+            own = classes[region.box]
+            if overlap == "error" and own[region.inside].any():
+                raise DiffosegError(
+                    "its structures overlap, but in the raters' masks a pixel has one label.",
+                    "Choose which wins with --set data.overlap=first or --set data.overlap=last.",
+                    self.path,
+                )
+            own[region.inside & (own == 0) if overlap == "first" else region.inside] = index[name]
+        return classes
 
 
 def predicted_cases(folder: Path) -> dict[str, Path]:
@@ -109,30 +128,50 @@ def predicted_cases(folder: Path) -> dict[str, Path]:
     return found
 
 
-def list_case(path: Path, cohort: Cohort, labels: Sequence[int]) -> SavedCase:
+def list_cases(
+    paths: Mapping[str, Path], cohort: Cohort, labels: Sequence[int], legend: Legend | None = None
+) -> dict[str, SavedCase]:
+    """By case id, as `paths` is. Whatever a file names is matched to the data's by that name."""
+    targets = Targets.of(cohort, labels, legend or {})
+    named = [path for path in paths.values() if cohort.structures or _has_names(path, targets)]
+    parts = saved_parts(named, targets)
+
+    def listed(path: Path) -> SavedCase:
+        if path.is_dir() and all(file.suffix.lower() in _NOTES for file in _visible(path)):
+            return SavedCase.of_nothing(path)
+        if path in parts:
+            return _list_structures(path, parts[path])
+        return _list_masks(path, cohort.raters)
+
+    return {case: listed(path) for case, path in paths.items()}
+
+
+def _has_names(path: Path, targets: Targets) -> bool:
     files = _visible(path) if path.is_dir() else [path]
-    if cohort.structures or any(dicom_kind(f) or f.name == SLICER_FILE for f in files):
-        return _list_structures(path, cohort.structures or [*map(label_name, labels[1:])], cohort)
-    return _list_masks(path, cohort.raters)
+    if any(dicom_kind(file) or is_slicers(file) for file in files):
+        return True
+    # A folder may hold a file for each class, named as the raters' segments are.
+    return bool(targets.legend) and path.is_dir() and any(map(targets.find, _masks_in(path)))
 
 
-def _list_structures(path: Path, structures: Sequence[str], cohort: Cohort) -> SavedCase:
-    parts = saved_parts(path, structures, cohort.options, any_name=not cohort.structures)
+def _list_structures(path: Path, parts: Parts) -> SavedCase:
     prompted = {author[6:]: author for author in parts if author.startswith("rater_")}
     samples = [author for author in parts if author.startswith("sample_")]
     samples = samples or [author for author in parts if author not in prompted.values()]
     if len(samples) > 1 and not samples[0].startswith("sample_"):
         raise DiffosegError(f"holds {some(samples, 3)}, but no sample_*.", LAYOUT, path)
     if not samples:
-        raise DiffosegError("holds zero samples.", LAYOUT, path)
+        if prompted or not _holds_masks(path):
+            raise DiffosegError("holds zero samples.", LAYOUT, path)
+        return SavedCase.of_nothing(path)
     used = {author: parts[author] for author in (*samples, *prompted.values())}
-    return SavedCase(path, samples, prompted, *origin_of(path), used)
+    return SavedCase(path, sorted(samples, key=natural), prompted, Origin.of(path), used)
 
 
-def origin_of(folder: Path) -> tuple[Path | None, str]:
-    """The model that a case's summary.json names, and its kind of sampling."""
-    model, sampling = _setting(folder, "model"), _setting(folder, "sampling")
-    return Path(model) if model else None, sampling if sampling == REPRESENTATIVE else INDEPENDENT
+def _holds_masks(path: Path) -> bool:
+    files = _visible(path) if path.is_dir() else [path]
+    files = [file for file in files if split_suffix(file.name)[0] not in NOT_MASKS]
+    return any(file.is_dir() or file_kind(file) for file in files)
 
 
 def _list_masks(path: Path, raters: Sequence[str]) -> SavedCase:
@@ -152,16 +191,7 @@ def _list_masks(path: Path, raters: Sequence[str]) -> SavedCase:
     if not samples:
         only = ", only probabilities" if "probability" in files else ""
         raise DiffosegError(f"holds zero samples{only}.", LAYOUT, path)
-    return SavedCase(path, samples, prompted, *origin_of(path))
-
-
-def _setting(folder: Path, name: str) -> str:
-    """From summary.json, which other tools leave out or write in their own way."""
-    try:
-        value = json.loads((folder / "summary.json").read_bytes())["settings"][name]
-    except (OSError, ValueError, LookupError, TypeError):
-        return ""
-    return value if isinstance(value, str) else ""
+    return SavedCase(path, samples, prompted, Origin.of(path))
 
 
 def check_alike(cases: Sequence[SavedCase]) -> None:
@@ -174,9 +204,9 @@ def check_alike(cases: Sequence[SavedCase]) -> None:
                 "Save the same number of samples for every case.",
                 case.path,
             )
-        if case.sampling != first.sampling:
+        if (own := case.origin.sampling) != first.origin.sampling:
             raise DiffosegError(
-                f"holds {case.sampling} samples, but {first.path} holds {first.sampling} ones.",
+                f"holds {own} samples, but {first.path} holds {first.origin.sampling} ones.",
                 "Predict every case with --representative, or every case without. "
                 "Samples with no summary.json count as independent.",
                 case.path,
@@ -198,7 +228,7 @@ def _masks_in(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in _visible(folder):
         stem, kind = split_suffix(path.name)
-        if kind is not None and not path.is_dir():
+        if not path.is_dir() and (kind or dicom_kind(path)):
             _add_once(found, composed(stem), path)
     return found
 

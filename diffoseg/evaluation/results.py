@@ -8,9 +8,10 @@ from typing import Any
 
 from diffoseg import __version__
 from diffoseg.data.listing import full_path
+from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.groups import MARKED_BY, MOST_GROUPS, split_scores
-from diffoseg.evaluation.measures import DISTANCES, FORMAT, MEASURES, SCORES_FILE
+from diffoseg.evaluation.measures import DISTANCES, FORMAT, LEAK_NOTES, MEASURES, SCORES_FILE
 from diffoseg.evaluation.report.gallery import Gallery
 from diffoseg.evaluation.report.pages import scores_page
 from diffoseg.evaluation.score_table import Key, ScoreTable, rounded
@@ -36,10 +37,16 @@ def check_options(convention: str, tolerance: float) -> None:
 
 class Results:
     def __init__(
-        self, raters: Sequence[str], scoring: ScoringOptions, warnings: Sequence[str] = ()
+        self,
+        raters: Sequence[str],
+        scoring: ScoringOptions,
+        leakage: Leakage,
+        warnings: Sequence[str] = (),
     ) -> None:
-        self.raters, self.scoring = raters, scoring
+        self.raters, self.scoring, self.leakage = raters, scoring, leakage
         self.warnings = list(warnings)
+        for warning in leakage.warnings:
+            self.warn(warning)
         self._table = ScoreTable()
         self._samples = 0
         self._prompts: dict[str, None] = {}
@@ -81,6 +88,7 @@ class Results:
             "samples": self._samples,
             "sampling": self.scoring.sampling,
             "convention": self.scoring.convention,
+            "leakage": self.leakage.overall,
             "warnings": self.warnings,
             "metrics": {name: estimates["metrics"][name] for name in measures},
             "source": {**source, "diffoseg": __version__},
@@ -99,7 +107,9 @@ class Results:
         columns: list[Key] = [("metrics", name) for name in measures]
         columns += [key for key in keys if key[0] != "metrics" and not _is_reliability(key)]
         constants = {name: scores[name] for name in ("convention", "samples", "sampling")}
-        table = as_csv(score_table.table(columns, constants))
+        rows = score_table.table(columns, constants)
+        notes = [LEAK_NOTES.get(self.leakage.of(case.id), "") for case in score_table.cases]
+        table = as_csv([[*row, note] for row, note in zip(rows, ["leakage", *notes], strict=True)])
         page = scores_page(scores, (self._gallery or self._unmarked).thirds())
         with output.writing() as folder:
             write_text(folder / "cases.csv", table)

@@ -1,17 +1,26 @@
 """Scored runs read back from scores.json, with folds and seeds pooled."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
-from diffoseg.evaluation.measures import FORMAT, INDEPENDENT, SCORES_FILE
+from diffoseg.evaluation.measures import (
+    FORMAT,
+    INDEPENDENT,
+    LEAKAGES,
+    POSSIBLE,
+    SCORES_FILE,
+    UNKNOWN,
+    YES,
+)
 from diffoseg.evaluation.statistics import few_patients
-from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json
 from diffoseg.utils.problems import some
@@ -19,6 +28,13 @@ from diffoseg.utils.publishing import settle
 
 RunPaths = StrPath | Sequence[StrPath]
 _RESCORE = "Pass the folder that `diffoseg evaluate` or `diffoseg score` wrote."
+# Format 1 took surface Dice by counting pixels, and left failures out of the other three.
+_REDEFINED = ("surface_dice", "rater_surface_dice", "hd95", "rater_hd95", "uncertainty_correlation")
+# In format 1, `evaluate` took these of the model's `segment`, and not of the samples' consensus.
+_OF_ONE_MASK = (
+    *("dice", "dice_nonempty", "presence", "surface_dice", "hd95"),
+    *("object_f1", "count_error", "cl_dice", "prompt_gain"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,8 @@ class Run:
     """Attributes:
     cases: The patient and the fingerprint of each case id.
     values: For each measure, (cases, 2) totals and counts, in the order of `cases`.
+    leakage: Whether the model was trained on any of the patients.
+    outdated: The measures that an earlier release defined otherwise, and which definition each has.
     """
 
     files: list[Path]
@@ -38,6 +56,12 @@ class Run:
     warnings: list[str]
     cases: dict[str, tuple[str, str]]
     values: dict[str, np.ndarray]
+    leakage: str
+    outdated: dict[str, str]
+
+    @property
+    def patients(self) -> dict[str, str]:
+        return {case: patient for case, (patient, _) in self.cases.items()}
 
 
 def read_run(paths: RunPaths) -> Run:
@@ -78,6 +102,35 @@ def check_comparable(first: Run, other: Run, settings: Sequence[str]) -> None:
         )
 
 
+def joined_patients(readings: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Each case's patient, where several runs name one.
+
+    Cases that any run gives to one patient are one patient's. A run that read no header took every
+    scan for a patient of its own, and believing it would make the intervals too narrow.
+    """
+    names: dict[str, str] = {}
+    groups = DisjointSet()
+    for reading in readings:
+        first_case: dict[str, str] = {}
+        for case, patient in reading.items():
+            names.setdefault(case, patient)
+            groups.add(case)
+            groups.merge(case, first_case.setdefault(patient, case))
+    joined: dict[str, str] = {}
+    for cases in groups.subsets():
+        joined |= dict.fromkeys(cases, min(names[case] for case in cases))
+    return joined
+
+
+def unlike_measures(runs: Sequence[Run]) -> list[str]:
+    """Those that do not have one definition in all the runs that hold them."""
+    return [
+        name
+        for name in dict.fromkeys(name for run in runs for name in run.outdated)
+        if len({run.outdated.get(name) for run in runs if name in run.values}) > 1
+    ]
+
+
 def _find(path: Path) -> list[Path]:
     if not path.exists():
         raise DiffosegError("there is no such file or folder.", _RESCORE, path)
@@ -115,6 +168,10 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
         v.shape != (len(cases), 2) or not np.isfinite(v).all() for v in values.values()
     ):
         raise ValueError("a list is short or holds a blank")
+    warnings = [str(warning) for warning in scores["warnings"]]
+    is_current = scores["format"] == FORMAT
+    if is_current and scores["leakage"] not in LEAKAGES:
+        raise ValueError(f"leakage is {scores['leakage']!r}")
     return Run(
         files=[file],
         convention=str(scores["convention"]),
@@ -123,10 +180,27 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
         labels=list(scores["labels"]),
         unit=scores["unit"],
         tolerance=float(scores["tolerance"]),
-        warnings=[str(warning) for warning in scores["warnings"]],
+        warnings=warnings,
         cases=cases,
         values=values,
+        leakage=scores["leakage"] if is_current else _leakage_of_format_1(warnings),
+        outdated={} if is_current else _outdated_in_format_1(scores),
     )
+
+
+def _leakage_of_format_1(warnings: Sequence[str]) -> str:
+    text = "\n".join(warnings)
+    if re.search(r"was trained on \d+ of the \d+ patients", text):
+        return YES
+    doubts = ("has probably seen some", "not known whether it was trained")
+    return POSSIBLE if any(doubt in text for doubt in doubts) else UNKNOWN
+
+
+def _outdated_in_format_1(scores: dict[str, Any]) -> dict[str, str]:
+    outdated = dict.fromkeys(_REDEFINED, "format 1")
+    if "seed" in scores.get("source", {}):  # Only `evaluate` has one.
+        outdated |= dict.fromkeys(_OF_ONE_MASK, "format 1, evaluate")
+    return outdated
 
 
 def _few_in(cases: dict[str, tuple[str, str]]) -> list[str]:
@@ -141,27 +215,41 @@ def _pool(parts: list[Run]) -> Run:
                 earlier, part, ("convention", "samples", "labels", "unit", "tolerance")
             )
         cases |= part.cases
+    patients = _pooled_patients(parts)
+    cases = {case: (patients[case], mark) for case, (_, mark) in cases.items()}
+    # A fold may have too few patients where the pool has enough.
+    warnings = [w for part in parts for w in part.warnings if w not in _few_in(part.cases)]
     repeats = Counter(case for part in parts for case in part.cases)
     if len(set(repeats.values())) > 1:
-        log.warning(
-            f"The runs pooled with {parts[0].files[0]} score some cases more often than others. "
+        warnings.append(
+            "The pooled runs score some cases more often than others. Each case counts once. "
             "Is a fold missing for one seed?"
+        )
+    if unlike := unlike_measures(parts):
+        warnings.append(
+            f"Left out, because the pooled runs come from releases that define them differently: "
+            f"{some(unlike, 20)}. Score the earlier ones again."
         )
     place = {case: row for row, case in enumerate(sorted(cases))}
     times = np.array([repeats[case] for case in place])[:, None]
     values = {}
     for name in parts[0].values:
-        if all(name in part.values for part in parts):
+        if name not in unlike and all(name in part.values for part in parts):
             pooled = np.zeros((len(place), 2))
             for part in parts:
                 pooled[[place[case] for case in part.cases]] += part.values[name]
             values[name] = pooled / times
-    # A fold may have too few patients where the pool has enough.
-    warnings = [w for part in parts for w in part.warnings if w not in _few_in(part.cases)]
     return replace(
         parts[0],
         files=[file for part in parts for file in part.files],
         warnings=list(dict.fromkeys(warnings + _few_in(cases))),
         cases={case: cases[case] for case in place},
         values=values,
+        leakage=min((part.leakage for part in parts), key=LEAKAGES.index),
     )
+
+
+def _pooled_patients(parts: list[Run]) -> dict[str, str]:
+    """Folds share no case, so they are joined by their patients' names."""
+    merged = {case: patient for part in parts for case, patient in part.patients.items()}
+    return joined_patients([merged, *(part.patients for part in parts)])

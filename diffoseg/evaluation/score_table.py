@@ -107,7 +107,7 @@ class ScoreTable:
         """A header, then a row per case. An undefined score is left blank."""
         names = ["/".join(safe_name(part) for part in k).removeprefix("metrics/") for k in keys]
         groups = list(dict.fromkeys(name for case in self.cases for name in case.groups))
-        taken = {"case", "patient", *constants, *names}
+        taken = {"case", "patient", "leakage", *constants, *names}
         headers = [f"table/{name}" if name in taken else name for name in groups]
         rows: list[list[Cell]] = [["case", "patient", *headers, *constants, *names]]
         for case, totals, counts in zip(self.cases, *self.values(keys), strict=True):

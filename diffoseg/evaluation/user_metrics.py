@@ -12,7 +12,7 @@ from diffoseg.utils.errors import DiffosegError
 
 UserMetrics = Mapping[str, Callable[[torch.Tensor, torch.Tensor], Any]]
 
-_COLUMNS = ("case", "patient", "convention", "samples", "sampling")
+_COLUMNS = ("case", "patient", "convention", "samples", "sampling", "leakage")
 _CONTRACT = (
     "A metric takes samples (B, N, *S) and raters (B, M, *S), and returns one number for each "
     "case: (B,). NaN leaves a case out."

@@ -53,7 +53,8 @@ class Votes(NamedTuple):
     def uncertainty_correlation(self) -> np.ndarray:
         """Pearson's r of H(p) and H(q) over the pixels that anyone marks, (F,).
 
-        H is the binary entropy. The result is NaN where either is constant.
+        H is the binary entropy. The result is NaN where H(q) is constant, and for one sample.
+        Samples that show no doubt where the raters differ have failed, and get 0.
         """
         marked = self.pixels.astype(float)
         marked[:, 0, 0] = 0
@@ -61,8 +62,9 @@ class Votes(NamedTuple):
         x, y = (entr(share) + entr(1 - share) for share in self.shares())
         x, y = (h - (weights * h).sum((1, 2), keepdims=True) for h in (x, y))
         xy, xx, yy = ((weights * product).sum((1, 2)) for product in (x * y, x * x, y * y))
-        varies = np.minimum(xx, yy) > 1e-20
-        return ratio(xy, np.sqrt(xx * yy) * varies, empty=np.nan)
+        correlation = ratio(xy, np.sqrt(xx * yy) * (xx > 1e-20), empty=0.0)
+        several = self.pixels.shape[1] > 2
+        return np.where(several & (yy > 1e-20), correlation, np.nan)
 
     def reliability(self) -> np.ndarray:
         """(F, 3, bins): pixels, sum of p and sum of q, in equal bins of p. The last includes 1."""

@@ -84,6 +84,7 @@ def test_a_study_may_go_on_without_its_slow_preset(data, study, tmp_path):
 
 def test_a_study_interrupted_before_a_setting_existed_resumes(data, tmp_path, monkeypatch):
     options = OPTIONS | {"preset": ["fast"], "overrides": SMALL | {"train.checkpoint_seconds": 0}}
+    del options["steps"]
     save = Workspace.save
 
     def save_as_format_2_and_stop(workspace, content):
@@ -113,6 +114,7 @@ def test_the_papers_steps_are_warned_of_on_a_cpu_alone(caplog):
 
 def test_unequal_budgets_are_named(data, study, tmp_path):
     options = OPTIONS | {"iterations": 2, "model": study[0] / "runs/fast", "preset": ["unet"]}
+    del options["steps"]
     diffoseg.benchmark(data, out=tmp_path, **options)
     assert "model had 4 iterations, and each preset 2" in (tmp_path / "independent.md").read_text()
 

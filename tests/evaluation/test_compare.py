@@ -37,8 +37,7 @@ def save(study, tmp_path):
 def test_the_verdict_is_plain_and_knows_that_lower_ged_is_better(save, run, study):
     old, new = save("old"), save("new", shift=-0.01)
     first, second = diffoseg.compare(old, new / "scores.json")["runs"]
-    assert first["metrics"]["ged"] == pytest.approx(study.scores["metrics"]["ged"], rel=0.05)
-    assert first["metrics"]["ged"]["mean"] == pytest.approx(study.scores["metrics"]["ged"]["mean"])
+    assert first["metrics"]["ged"] == pytest.approx(study.scores["metrics"]["ged"])
     ged = second["differences"]["ged"]
     assert [ged[key] for key in ("mean", "low", "high")] == pytest.approx([-0.01] * 3)
     assert ged["verdict"] == "new is better"
@@ -66,7 +65,7 @@ def test_folds_add_cases_and_seeds_are_averaged(save, tmp_path):
         ({"convention": "diffoseg"}, "convention diffoseg"),
         ({"labels": [0, 1]}, "labels"),
         ({"tolerance": 1}, "tolerance"),
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
         ({"samples": None}, "whole scores"),
     ],
 )

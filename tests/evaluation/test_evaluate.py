@@ -44,8 +44,9 @@ def test_evaluate_and_score_agree_on_one_models_masks(model, phantoms, tmp_path,
     evaluated = json.loads((tmp_path / "a/scores.json").read_bytes())
     run("predict", model.path, phantoms, "--out", tmp_path / "p", "--samples", 4, "--rater", "all")
     scored = diffoseg.score(tmp_path / "p", phantoms, out=tmp_path / "b", split="test")
-    for name in ("ged", "soft_dice", "hm_iou", "rater_dice"):
-        assert scored["metrics"][name] == evaluated["metrics"][name]
+    assert {"dice", "hd95", "prompt_gain"} <= set(scored["metrics"])
+    for part in ("metrics", "cross_rater", "references", "reliability", "groups", "per_case"):
+        assert scored[part] == evaluated[part]
     assert not [w for w in scored["warnings"] + evaluated["warnings"] if "trained on" in w]
     seen = diffoseg.score(tmp_path / "p", phantoms, out=tmp_path / "c")
     assert "trained on 10 of the 14 patients" in seen["warnings"][0]
@@ -68,7 +69,7 @@ def test_representative_sets_are_drawn_and_labelled(model, phantoms, tmp_path, r
 
 def test_each_prompt_is_scored_against_its_own_rater(model, phantoms, tmp_path, monkeypatch):
     masks = {entry.id: entry.load().masks for entry in open_data(phantoms).select("test")}
-    swapped = {None: "halo", "tight": "generous", "generous": "tight"}
+    swapped = {"tight": "generous", "generous": "tight"}
     monkeypatch.setattr(
         model,
         "segment_case",
@@ -78,7 +79,7 @@ def test_each_prompt_is_scored_against_its_own_rater(model, phantoms, tmp_path, 
     )
     scores = diffoseg.evaluate(model, phantoms, out=tmp_path, num_samples=1)
     dice = scores["cross_rater"]["dice"]
-    assert dice["prompts"]["tight"]["generous"]["mean"] == dice["unprompted"]["halo"]["mean"] == 1
+    assert dice["prompts"]["tight"]["generous"]["mean"] == 1
     own = [dice["prompts"][rater][rater]["mean"] for rater in model.raters]
     assert scores["metrics"]["rater_dice"]["mean"] == pytest.approx(np.mean(own))
     assert np.mean(own) < 0.8

@@ -45,6 +45,6 @@ def test_compare_never_mixes_kinds_and_takes_older_scores_as_independent(study, 
     for runs in ((old, spread), (spread, new), ([new, spread],)):
         with pytest.raises(DiffosegError, match="both with --representative"):
             diffoseg.compare(*runs)
-    for name, label in (("t.md", "| 10 representative |"), ("t.csv", ',"representative"\n')):
+    for name, label in (("t.md", "| 10 representative |"), ("t.csv", ',"representative",')):
         diffoseg.compare(spread, out=tmp_path / name)
         assert label in (tmp_path / name).read_text()

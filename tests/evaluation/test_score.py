@@ -35,7 +35,7 @@ def test_scores_equal_the_public_metrics_overall_and_by_class(study, name):
 def test_the_files_hold_what_the_call_returns(study, read_csv):
     scores = study.scores
     assert json.loads((study.root / "out/scores.json").read_bytes()) == scores
-    assert (scores["format"], scores["cases"], scores["samples"]) == (1, 12, 10)
+    assert (scores["format"], scores["cases"], scores["samples"]) == (2, 12, 10)
     assert (scores["convention"], scores["labels"], scores["unit"]) == (
         "standard",
         [0, 5, 10],
@@ -154,7 +154,7 @@ def keep_only(*names):
         (spoil_with(lambda stem, m, g: write_mask(stem, m[:20], Geometry((1, 1)))), "32 x 20"),
         (lambda folder, _: (folder / "sample_01.nii.gz").write_text("x"), "sample_01"),
         (lambda folder, _: (folder / "sample_01.png").touch(), "same name"),
-        (keep_only(), "zero samples"),
+        (keep_only("masks.npy"), "zero samples"),
         (keep_only("probability.nii.gz"), "only probabilities"),
         (keep_only("a.nii.gz", "b.nii.gz"), "no sample_"),
         (keep_only("mask.nii.gz"), "same number of samples"),

@@ -117,7 +117,10 @@ def test_a_run_with_an_adapted_rater_draws_and_scores_as_it_did(phantoms_of_rele
         )
     diffoseg.evaluate(model, phantoms_of_release_3, out=tmp_path, split="all")
     differences = diffoseg.compare(RELEASE_3 / "scores", tmp_path)["runs"][1]["differences"]
-    assert [each["mean"] for each in differences.values()] == pytest.approx([0] * 5, abs=0.02)
+    unchanged = dict.fromkeys(("ged", "soft_dice", "hm_iou", "rater_dice"), 0)
+    assert {name: own["mean"] for name, own in differences.items()} == pytest.approx(
+        unchanged, abs=0.02
+    )
 
 
 @pytest.mark.parametrize(

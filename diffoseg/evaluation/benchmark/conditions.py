@@ -107,7 +107,4 @@ def footnotes(
         f"{counted(comparison['patients'], 'patient')}. A lower GED is better, and higher is "
         f"better for the rest. Predicting nothing has a GED of {shown(nothing)}.\n"
     )
-    warnings = comparison["warnings"]
-    # As a table, whose cells are escaped: warnings quote users' names.
-    warned = [as_markdown([["Warnings"], *([text] for text in warnings)])] if warnings else []
-    return "\n".join([scope, as_markdown(conditions), *warned])
+    return "\n".join([scope, as_markdown(conditions)])

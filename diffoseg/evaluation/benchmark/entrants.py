@@ -9,7 +9,8 @@ from pathlib import Path
 from diffoseg.config import Config, preset_config, read_settings
 from diffoseg.data.layouts.found import case_id
 from diffoseg.data.listing import full_path
-from diffoseg.evaluation.predictions import origin_of, predicted_cases
+from diffoseg.evaluation.authorship import Origin
+from diffoseg.evaluation.predictions import predicted_cases
 from diffoseg.inference.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.utils.defaults import PRESET
@@ -55,7 +56,7 @@ class SavedMasks:
 
     @property
     def sampling(self) -> str:
-        return origin_of(next(iter(predicted_cases(self.folder).values())))[1]
+        return Origin.of(next(iter(predicted_cases(self.folder).values()))).sampling
 
 
 def from_preset(source: StrPath, given: Model | None, asked: Asked) -> Entrant:

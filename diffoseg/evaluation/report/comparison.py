@@ -4,10 +4,13 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.measures import (
     INDEPENDENT,
+    LEAK_NOTES,
+    marked_name,
     measure_named,
     shown,
 )
@@ -16,6 +19,10 @@ from diffoseg.evaluation.report.latex import latex_table
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
 from diffoseg.utils.tables import Cell, as_csv, as_markdown, as_text
+
+
+def _label(run: dict[str, Any]) -> str:
+    return marked_name(run["name"], run["leakage"])
 
 
 def summary(comparison: Comparison) -> str:
@@ -27,9 +34,9 @@ def summary(comparison: Comparison) -> str:
     ]
     for run in comparison["runs"]:
         pooled = f", pooled from {len(run['files'])} runs" if len(run["files"]) > 1 else ""
-        lines.append(f"{run['name']}: {conditions({**comparison, **run})}{pooled}.")
+        lines.append(f"{_label(run)}: {conditions({**comparison, **run})}{pooled}.")
     for pair in [(first, other) for other in others] or [(first,)]:
-        rows = [["", *(run["name"] for run in pair), *(["Difference", "Verdict"] * bool(others))]]
+        rows = [["", *map(_label, pair), *(["Difference", "Verdict"] * bool(others))]]
         for name in comparison["measures"]:
             title, digits = measure_named(name).title, measure_named(name).digits
             row = [title, *(shown(run["metrics"].get(name), digits) for run in pair)]
@@ -49,7 +56,7 @@ def _wide(comparison: Comparison) -> list[list[str]]:
     kind = "" if comparison["sampling"] == INDEPENDENT else f" {comparison['sampling']}"
     for run in comparison["runs"]:
         samples = f"{run['samples']}{kind}"
-        facts = (run["name"], comparison["convention"], samples, comparison["cases"])
+        facts = (_label(run), comparison["convention"], samples, comparison["cases"])
         scores = (shown(run["metrics"].get(name), m.digits) for name, m in measures.items())
         rows.append([*map(str, facts), *scores])
     for run in others:
@@ -64,21 +71,26 @@ def _long(comparison: Comparison) -> list[list[Cell]]:
     """A row per run and measure, with numbers as numbers."""
     bounds = ("mean", "low", "high")
     header = ["run", "convention", "samples", "cases", "measure", *bounds]
-    rows: list[list[Cell]] = [
-        [*header, "difference", "difference_low", "difference_high", "verdict", "sampling"]
-    ]
+    header += ["difference", "difference_low", "difference_high", "verdict", "sampling", "leakage"]
+    rows: list[list[Cell]] = [[*header]]
     for run in comparison["runs"]:
         facts = (run["name"], comparison["convention"], run["samples"], comparison["cases"])
         for name, estimate in run["metrics"].items():
             difference = map(run["differences"].get(name, {}).get, (*bounds, "verdict"))
-            rows.append(
-                [*facts, name, *map(estimate.get, bounds), *difference, comparison["sampling"]]
-            )
+            terms = (comparison["sampling"], LEAK_NOTES.get(run["leakage"], ""))
+            rows.append([*facts, name, *map(estimate.get, bounds), *difference, *terms])
     return rows
 
 
+def _markdown(comparison: Comparison, notes: str = "") -> str:
+    warnings = [[text] for text in comparison["warnings"]]
+    # As a table, whose cells are escaped: warnings quote users' names.
+    warned = as_markdown([["Warnings"], *warnings]) if warnings else ""
+    return "\n".join(filter(None, [as_markdown(_wide(comparison)), notes, warned]))
+
+
 _FORMATS: dict[str, Callable[[Comparison], str]] = {
-    ".md": lambda comparison: as_markdown(_wide(comparison)),
+    ".md": _markdown,
     ".tex": latex_table,
     ".csv": lambda comparison: as_csv(_long(comparison)),
 }
@@ -100,5 +112,7 @@ def is_table(path: Path) -> bool:
 
 def write_table(path: Path, comparison: Comparison, markdown_notes: str = "") -> None:
     suffix = path.suffix.lower()
-    notes = f"\n{markdown_notes}" if markdown_notes and suffix == ".md" else ""
-    write_text(path, _FORMATS[suffix](comparison) + notes)
+    if suffix == ".md":
+        write_text(path, _markdown(comparison, markdown_notes))
+    else:
+        write_text(path, _FORMATS[suffix](comparison))

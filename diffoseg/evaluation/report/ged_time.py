@@ -1,5 +1,6 @@
 """GED against time per mask."""
 
+import textwrap
 from collections.abc import Mapping
 from itertools import cycle
 from typing import Any
@@ -8,6 +9,7 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from diffoseg.evaluation.measures import marked_name
 from diffoseg.evaluation.report.pictures import as_png
 
 
@@ -27,10 +29,11 @@ def ged_against_time(
                 if run["name"] not in times:
                     continue
                 ged, name = run["metrics"]["ged"], run["name"]
+                label = textwrap.fill(marked_name(name, run["leakage"]), 24)
                 reach = None
                 if ged["low"] is not None:
                     reach = [[ged["mean"] - ged["low"]], [ged["high"] - ged["mean"]]]
-                axes.errorbar(1000 * times[name], ged["mean"], reach, fmt=marker, label=name)
+                axes.errorbar(1000 * times[name], ged["mean"], reach, fmt=marker, label=label)
             samples = comparison["runs"][0]["samples"]
             axes.set(xscale="log", xlabel="Milliseconds per mask")
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,)))

@@ -3,7 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from diffoseg.evaluation.measures import INDEPENDENT, MEASURES, measure_named, shown
+from diffoseg.evaluation.measures import (
+    INDEPENDENT,
+    LENGTHS,
+    MEASURES,
+    marked_name,
+    measure_named,
+    shown,
+)
+from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
 from diffoseg.utils.console import counted
 from diffoseg.utils.tables import as_text
 
@@ -18,12 +26,16 @@ def conditions(scores: Scores) -> str:
     )
 
 
+def model_label(scores: Scores) -> str:
+    return marked_name("Model", scores["leakage"])
+
+
 def title(name: str, scores: Scores) -> str:
     """A measure's name with its unit."""
     plain, unit = measure_named(name).title, scores["unit"]
     if name.endswith("surface_dice"):
         return f"{plain} at {scores['tolerance']:g} {unit}"
-    if name.endswith("hd95"):
+    if name in LENGTHS:
         return f"{plain}, {unit}"
     if name == "volume_crps":
         return f"{plain}, {unit}{'²' if scores['spatial_dims'] == 2 else '³'}"
@@ -39,7 +51,7 @@ def with_references(scores: Scores, names: Sequence[str]) -> list[list[str]]:
     references = scores["references"]
     others = references.get("raters", {})
     rows = [
-        ("Model", scores["metrics"]),
+        (model_label(scores), scores["metrics"]),
         ("Raters' majority", references["majority"]),
         *(
             (f"{name} against the rest", others[name])
@@ -61,22 +73,26 @@ def parts(scores: Scores) -> dict[str, Scores]:
 
 def by_structure(scores: Scores) -> list[list[str]]:
     """A header and a row for each named structure, or nothing."""
-    wanted = ("ged", "soft_dice", "dice", "surface_dice", "hd95")
+    wanted = ("ged", "soft_dice", "dice", "surface_dice", "hd95", "hausdorff", "missed")
     names = [name for name in wanted if name in scores["metrics"]]
     rows = [[n, *cells(part["metrics"], names)] for n, part in scores.get("structures", {}).items()]
     return [["Structure", *(title(name, scores) for name in names)], *rows] if rows else []
 
 
 def prompt_verdict(scores: Scores) -> str:
-    """Whether the prompts carry a person's style. Empty if there is no interval to tell by."""
-    gain = scores["metrics"].get("prompt_gain")
-    if gain is None or gain["low"] is None:
+    """Whether the prompts carry a person's style. Empty if there is too little to tell by.
+
+    Prompts are set against each other. A prompt's mask is chosen for its Dice and the consensus is
+    not, so it could beat the consensus with no style at all.
+    """
+    gain = scores["metrics"].get("own_prompt_gain")
+    if gain is None or gain["low"] is None or scores["patients"] < FEWEST_FOR_VERDICT:
         return ""
     if gain["low"] > 0:
-        return f"A rater's prompt adds {shown(gain)} of Dice."
+        return f"A rater's own prompt adds {shown(gain)} of Dice over the other prompts."
     return (
-        f"The prompts show no personal style: they add {shown(gain)} of Dice. "
-        "`diffoseg raters` tells whether these raters have one."
+        f"The prompts show no personal style: a rater's own adds {shown(gain)} of Dice over the "
+        "others. `diffoseg raters` tells whether these raters have one."
     )
 
 
@@ -88,7 +104,7 @@ def by_identity(
     own = {name: scores["metrics"].get(f"rater_{name}") for name in names}
     rows = [
         *([("With their prompt", own)] if any(own.values()) else []),
-        ("Unprompted", scores["metrics"]),
+        ("Samples' consensus", scores["metrics"]),
         ("Predicting nothing", references["nothing"]),
     ]
     header = ["One mask against each rater", *(title(name, scores) for name in names)]
@@ -102,7 +118,7 @@ def user_metrics(scores: Scores) -> list[list[str]]:
         for name in scores["metrics"]
         if name not in MEASURES
     ]
-    return [["Your metrics", "Model"], *own] if own else []
+    return [["Your metrics", model_label(scores)], *own] if own else []
 
 
 def summary(scores: Scores) -> str:

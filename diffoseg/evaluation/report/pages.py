@@ -9,7 +9,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from diffoseg.evaluation.groups import GROUPED, MARKED_BY
-from diffoseg.evaluation.measures import measure_named, shown
+from diffoseg.evaluation.measures import LEAK_NOTES, measure_named, shown
 from diffoseg.evaluation.report import headline
 from diffoseg.evaluation.report.colours import PALETTE
 from diffoseg.evaluation.report.gallery import GalleryCase
@@ -18,7 +18,8 @@ from diffoseg.evaluation.report.pictures import as_file, render
 from diffoseg.evaluation.report.templating import template_named
 
 _HEADLINE = ("ged", "soft_dice", "hm_iou", "pieces", "dice")
-_MORE = ("dice_nonempty", "surface_dice", "hd95", "brier", "volume_crps")
+_MORE = ("dice_nonempty", "missed", "brier", "volume_crps")
+_SURFACES = ("surface_dice", "hd95", "hausdorff", "hd95_detected")
 _BY_OBJECT = ("object_f1", "count_error", "cl_dice")
 
 
@@ -60,8 +61,11 @@ def scores_page(scores: Scores, thirds: Sequence[Sequence[GalleryCase]]) -> str:
         "scores.html",
         scores=scores,
         conditions=headline.conditions(scores),
+        model=headline.model_label(scores),
+        leak=LEAK_NOTES.get(scores["leakage"], ""),
         headline=headline.with_references(scores, _HEADLINE),
         more=headline.with_references(scores, _MORE),
+        surfaces=headline.with_references(scores, _SURFACES),
         structures=headline.by_structure(scores),
         own=headline.user_metrics(scores),
         identity=headline.by_identity(scores),
@@ -97,7 +101,7 @@ def _cross_rater(scores: Scores, measure: str) -> list[tuple[str, list[HeatCell]
     return heat_map(
         [
             *((f"Prompt {name}", name, prompts.get(name, {})) for name in scores["prompts"]),
-            ("Unprompted", None, matrix.get("unprompted", {})),
+            ("Samples' consensus", None, matrix.get("unprompted", {})),
             ("Predicting nothing", None, matrix.get("nothing", {})),
         ],
         scores["raters"],
@@ -145,7 +149,7 @@ def _reliability_curve(scores: Scores) -> Figure:
                 axes.plot([position] * 2, [observed["low"], observed["high"]], color=colour, lw=1)
     axes.set(xlabel="Share of samples that mark a pixel", ylabel="Share of raters who mark it")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, title=LEAK_NOTES.get(scores["leakage"], "").capitalize() or None)
     return figure
 
 
