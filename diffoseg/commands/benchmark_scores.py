@@ -11,10 +11,10 @@ import numpy as np
 from diffoseg.commands.cases import Sampling
 from diffoseg.commands.compare import compare_named
 from diffoseg.commands.score import score
-from diffoseg.commands.studies import ScoredSplit
+from diffoseg.commands.studies import ScoredSplit, every_setting
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort, open_data
-from diffoseg.data.options import DataOptions
+from diffoseg.data.options import DataOptions, data_options
 from diffoseg.data.structures.regions import members
 from diffoseg.evaluation.benchmark.entrants import SavedMasks, folder_of
 from diffoseg.evaluation.benchmark.folds import Repeat
@@ -77,7 +77,7 @@ class Scorer:
         out = folder / saved.sampling / folder_of(saved.name)
         split = "all" if self.has_folds else self.split
         options: dict[str, Any] = {"split": split, "convention": self.convention, "force": True}
-        score(saved.folder, self.data, out=out, overrides=self._reading, **options)
+        score(saved.folder, self.data, out=out, overrides=every_setting(self.options), **options)
 
     def compared(
         self, rows: Sequence[Row], saved: Sequence[SavedMasks], folder: Path, kind: str
@@ -144,15 +144,10 @@ class Scorer:
     def _legend(self) -> Legend:
         return check_cases(self.cohort, self.entries).legend
 
-    @property
-    def _reading(self) -> dict[str, Any]:
-        return {f"data.{key}": value for key, value in self.options.flat().items()}
-
     @cached_property
     def _splits(self) -> list[ScoredSplit]:
+        options = [data_options(repeat.data_settings, self.options) for repeat in self.repeats]
         return [
-            ScoredSplit(
-                self.data, self.split, self._reading | repeat.data_settings, own, self.convention
-            )
-            for repeat, own in zip(self.repeats, self.cases, strict=True)
+            ScoredSplit(self.data, self.split, own, cases, self.convention)
+            for own, cases in zip(options, self.cases, strict=True)
         ]

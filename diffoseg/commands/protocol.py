@@ -140,10 +140,11 @@ def protocol(
 
 
 def _held_out(data: StrPath, config: Config, settings: Overrides) -> ScoredSplit:
-    reading = {key: value for key, value in settings.items() if key.startswith("data.")}
-    cohort = open_data(data, data_options(reading, config.data), real_only=True)
+    own = {key: value for key, value in settings.items() if key.startswith("data.")}
+    options = data_options(own, config.data)
+    cohort = open_data(data, options, real_only=True)
     split = "test" if cohort.select("test") else "val"
-    return ScoredSplit(data, split, reading, cohort.select(split), _CONVENTION)
+    return ScoredSplit(data, split, options, cohort.select(split), _CONVENTION)
 
 
 def _stages(config: Config, *, like_code: bool) -> dict[str, dict[str, Any]]:

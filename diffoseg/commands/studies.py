@@ -14,6 +14,7 @@ from diffoseg.commands.cases import Sampling
 from diffoseg.commands.evaluate import score_model
 from diffoseg.data.case import Entry
 from diffoseg.data.digests import cases_digest, digest_of, files_digest
+from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.measures import FORMAT, SCORES_FILE
 from diffoseg.evaluation.results import SCORES
@@ -103,14 +104,14 @@ class ScoredSplit:
 
     data: StrPath
     split: str
-    overrides: Overrides
+    options: DataOptions
     entries: Sequence[Entry]
     convention: str
 
     @cached_property
     def _digest(self) -> str:
         attributes = [sorted(entry.attributes.items()) for entry in self.entries]
-        return digest_of(cases_digest(self.entries), attributes, self.convention)
+        return digest_of(cases_digest(self.entries), attributes, self.options, self.convention)
 
     def score(self, model: Model, sampling: Sampling, out: Path, title: str) -> None:
         """Scores in `out` are kept only if the same model, cases and settings gave them."""
@@ -131,10 +132,15 @@ class ScoredSplit:
             metrics=None,
             device=None,
             force=True,
-            overrides=self.overrides,
+            overrides=every_setting(self.options),
             convention=self.convention,
             inputs=inputs,
         )
+
+
+def every_setting(options: DataOptions) -> dict[str, Any]:
+    """Defaults too, so that no model's own settings choose other cases than the study's."""
+    return {f"data.{key}": value for key, value in options.flat().items()}
 
 
 def _model_digest(model: Model) -> str:

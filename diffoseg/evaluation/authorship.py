@@ -73,13 +73,14 @@ class Origin:
         sampling = sampling if sampling == REPRESENTATIVE else INDEPENDENT
         if not (_typed(settings, "model", str) and _typed(settings, "diffoseg", str)):
             return cls(sampling=sampling)
+        legend = _typed(settings, "legend", dict) or {}
         return cls(
             Path(settings["model"]),
             sampling,
             _typed(settings, "training_patients", str),
             _typed(settings, "trained_on_patient", bool),
             tuple(int(key) for key in _typed(summary, "classes", dict) or () if key.isdecimal()),
-            _typed(settings, "legend", dict) or {},
+            {name: label for name, label in legend.items() if isinstance(label, int)},
         )
 
 

@@ -1,5 +1,6 @@
 """Predictions that any tool has saved: a folder of samples, or one mask, for each case."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.io import file_kind, split_suffix
-from diffoseg.data.listing import composed, existing, natural
+from diffoseg.data.listing import composed, existing, folded, natural
 from diffoseg.data.masks import labels_in, read_mask
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.files import Parts, dicom_kind, is_slicers, read_parts
@@ -41,6 +42,7 @@ class SavedCase:
         parts: For named structures, where each author's are. The samples and the prompted masks
             are then authors, and not files.
         absent: The tool saved nothing for the case, which reads as empty masks.
+        relabel: The data's label for each of a model's, where their named classes differ in order.
     """
 
     path: Path
@@ -49,6 +51,7 @@ class SavedCase:
     origin: Origin = field(default_factory=Origin)
     parts: Parts | None = None
     absent: bool = False
+    relabel: Mapping[int, int] = field(default_factory=dict)
 
     @classmethod
     def of_nothing(cls, path: Path, like: "SavedCase | None" = None) -> "SavedCase":
@@ -87,11 +90,13 @@ class SavedCase:
     def read(self, case: Case, labels: Sequence[int], options: DataOptions) -> Prediction:
         """One file is unpacked at a time, so a volume's samples need not fit in memory."""
         found = {} if self.parts is None else self.regions(case, options)
+        back = {theirs: mine for mine, theirs in self.relabel.items()}
+        own = [back.get(label, label) for label in labels]
 
         def one(source: Any) -> PackedMasks:
             if self.parts is None:
-                return _read(source, case, labels, self._reading(options))
-            classes = self._flattened(found[source], case, labels, options.overlap)
+                return _read(source, case, own, self._reading(options))
+            classes = self._flattened(found[source], case, own, options.overlap)
             return pack(classes[None], len(labels))
 
         samples = join([one(source) for source in self.samples])
@@ -140,10 +145,28 @@ def list_cases(
         if path.is_dir() and all(file.suffix.lower() in _NOTES for file in _visible(path)):
             return SavedCase.of_nothing(path)
         if path in parts:
-            return _list_structures(path, parts[path])
-        return _list_masks(path, cohort.raters)
+            saved = _list_structures(path, parts[path])
+        else:
+            saved = _list_masks(path, cohort.raters)
+        return replace(saved, relabel=_relabelling(saved, targets))
 
     return {case: listed(path) for case, path in paths.items()}
+
+
+def _relabelling(saved: SavedCase, targets: Targets) -> dict[int, int]:
+    """A model's masks hold only numbers. Its summary.json says which name each has."""
+    theirs = targets.legend or {}
+    pairs = {(own, theirs.get(folded(name))) for name, own in saved.origin.legend.items()}
+    shared = {own: label for own, label in pairs if own and label}
+    if all(own == label for own, label in pairs if label is not None):
+        return {}
+    if sorted(shared) != sorted(shared.values()):
+        raise DiffosegError(
+            f"its model numbers the classes as {saved.origin.legend}, and the data as {theirs}.",
+            f"Pass --set 'data.legend={json.dumps(saved.origin.legend)}'.",
+            saved.path,
+        )
+    return shared
 
 
 def _has_names(path: Path, targets: Targets) -> bool:
