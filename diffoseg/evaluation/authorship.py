@@ -11,6 +11,7 @@ from diffoseg.bundle.patients import Patients
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.digests import digest_of
+from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import full_path
 from diffoseg.data.profiles import DataProfile
 from diffoseg.evaluation.leakage import leakage_warning
@@ -40,8 +41,14 @@ def authorship(model: "Model", case: Case) -> dict[str, Any]:
         "model": str(full_path(model.path)),
         "training_patients": digest_of(trained.trained),
         "trained_on_patient": bool(seen),
+        "patient_checksum": _checksum(case.patient),
         "legend": model.config.data.legend,
     }
+
+
+def _checksum(patient: str) -> str:
+    """Too short to name anyone, but it shows if the data gives the case to another patient."""
+    return digest_of(identity(patient))[:4]
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Origin:
     Attributes:
         model: Where the model was that `diffoseg predict` names as the author.
         training_patients: A digest that tells this model from a later one in its place.
-        trained_on_patient: What `predict` knew. None in the predictions of earlier releases.
+        trained_on_patient, patient_checksum: What `predict` knew. Earlier releases kept neither.
         labels, legend: The model's classes, and their names if it has any.
     """
 
@@ -59,6 +66,7 @@ class Origin:
     sampling: str = INDEPENDENT
     training_patients: str | None = None
     trained_on_patient: bool | None = None
+    patient_checksum: str | None = None
     labels: tuple[int, ...] = ()
     legend: Mapping[str, int] = field(default_factory=dict)
 
@@ -79,6 +87,7 @@ class Origin:
             sampling,
             _typed(settings, "training_patients", str),
             _typed(settings, "trained_on_patient", bool),
+            _typed(settings, "patient_checksum", str),
             tuple(int(key) for key in _typed(summary, "classes", dict) or () if key.isdecimal()),
             {name: label for name, label in legend.items() if isinstance(label, int)},
         )
@@ -136,10 +145,9 @@ class Leakage:
         self, model: Path, entries: Sequence[Entry], origins: Mapping[str, Origin], cohort: Cohort
     ) -> None:
         """With the model gone, there is only what `predict` noted."""
-        noted = {entry.id: origins[entry.id].trained_on_patient for entry in entries}
-        seen = sorted({entry.patient for entry in entries if noted[entry.id]})
-        # `predict` does not read data.patient, and LIDC's copies name their patients differently.
-        is_sure = None not in noted.values() and not (cohort.options.patient or cohort.lidc)
+        seen = sorted({entry.patient for entry in entries if origins[entry.id].trained_on_patient})
+        is_sure = all(origins[e.id].patient_checksum == _checksum(e.patient) for e in entries)
+        is_sure &= not cohort.lidc  # Its copies name their patients in different ways.
         rest = NO if is_sure else POSSIBLE
         self.cases |= {entry.id: YES if entry.patient in seen else rest for entry in entries}
         if seen:

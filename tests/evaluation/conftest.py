@@ -25,6 +25,12 @@ def run():
     return lambda *words: CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)
 
 
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing takes most of a small run's time, and has its own tests."""
+    monkeypatch.setattr("diffoseg.evaluation.results.scores_page", lambda *_: "")
+
+
 @pytest.fixture(scope="session")
 def read_csv():
     return lambda path: list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))

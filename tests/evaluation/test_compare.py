@@ -152,3 +152,24 @@ def test_latex_compiles(latex, tmp_path):
 def test_a_detectable_difference_keeps_the_sign_of_a_tiny_bound():
     difference = {"mean": -0.1, "low": -0.2, "high": -1e-5, "detectable": True}
     assert shown(difference, sign="+") == "-0.100 (-0.200, -0.000)"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_cases_that_any_run_gives_to_one_patient_count_as_one(save, study, order):
+    table = copy.deepcopy(study.scores["per_case"])
+    table["patient"] = [f"P{index // 3}" for index in range(12)]
+    runs = [save("by-folder"), save("by-header", shift=-0.01, per_case=table)][::order]
+    result = diffoseg.compare(*runs)
+    assert result["patients"] == diffoseg.compare(runs)["patients"] == 4
+    assert result["runs"][1]["differences"]["ged"]["verdict"] == "no detectable difference"
+    assert any("different patients" in warning for warning in result["warnings"])
+
+
+def test_more_samples_of_one_model_do_not_make_it_better(save):
+    few, many = save("few"), save("many", shift=-0.01, samples=50)
+    later = diffoseg.compare(few, many)["runs"][1]
+    assert later["differences"]["ged"]["verdict"] == "no verdict: the sample counts differ"
+    assert later["differences"]["ged_unbiased"]["verdict"] == "no detectable difference"
+    assert "ged" not in later["standing"]
+    lone = diffoseg.compare(save("lone", samples=1), many)["runs"][1]
+    assert lone["differences"]["ged"]["verdict"] == "many is better"

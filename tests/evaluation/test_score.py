@@ -10,6 +10,7 @@ from diffoseg import DiffosegError, metrics
 from diffoseg.data.cohort import open_data
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.io.writing import write_map, write_mask, write_volume
+from diffoseg.evaluation.report.headline import prompt_verdict
 
 SET_METRICS = {"ged": metrics.ged, "soft_dice": metrics.soft_dice, "hm_iou": metrics.hm_iou}
 
@@ -124,6 +125,7 @@ def test_the_command_names_missing_and_extra_cases_and_keeps_results(masks, phan
     done = run(*command)
     assert "4 samples per case, diffoseg convention" in done.stdout
     page = (masks / "out/report.html").read_text(encoding="utf-8")
+    assert "2 cases" in done.stdout
     for text in (refused.stderr, done.stderr, page):
         assert "phantom0013" in text
         assert "stranger" in text
@@ -210,3 +212,17 @@ def test_millimetres_are_never_averaged_with_pixels(tmp_path):
     assert {"hd95", "surface_dice", "volume_crps"}.isdisjoint(scores["metrics"])
     assert (scores["unit"], mean(scores, "dice")) == (None, 1)
     assert "mix millimetres with pixels" in scores["warnings"][0]
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("has_style", [False, True])
+def test_only_prompts_that_differ_show_a_personal_style(phantoms, predict, tmp_path, has_style):
+    def masks(case):
+        prompts = {r: case.masks[r if has_style else "generous"] for r in case.masks}
+        return {"sample_00": 0 * case.masks["tight"]} | {f"rater_{r}": prompts[r] for r in prompts}
+
+    tool = predict(phantoms, tmp_path / "tool", masks, "all")
+    scores = diffoseg.score(tool, phantoms, out=tmp_path / "out")
+    assert scores["metrics"]["prompt_gain"]["low"] > 0
+    assert ("no personal style" in prompt_verdict(scores)) != has_style
+    assert (abs(mean(scores, "own_prompt_gain")) > 1e-9) == has_style
