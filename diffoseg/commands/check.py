@@ -25,6 +25,7 @@ class DataReport:
     def __repr__(self) -> str:
         rows = self._cohort_rows() + (self._survey_rows() if self.survey.cases else [])
         rows += _titled("Structures", self._structures())
+        rows += _titled("Copies", list(self.survey.copies))
         rows += _titled("Skipped", list(self.cohort.skipped))
         rows += _titled("Unused masks", [str(path) for path in self.survey.unused])
         return "\n".join(f"{title:<13}{text}" for title, text in rows)
@@ -76,17 +77,15 @@ class DataReport:
         usual = [case for case in cases if len(case.shape) == self.survey.spatial_dims]
         axes = " x ".join(("slices", "rows", "columns")[-self.survey.spatial_dims :])
         spacings = [case.spacing for case in usual if case.physical]
-        low, high = min(min(c.minimum) for c in cases), max(max(c.maximum) for c in cases)
+        ends = [end for case in cases if case.has_image for end in (*case.minimum, *case.maximum)]
+        channels = counted(self.survey.channels, "channel") if ends else "masks only"
         return [
             *_titled("Raters", [f"{len(raters)}{kind}", *raters]),
             *_titled("Classes", [] if self.cohort.structures else [classes]),
-            (
-                "Images",
-                f"{self.survey.spatial_dims}-D, {counted(self.survey.channels, 'channel')}",
-            ),
+            ("Images", f"{self.survey.spatial_dims}-D, {channels}"),
             ("Sizes", f"{_span([case.shape for case in usual])} ({axes})"),
             ("Spacing", f"{_span(spacings)} mm" if spacings else "not given"),
-            ("Intensities", f"{low:g} to {high:g}"),
+            *_titled("Intensities", [f"{min(ends):g} to {max(ends):g}"] if ends else []),
             ("Empty masks", f"{empty.total()} of {masks.total()}"),
         ]
 

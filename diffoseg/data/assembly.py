@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from diffoseg.data.alignment import align
+from diffoseg.data.blank_image import blank_case
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Grid, standard_geometry
-from diffoseg.data.io import read_raster, split_suffix
+from diffoseg.data.io import read_grid, read_raster, split_suffix
 from diffoseg.data.io.exif import as_shown
 from diffoseg.data.io.raster import Raster
 from diffoseg.data.masks import place_mask
@@ -30,20 +32,40 @@ class Source:
     read: Callable[[], Raster]
 
 
-def file_source(path: Path, series: str | None = None, *, fill_gaps: bool = False) -> Source:
+class SeriesFiles(NamedTuple):
+    """The files of a DICOM series, which may share `folder` with others."""
+
+    folder: Path
+    files: tuple[Path, ...]
+
+
+Image = Path | SeriesFiles
+
+
+def folder_of(image: Image) -> Path:
+    return image.folder if isinstance(image, SeriesFiles) else image
+
+
+def file_source(path: Image, series: str | None = None, *, fill_gaps: bool = False) -> Source:
+    if isinstance(path, SeriesFiles):
+        from diffoseg.data.io.dicom import read_dicom
+
+        return Source(path.folder, partial(read_dicom, path.files, series, fill_gaps))
     return Source(path, partial(read_raster, path, series, fill_gaps=fill_gaps))
 
 
 def read_files(
-    images: Sequence[Path], masks: Mapping[str, Path], options: DataOptions, with_masks: bool
+    images: Sequence[Image], masks: Mapping[str, Path], options: DataOptions, with_masks: bool
 ) -> Case:
-    """A case whose channels and masks each have a file."""
-    return assemble(
-        [file_source(path, options.series, fill_gaps=options.fill_gaps) for path in images],
-        {rater: file_source(path, fill_gaps=options.fill_gaps) for rater, path in masks.items()},
-        options,
-        with_masks,
+    """A case whose channels and masks each have a file. With no image, the masks give the grid."""
+    sources = {r: file_source(path, fill_gaps=options.fill_gaps) for r, path in masks.items()}
+    if images:
+        channels = [file_source(i, options.series, fill_gaps=options.fill_gaps) for i in images]
+        return assemble(channels, sources, options, with_masks)
+    case = blank_case(
+        [path for r, path in masks.items() if r in (options.raters or masks)], options
     )
+    return _with_masks(case, sources if with_masks else {}, options, options.exif is not False, [])
 
 
 def assemble(
@@ -83,9 +105,22 @@ def assemble(
             channels.append(geometry.from_file(moved))
     image = channels[0] if len(channels) == 1 else np.concatenate(channels)
 
-    labels = {}
+    dtype = np.uint8 if image.dtype == bool else image.dtype.newbyteorder("=")
+    image = np.ascontiguousarray(image, dtype)
+    case = Case("", "", image, {}, geometry, images[0].path, warnings=tuple(warnings))
+    return _with_masks(case, masks if with_masks else {}, options, turning, problems)
+
+
+def _with_masks(
+    case: Case,
+    masks: Mapping[str, Source],
+    options: DataOptions,
+    turning: bool,
+    problems: list[DiffosegError],
+) -> Case:
+    labels, warnings, binary = {}, list(case.warnings), []
     legend: set[tuple[str, int]] = set()
-    for rater, source in masks.items() if with_masks else ():
+    for rater, source in masks.items():
         if options.raters and rater not in options.raters:
             continue
         with collect(problems):
@@ -95,21 +130,18 @@ def assemble(
                     warnings.append(_turned(source.path))
                 mask = as_shown(mask)
             labels[rater], names = place_mask(
-                mask, geometry, image.shape[1:], source.path, options, warnings
+                mask, case.geometry, case.image.shape[1:], source.path, options, warnings
             )
             legend.update(names.items())
+            if not names and labels[rater].max() == 1 and mask.values.max() == 255:
+                binary.append(rater)
     raise_all(problems)
-    dtype = np.uint8 if image.dtype == bool else image.dtype.newbyteorder("=")
-    image = np.ascontiguousarray(image, dtype)
-    return Case(
-        "",
-        "",
-        image,
-        labels,
-        geometry,
-        images[0].path,
+    return replace(
+        case,
+        masks=labels,
         legend=frozenset(legend),
         warnings=tuple(warnings),
+        black_and_white=tuple(binary),
     )
 
 
@@ -171,12 +203,8 @@ def _all_planes(masks: Mapping[str, Source], plane: tuple[int, ...]) -> bool:
     grids: list[Grid] = []
     for source in masks.values():
         with collect([]):  # A damaged mask is reported when it is read as one.
-            if split_suffix(source.path.name)[1] == "NIfTI":
-                from diffoseg.data.io.nifti import nifti_grid
-
-                grids.append(nifti_grid(source.path))
-            else:
-                grids.append(source.read().grid)
+            is_nifti = split_suffix(source.path.name)[1] == "NIfTI"
+            grids.append(read_grid(source.path) if is_nifti else source.read().grid)
     return bool(grids) and all(grid.shape == plane for grid in grids)
 
 

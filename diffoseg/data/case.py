@@ -35,6 +35,7 @@ class Case:
         read_slice: Gives a (C, row, column) slice of a scan that is decoded only where `block`
             asks. Its `image` then has the right shape, but holds NaN.
         has_image: False where the case has only masks. Its `image` is then blank, on their grid.
+        black_and_white: The raters whose file held only 0 and 255, which was read as 0 and 1.
     """
 
     id: str
@@ -51,6 +52,7 @@ class Case:
     structure_names: tuple[str, ...] = ()
     read_slice: Callable[[int], np.ndarray] | None = None
     has_image: bool = True
+    black_and_white: tuple[str, ...] = ()
 
     @property
     def volume_shape(self) -> tuple[int, ...]:

@@ -21,6 +21,8 @@ def keep_listed(found: Found, path: Path) -> None:
         nodule = item.id.rpartition("_slice-")[0]
         for key in (("case", item.id), ("nodule", nodule), ("patient", item.patient)):
             groups.setdefault((key[0], identity(key[1])), []).append(item.id)
+    for item in found.items:  # A case's folder stands for its patient, as in splits.csv.
+        groups.setdefault(("patient", identity(item.id)), groups["patient", identity(item.patient)])
     kept, unknown = set(), []
     for row in _rows(path):
         kind, parts = _named(row)

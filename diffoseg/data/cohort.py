@@ -1,6 +1,5 @@
 """Opening a data set of any layout as a list of cases, with their patients and splits."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,11 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from diffoseg.data.assembly import SeriesFiles
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.case_lists import keep_listed
 from diffoseg.data.identifiers import Spellings
 from diffoseg.data.layouts.discovery import discover
 from diffoseg.data.layouts.found import Found, Item, Journal, case_id, distinct, refuse
+from diffoseg.data.layouts.patients import name_patients
 from diffoseg.data.loader import Loader, count_model_made, leave_out_model_made
 from diffoseg.data.options import DataOptions
 from diffoseg.data.profiles import DataProfile, profile_for
@@ -127,11 +128,22 @@ def open_data(
         keep: Chooses among the cases, before they are split.
     """
     path, options = Path(path), options or DataOptions()
-    found = discover(path, options, journal=journal)
+    if leave_out is None and candidate and Path(candidate).is_dir():
+        leave_out = candidate
+    found = discover(
+        path,
+        options,
+        journal=journal,
+        need_images=need_images,
+        candidate=candidate,
+        leave_out=None if leave_out is None else Path(leave_out),
+    )
+    if found.legend:
+        options = options.model_copy(update={"legend": {**options.legend, **found.legend}})
     if not found.items:
         raise_all(found.problems)
         raise DiffosegError("holds no cases.", "Check the path.", path)
-    _name_patients(found, options.patient)
+    name_patients(found, options.patient)
     _join_spellings(found)
     if options.cases is not None:
         keep_listed(found, Path(options.cases))
@@ -183,6 +195,7 @@ def open_data(
         unused=found.unused,
         spellings=found.structures,
         skipped=found.skipped,
+        observers_fix=found.observers_fix,
     )
 
 
@@ -202,6 +215,7 @@ def open_inputs(
     """
     path, options = Path(path), options or DataOptions()
     found = discover(path, options, need_masks=False, whole_scans=whole_scans)
+    name_patients(found, None)
     # What the layout could not open fails as one more case, so that the rest are written.
     broken = [
         Item(case_id(Path(problem.path or path).name), "", partial(refuse, problem))
@@ -240,28 +254,15 @@ def _image(
     item: Item, name: str, options: DataOptions, profile: DataProfile, by_slice: bool
 ) -> Case:
     case = None
-    if by_slice and len(item.images) == 1 and item.images[0].is_dir():
+    image, *others = item.images or [None]
+    source = image.files if isinstance(image, SeriesFiles) else image
+    if by_slice and source and not others and (isinstance(source, tuple) or source.is_dir()):
         from diffoseg.data.series_by_slice import series_by_slice
 
-        case = series_by_slice(item.images[0], options)
+        case = series_by_slice(source, options)
     case = case or item.read(options, False)
     warn_of(case.warnings)
     return replace(case, id=name, patient=item.patient, centred_crop=profile.centred_crops)
-
-
-def _name_patients(found: Found, pattern: str | None) -> None:
-    if pattern is None:
-        return
-    fix = "Give data.patient a regular expression such as '^[^_]+'."
-    try:
-        expression = re.compile(pattern)
-    except re.error as error:
-        raise DiffosegError(f"data.patient cannot be {pattern!r} ({error}).", fix) from None
-    for item in found.items:
-        match = expression.search(item.id)
-        if not match or not (patient := match[1 if expression.groups else 0]):
-            raise DiffosegError(f"data.patient finds no patient in the case id {item.id!r}.", fix)
-        item.patient = patient
 
 
 def _join_spellings(found: Found) -> None:

@@ -23,6 +23,16 @@ def identity(name: str) -> str:
     return _LEADING_ZEROS.sub("", folded(name)).replace(" ", "")
 
 
+def patient_key(patient_id: str) -> str:
+    """Empty where the id does not tell who the patient is."""
+    return "" if is_placeholder(patient_id) else identity(patient_id)
+
+
+def may_be_same(patient: str, other: str) -> bool:
+    """Of two `patient_key`s."""
+    return patient == other or not (patient and other)
+
+
 class Spellings:
     """Gives each name the first spelling that was met for it."""
 

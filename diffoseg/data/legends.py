@@ -1,6 +1,8 @@
 """Masks whose classes are colours or named Slicer segments, turned into label numbers."""
 
 import json
+import re
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from diffoseg.data.io.raster import Raster
 from diffoseg.data.listing import folded
 from diffoseg.data.options import DataOptions
+from diffoseg.data.structures.names import StructureNames
 from diffoseg.data.structures.slicer import segments_in
 from diffoseg.utils.errors import DiffosegError
 
@@ -71,8 +74,13 @@ def segment_labels(
     labels = [segment.value for segment in segments]
     known = {folded(name): label for name, label in options.legend.items() if name[:1] != "#"}
     if known:
-        _require_names([folded(name) for name in names], known, "segments", path)
-        labels = [known[folded(name)] for name in names]
+        matched = StructureNames([map(folded, names)], {}, list(known))
+        keys = [matched(folded(name)) for name in names]
+        painted = [(raster.values[each.layer] == each.value).any() for each in segments]
+        if sum(painted) == 1 == len(set(known.values())):
+            keys = [next(iter(known)) if is_default_name(key) else key for key in keys]
+        _require_names(list(compress(keys, painted)), known, "segments", path)
+        labels = [known.get(key, 0) for key in keys]
     elif len(set(labels)) < len(labels):  # Each layer counts from 1.
         labels = list(range(1, len(labels) + 1))
     flat = np.zeros_like(raster.values[0], dtype=np.uint16)
@@ -96,7 +104,12 @@ def segment_labels(
         cause = f"data.overlap={options.overlap} erases {name!r}, which lies inside other segments."
         fix = "Leave out data.overlap and data.legend to keep every segment whole."
         warnings.append(DiffosegError(cause, fix, path))
-    return flat, {folded(name): label for name, label in zip(names, labels, strict=True)}
+    return flat, {folded(name): label for name, label in drawn.items()}
+
+
+def is_default_name(name: str) -> bool:
+    """Slicer's own name for a new segment says nothing of what it shows."""
+    return bool(re.fullmatch(r"segment[_ ]?\d+", folded(name)))
 
 
 def has_segments(raster: Raster) -> bool:

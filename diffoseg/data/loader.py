@@ -87,7 +87,7 @@ def leave_out_model_made(found: Found, options: DataOptions, path: Path) -> tupl
     if not (found.items and loader.raters):
         raise DiffosegError(
             "has only model-made masks, and those are never taken as the truth.",
-            "Give data, or raters, with masks that people drew.",
+            f"Give data, or raters, with masks that people drew. {found.machines_fix}".strip(),
             path,
         )
     if lost := cases - len(found.items):

@@ -102,3 +102,4 @@ def apply_manifest(found: Found) -> None:
         item.id = ids.get(item.id, item.id)
         if record := manifest.cases.get(item.id):
             item.patient, item.attributes = record.patient, record.attributes
+            item.own_patient = False

@@ -115,7 +115,9 @@ def _listed_splits(found: Found, path: Path, patients: list[str]) -> dict[str, s
     file = next((file for file in files if file.name.lower() == SPLITS_FILE), None)
     if file is None:
         return None
-    known = {identity(spelled(name)): name for spelled in (inert, str) for name in patients}
+    # A case's folder stands for its patient, whose DICOM id few users know.
+    names = {item.id: item.patient for item in found.items} | {name: name for name in patients}
+    known = {identity(spelled(name)): names[name] for spelled in (inert, str) for name in names}
     pairs = []
     try:
         rows = read_table(file, ("patient", "split"))

@@ -30,7 +30,7 @@ def box(slices, rows, columns, shape=SHAPE):
 class Scan:
     """A DICOM series in `folder`/dicom. Masks and contours are in its own (slice, row, column)."""
 
-    def __init__(self, folder, seed=0, direction=None, pixels=None, name="dicom"):
+    def __init__(self, folder, seed=0, direction=None, pixels=None, name="dicom", **tags):
         self.folder = folder
         self.image = itk_image(
             noise(SHAPE, seed) if pixels is None else pixels, direction=direction
@@ -38,7 +38,7 @@ class Scan:
         self.files = save_dicom(folder / name, self.image, f"1.2.3.{seed + 4}", f"P{seed}")
         self.headers = [pydicom.dcmread(file) for file in self.files]
         for header, file in zip(self.headers, self.files, strict=True):
-            header.FrameOfReferenceUID = FRAME
+            header.update({"FrameOfReferenceUID": FRAME} | tags)
             header.save_as(file)
 
     def contour(self, at, points, kind="CLOSED_PLANAR"):
@@ -58,15 +58,24 @@ class Scan:
         corners = [(top, left), (top, right), (bottom, right), (bottom, left)]
         return [self.contour(at, corners) for at in range(*slices)]
 
-    def rtstruct(self, name, structures, frame=FRAME):
+    def rtstruct(self, name, structures, frame=FRAME, automatic=(), series=None, **tags):
+        scan = item(SeriesInstanceUID=series or self.headers[0].SeriesInstanceUID)
+        study = item(RTReferencedSeriesSequence=[scan])
         content = item(
             SpecificCharacterSet="ISO_IR 192",
             SOPClassUID=RTStructureSetStorage,
             SOPInstanceUID=generate_uid(),
             Modality="RTSTRUCT",
             StructureSetLabel="Plan 1",
+            PatientID=self.headers[0].PatientID,
+            ReferencedFrameOfReferenceSequence=[item(RTReferencedStudySequence=[study])],
             StructureSetROISequence=[
-                item(ROINumber=n, ROIName=written, ReferencedFrameOfReferenceUID=frame)
+                item(
+                    ROINumber=n,
+                    ROIName=written,
+                    ReferencedFrameOfReferenceUID=frame,
+                    ROIGenerationAlgorithm="AUTOMATIC" if written in automatic else "MANUAL",
+                )
                 for n, written in enumerate(structures, 1)
             ],
             ROIContourSequence=[
@@ -74,6 +83,7 @@ class Scan:
                 for n, contours in enumerate(structures.values(), 1)
             ],
         )
+        content.update(tags)
         content.file_meta = FileMetaDataset()
         content.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
         path = self.folder / name

@@ -1,3 +1,5 @@
+import csv
+
 import pytest
 
 from diffoseg import DiffosegError
@@ -32,4 +34,7 @@ def test_a_list_that_does_not_fit_is_refused(phantoms, tmp_path, text, message):
 
 def test_lidc_slices_are_listed_by_patient_nodule_and_slice(real_data):
     cases = kept(real_data / "LIDC-IDRI-slices", real_data / "lidc-paper-slices.csv")
-    assert (len(cases), cases[0]) == (1242, "LIDC-IDRI-0003_nodule-1_slice-2")
+    with (real_data / "lidc-paper-slices.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert len(rows) > 1000
+    assert sorted(cases) == sorted("{patient}_{nodule}_slice-{slice}".format(**row) for row in rows)

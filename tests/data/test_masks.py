@@ -199,6 +199,10 @@ def test_segments_numbered_differently_by_raters_are_matched_by_name(volume_case
     swapped = np.array([0, 2, 1], np.uint8)[labels]
     save_segmentation(volume_case / "a.seg.nrrd", [labels], [("Organ", 0, 1), ("tumour", 0, 2)])
     save_segmentation(volume_case / "b.seg.nrrd", [swapped], [("tumour", 0, 1), ("organ", 0, 2)])
+    for mask in load_one(volume_case).masks.values():
+        np.testing.assert_array_equal(mask, labels)
+    # Nothing says which of the two a numbered mask follows.
+    save(volume_case / "c.nii.gz", labels)
     assert ["data.legend" in problem for problem in problems_of(volume_case)] == [True, True]
     for mask in load_one(volume_case, legend={"organ": 1, "tumour": 2}).masks.values():
         np.testing.assert_array_equal(mask, labels)

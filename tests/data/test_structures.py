@@ -12,7 +12,7 @@ import diffoseg
 from diffoseg.data import MultiRaterDataset
 from diffoseg.data.cohort import open_data, open_inputs
 from diffoseg.data.masks import read_mask
-from diffoseg.data.structures.names import observers_in, structure_identity
+from diffoseg.data.structures.names import likely_observers, structure_identity
 from diffoseg.data.structures.polygons import inside_polygons
 from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import load_one, noise, problems_of, save
@@ -141,22 +141,43 @@ def test_spellings_are_joined_and_shown_and_a_table_maps_the_rest(tmp_path):
         ("Lung_L_ana Lung_L_bo Heart_ana Heart_bo Heart_cy", "ana bo cy"),
         ("Heart_obs1 Heart_obs2", "obs1 obs2"),
         (
-            "GTV_Mass GTV_Edema Lung_L Lung_R Eye_L Eye_R PTV_54 PTV_60 Bowel_Sigmoid Bowel_Ileum",
-            "",
+            "GTV-1 GTV-2 GTV-1vis(AB) GTV-1vis(LI) GTV-1auto(AB) GTV-2vis[CD] GTV-2vis[AB]",
+            "AB CD LI",
         ),
+        ("GTV-1vis-1 GTV-1vis-2 GTV-1auto-1 GTV-1auto-3 Lung-Left Lung-Right", "1 2 3"),
+        ("ana_GTV bo_GTV Bowel_Sigmoid Bowel_Ileum", "ana bo"),
+        ("GTV_Mass GTV_Edema Lung_L Lung_R PTV_54 PTV_60", ""),
     ],
 )
-def test_observers_are_told_from_sides_and_doses(names, observers):
-    assert observers_in([names.split()]) == observers.split()
+def test_the_observers_to_suggest_are_told_from_sides_and_doses(names, observers):
+    assert likely_observers([names.split()]) == observers.split()
 
 
-def test_several_observers_in_one_set(tmp_path):
+@pytest.mark.parametrize(
+    ("pattern", "observers"),
+    [("GTV-1_{}", "ana,bo"), ("{} GTV-1", "ana,bo"), ("GTV-1 ({})", "AB,CD"), ("GTV-1-{}", "1,2")],
+)
+def test_a_set_is_one_observers_until_the_suggested_setting_is_pasted(tmp_path, pattern, observers):
+    scan, (one, other) = Scan(tmp_path / "data" / "case"), observers.split(",")
+    drawn = {pattern.format(one): scan.box(*GTV), pattern.format(other): scan.box(*PTV)}
+    scan.rtstruct("dicom/RS.1.2.3.4.5.6.dcm", drawn | {"GTV-1": scan.box(*ISLAND)})
+    assert list(load_one(tmp_path / "data").structures["Plan 1"]) == [*drawn, "GTV-1"]
+    with pytest.raises(DiffosegError, match=f"--set data.observers={observers}"):
+        diffoseg.raters(tmp_path / "data", out=tmp_path / "out")
+    found = masks_of(load_one(tmp_path / "data", observers=observers))
+    same(found, {one: {"GTV-1": box(*GTV)}, other: {"GTV-1": box(*PTV)}})
+
+
+def test_two_structures_of_one_set_stay_apart_however_alike_their_names(tmp_path):
     scan = Scan(tmp_path / "case")
-    drawn = {"GTV_ana": scan.box(*GTV), "GTV_bo": scan.box(*PTV), "BODY": scan.box(*PTV)}
-    scan.rtstruct("dicom/RS.1.2.3.4.5.6.dcm", drawn)
-    same(masks_of(load_one(tmp_path)), {"ana": {"GTV": box(*GTV)}, "bo": {"GTV": box(*PTV)}})
-    assert "ana, bo" in open_data(tmp_path).warnings[0]
-    assert list(load_one(tmp_path, observers="none").structures["Plan 1"]) == list(drawn)
+    scan.rtstruct("ana.dcm", {"Lung-GTV": scan.box(*PTV), "Lung_GTV": scan.box(*GTV)})
+    scan.rtstruct("bo.dcm", {"Lung_GTV": scan.box(*ISLAND)})
+    tumours = {"ana": {"Lung_GTV": box(*GTV)}, "bo": {"Lung_GTV": box(*ISLAND)}}
+    same(masks_of(load_one(tmp_path, structures="Lung_GTV")), tumours)
+    tumours["ana"]["Lung-GTV"] = box(*PTV)
+    same(masks_of(load_one(tmp_path)), tumours)
+    joined = load_one(tmp_path, rename={"Lung-GTV": "Lung", "Lung_GTV": "Lung"})
+    same(masks_of(joined)["ana"], {"Lung": box(*PTV)})
 
 
 def test_an_export_with_a_folder_per_object(tmp_path):
@@ -186,7 +207,8 @@ def test_flat_files_and_tables_name_structures_too(tmp_path):
         for name, mask in own.items():
             save(tmp_path / "case" / f"{rater}_{name}.nii.gz", mask.astype(np.uint8))
             rows.append(f"a,case/image.nii.gz,{rater},{name},case/{rater}_{name}.nii.gz")
-    assert "data.structures=cup,disc" in open_data(tmp_path).warnings[0]
+    assert "data.structures=cup,disc" in problems_of(tmp_path)[0]
+    assert len(load_one(tmp_path, observers="none").masks) == 4
     same(masks_of(load_one(tmp_path, structures="cup,disc")), drawn)
     same(masks_of(load_one(tmp_path, observers="ana,bo")), drawn)
     (tmp_path / "masks.csv").write_text("\n".join(rows))

@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
+from diffoseg.data.geometry import Grid
 from diffoseg.data.io.raster import Raster, decoding
 from diffoseg.utils.errors import DiffosegError
 
@@ -43,8 +44,14 @@ def file_kind(path: Path) -> str | None:
     kind = split_suffix(path.name)[1]
     if kind is None and not path.name.lower().endswith(_NEVER_DICOM) and path.is_file():
         with decoding(path, "an image"), path.open("rb") as file:
-            return "DICOM" if file.read(132)[128:] == b"DICM" else None
+            return "DICOM" if _is_dicom(file.read(512)) else None
     return kind
+
+
+def _is_dicom(start: bytes) -> bool:
+    """Some planning systems write no preamble. The first tags then give the standard's UID."""
+    is_bare = start[:2] in (b"\2\0", b"\10\0") and b"1.2.840.10008." in start
+    return is_bare or start[128:132] == b"DICM"
 
 
 def other_of_pair(path: Path, suffix: str) -> Path | None:
@@ -54,6 +61,20 @@ def other_of_pair(path: Path, suffix: str) -> Path | None:
         return None
     names = (match[1] + each + end for each in (suffix, suffix.upper()) for end in ("", ".gz"))
     return next((file for file in map(path.with_name, names) if file.is_file()), None)
+
+
+def read_grid(path: Path) -> Grid:
+    """From the header alone, where the format allows it."""
+    kind = file_kind(path)
+    if kind in ("NRRD", "MetaImage"):
+        from diffoseg.data.io.itk import header_grid, read_header
+
+        return header_grid(read_header(path, kind), path)
+    if kind == "NIfTI":
+        from diffoseg.data.io.nifti import nifti_grid
+
+        return nifti_grid(path)
+    return read_raster(path).grid
 
 
 def read_raster(path: Path, series: str | None = None, *, fill_gaps: bool = False) -> Raster:

@@ -17,7 +17,7 @@ _OUTLINES = {
 }
 _TEXTS = (
     *("PatientID", "PatientName", "StudyDate", "SeriesInstanceUID", "SeriesNumber"),
-    "FrameOfReferenceUID",
+    *("FrameOfReferenceUID", "SOPInstanceUID", "SeriesDescription"),
 )
 _TAGS = [Tag(name) for name in ("SOPClassUID", "Modality", *_TEXTS)]
 _LAST = int(max(_TAGS))
@@ -29,7 +29,7 @@ class DicomIdentity(NamedTuple):
     Attributes:
         outlines: "RTSTRUCT" or "SEG", if it is one.
         patient, patient_name, date: The PatientID, PatientName and StudyDate.
-        series: The SeriesInstanceUID.
+        series, instance: The SeriesInstanceUID and the SOPInstanceUID.
     """
 
     outlines: str = ""
@@ -39,6 +39,8 @@ class DicomIdentity(NamedTuple):
     series: str = ""
     series_number: str = ""
     frame_of_reference: str = ""
+    instance: str = ""
+    description: str = ""
 
 
 def identify(path: Path) -> DicomIdentity:

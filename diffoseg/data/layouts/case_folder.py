@@ -1,16 +1,19 @@
 """Telling the image from the masks in one case's folder, by their names."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from diffoseg.data.io import file_kind, split_suffix
-from diffoseg.data.listing import Listing, composed, folded, full_path, natural
+from diffoseg.data.assembly import Image, SeriesFiles
+from diffoseg.data.io import split_suffix
+from diffoseg.data.layouts.dicom_files import Outlines, Place, Scan
+from diffoseg.data.layouts.found import no_image
+from diffoseg.data.listing import composed, folded, full_path, natural
 from diffoseg.data.model_made import is_marked, unmarked
-from diffoseg.data.structures.files import dicom_kind, is_slicers
+from diffoseg.data.structures.files import is_slicers
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
@@ -25,6 +28,10 @@ _MASK_FOLDER = re.compile(
     r"(mask|label|seg|segmentation|annotation|rater|observer|structure|contour|rtstruct)s?|rs",
     re.IGNORECASE,
 )
+_VISIT = re.compile(
+    r"(visit|week|day|month|year|ses|session|fraction|fx|lesion|nodule|slice|timepoint|tp)"
+    r"[-_ ]?\d+|baseline|follow[-_ ]?up.*|pre|post|(19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d"
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,10 @@ class Member:
     """An image file, or the folder of a DICOM series, with the name that it goes by.
 
     Attributes:
-        outlines: It is an RTSTRUCT or a SEG.
+        outlines: What it holds, if it is an RTSTRUCT or a SEG.
         structure: In a rater's own folder, the file's name. `name` is then the folder's.
+        scans: The series in the folder.
+        drawn_on: The case's outlines refer to it.
     """
 
     name: str
@@ -42,12 +51,19 @@ class Member:
     mask_like: bool = False
     model_made: bool = False
     any_task: bool = False
-    outlines: bool = False
+    outlines: Outlines | None = None
     structure: str | None = None
+    scans: tuple[Scan, ...] = ()
+    drawn_on: bool = False
+
+    @property
+    def image(self) -> Image:
+        files = tuple(file for scan in self.scans for file in scan.files)
+        return SeriesFiles(self.path, files) if files else self.path
 
     @property
     def is_named(self) -> bool:
-        return self.outlines or self.structure is not None
+        return self.outlines is not None or self.structure is not None
 
     def matches(self, pattern: str) -> bool:
         spellings = (folded(self.name), folded(self.path.name))
@@ -57,30 +73,33 @@ class Member:
 Groups = dict[tuple[str, ...], list[Member]]
 
 
-def members_by_folder(root: Path, listing: Listing, patterns: Sequence[str] = ()) -> Groups:
+def members_by_folder(
+    root: Path,
+    files: Mapping[Place, Sequence[Path]],
+    scans: Sequence[Scan],
+    patterns: Sequence[str],
+) -> Groups:
     """The images under `root`. A series, a `masks` folder or a rater's joins the one it serves.
 
     Args:
+        files: Each folder's images, other than DICOM.
         patterns: The `data.image` setting.
     """
+    series: dict[Place, list[Scan]] = defaultdict(list)
+    for scan in scans:
+        series[scan.place].append(scan)
     groups: Groups = {}
-    for parts, names in listing.items():
-        folder = root.joinpath(*parts)
-        kinds = {name: file_kind(folder / name) for name in sorted(names, key=natural)}
-        files = [name for name, kind in kinds.items() if kind not in (None, "DICOM")]
+    for parts, paths in files.items():
         in_masks = bool(parts and _MASK_FOLDER.fullmatch(parts[-1]))
         owner = parts[:-1] if in_masks else parts
         case = full_path(root.joinpath(*owner)).name
-        members = [_member(folder / name, case, in_masks) for name in files]
-        dicom = {folder / n: dicom_kind(folder / n) for n, kind in kinds.items() if kind == "DICOM"}
-        if _has_scan([file for file, kind in dicom.items() if not kind], parts):
+        members = [_member(p, case, in_masks) for p in sorted(paths, key=lambda p: natural(p.name))]
+        if own := tuple(series[parts]):
             # A folder called dicom or masks is a part of the case above it.
             inner = in_masks or bool(parts and _SERIES_FOLDER.fullmatch(parts[-1]))
             owner = parts[:-1] if in_masks or (inner and not members) else parts
-            members.append(Member(parts[-1] if inner else "dicom", folder, True, in_masks))
-        members += [
-            replace(_member(file, case, True), outlines=True) for file in dicom if dicom[file]
-        ]
+            name = parts[-1] if inner else "dicom"
+            members.append(Member(name, root.joinpath(*parts), True, in_masks, scans=own))
         if members:
             groups.setdefault(owner, []).extend(members)
     _join_raters_folders(root, groups, patterns)
@@ -88,69 +107,71 @@ def members_by_folder(root: Path, listing: Listing, patterns: Sequence[str] = ()
         if _is_lone_series(root, parts, members):
             above = [parts[:depth] for depth in range(len(parts)) if parts[:depth] in groups]
             if above and (above[-1] or _is_one_case(groups[()])):
+                (lone,) = groups.pop(parts)
                 mask_like = has_mask_name(parts[-1])
-                groups[above[-1]].append(Member(parts[-1], members[0].path, True, mask_like))
-                groups[above[-1]] += groups.pop(parts)[1:]
-    return {parts: own for parts, own in groups.items() if not all(m.outlines for m in own)}
+                groups[above[-1]].append(replace(lone, name=parts[-1], mask_like=mask_like))
+    return groups
 
 
-def _is_lone_series(root: Path, parts: tuple[str, ...], members: list[Member]) -> bool:
-    return bool(parts) and [m.path for m in members if not m.outlines] == [root.joinpath(*parts)]
+def _is_lone_series(root: Path, parts: Place, members: list[Member]) -> bool:
+    return bool(parts) and [member.path for member in members] == [root.joinpath(*parts)]
+
+
+def is_image(member: Member, folder: Path, patterns: Sequence[str]) -> bool:
+    """Whether its name or its kind says so."""
+    if member.is_named:
+        return False
+    as_folder = folded(member.name) == folded(full_path(folder).name)
+    return any(map(member.matches, patterns)) or (
+        not member.mask_like and (member.series or as_folder or looks_like_image(member))
+    )
 
 
 def _join_raters_folders(root: Path, groups: Groups, patterns: Sequence[str]) -> None:
     """A folder with no image, beside one, holds one rater's structures."""
-
-    def is_image(member: Member, parts: tuple[str, ...]) -> bool:
-        if member.is_named or member.mask_like:
-            return False
-        as_folder = folded(member.name) == folded(full_path(root.joinpath(*parts)).name)
-        return (
-            member.series
-            or as_folder
-            or looks_like_image(member)
-            or any(map(member.matches, patterns))
-        )
-
-    imaged = {parts for parts, own in groups.items() if any(is_image(m, parts) for m in own)}
+    imaged = {
+        parts
+        for parts, own in groups.items()
+        if any(is_image(member, root.joinpath(*parts), patterns) for member in own)
+    }
     series = Counter(p[:-1] for p, own in groups.items() if _is_lone_series(root, p, own))
     for parts in [parts for parts in groups if parts and parts not in imaged]:
-        members, case = groups[parts], parts[:-1]
-        case = case[:-1] if case and _MASK_FOLDER.fullmatch(case[-1]) else case
-        only_outlines = all(member.outlines for member in members)
-        beside_series = series[case] == 1 and bool(case or only_outlines)
+        members, case = groups[parts], case_above(parts)
+        beside_series = series[case] == 1 and bool(case)
         # A stray picture at the top does not make raters of the cases below it.
         is_case = not case and len(members) > 2 and sum(not m.mask_like for m in members) == 1
         if (case in imaged or beside_series) and not (is_case or any(m.series for m in members)):
-            rater = _named(parts[-1], root, full_path(root.joinpath(*case)).name, True)
-            groups.setdefault(case, []).extend(
-                _of_rater(rater, m, members) for m in groups.pop(parts)
-            )
+            groups.setdefault(case, []).extend(of_rater(root, parts, groups.pop(parts)))
 
 
-def _of_rater(rater: Member, member: Member, members: list[Member]) -> Member:
-    whole = len(members) == 1 and _MASK_FOLDER.fullmatch(member.name)
-    has_names = member.outlines or is_slicers(member.path)
-    return replace(
-        member,
-        name=rater.name,
-        mask_like=True,
-        model_made=rater.model_made or member.model_made,
-        structure=None if whole or has_names else member.name,
-    )
+def case_above(rater: Place) -> Place:
+    case = rater[:-1]
+    return case[:-1] if case and _MASK_FOLDER.fullmatch(case[-1]) else case
+
+
+def of_rater(root: Path, folder: Place, members: list[Member]) -> list[Member]:
+    """The files of a rater's own folder."""
+    rater = _named(folder[-1], root, full_path(root.joinpath(*case_above(folder))).name, True)
+    whole = len(members) == 1 and _MASK_FOLDER.fullmatch(members[0].name)
+    return [
+        replace(
+            member,
+            name=rater.name,
+            mask_like=True,
+            model_made=rater.model_made or member.model_made,
+            structure=None if whole or is_slicers(member.path) else member.name,
+        )
+        for member in members
+    ]
+
+
+def is_visit(name: str) -> bool:
+    """Whether a folder's name tells one patient's cases apart, as a date or week2 does."""
+    return bool(_VISIT.fullmatch(folded(name)))
 
 
 def has_mask_name(name: str) -> bool:
     return bool(_MASK_NAME.search(name.lower()))
-
-
-def _has_scan(files: list[Path], parts: tuple[str, ...]) -> bool:
-    """Archives give plans, reports and localisers folders of their own."""
-    if not (files and parts):
-        return bool(files)
-    from diffoseg.data.io.dicom_headers import is_scan
-
-    return any(map(is_scan, files))
 
 
 def _is_one_case(files: list[Member]) -> bool:
@@ -180,7 +201,8 @@ def is_reserved(stem: str) -> bool:
 
 def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path) -> list[Member]:
     """The members that hold the image's channels, in order."""
-    choices = some([member.path.name for member in members], 20)
+    paths = [member.path for member in members]
+    choices = some([path.name for path in paths], 20)
     members = [member for member in members if not member.is_named]
     if patterns:
         matches = [[member for member in members if member.matches(p)] for p in patterns]
@@ -193,6 +215,7 @@ def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path
         return [member for match in matches for member in match]
     plain = [member for member in members if not member.mask_like]
     for candidates in (
+        [member for member in plain if member.drawn_on],
         [member for member in plain if folded(member.name) in PLAIN_IMAGE_NAMES],
         [member for member in plain if member.series or looks_like_image(member)],
         [member for member in members if folded(member.name) == folded(full_path(folder).name)],
@@ -209,11 +232,7 @@ def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path
                 "different cases, give each a folder, or list them in a table.",
                 folder,
             )
-    raise DiffosegError(
-        f"has no image, only {choices}.",
-        "Add the image, or name it with --set data.image=NAME.",
-        folder,
-    )
+    raise no_image(folder, paths)
 
 
 def looks_like_image(member: Member) -> bool:

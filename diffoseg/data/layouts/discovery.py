@@ -8,9 +8,10 @@ from diffoseg.data.io import file_kind
 from diffoseg.data.layouts import folders, images, lidc_png, table
 from diffoseg.data.layouts.found import Found, Item, Journal, Search
 from diffoseg.data.layouts.lidc_xml import is_lidc_xml
+from diffoseg.data.layouts.machines import leave_out_machines
 from diffoseg.data.layouts.named_structures import name_structures
 from diffoseg.data.layouts.unused import unused_masks
-from diffoseg.data.listing import existing, list_tree
+from diffoseg.data.listing import existing, full_path, list_tree
 from diffoseg.data.options import DataOptions
 from diffoseg.data.tables import TABLE_SUFFIXES
 from diffoseg.utils.errors import DiffosegError
@@ -24,8 +25,11 @@ _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 def _table(search: Search) -> Found | None:
     files = search.files(TABLE_SUFFIXES) if search.path.is_file() else []
-    listed = files[0] if files else table.table_in(search.path, search.listing.get((), []))
-    return table.find(listed, need_masks=search.need_masks) if listed else None
+    names, need_images = search.listing.get((), []), search.need_images
+    listed = files[0] if files else table.table_in(search.path, names, need_images=need_images)
+    if listed is None:
+        return None
+    return table.find(listed, need_masks=search.need_masks, need_images=need_images)
 
 
 def _lidc_png(search: Search) -> Found | None:
@@ -94,14 +98,25 @@ def discover(
     need_masks: bool = True,
     whole_scans: bool = False,
     journal: Journal | None = None,
+    need_images: bool = True,
+    candidate: str | None = None,
+    leave_out: Path | None = None,
 ) -> Found:
     listing = list_tree(path) if existing(path).is_dir() else {}
+    if leave_out is not None and full_path(path) in full_path(leave_out).parents:
+        inner = full_path(leave_out).relative_to(full_path(path)).parts
+        listing = {place: names for place, names in listing.items() if place[: len(inner)] != inner}
     if not need_masks and any(file_kind(path / name) == "DICOM" for name in listing.get((), ())):
         whole_scans = True
-    search = Search(path, listing, options, need_masks, whole_scans, journal)
+    search = Search(path, listing, options, need_masks, whole_scans, journal, need_images)
     for layout in LAYOUTS:
         if (found := layout(search)) is not None:
             if need_masks:
+                if candidate and options.observers:
+                    options = options.model_copy(
+                        update={"observers": (*options.observers, candidate)}
+                    )
+                leave_out_machines(found, options, candidate)
                 name_structures(found, options)
             if layout in _BUILT_IN:  # A user's layout does not say which files it reads.
                 found.unused = partial(_unused, search, [*found.items], layout is _lidc_png)

@@ -13,28 +13,36 @@ from diffoseg.data.layouts.case_folder import (
     Groups,
     Member,
     choose_images,
+    is_visit,
     looks_like_image,
-    members_by_folder,
 )
+from diffoseg.data.layouts.dicom_files import shared_place
+from diffoseg.data.layouts.exports import sort_into_cases
 from diffoseg.data.layouts.found import Found, Item, MaskFile, Reader, Search, refuse, shortest_ids
+from diffoseg.data.layouts.masks_only import as_masks
 from diffoseg.data.listing import composed, folded, full_path, natural
 from diffoseg.data.manifest import Manifest, apply_manifest, manifest_over
 from diffoseg.data.model_made import MaskFiles, one_each, unmarked
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.problems import some
+from diffoseg.utils.problems import raise_all, some
 
 _TASK = re.compile(r"task[-_ ]?(\d+)[-_ ]", re.IGNORECASE)
+_PATIENT = re.compile(r"(p|pt|pat|patient|sub|subj|subject)[-_ ]?\d+", re.IGNORECASE)
 
 
 def find(search: Search) -> Found | None:
     root, options = search.path, search.options
-    groups = members_by_folder(root, search.listing, options.image) if search.need_masks else {}
-    if len(groups) > 1:
-        groups.pop((), None)  # Pictures beside the case folders belong to no case.
-    if not groups:
+    if not search.need_masks:
         return None
+    groups, strays = sort_into_cases(root, search.listing, options)
+    if not groups:
+        raise_all(strays)
+        return None
+    if len(groups) > 1 and not any(member.outlines for member in groups.get((), ())):
+        groups.pop((), None)  # Pictures beside the case folders belong to no case.
+    groups = as_masks(root, groups, options)
     home, ids = root.joinpath(*shared_parent(list(groups))), folder_ids(root, list(groups))
     manifest = manifest_over(home, ids)
     if manifest:
@@ -50,35 +58,41 @@ def find(search: Search) -> Found | None:
         images: list[Member] = []
         masks: list[Member] = []
         try:
-            images = choose_images(members, options.image, folder)
+            if search.need_images or options.image or not _are_masks(members, folder):
+                images = choose_images(members, options.image, folder)
             others = [member for member in members if member not in images]
-            spare = [member for member in others if _is_spare(member, images[0], options)]
+            spare = [member for member in others if _is_spare(member, images, options)]
             unread.update(member.path.name for member in spare)
             masks = [m for m in others if m not in spare and _task_of(m) in (None, task)]
             files = _by_rater([mask for mask in masks if not mask.is_named], raters)
-            read = partial(read_files, [m.path for m in images], one_each(files))
+            read = partial(read_files, [m.image for m in images], one_each(files))
+            known = [member.image for member in images]
         except DiffosegError as error:
-            read, images = partial(refuse, error), []
+            read, known = partial(refuse, error), None
         split = next(filter(None, map(split_named, reversed(parts[:-1]))), None)
         paths = tuple(member.path for member in members if not member.is_named)
-        item = Item(name, name, read, split, masks=tuple(files), files=paths)
-        item.images = [image.path for image in images]
-        item.mask_files = [MaskFile(m.name, m.path, m.model_made, m.structure) for m in masks]
+        item = Item(
+            name,
+            patient_above(parts) or name,
+            read,
+            split,
+            masks=tuple(files),
+            files=paths,
+            own_patient=True,
+        )
+        item.images, item.mask_files = known, [*map(_mask_file, masks)]
         items.append(item)
     found = Found(
         "a folder per case",
         home,
         items,
         sorted(raters.names, key=natural),
+        problems=strays,
         warnings=raters.warnings(),
+        nested=_is_nested(list(groups)),
     )
     if unread:
         found.notes.append(f"Left out, as neither image nor mask: {some(sorted(unread))}.")
-    if options.patient is None and _is_nested(list(groups)):
-        found.notes.append(
-            "Each case folder counts as one patient. If cases share a patient, say how their "
-            "ids show it with --set data.patient=REGEX."
-        )
     apply_manifest(found)
     return found
 
@@ -98,11 +112,24 @@ def _named(member: Member, manifest: Manifest) -> Member:
     return replace(member, name=name, mask_like=True, any_task=True, structure=structure)
 
 
-def _is_spare(member: Member, image: Member, options: DataOptions) -> bool:
+def _mask_file(mask: Member) -> MaskFile:
+    contents = mask.outlines.contents if mask.outlines else None
+    return MaskFile(mask.name, mask.path, mask.model_made, mask.structure, contents)
+
+
+def _are_masks(members: list[Member], folder: Path) -> bool:
+    is_namesake = folded(full_path(folder).name) in (folded(member.name) for member in members)
+    return all(member.mask_like for member in members) and not is_namesake
+
+
+def _is_spare(member: Member, images: list[Member], options: DataOptions) -> bool:
     """Whether a file that was not chosen is one more image, and so no rater's mask."""
-    if options.image and looks_like_image(member):
+    if not images:
+        return False
+    if (options.image or images[0].drawn_on) and looks_like_image(member):
         return True
-    return member.series and not member.mask_like and folded(image.name) not in PLAIN_IMAGE_NAMES
+    is_plain = folded(images[0].name) in PLAIN_IMAGE_NAMES
+    return member.series and not member.mask_like and not is_plain
 
 
 def folder_ids(root: Path, folders: list[tuple[str, ...]]) -> list[str]:
@@ -113,12 +140,15 @@ def folder_ids(root: Path, folders: list[tuple[str, ...]]) -> list[str]:
     return shortest_ids(names)
 
 
+def patient_above(parts: tuple[str, ...]) -> str:
+    """The patient of a case in p01/visit2."""
+    if len(parts) < 2 or split_named(parts[-2]):
+        return ""
+    return composed(parts[-2]) if is_visit(parts[-1]) or _PATIENT.fullmatch(parts[-2]) else ""
+
+
 def shared_parent(folders: list[tuple[str, ...]]) -> tuple[str, ...]:
-    shared = folders[0][:-1]
-    for parts in folders:
-        while parts[:-1][: len(shared)] != shared:
-            shared = shared[:-1]
-    return shared
+    return shared_place([parts[:-1] for parts in folders])
 
 
 def _is_nested(folders: list[tuple[str, ...]]) -> bool:

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from diffoseg.data.assembly import Image
 from diffoseg.data.case import Case
 from diffoseg.data.listing import Listing, composed
 from diffoseg.data.options import DataOptions
+from diffoseg.data.structures.contents import Contents
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name
+from diffoseg.utils.problems import some
 
 Reader = Callable[[DataOptions, bool], Case]
 
@@ -22,6 +25,7 @@ class MaskFile(NamedTuple):
     path: Path
     model_made: bool = False
     structure: str | None = None
+    contents: Contents | None = None
 
 
 @dataclass(slots=True)
@@ -35,7 +39,9 @@ class Item:
         masks: The rater of each mask file, and whether it is model-made. Only layouts that can
             hold model-made masks list them.
         files: The files and series' folders that it reads. Only layouts of loose files list them.
-        images, mask_files: The same, told apart, from which named structures are found.
+        images, mask_files: The same, told apart, from which named structures are found. `images`
+            is empty where there are only masks, and None where the files are not known.
+        own_patient: Nothing has named the patient yet, so the case stands for one.
         drawn: The named structures that each rater drew.
     """
 
@@ -47,9 +53,10 @@ class Item:
     details: Mapping[str, Any] | None = None
     masks: tuple[tuple[str, bool], ...] = ()
     files: tuple[Path, ...] = ()
-    images: Sequence[Path] = ()
+    images: Sequence[Image] | None = None
     mask_files: Sequence[MaskFile] = ()
     drawn: Mapping[str, Collection[str]] = field(default_factory=dict)
+    own_patient: bool = False
 
     @property
     def real(self) -> set[str]:
@@ -73,6 +80,11 @@ class Found:
         unused: Finds the files that look like masks and that no case reads.
         structures: The named structures that are read, each with its spellings in the files.
         skipped: What the files hold beside them, such as points.
+        nested: Cases lie in folders that may be patients'.
+        names_raters: The user has named each file's rater, as in a table.
+        legend: The label of each of the segments' names, where the settings give none.
+        observers_fix, machines_fix: How to make raters of words in the structures' names, and of
+            what a machine made.
     """
 
     layout: str
@@ -87,7 +99,12 @@ class Found:
     unused: Callable[[], list[Path]] = list
     warnings: list[str] = field(default_factory=list)
     structures: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    skipped: Sequence[str] = ()
+    skipped: list[str] = field(default_factory=list)
+    nested: bool = False
+    names_raters: bool = False
+    legend: Mapping[str, int] = field(default_factory=dict)
+    observers_fix: str = ""
+    machines_fix: str = ""
 
 
 class Journal(Protocol):
@@ -107,6 +124,7 @@ class Search:
         listing: The files under `path`, if that is a folder.
         need_masks: False where only images are wanted, to predict on.
         whole_scans: Give DICOM scans whole, not as a block around each outlined lesion.
+        need_images: False accepts cases that have only masks.
     """
 
     path: Path
@@ -115,6 +133,7 @@ class Search:
     need_masks: bool = True
     whole_scans: bool = False
     journal: Journal | None = None
+    need_images: bool = True
 
     def files(self, suffixes: tuple[str, ...] = ("",)) -> list[Path]:
         """`path` itself or the files under it, if their names end in one of `suffixes`."""
@@ -131,6 +150,15 @@ class Search:
 def refuse(error: DiffosegError, options: DataOptions, with_masks: bool) -> Case:
     """The reader of a case that is known to be broken, so that only that case fails."""
     raise error
+
+
+def no_image(path: Path, masks: Sequence[Path]) -> DiffosegError:
+    return DiffosegError(
+        f"has no image, only {some([mask.name for mask in masks], 20)}.",
+        "Add the image, or name it with --set data.image=NAME. Only check, raters and score "
+        "work on masks alone.",
+        path,
+    )
 
 
 def case_id(*parts: str) -> str:

@@ -3,16 +3,16 @@
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.assembly import read_files
+from diffoseg.data.assembly import Image, read_files
 from diffoseg.data.io import file_kind, split_suffix
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Member,
     choose_images,
     looks_like_image,
-    members_by_folder,
 )
-from diffoseg.data.layouts.folders import folder_ids, shared_parent
+from diffoseg.data.layouts.exports import sort_into_cases
+from diffoseg.data.layouts.folders import folder_ids, patient_above, shared_parent
 from diffoseg.data.layouts.found import Found, Item, Reader, Search, case_id, refuse, shortest_ids
 from diffoseg.data.layouts.lidc_png import slice_id
 from diffoseg.data.listing import Listing, folded, full_path
@@ -41,9 +41,8 @@ def _one_file(path: Path) -> Found:
     # The masks beside a case's image show whether its third axis holds channels.
     beside = sorted(path.parent.glob("*seg*.nii*")) if in_case else []
     read = partial(read_files, [path], {mask.name: mask for mask in beside})
-    found = Found(
-        "an image", path.parent, [Item(name, name, read, files=(path,))], (), lidc=bool(in_lidc)
-    )
+    item = Item(name, name, read, files=(path,), images=[path], own_patient=True)
+    found = Found("an image", path.parent, [item], (), lidc=bool(in_lidc))
     if in_case:
         apply_manifest(found)
         found.problems.clear()
@@ -52,10 +51,10 @@ def _one_file(path: Path) -> Found:
 
 def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
     cases: dict[tuple[str, ...], Reader] = {}
-    channels: dict[tuple[str, ...], list[Path]] = {}
+    channels: dict[tuple[str, ...], list[Image]] = {}
     loose: dict[Path, tuple[str, ...]] = {}
     unsure: list[Path] = []
-    groups = members_by_folder(root, listing, options.image)
+    groups = sort_into_cases(root, listing, options).groups
     for parts, everything in groups.items():
         members = [member for member in everything if not member.outlines]
         try:
@@ -69,7 +68,7 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
             unsure += [member.path for member in members if member not in kept]
             continue
         masks = {m.name: m.path for m in members if m not in images}
-        channels[parts] = [member.path for member in images]
+        channels[parts] = [member.image for member in images]
         cases[parts] = partial(read_files, channels[parts], masks)
         if not parts or folded(images[0].name) not in PLAIN_IMAGE_NAMES:
             unsure += [
@@ -84,18 +83,17 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
     items = [
         Item(
             name,
-            name,
+            patient_above(parts) or name,
             read,
             files=tuple(member.path for member in groups[parts]),
-            images=channels.get(parts, ()),
+            images=channels.get(parts),
+            own_patient=True,
         )
         for name, (parts, read) in zip(ids, cases.items(), strict=True)
     ]
     for name, path in zip(shortest_ids(list(loose.values())), loose, strict=True):
-        name = slice_id(path) or name
-        items.append(
-            Item(name, name, partial(read_files, [path], {}), files=(path,), images=[path])
-        )
+        name, read = slice_id(path) or name, partial(read_files, [path], {})
+        items.append(Item(name, name, read, files=(path,), images=[path], own_patient=True))
     found = Found("images", root.joinpath(*shared_parent(list(cases) or [()])), items, ())
     apply_manifest(found)
     return found
@@ -107,6 +105,8 @@ def _case_images(
     """The channels of a folder that is one case. None where each file is an image of its own."""
     if any(member.matches(pattern) for member in members for pattern in options.image):
         return choose_images(members, options.image, folder)
+    if any(member.drawn_on for member in members):
+        return choose_images(members, (), folder)
     plain = any(folded(member.name) in PLAIN_IMAGE_NAMES for member in members)
     with_masks = len({member.mask_like for member in members}) == 2
     if is_root and not (plain or with_masks or all(member.series for member in members)):

@@ -1,19 +1,21 @@
 """Finding who drew which named structure, in the files that any layout has listed."""
 
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from itertools import chain
 from typing import NamedTuple
 
+from diffoseg.data.assembly import folder_of
 from diffoseg.data.identifiers import Spellings, identity
 from diffoseg.data.layouts.found import Found, Item, MaskFile, refuse
+from diffoseg.data.layouts.segment_classes import legend_of
 from diffoseg.data.listing import natural, tidied
 from diffoseg.data.manifest import order_as_prepared
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures import slicer
 from diffoseg.data.structures.files import (
     Part,
     contents_of,
@@ -24,16 +26,13 @@ from diffoseg.data.structures.files import (
 from diffoseg.data.structures.names import (
     StructureNames,
     crossed_words,
-    observers_in,
+    likely_observers,
     split_off,
     structure_identity,
 )
-from diffoseg.utils.console import counted, progress
+from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.problems import Problems, collect, some
-
-# Planning systems name their exports by UID, which tells nothing of who drew them.
-_UID = re.compile(r"(\d+\.){4}\d+")
 
 
 class _Outline(NamedTuple):
@@ -49,20 +48,20 @@ class _Outline(NamedTuple):
 class _Listed:
     item: Item
     outlines: list[_Outline] = field(default_factory=list)
-    series: set[str] = field(default_factory=set)
     problems: list[DiffosegError] = field(default_factory=list)
 
 
 def name_structures(found: Found, options: DataOptions) -> None:
     """If the files name their structures, make `found` read them so."""
     if not _has_names(found, options):
-        _warn_of_crossed_names(found, options)
+        _refuse_crossed_names(found, options)
         return
     skipped: list[str] = []
-    cases = [_listed(item, options, skipped) for item in progress(found.items, "Listing")]
-    _split_observers(cases, options, found, skipped)
-    written = [each.name for case in cases for each in case.outlines if each.name]
-    names = StructureNames(written, options.rename, options.structures)
+    cases = [_listed(item, options, skipped) for item in found.items]
+    if not options.observers:
+        _suggest_observers(cases, found)
+    _split_observers(cases, _observers(options), skipped)
+    names = StructureNames(chain(*map(_names_by_rater, cases)), options.rename, options.structures)
     if _leaves_sets_unused(cases, len(names.spellings), options):
         found.warnings.append(
             "Beside the masks lie DICOM structures, which are not read: "
@@ -74,17 +73,22 @@ def name_structures(found: Found, options: DataOptions) -> None:
     found.warnings += names.warnings(chosen)
     if unmatched := names.unmatched():
         found.notes.append(f"data.rename has names that no file has: {unmatched}.")
-    found.skipped = skipped
+    found.skipped += skipped
     raters = Spellings("rater")
     for case in cases:
-        if case.item.images:
-            _set_reader(case, names, chosen, raters, found)
-    kept = [c.item for c in cases if c.item.drawn or c.problems or not c.item.images]
+        if case.item.images is not None:
+            _set_reader(case, names, chosen, raters)
+    kept = [c.item for c in cases if c.item.drawn or c.problems or c.item.images is None]
     if len(kept) < len(cases):
         lost = [case.item.id for case in cases if not (case.item.drawn or case.problems)]
         found.warnings.append(
             f"Left out: {counted(len(cases) - len(kept), 'case')} in which nobody drew "
             f"{some(chosen)}: {some(lost)}."
+        )
+    if found.observers_fix and len(raters.names) == 1:
+        found.warnings.append(
+            "A structure set is one observer's. If its structures' names hold several, pass "
+            f"{found.observers_fix}."
         )
     found.raters = sorted(raters.names, key=natural)
     order_as_prepared(found)
@@ -99,13 +103,18 @@ def _has_names(found: Found, options: DataOptions) -> bool:
         return True
     if any(file.structure or dicom_kind(file.path) for file in files):
         return True
-    # Slicer's segments are labels unless they overlap, and the settings do not say which wins.
-    if not options.legend and options.overlap == "error":
-        for file in files:
-            with collect([]):  # A damaged file is reported when it is read.
-                if is_slicers(file.path) and slicer.has_overlaps(file.path):
-                    return True
-    return False
+    if options.legend or options.overlap != "error":
+        return False
+    legend = legend_of(files)
+    found.legend = legend or {}
+    return legend is None
+
+
+def _names_by_rater(case: _Listed) -> Iterable[list[str]]:
+    names = defaultdict(list)
+    for each in case.outlines:
+        names[each.rater, each.model_made] += [each.name] if each.name else []
+    return names.values()
 
 
 def _observers(options: DataOptions) -> Sequence[str]:
@@ -113,17 +122,21 @@ def _observers(options: DataOptions) -> Sequence[str]:
 
 
 def _says_none(options: DataOptions) -> bool:
-    return [name.lower() for name in options.observers] == ["none"]
+    return [name.lower() for name in options.observers[:1]] == ["none"]
 
 
-def _warn_of_crossed_names(found: Found, options: DataOptions) -> None:
+def _refuse_crossed_names(found: Found, options: DataOptions) -> None:
     if options.raters or _says_none(options) or not (words := crossed_words(found.raters)):
         return
-    heads, tails = (",".join(each) for each in words)
-    found.warnings.append(
-        f"{some(found.raters, 4)} are read as {len(found.raters)} raters of one structure. If the "
-        f"names hold structures, pass --set data.structures={tails} or data.structures={heads}. "
-        "If they do not, --set data.observers=none says so."
+    heads, tails = (shlex.quote(f"data.structures={','.join(each)}") for each in words)
+    found.problems.append(
+        DiffosegError(
+            f"{some(found.raters, 4)} may be {len(found.raters)} raters, or fewer raters of "
+            "several structures.",
+            f"If the names hold structures, pass --set {tails} or --set {heads}. "
+            "If each is a rater, pass --set data.observers=none.",
+            found.folder,
+        )
     )
 
 
@@ -131,14 +144,12 @@ def _listed(item: Item, options: DataOptions, skipped: list[str]) -> _Listed:
     case = _Listed(item)
     for file in item.mask_files:
         with collect(case.problems):
-            contents = contents_of(file.path)
+            contents = file.contents or contents_of(file.path)
             if contents is None or (file.structure and is_slicers(file.path)):
                 case.outlines.append(_whole_file(file, options))
                 continue
-            rater = tidied(contents.label) if _UID.search(file.rater) else ""
-            case.series.add(contents.series)
             case.outlines += [
-                _Outline(rater or file.rater, tidied(name), Part(file.path, name), file.model_made)
+                _Outline(file.rater, tidied(name), Part(file.path, name), file.model_made)
                 for name in dict.fromkeys(contents.drawn)
                 if not file.structure
                 or structure_identity(name) == structure_identity(file.structure)
@@ -156,24 +167,23 @@ def _whole_file(file: MaskFile, options: DataOptions) -> _Outline:
     return _Outline(rater, name, Part(file.path), file.model_made)
 
 
-def _split_observers(
-    cases: list[_Listed], options: DataOptions, found: Found, skipped: list[str]
-) -> None:
+def _suggest_observers(cases: list[_Listed], found: Found) -> None:
+    lone = [case for case in cases if len({each.rater for each in case.outlines}) == 1]
+    files = (file.contents for case in lone for file in case.item.mask_files)
+    if words := likely_observers([[*c.drawn, *c.machine_made] for c in files if c]):
+        found.observers_fix = "--set " + shlex.quote(f"data.observers={','.join(words)}")
+
+
+def _split_observers(cases: list[_Listed], observers: Sequence[str], skipped: list[str]) -> None:
     """Make raters of the observers in a set that holds GTV_ana and GTV_bo."""
-    observers = _observers(options)
-    if not options.observers:
-        lone = [case for case in cases if len({each.rater for each in case.outlines}) == 1]
-        sets = [[each.name for each in case.outlines if each.name] for case in lone]
-        asked = {structure_identity(name) for name in (*options.structures, *options.rename)}
-        observers = observers_in([n for n in s if structure_identity(n) not in asked] for s in sets)
-        if observers:
-            found.warnings.append(
-                f"The endings {some(observers)} of the structures' names are read as raters. "
-                "data.observers names others, or none."
-            )
     known = set(map(identity, observers))
     for case in cases if observers else ():
         splits = [split_off(each.name or "", observers) for each in case.outlines]
+        # Beside GTV-1vis-1 and GTV-1vis-2, GTV-1 is no GTV of observer 1's.
+        stems = {split[1] for split in splits if split}
+        for at, each in enumerate(case.outlines):
+            if any(re.match(rf"{re.escape(each.name or '')}(?!\d)", stem) for stem in stems):
+                splits[at] = None
         shared = {e.rater for e, split in zip(case.outlines, splits, strict=True) if split}
         case.outlines = list(_by_observer(case.outlines, splits, shared, known, skipped))
 
@@ -202,7 +212,7 @@ def _leaves_sets_unused(cases: list[_Listed], structures: int, options: DataOpti
     return all(
         any(other.name is None or is_slicers(other.part.path) for other in case.outlines)
         and (is_slicers(each.part.path) or dicom_kind(each.part.path))
-        and (structures > 1 or each.part.path.parent in case.item.images)
+        and (structures > 1 or each.part.path.parent in map(folder_of, case.item.images or ()))
         for case, each in named
     ) and any(each.name is None for case in cases for each in case.outlines)
 
@@ -229,7 +239,7 @@ def _chosen(
 
 
 def _set_reader(
-    case: _Listed, names: StructureNames, chosen: tuple[str, ...], raters: Spellings, found: Found
+    case: _Listed, names: StructureNames, chosen: tuple[str, ...], raters: Spellings
 ) -> None:
     parts: dict[tuple[str, bool], dict[str, list[Part]]] = defaultdict(lambda: defaultdict(list))
     for outline in case.outlines:
@@ -241,7 +251,7 @@ def _set_reader(
             rater = raters.first(outline.rater)
             own = parts[rater, outline.model_made][name]
             own.append(outline.part)
-            _check_parts(own, rater, name, case.problems, found.warnings)
+            _check_parts(own, rater, name, case.problems, names)
     item = case.item
     # A real outline takes the place of a model-made one.
     used = {rater: dict(parts.get((rater, False), own)) for (rater, _), own in parts.items()}
@@ -251,18 +261,18 @@ def _set_reader(
         error = Problems(case.problems) if case.problems[1:] else case.problems[0]
         item.read = partial(refuse, error)
     else:
-        series = case.series - {""}
-        referred = series.pop() if len(series) == 1 else None
-        item.read = partial(read_structures, item.images, used, chosen, referred)
+        referred = {f.path: f.contents.series for f in item.mask_files if f.contents}
+        item.read = partial(read_structures, item.images or (), used, chosen, referred)
 
 
 def _check_parts(
-    parts: list[Part], rater: str, name: str, problems: list[DiffosegError], warnings: list[str]
+    parts: list[Part], rater: str, name: str, problems: list[DiffosegError], names: StructureNames
 ) -> None:
-    first: Path = parts[0].path
-    if parts[-1].path != first:
-        cause = f"is a second outline of {name} by {rater}, beside {first.name}."
-        problems.append(DiffosegError(cause, "Remove or rename one of them.", parts[-1].path))
-    elif len(parts) > 1:
-        written = " and ".join(repr(part.written) for part in parts)
-        warnings.append(f"Where one file holds {written}, {name} is their union.")
+    first, last = parts[0], parts[-1]
+    if last.path != first.path:
+        cause = f"is a second outline of {name} by {rater}, beside {first.path.name}."
+        fix = "If two observers drew them, put each file in a folder named after its observer. "
+        problems.append(DiffosegError(cause, fix + "If not, remove one.", last.path))
+    elif len(parts) > 1 and not names.is_renamed(name):
+        cause = f"holds {first.written!r} and {last.written!r}, which are both {name} by {rater}."
+        problems.append(DiffosegError(cause, "Rename one of them, and export again.", last.path))

@@ -22,7 +22,7 @@ class CaseFiles:
     Attributes:
         image: A file or a DICOM series' folder, or one for each channel.
         masks: Each rater's file, by name.
-        patient: By default, each case is a patient of its own.
+        patient: By default the DICOM PatientID, and else the case itself.
         split: "train", "val" or "test", if the data set has splits of its own.
     """
 
@@ -58,7 +58,8 @@ def _found(find: FindCases, search: Search) -> Found | None:
         return None
     raters = sorted({rater for case in cases for rater in case.masks}, key=natural)
     folder = search.path if search.path.is_dir() else search.path.parent
-    return Found(getattr(find, "__name__", "registered"), folder, [*map(_item, cases)], raters)
+    name = getattr(find, "__name__", "registered")
+    return Found(name, folder, [*map(_item, cases)], raters, names_raters=True)
 
 
 def _item(case: CaseFiles) -> Item:
@@ -71,6 +72,7 @@ def _item(case: CaseFiles) -> Item:
     read = partial(read_files, [Path(file) for file in images], masks)
     listed = tuple((rater, False) for rater in masks)
     item = Item(case_id(case.id), case.patient or case.id, read, split, masks=listed)
+    item.own_patient = not case.patient
     item.images = [Path(file) for file in images]
     item.mask_files = [MaskFile(rater, file) for rater, file in masks.items()]
     return item

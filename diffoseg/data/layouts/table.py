@@ -18,19 +18,20 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, some
 
 _COLUMNS = ("case", "image", "rater", "mask")
+_OF_MASKS = ("case", "rater", "mask")
 _OPTIONAL = ("patient", "split")
 _STRUCTURE = "structure"
 _PATIENT_LIKE = re.compile(r"(patient|pat|subject|participant)s?[-_ .]*(id|no|nr|number|name)?|pid")
 _NO_FILE = ("na", "n/a", "nan", "none", "null", "-")
 
 
-def table_in(folder: Path, names: list[str]) -> Path | None:
+def table_in(folder: Path, names: list[str], *, need_images: bool) -> Path | None:
     """The table of masks among a folder's files, if there is one."""
     tables = []
     for name in names:
         if name.lower().endswith(TABLE_SUFFIXES) and name.lower() != SPLITS_FILE:
             try:
-                read_table(folder / name, _COLUMNS, quiet=True)
+                read_table(folder / name, _COLUMNS if need_images else _OF_MASKS, quiet=True)
             except NearHeader as error:
                 log.warning(f"{error.path} is not read as a table of masks: it {error.cause}")
                 continue
@@ -44,21 +45,22 @@ def table_in(folder: Path, names: list[str]) -> Path | None:
     return folder / tables[0] if tables else None
 
 
-def find(path: Path, *, need_masks: bool) -> Found:
-    found = Found(f"the table {path.name}", path.parent, [], [])
-    required = _COLUMNS if need_masks else _COLUMNS[:2]
+def find(path: Path, *, need_masks: bool, need_images: bool) -> Found:
+    found = Found(f"the table {path.name}", path.parent, [], [], names_raters=True)
+    required = _COLUMNS[:2] if not need_masks else _COLUMNS if need_images else _OF_MASKS
     cases: dict[str, list[Row]] = {}
     table, names = read_table(path, required), Spellings("case")
     if need_masks and table:
         found.problems += _misnamed_columns(table, path)
     for row in table:
         # A rater with no mask did not read the case.
-        needed = ("case", "image", "rater") if need_masks and row.cells["mask"] else _COLUMNS[:2]
+        needed = ["case", "image"] if need_images else ["case"]
+        needed += ["rater"] if need_masks and row.cells["mask"] else []
         if empty := [column for column in needed if not row.cells[column]]:
             fix = "Fill it in, or remove the line."
             found.problems.append(DiffosegError(f"line {row.line} has no {empty[0]}.", fix, path))
         else:
-            name = names.first(row.cells["case"], within=_file_key(row.cells["image"]))
+            name = names.first(row.cells["case"], within=_file_key(row.cells.get("image", "")))
             cases.setdefault(name, []).append(row)
     raters = Spellings("rater")
     files = _Files(path.parent)
@@ -70,17 +72,18 @@ def find(path: Path, *, need_masks: bool) -> Found:
         listed = {row.cells.get(column) for row in rows for column in ("image", "mask")}
         item.files = tuple(files.locate(name) for name in listed if name)
         try:
-            image = files.locate(_agreed(rows, "image", _file_key, path))
+            image = _agreed(rows, "image", _file_key, path)
             masks = _masks(rows, raters, files, path) if need_masks and not named else {}
-            item.images = [image]
+            item.images = [files.locate(image)] if image else []
             item.mask_files = [
                 _mask_file(r, files, named) for r in rows if r.cells.get("mask") and need_masks
             ]
-            item.read, item.masks = partial(read_files, [image], one_each(masks)), tuple(masks)
+            item.read, item.masks = partial(read_files, item.images, one_each(masks)), tuple(masks)
         except DiffosegError as error:
             item.read = partial(refuse, error)
         with collect(found.problems if need_masks else []):
-            item.patient = _agreed(rows, "patient", identity, path) or name
+            patient = _agreed(rows, "patient", identity, path)
+            item.patient, item.own_patient = patient or name, not patient
             item.split = _split(rows, item.patient, path)
         found.items.append(item)
     found.raters = sorted(raters.names, key=natural)
@@ -153,7 +156,7 @@ def _masks(rows: list[Row], raters: Spellings, files: "_Files", path: Path) -> M
     for row in rows:
         if not row.cells["mask"]:
             continue
-        name, file, model_made, _ = _mask_file(row, files, False)
+        name, file, model_made, *_ = _mask_file(row, files, False)
         rater = raters.first(name)
         if (rater, model_made) in masks:
             raise DiffosegError(

@@ -4,10 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from diffoseg.data.assembly import read_files
+from diffoseg.data.assembly import Image, read_files
+from diffoseg.data.blank_image import blank_case
 from diffoseg.data.case import Case
+from diffoseg.data.geometry import Geometry
+from diffoseg.data.identifiers import may_be_same, patient_key
 from diffoseg.data.io import file_kind, read_raster
 from diffoseg.data.io.exif import as_shown
 from diffoseg.data.masks import labels_in, mask_view
@@ -17,6 +20,9 @@ from diffoseg.data.structures.contents import Contents
 from diffoseg.data.structures.regions import Region, union
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all, some
+
+if TYPE_CHECKING:
+    from diffoseg.data.io.dicom_identity import DicomIdentity
 
 
 class Part(NamedTuple):
@@ -55,27 +61,76 @@ def contents_of(path: Path) -> Contents | None:
 
 
 def read_structures(
-    images: Sequence[Path],
+    images: Sequence[Image],
     parts: Parts,
     names: tuple[str, ...],
-    series: str | None,
+    referred: Mapping[Path, str],
     options: DataOptions,
     with_masks: bool,
 ) -> Case:
     """Args:
     names: Every structure of the data set.
-    series: The one that the files refer to, which decides where a folder holds several.
+    referred: The series that each file refers to, which decides where a folder holds several.
     """
-    case = read_files(
-        images, {}, options.model_copy(update={"series": options.series or series}), False
-    )
+    chosen = {r: own for r, own in parts.items() if not options.raters or r in options.raters}
+    files = [part.path for own in (chosen or parts).values() for p in own.values() for part in p]
+    series = {path: referred[path] for path in files if referred.get(path)}
+    if images:
+        wanted = options.series or next(iter(series.values()), None)
+        case = read_files(images, {}, options.model_copy(update={"series": wanted}), False)
+    else:
+        case = _without_image(list(dict.fromkeys(files)), options)
     if not with_masks:
         return case
-    chosen = {r: own for r, own in parts.items() if not options.raters or r in options.raters}
     warnings = list(case.warnings)
+    if options.frame == "match" and (scan := _scan_of(case)):
+        warnings += [
+            DiffosegError(
+                "refers to another series than the one that it is read on, such as another phase.",
+                "Add that series, and leave out data.image and data.series. If this one is meant, "
+                "pass --set data.frame=ignore.",
+                path,
+            )
+            for path, uid in series.items()
+            if uid != scan.series
+        ]
     drawn = read_parts(chosen, case, options, warnings)
     distinct = tuple({str(warning): warning for warning in warnings}.values())
     return replace(case, warnings=distinct).with_structures(drawn, names)
+
+
+def _without_image(files: Sequence[Path], options: DataOptions) -> Case:
+    if not (masks := [path for path in files if not dicom_kind(path)]):
+        fix = "Add the series that it was drawn on, which gives the voxels that are counted."
+        raise DiffosegError("has no scan.", fix, files[0])
+    return blank_case(masks, options)
+
+
+def _scan_of(case: Case) -> "DicomIdentity | None":
+    if case.geometry.grid is None or case.geometry.grid.series is None:
+        return None
+    from diffoseg.data.io.dicom_identity import identify
+
+    return identify(case.geometry.grid.series.files[0])
+
+
+def _matched(path: Path, like: Case, options: DataOptions) -> Geometry:
+    """The geometry to read DICOM outlines on. Another patient's are refused."""
+    from diffoseg.data.io.dicom_identity import identify
+
+    grid, scan = like.geometry.grid, _scan_of(like)
+    if grid is None or grid.series is None or scan is None:
+        return like.geometry
+    if not may_be_same(patient_key(patient := identify(path).patient), patient_key(scan.patient)):
+        raise DiffosegError(
+            f"is of the patient {patient}, but the scan in {like.path} is of {scan.patient}.",
+            "Give the scan that it was drawn on.",
+            path,
+        )
+    if options.frame == "match":
+        return like.geometry
+    unframed = replace(grid.series, frame_of_reference="")
+    return replace(like.geometry, grid=replace(grid, series=unframed))
 
 
 def read_parts(
@@ -116,9 +171,10 @@ def _read(
         return slicer.read(path, names, like.geometry, like.image.shape[1:], options.align)
     from diffoseg.data.structures import rtstruct, seg
 
+    geometry = _matched(path, like, options)
     if dicom_kind(path) == "RTSTRUCT":
-        return rtstruct.read(path, names, like.geometry, warnings)
-    return seg.read(path, names, like.geometry, warnings, options.threshold)
+        return rtstruct.read(path, names, geometry, warnings)
+    return seg.read(path, names, geometry, warnings, options.threshold)
 
 
 def _whole_file(

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import folded, natural
@@ -11,8 +11,8 @@ from diffoseg.utils.problems import some
 # Between two digits a separator counts: PTV_5.4 is not PTV54.
 _SEPARATORS = re.compile(r"(?<!\d)[-_ .]+|[-_ .]+(?!\d)")
 _BREAK = re.compile(r"[-_ .]+")
-_TARGET = re.compile(r"i?[gcpi]tv[pnt]?\d*")
-_NUMBERED_OBSERVER = re.compile(r"(obs|observer|rater|reader|expert|dr|ro)\d+")
+_TARGET = re.compile(r"i?[gcpi]tv.*")
+_NUMBER_OR_LETTER = re.compile(r"[01]?\d|(?![lrpnt])[a-z]", re.IGNORECASE)
 # Endings that say which part or which scan is meant, and so name no observer.
 _QUALIFIER = re.compile(
     r"[lrpntabs]\d*|\d.*|[ivx]+[ab]?|lt|rt|li|re|left|right|both|bilat|ipsi|contra|total|all"
@@ -29,9 +29,16 @@ def structure_identity(name: str) -> str:
     return identity(re.sub("[-_ ]+", "_", _SEPARATORS.sub("", folded(name)))) or name
 
 
+def is_target(name: str) -> bool:
+    return bool(_TARGET.fullmatch(folded(name)))
+
+
 def split_off(name: str, known: Iterable[str]) -> tuple[str, str] | None:
-    """The one of `known` that `name` starts or ends with as whole words, and the rest of it."""
+    """The one of `known` that `name` has in brackets, or at either end, and the rest of it."""
     by_key = {structure_identity(each): each for each in known}
+    rest, inner = _in_brackets(name)
+    if rest and structure_identity(inner) in by_key:
+        return by_key[structure_identity(inner)], rest
     halves = [(name[: cut.start()], name[cut.end() :]) for cut in _BREAK.finditer(name)]
     matches = [
         (by_key[structure_identity(part)], rest)
@@ -42,21 +49,52 @@ def split_off(name: str, known: Iterable[str]) -> tuple[str, str] | None:
     return min(matches, key=lambda match: len(match[1]), default=None)
 
 
-def observers_in(sets: Iterable[Iterable[str]]) -> list[str]:
-    """Who the endings of names such as GTV_ana and GTV_bo stand for, if that is what they are."""
-    found: dict[str, str] = {}
-    for names in sets:
-        endings: dict[str, dict[str, str]] = defaultdict(dict)
-        for stem, ending in map(_last_word, names):
-            if stem and not _QUALIFIER.fullmatch(folded(ending)):
-                endings[structure_identity(stem)].setdefault(identity(ending), ending)
-        shared = {stem: own for stem, own in endings.items() if len(own) > 1}
-        stems = Counter(key for own in shared.values() for key in own)
-        for stem, own in shared.items():
-            repeated = sum(stems[key] > 1 for key in own) > 1
-            if repeated or _TARGET.fullmatch(stem) or all(map(_NUMBERED_OBSERVER.fullmatch, own)):
-                found = own | found
-    return sorted(found.values(), key=natural)
+def likely_observers(sets: Sequence[Sequence[str]]) -> list[str]:
+    """The words that could be observers in names such as GTV_ana or GTV-1(AA), to suggest."""
+
+    def first_word(name: str) -> tuple[str, str]:
+        word, *rest = _BREAK.split(name, maxsplit=1)
+        return "".join(rest), word
+
+    def is_name(word: str) -> bool:
+        return not _QUALIFIER.fullmatch(folded(word))
+
+    attempts: list[tuple[Callable[[str], tuple[str, str]], Callable[[str], object]]] = [
+        (_in_brackets, lambda word: folded(word) not in ("l", "r", "left", "right")),
+        (_last_word, is_name),
+        (_last_word, _NUMBER_OR_LETTER.fullmatch),
+        (first_word, lambda word: is_name(word) and not is_target(word)),
+    ]
+    for strict in (True, False):
+        for split, fits in attempts:
+            words: dict[str, str] = {}
+            for names in sets:
+                pairs = [(stem, word) for stem, word in map(split, names) if stem and fits(word)]
+                words = _alternatives(pairs, strict) | words
+            if words:
+                return sorted(words.values(), key=natural)
+    return []
+
+
+def _alternatives(pairs: Iterable[tuple[str, str]], strict: bool) -> dict[str, str]:
+    """The words that share a stem. If `strict`, a target's, or with another stem too."""
+    by_stem: dict[str, dict[str, str]] = defaultdict(dict)
+    for stem, word in pairs:
+        by_stem[structure_identity(stem)].setdefault(identity(word), word)
+    shared = {stem: own for stem, own in by_stem.items() if len(own) > 1}
+    stems = Counter(key for own in shared.values() for key in own)
+    return {
+        key: word
+        for stem, own in shared.items()
+        if not strict or is_target(stem) or sum(stems[key] > 1 for key in own) > 1
+        for key, word in own.items()
+    }
+
+
+def _in_brackets(name: str) -> tuple[str, str]:
+    """The name without its last brackets, and what they hold."""
+    match = re.fullmatch(r"(.*?)[-_ .]*[(\[{]([^()\[\]{}]+)[)\]}]([^()\[\]{}]*)", name)
+    return ((match[1] + match[3]).strip("-_ ."), match[2].strip()) if match else ("", name)
 
 
 def crossed_words(raters: Sequence[str]) -> tuple[list[str], list[str]] | None:
@@ -75,20 +113,40 @@ def _last_word(name: str) -> tuple[str, str]:
 
 
 class StructureNames:
-    """Gives each spelling one name: the user's if they gave one, and else the commonest."""
+    """Gives each spelling one name: the user's if they gave one, and else the commonest.
+
+    Args:
+        sets: The names that each rater has in each case. Two that stand together are two things,
+            as Lung-GTV and Lung_GTV are, so such names are only ever matched exactly.
+    """
 
     def __init__(
-        self, written: Iterable[str], rename: Mapping[str, str], chosen: Sequence[str] = ()
+        self, sets: Iterable[Iterable[str]], rename: Mapping[str, str], chosen: Sequence[str] = ()
     ) -> None:
+        listed = [set(names) for names in sets]
+        self._counts = Counter(name for names in listed for name in sorted(names))
+        self._apart = {
+            key
+            for names in (*listed, set(chosen))
+            for key, count in Counter(map(structure_identity, names)).items()
+            if count > 1
+        }
         self._exact = rename
-        self._renamed = {structure_identity(old): new for old, new in rename.items()}
-        self._counts = Counter(written)
+        self._renamed = {self._key(old): new for old, new in rename.items()}
         spellings = [*chosen, *rename.values(), *(n for n, _ in self._counts.most_common())]
-        self._names = {structure_identity(name): name for name in reversed(spellings)}
+        self._names = {self._key(name): name for name in reversed(spellings)}
 
     def __call__(self, written: str) -> str:
-        name = self._exact.get(written) or self._renamed.get(structure_identity(written), written)
-        return self._names.get(structure_identity(name), name)
+        name = self._exact.get(written) or self._renamed.get(self._key(written), written)
+        return self._names.get(self._key(name), name)
+
+    def is_renamed(self, name: str) -> bool:
+        """Whether the user has given it to some of the files' names."""
+        return name in map(self, self._exact.values())
+
+    def _key(self, name: str) -> tuple[str, str]:
+        key = structure_identity(name)
+        return key, name if key in self._apart else ""
 
     @property
     def spellings(self) -> dict[str, list[str]]:

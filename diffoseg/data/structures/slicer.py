@@ -54,7 +54,7 @@ def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segmen
             )
 
 
-def _header(path: Path) -> list[Segment]:
+def segments_of(path: Path) -> list[Segment]:
     from diffoseg.data.io.itk import read_header
 
     reader = read_header(path, "NRRD")
@@ -65,7 +65,7 @@ def _header(path: Path) -> list[Segment]:
 
 def contents(path: Path) -> Contents:
     """A segment that nobody painted has its layer's extent, so only the voxels tell."""
-    segments = _header(path)
+    segments = segments_of(path)
     drawn = [each.machine_made for each in segments]
     if not all(drawn):
         present = [_values_in(layer) for layer in read_raster(path).values]
@@ -83,12 +83,12 @@ def _values_in(layer: np.ndarray) -> set[int]:
 
 
 def is_machine_made(path: Path) -> bool:
-    segments = _header(path)
+    segments = segments_of(path)
     return bool(segments) and all(segment.machine_made for segment in segments)
 
 
 def has_overlaps(path: Path) -> bool:
-    if not any(segment.layer for segment in _header(path)):
+    if not any(segment.layer for segment in segments_of(path)):
         return False
     return bool((np.count_nonzero(read_raster(path).values, axis=0) > 1).any())
 

@@ -1,12 +1,16 @@
 """Problems that show only between cases: duplicates, and segments that change their label."""
 
 import hashlib
+import json
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from diffoseg.data.case import Case
+from diffoseg.data.legends import is_default_name
+from diffoseg.data.structures.names import structure_identity
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
@@ -40,20 +44,37 @@ class Clashes:
                 names.setdefault(label, set()).add(name)
         return names
 
-    def found(self) -> list[Clash]:
+    def found(self, *, named: bool) -> list[Clash]:
+        """Args:
+        named: A legend has given each name its label.
+        """
         legends, clashes = self._legends, list(self._duplicates)
         for name, places in legends.items():
             if len(places) > 1:
                 (label, cases), (other, others) = sorted(places.items())[:2]
+                example = json.dumps({each: label for label, each in enumerate(legends, 1)})
                 problem = DiffosegError(
                     f"the segment {name!r} is label {other} in a mask of this case, "
                     f"but label {label} in a mask of {next(iter(cases.values()))}.",
-                    f"Give each segment its label, with --set 'data.legend={{{name}: 1, ...}}'.",
+                    "Give each segment the label that the other masks use for it, as with "
+                    f"--set {shlex.quote(f'data.legend={example}')}.",
                     next(iter(others.values())),
                 )
                 clashes.append(Clash(problem, frozenset().union(*places.values())))
+        if len(clashes) > len(self._duplicates):
+            return clashes
         for label, names in self.legend.items():
-            if len(names) > 1:
+            given = sorted(name for name in names if name[0] != "#" and not is_default_name(name))
+            if len(set(map(structure_identity, given))) > 1 and not named:
+                cases = {case: path for n in given for case, path in legends[n][label].items()}
+                example = shlex.quote(f"data.legend={json.dumps(dict.fromkeys(given, label))}")
+                problem = DiffosegError(
+                    f"the segments {some(given)} all have the label {label}.",
+                    f"If they are one class, pass --set {example}. If not, give each its label.",
+                    next(iter(cases.values())),
+                )
+                clashes.append(Clash(problem, frozenset(cases)))
+            elif len(names) > 1 and not named:
                 listed = some(sorted(names))
                 log.warning(f"{listed} are all read as label {label}. data.legend can part them.")
         return clashes

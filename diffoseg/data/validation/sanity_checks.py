@@ -1,10 +1,13 @@
-"""Warnings about data that reads cleanly but is probably not what was meant."""
+"""Labels and raters in data that reads cleanly, but is probably not what was meant."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 
 from diffoseg.data.case import Case
 from diffoseg.data.masks import labels_in
 from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
 # Something is rare if it occurs at most this often, and in at most this share of its chances.
@@ -19,6 +22,7 @@ class LabelUsage:
         self._by_rater: dict[str, set[int]] = defaultdict(set)
         self._counts: Counter[str | int] = Counter()
         self._places: dict[str | int, list[str]] = defaultdict(list)
+        self._black_and_white: list[str] = []
 
     @property
     def labels(self) -> tuple[int, ...]:
@@ -26,6 +30,7 @@ class LabelUsage:
 
     def add(self, case: Case) -> None:
         self._cases += 1
+        self._black_and_white += [f"{rater} in {case.id}" for rater in case.black_and_white]
         for rater, mask in case.masks.items():
             labels = labels_in(mask)
             self._by_rater[rater].update(labels)
@@ -38,9 +43,31 @@ class LabelUsage:
         if self._counts[what] <= _RARE_COUNT:
             self._places[what].append(place)
 
+    def problems(self, path: Path) -> Iterator[DiffosegError]:
+        if 255 in self.labels and self._black_and_white:
+            yield DiffosegError(
+                f"255 is one of several labels, but the masks of {some(self._black_and_white, 3)} "
+                "hold only 0 and 255, and so could be binary.",
+                "Give that class another number in every mask. If all labels mean one structure, "
+                "pass --set data.threshold=1.",
+                path,
+            )
+        elif self._one_label_each:
+            used = [f"{rater} {min(own)}" for rater, own in self._by_rater.items() if own]
+            yield DiffosegError(
+                f"each rater uses one label, but not the same: {some(used)}.",
+                "If they mean one structure, pass --set data.threshold=1. "
+                "If not, save each as RATER/STRUCTURE.nii.gz.",
+                path,
+            )
+
+    @property
+    def _one_label_each(self) -> bool:
+        return len(self.labels) > 2 and all(len(own) < 2 for own in self._by_rater.values())
+
     def warn(self, *, of_labels: bool) -> None:
         self._warn_of_rare_raters()
-        if not of_labels:
+        if not of_labels or self._one_label_each:
             return
         self._warn_of_rare_labels()
         for rater, own in self._by_rater.items():
@@ -50,11 +77,6 @@ class LabelUsage:
                     f"{rater} uses the labels {sorted(own)} and the other raters {sorted(others)}. "
                     "If they mean one structure, pass --set data.threshold=1."
                 )
-        if {1, 255} <= set(self.labels):
-            log.warning(
-                "255 is one of several labels, but a mask of only 0 and 255 is read as 0 and 1. "
-                "Give that class another number."
-            )
 
     def _is_rare(self, what: str | int, chances: int) -> bool:
         return self._counts[what] <= min(_RARE_COUNT, _RARE_SHARE * chances)

@@ -57,11 +57,12 @@ class CaseStats:
     object_size: float = 0
     thickness: float = 0
     crossings: float = 0
+    has_image: bool = True
 
 
 def measure(case: Case, split: str) -> CaseStats:
     shape = case.image.shape[1:]
-    pixels = case.image.reshape(len(case.image), -1)
+    pixels = case.image.reshape(len(case.image), -1) if case.has_image else np.zeros((1, 1))
     sample = _sample(pixels).astype(np.float64)
     union = np.zeros(shape, bool)
     for mask in case.masks.values():
@@ -103,6 +104,7 @@ def measure(case: Case, split: str) -> CaseStats:
         object_size=shapes[1],
         thickness=shapes[2],
         crossings=_crossings([mask[box] for mask in case.masks.values()]) if box else 0,
+        has_image=case.has_image,
     )
 
 

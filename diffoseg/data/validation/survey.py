@@ -10,9 +10,10 @@ from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.masks import MAX_CLASSES
 from diffoseg.data.validation.clashes import Clash, Clashes
+from diffoseg.data.validation.copies import Copies
 from diffoseg.data.validation.sanity_checks import LabelUsage
 from diffoseg.data.validation.statistics import CaseStats, measure
-from diffoseg.utils.console import progress
+from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all, warn_of
 
@@ -31,6 +32,7 @@ class Survey:
         unused: The files that look like masks and that no case reads.
         warnings: Where a file could be read in two ways, and which was taken.
         legend: The names that the files give each label.
+        copies: The raters whose outlines are identical, and where.
     """
 
     labels: tuple[int, ...]
@@ -43,6 +45,7 @@ class Survey:
     unused: Sequence[Path] = ()
     warnings: Sequence[str] = ()
     legend: Mapping[int, set[str]] = field(default_factory=dict)
+    copies: Sequence[str] = ()
 
     def raise_problems(self) -> None:
         """Raise one error that lists every problem, if there is any."""
@@ -74,6 +77,7 @@ def survey(
     unreadable: dict[str, list[DiffosegError]] = defaultdict(list)
     warnings: list[DiffosegError] = []
     usage, clashes = LabelUsage(), Clashes(duplicates=not cohort.options.allow_duplicates)
+    copies = Copies()
     for entry in progress(cohort.entries if entries is None else entries, "Checking"):
         with collect(unreadable[entry.id]):
             read = entry.load()
@@ -82,15 +86,23 @@ def survey(
             paths[entry.id] = case.path
             warnings += case.warnings
             usage.add(case)
+            if not cohort.ranked:  # Ranks are neighbours in size, and no people.
+                copies.add(read)
             clashes.add(case, is_blank=cases[-1].minimum == cases[-1].maximum)
             del case  # Or more large volumes would be held than are needed.
             if check is not None:
                 check(read)
             del read
 
-    channels, odd = _usual([len(case.mean) for case in cases], cases, paths, _CHANNELS)
+    imaged = [case for case in cases if case.has_image]
+    channels, odd = _usual([len(case.mean) for case in imaged], imaged, paths, _CHANNELS)
+    if imaged:
+        cause, fix = "has no image.", "Only check, raters and score can use it."
+        warnings += [DiffosegError(cause, fix, paths[c.id]) for c in cases if not c.has_image]
     spatial_dims, odd_dims = _usual([len(case.shape) for case in cases], cases, paths, _DIMENSIONS)
-    across, values = clashes.found(), usage.labels
+    across, values = clashes.found(named=bool(cohort.options.legend)), usage.labels
+    if not cohort.structures:
+        across += [Clash(each, frozenset(paths)) for each in usage.problems(cohort.path)]
     if mixed:
         warnings += [clash.problem for clash in odd + odd_dims]
     else:
@@ -113,6 +125,9 @@ def survey(
     cause = "looks like a mask, but is not used."
     fix = "`diffoseg check` lists all such files. To use one, save it as the other masks are."
     told = warn_of([*warnings, *(DiffosegError(cause, fix, path) for path in unused)])
+    for line in copies.found():
+        log.warning(line)
+        told.append(line)
     return Survey(
         values,
         channels,
@@ -124,6 +139,7 @@ def survey(
         unused,
         told,
         clashes.legend,
+        copies.found(),
     )
 
 

@@ -1,0 +1,126 @@
+"""A folder tree's DICOM files, sorted by their headers into scans and files of outlines."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from diffoseg.data.identifiers import may_be_same, patient_key
+from diffoseg.data.structures.contents import Contents
+from diffoseg.data.structures.files import contents_of
+from diffoseg.utils.problems import collect
+
+if TYPE_CHECKING:
+    from diffoseg.data.io.dicom_identity import DicomIdentity
+
+# A folder, as its names below the root.
+Place = tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Scan:
+    """One copy of a series of images.
+
+    Attributes:
+        header: That of its first file.
+        instances: Its files, by SOPInstanceUID.
+    """
+
+    place: Place
+    header: "DicomIdentity"
+    files: list[Path]
+    instances: dict[str, Path] = field(default_factory=dict)
+
+    @property
+    def patient(self) -> str:
+        return patient_key(self.header.patient)
+
+    def is_copy_of(self, other: "Scan") -> bool:
+        """Equal UIDs are not enough, because some tools give every scan the same ones."""
+        from diffoseg.data.io.dicom_headers import parsing, read_whole
+
+        if self.instances.keys() != other.instances.keys() or not self.instances:
+            return False
+        middle = sorted(self.instances)[len(self.instances) // 2]
+        with collect([]), parsing(path := self.instances[middle]):
+            return read_whole(path).PixelData == read_whole(other.instances[middle]).PixelData
+        return False
+
+
+@dataclass(eq=False)
+class Outlines:
+    """An RTSTRUCT or a SEG. `contents` is None if it is damaged, which is reported later."""
+
+    place: Place
+    path: Path
+    header: "DicomIdentity"
+    contents: Contents | None = None
+
+    @property
+    def patient(self) -> str:
+        return patient_key(self.header.patient)
+
+
+def sort_files(files: Mapping[Place, Sequence[Path]]) -> tuple[list[Scan], list[Outlines]]:
+    """Plans, doses, reports and localisers are neither."""
+    scans: list[Scan] = []
+    outlines: list[Outlines] = []
+    for place, paths in files.items():
+        from diffoseg.data.io.dicom_identity import identify
+
+        headers = {path: identify(path) for path in paths}
+        scans += _scans_in(place, {p: h for p, h in headers.items() if not h.outlines})
+        outlines += [Outlines(place, p, h) for p, h in headers.items() if h.outlines]
+    for each in outlines:
+        with collect([]):
+            each.contents = contents_of(each.path)
+    return _joined(scans), outlines
+
+
+def _scans_in(place: Place, headers: Mapping[Path, "DicomIdentity"]) -> list[Scan]:
+    from diffoseg.data.io.dicom_headers import is_scan
+
+    series: dict[tuple[str, str], Scan] = {}
+    for path, header in headers.items():
+        scan = series.setdefault((header.series, header.patient), Scan(place, header, []))
+        scan.files.append(path)
+        scan.instances[header.instance] = path
+    scans = [scan for scan in series.values() if any(map(is_scan, scan.files))]
+    whole = [scan for scan in scans if scan.header.series]
+    if not whole:
+        # At the top, a plan or a dose alone must get the reader's message.
+        return scans if place or scans else list(series.values())
+    # A damaged file may be a slice of any of them, and must be reported.
+    for damaged in (scan for scan in scans if not scan.header.series):
+        for scan in whole:
+            scan.files += damaged.files if may_be_same(scan.patient, damaged.patient) else ()
+    return whole
+
+
+def _joined(scans: Iterable[Scan]) -> list[Scan]:
+    """Some exports deal one series out over several folders."""
+    series: dict[tuple[str, str], list[Scan]] = defaultdict(list)
+    joined = []
+    for scan in scans:
+        earlier = series[scan.header.series, scan.header.patient]
+        if (
+            scan.header.series
+            and earlier
+            and earlier[-1].instances.keys().isdisjoint(scan.instances)
+        ):
+            earlier[-1].files += scan.files
+            earlier[-1].instances |= scan.instances
+        else:
+            earlier.append(scan)
+            joined.append(scan)
+    return joined
+
+
+def shared_place(places: Sequence[Place]) -> Place:
+    """The deepest folder that holds them all."""
+    shared = places[0]
+    for place in places:
+        while place[: len(shared)] != shared:
+            shared = shared[:-1]
+    return shared

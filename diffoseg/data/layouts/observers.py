@@ -1,0 +1,181 @@
+"""Who drew a structure set or a SEG: whom its folder or file is named after, or else its header."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+from diffoseg.data.identifiers import identity
+from diffoseg.data.io import split_suffix
+from diffoseg.data.layouts.case_folder import is_reserved
+from diffoseg.data.layouts.dicom_files import Outlines
+from diffoseg.data.listing import composed, tidied
+
+_UID = re.compile(r"(\d+\.){4,}\d+")
+# What exports number their files and folders with: UIDs, hashes, and TCIA's studies and series.
+_SERIAL = re.compile(
+    rf".*{_UID.pattern}.*|(?=.*\d)[-0-9a-f]{{8,}}|\d+(\.\d+)?-(.*-)?\d+|\d\d-\d\d-\d{{4}}-.*",
+    re.IGNORECASE,
+)
+_KIND = r"rs|rt|rtss|rt[-_ ]?struct\w*|struct\w*([-_ ]sets?)?|str|ss|seg|segmentation"
+# What says no more than which kind of thing it is, and perhaps which of them.
+_GENERIC = re.compile(
+    rf"({_KIND}|dicom|dcm|im|img|image|file|ser|series|study|se|st|ct|mr|plan)?[-_. \d]*"
+    r"|[a-z]{1,3}\d{4,}",
+    re.IGNORECASE,
+)
+
+
+class Reading(NamedTuple):
+    """A file of outlines in its case.
+
+    Attributes:
+        folders: Those that it lies in and its scan does not, outermost first.
+        case_names: What the case and its patient are called.
+    """
+
+    outlines: Outlines
+    folders: tuple[str, ...]
+    case_names: tuple[str, ...]
+
+    @property
+    def stem(self) -> str:
+        return self.without_case(split_suffix(self.outlines.path.name)[0])
+
+    @property
+    def label(self) -> str:
+        contents = self.outlines.contents
+        return self.without_case(tidied(contents.label)) if contents else ""
+
+    @property
+    def operator(self) -> str:
+        contents = self.outlines.contents
+        return tidied(contents.operator.replace("^", " ")) if contents else ""
+
+    @property
+    def description(self) -> str:
+        return self.without_case(tidied(self.outlines.header.description))
+
+    @property
+    def by_hand(self) -> set[str]:
+        contents = self.outlines.contents
+        return set(contents.drawn) - contents.machine_made if contents else set()
+
+    def without_case(self, name: str) -> str:
+        """case07_ana, ana_case07 and RS.case07.ana are ana's, in every case."""
+        name = composed(name)
+        for case in filter(None, map(composed, self.case_names)):
+            word = re.escape(case)
+            name = re.sub(rf"(?i)^(({_KIND})[-_ .]+)?{word}[-_ .]+(?=.)", "", name)
+            if re.search(r"\D", case) and re.search(r"\d", case):  # Or rater_01 would lose it.
+                name = re.sub(rf"(?i)(?<=.)[-_ .]+{word}$", "", name)
+        return name
+
+    def names_someone(self, name: str) -> bool:
+        is_case = identity(name) in map(identity, self.case_names)
+        return not (is_case or is_serial(name) or _GENERIC.fullmatch(name))
+
+
+Cases = Sequence[Sequence[Reading]]
+Naming = Callable[[Reading], str]
+
+
+def is_serial(name: str) -> bool:
+    return bool(_SERIAL.fullmatch(name))
+
+
+def name_observers(cases: Cases) -> list[list[str]]:
+    """Each file's observer. Two files of a case share a name if nothing tells them apart."""
+    by_place = _Places(cases)
+    names = {each: by_place.chosen(each) for case in cases for each in case}
+    known = set(names.values())
+    for each in [each for each, name in names.items() if not name]:
+        # The only observer of a case has a copy of its scan, in a folder named as elsewhere.
+        names[each] = next((name for name in each.outlines.place if name in known), "")
+    unnamed = [own for case in cases if (own := [each for each in case if not names[each]])]
+    naming = _best_naming(unnamed, by_place)
+    return [[names[each] or naming(each) or each.stem for each in case] for case in cases]
+
+
+class _Places:
+    """The names that folders and files give."""
+
+    def __init__(self, cases: Cases) -> None:
+        readings = [each for case in cases for each in case]
+        # A folder that holds everyone's outlines is nobody's.
+        self._common: set[str] = set()
+        if not _tells_apart(cases, lambda each: "anyone"):
+            self._common = set(readings[0].folders).intersection(*(r.folders for r in readings))
+        holding = Counter(place for case in cases for place in {r.outlines.place for r in case})
+        self._flat = {place for place, count in holding.items() if count > 1}
+
+    def chosen(self, reading: Reading) -> str:
+        """The name that a user gave it. In a flat export, a file's name is the system's."""
+        names = self._folders(reading) + [reading.stem] * (not self.is_flat(reading))
+        return next(filter(reading.names_someone, names), "")
+
+    def given(self, reading: Reading) -> str:
+        """Any name, also a number."""
+        stem = _UID.sub("", reading.stem).strip("-_. ")
+        names = [*self._folders(reading), stem]
+        return next((name for name in names if not is_serial(name)), "")
+
+    def is_flat(self, reading: Reading) -> bool:
+        return reading.outlines.place in self._flat
+
+    def is_exported(self, reading: Reading) -> bool:
+        return self.is_flat(reading) or any(map(is_serial, (*reading.folders, reading.stem)))
+
+    def _folders(self, reading: Reading) -> list[str]:
+        return [
+            reading.without_case(name)
+            for name in reversed(reading.folders)
+            if name not in self._common and not is_reserved(name)
+        ]
+
+
+def _best_naming(cases: Cases, places: _Places) -> Naming:
+    """The first that tells each case's files apart, if possible with names that recur."""
+    readings = [each for case in cases for each in case]
+    exported = any(map(places.is_exported, readings))
+    if not exported and all(len(case) < 2 for case in cases):
+        return places.given
+    operators = defaultdict(set)
+    for number, case in enumerate(cases):
+        for each in case:
+            operators[number, each.label].add(each.operator)
+    shared = {label for (_, label), own in operators.items() if len(own) > 1}
+
+    def by_label(each: Reading) -> str:
+        return (each.operator if each.label in shared else "") or each.label
+
+    in_header: list[Naming] = [by_label, lambda each: each.operator, lambda each: each.description]
+    namings = [
+        naming
+        for naming in (*in_header, places.given)
+        if all(map(naming, readings)) and _tells_apart(cases, naming)
+    ]
+    # Labels such as CT_1 and CT_2 are dealt out in the order of export.
+    namings.sort(key=lambda naming: not any(each.names_someone(naming(each)) for each in readings))
+    recurring = [naming for naming in namings if _recurs(cases, naming)]
+    # A file's name that is new in every case of an export is no observer's.
+    trusted = [naming for naming in namings if naming in in_header or not exported]
+    return next(iter(recurring + trusted), by_label)
+
+
+def _tells_apart(cases: Cases, naming: Naming) -> bool:
+    """One observer may keep different structures in different files, but not one in two."""
+    return not any(
+        identity(naming(one)) == identity(naming(other)) and one.by_hand & other.by_hand
+        for case in cases
+        for one, other in combinations(case, 2)
+    )
+
+
+def _recurs(cases: Cases, naming: Naming) -> bool:
+    def names(case: Iterable[Reading]) -> set[str]:
+        return {identity(naming(each)) for each in case}
+
+    counts = Counter(name for case in cases for name in names(case))
+    return len(cases) < 2 or 2 * sum(n for n in counts.values() if n > 1) > counts.total()
