@@ -146,7 +146,8 @@ def every_setting(options: DataOptions) -> dict[str, Any]:
 def _model_digest(model: Model) -> str:
     weights = (tensor.cpu().numpy() for tensor in model.network.state_dict().values())
     adapted = files_digest([model.path / PROMPTS])
-    return digest_of(*weights, adapted, model.raters, model.config.model_dump_json())
+    about = (model.raters, model.config.model_dump_json(), model.training_patients.trained)
+    return digest_of(*weights, adapted, *about)
 
 
 def check_given_once(overrides: Overrides | None, **flags: object) -> None:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from diffoseg.data.identifiers import identity
 from diffoseg.evaluation.measures import INDEPENDENT, MEASURES
 from diffoseg.evaluation.score_table import CaseScores, Key
 from diffoseg.evaluation.user_metrics import UserMetrics, user_scores
@@ -87,7 +88,9 @@ class _Case:
         self.prompts = {n: i for i, n in enumerate(prediction.prompted, self.unprompted + 1)}
         self.everyone = list(self.raters.values())
         self.panel = self.singles[: len(raters)]
-        self.own = [(i, self.raters[n]) for n, i in self.prompts.items() if n in self.raters]
+        spelt = {identity(name): index for name, index in self.raters.items()}
+        prompts = {identity(name): index for name, index in self.prompts.items()}
+        self.own = [(index, spelt[name]) for name, index in prompts.items() if name in spelt]
 
         # (F, singles, raters) tables.
         dice = Overlap.of(self.singles, self.panel).dice()

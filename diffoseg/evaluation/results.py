@@ -19,6 +19,7 @@ from diffoseg.evaluation.scored_case import GED, ScoredCase
 from diffoseg.evaluation.statistics import few_patients
 from diffoseg.metrics.overlap import check_convention
 from diffoseg.utils.console import log
+from diffoseg.utils.defaults import TOLERANCE
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_json, write_text
 from diffoseg.utils.outputs import Output, ResultKind, beside
@@ -52,6 +53,7 @@ class Results:
         self._prompts: dict[str, None] = {}
         self._units: set[tuple[str, int]] = set()
         self._fingerprints: list[str] = []
+        self._sizes: list[str] = []
         # A case that nobody marked is too easy to be a best case, so those are only a fallback.
         self._gallery, self._unmarked = Gallery(), Gallery()
 
@@ -65,7 +67,14 @@ class Results:
         self._samples = case.samples
         self._prompts |= dict.fromkeys(case.prompts)
         self._units.add(case.unit)
+        if len(self._units) > 1 and self.scoring.tolerance != TOLERANCE:
+            raise DiffosegError(
+                f"with {case.info.id}, the cases mix millimetres with pixels, or slices with "
+                "volumes, so no tolerance fits all.",
+                "Leave --tolerance out, or score each kind of case alone.",
+            )
         self._fingerprints.append(case.fingerprint)
+        self._sizes.append(case.sizes)
         gallery = self._unmarked if case.info.groups[MARKED_BY] == "0" else self._gallery
         gallery.offer(case.info.id, case.scores.mean(GED), case.draw)
 
@@ -149,6 +158,7 @@ class Results:
             "case": [case.id for case in self._table.cases],
             "patient": self._table.patients,
             "fingerprint": self._fingerprints,
+            "sizes": self._sizes,
             "total": {n: [rounded(v) for v in t] for n, t in zip(compared, totals.T, strict=True)},
             "count": dict(zip(compared, counts.T.astype(int).tolist(), strict=True)),
         }

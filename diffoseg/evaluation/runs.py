@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -37,10 +37,22 @@ _OF_ONE_MASK = (
 )
 
 
+class StoredCase(NamedTuple):
+    """`sizes` and `fingerprint` are digests of the raters' masks. Format 1 has only the first."""
+
+    patient: str
+    sizes: str
+    fingerprint: str | None = None
+
+    def has_masks_of(self, other: "StoredCase") -> bool:
+        if self.fingerprint and other.fingerprint:
+            return self.fingerprint == other.fingerprint
+        return self.sizes == other.sizes
+
+
 @dataclass(frozen=True)
 class Run:
     """Attributes:
-    cases: The patient and the fingerprint of each case id.
     values: For each measure, (cases, 2) totals and counts, in the order of `cases`.
     leakage: Whether the model was trained on any of the patients.
     outdated: The measures that an earlier release defined otherwise, and which definition each has.
@@ -54,14 +66,14 @@ class Run:
     unit: str | None
     tolerance: float
     warnings: list[str]
-    cases: dict[str, tuple[str, str]]
+    cases: dict[str, StoredCase]
     values: dict[str, np.ndarray]
     leakage: str
     outdated: dict[str, str]
 
     @property
     def patients(self) -> dict[str, str]:
-        return {case: patient for case, (patient, _) in self.cases.items()}
+        return {name: case.patient for name, case in self.cases.items()}
 
 
 def read_run(paths: RunPaths) -> Run:
@@ -90,9 +102,7 @@ def check_comparable(first: Run, other: Run, settings: Sequence[str]) -> None:
                 f"Score both with the same {setting}.",
                 other.files[0],
             )
-    changed = [
-        c for c, (_, mark) in other.cases.items() if first.cases.get(c, (0, mark))[1] != mark
-    ]
+    changed = [c for c, own in other.cases.items() if not own.has_masks_of(first.cases.get(c, own))]
     if changed:
         raise DiffosegError(
             f"has different cases from {first.files[0]}: the ids agree, "
@@ -157,9 +167,10 @@ def _read(file: Path) -> Run:
 
 
 def _parse(file: Path, scores: dict[str, Any]) -> Run:
-    table = scores["per_case"]
-    rows = zip(table["case"], table["patient"], table["fingerprint"], strict=True)
-    cases = {str(case): (str(patient), str(mark)) for case, patient, mark in rows}
+    table, is_current = scores["per_case"], scores["format"] == FORMAT
+    digests = ("sizes", "fingerprint") if is_current else ("fingerprint",)
+    rows = zip(*(table[key] for key in ("case", "patient", *digests)), strict=True)
+    cases = {str(case): StoredCase(*map(str, rest)) for case, *rest in rows}
     values = {
         name: np.array([table["total"][name], table["count"][name]], dtype=float).T
         for name in table["total"]
@@ -169,7 +180,6 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
     ):
         raise ValueError("a list is short or holds a blank")
     warnings = [str(warning) for warning in scores["warnings"]]
-    is_current = scores["format"] == FORMAT
     if is_current and scores["leakage"] not in LEAKAGES:
         raise ValueError(f"leakage is {scores['leakage']!r}")
     return Run(
@@ -203,12 +213,12 @@ def _outdated_in_format_1(scores: dict[str, Any]) -> dict[str, str]:
     return outdated
 
 
-def _few_in(cases: dict[str, tuple[str, str]]) -> list[str]:
-    return few_patients(len({patient for patient, _ in cases.values()}))
+def _few_in(cases: dict[str, StoredCase]) -> list[str]:
+    return few_patients(len({case.patient for case in cases.values()}))
 
 
 def _pool(parts: list[Run]) -> Run:
-    cases: dict[str, tuple[str, str]] = {}
+    cases: dict[str, StoredCase] = {}
     for index, part in enumerate(parts):
         for earlier in parts[:index]:
             check_comparable(
@@ -216,7 +226,7 @@ def _pool(parts: list[Run]) -> Run:
             )
         cases |= part.cases
     patients = _pooled_patients(parts)
-    cases = {case: (patients[case], mark) for case, (_, mark) in cases.items()}
+    cases = {name: case._replace(patient=patients[name]) for name, case in cases.items()}
     # A fold may have too few patients where the pool has enough.
     warnings = [w for part in parts for w in part.warnings if w not in _few_in(part.cases)]
     repeats = Counter(case for part in parts for case in part.cases)

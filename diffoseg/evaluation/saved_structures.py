@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import unquote
@@ -45,17 +45,23 @@ class Targets:
     Attributes:
         find: The target that a name in a tool's files stands for, if any.
         legend: The label of each name that the data gives a class. None for named structures.
+        rename: The user's `data.rename`.
     """
 
     names: Sequence[str]
     find: Callable[[str], str | None]
     legend: Mapping[str, int] | None = None
+    rename: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, cohort: Cohort, labels: Sequence[int], legend: Legend) -> Self:
         if structures := cohort.structures:
             name_of = StructureNames((), cohort.options.rename, structures)
-            return cls(structures, lambda n: name_of(n) if name_of(n) in structures else None)
+
+            def known(name: str) -> str | None:
+                return name_of(name) if name_of(name) in structures else None
+
+            return cls(structures, known, rename=cohort.options.rename)
         given = {name: label for label, own in legend.items() for name in sorted(own)}
         given |= {folded(name): label for name, label in cohort.options.legend.items()}
         given = {name: label for name, label in given.items() if not name.startswith("#")}
@@ -88,7 +94,7 @@ class Targets:
             labels = [int(name.rpartition("_")[2]) for name in missing]
             example = json.dumps({**self.legend, **dict(zip(strangers, labels, strict=False))})
             return f"Say which label each name has, for example --set 'data.legend={example}'."
-        example = json.dumps(dict(zip(strangers, missing, strict=False)))
+        example = json.dumps({**self.rename, **dict(zip(strangers, missing, strict=False))})
         fix = f"If they are named differently, say so, for example --set 'data.rename={example}'."
         if kept := ",".join(name for name in self.names if name not in missing):
             fix += f" If the tool does not draw them, pass --set 'data.structures={kept}'."

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from diffoseg.data.case import Case, Entry
+from diffoseg.data.digests import digest_of
 from diffoseg.evaluation.case_scores import Prediction, ScoringOptions, measure_case
 from diffoseg.evaluation.groups import MARKED_BY
 from diffoseg.evaluation.regions import packed
@@ -41,7 +42,12 @@ def case_info(entry: Entry, raters: Mapping[str, PackedMasks]) -> CaseInfo:
 
 @dataclass(frozen=True)
 class ScoredCase:
-    """All that is kept of a case. `draw` is called only if the gallery wants it."""
+    """All that is kept of a case. `draw` is called only if the gallery wants it.
+
+    Attributes:
+        fingerprint: Of the raters' masks, in any order of raters, classes and structures.
+        sizes: Of their sizes alone. It is all that scores of format 1 hold.
+    """
 
     info: CaseInfo
     scores: CaseScores
@@ -49,6 +55,7 @@ class ScoredCase:
     prompts: tuple[str, ...]
     unit: tuple[str, int]
     fingerprint: str
+    sizes: str
     draw: Callable[[], Sequence[CloseUp]]
 
     @classmethod
@@ -82,6 +89,7 @@ class ScoredCase:
             tuple(prediction.prompted),
             ("mm" if case.geometry.physical else "px", case.image.ndim - 1),
             _fingerprint(raters),
+            _sizes(raters),
             partial(close_ups, title, case.image, raters, prediction.samples, prediction.prompted),
         )
 
@@ -103,9 +111,10 @@ class ScoredCase:
                 )
                 scores.include(parts[-1].scores, name)
         worst = max(parts, key=lambda part: part.scores.mean(GED))
-        marks = "".join(part.fingerprint for part in parts).encode()
+        fingerprint = digest_of(sorted(part.fingerprint for part in parts))[:16]
+        sizes = f"{zlib.crc32(''.join(part.sizes for part in parts).encode()):08x}"
         info = max((part.info for part in parts), key=lambda info: int(info.groups[MARKED_BY]))
-        return replace(worst, info=info, scores=scores, fingerprint=f"{zlib.crc32(marks):08x}")
+        return replace(worst, info=info, scores=scores, fingerprint=fingerprint, sizes=sizes)
 
     def light(self) -> Self:
         """With its close-ups in place of the whole image, so it is cheap to hold and to send."""
@@ -113,6 +122,12 @@ class ScoredCase:
 
 
 def _fingerprint(raters: Mapping[str, PackedMasks]) -> str:
-    # The raters' sizes tell apart cases that share an id, such as two tasks on one image.
+    """It tells apart cases that share an id, such as two tasks on one image."""
+    drawn = ((mask.words, bits) for mask in raters.values() for bits in mask.bits[:, 0])
+    each = [digest_of(words[bits > 0].astype("<i8"), bits[bits > 0]) for words, bits in drawn]
+    return digest_of(sorted(each))[:16]
+
+
+def _sizes(raters: Mapping[str, PackedMasks]) -> str:
     sizes = np.sort([mask.volumes().sum() for mask in raters.values()])
     return f"{zlib.crc32(sizes.astype('<i8').tobytes()):08x}"

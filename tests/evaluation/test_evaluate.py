@@ -156,7 +156,7 @@ def test_the_lidc_protocol_scores_each_slice_once_by_the_papers_rules(tmp_path, 
     ]
     assert folds[0]["raters"] == ["rank1", "rank2", "rank3", "rank4"]
     table = (out / "table.md").read_text()
-    assert "GED, 30 samples" in table
+    assert "GED, 30 samples" in table and "not comparable with the paper's" in table
     assert "| diffoseg-lidc, fast | diffoseg | 50 | 8 |" in table
 
     assert "--force" in run(*command, "--iterations", 2).stderr
@@ -195,6 +195,9 @@ def test_the_npc_protocol_resizes_slices_and_scores_volumes(tmp_path):
 def test_a_protocol_refuses_other_names_and_panels(phantoms, tmp_path):
     with pytest.raises(DiffosegError, match="Did you mean 'diffoseg-lidc'"):
         diffoseg.protocol("diffoseg-lidx", phantoms, out=tmp_path)
+    for options, message in [({"like_code": True}, "--like-code"), ({"steps": 2}, "--steps")]:
+        with pytest.raises(DiffosegError, match=f"Leave out {message}"):
+            diffoseg.protocol("dpersona-npc", phantoms, out=tmp_path, **options)
     with pytest.raises(DiffosegError, match="has 2 raters"):
         diffoseg.protocol(
             "diffoseg-npc", phantoms, out=tmp_path, overrides={"data.raters": "tight,halo"}

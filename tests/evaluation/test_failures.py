@@ -33,7 +33,7 @@ def data(tmp_path):
 
 def save_tool(folder, cases, mask=LESION):
     for case in cases:
-        for name in ("sample_00", "sample_01", "rater_ana"):
+        for name in ("sample_00", "sample_01", "rater_Ana"):
             save(folder / f"c{case}/{name}.nii.gz", mask)
     return folder
 

@@ -115,3 +115,19 @@ def test_a_models_numbers_follow_the_names_that_it_was_trained_with(tmp_path, ov
     settings = {"diffoseg": "0.1.0", "model": "gone", "legend": {"tumour": 1, "liver": 2}}
     (tmp_path / "tool/p0/summary.json").write_text(json.dumps({"settings": settings}))
     assert dice(tmp_path, overrides=overrides) == 1
+
+
+def test_runs_compare_in_any_order_of_structures_but_not_on_moved_masks(tmp_path):
+    scan = scan_with(tmp_path, "rtstruct")
+    scan.seg("../../tool/p0.dcm", list(MASKS.items()))
+
+    def scored(name, **overrides):
+        diffoseg.score(tmp_path / "tool", scan.folder, out=tmp_path / name, overrides=overrides)
+        return tmp_path / name
+
+    first = scored("a")
+    assert diffoseg.compare(first, scored("b", **{"data.structures": "tumour,liver"}))["cases"] == 1
+    moved = BOXES | {"tumour": ((2, 4), (12, 16), (6, 12))}
+    scan.rtstruct("bo.dcm", {name: scan.box(*sides) for name, sides in moved.items()})
+    with pytest.raises(DiffosegError, match="raters' masks"):
+        diffoseg.compare(first, scored("c"))

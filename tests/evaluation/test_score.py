@@ -212,6 +212,8 @@ def test_millimetres_are_never_averaged_with_pixels(tmp_path):
     assert {"hd95", "surface_dice", "volume_crps"}.isdisjoint(scores["metrics"])
     assert (scores["unit"], mean(scores, "dice")) == (None, 1)
     assert "mix millimetres with pixels" in scores["warnings"][0]
+    with pytest.raises(DiffosegError, match="no tolerance fits all"):
+        diffoseg.score(tmp_path / "masks", tmp_path / "data", out=tmp_path / "other", tolerance=1)
 
 
 @pytest.mark.usefixtures("no_report")
