@@ -1,39 +1,43 @@
 """Where the masks of `raters --candidate` come from: a rater of the data, or a folder."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from diffoseg.data.case import Case, Entry
+from diffoseg.data.case import Case
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.identifiers import identity
-from diffoseg.data.listing import composed, full_path
+from diffoseg.data.listing import full_path
+from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.matching import by_case
 from diffoseg.evaluation.predictions import LAYOUT, SavedCase, list_cases, predicted_cases
 from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.saved_structures import Legend
-from diffoseg.evaluation.scored_case import packed_raters
 from diffoseg.evaluation.study import Study
-from diffoseg.metrics.fusion import most_frequent
-from diffoseg.metrics.packing import PackedMasks
+from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.problems import some
 
 
-@dataclass(frozen=True)
+@dataclass
 class Candidate:
-    """`saved` holds a folder's predictions by case. It is None for a rater."""
+    """Attributes:
+    saved: A folder's predictions, by case id. None for a rater.
+    strays: The names of those of its predictions that are of no case in the data.
+    """
 
     name: str
     cohort: Cohort
-    saved: dict[str, Path] | None = None
-    _listed: dict[str, SavedCase] = field(default_factory=dict)
+    saved: Mapping[str, Path] | None = None
+    strays: Sequence[str] = ()
+    leakage: Leakage = field(default_factory=Leakage)
+    _listed: Mapping[str, SavedCase] = field(default_factory=dict)
 
     @classmethod
-    def named(cls, given: StrPath, cohort: Cohort, cases: Sequence[str]) -> Self:
+    def named(cls, given: StrPath, cohort: Cohort, cases: Collection[str]) -> Self:
         """`cases` are the ids of those to study."""
         same = [rater for rater in cohort.raters if identity(rater) == identity(str(given))]
         if same and not isinstance(given, PathLike):
@@ -41,61 +45,60 @@ class Candidate:
         if not (folder := Path(given)).exists():
             cause = f"the candidate {str(given)!r} is neither a rater nor a folder."
             raise DiffosegError(cause, suggest(str(given), cohort.raters), cohort.path)
-        saved, ids = predicted_cases(folder), [composed(case) for case in cases]
-        if saved.keys().isdisjoint(ids):
-            cause = f"none of its cases ({some(list(saved), 3)}) is among {some(ids, 3)}."
+        found = predicted_cases(folder)
+        matched = by_case(found, cohort.entries)
+        if not (saved := {case: path for case, path in matched.items() if case in cases}):
+            cause = f"none of its cases ({some(list(found), 3)}) is among {some(list(cases), 3)}."
             raise DiffosegError(cause, LAYOUT, folder)
-        name = full_path(folder).name
-        return cls(f"{name} (folder)" if name in cohort.raters else name, cohort, saved)
+        name, used = full_path(folder).name, set(matched.values())
+        strays = [own for own, path in found.items() if path not in used]
+        return cls(f"{name} (folder)" if name in cohort.raters else name, cohort, saved, strays)
 
-    def match_names(self, entries: Iterable[Entry], labels: Sequence[int], legend: Legend) -> None:
-        """Find a folder's structures, before any case is judged."""
-        paths = by_case(self.saved or {}, list(entries))
-        self._listed.update(list_cases(paths, self.cohort, labels, legend))
+    def list_files(self, labels: Sequence[int], legend: Legend) -> None:
+        """Find a folder's structures and who made them, before any case is judged."""
+        self._listed = list_cases(self.saved or {}, self.cohort, labels, legend)
+        self.leakage.check_saved({c: own.origin for c, own in self._listed.items()}, self.cohort)
 
     def files(self) -> Iterator[Path]:
         for path in (self.saved or {}).values():
             yield path
             yield from path.rglob("*")
 
-    def failures(self, structures: Mapping[str, Any]) -> list[str]:
-        """The warning, if any, that says where it has failed in a study's `structures`."""
+    def warnings(self, structures: Mapping[str, Any]) -> list[str]:
+        """Where it has failed in a study's `structures`, and whether it was trained on them."""
         failed = [
             f"{name} in {some(cases, 3)}"
             for name, part in structures.items()
             if (cases := part["candidate"]["failed_cases"])
         ]
         if not failed:
-            return []
+            return self.leakage.warnings
         warning = (
             f"{self.name} gives nothing for {'; '.join(failed)}. That counts against it. If it had "
             "only a part to do, choose that part with --split, data.cases or data.structures."
         )
-        known = {composed(entry.id) for entry in self.cohort.entries}
-        if strays := [name for name in self.saved or {} if name not in known]:
-            warning += f" Its folder also holds {some(strays, 3)}, which no case is called."
-        return [warning]
+        if self.strays:
+            warning += f" Its folder also holds {some(self.strays, 3)}, which no case is called."
+        return [warning, *self.leakage.warnings]
 
     def masks(self, case: Case, study: Study) -> dict[str, PackedMasks]:
         """Its binary mask of each structure that it has. Of samples, their consensus."""
-        shape, options = case.image.shape[1:], self.cohort.options
         if self.saved is None:
-            if case.structures:
-                own = case.structures.get(self.name, {})
-                return {name: packed([region], shape) for name, region in own.items()}
-            if self.name not in case.masks:
-                return {}
-            mask = packed_raters(case, [self.name], study.labels)[self.name]
-        elif case.id not in self._listed:
+            return self._as_rater(case, study)
+        if case.id not in self._listed:
             return {}
-        else:
-            files = replace(self._listed[case.id], prompted={})
-            if case.structures:
-                found = files.regions(case, options)
-                return {
-                    name: most_frequent(packed(regions, shape))
-                    for name in case.structure_names
-                    if (regions := [found[s][name] for s in files.samples if name in found[s]])
-                }
-            mask = files.read(case, study.labels, options).unprompted
+        files, options = replace(self._listed[case.id], prompted={}), self.cohort.options
+        if case.structures:
+            found = files.read_structures(case, options)
+            return {name: own.unprompted for name, own in found.items()}
+        mask = files.read(case, study.labels, options).unprompted
         return {name: replace(mask, bits=mask.bits[[k]]) for k, name in enumerate(study.names)}
+
+    def _as_rater(self, case: Case, study: Study) -> dict[str, PackedMasks]:
+        if case.structures:
+            own = case.structures.get(self.name, {})
+            return {name: packed([region], case.image.shape[1:]) for name, region in own.items()}
+        if self.name not in case.masks:
+            return {}
+        classes = zip(study.names, study.labels[1:], strict=True)
+        return {name: pack(case.masks[self.name][None] == label, 2) for name, label in classes}

@@ -12,10 +12,11 @@ from typing import Any
 from diffoseg import __version__
 from diffoseg.commands.candidates import Candidate
 from diffoseg.commands.fused_files import write_fused
-from diffoseg.data.case import Case, files_of
+from diffoseg.data.case import Case, Entry, files_of
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import full_path
+from diffoseg.data.masks import labels_in
 from diffoseg.data.options import DataOptions, data_options, data_settings
 from diffoseg.data.structures.writing import check_format
 from diffoseg.evaluation.agreement import DICE, patients_with
@@ -23,7 +24,7 @@ from diffoseg.evaluation.candidate import LEVEL, TESTED
 from diffoseg.evaluation.pair_scores import MOST_PAIRED
 from diffoseg.evaluation.report.agreement import agreement_page
 from diffoseg.evaluation.results import check_options
-from diffoseg.evaluation.selection import check_cases, select_cases
+from diffoseg.evaluation.selection import Checked, check_cases, select_cases
 from diffoseg.evaluation.statistics import few_patients
 from diffoseg.evaluation.study import Study, label_names
 from diffoseg.utils.console import counted, log, progress
@@ -72,20 +73,13 @@ def raters(
     fusions = _checked(write, format, margin, tolerance)
     options = _with_candidate(data_options(overrides), candidate)
     _refuse_unused(options, split, candidate, margin)
+    # In full, so that a folder is never taken for a rater of its name.
+    given = str(full_path(Path(candidate))) if isinstance(candidate, PathLike) else candidate
     with ExitStack() as stack:
         output = stack.enter_context(Output(out, _AGREEMENT, force=force))
-        cohort = open_data(
-            data,
-            options,
-            real_only=True,
-            need_images=False,
-            # In full, so that a folder is never taken for a rater of its name.
-            candidate=str(full_path(Path(candidate)))
-            if isinstance(candidate, PathLike)
-            else candidate,
-        )
+        cohort = open_data(data, options, real_only=True, need_images=False, candidate=given)
         entries = {entry.id: entry for entry in select_cases(cohort, split)}
-        judged = None if candidate is None else Candidate.named(candidate, cohort, list(entries))
+        judged = None if candidate is None else Candidate.named(candidate, cohort, entries)
         output.protect(files_of(cohort.entries), judged.files() if judged else ())
         output.replace_whole([*_RESULTS, _PAIRS, *fusions])
         output.holding = True  # Fused masks of only some cases are no result.
@@ -104,14 +98,14 @@ def raters(
         if cohort.structures:  # Their names are known already, so one reading of the data does.
             study = Study(observers, {}, float(tolerance), name, scratch)
             if judged:
-                judged.match_names(entries.values(), study.labels, {})
+                judged.list_files(study.labels, {})
             checked = check_cases(cohort, list(entries.values()), add)
         else:
-            checked = check_cases(cohort, list(entries.values()))
+            checked = _check_labels(cohort, list(entries.values()), name)
             labels = label_names(checked.labels, checked.legend)
             study = Study(observers, labels, float(tolerance), name, scratch)
             if judged:
-                judged.match_names(entries.values(), study.labels, checked.legend)
+                judged.list_files(study.labels, checked.legend)
             for entry in progress(entries.values(), "Comparing raters", len(entries)):
                 add(entry.load())
         if DICE not in study.table.columns:
@@ -137,12 +131,29 @@ def raters(
             "unit": study.unit[0],
             "spatial_dims": study.unit[1],
             "tolerance": study.tolerance,
-            "candidate": test if judged else None,
+            "candidate": test | {"leakage": judged.leakage.overall} if judged else None,
             **results,
         }
         with output.writing() as folder:
             _write_results(folder, content, study, cohort)
     return content
+
+
+def _check_labels(cohort: Cohort, entries: Sequence[Entry], candidate: str | None) -> Checked:
+    """A label that only the candidate uses is left out: the observers would agree on it fully."""
+    own, theirs = set[int](), set[int]()
+
+    def note(case: Case) -> None:
+        for rater, mask in case.masks.items():
+            (own if rater == candidate else theirs).update(labels_in(mask))
+
+    checked = check_cases(cohort, entries, note if candidate in cohort.raters else None)
+    if not (theirs and (extra := sorted(own - theirs))):
+        return checked
+    warning = f"Only {candidate} uses the labels {extra}, so they are not judged."
+    log.warning(warning)
+    labels = tuple(label for label in checked.labels if label not in extra)
+    return checked._replace(labels=labels, warnings=(*checked.warnings, warning))
 
 
 def _write_results(folder: Path, content: dict[str, Any], study: Study, cohort: Cohort) -> None:
@@ -218,7 +229,7 @@ def _warnings(
             "structure's, join them with data.rename."
         )
     if judged:
-        warnings += judged.failures(results["structures"])
+        warnings += judged.warnings(results["structures"])
     if study.left_out:
         warnings.append(f"Lengths are left out, because {_MIXED}.")
     if len(study.raters) > MOST_PAIRED:

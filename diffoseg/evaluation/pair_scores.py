@@ -59,7 +59,11 @@ class PairScores:
                     yield [case.id, case.patient, block.structure, rater, other, *cells]
 
     def estimates(
-        self, structure: str, raters: Sequence[str], patients: Sequence[str], left_out: Collection
+        self,
+        structure: str,
+        raters: Sequence[str],
+        patients: Sequence[str],
+        left_out: Collection[str],
     ) -> dict[str, Any]:
         """By rater, other rater and measure."""
         found: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
@@ -67,9 +71,9 @@ class PairScores:
         for rater in raters:
             sums = self._by_case(blocks, rater, raters, len(patients))
             sums[:, :, [name in left_out for name in PAIR_MEASURES]] = 0
-            others, measures = np.nonzero(sums[..., 1].any(0))
-            bootstrap = Bootstrap(patients, *np.moveaxis(sums[:, others, measures], -1, 0))
-            for column, (other, measure) in enumerate(zip(others, measures, strict=True)):
+            defined = sums[..., 1].any(0)
+            bootstrap = Bootstrap(patients, *np.moveaxis(sums[:, defined], -1, 0))
+            for column, (other, measure) in enumerate(np.argwhere(defined).tolist()):
                 found[rater][raters[other]][PAIR_MEASURES[measure]] = bootstrap.estimate(column)
         return {rater: dict(own) for rater, own in found.items()}
 
@@ -79,7 +83,7 @@ class PairScores:
         for rater in raters:
             sums = self._by_case(self._blocks, rater, raters, len(patients))[:, :, _DICE]
             bootstrap = Bootstrap(patients, sums[..., 0], sums[..., 1])
-            if len(others := np.flatnonzero(bootstrap.patients)):
+            if others := np.flatnonzero(bootstrap.patients).tolist():
                 found[rater] = {raters[other]: bootstrap.estimate(other) for other in others}
         return found
 

@@ -7,6 +7,7 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
+from diffoseg.data.cohort import open_data
 from diffoseg.evaluation.candidate import TESTED, overall, verdicts
 from diffoseg.evaluation.report import agreement
 from tests.data.builders import save
@@ -140,3 +141,28 @@ def test_at_the_margin_each_verdict_is_rare(patients, at_margin):
         found.append(overall(verdicts(tested, 0.5)))
     for wrong in ("within", "outside"):
         assert found.count(wrong) <= (0.065 * len(found) if patients > 5 else 0)
+
+
+def test_a_sample_without_the_structure_votes_against_it(tmp_path):
+    for sample, drawn in enumerate([{"GTV": tumour(1), "Cord": CORD}, *[{"Cord": CORD}] * 2]):
+        for name, mask in drawn.items():
+            save(tmp_path / f"auto/p0/sample_0{sample}/{name}.nii.gz", mask.astype(np.uint8))
+    judged, _ = judge(study(tmp_path, [None]), tmp_path / "auto")
+    assert (judged["GTV"]["failed_cases"], judged["Cord"]["failed_cases"]) == (["p0"], [])
+
+
+def test_a_label_of_the_candidates_own_leaves_the_observers_figures_alone(tmp_path):
+    masks = {"image": tumour(5), "a": tumour(0), "b": tumour(2), "tool": tumour(1) + 2 * CORD}
+    for name, mask in masks.items():
+        save(tmp_path / "data" / "p0" / f"{name}.nii.gz", mask.astype(np.uint8))
+    judged, found = judge(tmp_path / "data")
+    assert list(judged) == ["label_1"]
+    assert found["metrics"]["dice"]["mean"] == pytest.approx(2 * 400 / (400 + 484))
+
+
+def test_a_model_judged_on_its_training_patients_is_marked(tmp_path, trained, phantoms):
+    entry = open_data(phantoms).select("train")[0]
+    diffoseg.predict(trained, phantoms / entry.id, tmp_path / "auto", num_samples=2)
+    found = diffoseg.raters(phantoms, out=tmp_path / "out", candidate=tmp_path / "auto")
+    assert found["candidate"]["leakage"] == "yes"
+    assert "trained on some of these patients" in agreement.summary(found)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from diffoseg.evaluation.candidate import OUTSIDE, UNKNOWN, WITHIN
 from diffoseg.evaluation.contour_agreement import MEASURES
-from diffoseg.evaluation.measures import shown
+from diffoseg.evaluation.measures import YES, shown
 from diffoseg.evaluation.report.headline import Scores
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
 from diffoseg.utils.console import counted
@@ -125,11 +125,14 @@ def _reason(own: Scores) -> str:
 
 def test_sentence(content: Scores) -> str:
     test = content["candidate"]
+    leak = " It was trained on some of these patients, which flatters it." * (
+        test["leakage"] == YES
+    )
     return (
         f"{test['name']} is within if each of its 1 - Dice, HD95, Hausdorff distance and share of "
         f"failures is shown to be at most {1 + test['margin']:g} times the observers', and outside "
         "if one is shown to be more. Their distances count as at least the tolerance. The tests "
-        f"are one-sided paired t-tests by patient, at {test['level']:.0%} for each verdict."
+        f"are one-sided paired t-tests by patient, at {test['level']:.0%} for each verdict.{leak}"
     )
 
 
