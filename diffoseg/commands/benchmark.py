@@ -14,6 +14,7 @@ from diffoseg.commands.train import train
 from diffoseg.config import Config
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import open_data
+from diffoseg.data.listing import full_path
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.evaluation.benchmark.conditions import (
     announce,
@@ -124,6 +125,9 @@ def benchmark(
     first = "model" if given else names[0]
     check_names([*["model"] * bool(given), level_sets_of(first), *names, *(s.name for s in saved)])
     for each in saved:
+        if full_path(each.folder).is_relative_to(full_path(Path(data))):
+            cause = "lies inside the data, so training could take its masks for a rater's."
+            raise DiffosegError(cause, "Move it out of the data's folder.", each.folder)
         if each.sampling == REPRESENTATIVE and not representative:
             cause = "holds representative sets, whose table is left out."
             raise DiffosegError(cause, "Leave out --no-representative.", each.folder)

@@ -16,6 +16,7 @@ from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options,
 from diffoseg.evaluation.scored_case import ScoredCase
 from diffoseg.evaluation.selection import check_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
+from diffoseg.evaluation.widening import widened
 from diffoseg.utils.console import progress
 from diffoseg.utils.defaults import CONVENTION, TOLERANCE
 from diffoseg.utils.files import StrPath
@@ -59,7 +60,7 @@ def score(
         predictions = Path(predictions)
         paths = predicted_cases(predictions)
         overrides = class_names_of(paths) | dict(overrides or {})
-        cohort = DataSource.of(data).to_score(overrides, need_images=False)
+        cohort = DataSource.of(data).to_score(overrides, need_images=False, leave_out=predictions)
         matching = Matching.of(predictions, paths, cohort, split)
         labels, told, legend = check_cases(cohort, matching.entries)
         labels = labels if cohort.structures else matching.with_models_labels(labels)
@@ -91,13 +92,14 @@ def _with_failures(listed: Mapping[str, SavedCase], matching: Matching) -> dict[
 
 
 def _scored(entry: Entry, files: SavedCase, cohort: Cohort, scoring: ScoringOptions) -> ScoredCase:
-    case = entry.load()
+    read = entry.load()
+    case = widened(read, entry.files, files.files, cohort.options)
+    as_read = None if case is read else read
     if cohort.structures:
-        return ScoredCase.of_structures(
-            entry, case, files.read_structures(case, cohort.options), scoring
-        )
+        predictions = files.read_structures(case, cohort.options)
+        return ScoredCase.of_structures(entry, case, predictions, scoring, as_read)
     prediction = files.read(case, scoring.labels, cohort.options)
-    return ScoredCase.of(entry, case, prediction, cohort.raters, scoring)
+    return ScoredCase.of(entry, case, prediction, cohort.raters, scoring, as_read)
 
 
 def _failures(saved: Mapping[str, SavedCase], entries: Sequence[Entry]) -> list[str]:

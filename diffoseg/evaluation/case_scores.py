@@ -56,9 +56,14 @@ def measure_case(
     raters: Mapping[str, PackedMasks],
     spacing: Sequence[float],
     scoring: ScoringOptions,
+    shape: Sequence[int],
 ) -> CaseScores:
-    """Score `prediction`, and the reference rows, against the raters who read the case."""
-    case = _Case(prediction, raters, spacing, scoring)
+    """Score `prediction`, and the reference rows, against the raters who read the case.
+
+    Args:
+        shape: The data's own, which is the same for every tool, though the masks may be larger.
+    """
+    case = _Case(prediction, raters, spacing, scoring, shape)
     case.score_samples()
     case.score_prompts()
     case.score_references()
@@ -74,10 +79,12 @@ class _Case:
         raters: Mapping[str, PackedMasks],
         spacing: Sequence[float],
         scoring: ScoringOptions,
+        shape: Sequence[int],
     ) -> None:
         self.scores = CaseScores(scoring.labels)
         self.scoring, self.spacing = scoring, spacing
         panel = join(list(raters.values()))
+        self.widening = panel.pixels / math.prod(shape)
         nothing = PackedMasks(panel.bits[:, :1, :0], panel.words[:0], panel.shape)
         singles = [panel, majority(panel), nothing, prediction.unprompted]
         self.samples, self.singles = align(
@@ -101,7 +108,7 @@ class _Case:
         surface_dice, hd95, hausdorff = surfaces[..., : len(raters)]
         own_marked = marked[:, :, None]
         # A failure gets the worst distance. Left out, it would improve the mean.
-        failed, worst = own_marked != rater_marked, diagonal(panel.shape, spacing)
+        failed, worst = own_marked != rater_marked, diagonal(shape, spacing)
         self.surfaces = {
             "surface_dice": surface_dice,
             "hd95": np.where(failed, worst, hd95),
@@ -166,6 +173,8 @@ class _Case:
             wanted = key == ("metrics",) or measure.for_references
             if measure.compute and wanted and (independent or not measure.independent_only):
                 value = measure.compute(sets)
+                if name == "brier":  # It is a mean over the pixels.
+                    value = value * self.widening
                 if value is not None:
                     self.scores.put(
                         (*key, name), *(value if isinstance(value, Matched) else [value])

@@ -61,6 +61,13 @@ class SavedCase:
         origin = Origin(sampling=like.origin.sampling) if like else Origin()
         return cls(path, samples, prompted, origin, {SOLE: {}}, absent=True)
 
+    @property
+    def files(self) -> list[Path]:
+        if self.parts is None:
+            return [*self.samples, *self.prompted.values()]
+        parts = (part for own in self.parts.values() for each in own.values() for part in each)
+        return list(dict.fromkeys(part.path for part in parts))
+
     def regions(self, case: Case, options: DataOptions) -> dict[str, dict[str, Region]]:
         """By author and structure."""
         warnings: list[DiffosegError] = []

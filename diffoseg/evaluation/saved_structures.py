@@ -77,6 +77,9 @@ class Targets:
 
         return cls([label_name(label) for label in labels[1:]], find, given)
 
+    def is_exact(self, name: str) -> bool:
+        return name in (*self.names, *self.rename) or folded(name) in (self.legend or ())
+
     def takes_as_only_one(self, outline: Outline) -> bool:
         """Whether a tool's only outline stands for the only target, whatever it is called."""
         if outline.name is None or (outline.part and outline.part.written is None):
@@ -109,7 +112,12 @@ def saved_parts(paths: Sequence[Path], targets: Targets) -> dict[Path, Parts]:
     """
     outlines = {path: list(_outlines(path, SOLE, top=True)) for path in paths}
     every = [outline for own in outlines.values() for outline in own]
-    matched = {name: targets.find(name) for _, name, _ in every if name}
+    apart = _alike_in_one_set(outlines)
+    matched = {
+        name: targets.find(name)
+        for name in {outline.name for outline in every if outline.name}
+        if name not in apart or targets.is_exact(name)
+    }
     has_one = len(targets.names) == 1
     is_alone = has_one and not any(matched.values()) and _has_one_structure(outlines)
 
@@ -142,6 +150,16 @@ def saved_parts(paths: Sequence[Path], targets: Targets) -> dict[Path, Parts]:
             next(iter(strangers.values())),
         )
     return found
+
+
+def _alike_in_one_set(outlines: Mapping[Path, Sequence[Outline]]) -> set[str]:
+    """Names such as Lung-GTV and Lung_GTV, which are two things where they stand together."""
+    alike: dict[tuple[Path, str, str], set[str]] = defaultdict(set)
+    for path, own in outlines.items():
+        for author, name, _ in own:
+            if name:
+                alike[path, author, structure_identity(name)].add(name)
+    return {name for names in alike.values() if len(names) > 1 for name in names}
 
 
 def _unnamed(path: Path, targets: Targets) -> DiffosegError:

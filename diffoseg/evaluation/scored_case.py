@@ -66,9 +66,14 @@ class ScoredCase:
         prediction: Prediction,
         names: Sequence[str],
         scoring: ScoringOptions,
+        as_read: Case | None = None,
     ) -> Self:
+        """Args:
+        as_read: The case before its grid was widened for the prediction, if it was.
+        """
         raters = packed_raters(case, names, scoring.labels)
-        return cls._of(entry, case, prediction, raters, scoring, entry.id)
+        drawn = raters if as_read is None else packed_raters(as_read, names, scoring.labels)
+        return cls._of(entry, case, prediction, raters, drawn, scoring, entry.id)
 
     @classmethod
     def _of(
@@ -77,10 +82,12 @@ class ScoredCase:
         case: Case,
         prediction: Prediction,
         raters: Mapping[str, PackedMasks],
+        drawn: Mapping[str, PackedMasks],
         scoring: ScoringOptions,
         name: str,
     ) -> Self:
-        scores = measure_case(prediction, raters, case.geometry.spacing, scoring)
+        shape = next(iter(drawn.values())).shape
+        scores = measure_case(prediction, raters, case.geometry.spacing, scoring, shape)
         title = f"{name}, GED {scores.mean(GED):.3f}"
         return cls(
             case_info(entry, raters),
@@ -88,8 +95,8 @@ class ScoredCase:
             len(prediction.samples),
             tuple(prediction.prompted),
             ("mm" if case.geometry.physical else "px", case.image.ndim - 1),
-            _fingerprint(raters),
-            _sizes(raters),
+            _fingerprint(drawn),
+            _sizes(drawn),
             partial(close_ups, title, case.image, raters, prediction.samples, prediction.prompted),
         )
 
@@ -100,15 +107,15 @@ class ScoredCase:
         case: Case,
         predictions: Mapping[str, Prediction],
         scoring: ScoringOptions,
+        as_read: Case | None = None,
     ) -> Self:
         """Each structure is scored alone, against those who drew it. The worst is pictured."""
-        shape, scores, parts = case.image.shape[1:], CaseScores(), []
+        scores, parts = CaseScores(), []
         for name, prediction in predictions.items():
-            if regions := case.regions(name):
-                raters = {rater: packed([region], shape) for rater, region in regions.items()}
-                parts.append(
-                    cls._of(entry, case, prediction, raters, scoring, f"{entry.id}, {name}")
-                )
+            if raters := _packed_structure(case, name):
+                drawn = raters if as_read is None else _packed_structure(as_read, name)
+                title = f"{entry.id}, {name}"
+                parts.append(cls._of(entry, case, prediction, raters, drawn, scoring, title))
                 scores.include(parts[-1].scores, name)
         worst = max(parts, key=lambda part: part.scores.mean(GED))
         fingerprint = digest_of(sorted(part.fingerprint for part in parts))[:16]
@@ -119,6 +126,11 @@ class ScoredCase:
     def light(self) -> Self:
         """With its close-ups in place of the whole image, so it is cheap to hold and to send."""
         return replace(self, draw=partial(list, self.draw()))
+
+
+def _packed_structure(case: Case, name: str) -> dict[str, PackedMasks]:
+    shape = case.image.shape[1:]
+    return {rater: packed([region], shape) for rater, region in case.regions(name).items()}
 
 
 def _fingerprint(raters: Mapping[str, PackedMasks]) -> str:

@@ -131,3 +131,19 @@ def test_runs_compare_in_any_order_of_structures_but_not_on_moved_masks(tmp_path
     scan.rtstruct("bo.dcm", {name: scan.box(*sides) for name, sides in moved.items()})
     with pytest.raises(DiffosegError, match="raters' masks"):
         diffoseg.compare(first, scored("c"))
+
+
+def test_names_that_look_alike_in_one_set_are_not_joined(tmp_path):
+    scan = Scan(tmp_path / "data/p0")
+    for rater in ("ana", "bo"):
+        scan.rtstruct(f"{rater}.dcm", {"Liver_GTV": scan.box(*BOXES["tumour"])})
+    drawn = {"Liver-GTV": scan.box(*BOXES["liver"]), "Liver_GTV": scan.box(*BOXES["tumour"])}
+    scan.rtstruct("../../tool/p0.dcm", drawn)
+    assert dice(tmp_path) == 1
+
+
+def test_predictions_inside_the_data_are_no_raters(tmp_path):
+    scan = scan_with(tmp_path, "rtstruct")
+    scan.rtstruct("../tool/p0.dcm", {name: scan.box(*BOXES["liver"]) for name in BOXES})
+    scores = diffoseg.score(tmp_path / "data/tool", tmp_path / "data", out=tmp_path / "out")
+    assert (scores["raters"], scores["metrics"]["dice"]["mean"]) == (["ana", "bo"], 0.5)

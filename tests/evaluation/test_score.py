@@ -11,6 +11,7 @@ from diffoseg.data.cohort import open_data
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.io.writing import write_map, write_mask, write_volume
 from diffoseg.evaluation.report.headline import prompt_verdict
+from tests.data.builders import blob, itk_image, noise, save, save_dicom
 
 SET_METRICS = {"ged": metrics.ged, "soft_dice": metrics.soft_dice, "hm_iou": metrics.hm_iou}
 
@@ -211,7 +212,7 @@ def test_millimetres_are_never_averaged_with_pixels(tmp_path):
     scores = diffoseg.score(tmp_path / "masks", tmp_path / "data", out=tmp_path / "out")
     assert {"hd95", "surface_dice", "volume_crps"}.isdisjoint(scores["metrics"])
     assert (scores["unit"], mean(scores, "dice")) == (None, 1)
-    assert "mix millimetres with pixels" in scores["warnings"][0]
+    assert any("mix millimetres with pixels" in warning for warning in scores["warnings"])
     with pytest.raises(DiffosegError, match="no tolerance fits all"):
         diffoseg.score(tmp_path / "masks", tmp_path / "data", out=tmp_path / "other", tolerance=1)
 
@@ -228,3 +229,17 @@ def test_only_prompts_that_differ_show_a_personal_style(phantoms, predict, tmp_p
     assert scores["metrics"]["prompt_gain"]["low"] > 0
     assert ("no personal style" in prompt_verdict(scores)) != has_style
     assert (abs(mean(scores, "own_prompt_gain")) > 1e-9) == has_style
+
+
+@pytest.mark.usefixtures("no_report")
+def test_scans_of_one_dicom_patient_give_no_interval(tmp_path):
+    mask = blob((4, 12, 14))
+    for visit in range(3):
+        image = itk_image(noise(mask.shape, visit))
+        save_dicom(tmp_path / f"data/c{visit}/dicom", image, f"1.2.3.{visit}", patient="P7")
+        for path in (f"data/c{visit}/ana", f"data/c{visit}/bo"):
+            save(tmp_path / f"{path}.nii.gz", mask)
+        save(tmp_path / f"tool/c{visit}.nii.gz", np.roll(mask, visit, 2))
+    scores = diffoseg.score(tmp_path / "tool", tmp_path / "data", out=tmp_path / "out")
+    assert (scores["cases"], scores["patients"], scores["metrics"]["ged"]["low"]) == (3, 1, None)
+    assert diffoseg.compare(tmp_path / "out")["patients"] == 1
