@@ -18,7 +18,7 @@ from diffoseg.evaluation.report.comparison import summary
 
 PRESETS = ("unet", "fast")
 MEASURES = (
-    *("ged", "rater_dice", "prompt_gain", "rater_object_f1", "rater_cl_dice"),
+    *("ged", "rater_dice", "own_prompt_gain", "rater_object_f1", "rater_cl_dice"),
     *("pieces_of_raters", "empty_samples"),
 )
 

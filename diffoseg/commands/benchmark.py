@@ -50,6 +50,7 @@ from diffoseg.utils.defaults import BENCHMARK_PRESETS, CONVENTION, NUM_SAMPLES, 
 from diffoseg.utils.distributed import distributed_context
 from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath, write_json
+from diffoseg.utils.ledger import LEDGER
 from diffoseg.utils.outputs import Output
 from diffoseg.utils.settings import Overrides
 
@@ -125,7 +126,8 @@ def benchmark(
     first = "model" if given else names[0]
     check_names([*["model"] * bool(given), level_sets_of(first), *names, *(s.name for s in saved)])
     for each in saved:
-        if full_path(each.folder).is_relative_to(full_path(Path(data))):
+        is_inside = full_path(each.folder).is_relative_to(full_path(Path(data)))
+        if is_inside and not (each.folder / LEDGER).exists():
             cause = "lies inside the data, so training could take its masks for a rater's."
             raise DiffosegError(cause, "Move it out of the data's folder.", each.folder)
         if each.sampling == REPRESENTATIVE and not representative:
