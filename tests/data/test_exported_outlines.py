@@ -193,6 +193,11 @@ def test_lesions_above_each_other_stay_apart(slices, expected):
     same(filled(only(column, slices)), only(column, expected or slices))
 
 
+def test_a_thin_slanting_nerve_is_followed():
+    nerve = np.any([box((k, k + 1), (2 * k, 2 * k + 3), (4, 8)) for k in range(5)], axis=0)
+    same(filled(only(nerve, [0, 2, 4])), nerve)
+
+
 def test_two_balls_on_every_other_slice_are_filled_and_not_joined():
     balls = cone([4, 7, 8, 7, 4, -1, -1, 4, 7, 8, 7, 4])
     same(filled(only(balls, [0, 2, 4, 7, 9, 11])).any((1, 2)), balls.any((1, 2)))

@@ -8,17 +8,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
+from scipy import ndimage
 
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.model_made import has_header_mark, is_marked
 from diffoseg.data.structures.marks import is_slicer_marked
 from diffoseg.data.structures.regions import Region
-from diffoseg.utils.boxes import bounding_box, shifted
+from diffoseg.utils.boxes import Box, bounding_box, shifted
 from diffoseg.utils.errors import DiffosegError
 
-# Outlines are of one object if they share so much of the smaller, and are no further apart than
-# this or than they are wide.
-_LEAST_OVERLAP, _NEAR_MM = 0.25, 15.1
+# Outlines of one object are no further apart than this, or than they are wide.
+_NEAR_MM = 15.1
+# Two outlines that share less of the smaller are moved onto each other before they are mixed.
+_LEAST_OVERLAP = 0.5
 # Specks of fewer pixels line up by chance.
 _FEWEST_PIXELS = 9
 # An outline with under this share of its neighbour's area may be an object's end.
@@ -58,8 +60,6 @@ def interpolated_labels(
     """Likewise for each label of a mask file, unless diffoseg drew it: its gaps are meant."""
     if labels.ndim < 3 or not (marked := labels[outer := bounding_box(labels)]).size:
         return labels
-    from scipy import ndimage
-
     changed = []
     notes: list[DiffosegError] = []
     for label, box in enumerate(ndimage.find_objects(marked), 1):
@@ -91,22 +91,30 @@ def _real_slices(geometry: Geometry, axis: int, span: slice) -> list[slice]:
 def _added(
     planes: np.ndarray, slices: list[slice], step: float, pixel: np.ndarray
 ) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
-    """Objects that lie side by side are taken one at a time."""
-    from scipy import ndimage
-
     heights = np.array([step * (each.start + each.stop) / 2 for each in slices])
     firsts = [each.start for each in slices]
-    shadows, _ = ndimage.label(planes.any(axis=0))
-    for number, box in enumerate(ndimage.find_objects(shadows), 1):
+    for box, shadow in _shadows(planes.any(axis=0), np.ceil(step / pixel).astype(int)):
         own = planes[firsts, *box]
-        own &= shadows[box] == number
-        for low, high in _gaps(own, heights, pixel.prod()):
+        own &= shadow
+        for low, high in _gaps(own, heights, pixel):
             shares = (heights[low + 1 : high] - heights[low]) / (heights[high] - heights[low])
             for at, plane in enumerate(_between(own[low], own[high], shares, pixel), low + 1):
                 yield (slices[at], *box), plane
 
 
-def _gaps(planes: np.ndarray, heights: np.ndarray, pixel_area: float) -> list[tuple[int, int]]:
+def _shadows(marked: np.ndarray, reach: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
+    """Objects that lie side by side, seen across the slices, each with its box.
+
+    The outlines of a thin, slanting organ do not overlap, so close ones also come together.
+    """
+    apart, count = ndimage.label(marked)
+    joined, fewer = ndimage.label(ndimage.maximum_filter(marked, 2 * reach + 1))
+    for labels in (apart, joined * marked)[: 1 + (fewer < count)]:
+        for number, box in enumerate(ndimage.find_objects(labels), 1):
+            yield box, labels[box] == number
+
+
+def _gaps(planes: np.ndarray, heights: np.ndarray, pixel: np.ndarray) -> list[tuple[int, int]]:
     """The pairs of drawn slices that have skipped ones between them.
 
     Skipping shows as an outline that stands alone between two others. Without one, every gap stays
@@ -120,7 +128,7 @@ def _gaps(planes: np.ndarray, heights: np.ndarray, pixel_area: float) -> list[tu
     linked = steps > 1
     for n in np.flatnonzero(linked):
         pair = drawn[n : n + 2]
-        linked[n] = _is_one_object(planes[pair], float(np.ptp(heights[pair])), pixel_area)
+        linked[n] = _is_one_object(planes[pair], float(np.ptp(heights[pair])), pixel)
     if not (alone := _between_two(linked)).any():
         return []
     beside_one = alone[:-1] | alone[1:]
@@ -137,32 +145,41 @@ def _between_two(gaps: np.ndarray) -> np.ndarray:
     return padded[:-1] & padded[1:]
 
 
-def _is_one_object(pair: np.ndarray, distance: float, pixel_area: float) -> bool:
-    from scipy import ndimage
-
+def _is_one_object(pair: np.ndarray, distance: float, pixel: np.ndarray) -> bool:
+    """It may slant by up to 45 degrees."""
     low, high = (ndimage.binary_fill_holes(plane) for plane in pair)
-    smaller, larger = sorted(map(np.count_nonzero, (low, high)))
-    return bool(
-        larger >= _FEWEST_PIXELS
-        and np.count_nonzero(low & high) >= _LEAST_OVERLAP * smaller
-        and distance <= max(_NEAR_MM, np.sqrt(larger * pixel_area))
-    )
+    larger = max(np.count_nonzero(low), np.count_nonzero(high))
+    if larger < _FEWEST_PIXELS or distance > max(_NEAR_MM, np.sqrt(larger * pixel.prod())):
+        return False
+    return bool((low & high).any() or _distances(low, pixel)[high].min() <= distance)
 
 
 def _between(
     low: np.ndarray, high: np.ndarray, shares: np.ndarray, pixel: np.ndarray
 ) -> np.ndarray:
+    """A plane for each of `shares`, which run from 0 at `low` to 1 at `high`."""
+    solid = [ndimage.binary_fill_holes(plane) for plane in (low, high)]
+    overlap = np.count_nonzero(solid[0] & solid[1]) / min(map(np.count_nonzero, solid))
+    is_pair = all(ndimage.label(plane, np.ones((3, 3)))[1] == 1 for plane in solid)
+    if overlap >= _LEAST_OVERLAP or not is_pair:
+        return _mixed_walls(low, high, shares, pixel)
+    shift = np.rint(np.argwhere(high).mean(0) - np.argwhere(low).mean(0)).astype(int)
+    margin = int(np.abs(shift).max()) + 1
+    low, high = np.pad(low, margin), np.roll(np.pad(high, margin), -shift, (0, 1))
+    moved = [
+        np.roll(plane, np.rint(share * shift).astype(int), (0, 1))
+        for plane, share in zip(_mixed_walls(low, high, shares, pixel), shares, strict=True)
+    ]
+    return np.array(moved)[:, margin:-margin, margin:-margin]
+
+
+def _mixed_walls(
+    low: np.ndarray, high: np.ndarray, shares: np.ndarray, pixel: np.ndarray
+) -> np.ndarray:
     """Holes are interpolated by themselves, or a thin wall that moves would vanish."""
-    from scipy import ndimage
-
-    def distance(plane: np.ndarray) -> np.ndarray:
-        padded = np.pad(plane, 1)
-        outside, inside = (ndimage.distance_transform_edt(p, pixel) for p in (~padded, padded))
-        return (outside - inside)[1:-1, 1:-1]
-
     def mixed(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        distances = np.multiply.outer(1 - shares, distance(first))
-        distances += np.multiply.outer(shares, distance(second))
+        distances = np.multiply.outer(1 - shares, _distances(first, pixel))
+        distances += np.multiply.outer(shares, _distances(second, pixel))
         return distances <= 1e-3 * pixel.min()  # A tie is inside, however the spacing was rounded.
 
     solid = [ndimage.binary_fill_holes(plane) for plane in (low, high)]
@@ -170,3 +187,10 @@ def _between(
     if not (holes[0] & holes[1]).any():
         return mixed(low, high)
     return mixed(*solid) & ~mixed(*holes)
+
+
+def _distances(plane: np.ndarray, pixel: np.ndarray) -> np.ndarray:
+    """To the outline, and negative inside it."""
+    padded = np.pad(plane, 1)
+    outside, inside = (ndimage.distance_transform_edt(each, pixel) for each in (~padded, padded))
+    return (outside - inside)[1:-1, 1:-1]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.spatial import KDTree
 
 # How far from a pixel's centre rounding may have put a point that was on it.
 _ON_CENTRE = 0.06
@@ -66,8 +67,6 @@ def _copies(polygons: Sequence[np.ndarray], shape: np.ndarray) -> set[int]:
     """Some systems store a contour twice, and the exclusive or of the two is nothing."""
     if len(polygons) < 2:
         return set()
-    from scipy.spatial import KDTree
-
     bounds = KDTree([[*polygon.min(axis=0), *polygon.max(axis=0)] for polygon in polygons])
     return {
         later
