@@ -1,14 +1,12 @@
 """Putting a mask on its image's grid. Pixels are turned, padded and cut, never resampled."""
 
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from diffoseg.data.geometry import Grid
 from diffoseg.utils.boxes import intersection, relative, whole_box
-from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 
 # How far, in pixels, a corner may lie off the image's grid. Headers round their numbers.
@@ -61,9 +59,8 @@ def _align(
     if mode == "index" or not (grid.placed and (target.placed or _turned_copy(grid, target))):
         if grid.shape != target.shape:
             raise _size_error(grid, target, path)
-        nifti = grid.header is not None or target.header is not None
-        if nifti and grid.picture != target.picture and grid.shape[0] == grid.shape[1]:
-            _warn_of_unchecked_axes()
+        if mode != "index":
+            _refuse_unknown_axes(grid, target, path)
         return values
     mapping = _index_mapping(grid, target)
     steps = np.rint(mapping[:, :3]).astype(int)
@@ -144,13 +141,18 @@ def _turned_copy(grid: Grid, target: Grid) -> bool:
     )
 
 
-@cache
-def _warn_of_unchecked_axes() -> None:
-    log.warning(
-        "A square picture is paired with a NIfTI file, so swapped axes would not show. The "
-        "picture's columns are taken as the NIfTI's first axis, as ITK does. If both were saved "
-        "from one NumPy array, transpose one, or use one format."
-    )
+def _refuse_unknown_axes(grid: Grid, target: Grid, path: Path) -> None:
+    """ITK saves a picture's columns along a NIfTI's first axis, and nibabel along its second."""
+    picture, other = (grid, target) if grid.picture else (target, grid)
+    if not picture.picture or other.header is None or grid.shape[0] != grid.shape[1]:
+        return
+    if not (other.placed and (np.diag(other.affine)[:2] > 0).all()):  # As ITK leaves it.
+        raise DiffosegError(
+            "pairs a square picture with a NIfTI file, so swapped axes would not show.",
+            "Save both in one format. If the picture's columns are the NIfTI's first axis, pass "
+            "--set data.align=index.",
+            path,
+        )
 
 
 def _index_mapping(grid: Grid, target: Grid) -> np.ndarray:

@@ -4,6 +4,7 @@ import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
+import SimpleITK as sitk
 from hypothesis import given
 from hypothesis import strategies as st
 from pydicom.dataelem import RawDataElement
@@ -18,7 +19,7 @@ from diffoseg.data.structures import rtstruct, seg, slicer
 from diffoseg.data.structures.interpolation import interpolated, interpolated_labels
 from diffoseg.data.structures.polygons import fill
 from diffoseg.data.structures.regions import Region
-from tests.data.builders import noise
+from tests.data.builders import blob, load_one, noise, save, save_nifti
 from tests.data.structure_builders import OBLIQUE, SHAPE, Scan, box
 from tests.data.test_machine_marks import READERS, case_of, save_slicers, write
 
@@ -152,6 +153,17 @@ def test_rounded_directions_fit_and_a_shift_or_a_turn_does_not(tmp_path):
     for axes, corner in ((OBLIQUE, 0.3 * OBLIQUE[:, 0]), (OBLIQUE.round(2), (0, 0, 0))):
         with pytest.raises(DiffosegError, match="not on the image's grid"):
             place(axes, corner)
+
+
+def test_a_square_picture_pairs_with_a_nifti_only_where_its_axes_are_known(tmp_path):
+    mask = blob((12, 12)) * (np.arange(12) > 3).astype(np.uint8)
+    save(tmp_path / "case" / "image.png", noise((12, 12)))
+    sitk.WriteImage(sitk.GetImageFromArray(mask), tmp_path / "case" / "ana.nii.gz")
+    same(load_one(tmp_path).masks["ana"], mask)
+    save_nifti(tmp_path / "case" / "ana.nii.gz", mask.T)
+    with pytest.raises(DiffosegError, match=r"ana\.nii\.gz: pairs a square picture"):
+        load_one(tmp_path)
+    same(load_one(tmp_path, align="index").masks["ana"], mask)
 
 
 def filled(mask):

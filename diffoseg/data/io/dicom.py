@@ -61,14 +61,14 @@ def open_stack(source: Path | Sequence[Path], series: str | None, fill_gaps: boo
     volume = stack(ordered)
     # A file of several frames without positions is one entry here, and cannot be referred to.
     if not ordered[0].aside:
-        source = Series(
+        behind = Series(
             tuple(each.path for each in ordered),
             tuple(each.frame for each in ordered),
             np.array([each.position for each in ordered]),
             ordered[0].frame_of_reference,
             volume.nearest,
         )
-        volume = replace(volume, grid=replace(volume.grid, series=source))
+        volume = replace(volume, grid=replace(volume.grid, series=behind))
     return volume
 
 

@@ -92,9 +92,9 @@ def _added(
     planes: np.ndarray, slices: list[slice], step: float, pixel: np.ndarray
 ) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
     heights = np.array([step * (each.start + each.stop) / 2 for each in slices])
-    firsts = [each.start for each in slices]
-    for box, shadow in _shadows(planes.any(axis=0), np.ceil(step / pixel).astype(int)):
-        own = planes[firsts, *box]
+    firsts = np.array([each.start for each in slices])
+    for box, shadow in _shadows(planes.max(axis=0), np.ceil(step / pixel).astype(int)):
+        own = planes[:, *box][firsts]
         own &= shadow
         for low, high in _gaps(own, heights, pixel):
             shares = (heights[low + 1 : high] - heights[low]) / (heights[high] - heights[low])
@@ -177,6 +177,7 @@ def _mixed_walls(
     low: np.ndarray, high: np.ndarray, shares: np.ndarray, pixel: np.ndarray
 ) -> np.ndarray:
     """Holes are interpolated by themselves, or a thin wall that moves would vanish."""
+
     def mixed(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         distances = np.multiply.outer(1 - shares, _distances(first, pixel))
         distances += np.multiply.outer(shares, _distances(second, pixel))
