@@ -82,11 +82,6 @@ def _values_in(layer: np.ndarray) -> set[int]:
     return {value for plane in layer.T for value in np.unique(plane[plane != 0]).tolist()}
 
 
-def is_machine_made(path: Path) -> bool:
-    segments = segments_of(path)
-    return bool(segments) and all(segment.machine_made for segment in segments)
-
-
 def has_overlaps(path: Path) -> bool:
     if not any(segment.layer for segment in segments_of(path)):
         return False
