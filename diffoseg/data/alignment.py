@@ -114,9 +114,13 @@ def allowed_drift(steps: np.ndarray, target: Grid) -> float:
     return min(_TOLERANCE + (errors @ (target.shape @ np.abs(whole))).max(), 0.49)
 
 
+class CutAtEdge(DiffosegError):
+    """The warning that a part of an outline lies outside the image."""
+
+
 def cut_at_edge(what: str, path: Path) -> DiffosegError:
     cause = f"{what} reaches past the image, and is cut at its edge."
-    return DiffosegError(cause, "Its volume is of the part inside.", path)
+    return CutAtEdge(cause, "Its volume is of the part inside.", path)
 
 
 def outside_error(what: str, path: Path) -> DiffosegError:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from diffoseg.data.alignment import align
-from diffoseg.data.blank_image import blank_case
+from diffoseg.data.blank_image import blank_case, refuse_cuts
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Grid, standard_geometry
 from diffoseg.data.io import read_grid, read_raster, split_suffix
@@ -136,6 +136,7 @@ def _with_masks(
             if not names and labels[rater].max() == 1 and mask.values.max() == 255:
                 binary.append(rater)
     raise_all(problems)
+    refuse_cuts(case, warnings)
     return replace(
         case,
         masks=labels,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from diffoseg.data.alignment import CutAtEdge
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Grid, standard_geometry
 from diffoseg.data.io import file_kind, read_grid, read_raster
@@ -18,9 +19,12 @@ from diffoseg.data.structures.slicer import SUFFIX
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
 
+# Around a grid that is made up, so that a candidate's or a model's larger outline fits.
+_MARGIN_MM = 30
+
 
 def blank_case(masks: Sequence[Path], options: DataOptions) -> Case:
-    """A case with no masks yet, on the largest of their grids. Its image takes no memory."""
+    """A case with no masks yet, on a grid that holds them all."""
     grids: dict[Path, Grid] = {}
     problems: list[DiffosegError] = []
     for path in masks:
@@ -30,15 +34,28 @@ def blank_case(masks: Sequence[Path], options: DataOptions) -> Case:
     if not grids:
         raise DiffosegError("a case has neither an image nor a mask.", "Check data.raters.")
     largest = max(grids, key=lambda path: (math.prod(grids[path].shape), grids[path].physical))
-    crops = [grid for path, grid in grids.items() if path.name.lower().endswith(SUFFIX)]
     grid = grids[largest]
-    if len(crops) == len(grids) and options.align != "index":
-        # Slicer crops each file to what is drawn, and saves an empty one as a voxel anywhere.
-        grid = _covering(grid, [crop for crop in crops if max(crop.shape) > 1])
-        check_size(grid.shape, largest)
+    # A mask of the same size in another place has a wrong header, unless Slicer cropped it.
+    crops = [
+        each
+        for path, each in grids.items()
+        if each.placed
+        and max(each.shape) > 1  # Slicer saves an empty one as a voxel anywhere.
+        and (sorted(each.shape) != sorted(grid.shape) or path.name.lower().endswith(SUFFIX))
+    ]
+    if crops and grid.placed and options.align != "index":
+        points = np.concatenate([corners(each) for each in (grid, *crops)])
+        if covering(grid, points, 0).shape != grid.shape:
+            grid = covering(grid, points)
+    return case_on(grid, largest)
+
+
+def case_on(grid: Grid, path: Path) -> Case:
+    """Its blank image takes no memory."""
+    check_size(grid.shape, path)
     geometry = standard_geometry(grid)
     image = geometry.from_file(np.broadcast_to(np.uint8(0), (1, *grid.shape)))
-    return Case("", "", image, {}, geometry, largest.parent, has_image=False)
+    return Case("", "", image, {}, geometry, path.parent, has_image=False)
 
 
 def _grid_of(path: Path, options: DataOptions) -> Grid:
@@ -47,13 +64,26 @@ def _grid_of(path: Path, options: DataOptions) -> Grid:
     return read_grid(path)
 
 
-def _covering(grid: Grid, others: Sequence[Grid]) -> Grid:
-    corners = [
-        np.linalg.solve(grid.affine, each.affine @ [*corner, 1])[:3]
-        for each in (grid, *others)
-        for corner in product(*((0, side - 1) for side in each.shape))
-    ]
-    low, high = np.rint(np.min(corners, 0)), np.rint(np.max(corners, 0))
+def corners(grid: Grid) -> np.ndarray:
+    """(8, 3) LPS positions."""
+    indices = np.array(list(product(*((0, side - 1) for side in grid.shape))))
+    return indices @ grid.affine[:3, :3].T + grid.affine[:3, 3]
+
+
+def covering(grid: Grid, points: np.ndarray, margin: float = _MARGIN_MM) -> Grid:
+    """The voxels of `grid`, carried on to hold (n, 3) LPS points. One slice stays one."""
+    indices = np.linalg.solve(grid.affine[:3, :3], (points - grid.affine[:3, 3]).T)
+    low, high = np.rint(indices.min(1)), np.rint(indices.max(1))
+    extra = np.ceil(margin / grid.spacing) * (high > low)
     affine = grid.affine.copy()
-    affine[:, 3] = grid.affine @ [*low, 1]
-    return replace(grid, shape=tuple(int(side) for side in high - low + 1), affine=affine)
+    affine[:, 3] = grid.affine @ [*(low - extra), 1]
+    shape = tuple(int(side) for side in high - low + 1 + 2 * extra)
+    return replace(grid, shape=shape, affine=affine, header=None, readings=())
+
+
+def refuse_cuts(case: Case, warnings: Sequence[DiffosegError]) -> None:
+    """With no image, there is no edge at which an outline could rightly be cut."""
+    cause = "reaches past the other masks' grid, and the case has no image to give a larger one."
+    fix = "Add the image, or save all masks on one grid."
+    cuts = [each for each in warnings if isinstance(each, CutAtEdge) and not case.has_image]
+    raise_all([DiffosegError(cause, fix, each.path) for each in cuts])

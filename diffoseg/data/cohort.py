@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from diffoseg.data.assembly import SeriesFiles
+from diffoseg.data.assembly import SeriesFiles, folder_of
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.case_lists import keep_listed
 from diffoseg.data.identifiers import Spellings
@@ -254,12 +254,11 @@ def _image(
     item: Item, name: str, options: DataOptions, profile: DataProfile, by_slice: bool
 ) -> Case:
     case = None
-    image, *others = item.images or [None]
-    source = image.files if isinstance(image, SeriesFiles) else image
-    if by_slice and source and not others and (isinstance(source, tuple) or source.is_dir()):
+    image = item.images[0] if item.images and len(item.images) == 1 else None
+    if by_slice and image and folder_of(image).is_dir():
         from diffoseg.data.series_by_slice import series_by_slice
 
-        case = series_by_slice(source, options)
+        case = series_by_slice(image.files if isinstance(image, SeriesFiles) else image, options)
     case = case or item.read(options, False)
     warn_of(case.warnings)
     return replace(case, id=name, patient=item.patient, centred_crop=profile.centred_crops)

@@ -7,6 +7,7 @@ import numpy as np
 
 from diffoseg.data.alignment import align
 from diffoseg.data.background import background_value, is_inverting, swapped, uninverted
+from diffoseg.data.blank_image import refuse_cuts
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.io import read_raster
@@ -34,6 +35,7 @@ def read_mask(path: Path, like: Case, options: DataOptions | None = None) -> np.
     raster = raster if options.exif is False else as_shown(raster)
     warnings: list[DiffosegError] = []
     mask, _ = place_mask(raster, like.geometry, like.image.shape[1:], path, options, warnings)
+    refuse_cuts(like, warnings)
     warn_of(warnings)
     # Where 255 is one class among several, a sample that holds only that class is not binary.
     if mask.max() == 1 and raster.values.max() == 255 and not raster.colour:

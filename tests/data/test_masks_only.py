@@ -4,10 +4,12 @@ import SimpleITK as sitk
 
 import diffoseg
 from diffoseg.data.cohort import open_data
+from diffoseg.data.masks import read_mask
 from diffoseg.data.options import DataOptions
+from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import itk_image, noise, problems_of, save
-from tests.data.structure_builders import SHAPE, box, masks_of
+from tests.data.structure_builders import SHAPE, Scan, box, masks_of
 
 ORGANS = {
     "ana": {"Brain": box((1, 4), (2, 9), (2, 9)), "Lens": box((1, 3), (12, 15), (12, 15))},
@@ -83,8 +85,42 @@ def test_slicers_crops_share_a_grid(tmp_path):
     crops = {"ana": np.s_[2:15, 2:15, 1:4], "bo": np.s_[2:15, 3:16, 1:4]}
     for rater, own in ORGANS.items():
         segmentation(tmp_path / "c0" / f"{rater}.seg.nrrd", own, crops[rater])
+    masks = cases_in(tmp_path)["c0"].masks
+    around = bounding_box(masks["ana"] | masks["bo"])
     labels = {r: (own["Brain"] + 2 * own["Lens"])[1:4, 2:16, 2:15] for r, own in ORGANS.items()}
-    same(cases_in(tmp_path)["c0"].masks, labels)
+    same({rater: mask[around] for rater, mask in masks.items()}, labels)
+
+
+def test_a_mask_past_the_grid_is_never_cut(tmp_path):
+    mask = ORGANS["ana"]["Brain"].astype(np.uint8)
+    save(tmp_path / "data" / "c0" / "ana.nrrd", itk_image(mask)[1:8, 1:8, :])
+    with pytest.raises(DiffosegError, match="Add the image"):
+        read_mask(save(tmp_path / "tool.nrrd", itk_image(mask)), cases_in(tmp_path / "data")["c0"])
+
+
+@pytest.mark.filterwarnings("ignore:.*:UserWarning")
+@pytest.mark.parametrize(("kind", "error"), [("seg", 1e-6), ("rtstruct", 0.15)])
+@pytest.mark.parametrize("place", ["c{0}/{1}.dcm", "P{0}_{1}.dcm"])
+def test_dicom_outlines_without_their_scan(tmp_path, kind, error, place):
+    boxes = {"ana": ((2, 4), (2, 15), (3, 20)), "bo": ((1, 5), (1, 19), (2, 22))}
+    for seed in range(2):
+        scan = Scan(tmp_path / "scans", seed)
+        (tmp_path / "data" / f"c{seed}").mkdir(parents=True)
+        for rater, sides in boxes.items():
+            name = f"../data/{place.format(seed, rater)}"
+            if kind == "seg":
+                scan.seg(name, [("GTV", box(*sides))])
+            else:
+                scan.rtstruct(name, {"GTV": scan.box(*sides)})
+    cases = cases_in(tmp_path / "data").values()
+    assert [case.patient for case in cases] == ["P0", "P1"]
+    expected = {
+        r: box(*sides).sum() * np.prod(scan.image.GetSpacing()) for r, sides in boxes.items()
+    }
+    for case in cases:
+        voxel = np.prod(case.geometry.spacing)
+        volumes = {rater: case.size_of(rater) * voxel for rater in case.raters}
+        assert volumes == pytest.approx(expected, rel=error)
 
 
 def test_slicers_segments_are_matched_by_name(tmp_path):

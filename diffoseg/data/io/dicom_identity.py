@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pydicom.filereader import read_partial
-from pydicom.tag import Tag
+from pydicom.tag import BaseTag, Tag
 
 from diffoseg.data.io.dicom_headers import parsing, text_of
 from diffoseg.utils.errors import DiffosegError
@@ -19,7 +19,7 @@ _TEXTS = (
     *("PatientID", "PatientName", "StudyDate", "SeriesInstanceUID", "SeriesNumber"),
     *("FrameOfReferenceUID", "SOPInstanceUID", "SeriesDescription"),
 )
-_TAGS = [Tag(name) for name in ("SOPClassUID", "Modality", *_TEXTS)]
+_TAGS: list[BaseTag | int] = [Tag(name) for name in ("SOPClassUID", "Modality", *_TEXTS)]
 _LAST = int(max(_TAGS))
 
 

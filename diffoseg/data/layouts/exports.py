@@ -1,6 +1,6 @@
 """Making cases of what folders suggest and DICOM headers say. Where they differ, headers win."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from diffoseg.data.layouts.observers import Reading, is_serial, name_observers
 from diffoseg.data.listing import Listing, folded, full_path, natural
 from diffoseg.data.model_made import is_marked, unmarked
 from diffoseg.data.options import DataOptions
+from diffoseg.data.structures.contents import Contents
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, some
 
@@ -74,13 +75,35 @@ def sort_into_cases(root: Path, listing: Listing, options: DataOptions) -> Sorte
     }
     groups = members_by_folder(root, others, scans, options.image)
     cases = [case for place, own in groups.items() for case in _by_patient(_Case(place, own))]
+    if not cases:
+        return Sorted(_named(root, _without_scans(outlines, options)), [])
     strays = _Index(cases).attach(outlines)
     cases = _around_outlines(_without_copies(cases), options)
     cases = [each for case in cases for each in _by_scan(case, options)]
     # A UID names one series in all the data, where a number names one in each case.
     if wanted := [c for c in cases if any(s.header.series == options.series for s in c.scans)]:
         cases = wanted
-    return Sorted(_named(root, cases), strays if scans or not groups else [])
+    return Sorted(_named(root, cases), strays if scans else [])
+
+
+def _without_scans(outlines: Sequence[Outlines], options: DataOptions) -> list[_Case]:
+    """Where there is no image at all, the outlines that refer to one scan are a case."""
+    scans: dict[tuple[str, object], list[Outlines]] = defaultdict(list)
+    for each in outlines:
+        contents = each.contents or Contents(())
+        scan = contents.series or contents.frames_of_reference or each.place
+        by_folder = options.frame == "ignore"
+        scans[each.patient, each.place if by_folder else scan].append(each)
+    homes = [shared_place([each.place for each in own]) for own in scans.values()]
+    holding = Counter(home[:depth] for home in homes for depth in range(len(home) + 1))
+    return [
+        _Case(
+            home if holding[home] == 1 else (*home, own[0].header.patient or "no-id"),
+            [],
+            dict.fromkeys(own),
+        )
+        for home, own in zip(homes, scans.values(), strict=True)
+    ]
 
 
 def _by_patient(case: _Case) -> Iterator[_Case]:

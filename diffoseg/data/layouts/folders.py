@@ -26,7 +26,7 @@ from diffoseg.data.model_made import MaskFiles, one_each, unmarked
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.problems import raise_all, some
+from diffoseg.utils.problems import some
 
 _TASK = re.compile(r"task[-_ ]?(\d+)[-_ ]", re.IGNORECASE)
 _PATIENT = re.compile(r"(p|pt|pat|patient|sub|subj|subject)[-_ ]?\d+", re.IGNORECASE)
@@ -38,7 +38,6 @@ def find(search: Search) -> Found | None:
         return None
     groups, strays = sort_into_cases(root, search.listing, options)
     if not groups:
-        raise_all(strays)
         return None
     if len(groups) > 1 and not any(member.outlines for member in groups.get((), ())):
         groups.pop((), None)  # Pictures beside the case folders belong to no case.

@@ -56,7 +56,8 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
     unsure: list[Path] = []
     groups = sort_into_cases(root, listing, options).groups
     for parts, everything in groups.items():
-        members = [member for member in everything if not member.outlines]
+        if not (members := [member for member in everything if not member.outlines]):
+            continue
         try:
             images = _case_images(members, root.joinpath(*parts), not parts, options)
         except DiffosegError as error:

@@ -35,6 +35,8 @@ def as_masks(root: Path, groups: Groups, options: DataOptions) -> Groups:
     decided: dict[str, bool] = {}
 
     def lacks_image(place: Place, members: list[Member]) -> bool:
+        if all(each.is_named for each in members):
+            return False
         if any(is_image(each, root.joinpath(*place), options.image) for each in members):
             return False
         # Names do not tell scan7.nii beside ana.nii from bo.nii beside ana.nii.

@@ -111,7 +111,7 @@ def _has_names(found: Found, options: DataOptions) -> bool:
 
 
 def _names_by_rater(case: _Listed) -> Iterable[list[str]]:
-    names = defaultdict(list)
+    names: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for each in case.outlines:
         names[each.rater, each.model_made] += [each.name] if each.name else []
     return names.values()

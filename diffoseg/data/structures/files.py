@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from diffoseg.data.assembly import Image, read_files
-from diffoseg.data.blank_image import blank_case
+from diffoseg.data.blank_image import blank_case, case_on, refuse_cuts
 from diffoseg.data.case import Case
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.identifiers import may_be_same, patient_key
@@ -100,10 +100,15 @@ def read_structures(
 
 
 def _without_image(files: Sequence[Path], options: DataOptions) -> Case:
-    if not (masks := [path for path in files if not dicom_kind(path)]):
-        fix = "Add the series that it was drawn on, which gives the voxels that are counted."
-        raise DiffosegError("has no scan.", fix, files[0])
-    return blank_case(masks, options)
+    if not (dicom := [path for path in files if dicom_kind(path)]):
+        return blank_case(files, options)
+    from diffoseg.data.structures.own_grid import check_alike, own_grid
+
+    contents = map(contents_of, dicom if options.frame == "match" else ())
+    check_alike(dicom, [each.frames_of_reference for each in contents if each])
+    if masks := [path for path in files if path not in dicom]:
+        return blank_case(masks, options)
+    return case_on(own_grid(dicom), dicom[0])
 
 
 def _scan_of(case: Case) -> "DicomIdentity | None":
@@ -147,6 +152,7 @@ def read_parts(
             for written, region in _read(path, names, like, options, warnings):
                 found[Part(path, written)].append(region)
     raise_all(problems)
+    refuse_cuts(like, warnings)
     dims = like.image.ndim - 1
     return {
         rater: {

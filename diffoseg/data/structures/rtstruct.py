@@ -143,6 +143,12 @@ def read(
     return iter(found)
 
 
+def contours(path: Path) -> list[np.ndarray]:
+    """Every closed contour, as (n, 3) LPS positions."""
+    with parsing(path):
+        return [_points(contour) for roi in _rois(read_whole(path)) for contour in roi.closed]
+
+
 def _text(contour: Any) -> bytes:
     # The bytes, because pydicom would make an object of each of a million numbers.
     element = contour.get_item("ContourData")

@@ -100,6 +100,11 @@ def contents(path: Path) -> Contents:
         )
 
 
+def frame_grids(path: Path) -> list[Grid]:
+    with parsing(path):
+        return [grid for frame in _frames(read_whole(path)) if (grid := frame.grid(path))]
+
+
 def _by_machine(content: Any, segment: Any) -> bool:
     return text_of(segment, "SegmentAlgorithmType") == "AUTOMATIC" or _by_diffoseg(content, segment)
 
