@@ -89,7 +89,7 @@ def mask_view(
         fix = "Look at an overlay for swapped left and right, then pass --set data.align=index."
         warnings.append(DiffosegError(cause, fix, path))
     mode = "pad" if has_segments(raster) and options.align == "space" else options.align
-    placed = align(labels[None], raster.grid, target, path, mode=mode)
+    placed = align(labels[None], raster.grid, target, path, mode=mode, warnings=warnings)
     return geometry.from_file(placed)[0], legend
 
 

@@ -51,7 +51,7 @@ class DataOptions(Settings):
         structures: The named structures to read, in order. Empty means all.
         rename: The name to give each structure's name in the files, or a table of `from` and `to`.
         observers: The raters whose names are part of the structures' or the files' names, as in
-            GTV_ana. Empty looks for them in a case's only structure set, and "none" does not.
+            GTV_ana or GTV(AB). "none" says that files' names hold no structures either.
         task: Which of QUBIQ's tasks to read.
         series: The SeriesInstanceUID or SeriesNumber to read where a folder holds several.
         channels: The channel count, for files that store channels as slices or grey as RGB.
