@@ -88,6 +88,25 @@ def test_sets_that_nothing_tells_apart_are_refused(tmp_path):
     assert ["named after its observer" in each for each in problems_of(tmp_path)] == [True] * 2
 
 
+def test_a_second_version_is_no_second_observer(tmp_path):
+    scan = outline(
+        Scan(tmp_path, name=""), "{uid}", lambda r: labelled(r) | {"SeriesDescription": r}
+    )
+    scan.rtstruct(
+        generate_uid(),
+        {"GTV": scan.box(*BOXES["bo"])},
+        SeriesDescription="again",
+        **labelled("ana"),
+    )
+    assert "second outline of GTV by ana" in problems_of(tmp_path)[0]
+
+
+def test_a_machines_set_does_not_decide_what_observers_are_called(tmp_path):
+    scan = outline(Scan(tmp_path, name=""), "{uid}", lambda rater: {"SeriesDescription": rater})
+    scan.rtstruct(generate_uid(), {"GTV": scan.box(*BOXES["bo"])}, automatic=["GTV"])
+    same(masks_of(load_one(tmp_path)), DRAWN)
+
+
 def test_the_archives_folders(tmp_path):
     for seed in range(2):
         study = tmp_path / "Set" / f"P{seed}" / "01-02-2003-NA-NA-12345"

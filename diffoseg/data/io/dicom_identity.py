@@ -17,7 +17,7 @@ _OUTLINES = {
 }
 _TEXTS = (
     *("PatientID", "PatientName", "StudyDate", "SeriesInstanceUID", "SeriesNumber"),
-    *("FrameOfReferenceUID", "SOPInstanceUID", "SeriesDescription"),
+    *("FrameOfReferenceUID", "SOPInstanceUID", "SeriesDescription", "InstanceNumber"),
 )
 _TAGS: list[BaseTag | int] = [Tag(name) for name in ("SOPClassUID", "Modality", *_TEXTS)]
 _LAST = int(max(_TAGS))
@@ -41,6 +41,7 @@ class DicomIdentity(NamedTuple):
     frame_of_reference: str = ""
     instance: str = ""
     description: str = ""
+    instance_number: str = ""
 
 
 def identify(path: Path) -> DicomIdentity:

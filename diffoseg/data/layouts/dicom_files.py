@@ -25,12 +25,14 @@ class Scan:
     Attributes:
         header: That of its first file.
         instances: Its files, by SOPInstanceUID.
+        numbers: Their InstanceNumbers.
     """
 
     place: Place
     header: "DicomIdentity"
     files: list[Path]
     instances: dict[str, Path] = field(default_factory=dict)
+    numbers: set[str] = field(default_factory=set)
 
     @property
     def patient(self) -> str:
@@ -86,6 +88,7 @@ def _scans_in(place: Place, headers: Mapping[Path, "DicomIdentity"]) -> list[Sca
         scan = series.setdefault((header.series, header.patient), Scan(place, header, []))
         scan.files.append(path)
         scan.instances[header.instance] = path
+        scan.numbers.add(header.instance_number)
     scans = [scan for scan in series.values() if any(map(is_scan, scan.files))]
     whole = [scan for scan in scans if scan.header.series]
     if not whole:
@@ -104,13 +107,10 @@ def _joined(scans: Iterable[Scan]) -> list[Scan]:
     joined = []
     for scan in scans:
         earlier = series[scan.header.series, scan.header.patient]
-        if (
-            scan.header.series
-            and earlier
-            and earlier[-1].instances.keys().isdisjoint(scan.instances)
-        ):
+        if scan.header.series and earlier and earlier[-1].numbers.isdisjoint(scan.numbers):
             earlier[-1].files += scan.files
             earlier[-1].instances |= scan.instances
+            earlier[-1].numbers |= scan.numbers
         else:
             earlier.append(scan)
             joined.append(scan)

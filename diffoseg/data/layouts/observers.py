@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
+from operator import attrgetter
 from typing import NamedTuple
 
 from diffoseg.data.identifiers import identity
@@ -11,6 +12,7 @@ from diffoseg.data.io import split_suffix
 from diffoseg.data.layouts.case_folder import is_reserved
 from diffoseg.data.layouts.dicom_files import Outlines
 from diffoseg.data.listing import composed, tidied
+from diffoseg.data.structures.names import structure_identity
 
 _UID = re.compile(r"(\d+\.){4,}\d+")
 # What exports number their files and folders with: UIDs, hashes, and TCIA's studies and series.
@@ -61,6 +63,11 @@ class Reading(NamedTuple):
     def by_hand(self) -> set[str]:
         contents = self.outlines.contents
         return set(contents.drawn) - contents.machine_made if contents else set()
+
+    @property
+    def structures(self) -> set[str]:
+        contents = self.outlines.contents
+        return set(map(structure_identity, self.by_hand or (contents.drawn if contents else ())))
 
     def without_case(self, name: str) -> str:
         """case07_ana, ana_case07 and RS.case07.ana are ana's, in every case."""
@@ -137,37 +144,43 @@ class _Places:
 
 def _best_naming(cases: Cases, places: _Places) -> Naming:
     """The first that tells each case's files apart, if possible with names that recur."""
-    readings = [each for case in cases for each in case]
-    exported = any(map(places.is_exported, readings))
+    by_label = _label_or_operator(cases)
+    # A consensus that was imported again has no operator, and must not decide for the people.
+    by_people = [own for case in cases if (own := [each for each in case if each.by_hand])]
+    exported = any(places.is_exported(each) for case in cases for each in case)
     if not exported and all(len(case) < 2 for case in cases):
         return places.given
-    operators = defaultdict(set)
-    for number, case in enumerate(cases):
-        for each in case:
-            operators[number, each.label].add(each.operator)
-    shared = {label for (_, label), own in operators.items() if len(own) > 1}
-
-    def by_label(each: Reading) -> str:
-        return (each.operator if each.label in shared else "") or each.label
-
-    in_header: list[Naming] = [by_label, lambda each: each.operator, lambda each: each.description]
-    namings = [
-        naming
-        for naming in (*in_header, places.given)
-        if all(map(naming, readings)) and _tells_apart(cases, naming)
-    ]
+    cases = by_people or cases
+    readings = [each for case in cases for each in case]
+    in_header: list[Naming] = [by_label, attrgetter("operator")]
+    namings = in_header.copy()
+    # Where labels name people, one that comes twice is two versions, and no second person.
+    if all(len({by_label(r) for r in case if r.names_someone(r.label)}) < 2 for case in cases):
+        namings.append(attrgetter("description"))
+        namings.append(places.given)
+    namings = [each for each in namings if all(map(each, readings)) and _tells_apart(cases, each)]
     # Labels such as CT_1 and CT_2 are dealt out in the order of export.
     namings.sort(key=lambda naming: not any(each.names_someone(naming(each)) for each in readings))
     recurring = [naming for naming in namings if _recurs(cases, naming)]
     # A file's name that is new in every case of an export is no observer's.
     trusted = [naming for naming in namings if naming in in_header or not exported]
-    return next(iter(recurring + trusted), by_label)
+    best = next(iter(recurring + trusted), by_label)
+    return lambda each: best(each) or by_label(each)
+
+
+def _label_or_operator(cases: Cases) -> Naming:
+    operators = defaultdict(set)
+    for number, case in enumerate(cases):
+        for each in case:
+            operators[number, each.label].add(each.operator)
+    shared = {label for (_, label), own in operators.items() if len(own - {""}) > 1}
+    return lambda each: (each.operator if each.label in shared else "") or each.label
 
 
 def _tells_apart(cases: Cases, naming: Naming) -> bool:
     """One observer may keep different structures in different files, but not one in two."""
     return not any(
-        identity(naming(one)) == identity(naming(other)) and one.by_hand & other.by_hand
+        identity(naming(one)) == identity(naming(other)) and one.structures & other.structures
         for case in cases
         for one, other in combinations(case, 2)
     )
