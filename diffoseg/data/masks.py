@@ -21,6 +21,7 @@ from diffoseg.data.legends import (
     segment_labels,
 )
 from diffoseg.data.options import MAX_LABEL, DataOptions
+from diffoseg.data.structures.interpolation import interpolated_labels
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some, warn_of
 
@@ -90,7 +91,8 @@ def mask_view(
         warnings.append(DiffosegError(cause, fix, path))
     mode = "pad" if has_segments(raster) and options.align == "space" else options.align
     placed = align(labels[None], raster.grid, target, path, mode=mode, warnings=warnings)
-    return geometry.from_file(placed)[0], legend
+    turned = geometry.from_file(placed)[0]
+    return interpolated_labels(turned, geometry, raster.tags, path, warnings), legend
 
 
 def labels_in(mask: np.ndarray) -> list[int]:

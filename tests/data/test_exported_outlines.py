@@ -15,6 +15,8 @@ from skimage.measure import grid_points_in_poly
 from diffoseg import DiffosegError
 from diffoseg.data.alignment import align
 from diffoseg.data.geometry import Geometry, Grid
+from diffoseg.data.io.writing import write_mask
+from diffoseg.data.masks import read_mask
 from diffoseg.data.structures import rtstruct, seg, slicer
 from diffoseg.data.structures.interpolation import interpolated, interpolated_labels
 from diffoseg.data.structures.polygons import fill
@@ -243,6 +245,19 @@ def test_a_persons_skipped_slices_are_filled_in_every_format_and_diffosegs_are_n
     for format in READERS:
         same(read(path := write(scan, format, {"GTV": sparse}), scan), sparse)
         path.unlink()
+
+
+@pytest.mark.parametrize("name", ["ana.nii.gz", "ana.seg.nrrd", "ana/GTV.nrrd"])
+def test_a_mask_file_with_skipped_slices_is_filled_and_a_prediction_is_not(tmp_path, name):
+    whole = box((1, 6), *PTV[1:])
+    sparse = only(whole, [1, 3, 5]).astype(np.uint8)
+    save(tmp_path / "data/case/image.nii.gz", noise(SHAPE))
+    (save_slicers if ".seg." in name else save)(tmp_path / "data/case" / name, sparse)
+    case = load_one(tmp_path / "data")
+    same(case.masks["ana"], whole)
+    assert "interpolation" in str(case.warnings[0])
+    predicted = write_mask(tmp_path / "sample", sparse, case.geometry, model_made=True)
+    same(read_mask(predicted, case), sparse)
 
 
 def test_skipped_slices_of_an_uneven_series_are_filled(tmp_path):
