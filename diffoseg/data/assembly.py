@@ -62,9 +62,8 @@ def read_files(
     if images:
         channels = [file_source(i, options.series, fill_gaps=options.fill_gaps) for i in images]
         return assemble(channels, sources, options, with_masks)
-    case = blank_case(
-        [path for r, path in masks.items() if r in (options.raters or masks)], options
-    )
+    chosen = [path for rater, path in masks.items() if rater in options.raters]
+    case = blank_case(chosen or list(masks.values()), options)
     return _with_masks(case, sources if with_masks else {}, options, options.exif is not False, [])
 
 

@@ -31,8 +31,6 @@ def blank_case(masks: Sequence[Path], options: DataOptions) -> Case:
         with collect(problems):
             grids[path] = _grid_of(path, options)
     raise_all(problems)
-    if not grids:
-        raise DiffosegError("a case has neither an image nor a mask.", "Check data.raters.")
     largest = max(grids, key=lambda path: (math.prod(grids[path].shape), grids[path].physical))
     grid = grids[largest]
     # A mask of the same size in another place has a wrong header, unless Slicer cropped it.

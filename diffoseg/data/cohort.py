@@ -1,5 +1,7 @@
 """Opening a data set of any layout as a list of cases, with their patients and splits."""
 
+import json
+import shlex
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from diffoseg.data.assembly import SeriesFiles, folder_of
-from diffoseg.data.case import Case, Entry
+from diffoseg.data.case import Case, Entry, files_of
 from diffoseg.data.case_lists import keep_listed
 from diffoseg.data.identifiers import Spellings
 from diffoseg.data.layouts.discovery import discover
@@ -18,6 +20,7 @@ from diffoseg.data.loader import Loader, count_model_made, leave_out_model_made
 from diffoseg.data.options import DataOptions
 from diffoseg.data.profiles import DataProfile, profile_for
 from diffoseg.data.splits import SPLITS, assign_splits, split_named
+from diffoseg.data.structures.files import is_slicers
 from diffoseg.data.structures.regions import check_combinable
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -81,6 +84,10 @@ class Cohort:
         ]
         whole = {entry.id for entry, _, own in drawn if len(own) == len(self.structures)}
         fix = "Choose the structures that they share with --set data.structures=A,B."
+        if any(is_slicers(file) for file in files_of(self.entries)):
+            legend = json.dumps({name: label for label, name in enumerate(self.structures, 1)})
+            setting = shlex.quote(f"data.legend={legend}")
+            fix += f" If an unpainted segment means that there is none, pass --set {setting}."
         if drawn and not whole:
             cause = f"no rater drew every structure in any case. Missing: {some(lacking, 4)}."
             raise DiffosegError(cause, fix, self.path)

@@ -49,6 +49,9 @@ def leave_out_machines(found: Found, options: DataOptions, candidate: str | None
         elif own:
             rest = (_without(file, own.get(file.path, set())) for file in item.mask_files)
             _replace_files(item, [file for file in rest if file], found)
+    found.items = [
+        item for item, own in zip(found.items, unnamed, strict=True) if item.mask_files or not own
+    ]
     found.raters = [r for r in found.raters if any(r in i.real | i.model_made for i in found.items)]
     found.skipped += [
         f"{name} in {file.path}: made by a machine".removeprefix(" in ")

@@ -74,6 +74,9 @@ def find(path: Path, *, need_masks: bool, need_images: bool) -> Found:
         try:
             image = _agreed(rows, "image", _file_key, path)
             masks = _masks(rows, raters, files, path) if need_masks and not named else {}
+            if not (image or any(row.cells["mask"] for row in rows)):
+                cause = f"the case {name} on line {rows[0].line} has neither an image nor a mask."
+                raise DiffosegError(cause, "Fill one in, or remove the line.", path)
             item.images = [files.locate(image)] if image else []
             item.mask_files = [
                 _mask_file(r, files, named) for r in rows if r.cells.get("mask") and need_masks
