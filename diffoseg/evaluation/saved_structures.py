@@ -73,7 +73,7 @@ class Targets:
                 # Slicer numbers new segments in order, which says nothing of a class with a name.
                 is_named = any(not _NUMBERED.fullmatch(own) for own in given)
                 label = None if is_named and name.lower()[0] == "s" else int(number[1])
-            return label_name(label) if label in labels[1:] else None
+            return label_name(label) if label and label in labels else None
 
         return cls([label_name(label) for label in labels[1:]], find, given)
 

@@ -1,48 +1,59 @@
-"""Room for a prediction in a case whose only grid is that of the raters' cropped masks."""
+"""Room for a prediction in a case whose only grid is the box around the raters' outlines."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from diffoseg.data.alignment import align
-from diffoseg.data.blank_image import blank_case
+from diffoseg.data.blank_image import case_on, corners, covering
 from diffoseg.data.case import Case
+from diffoseg.data.io import read_grid
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.files import dicom_kind, is_slicers
 from diffoseg.data.structures.regions import Region
-from diffoseg.utils.errors import DiffosegError
 
 
 def widened(case: Case, own: Sequence[Path], saved: Sequence[Path], options: DataOptions) -> Case:
-    """`case`, on a grid that also holds the `saved` masks, which would otherwise be cut to fit.
+    """`case`, on a grid that also holds the `saved` masks.
 
     Args:
         own: The files that the case was read from.
     """
-    saved = [path for path in saved if not case.has_image and not dicom_kind(path)]
-    if not saved or options.align == "index":
+    if case.has_image or options.align == "index":
         return case
-    wide, shape = blank_case([*own, *saved], options), case.image.shape[1:]
-    if math.prod(wide.image.shape) <= math.prod(shape):
+    is_cropped = all(is_slicers(path) or dicom_kind(path) for path in own)
+    if not (is_cropped and (points := [each for path in saved for each in _extent(path)])):
         return case
-    grid, target = case.geometry.file_grid(shape), wide.geometry.file_grid(wide.image.shape[1:])
-    mode = "pad" if all(map(is_slicers, own)) else options.align
+    shape = case.image.shape[1:]
+    grid = case.geometry.file_grid(shape)
+    target = covering(grid, np.concatenate([corners(grid), *points]), margin=0)
+    if target.shape == grid.shape:
+        return case
+    wide = case_on(target, saved[0])
 
     def moved(mask: np.ndarray) -> np.ndarray:
-        placed = align(case.geometry.to_file(mask[None]), grid, target, case.path, mode=mode)
+        placed = align(case.geometry.to_file(mask[None]), grid, target, case.path, mode="pad")
         return np.ascontiguousarray(wide.geometry.from_file(placed)[0])
 
     larger = replace(case, image=wide.image, geometry=wide.geometry)
-    try:
-        if not case.structures:
-            return replace(larger, masks={rater: moved(mask) for rater, mask in case.masks.items()})
-        drawn = {
-            rater: {name: Region.of(moved(region.whole(shape))) for name, region in regions.items()}
-            for rater, regions in case.structures.items()
-        }
-    except DiffosegError:
-        return case  # The grids do not fit, which reading the prediction reports.
+    if not case.structures:
+        return replace(larger, masks={rater: moved(mask) for rater, mask in case.masks.items()})
+    drawn = {
+        rater: {name: Region.of(moved(region.whole(shape))) for name, region in regions.items()}
+        for rater, regions in case.structures.items()
+    }
     return larger.with_structures(drawn, case.structure_names)
+
+
+def _extent(path: Path) -> Iterator[np.ndarray]:
+    """(n, 3) points in space that enclose all that the file marks."""
+    if kind := dicom_kind(path):
+        from diffoseg.data.structures import rtstruct, seg
+
+        is_seg = kind == "SEG"
+        yield from map(corners, seg.frame_grids(path)) if is_seg else rtstruct.contours(path)
+    # Slicer saves an empty segmentation as one voxel, at no place in particular.
+    elif (grid := read_grid(path)).placed and max(grid.shape) > 1:
+        yield corners(grid)

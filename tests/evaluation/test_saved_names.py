@@ -147,3 +147,13 @@ def test_predictions_inside_the_data_are_no_raters(tmp_path):
     scan.rtstruct("../tool/p0.dcm", {name: scan.box(*BOXES["liver"]) for name in BOXES})
     scores = diffoseg.score(tmp_path / "data/tool", tmp_path / "data", out=tmp_path / "out")
     assert (scores["raters"], scores["metrics"]["dice"]["mean"]) == (["ana", "bo"], 0.5)
+
+
+def test_a_models_masks_are_averaged_over_its_own_classes(tmp_path):
+    scan_with(tmp_path, "numbers")
+    save(
+        tmp_path / "tool/p0/sample_00.nii.gz", label_map(("liver",)) + np.uint8(3) * MASKS["tumour"]
+    )
+    summary = {"settings": {"diffoseg": "0.1.0", "model": "gone"}, "classes": dict.fromkeys("123")}
+    (tmp_path / "tool/p0/summary.json").write_text(json.dumps(summary))
+    assert dice(tmp_path) == pytest.approx(1 / 3)

@@ -1,11 +1,13 @@
 """`score` on cases that have masks and no image."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import diffoseg
 from tests.data.builders import itk_image, noise, save
-from tests.data.structure_builders import SHAPE, box
+from tests.data.structure_builders import SHAPE, Scan, box
 
 LESION = box((1, 4), (4, 10), (5, 12)).astype(np.uint8)
 ISLAND = box((4, 6), (15, 19), (18, 23)).astype(np.uint8)
@@ -46,3 +48,15 @@ def test_a_prediction_is_not_cut_to_the_raters_cropped_masks(tmp_path, overrides
         found = [scores["metrics"][name]["mean"] for name in ("dice", "brier")]
         assert found == pytest.approx([2 * lesion / (2 * lesion + island), island / lesion])
     assert diffoseg.compare(*runs)["cases"] == 1
+
+
+@pytest.mark.usefixtures("no_report")
+def test_structure_sets_without_their_scan_keep_a_distant_island(tmp_path):
+    scan = Scan(tmp_path / "data/p0")
+    lesion, island = scan.box((1, 4), (4, 10), (5, 12)), scan.box((1, 4), (4, 10), (205, 212))
+    for rater in ("ana", "bo"):
+        scan.rtstruct(f"{rater}.dcm", {"GTV": lesion})
+    scan.rtstruct("../../tool/p0.dcm", {"GTV": lesion + island})
+    shutil.rmtree(scan.folder / "dicom")
+    scores = diffoseg.score(tmp_path / "tool", tmp_path / "data", out=tmp_path / "out")["metrics"]
+    assert [scores[name]["mean"] for name in ("dice", "hausdorff")] == pytest.approx([2 / 3, 140])

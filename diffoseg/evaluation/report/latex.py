@@ -34,7 +34,6 @@ def latex_table(comparison: Comparison) -> str:
             notes.append(f"{mark}This model was {LEAK_NOTES[leakage]}.")
     # `is_table` knows a table of diffoseg's by these words.
     comment = "% Needs \\usepackage{booktabs}. States each run, convention, samples, cases.\n"
-    comment += "".join(f"% {latex_text(warning)}\n" for warning in comparison["warnings"])
     table = as_booktabs([["Method", *titles], *rows], notes)
     return f"{comment}{{\\small\\setlength{{\\tabcolsep}}{{2pt}}%\n{table}}}\n"
 
