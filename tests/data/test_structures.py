@@ -164,6 +164,8 @@ def test_a_set_is_one_observers_until_the_suggested_setting_is_pasted(tmp_path, 
     assert list(load_one(tmp_path / "data").structures["Plan 1"]) == [*drawn, "GTV-1"]
     with pytest.raises(DiffosegError, match=f"--set data.observers={observers}"):
         diffoseg.raters(tmp_path / "data", out=tmp_path / "out")
+    with pytest.raises(DiffosegError, match="no outline by zed"):
+        load_one(tmp_path / "data", observers=f"{one},zed")
     found = masks_of(load_one(tmp_path / "data", observers=observers))
     same(found, {one: {"GTV-1": box(*GTV)}, other: {"GTV-1": box(*PTV)}})
 

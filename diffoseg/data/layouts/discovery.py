@@ -117,7 +117,7 @@ def discover(
                         update={"observers": (*options.observers, candidate)}
                     )
                 leave_out_machines(found, options, candidate)
-                name_structures(found, options)
+                name_structures(found, options, candidate)
             if layout in _BUILT_IN:  # A user's layout does not say which files it reads.
                 found.unused = partial(_unused, search, [*found.items], layout is _lidc_png)
             return found

@@ -51,7 +51,7 @@ class _Listed:
     problems: list[DiffosegError] = field(default_factory=list)
 
 
-def name_structures(found: Found, options: DataOptions) -> None:
+def name_structures(found: Found, options: DataOptions, candidate: str | None) -> None:
     """If the files name their structures, make `found` read them so."""
     if not _has_names(found, options):
         _refuse_crossed_names(found, options)
@@ -60,7 +60,15 @@ def name_structures(found: Found, options: DataOptions) -> None:
     cases = [_listed(item, options, skipped) for item in found.items]
     if not options.observers:
         _suggest_observers(cases, found)
+    listed = len(skipped)
     _split_observers(cases, _observers(options), skipped)
+    met = {identity(each.rater) for case in cases for each in case.outlines}
+    if absent := [n for n in _observers(options) if identity(n) not in met and n != candidate]:
+        cause = f"has no outline by {some(absent)} (data.observers)."
+        if skipped[listed:]:
+            fix = f"Check the spelling. These would be left out: {some(skipped[listed:], 3)}."
+            raise DiffosegError(cause, fix, found.folder)
+        found.warnings.append(f"{found.folder} {cause}")
     names = StructureNames(chain(*map(_names_by_rater, cases)), options.rename, options.structures)
     if _leaves_sets_unused(cases, len(names.spellings), options):
         found.warnings.append(

@@ -174,7 +174,9 @@ def _read(
     if not names:
         return _whole_file(path, like, options, warnings)
     if is_slicers(path):
-        return slicer.read(path, names, like.geometry, like.image.shape[1:], options.align)
+        return slicer.read(
+            path, names, like.geometry, like.image.shape[1:], options.align, warnings
+        )
     from diffoseg.data.structures import rtstruct, seg
 
     geometry = _matched(path, like, options)
