@@ -1,6 +1,7 @@
 """Paired differences between scored runs of the same cases."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from diffoseg.evaluation.measures import (
     DISTANCES,
     LEAK_NOTES,
     MEASURES,
+    NO,
+    POSSIBLE,
     SURFACE_DICE,
     Estimate,
     measure_named,
@@ -34,6 +37,8 @@ def paired_comparison(runs: dict[str, Run], measures: Sequence[str] | None) -> C
     values = np.stack([runs[label].values[name] for label, name in columns], axis=1)
     patient_of = joined_patients(run.patients for run in runs.values())
     patients = [patient_of[case] for case in first.cases]
+    runs = {label: _among(run, len(set(patients))) for label, run in runs.items()}
+    first = runs[baseline]
     bootstrap = Bootstrap(patients, values[..., 0], values[..., 1])
     rows: dict[str, dict[str, Any]] = {}
     for label, run in runs.items():
@@ -72,6 +77,12 @@ def paired_comparison(runs: dict[str, Run], measures: Sequence[str] | None) -> C
         "warnings": [*_warnings(runs, len(set(patients))), *warnings],
         "runs": list(rows.values()),
     }
+
+
+def _among(run: Run, patients: int) -> Run:
+    """A run that took one patient for several was split, and checked for leaks, on wrong ids."""
+    is_misread = run.leakage == NO and len(set(run.patients.values())) > patients
+    return replace(run, leakage=POSSIBLE) if is_misread else run
 
 
 def _warnings(runs: dict[str, Run], patients: int) -> list[str]:

@@ -15,6 +15,7 @@ from diffoseg.evaluation.measures import (
     FORMAT,
     INDEPENDENT,
     LEAKAGES,
+    NO,
     POSSIBLE,
     SCORES_FILE,
     UNKNOWN,
@@ -193,22 +194,28 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
         warnings=warnings,
         cases=cases,
         values=values,
-        leakage=scores["leakage"] if is_current else _leakage_of_format_1(warnings),
+        leakage=scores["leakage"] if is_current else _leakage_of_format_1(scores),
         outdated={} if is_current else _outdated_in_format_1(scores),
     )
 
 
-def _leakage_of_format_1(warnings: Sequence[str]) -> str:
-    text = "\n".join(warnings)
+def _leakage_of_format_1(scores: dict[str, Any]) -> str:
+    text = "\n".join(map(str, scores["warnings"]))
     if re.search(r"was trained on \d+ of the \d+ patients", text):
         return YES
     doubts = ("has probably seen some", "not known whether it was trained")
-    return POSSIBLE if any(doubt in text for doubt in doubts) else UNKNOWN
+    if any(doubt in text for doubt in doubts):
+        return POSSIBLE
+    return NO if _is_from_evaluate(scores) else UNKNOWN
+
+
+def _is_from_evaluate(scores: dict[str, Any]) -> bool:
+    return "seed" in scores.get("source", {})
 
 
 def _outdated_in_format_1(scores: dict[str, Any]) -> dict[str, str]:
     outdated = dict.fromkeys(_REDEFINED, "format 1")
-    if "seed" in scores.get("source", {}):  # Only `evaluate` has one.
+    if _is_from_evaluate(scores):
         outdated |= dict.fromkeys(_OF_ONE_MASK, "format 1, evaluate")
     return outdated
 

@@ -158,10 +158,14 @@ def test_a_detectable_difference_keeps_the_sign_of_a_tiny_bound():
 def test_cases_that_any_run_gives_to_one_patient_count_as_one(save, study, order):
     table = copy.deepcopy(study.scores["per_case"])
     table["patient"] = [f"P{index // 3}" for index in range(12)]
-    runs = [save("by-folder"), save("by-header", shift=-0.01, per_case=table)][::order]
+    runs = [
+        save("by-folder", leakage="no"),
+        save("by-header", -0.01, per_case=table, leakage="no"),
+    ][::order]
     result = diffoseg.compare(*runs)
     assert result["patients"] == diffoseg.compare(runs)["patients"] == 4
     assert result["runs"][1]["differences"]["ged"]["verdict"] == "no detectable difference"
+    assert [run["leakage"] for run in result["runs"]] == ["possible", "no"][::order]
     assert any("different patients" in warning for warning in result["warnings"])
 
 
