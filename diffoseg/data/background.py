@@ -66,6 +66,8 @@ def background_value(
     if options.background == 0:
         return 0
     border, given = border_of(values), options.background
+    if options.threshold is None:
+        border = np.rint(border) if border.dtype.kind == "f" else border
     if not (border.any() or isinstance(given, int)):
         return 0
     found, counts = np.unique(border, return_counts=True)
@@ -80,13 +82,14 @@ def background_value(
             f"border decide, or data.background={usual:g} if all masks are so. "
             + ("If not, ignore this." if given else "If not, pass --set data.background=0.")
         )
-        doubt = DiffosegError(f"has {usual:g} along its border, read as a structure.", fix, path)
-        if given is None and usual in _WHITE and share >= _FILLS and values.min() < usual:
-            raise DiffosegError(
-                "is white along its border, with something darker inside.", fix, path
-            )
-        if options.threshold is None or usual >= options.threshold:
-            warnings.append(doubt)
+        if options.threshold is not None and usual < options.threshold:
+            return given or 0
+        if given is None and values.min() < values.max():
+            shade = "is white" if usual in _WHITE else f"has {usual:g}"
+            raise DiffosegError(f"{shade} along its border, and something else inside.", fix, path)
+        warnings.append(
+            DiffosegError(f"has {usual:g} along its border, read as a structure.", fix, path)
+        )
     return given or 0
 
 

@@ -86,9 +86,9 @@ def mask_view(
         labels = _integer_labels(values, path, options.threshold)
         labels = 1 - labels if background and background >= options.threshold else labels
     if ANALYZE in raster.tags and target.placed and options.align != "index":
-        cause = "is Analyze 7.5, which has no orientation, so it is paired voxel by voxel."
+        cause = "is Analyze 7.5, which has no orientation, so its place on the image is not known."
         fix = "Look at an overlay for swapped left and right, then pass --set data.align=index."
-        warnings.append(DiffosegError(cause, fix, path))
+        raise DiffosegError(cause, fix, path)
     mode = "pad" if has_segments(raster) and options.align == "space" else options.align
     placed = align(labels[None], raster.grid, target, path, mode=mode, warnings=warnings)
     turned = geometry.from_file(placed)[0]

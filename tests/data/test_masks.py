@@ -1,3 +1,4 @@
+import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
@@ -214,3 +215,15 @@ def test_slicers_empty_segmentation_is_an_empty_mask(volume_case):
     save(volume_case / "a.seg.nrrd", image)
     case = load_one(volume_case)
     assert np.array_equal(case.masks["a"], np.zeros(case.image.shape[1:]))
+
+
+def test_a_label_that_fills_the_border_is_refused_until_a_setting_decides(volume_case):
+    save(volume_case / "a.nii.gz", 1 - blob(VOLUME))
+    assert "data.background=1" in problems_of(volume_case)[0]
+    np.testing.assert_array_equal(load_one(volume_case, background=1).masks["a"], blob(VOLUME))
+
+
+def test_an_analyze_mask_is_refused_until_a_setting_decides(volume_case):
+    nib.save(nib.AnalyzeImage(blob(VOLUME).T, np.eye(4)), volume_case / "a.hdr")
+    assert "data.align=index" in problems_of(volume_case)[0]
+    np.testing.assert_array_equal(load_one(volume_case, align="index").masks["a"], blob(VOLUME))
