@@ -28,6 +28,12 @@ from diffoseg.transforms import (
 from diffoseg.utils.errors import DiffosegError, unwrapped
 from diffoseg.utils.settings import Overrides
 
+_OF_MASKS_AND_SPLITS = (
+    *("legend", "overlap", "threshold", "background", "align", "frame", "rank", "rename"),
+    *("cases", "allow_duplicates", "fold", "folds", "split_seed"),
+)
+_PLAIN = DataOptions()
+
 
 class Part(NamedTuple):
     target: Callable[..., Any]
@@ -58,6 +64,13 @@ def _config(value: Any) -> Any:
 def reading_options(spec: ModelSpec, overrides: Overrides | None = None) -> DataOptions:
     """The `data.` settings that the model was trained with, under `overrides`."""
     options, channels = data_options(overrides, spec.config.data), spec.fingerprint.channels
+    for key in _OF_MASKS_AND_SPLITS:
+        if getattr(options, key) not in (getattr(spec.config.data, key), getattr(_PLAIN, key)):
+            raise DiffosegError(
+                f"data.{key} would have no effect, because this command reads every image that "
+                "it is given, and no masks.",
+                f"Leave data.{key} out.",
+            )
     # With no masks beside a file, only the model can tell its channels from slices.
     if channels > 1 and options.channels is None and len(options.image) < 2:
         return options.updated({"channels": channels})

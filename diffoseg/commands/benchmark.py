@@ -44,7 +44,7 @@ from diffoseg.evaluation.selection import select_cases
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.networks.backbones import BackboneFactory
-from diffoseg.training.requests import TrainRequest
+from diffoseg.training.requests import SharedSettings, TrainRequest
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import BENCHMARK_PRESETS, CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.distributed import distributed_context
@@ -258,7 +258,7 @@ def _trained(
         data,
         run,
         preset=entrant.config.preset,
-        overrides={**entrant.changes(), **repeat.settings},
+        overrides=SharedSettings({**entrant.changes(), **repeat.settings}),
         backbone=entrant.backbone,
         resume=run.exists(),
         device=device,

@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ import numpy as np
 import torch
 
 from diffoseg import __version__
-from diffoseg.bundle.record import WEIGHTS
+from diffoseg.bundle.record import RECORD, WEIGHTS
+from diffoseg.bundle.reopening import named_in, reopen
 from diffoseg.commands.fill_plans import FillRequest, Plan
 from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.digests import files_digest
 from diffoseg.data.options import data_options
-from diffoseg.data.prepared import PreparedFolder, write_case, write_rater
+from diffoseg.data.prepared import PreparedFolder, write_rater
+from diffoseg.data.source import DataSource
 from diffoseg.data.structures.regions import Region, Structures, members
 from diffoseg.data.validation.survey import survey
 from diffoseg.evaluation.selection import select_cases
@@ -70,7 +73,9 @@ def fill(
     trained_with = model.config.data.model_copy(update={"raters": (), "rank": None})
     options = data_options(overrides, trained_with)
     drawing = {"steps": model.steps_or_default(steps), "seed": whole_number("seed", seed, least=0)}
-    cohort = open_data(data, options, real_only=True).as_classes()
+    named, patients = named_in(overrides), model.training_patients
+    cohort = reopen(DataSource(Path(data), real_only=True), options, named, model.spec, patients)
+    cohort = cohort.as_classes()
     model.check_structures(cohort)
     request = FillRequest.checked(model, cohort, rater, num_samples, given)
     settings = {
@@ -86,7 +91,10 @@ def fill(
     entries = select_cases(cohort, split)
     job = _Job(model, request, drawing, settings)
     problems: list[DiffosegError] = []
-    with PreparedFolder(data, out, options, force=force, recipe=ascii(settings)) as prepared:
+    drawn_by = files_digest([model.path / RECORD, (model.path / WEIGHTS).parent])
+    with PreparedFolder(
+        data, out, options, force=force, recipe=ascii(settings), model=drawn_by
+    ) as prepared:
         if not prepared.resuming:
             prepared.output.claim([_SUMMARY])
         _refuse_if_nothing_to_draw(request, entries, cohort.path)
@@ -95,8 +103,9 @@ def fill(
         for entry in progress(
             prepared.begin(replace(cohort, entries=entries, raters=everyone)), "Filling"
         ):
-            with collect(problems), prepared.output.writing() as folder:
-                job.write(entry.load(), folder / entry.id, cohort)
+            with collect(problems):
+                case = entry.load()
+                prepared.write(case, cohort.details.get(case.id), partial(job.write, case))
         summary = _summary(prepared, entries, settings)
         with prepared.output.writing() as folder:
             write_json(folder / _SUMMARY, summary)
@@ -128,7 +137,7 @@ class _Job:
     drawing: dict[str, Any]
     settings: dict[str, Any]
 
-    def write(self, case: Case, folder: Path, cohort: Cohort) -> None:
+    def write(self, case: Case, folder: Path) -> None:
         plan = self.request.plan(case)
         values = np.array(self.model.labels, dtype=np.min_scalar_type(max(self.model.labels)))
         tables = members(self.model.labels, case.structure_names)
@@ -138,7 +147,6 @@ class _Job:
                 return values[mask]
             return {name: Region.of(inside[mask]) for name, inside in tables.items()}
 
-        write_case(folder, case, cohort.details.get(case.id))
         files = [
             write_rater(folder, name, as_written(mask), case, model_made=True).name
             for name, mask in self._draw(case, plan)

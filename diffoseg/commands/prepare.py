@@ -4,7 +4,7 @@ from pathlib import Path
 
 from diffoseg.data.cohort import open_data
 from diffoseg.data.options import DataOptions, data_options
-from diffoseg.data.prepared import PreparedFolder, write_case
+from diffoseg.data.prepared import PreparedFolder
 from diffoseg.data.validation.survey import survey
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.files import StrPath
@@ -18,7 +18,7 @@ def prepare(
     """Write `out/<case>/image.nii.gz` beside a `<rater>.nii.gz` each, and return `out`.
 
     The same call again writes only the cases that are missing, so it resumes after an
-    interruption or a repair.
+    interruption or a repair. It refuses if a case that is written has changed since.
 
     Raises:
         DiffosegError: Listing what could not be read, after the rest is written.
@@ -34,8 +34,8 @@ def prepare(
         if not prepared.has_scans:
             survey(cohort).raise_if_cases_clash()
         for entry in progress(prepared.begin(cohort), "Preparing"):
-            with collect(problems), prepared.output.writing() as folder:
-                write_case(folder / entry.id, entry.load(), cohort.details.get(entry.id))
+            with collect(problems):
+                prepared.write(entry.load(), cohort.details.get(entry.id))
         prepared.finish(problems)
         written = sum(bool(prepared.case_folder(entry.id)) for entry in cohort.entries)
     log.info(f"{written} of {len(cohort.entries)} cases are in {prepared.folder}.")

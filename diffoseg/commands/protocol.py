@@ -15,7 +15,7 @@ from diffoseg.evaluation.protocols import PROTOCOLS, Protocol
 from diffoseg.evaluation.report.comparison import write_table
 from diffoseg.networks.methods import method_named
 from diffoseg.training.budget import stage_budget
-from diffoseg.training.requests import TrainRequest
+from diffoseg.training.requests import SharedSettings, TrainRequest
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath
@@ -118,7 +118,9 @@ def protocol(
                     seed=first.seed,
                     init=folder / "runs-stage1" / fold if continues else None,
                     resume=run.exists(),
-                    overrides={k: v for k, v in settings.items() if k not in _BUDGET},
+                    overrides=SharedSettings(
+                        {k: v for k, v in settings.items() if k not in _BUDGET}
+                    ),
                     device=device,
                     **budget,
                 )

@@ -45,7 +45,7 @@ def train(
         data: A path, or a `MultiRaterDataset`.
         preset: "fast" unless another is named.
         stage: 1, 2 or "both". Stage 2 continues from Stage I in `out`, or from `init`.
-        minutes: The budget of the whole call, reading the data included.
+        minutes: The budget of the whole call, of which reading the data takes at most half.
         iterations: The budget of both stages together, in place of `minutes`.
         init: A model whose Stage I weights training starts from.
         resume: Continue an interrupted run in `out`, with the settings that it had.

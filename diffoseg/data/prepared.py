@@ -1,19 +1,22 @@
 """A folder of NIfTI files per case, as `prepare` and `fill` write it and resume it."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from diffoseg.data.case import Case, Entry, files_of
 from diffoseg.data.cohort import Cohort
+from diffoseg.data.digests import case_digest, digest_of, files_digest
 from diffoseg.data.io.writing import write_volume
 from diffoseg.data.layouts.case_folder import is_reserved
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
+from diffoseg.data.layouts.lidc_xml import series_of
 from diffoseg.data.listing import full_path
 from diffoseg.data.loader import Loader
 from diffoseg.data.manifest import (
@@ -24,16 +27,22 @@ from diffoseg.data.manifest import (
     read_manifest,
     write_manifest,
 )
-from diffoseg.data.model_made import marked
+from diffoseg.data.model_made import header_mark, marked
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.data.structures.regions import Structures
-from diffoseg.utils.console import log
+from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, write_json
+from diffoseg.utils.files import StrPath, read_versioned_json, write_json
 from diffoseg.utils.ledger import DATA_SET
 from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import collect, raise_all, warn_of
+
+Details = Mapping[str, Any] | None
+
+# In each case's folder: digests of what it was made from.
+_NOTE, _NOTE_FORMAT = ".diffoseg-source.json", 1
+_REDO = "Pass --force to write the data set again, or choose another --out."
 
 
 def _unlisted(folder: Path) -> Iterator[Path]:
@@ -50,19 +59,28 @@ class PreparedFolder:
     """A context that owns the output folder and its manifest.
 
     Args:
-        recipe: All else that decides the files. A run resumes only one with the same recipe.
+        recipe: The settings that decide the files. A run resumes only one with the same recipe.
+        model: A digest of the model that draws masks, if one does.
     """
 
     def __init__(
-        self, data: StrPath, out: StrPath, options: DataOptions, *, force: bool, recipe: str = ""
+        self,
+        data: StrPath,
+        out: StrPath,
+        options: DataOptions,
+        *,
+        force: bool,
+        recipe: str = "",
+        model: str = "",
     ) -> None:
         _refuse_overlap(Path(data), Path(out))
         self.folder, self._options = Path(out), options
+        self._data, self._model = Path(data), model
         self.output = Output(out, ResultKind(DATA_SET, _unlisted), force=force)
         request = f"{Path(data).resolve()!a} {options.model_dump_json(exclude_defaults=True)}"
         self._manifest = Manifest(source=hashlib.sha256((request + recipe).encode()).hexdigest())
         self._written: set[str] = set()
-        self._replaced: list[str] = []
+        self._recalled: set[str] = set()
         self.resuming = False
 
     def __enter__(self) -> Self:
@@ -71,9 +89,7 @@ class PreparedFolder:
             if earlier and earlier.source == self._manifest.source and not output.force:
                 self._manifest, self.resuming = earlier, True
             else:
-                self._replaced = output.earlier()
-                output.claim([MANIFEST, SPLITS_FILE, *self._replaced])
-                output.retire(self._replaced)
+                output.replace_whole([MANIFEST, SPLITS_FILE])
             self._stack = stack.pop_all()
         return self
 
@@ -94,6 +110,11 @@ class PreparedFolder:
         record = self._manifest.scans.get(scan)
         if record is None or not all((self.folder / name).is_dir() for name in record.patients):
             return None
+        notes = [self._note_of(name) for name in record.patients]
+        files = self._scan_digest(scan, {each for note in notes for each in note.get("series", ())})
+        if any(note.get("scan") != files for note in notes):
+            return None
+        self._recalled.update(record.patients)
         gone = partial(refuse, DiffosegError("lost a case meanwhile.", "Run again.", self.folder))
         items = [Item(name, patient, gone) for name, patient in record.patients.items()]
         return Found("", self.folder, items, record.raters)
@@ -101,27 +122,53 @@ class PreparedFolder:
     def keep(self, scan: str, part: Found) -> None:
         load = Loader.of(part, self._options, part.folder)
         patients = {item.id: item.patient for item in part.items}
-        pending = self._claim(list(patients))
+        series = sorted({(item.details or {}).get("series", "") for item in part.items})
+        about = {"series": series, "scan": self._scan_digest(scan, series)}
+        pending = [
+            item for item in part.items if self._is_due(item.id, partial(load, item), item.details)
+        ]
         self._manifest.scans[scan] = ScanRecord(patients=patients, raters=list(part.raters))
         self._save()
-        for item in part.items:
-            if item.id in pending:
-                # A case that fails is tried again, and reported, at the end.
-                with collect([]), self.output.writing() as folder:
-                    case = load(item)
-                    warn_of(case.warnings)
-                    write_case(folder / item.id, case, item.details)
-                    self._written.add(item.id)
+        for item in pending:
+            # A case that fails is tried again, and reported, at the end.
+            with collect([]):
+                case = load(item)
+                warn_of(case.warnings)
+                self.write(case, item.details, **about)
+
+    def write(
+        self, case: Case, details: Details, more: Callable[[Path], None] | None = None, **about: Any
+    ) -> None:
+        """A case's folder, whole or not at all. `more` writes further files into it."""
+        with self.output.writing(case.id) as scratch:
+            write_case(scratch / case.id, case, details)
+            note = {"format": _NOTE_FORMAT, "case": self._digest(case, details), **about}
+            write_json(scratch / case.id / _NOTE, note)
+            if more is not None:
+                more(scratch / case.id)
+        self._written.add(case.id)
 
     def begin(self, cohort: Cohort) -> list[Entry]:
         """Record the cohort, and return the cases still to write."""
         self.output.protect(files_of(cohort.entries))
-        self.output.claim(self._replaced, force=True)
-        pending = self._claim([e.id for e in cohort.entries if e.id not in self._written])
-        if self._manifest.complete and not pending and not cohort.problems:
+        if not self.resuming:  # Again, now that the inputs are known.
+            self.output.claim(self.output.earlier(), force=True)
+        elif lost := sorted(_case_ids(self._manifest) - {entry.id for entry in cohort.entries}):
+            for name in filter(self.case_folder, lost):
+                raise_all(cohort.problems)
+                raise DiffosegError("is no longer in the data.", _REDO, self.folder / name)
+        pending = [
+            entry
+            for entry in progress(cohort.entries, "Looking for changes")
+            if entry.id not in self._written
+            and entry.id not in self._recalled
+            and self._is_due(entry.id, entry.load, cohort.details.get(entry.id))
+        ]
+        is_whole = all(self.case_folder(entry.id) for entry in pending) and not self._written
+        if self._manifest.complete and is_whole and not cohort.problems:
             self.output.claim([MANIFEST])
         if kept := len(cohort.entries) - len(pending) - len(self._written):
-            log.info(f"Resuming: {kept} cases are kept. --force writes them again.")
+            log.info(f"Resuming: {kept} unchanged cases are kept.")
         self._manifest.rater_names = {
             _file_stem(r, len(cohort.structures) > 1): r for r in cohort.raters
         }
@@ -138,23 +185,43 @@ class PreparedFolder:
                 write_splits(folder, {entry.patient: entry.split for entry in cohort.entries})
         else:
             log.info(f"{self.folder / SPLITS_FILE} has been edited, so it is kept as it is.")
-        return [entry for entry in cohort.entries if entry.id in pending]
+        return pending
 
     def finish(self, problems: Sequence[DiffosegError]) -> None:
         """Raises `problems` at once if they would cost a case that the earlier data set has."""
-        if problems and self.output.holding:
-            earlier = {name.partition("/")[0] for name in self._replaced if "/" in name}
-            if not all(map(self.case_folder, earlier)):
-                log.info(f"The earlier data set in {self.folder} is kept as it was.")
-                raise_all(problems)
         self._save(complete=True)
+        self.output.raise_if_losing(problems)
 
-    def _claim(self, ids: list[str]) -> set[str]:
-        """Those of `ids` to write now."""
-        if self.resuming:
-            return {name for name in ids if not (self.folder / name).is_dir()}
-        self.output.claim(ids)
-        return set(ids)
+    def _is_due(self, name: str, load: Callable[[], Case], details: Details) -> bool:
+        """Whether to write a case now. One that is there stays only if its source is the same."""
+        if not self.resuming:
+            self.output.claim([name])
+            return True
+        stored = self._note_of(name).get("case")
+        if stored is not None and stored != self._digest(load(), details):
+            cause = "was made from an image, masks or a model that have changed since."
+            raise DiffosegError(cause, _REDO, self.folder / name)
+        return stored is None
+
+    def _note_of(self, name: str) -> dict[str, Any]:
+        path = self.folder / name / _NOTE
+        return read_versioned_json(path, newest=_NOTE_FORMAT) if path.is_file() else {}
+
+    def _digest(self, case: Case, details: Details) -> str:
+        return digest_of(case_digest(case), case.structure_names, details or None, self._model)
+
+    def _scan_digest(self, scan: str, series: Collection[str]) -> str:
+        """Of a LIDC scan's files and its readings, which is quicker than opening them."""
+        files = sorted(path for path in (self._data / scan).iterdir() if path.is_file())
+        return files_digest([*files, *(path for path, own in self._readings if own in series)])
+
+    @cached_property
+    def _readings(self) -> list[tuple[Path, str]]:
+        readings = []
+        for path in sorted(self._data.rglob("*.[xX][mM][lL]")):
+            with collect([]):  # The layout reports a damaged one.
+                readings.append((path, series_of(path)))
+        return readings
 
     def _save(self, *, complete: bool = False) -> None:
         self._manifest.complete = complete
@@ -188,7 +255,7 @@ def structure_stem(name: str) -> str:
     return case_id(f"structure_{name}" if is_reserved(name) else name)
 
 
-def write_case(folder: Path, case: Case, details: Mapping[str, Any] | None) -> None:
+def write_case(folder: Path, case: Case, details: Details) -> None:
     # NIfTI has no 16-bit floats.
     dtype = np.float32 if case.image.dtype == np.float16 else case.image.dtype
     write_volume(folder / "image", case.image, case.geometry, dtype)
@@ -205,10 +272,14 @@ def write_rater(
     """A file, or for several named structures a folder of them."""
     several = len(like.structure_names) > 1
     stem = folder / (marked if model_made else str)(_file_stem(rater, several))
+
+    def write(path: Path, values: np.ndarray, dtype: DTypeLike) -> Path:
+        mark = header_mark(values) if model_made else ""
+        return write_volume(path, values[None], like.geometry, dtype, mark)
+
     if isinstance(mask, np.ndarray):
-        return write_volume(stem, mask[None], like.geometry, mask.dtype)
+        return write(stem, mask, mask.dtype)
     for name, region in mask.items():
-        whole = region.whole(like.image.shape[1:])[None]
         path = stem / structure_stem(name) if several else stem
-        path = write_volume(path, whole, like.geometry, np.uint8)
+        path = write(path, region.whole(like.image.shape[1:]), np.uint8)
     return stem if several else path

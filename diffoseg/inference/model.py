@@ -248,7 +248,11 @@ class Model:
     def steps_or_default(self, steps: int | None) -> int:
         if steps is None:
             return self.config.diffusion.steps
-        return whole_number("steps", steps, least=1)
+        steps = whole_number("steps", steps, least=1)
+        if steps not in (1, self.config.diffusion.steps) and not self.network.diffuses:
+            cause = f"steps is {steps}, but the {self.config.network.kind} network takes no steps."
+            raise DiffosegError(cause, "Leave steps out.", self.path)
+        return steps
 
     def prompt_for(self, rater: Rater) -> Tensor | None:
         """Weights on `raters` that sum to 1, or None for the panel."""

@@ -60,6 +60,10 @@ def register_method(name: str) -> Callable[[Method], Method]:
     return register
 
 
+def is_built_in(kind: str) -> bool:
+    return kind in _BUILT_IN
+
+
 def method_named(kind: str) -> type[MultiRaterNetwork]:
     if kind not in METHODS:
         raise DiffosegError(

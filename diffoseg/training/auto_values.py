@@ -12,16 +12,22 @@ from diffoseg.data.validation.survey import CaseStats
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 
+# The optional parts of a network, with what each needs.
+PARTS = {
+    "network.spotter": "the fast network, and input.position=centre",
+    "prompts.given": "the fast network, and cases that two raters read",
+}
+
 
 def filled(config: Config, values: dict[str, Any]) -> Config:
     current = config.flat()
     return config.updated({key: value for key, value in values.items() if current[key] == "auto"})
 
 
-def where_possible(config: Config, key: str, possible: bool, needs: str) -> Config:
+def where_possible(config: Config, key: str, possible: bool) -> Config:
     """Switch on a part that is on `auto`. It may be on already, from a run on other data."""
     if config.flat()[key] is True and not possible:
-        log.warning("%s is turned off, because it needs %s.", key, needs)
+        log.info("%s cannot be on, because it needs %s.", key, PARTS[key])
         return config.updated({key: False})
     return filled(config, {key: possible})
 

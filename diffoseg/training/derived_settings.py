@@ -74,8 +74,7 @@ def derive_spec(
     _check_input(config)
     method = method_named(config.network.kind)
     centred = method.can_classify_presence and config.input.position == "centre"
-    needs = "the fast network, and input.position=centre"
-    config = where_possible(config, "network.spotter", centred, needs)
+    config = where_possible(config, "network.spotter", centred)
 
     zooms = case_zooms(config, fingerprint, cases)
     if local:

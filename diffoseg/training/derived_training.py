@@ -74,8 +74,7 @@ def with_training_settings(
         "prompts.conditioning": method.default_conditioning,
     }
     possible = method.can_condition_on_mask and any(len(case.raters) > 1 for case in cases)
-    needs = "the fast network, and cases that two raters read"
-    config = where_possible(filled(config, settings), "prompts.given", possible, needs)
+    config = where_possible(filled(config, settings), "prompts.given", possible)
     return ModelSpec(ResolvedConfig.of(config), fingerprint)
 
 

@@ -29,6 +29,12 @@ from diffoseg.training.objective import DiffusionLoss
 from diffoseg.training.patch_transform import transform_name
 from diffoseg.training.plan import Plan
 from diffoseg.training.requests import TrainRequest
+from diffoseg.training.unused_settings import (
+    refuse_unused,
+    turned_off,
+    unused_in_run,
+    unused_settings,
+)
 from diffoseg.training.workspace import Workspace
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
@@ -77,6 +83,7 @@ class Planner:
     request: TrainRequest
     parts: UserParts
     stages: tuple[int, ...]
+    on_cpu: bool = True
 
     def job(self, init: StrPath | Model | None, *, resume: bool, force: bool) -> Job | None:
         """None if there is nothing left to do."""
@@ -94,11 +101,14 @@ class Planner:
         if resume:
             log.info("%s: there is no checkpoint, so training starts afresh.", workspace.run)
         earlier = self._starting_model(init, force=force, resume=resume)
-        requested = self.request.applied_to(earlier.config.as_request() if earlier else None)
+        base = earlier.config.as_request() if earlier else None
+        requested, given = self.request.applied_to(base), self.request.changes(base)
         self._check_network(requested)
+        grow = self.on_cpu and self.parts.transform is None
+        refuse_unused(given, unused_in_run(requested, self.stages, patches_grow=grow))
         data = TrainingData.opened(self.source, requested, self.request.named, earlier)
         weights = earlier.network.state_dict() if earlier else None
-        return Job(self._plan(requested, data, earlier), data.cohort, weights)
+        return Job(self._plan(requested, given, data, earlier), data.cohort, weights)
 
     def cohort_of(self, plan: Plan) -> Cohort:
         """For the processes that did not plan."""
@@ -180,7 +190,9 @@ class Planner:
         output.claim(MODEL_FILES, force=True)
         return earlier
 
-    def _plan(self, requested: Config, data: TrainingData, earlier: Model | None) -> Plan:
+    def _plan(
+        self, requested: Config, given: list[str], data: TrainingData, earlier: Model | None
+    ) -> Plan:
         cohort, findings = data.cohort, data.checked()
         # The model reads all later data as this was read: these structures, in this order.
         read_with = cohort.options.updated({"structures": cohort.structures})
@@ -190,6 +202,7 @@ class Planner:
         else:
             earlier.check_structures(cohort)
             spec = derive_continued_spec(named, earlier, cohort, findings)
+        refuse_unused(given, unused_settings(spec.config) | turned_off(requested, spec.config))
         record = Record(
             config=spec.config,
             facts=spec.fingerprint,

@@ -1,6 +1,6 @@
 """From the arguments of `train` to one config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,10 @@ def stages_named(stage: int | str) -> tuple[int, ...]:
     if str(stage) not in _STAGES:
         raise DiffosegError(f"stage is {stage!r}.", "Choose from: 1, 2, both.")
     return _STAGES[str(stage)]
+
+
+class SharedSettings(dict[str, Any]):
+    """Overrides that several runs share, so that one of them may have no use for some."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class TrainRequest:
         config = base or preset_config(named.pop() if named else PRESET)
         for settings, source in layers:
             config = _with_one_budget(config, settings, source)
+        self._refuse_overruled(config)
         if self.backbone is None:
             return config
         (name, arguments), network = self.backbone, config.network
@@ -73,11 +78,32 @@ class TrainRequest:
         earlier = network.backbone_args if network.backbone in (None, name) else {}
         return config.updated({"network": {"backbone": name, "backbone_args": earlier | arguments}})
 
+    def _refuse_overruled(self, config: Config) -> None:
+        final, overridden = config.flat(), config.updated(self.overrides).flat()
+        for key in ("seed", "train.minutes", "train.iterations"):
+            if overridden[key] not in (None, final[key]):
+                cause = f"{key} is set to {overridden[key]}, and a flag overrules that."
+                raise DiffosegError(cause, "Give the setting or the flag.")
+
     @property
     def named(self) -> set[str]:
         """The `data.` settings that the caller gave. Those copied from a run do not count."""
-        is_file = self.config is not None and Path(self.config).is_file()
-        return named_in(self._file_settings() if is_file else None, self.defaults, self.overrides)
+        return named_in(
+            self._file_settings() if self._has_file else None, self.defaults, self.overrides
+        )
+
+    def changes(self, base: Config | None) -> list[str]:
+        """The keys to which the caller's own settings give a new value."""
+        if isinstance(self.overrides, SharedSettings):
+            return []
+        asked = self.applied_to(base)
+        plain = replace(self, overrides=None, config=None if self._has_file else self.config)
+        before = replace(plain, preset=asked.preset).applied_to(base).flat()
+        return [key for key, value in asked.flat().items() if value not in (before[key], "auto")]
+
+    @property
+    def _has_file(self) -> bool:
+        return self.config is not None and Path(self.config).is_file()
 
     def _file_settings(self) -> Overrides:
         if self.config is None:

@@ -34,6 +34,8 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 
 _MOST_VALIDATION_CASES = 128
+# The most of a time budget that reading the data can use up.
+_READING_SHARE = 0.5
 # Kept back from a time budget, for the last validation and for saving.
 _CLOSING_SHARE, _CLOSING_SECONDS = 0.05, 10
 
@@ -69,7 +71,9 @@ class RunTrainer(MultiRaterTrainer):
         with distributed_context(device) as context, ExitStack() as lock:
             workspace = Workspace(Path(out), force=force, resume=resume)
             context.on_main(lambda: lock.enter_context(workspace.locked()))
-            planner = Planner(source, workspace, request, parts, stages)
+            planner = Planner(
+                source, workspace, request, parts, stages, context.device.type == "cpu"
+            )
             job = context.on_main(lambda: planner.job(init, resume=resume, force=force))
             if job is not None:
                 cohort = context.each(lambda: job.cohort or planner.cohort_of(job.plan))
@@ -141,8 +145,11 @@ class RunTrainer(MultiRaterTrainer):
             return snapshot
         if job.plan.stages == (2,):
             run.curve = read_curve(run.workspace.run, before_stage=2)
-        if job.plan.record.config.train.minutes is not None and self._seconds_left() < 0:
-            log.warning("reading the data took the whole budget, so the model will be untrained.")
+        if minutes := job.plan.record.config.train.minutes:
+            late = time.monotonic() - run.started - 60 * minutes * _READING_SHARE
+            if late > 0:
+                run.started += late
+                log.info("Reading took over half of the budget. Training still gets its half.")
         return None
 
     def _seconds_left(self) -> float:

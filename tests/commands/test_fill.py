@@ -11,6 +11,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data.cohort import open_data
 from diffoseg.data.io.writing import write_mask
+from diffoseg.data.model_made import has_header_mark
 from diffoseg.evaluation.report import pages as report
 
 RELEASED = Path(__file__).parents[1] / "stored/format1"
@@ -149,3 +150,22 @@ def test_bad_requests_write_nothing(trained, unseen, tmp_path, options, message)
     with pytest.raises(DiffosegError, match=message):
         diffoseg.fill(trained, unseen, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_resume_never_keeps_masks_drawn_from_another_outline(trained, unseen, tmp_path):
+    first, *_, last = sorted(keep(unseen, "halo").iterdir())
+    shutil.move(last, tmp_path)
+    diffoseg.fill(trained, unseen, tmp_path / "out", rater="tight")
+    shutil.move(tmp_path / last.name, unseen)
+    shutil.copy(last / "halo.nii.gz", first)
+    with pytest.raises(DiffosegError, match=f"{first.name}.*changed since"):
+        diffoseg.fill(trained, unseen, tmp_path / "out", rater="tight")
+
+
+def test_a_drawn_mask_stays_model_made_when_renamed_or_prepared(trained, unseen, tmp_path):
+    diffoseg.fill(trained, keep(unseen, "halo"), tmp_path / "out", rater="tight")
+    copy = diffoseg.prepare(tmp_path / "out", out=tmp_path / "copy")
+    assert {case.model_made for case in cases(copy)} == {frozenset({"tight"})}
+    for path in copy.glob("*/tight.model-made.nii.gz"):
+        assert has_header_mark(path.rename(path.with_name("tight.nii.gz")))
+        assert not has_header_mark(path.with_name("halo.nii.gz"))

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,7 +12,17 @@ from diffoseg.data import prepared
 from diffoseg.data.cohort import open_data, open_inputs
 from diffoseg.data.io import dicom_headers
 from diffoseg.data.options import data_options
-from tests.data.builders import noise, problems_of, save, save_cases, save_lidc_scan, save_npc
+from tests.data.builders import (
+    blob,
+    noise,
+    problems_of,
+    roi,
+    save,
+    save_cases,
+    save_lidc_scan,
+    save_npc,
+    square,
+)
 
 
 def table(root):
@@ -142,3 +153,40 @@ def test_the_source_is_never_written_over(tmp_path):
     for out in (data, data / "prepared", tmp_path):
         with pytest.raises(DiffosegError, match="overlaps"):
             prepare(data, out=out, force=True)
+
+
+def test_a_resume_keeps_a_case_only_while_its_source_is_the_same(tmp_path):
+    data, out = save_cases(tmp_path / "data", 3), tmp_path / "out"
+    (data / "case02/bob.nii.gz").write_bytes(b"cut short")
+    with pytest.raises(DiffosegError, match="case02"):
+        prepare(data, out=out)
+    save_cases(data, 3)
+    corrected = blob((12, 14))[::-1].copy()
+    save(data / "case00/bob.nii.gz", corrected)
+    with pytest.raises(DiffosegError, match=r"(?s)case00.*changed since.*--force"):
+        prepare(data, out=out)
+    shutil.move(data / "case00", tmp_path)
+    with pytest.raises(DiffosegError, match=r"(?s)case00.*no longer in the data"):
+        prepare(data, out=out)
+    shutil.move(tmp_path / "case00", data)
+    first = open_data(prepare(data, out=out, force=True)).select("all")[0].load()
+    np.testing.assert_array_equal(first.masks["bob"], corrected)
+
+
+def test_a_lidc_scan_is_opened_again_if_its_reading_has_changed(tmp_path):
+    data, out = tmp_path / "data", tmp_path / "out"
+    save_lidc_scan(data, 1)
+    prepare(data, out=out)
+    save_lidc_scan(data, 2)
+    save_lidc_scan(data, 1, sessions=[[roi(square(10, 20, side), 12.5)] for side in (5, 4, 6)])
+    with pytest.raises(DiffosegError, match=r"0001_nodule-0.*changed since"):
+        prepare(data, out=out)
+
+
+def test_cases_that_an_earlier_release_wrote_are_written_again(tmp_path):
+    data, out = save_cases(tmp_path / "data", 1), tmp_path / "out"
+    (prepare(data, out=out) / "case00/.diffoseg-source.json").unlink()
+    save_cases(data, 2)
+    save(data / "case00/image.nii.gz", noise((12, 14), 9))
+    first, _ = open_data(prepare(data, out=out)).select("all")
+    np.testing.assert_array_equal(first.load().image[0], noise((12, 14), 9))
