@@ -30,7 +30,7 @@ from diffoseg.utils.settings import Overrides
 
 _OF_MASKS_AND_SPLITS = (
     *("legend", "overlap", "threshold", "background", "align", "frame", "rank", "rename"),
-    *("cases", "allow_duplicates", "fold", "folds", "split_seed"),
+    *("cases", "patient", "allow_duplicates", "fold", "folds", "split_seed"),
 )
 _PLAIN = DataOptions()
 

@@ -89,7 +89,7 @@ def test_a_study_interrupted_before_a_setting_existed_resumes(data, tmp_path, mo
 
     def save_as_format_2_and_stop(workspace, content):
         plan = json.loads(content["plan"])
-        plan["record"]["format"] = 2
+        plan["record"] |= {"format": 2, "split": {}, "training_patients": []}
         for config in (plan["requested"], plan["record"]["config"]):
             del config["train"]["miss_weight"]
         save(workspace, content | {"plan": json.dumps(plan)})

@@ -57,7 +57,9 @@ def test_the_result_trains_but_only_its_real_masks_are_scored(
     monkeypatch.setattr(report, "render", lambda rows, raters: b"")
     diffoseg.fill(trained, keep(unseen, "halo"), tmp_path / "filled")
     plain, filled = (
-        diffoseg.evaluate(trained, data, out=tmp_path / f"scores-{data.name}", num_samples=2)
+        diffoseg.evaluate(
+            trained, data, out=tmp_path / f"s-{data.name}", split="all", num_samples=2
+        )
         for data in (unseen, tmp_path / "filled")
     )
     assert (filled["raters"], filled["metrics"]) == (["halo"], plain["metrics"])

@@ -1,5 +1,6 @@
 """Writing named structures in the format that the user has chosen."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 from diffoseg.data.case import Case
@@ -14,6 +15,12 @@ from diffoseg.utils.errors import DiffosegError, suggest
 def check_format(name: str) -> None:
     if name not in FORMATS:
         raise DiffosegError(f"{name!r} is not a format.", suggest(str(name), FORMATS))
+    if name == "seg" and find_spec("highdicom") is None:
+        # It asks for a JPEG-LS codec that needs a compiler on Python 3.14. Masks do not use it.
+        raise DiffosegError(
+            "writing DICOM SEG needs highdicom, which does not come with diffoseg on Python 3.14.",
+            "Run `pip install --no-deps highdicom`, or choose --format rtstruct.",
+        )
 
 
 class StructureWriter:
