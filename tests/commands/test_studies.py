@@ -137,6 +137,37 @@ def test_the_studys_measures_equal_brute_force(tmp_path):
     assert found["outlier"]["verdict"] == "cannot tell" and "cannot tell" in summary(found)
 
 
+def test_masks_without_a_scan_give_the_same_study_but_no_dicom(tmp_path):
+    drawn = {
+        rater: {"GTV": ragged(seed) & box(*PTV), "PTV": box(*PTV)}
+        for seed, rater in enumerate("ab")
+    }
+    case = save_structures(tmp_path / "data" / "case", drawn)
+    with_scan = diffoseg.raters(tmp_path / "data", out=tmp_path / "scan")
+    (case / "image.nii.gz").unlink()
+    out = tmp_path / "out"
+    found = diffoseg.raters(tmp_path / "data", out=out, write="staple", format="slicer")
+    assert found["structures"] == with_scan["structures"]
+    assert (out / "report.html").read_text().count("data:image/png") == 2
+    with pytest.raises(DiffosegError, match=r"(?s)no scan.*--format nifti"):
+        diffoseg.raters(tmp_path / "data", out=out, write="staple", format="seg", force=True)
+    assert (out / "staple" / "case.seg.nrrd").exists()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_real_organs_have_the_surface_dice_of_its_authors_package(tmp_path, real_data):
+    case, organs = real_data / "head-neck-oars" / "0522c0057", ("Brainstem",)
+    settings = {"data.structures": organs}
+    found = diffoseg.raters(case, out=tmp_path, tolerance=1, overrides=settings)
+    for organ in organs:
+        images = [sitk.ReadImage(file) for file in case.glob(f"*/{organ}.nrrd")]
+        masks = (sitk.GetArrayFromImage(image).T > 0 for image in images)
+        surfaces = surface_distance.compute_surface_distances(*masks, images[0].GetSpacing())
+        expected = surface_distance.compute_surface_dice_at_tolerance(surfaces, 1)
+        own = found["structures"][organ]["metrics"]["surface_dice"]
+        assert own["mean"] == pytest.approx(expected)
+
+
 def test_a_large_class_does_not_hide_a_small_ones_bias(tmp_path):
     for rater, right in {"a": 10, "b": 10, "c": 14}.items():
         labels = box(*PTV).astype(np.uint8) + box((2, 4), (5, 9), (6, right))

@@ -91,12 +91,12 @@ def _overall(content: Scores) -> list[list[str]]:
 
 
 def _by_rater(part: Scores, raters: Sequence[str]) -> list[list[str]]:
-    rows = [["Rater", *(title for title, _, _ in _BY_RATER.values())]]
+    # STAPLE cannot rate two: against their union, both are perfectly specific.
+    columns = list(_BY_RATER.items())[: 2 if len(raters) == 2 else None]
+    rows = [["Rater", *(title for _, (title, _, _) in columns)]]
     for rater in raters:
         own = part["by_rater"].get(rater, {})
-        cells = (
-            shown(own.get(name), digits, sign) for name, (_, digits, sign) in _BY_RATER.items()
-        )
+        cells = (shown(own.get(name), digits, sign) for name, (_, digits, sign) in columns)
         rows.append([rater, *cells])
         if worst := own.get("volume_bias", {}).get("structure"):
             rows[0][2], rows[-1][2] = "Largest volume bias", f"{rows[-1][2]} in {worst}"
