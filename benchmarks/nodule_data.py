@@ -16,6 +16,17 @@ from diffoseg.data.geometry import Geometry
 from diffoseg.data.profiles import LIDC
 from diffoseg.utils.boxes import bounding_box
 
+# Slice thickness, slice step and a Gaussian's sigma in millimetres, and an unsharp mask's weight.
+CHANGES = {
+    "None": (0, 0, 0, 0),
+    "Slices of 2.5 mm, or twice as thick": (2.5, 2.5, 0, 0),
+    "Slices of 5 mm": (5, 5, 0, 0),
+    "Overlapping slices of 5 mm": (5, 0, 0, 0),
+    "Smooth kernel": (0, 0, 1.0, 0),
+    "Sharp kernel": (0, 0, 0, 1.5),
+    "Slices of 5 mm and a smooth kernel": (5, 5, 1.0, 0),
+}
+
 
 @dataclass(frozen=True)
 class Nodule:
@@ -142,6 +153,23 @@ def rescanned(
         image = make_interp_spline(np.arange(image.shape[axis]), image, axis=axis)(places)
     image = (image + random.normal(0, noise, image.shape)).astype(np.int16)
     return replace(scan, image=image[None], geometry=Geometry(scan.geometry.spacing, True)), centre
+
+
+def reconstructed(
+    scan: Case, centre: np.ndarray, change: str, random: np.random.Generator
+) -> tuple[Case, np.ndarray]:
+    """The scan as if it had one of `CHANGES`, and where `centre` then lies in it."""
+    (thickness, step, blur, sharpen), spacing = CHANGES[change], scan.geometry.spacing
+    image, centre = scan.image[0].astype(np.float32), centre.copy()
+    count = max(round(thickness / spacing[0]), 2) if thickness else 1
+    stride = min(max(round(step / spacing[0]), 1 + (step == thickness)), count)
+    first = int(random.integers(stride))
+    image = ndimage.uniform_filter1d(image, count, 0, mode="nearest")[first::stride]
+    centre[0] = (centre[0] + (count + 1) % 2 / 2 - first) / stride
+    image = ndimage.gaussian_filter(image, (0, blur / spacing[1], blur / spacing[2]))
+    image += sharpen * (image - ndimage.gaussian_filter(image, (0, 1, 1)))
+    geometry = Geometry((stride * spacing[0], *spacing[1:]), True)
+    return replace(scan, image=image[None].astype(np.int16), geometry=geometry), centre
 
 
 def vessel_points(nodules: list[Nodule], count: int, seed: int) -> list[tuple[Case, np.ndarray]]:

@@ -1,7 +1,7 @@
 """`measure`: its calibration, and how its ranges, growth and warnings hold up.
 
     python benchmarks/nodules.py MODEL DATA calibrate    # writes MODEL/configs/diffoseg.json
-    python benchmarks/nodules.py MODEL DATA coverage growth vessels robustness speed [--split val]
+    python benchmarks/nodules.py MODEL DATA coverage growth real_growth vessels robustness speed
 
 DATA holds lidc-dicom/, LIDC-IDRI-slices/ and lidc-nodules.csv. `calibrate` takes the form of the
 range from training patients and its width from validation patients. The others use test patients,
@@ -16,7 +16,10 @@ from pathlib import Path
 import numpy as np
 from clicks import header, line
 from nodule_data import (
+    CHANGES,
+    Nodule,
     point_at,
+    reconstructed,
     rescanned,
     scan_nodules,
     stacked_nodules,
@@ -32,12 +35,18 @@ from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.record import RECORD, read_record
 from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.inference.point_prompts.growth import RESIDUAL, Measured, compare
 from diffoseg.inference.point_prompts.measuring import Measurement, measure_lesion
 from diffoseg.inference.point_prompts.outlining import Outliner
 from diffoseg.inference.point_prompts.volumes import LEVEL, Growth, Volume, calibration_features
 from diffoseg.utils.files import write_json
 
-GROWTHS = (1, 1.25, 1.5, 2)
+# How the later scan is reconstructed, and the true ratio of volumes.
+SCENARIOS = (
+    *(("None", truth) for truth in (1.25, 2)),
+    *((change, 1) for change in CHANGES),
+    ("Slices of 5 mm and a smooth kernel", 2),
+)
 
 
 def measured(model: diffoseg.Model, scan: Case, index: np.ndarray) -> Measurement:
@@ -170,39 +179,45 @@ def share(hits: int, total: int) -> str:
     return f"{hits / total:.0%} ({low:.0%} to {high:.0%})"
 
 
-def growth(model: diffoseg.Model, data: Path, split: str) -> None:
-    random, real = np.random.default_rng(1), scan_nodules(data)
-    sets = {
-        "Stacks": list(stacks(data, split, every=3)),
-        "Real, solid": [nodule for nodule in real if len(nodule.volumes) == 4] * 4,
-        "Real, ground glass": [nodule for nodule in real if len(nodule.volumes) < 4] * 2,
-    }
+def comparisons(model: diffoseg.Model, nodules: list[Nodule]) -> dict[tuple, list[tuple]]:
+    """For each of `SCENARIOS`, each nodule's growth as the scans are, and its `Comparison`."""
+    random, found = np.random.default_rng(1), {scenario: [] for scenario in SCENARIOS}
+
+    def visit(scan: Case, index: np.ndarray) -> Measured | None:
+        own = measured(model, scan, index)
+        return own.volume and Measured(scan, own.middle(scan), own.diameter, own.volume)
+
+    for nodule in nodules:
+        earlier = visit(*rescanned(nodule, 1, random))
+        for change, truth in SCENARIOS if earlier else ():
+            if later := visit(*reconstructed(*rescanned(nodule, truth, random), change, random)):
+                plain = Growth.between(earlier.volume, later.volume)
+                found[change, truth].append((plain, compare(model, earlier, later)))
+    return found
+
+
+def growth_table(found: dict[tuple, list[tuple]], residual: float = RESIDUAL) -> None:
+    figures = ("Median ratio (least, greatest)", "The interval holds the truth")
     header(
-        "Nodules",
-        "Pairs",
-        "True ratio",
-        "Median ratio",
-        "Within 12%",
-        "Interval holds the truth",
-        "Interval holds 1",
-        "Median ratio, empty outlines as 0",
+        "Change", "True ratio", "Pairs", *figures, "It holds 1", *(f"Plain: {f}" for f in figures)
     )
-    for name, nodules in sets.items():
-        series = []
-        for nodule in nodules:
-            scans = [measured(model, *rescanned(nodule, each, random)) for each in (1, *GROWTHS)]
-            if all(found.volume for found in scans):
-                series.append([(found.volume, found.panel[1].sum()) for found in scans])
-        for column, truth in enumerate(GROWTHS, start=1):
-            found = [Growth.between(own[0][0], own[column][0]) for own in series]
-            hits = [
-                sum(abs(each.ratio / truth - 1) <= 0.12 for each in found),
-                sum(each.low <= truth <= each.high for each in found),
-                sum(each.low <= 1 <= each.high for each in found),
-            ]
-            ratios = [each.ratio for each in found], [own[column][1] / own[0][1] for own in series]
-            median, naive = (f"{np.median(each):.2f}" for each in ratios)
-            line(name, len(found), truth, median, *(share(n, len(found)) for n in hits), naive)
+    for (change, truth), pairs in found.items():
+        matched = [growth for _, each in pairs if (growth := each.growth(residual))]
+        cells = []
+        for growths in (matched, [plain for plain, _ in pairs]):
+            ratios = np.quantile([each.ratio for each in growths], [0.5, 0, 1])
+            held = sum(each.low <= truth <= each.high for each in growths)
+            cells += ["{:.2f} ({:.2f}, {:.2f})".format(*ratios), share(held, len(growths))]
+        still = share(sum(each.low <= 1 <= each.high for each in matched), len(matched))
+        line(change, truth, len(matched), *cells[:2], still, *cells[2:])
+
+
+def growth(model: diffoseg.Model, data: Path, split: str) -> None:
+    growth_table(comparisons(model, list(stacks(data, split, every=9))))
+
+
+def real_growth(model: diffoseg.Model, data: Path, split: str) -> None:
+    growth_table(comparisons(model, scan_nodules(data)))
 
 
 def vessels(model: diffoseg.Model, data: Path, split: str) -> None:
@@ -250,7 +265,8 @@ def speed(model: diffoseg.Model, data: Path, split: str) -> None:
 
 
 def main() -> None:
-    parts = {f.__name__: f for f in (calibrate, coverage, growth, vessels, robustness, speed)}
+    jobs = (calibrate, coverage, growth, real_growth, vessels, robustness, speed)
+    parts = {job.__name__: job for job in jobs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data", type=Path)

@@ -8,7 +8,10 @@ from diffoseg.utils.problems import raise_all
 from diffoseg.utils.tables import as_text
 
 _SHOWN = 20
-_GROWTH = ("lesion", "second_date", "ratio", "ratio_low", "ratio_high", "doubling_days")
+_GROWTH = (
+    *("patient", "lesion", "second_date", "ratio", "ratio_low", "ratio_high"),
+    *("doubling_days", "doubling_days_low", "doubling_days_high"),
+)
 _COLUMNS = (
     "id",
     "volume_mm3",
@@ -42,13 +45,15 @@ _COLUMNS = (
 @options.device
 @options.force
 # It always resumes. The flag is for those who know it from `train` and `benchmark`.
-@click.option("--resume", is_flag=True, hidden=True, expose_value=False)
-def command(**arguments: Any) -> None:
+@click.option("--resume", is_flag=True, hidden=True)
+def command(resume: bool, **arguments: Any) -> None:
     """Measure the nodules at a list of points, and their growth.
 
     POINTS is a table with the columns scan, x, y and z, in LPS millimetres, and optionally id,
-    lesion and date. LUNA16's table and 3D Slicer's markups work too.
+    patient, lesion and date. LUNA16's table and 3D Slicer's markups work too.
     """
+    if resume and arguments["force"]:
+        raise click.UsageError("--resume keeps what is done, and --force replaces it. Give one.")
     measure_points = import_quickly("diffoseg.commands.measure").measure_points
 
     try:

@@ -53,27 +53,33 @@ class CaseResults:
         self._sizes: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
         self._regions: dict[str, dict[str, Region]] = defaultdict(dict)
 
-    def save_samples(self, samples: np.ndarray, box: Box | None = None) -> np.ndarray:
-        """Also saves their maps, and their consensus. Returns where that marks anything."""
+    def save_samples(
+        self,
+        samples: np.ndarray,
+        box: Box | None = None,
+        consensus: tuple[Box, np.ndarray] | None = None,
+    ) -> None:
+        """Also saves their maps, and their consensus: the one given, else their majority."""
         digits = max(len(str(len(samples) - 1)), 2)
         for number, sample in enumerate(samples):
             self._save(f"sample_{number:0{digits}d}", sample, box)
+        if consensus is not None:
+            self._save(_CONSENSUS, consensus[1], consensus[0])
         if not self._several:
-            consensus = most_frequent(pack(samples, len(self._labels))).labels(0)
+            if consensus is None:
+                majority = most_frequent(pack(samples, len(self._labels))).labels(0)
+                self._save(_CONSENSUS, majority, box)
+                del majority
             votes = VoteMaps(samples, len(self._labels))
             del samples, sample
-            self._save(_CONSENSUS, consensus, box)
             self._save_maps(votes, "", box)
-            return consensus
+            return
         # Structure by structure, since a pixel's votes may be split among combinations.
-        marked = np.zeros(samples.shape[1:], np.uint8)
         for name, inside in self._members.items():
             votes = VoteMaps(samples, len(inside), inside)
-            consensus = votes.probability() >= 0.5
-            self._save_structure(_CONSENSUS, name, consensus, box)
+            if consensus is None:
+                self._save_structure(_CONSENSUS, name, votes.probability() >= 0.5, box)
             self._save_maps(votes, name, box)
-            marked |= consensus
-        return marked
 
     def save_rater(self, name: str, mask: np.ndarray, box: Box | None = None) -> None:
         self._save(f"rater_{name}", mask, box)
@@ -134,9 +140,8 @@ class CaseResults:
         if self._writer.format == "nifti" and not self._several:
             values = np.array(self._labels, dtype=np.min_scalar_type(max(self._labels)))
             labels = mask if self._labels == tuple(range(len(values))) else values[mask]
-            write_mask(
-                self.folder / safe_name(author), self._whole(labels, box), self._case.geometry
-            )
+            stem, whole = self.folder / safe_name(author), self._whole(labels, box)
+            write_mask(stem, whole, self._case.geometry, model_made=True)
 
     def _save_structure(self, author: str, name: str, inside: np.ndarray, box: Box | None) -> None:
         geometry = self._case.geometry
@@ -146,7 +151,7 @@ class CaseResults:
             self._regions[name][author] = Region.of(self._whole(inside, box))
         elif self._several:
             stem = file_for(self.folder / safe_name(author), name, several=True)
-            write_mask(stem, self._whole(inside, box), geometry)
+            write_mask(stem, self._whole(inside, box), geometry, model_made=True)
 
     def _save_maps(self, votes: VoteMaps, name: str, box: Box | None) -> None:
         def save(kind: str, values: np.ndarray) -> None:

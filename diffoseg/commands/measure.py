@@ -1,5 +1,7 @@
 """`measure`: the volumes of the lesions at a list of points, and their growth."""
 
+import shutil
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -10,17 +12,26 @@ import numpy as np
 
 from diffoseg import __version__
 from diffoseg.bundle.pipeline import reading_options
-from diffoseg.bundle.record import RECORD, WEIGHTS
+from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.case_results import CaseResults, write_outline
-from diffoseg.commands.measurement_tables import FORMAT, MEASUREMENT, TABLES, Lesion, write_tables
+from diffoseg.commands.growth_table import growth_rows
+from diffoseg.commands.measurement_tables import (
+    FORMAT,
+    MEASUREMENT,
+    TABLES,
+    Lesion,
+    growth_counts,
+    write_tables,
+)
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_scan
-from diffoseg.data.io import file_kind
+from diffoseg.data.digests import case_digest, digest_of, files_digest
 from diffoseg.data.layouts.found import case_id, distinct
-from diffoseg.data.listing import list_tree
 from diffoseg.data.options import DataOptions
 from diffoseg.data.point_lists import ListedPoint, read_points
+from diffoseg.data.scan_finding import ScanPlace, only_volume
 from diffoseg.data.structures.writing import StructureWriter, check_format
+from diffoseg.data.visits import header_of
 from diffoseg.evaluation.report.overlay import BOLD, THIN, Outlines, draw_overlay
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
@@ -38,7 +49,9 @@ from diffoseg.utils.problems import collect, raise_all
 from diffoseg.utils.settings import Overrides
 
 MEASUREMENTS = ResultKind("measurements", lambda folder: [])
-_LONGEST_FOLDER = 80
+# DICOM's limit is the second.
+_LONGEST_FOLDER, _LONGEST_NAME = 80, 64
+_FIGURES = ("probability", "volume", "volume_low", "volume_high", "diameter", "calibrated")
 
 
 def measure(
@@ -61,7 +74,7 @@ def measure(
 
     Args:
         points: A table with the columns scan, x, y and z (LPS millimetres), and optionally id,
-            lesion and date. Or LUNA16's table, or 3D Slicer's markups.
+            patient, lesion and date. Or LUNA16's table, or 3D Slicer's markups.
         scans: The folder that the scans are in, if not the table's. For markups, their scan.
         num_samples: Also write this many independent samples of each lesion.
         seed: Of those samples. No measurement depends on it.
@@ -100,31 +113,38 @@ def measure_points(
             "this model's ranges are not calibrated, so they may hold under 90% of readers."
         )
     names = distinct([*TABLES, *(case_id(p.id[:_LONGEST_FOLDER]) for p in listed)])[len(TABLES) :]
-    lesions = [Lesion(point, name) for point, name in zip(listed, names, strict=True)]
+    lesions = [Lesion(point, folder=name) for point, name in zip(listed, names, strict=True)]
     measurer = _Measurer(loaded, reading_options(loaded.spec, overrides), format, count, seed)
     with Output(out, MEASUREMENTS, force=force) as output:
-        output.protect([path], (point.scan for point in listed if point.scan))
-        waiting = _resumed(output, lesions, measurer)
+        output.protect([path], (point.scan.path for point in listed if point.scan))
+        if force:
+            output.replace_whole([*TABLES, *names])
+        else:
+            _resume(output, lesions, measurer, path)
+        waiting = [each for each in lesions if not (each.listed.problem or each.result)]
         for _ in progress(measurer.each(waiting, output), "Measuring", len(waiting)):
             pass
+        growth = growth_rows(lesions, loaded, measurer.read)
         with output.writing(*TABLES) as scratch:
-            rows, growth = write_tables(scratch, lesions, [output.pending, output.folder], loaded)
+            rows = write_tables(scratch, lesions, growth, [output.pending, output.folder], loaded)
+        output.raise_if_losing(_problems([e for e in lesions if e.result is None], path))
     measured = sum(lesion.result is not None for lesion in lesions)
     warned = sum(bool(row["warning"]) for row in rows) - (len(rows) - measured)
+    grown = f"Growth: {growth_counts(growth)}. " if growth else ""
     log.info(
         f"Measured {measured:,} of {counted(len(rows), 'point')}, {warned:,} with a warning. "
-        f"Report: {Path(out) / 'report.html'}"
+        f"{grown}Report: {Path(out) / 'report.html'}"
     )
-    problems = [
-        DiffosegError(f"{point.place} ({point.id}): {_whole(error)}", error.fix, path)
-        for point in listed
-        if (error := point.problem)
-    ]
-    return rows, growth, problems
+    return rows, growth, _problems(lesions, path)
 
 
-def _whole(error: DiffosegError) -> str:
-    return f"{error.path}: {error.cause}" if error.path else error.cause
+def _problems(lesions: Sequence[Lesion], table: Path) -> list[DiffosegError]:
+    problems = []
+    for point in (lesion.listed for lesion in lesions):
+        if error := point.problem:
+            cause = f"{error.path}: {error.cause}" if error.path else error.cause
+            problems.append(DiffosegError(f"{point.place} ({point.id}): {cause}", error.fix, table))
+    return problems
 
 
 @dataclass
@@ -136,74 +156,123 @@ class _Measurer:
     seed: int
 
     def __post_init__(self) -> None:
-        self._model = [digest(self.model.path / name) for name in (WEIGHTS, RECORD)]
-        self._stamps: dict[Path, list[int]] = {}
+        # Of the model in memory, which a caller may have changed since it was loaded.
+        weights = [own.cpu().numpy() for own in self.model.network.state_dict().values()]
+        spec = self.model.spec
+        settings = (part.model_dump(mode="json") for part in (spec.config, spec.fingerprint))
+        self._model = digest_of(*weights, *settings, self.model.calibration)
+        self._digests: dict[ScanPlace | None, str] = {}
+        self._copies = f".diffoseg-earlier-{uuid.uuid4().hex[:8]}"
 
     def request(self, point: ListedPoint) -> dict[str, Any]:
-        """All that a lesion's files depend on."""
-        scan = point.scan or Path()
-        if scan not in self._stamps:
-            self._stamps[scan] = _stamp(scan)
+        """All that a lesion's files depend on. Its scan must have been read."""
         return {
             "diffoseg": __version__,
             "model": self._model,
-            "scan": [scan.absolute().name, *self._stamps[scan]],
+            "scan": self._digests[point.scan],
             "at": list(point.point),
             "settings": self.options.model_dump(mode="json", exclude_defaults=True),
             "masks": [self.format, self.num_samples, self.seed if self.num_samples else None],
         }
 
-    def each(self, lesions: Sequence[Lesion], output: Output) -> Iterator[None]:
-        by_scan = defaultdict(list)
-        for lesion in lesions:
-            by_scan[(lesion.listed.scan or Path()).resolve()].append(lesion)
-        for own in by_scan.values():
-            yield from self._one_scan(own, output)
-
-    def _one_scan(self, lesions: list[Lesion], output: Output) -> Iterator[None]:
-        unreadable: list[DiffosegError] = []
-        with collect(unreadable):
-            scan = self._read(lesions[0].listed.scan or Path())
-            writer = StructureWriter(scan, self.format)
-        for lesion in lesions:
-            problems = unreadable[:1]
-            if not problems:
-                with collect(problems), output.writing(lesion.folder) as scratch:
-                    lesion.result = self._write(
-                        lesion.listed, scan, writer, scratch / lesion.folder
-                    )
-            if problems:
-                lesion.listed.problem, lesion.result = problems[0], None
-            yield
-
-    def _read(self, path: Path) -> Case:
-        scan = open_scan(path, self.options).load()
+    def read(self, place: ScanPlace) -> Case:
+        series = place.series or self.options.series
+        path = place.path if series or self.options.image else only_volume(place.path)
+        scan = open_scan(path, self.options.model_copy(update={"series": series})).load()
         if scan.image.ndim < 4:
             cause = "is one slice, which has no volume."
             raise DiffosegError(cause, "Name the whole scan, or use `predict --at`.", path)
         return scan
 
-    def _write(
-        self, point: ListedPoint, scan: Case, writer: StructureWriter, folder: Path
+    def scans(self, lesions: Sequence[Lesion]) -> Iterator[tuple[Case | None, list[Lesion]]]:
+        """Each scan with its lesions. If it cannot be read it is None, and they get the problem."""
+        by_scan = defaultdict(list)
+        for lesion in lesions:
+            if place := lesion.listed.scan:
+                by_scan[place._replace(path=place.path.resolve())].append(lesion)
+        for place, own in by_scan.items():
+            scan, problems = None, list[DiffosegError]()
+            with collect(problems):
+                scan = self.read(own[0].listed.scan or place)
+                content, header = _scan_digest(scan), header_of(scan)
+                for lesion in own:
+                    self._digests[lesion.listed.scan], lesion.header = content, header
+            for lesion in own if problems else ():
+                lesion.listed.problem = problems[0]
+            yield None if problems else scan, own
+
+    def each(self, lesions: Sequence[Lesion], output: Output) -> Iterator[None]:
+        for scan, own in self.scans(lesions):
+            writer = None
+            for lesion in own:
+                problems: list[DiffosegError] = []
+                if scan is not None:
+                    with collect(problems):
+                        writer = writer or StructureWriter(scan, self.format)
+                        lesion.result = self._measure(lesion, scan, writer, output)
+                lesion.listed.problem = next(iter(problems), lesion.listed.problem)
+                yield
+            del scan
+
+    def _measure(
+        self, lesion: Lesion, scan: Case, writer: StructureWriter, output: Output
     ) -> dict[str, Any]:
+        point, folder = lesion.listed, lesion.folder
         outliner = Outliner(self.model, scan, point.point)
         found = measure_lesion(self.model, scan, outliner)
-        write_outline(writer, folder, found.outline, point.id)
-        if self.num_samples:
-            results = CaseResults(folder, scan, self.model, self.format, diameters=True)
-            box, samples = outliner.sample(self.num_samples, None, None, self.seed, False)
-            results.save_samples(samples, box)
-            settings = {"at": list(point.point), "samples": self.num_samples, "seed": self.seed}
-            results.save_summary(settings, lesion=found.summary())
-        self._draw(found, scan, outliner.index, point.id, folder / "overlay.png")
         result = {
             "format": FORMAT,
             **found.summary(),
             "for_growth": found.volume and asdict(found.volume),
+            "middle": found.volume and found.middle(scan),
+            "part_missing": found.part_missing,
             "request": self.request(point),
         }
-        write_json(folder / MEASUREMENT, result)
+        earlier = {} if output.force else _stored(output, folder)
+        if earlier and self.may_be_same(point, earlier):
+            if all(earlier[key] == result[key] for key in _FIGURES):
+                return result
+            output.claim([folder], force=True)
+            output.holding = False
+            shutil.copytree(output.folder / folder, copy := output.folder / self._copies / folder)
+            log.info(f"{point.id} measures differently now. The earlier result is kept in {copy}.")
+        with output.writing(folder) as scratch:
+            self._write(point, scan, writer, outliner, found, scratch / folder)
+            write_json(scratch / folder / MEASUREMENT, result)
         return result
+
+    def may_be_same(self, point: ListedPoint, stored: dict[str, Any]) -> bool:
+        """Format 1 has no digest of its scan, so only measuring again shows whether it holds."""
+        if stored["format"] > 1 or point.scan is None:
+            return False
+        earlier, now = stored["request"], self.request(point)
+        return (
+            all(earlier[key] == now[key] for key in ("at", "settings", "masks"))
+            and earlier["scan"][0] == point.scan.path.absolute().name
+            and earlier["model"][0] == digest(self.model.path / WEIGHTS)
+        )
+
+    def _write(
+        self,
+        point: ListedPoint,
+        scan: Case,
+        writer: StructureWriter,
+        outliner: Outliner,
+        found: Measurement,
+        folder: Path,
+    ) -> None:
+        name = point.id
+        if self.format in ("seg", "rtstruct"):
+            # The end is kept, since that is where UIDs and the points of one scan differ.
+            name = name.replace("\\", "/")[-_LONGEST_NAME:]
+        write_outline(writer, folder, found.outline, name)
+        if self.num_samples:
+            results = CaseResults(folder, scan, self.model, self.format, diameters=True)
+            box, samples = outliner.sample(self.num_samples, None, None, self.seed, False)
+            results.save_samples(samples, box, found.consensus(box, samples))
+            settings = {"at": list(point.point), "samples": self.num_samples, "seed": self.seed}
+            results.save_summary(settings, lesion=found.summary())
+        self._draw(found, scan, outliner.index, point.id, folder / "overlay.png")
 
     def _draw(
         self, found: Measurement, scan: Case, index: np.ndarray, name: str, path: Path
@@ -222,48 +291,47 @@ class _Measurer:
         draw_overlay(scan, index, layers, window, name, caption).save(path, compress_level=1)
 
 
-def _stamp(scan: Path) -> list[int]:
-    """Changes when a scan's files do, the pixels beside a header included."""
-    if scan.is_dir():
-        listing = list_tree(scan).items()
-        files = [scan.joinpath(*parts, name) for parts, names in listing for name in names]
-        files = [file for file in files if file_kind(file)]
-    else:
-        files = [scan, *map(scan.with_suffix, (".raw", ".zraw", ".img"))]
-    stats = [file.stat() for file in files if file.is_file()]
-    return [sum(s.st_size for s in stats), int(max((s.st_mtime for s in stats), default=0))]
+def _scan_digest(scan: Case) -> str:
+    """A DICOM series' bytes are quicker to read than its pixels are to decode."""
+    series = scan.geometry.grid and scan.geometry.grid.series
+    return files_digest(dict.fromkeys(series.files)) if series else case_digest(scan)
 
 
-def _resumed(output: Output, lesions: Sequence[Lesion], measurer: _Measurer) -> list[Lesion]:
-    """Take over the lesions that are done, and return the others."""
-    usable = {lesion.folder: lesion for lesion in lesions if lesion.listed.scan}
+def _resume(output: Output, lesions: Sequence[Lesion], measurer: _Measurer, table: Path) -> None:
+    """Take over the lesions that are done, and claim the folders of the others."""
     earlier = {name.partition("/")[0] for name in output.earlier()} - set(TABLES)
-    other = (
-        []
-        if output.force
-        else [n for n in sorted(earlier) if not _kept(output, usable.get(n), measurer)]
-    )
+    for _ in measurer.scans([lesion for lesion in lesions if lesion.folder in earlier]):
+        pass
+    usable = {lesion.folder: lesion for lesion in lesions if not lesion.listed.problem}
+    if earlier and not usable:
+        raise_all(_problems(lesions, table))
+    stored = {name: _stored(output, name) for name in usable if name in earlier}
+    same, unsure = set(), set()
+    for name, found in stored.items():
+        if found.get("request") == measurer.request(usable[name].listed):
+            same.add(name)
+        elif found and measurer.may_be_same(usable[name].listed, found):
+            unsure.add(name)
     # A row may be corrected or taken out. With nothing in common, it is another list altogether.
-    amended = any(lesion.result for lesion in usable.values())
-    for name in other:
-        if not (_missed(output, name) or (amended and name not in usable)):
+    for name in sorted(earlier - same - unsure):
+        if not (_missed(output, name) or ((same or unsure) and name not in usable)):
+            raise_all(_problems([each for each in lesions if each.folder == name], table))
             raise DiffosegError(
                 "holds the measurement of another point, scan, model or setting.",
                 "Give this row a new id, choose another --out, or pass --force to redo all.",
                 output.folder / name,
             )
-    waiting = [lesion for lesion in usable.values() if lesion.result is None]
-    if amended:
-        log.info(f"Keeping {counted(len(usable) - len(waiting), 'point')} from before.")
+    kept = [name for name in same if _is_whole(output, name)]
+    for name in kept:
+        usable[name].result = stored[name]
+    if kept:
+        log.info(f"Keeping {counted(len(kept), 'point')} from before.")
     output.claim(TABLES, force=True)
-    # The tables are made from the lesions' folders, so adding a lesion replaces nothing.
+    for name, lesion in usable.items():
+        if lesion.result is None and name not in unsure:
+            output.claim([name], force=name in earlier)
+    # The tables are made from the lesions' folders, so each lesion can be moved in when it is done.
     output.holding = False
-    for lesion in waiting:
-        output.claim([lesion.folder], force=output.force or lesion.folder in other)
-    if output.force and earlier:
-        output.claim(earlier)
-        output.retire(earlier)
-    return waiting
 
 
 def _stored(output: Output, name: str) -> dict[str, Any]:
@@ -271,13 +339,11 @@ def _stored(output: Output, name: str) -> dict[str, Any]:
     return read_versioned_json(record, newest=FORMAT) if record.is_file() else {}
 
 
-def _kept(output: Output, lesion: Lesion | None, measurer: _Measurer) -> bool:
-    if lesion is None:
-        return False
-    found = _stored(output, lesion.folder)
-    if found.get("request") == measurer.request(lesion.listed):
-        lesion.result = found
-    return lesion.result is not None
+def _is_whole(output: Output, name: str) -> bool:
+    """Whether its figures are as they were written, and it still has its outline."""
+    return output.may_write(f"{name}/{MEASUREMENT}") and any(
+        (output.folder / name).glob("outline*")
+    )
 
 
 def _missed(output: Output, name: str) -> bool:

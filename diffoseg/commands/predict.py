@@ -12,6 +12,7 @@ from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter
 from diffoseg.data.case import Entry, files_of
 from diffoseg.data.cohort import open_inputs, open_scan
+from diffoseg.data.scan_finding import only_volume
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.point_prompts.points import Point, point_text
@@ -70,7 +71,11 @@ def write_predictions(
 ) -> list[Path]:
     options = reading_options(writer.model.spec, overrides)
     points = writer.points
-    entries = [open_scan(inputs, options)] if points else open_inputs(inputs, options)
+    if points:
+        is_chosen = options.series or options.image
+        entries = [open_scan(inputs if is_chosen else only_volume(Path(inputs)), options)]
+    else:
+        entries = open_inputs(inputs, options)
     jobs: list[tuple[Entry, Point | None]] = [(entry, None) for entry in entries]
     if points:
         scan = replace(entries[0], load=cache(entries[0].load))
@@ -83,7 +88,8 @@ def write_predictions(
         if not force:
             _refuse_other_results(Path(inputs), jobs[0][1], folder / ids[0])
         output.protect(files_of(entries))
-        output.claim(ids)
+        superseded = _earlier_of(Path(inputs), output, ids) if force else []
+        output.claim([*ids, *superseded])
 
         def write(job: tuple[Entry, Point | None]) -> dict[str, Any]:
             entry, at = job
@@ -92,19 +98,38 @@ def write_predictions(
             return {"id": entry.id, "folder": folder / entry.id}
 
         loop(write, progress(jobs, "Predicting"), len(jobs))
+        if not problems:
+            output.retire(superseded)
     if problems and len(jobs) > 1:
         log.info("Wrote %d of %d cases to %s.", len(jobs) - len(problems), len(jobs), folder)
     raise_all(problems)
     return [folder / name for name in ids]
 
 
+def _earlier_of(inputs: Path, output: Output, ids: Sequence[str]) -> list[str]:
+    """The folders from the same input that get no new one, such as that of a third point."""
+    names = {name.partition("/")[0] for name in output.earlier()} - set(ids)
+    sources = {name: _settings_in(output.folder / name).get("input") for name in sorted(names)}
+    paths = {name: Path(source) for name, source in sources.items() if source}
+    return [
+        name
+        for name, path in paths.items()
+        # Releases stored the path as it was typed, perhaps in another folder.
+        if (path.is_absolute() or path.exists()) and path.resolve().is_relative_to(inputs.resolve())
+    ]
+
+
+def _settings_in(folder: Path) -> dict[str, Any]:
+    summary = folder / "summary.json"
+    found = read_versioned_json(summary, newest=SUMMARY_FORMAT) if summary.is_file() else {}
+    return found.get("settings", {})
+
+
 def _refuse_other_results(image: Path, at: Point | None, folder: Path) -> None:
     """The usual advice, to pass --force, would replace the masks of another image or lesion."""
-    if not ((image.is_file() or at) and (folder / "summary.json").is_file()):
+    if not (image.is_file() or at):
         return
-    settings = read_versioned_json(folder / "summary.json", newest=SUMMARY_FORMAT).get(
-        "settings", {}
-    )
+    settings = _settings_in(folder)
     earlier = Path(settings.get("input", image))
     if earlier.name == image.name and earlier.resolve() != image.resolve():
         raise DiffosegError(

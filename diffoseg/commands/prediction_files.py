@@ -83,14 +83,14 @@ class PredictionWriter:
         box, samples = outliner.sample(
             sampling.num_samples, None, sampling.steps, sampling.seed, sampling.representative
         )
-        consensus = results.save_samples(samples, box)
+        found = measure_lesion(self.model, case, outliner)
+        results.save_samples(samples, box, found.consensus(box, samples))
         raters = {
             name: outliner.segment(rater, sampling.steps, sampling.seed)
             for name, rater in self.raters.items()
         }
         for name, (where, mask) in raters.items():
             results.save_rater(name, mask, where)
-        found = measure_lesion(self.model, case, outliner)
         results.save_outline(found.outline)
         results.save_summary({**self._settings(case), "at": list(at)}, lesion=found.summary())
         layers = [
@@ -108,11 +108,6 @@ class PredictionWriter:
                 f"No lesion was found at {point_text(at)}, so the consensus is empty. overlay.png "
                 "shows where that is. --at takes LPS: of a point from 3D Slicer, negate x and y."
             )
-        elif not consensus.any():
-            log.warning(
-                f"Most samples mark nothing at {point_text(at)}, so the consensus is empty. The "
-                "file `outline` has what a reader would draw who does mark it."
-            )
         for warning in found.warnings[found.volume is None :]:
             log.warning(f"At {point_text(at)}: {warning}.")
 
@@ -120,7 +115,7 @@ class PredictionWriter:
         return {
             "diffoseg": __version__,
             **authorship(self.model, case),
-            "input": str(case.path),
+            "input": str(case.path.absolute()),
             "samples": self.sampling.num_samples,
             "sampling": self.sampling.kind,
             "steps": self.sampling.steps,

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -20,6 +20,8 @@ MAX_TABLE_BYTES = 2**28
 _WINDOWS = "windows-1252"
 _HEADER_SEARCH_ROWS = 50
 
+Naming = Callable[[list[str]], list[str]]
+
 
 class NoHeader(DiffosegError):
     """The file is not the kind of table that was asked for."""
@@ -35,8 +37,14 @@ class Row:
     cells: dict[str, str]
 
 
-def read_table(path: Path, required: Sequence[str], *, quiet: bool = False) -> list[Row]:
-    """The rows under the first line that names every `required` column, by lower-case name."""
+def read_table(
+    path: Path, required: Sequence[str], *, quiet: bool = False, naming: Naming = list
+) -> list[Row]:
+    """The rows under the first line that names every `required` column, by lower-case name.
+
+    Args:
+        naming: Gives the columns' names for a header's lower-case cells.
+    """
     with decoding(path, "a CSV or TSV table"):
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise NoHeader(f"is over the limit of {MAX_TABLE_BYTES:,} bytes.", "Split it.", path)
@@ -48,7 +56,7 @@ def read_table(path: Path, required: Sequence[str], *, quiet: bool = False) -> l
                 delimiter=delimiter,
                 skipinitialspace=True,
             )
-            header = _find_header(reader, required)
+            header = _find_header(reader, required, naming)
             present = [name for name in required if name in header]
             if len(present) == len(required):
                 if not (quiet or (text.original_encoding or "").startswith("utf")):
@@ -56,7 +64,7 @@ def read_table(path: Path, required: Sequence[str], *, quiet: bool = False) -> l
                         f"{path} is not UTF-8, so it is read as {text.original_encoding}. "
                         "If names come out wrong, save it as CSV in UTF-8."
                     )
-                return _rows(path, header, [(reader.line_num, row) for row in reader])
+                return _rows(path, header, [(reader.line_num, row) for row in reader], naming)
             nearest = max(nearest, present, key=len)
     missing = [name for name in required if name not in nearest]
     raise (NearHeader if len(missing) == 1 else NoHeader)(
@@ -66,19 +74,21 @@ def read_table(path: Path, required: Sequence[str], *, quiet: bool = False) -> l
     )
 
 
-def _find_header(lines: Iterator[list[str]], required: Sequence[str]) -> list[str]:
+def _find_header(lines: Iterator[list[str]], required: Sequence[str], naming: Naming) -> list[str]:
     """The first line with all of `required`, else the nearest."""
     best: set[str] = set()
     with suppress(csv.Error):  # Text that is no table at all.
         for cells in islice(lines, _HEADER_SEARCH_ROWS):
-            header = [folded(cell) for cell in cells]
+            header = naming([folded(cell) for cell in cells])
             if set(required) <= set(header):
                 return header
             best = max(best, set(required) & set(header), key=len)
     return list(best)
 
 
-def _rows(path: Path, header: list[str], lines: list[tuple[int, list[str]]]) -> list[Row]:
+def _rows(
+    path: Path, header: list[str], lines: list[tuple[int, list[str]]], naming: Naming
+) -> list[Row]:
     for name in header:
         if name and header.count(name) > 1:
             raise DiffosegError(f"has two columns named {name}.", "Remove or rename one.", path)
@@ -92,6 +102,6 @@ def _rows(path: Path, header: list[str], lines: list[tuple[int, list[str]]]) -> 
                 path,
             )
         cells = (cells + [""] * len(header))[: len(header)]
-        if any(cells) and [folded(cell) for cell in cells] != header:
+        if any(cells) and naming([folded(cell) for cell in cells]) != header:
             rows.append(Row(line, {k: v for k, v in zip(header, cells, strict=True) if k}))
     return rows

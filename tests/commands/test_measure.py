@@ -1,16 +1,24 @@
 """`measure` on synthetic scans, whose nodules have known volumes."""
 
+import copy
 import csv
 import json
+import os
+import shutil
+from pathlib import Path
 
 import numpy as np
+import pydicom
 import pytest
 import SimpleITK as sitk
+from scipy import ndimage
 from scipy.special import expit
 
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.commands import measure as command
+from diffoseg.data.digests import files_digest
+from tests.data.builders import itk_image, save_dicom
 
 AT = "56,56,16"
 
@@ -97,6 +105,108 @@ def test_growth_is_between_successive_dates_in_any_order(lidc, tmp_path):
     assert float(grown["ratio"]) == pytest.approx(2, rel=0.12)
     assert float(grown["ratio_low"]) > 1
     assert float(grown["ratio"]) ** (float(grown["doubling_days"]) / 184) == pytest.approx(2, 1e-3)
+    for ratio, days in (("ratio_high", "doubling_days_low"), ("ratio_low", "doubling_days_high")):
+        assert float(grown[ratio]) ** (float(grown[days]) / 184) == pytest.approx(2, 1e-3)
+    assert "inf" in still["doubling_days_low"] + still["doubling_days_high"]
+    assert "never" in (tmp_path / "o/report.html").read_text()
+
+
+def test_thick_slices_and_a_smooth_kernel_are_not_growth(lidc, tmp_path):
+    save(tmp_path / "thin.nii", lung(3.5))
+    coarse = ndimage.gaussian_filter(lung(3.5)[1:].reshape(8, 2, 160, 160).mean(1), (0, 1.5, 1.5))
+    save(tmp_path / "thick.nii", coarse, step=4, origin=(0, 0, 3))
+    lines = f"thin.nii,{AT},n,2020-01-01", f"thick.nii,{AT},n,2021-01-01"
+    points = table(tmp_path, *lines, header="scan,x,y,z,lesion,date")
+    thin, thick = diffoseg.measure(lidc, points, tmp_path / "o")
+    assert thick["volume_mm3"] > 1.25 * thin["volume_mm3"]
+    assert (thin["calibrated"], thick["calibrated"]) == ("yes", "no")
+    (row,) = rows_of(tmp_path / "o/growth.csv")
+    assert float(row["ratio"]) == pytest.approx(1, abs=0.1)
+    assert float(row["ratio_low"]) < 1 < float(row["ratio_high"])
+    assert float(row["second_mm3"]) == thick["volume_mm3"]
+
+
+def test_half_a_nodule_has_no_growth(lidc, tmp_path):
+    save(tmp_path / "whole.nii", lung(4))
+    save(tmp_path / "half.nii", lung(4)[:9])
+    lines = f"whole.nii,{AT},n,2020-01-01", f"half.nii,{AT},n,2021-01-01"
+    diffoseg.measure(lidc, table(tmp_path, *lines, header="scan,x,y,z,lesion,date"), tmp_path / "o")
+    (row,) = rows_of(tmp_path / "o/growth.csv")
+    assert not row["ratio"]
+    assert "ends in the middle" in row["warning"]
+
+
+def test_a_download_from_tcia_is_read_by_its_headers(lidc, tmp_path):
+    def series(folder, uid, patient, day, values):
+        for file in save_dicom(tmp_path / folder, itk_image(values, (0.7, 0.7, 2)), uid, patient):
+            content = pydicom.dcmread(file)
+            content.StudyDate, content.FrameOfReferenceUID = day, f"{uid}.9"
+            content.save_as(file)
+
+    uids = [f"1.3.6.1.4.1.14519.{n}" for n in "123"]
+    small = lung(3)[4:13]
+    series("tcia/ANA/03-04-2020-CT/1-NA", uids[0], "ANA", "20200304", small)
+    series("tcia/ANA/09-04-2020-CT/2-NA", uids[1], "ANA", "20200904", lung(4)[4:13])
+    series("tcia/BO/01-01-2021-CT/3-NA", uids[2], "BO", "20210101", small)
+    series("tcia/BO/01-01-2021-DX/4-NA", "1.2.3.4", "BO", "20210101", small[:2])
+    rows = [f"{uids[0]},56,56,8,n,03-04-2020", f"{uids[1]},56,56,8,n,09-04-2020"]
+    rows = [f"{row},{'x' * 64}{n}" for n, row in enumerate([*rows, "BO,56,56,8,n,2021-01-01"])]
+    points = table(tmp_path, *rows, header="Series UID,x,y,z,Lesion ID,Study Date,id")
+    found = diffoseg.measure(
+        lidc, points, tmp_path / "o", scans=tmp_path / "tcia", format="rtstruct"
+    )
+    assert [row["patient"] for row in found] == ["ANA", "ANA", "BO"]
+    assert found[2]["volume_mm3"] == found[0]["volume_mm3"]
+    assert "another PatientID" in found[2]["warning"]
+    (growth,) = rows_of(tmp_path / "o/growth.csv")
+    assert (growth["patient"], growth["days"]) == ("ANA", "184")
+
+
+def test_what_is_kept_depends_on_content_and_not_on_a_files_time(lidc, tmp_path):
+    scan, points = tmp_path / "a.mhd", table(tmp_path, f"one,a.mhd,{AT}")
+    save(scan, lung(3))
+    first = diffoseg.measure(lidc, points, tmp_path / "o")
+    os.utime(scan.with_suffix(".raw"), (0, 0))
+    (tmp_path / "o/one/outline.nii.gz").unlink()
+    assert diffoseg.measure(lidc, points, tmp_path / "o") == first
+    assert (tmp_path / "o/one/outline.nii.gz").exists()
+    other = copy.copy(lidc)
+    other.calibration = None
+    with pytest.raises(DiffosegError, match="another point, scan, model"):
+        diffoseg.measure(other, points, tmp_path / "o")
+    save(scan, lung(4))
+    os.utime(scan.with_suffix(".raw"), (0, 0))
+    with pytest.raises(DiffosegError, match="another point, scan"):
+        diffoseg.measure(lidc, points, tmp_path / "o")
+
+
+def test_force_keeps_everything_if_an_earlier_point_cannot_be_measured_again(lidc, tmp_path):
+    for name in "ab":
+        save(tmp_path / f"{name}.nii", lung(3))
+    out, points = tmp_path / "o", table(tmp_path, f"a,a.nii,{AT}", f"b,b.nii,{AT}")
+    diffoseg.measure(lidc, points, out, num_samples=1)
+    before = files_digest([out])
+    (tmp_path / "b.nii").write_text("damaged")
+    with pytest.raises(DiffosegError, match=r"b\.nii"):
+        diffoseg.measure(lidc, points, out, force=True)
+    assert files_digest([out]) == before
+    diffoseg.measure(lidc, table(tmp_path, f"a,a.nii,{AT}"), out, force=True)
+    left = sorted(path.name for path in out.glob("*/*"))
+    assert left == ["measurement.json", "outline.nii.gz", "overlay.png"]
+
+
+def test_a_folder_of_format_1_is_checked_by_measuring_again(lidc, tmp_path):
+    stored = Path(__file__).parents[1] / "stored/release4/measurements"
+    out = shutil.copytree(stored, tmp_path / "o")
+    save(tmp_path / "a.nii", lung(4)[5:12])
+    save(tmp_path / "b.nii", lung(3)[5:12])  # It was made from lung(5), of the same size.
+    rows = diffoseg.measure(lidc, table(tmp_path, "one,a.nii,56,56,6", "one,b.nii,56,56,6"), out)
+    earlier = [float(row["volume_mm3"]) for row in rows_of(stored / "measurements.csv")]
+    assert rows[0]["volume_mm3"] == earlier[0]
+    assert files_digest([out / "one"]) == files_digest([stored / "one"])
+    assert rows[1]["volume_mm3"] < earlier[1] / 2
+    (kept,) = out.glob(".diffoseg-earlier-*/*")
+    assert files_digest([kept]) == files_digest([stored / "one_2"])
 
 
 def test_it_goes_on_past_bad_rows_reads_a_scan_once_and_resumes(lidc, tmp_path, run, monkeypatch):
@@ -118,8 +228,8 @@ def test_it_goes_on_past_bad_rows_reads_a_scan_once_and_resumes(lidc, tmp_path, 
     assert rows[4]["warning"].startswith("not measured: broken.nii: is truncated")
 
     table(tmp_path, f"one,a.nii,{AT}", "two,a.nii,57,56,16")
+    monkeypatch.delattr(command, "measure_lesion")
     assert len(diffoseg.measure(lidc, points, tmp_path / "out")) == 2
-    assert len(opened) == 2
     assert rows_of(tmp_path / "out/measurements.csv") == [rows[0], rows[5]]
 
 
@@ -147,7 +257,7 @@ def test_other_points_or_another_scan_need_force_and_an_edited_mask_stays(lidc, 
         diffoseg.measure(lidc, points, out)
     diffoseg.measure(lidc, points, out, force=True)
     assert not list(out.glob("one/*"))
-    assert json.loads((out / "new/measurement.json").read_text())["format"] == 1
+    assert json.loads((out / "new/measurement.json").read_text())["format"] == 2
     (out / "new/outline.nii.gz").write_text("corrected")
     with pytest.raises(DiffosegError, match="has been changed"):
         diffoseg.measure(lidc, points, out, force=True)

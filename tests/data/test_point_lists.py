@@ -2,8 +2,11 @@ import json
 from datetime import date
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from diffoseg import DiffosegError
+from diffoseg.data.point_dates import read_dates
 from diffoseg.data.point_lists import read_points
 
 FCSV = (
@@ -42,29 +45,77 @@ def read(tmp_path):
 )
 def test_every_form_gives_the_same_point(read, name, text, scans):
     (point,) = read(name, text, scans)
-    assert (point.point, point.scan.name, point.problem) == ((-1.5, 2, 3), "1.3.6.mhd", None)
+    assert (point.point, point.scan.path.name, point.problem) == ((-1.5, 2, 3), "1.3.6.mhd", None)
     assert point.id == ("1.3.6-1" if name == "p.csv" else "n 1")
 
 
 @pytest.mark.parametrize(
-    ("texts", "first"),
+    "header",
     [
-        (["2020-04-03"], date(2020, 4, 3)),
-        (["20200403"], date(2020, 4, 3)),
-        (["2020-04-03 00:00:00"], date(2020, 4, 3)),
-        (["3 Apr 2020"], date(2020, 4, 3)),
-        (["03.04.2020"], date(2020, 4, 3)),
-        (["03/04/2020", "25/04/2020"], date(2020, 4, 3)),
-        (["03/04/2020", "04/25/2020"], date(2020, 3, 4)),
-        (["03/04/2020", "05/06/2020"], None),
-        (["43924"], None),
+        "scan,x,y,z,patient,lesion,date,Date of birth",
+        "Series UID,X (mm),Y (mm),Z (mm),Patient ID,Lesion ID,Study Date,Birth date",
+        "image_path,coord_x,coord_y,coord_z,subject_id,nodule_no,scan_date,Download date",
+        "SeriesInstanceUID,PosX,PosY,PosZ,MRN,Finding #,Date of exam,x (px)",
+        "Scan,x [mm],y [mm],z [mm],PatientID,LesionID,Date,Study Date",
     ],
 )
-def test_a_date_is_read_only_if_it_is_clear(read, texts, first):
-    rows = "".join(f"1.3.6,1,2,3,{text}\n" for text in texts)
-    point = read("p.csv", f"scan,x,y,z,date\n{rows}")[0]
-    assert (point.day, point.problem is None) == (first, first is not None)
-    assert point.scan
+def test_columns_go_by_their_usual_names(read, header):
+    (point,) = read("p.csv", f"{header}\n1.3.6,1,2,3,ana,n1,2024-03-01,1950-01-01\n{header}")
+    assert (point.scan.path.name, point.point) == ("1.3.6.mhd", (1, 2, 3))
+    assert (point.patient, point.lesion, point.date) == ("ana", "n1", "2024-03-01")
+
+
+def test_lung_masks_of_the_same_name_are_no_scans_but_a_second_scan_is(read, tmp_path):
+    def add(folder):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "1.3.6.mhd").touch()
+        return read("p.csv", "seriesuid,coordX,coordY,coordZ\n1.3.6,1,2,3")[0]
+
+    assert add("seg-lungs-LUNA16/seg-lungs-LUNA16").scan.path.parent.name == "subset0"
+    assert "subset0/1.3.6.mhd, subset1/1.3.6.mhd" in add("subset1").problem.cause
+
+
+APRIL_3, MARCH_4 = date(2020, 4, 3), date(2020, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("texts", "scanned", "first"),
+    [
+        *(
+            ([text], None, APRIL_3)
+            for text in ("2020-04-03", "20200403", "2020/4/3 00:00:00", "3 Apr 2020", "03APR2020")
+        ),
+        (["April 3, 2020"], None, APRIL_3),
+        (["04.04.2020"], None, date(2020, 4, 4)),
+        (["03.04.2020"], None, None),
+        (["03/04/2020", "05/06/2020"], None, None),
+        (["03/04/2020", "25/04/2020"], None, APRIL_3),
+        (["03.04.2020", "4.25.2020"], None, MARCH_4),
+        (["03-04-2020", "25-04-2020", "04-25-2020"], None, None),
+        (["03/04/2020", "25.04.2020"], None, None),
+        (["03/04/20", "25/04/20"], None, None),
+        (["43924"], None, None),
+        (["03-04-2020"], MARCH_4, MARCH_4),
+        (["03/04/20"], APRIL_3, APRIL_3),
+        (["03/04/2020", "25/04/2020"], MARCH_4, MARCH_4),
+        (["03/04/2020"], date(2000, 1, 1), None),
+        (["2020-04-03"], date(2000, 1, 1), APRIL_3),
+        (["2020-04-03"], MARCH_4, None),
+    ],
+)
+def test_a_date_is_read_only_if_it_is_clear(texts, scanned, first):
+    found = read_dates(texts, [scanned, *[None] * len(texts[1:])])[0]
+    assert found == first if first else isinstance(found, DiffosegError)
+
+
+@given(st.lists(st.dates(date(1990, 1, 1), date(2040, 1, 1)), min_size=1, max_size=4), st.data())
+def test_no_way_of_writing_dates_gives_a_wrong_one(days, data):
+    order = data.draw(st.sampled_from(["dmY", "mdY", "Ymd", "dmy", "mdy", "ymd"]))
+    form = data.draw(st.sampled_from("./- ")).join(f"%{part}" for part in order)
+    texts = [day.strftime(form) for day in days]
+    for day, found in zip(days, read_dates(texts, [None] * len(days)), strict=True):
+        assert found == day or isinstance(found, DiffosegError)
+    assert read_dates(texts, days) == days
 
 
 @pytest.mark.parametrize(

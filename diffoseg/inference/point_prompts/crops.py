@@ -1,6 +1,8 @@
 """Cutting crops from a scan as the training crops were cut, and putting masks back."""
 
 from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ Centre = tuple[int, int]
 _SQUARE = 1.05
 # In Hounsfield units. Scanners fill the corners outside their field of view with -1500 or less.
 _AIR, _PADDING_BELOW, _DENSEST_LUNG = -1024, -1400, -400
+_LUNG, _DENSE_BONE = (-950, -200), (700, 1300)
 _LEAST_AIR, _SLICES_CHECKED = 0.01, 10
 
 
@@ -30,6 +33,7 @@ class Crops:
     Attributes:
         spacing: Millimetres per working (slice, row, column).
         slices: How many working slices the scan has.
+        has_tissue: It is a CT with more than lung in it, so a grey level has a fixed density.
     """
 
     def __init__(self, scan: Case, fingerprint: DatasetFingerprint) -> None:
@@ -37,7 +41,8 @@ class Crops:
         self._scans = fingerprint.profile.scans
         self._size = np.array(fingerprint.largest_shape[-2:])
         own = np.linalg.norm(scan.geometry.affine[:3, :3], axis=0)
-        self._has_tissue = bool(self._scans) and _brightest_of_lung_ct(scan) > _DENSEST_LUNG
+        self.has_tissue = bool(self._scans) and _brightest_of_lung_ct(scan) > _DENSEST_LUNG
+        self._hidden: tuple[np.ndarray, float] | None = None
         self.spacing = _familiar_spacing(own, self._scans) if self._scans else own
         self._ratios = self.spacing / own
         self.slices = int(np.ceil(self._shape[0] / self._ratios[0]))
@@ -51,7 +56,33 @@ class Crops:
 
     def cut(self, slices: range, centre: Centre) -> np.ndarray:
         """(C, slices, rows, columns) on the training files' scale. The scan's edge repeats."""
-        starts, sizes = (slices.start, *self.corner(centre)), (len(slices), *self._size)
+        return self.block((slices.start, *self.corner(centre)), (len(slices), *self._size))
+
+    def around(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first working voxel of a box, and the grey levels in it, within the scan's slices."""
+        first, last = np.floor(low).astype(int), np.ceil(high).astype(int)
+        first[0], last[0] = max(first[0], 0), min(last[0], self.slices - 1)
+        return first, self.block(first.tolist(), (last - first + 1).tolist())[0]
+
+    def grey(self, density: float) -> float:
+        """The grey level of so many Hounsfield units."""
+        low, high = self._scans.crop_window if self._scans else (0, 255)
+        return (density - low) * 255 / (high - low)
+
+    def without(self, pixels: np.ndarray, grey: float) -> Self:
+        """Crops in which (n, 3) working voxels are painted over."""
+        other = copy(self)
+        other._hidden = pixels, grey
+        return other
+
+    def block(self, starts: Sequence[int], sizes: Sequence[int]) -> np.ndarray:
+        values = self._read(starts, sizes)
+        if self._hidden:
+            pixels, grey = self._hidden
+            values[:, *within(pixels - starts, sizes).T] = grey
+        return values
+
+    def _read(self, starts: Sequence[int], sizes: Sequence[int]) -> np.ndarray:
         box, places = [], []
         for start, size, ratio, length in zip(
             starts, sizes, self._ratios, self._shape, strict=True
@@ -66,7 +97,7 @@ class Crops:
         # bone or padding anywhere in the crop change the lesion's contrast.
         low, high = self._scans.crop_window
         values = _resampled(block.clip(low, high), places, self._ratios)
-        return (values - low) * (255 / (high - low)) if self._has_tissue else scale_slices(values)
+        return (values - low) * (255 / (high - low)) if self.has_tissue else scale_slices(values)
 
     def cut_mask(self, mask: np.ndarray, slices: range, centre: Centre) -> np.ndarray:
         """The same box of a (slice, row, column) mask, by nearest voxel and empty outside."""
@@ -98,6 +129,11 @@ class Crops:
         return tuple(box), placed
 
 
+def within(pixels: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Those of (n, 3) indices that an array of `shape` has."""
+    return pixels[((pixels >= 0) & (pixels < shape)).all(1)]
+
+
 def _familiar_spacing(spacing: np.ndarray, scans: ScanProfile) -> np.ndarray:
     step, plane = spacing[0], spacing[1:]
     low, high = scans.pixels
@@ -115,17 +151,37 @@ def _resampled(values: np.ndarray, places: Sequence[Tensor], widths: np.ndarray)
 
 
 def _brightest_of_lung_ct(scan: Case) -> float:
-    """Refuses a scan that is MR, a mask, or already windowed."""
+    """Refuses a scan that is MR, a mask, already windowed, or not rescaled to Hounsfield units."""
     step = -(-scan.volume_shape[0] // _SLICES_CHECKED)
     seen = scan.block((slice(step // 2, None, step), slice(None), slice(None)))
-    values = seen.flat[:: 1 + 2 * (seen.size // 200_000)]
-    values = values[values >= _PADDING_BELOW]
-    if np.count_nonzero(values < _DENSEST_LUNG) <= _LEAST_AIR * len(values):
-        raise DiffosegError(
-            f"is not a CT of the lung in Hounsfield units: its values run from "
-            f"{seen.min():.4g} to {seen.max():.4g}, and hardly any are those of "
-            f"air or lung ({_AIR} to {_DENSEST_LUNG}).",
-            "Give the original DICOM series, or export it without windowing or normalising.",
-            scan.path,
-        )
-    return float(np.quantile(values, 0.999))
+    everything = seen.flat[:: 1 + 2 * (seen.size // 200_000)]
+    values = everything[everything >= _PADDING_BELOW]
+    fix = "Give the original DICOM series, or export it without windowing or normalising."
+    if _is_stored(values):
+        doubt = "soft tissue is near 1,000, as in stored values whose rescale was not applied"
+        fix = "Give the original DICOM series, or add its RescaleIntercept, usually -1024."
+    elif _is_rescaled_twice(everything):
+        doubt = "air is near -2,000, as if the RescaleIntercept had been added twice"
+        fix = "Give the original DICOM series, or take the intercept away once: usually add 1024."
+    elif np.count_nonzero(values < _DENSEST_LUNG) <= _LEAST_AIR * len(values):
+        doubt = f"hardly any are those of air or lung ({_AIR} to {_DENSEST_LUNG})"
+    else:
+        return float(np.quantile(values, 0.999))
+    raise DiffosegError(
+        f"is not a CT of the lung in Hounsfield units: its values run from "
+        f"{seen.min():.4g} to {seen.max():.4g}, and {doubt}.",
+        fix,
+        scan.path,
+    )
+
+
+def _is_stored(values: np.ndarray) -> bool:
+    """Padding may pass for air, so lung is counted. No chest has much more dense bone than lung."""
+    lung, dense = (np.count_nonzero((a < values) & (values < b)) for a, b in (_LUNG, _DENSE_BONE))
+    return dense > 3 * lung
+
+
+def _is_rescaled_twice(values: np.ndarray) -> bool:
+    """Padding is one value, or two if the scan was padded again. Air and lung have many."""
+    _, counts = np.unique(values[values < _PADDING_BELOW], return_counts=True)
+    return bool(np.sort(counts)[:-2].sum() > 0.1 * len(values))

@@ -10,15 +10,19 @@ from diffoseg.data.case import Case
 from diffoseg.data.structures.regions import Region
 from diffoseg.inference.model import Model
 from diffoseg.inference.point_prompts.outlining import Outliner
-from diffoseg.inference.point_prompts.points import from_ras, point_text
+from diffoseg.inference.point_prompts.points import Point, from_ras, point_text
 from diffoseg.inference.point_prompts.sizes import longest_diameter
 from diffoseg.inference.point_prompts.surroundings import Surroundings
 from diffoseg.inference.point_prompts.volumes import LEVEL, Volume
+from diffoseg.metrics.fusion import most_frequent
+from diffoseg.metrics.packing import pack
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.errors import DiffosegError
 
 VESSEL = "likely a vessel"
 _READERS = 48
+# A ball that is cut where it has this share of its widest section lacks a tenth of its volume.
+_WIDE = 0.65
 # In millimetres.
 _THICK_SLICE, _MASS = 3.01, 30
 # Smaller solid nodules look as faint, because they fill only a part of each voxel.
@@ -32,6 +36,7 @@ class Measurement:
     volume: If they did. None where nothing was found.
     outline: The voxels that most readers mark, and as many as make up that volume.
     panel: The outlines that it was estimated from, from tight to generous.
+    part_missing: The scan ends where the lesion is still wide, so the volume is that of a part.
     """
 
     probability: float
@@ -42,6 +47,29 @@ class Measurement:
     warnings: tuple[str, ...]
     calibrated: bool
     faintness: float = 0.0
+    part_missing: bool = False
+
+    def consensus(self, box: Box, samples: np.ndarray) -> tuple[Box, np.ndarray]:
+        """The most frequent class among the samples that outline the lesion.
+
+        Like the volume, it is what readers draw if they call it a lesion. It is empty only where
+        nothing was found: if the samples agree on no voxel, it is the measured outline.
+        """
+        marking = samples[samples.any((1, 2, 3))]
+        if len(marking):
+            agreed = most_frequent(pack(marking, int(marking.max()) + 1)).labels(0)
+            if agreed.any():
+                return box, agreed
+        if self.volume is None:
+            return box, np.zeros_like(samples[0])
+        drawn = self.panel[1]
+        commonest = drawn.dtype.type(np.bincount(drawn[drawn > 0]).argmax())
+        return self.outline.box, commonest * self.outline.inside
+
+    def middle(self, scan: Case) -> Point:
+        """The outline's centroid in LPS millimetres."""
+        index = np.argwhere(self.outline.inside).mean(0) + [side.start for side in self.outline.box]
+        return tuple((scan.geometry.affine[:3] @ [*index, 1]).tolist())
 
     def summary(self) -> dict[str, Any]:
         """The figures as every file and the screen give them."""
@@ -68,14 +96,16 @@ def measure_lesion(model: Model, scan: Case, outliner: Outliner) -> Measurement:
         return Measurement(0.0, None, None, Region.of(votes, box), (box, panel), warnings, False)
     around = Surroundings(scan, _typical(box, panel))
     faintness = around.faintness if is_lung else 0.0
-    volume = Volume.of(counts[counts > 0] * voxel, voxel, faintness, calibration)
+    support = outliner.lesion.support
+    volume = Volume.of(counts[counts > 0] * voxel, voxel, faintness, calibration, support)
     outline = Region.of(_most_marked(votes, round(volume.estimate / voxel)), box)
     diameter = longest_diameter(outline.inside, scan.geometry)
     step = max(scan.geometry.spacing)
     vessel = is_lung and around.is_vessel
+    is_thick, part_missing = is_lung and step > _THICK_SLICE, _is_cut_across(outline, scan)
     doubts = {
         "cut by the edge of the scan, so a part may be missing": _is_cut(outline.box, scan),
-        f"thick slices ({step:.3g} mm)": is_lung and step > _THICK_SLICE,
+        f"thick slices ({step:.3g} mm)": is_thick,
         VESSEL: vessel,
         "metal beside it": is_lung and around.has_metal,
         "ground glass, which readers often outline larger": (
@@ -85,14 +115,15 @@ def measure_lesion(model: Model, scan: Case, outliner: Outliner) -> Measurement:
     }
     found = [text for text, holds in doubts.items() if holds]
     return Measurement(
-        outliner.lesion.support,
+        support,
         volume,
         diameter,
         outline,
         (box, panel),
         (*found, *(_if_ras(model, scan, outliner) if vessel else ())),
-        calibration is not None,
+        calibration is not None and not (part_missing or vessel or is_thick),
         faintness,
+        part_missing,
     )
 
 
@@ -112,6 +143,16 @@ def _most_marked(votes: np.ndarray, count: int) -> np.ndarray:
 def _is_cut(box: Box, scan: Case) -> bool:
     sides = zip(box[::-1], scan.image.shape[:0:-1], strict=False)
     return any(side.start == 0 or side.stop == length for side, length in sides)
+
+
+def _is_cut_across(outline: Region, scan: Case) -> bool:
+    """Whether the outline meets an edge of the scan with most of its widest cross-section."""
+    for axis, (side, length) in enumerate(zip(outline.box, scan.volume_shape, strict=True)):
+        areas = np.moveaxis(outline.inside, axis, 0).sum((1, 2))
+        ends = areas[0] * (side.start == 0), areas[-1] * (side.stop == length)
+        if length > 1 and max(ends) > _WIDE * areas.max():
+            return True
+    return False
 
 
 def _if_ras(model: Model, scan: Case, outliner: Outliner) -> list[str]:

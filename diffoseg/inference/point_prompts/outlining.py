@@ -13,8 +13,10 @@ from diffoseg.data.geometry import Geometry
 from diffoseg.data.items import placed
 from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.point_prompts.crops import Centre, Crops
+from diffoseg.inference.point_prompts.crowds import Crowd
 from diffoseg.inference.point_prompts.locating import Locator
 from diffoseg.inference.point_prompts.points import Point, index_in
+from diffoseg.inference.point_prompts.sections import Lesion
 from diffoseg.inference.prepared import PreparedImage
 from diffoseg.inference.presence import presence_probabilities
 from diffoseg.utils.boxes import Box, bounding_box
@@ -55,8 +57,7 @@ class Outliner:
         self.index = index_in(scan, point)
         self._crops = Crops(scan, model.spec.fingerprint)
         self._seen: dict[tuple[int, Centre], list[tuple[np.ndarray, float]]] = {}
-        self.lesion = Locator(self._crops, self._look).find(self._crops.working_index(self.index))
-        self._seen.clear()
+        self.lesion = self._locate(self._crops.working_index(self.index))
 
     def panel(self, count: int) -> tuple[Box, np.ndarray]:
         """As `sample`, but from tight to generous in even steps, and with nothing random."""
@@ -75,6 +76,23 @@ class Outliner:
         segment = partial(self._model.segment_case, rater=rater, steps=steps, seed=seed)
         box, (mask,) = self._outline(lambda image: segment(image)[None], 1)
         return box, mask
+
+    def _locate(self, click: np.ndarray) -> Lesion | None:
+        """The model may outline a neighbour too, or instead. That one is then painted over."""
+        lesion, crowd = self._find(click)
+        if crowd:
+            # From the nodule's middle, so that what follows does not depend on the click.
+            lesion, crowd = self._find(crowd.middle)
+        if crowd:
+            self._crops = self._crops.without(crowd.others, crowd.lung)
+            self._seen.clear()
+            lesion, _ = self._find(crowd.middle)
+        self._seen.clear()
+        return lesion
+
+    def _find(self, click: np.ndarray) -> tuple[Lesion | None, Crowd | None]:
+        lesion = Locator(self._crops, self._look).find(click)
+        return lesion, Crowd.at(self._crops, click, lesion) if self._crops.has_tissue else None
 
     def _outline(
         self, draw: Callable[[PreparedImage], Tensor], count: int

@@ -17,6 +17,9 @@ _PAIRED = np.linspace(0.1, 0.9, 9)
 _RESCAN = 0.14
 # Readers differ by this much even where the model has no doubt.
 _NARROWEST = 0.15
+# Where few readers would mark a large lesion, its outlines may agree by all missing a part.
+# The range is at least this many times the share who would not, from this diameter in millimetres.
+_DOUBT, _LARGE = 2.4, 12.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,12 @@ class Volume:
 
     @classmethod
     def of(
-        cls, volumes: np.ndarray, voxel: float, faintness: float, calibration: Calibration | None
+        cls,
+        volumes: np.ndarray,
+        voxel: float,
+        faintness: float,
+        calibration: Calibration | None,
+        support: float = 1.0,
     ) -> Self:
         """From evenly spread outlines. Empty ones must be left out: a larger lesion has fewer of
         them, so counting them as 0 would overstate growth."""
@@ -46,8 +54,10 @@ class Volume:
         low, high = np.quantile(volumes, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
         if calibration is not None:
             features = calibration_features(volumes, faintness)
+            diameter = (6 * estimate / math.pi) ** (1 / 3)
+            doubt = _DOUBT * (1 - support) * min(diameter / _LARGE, 1)
             estimate *= math.exp(features @ calibration.shift)
-            width = math.exp(max(features @ calibration.width, _NARROWEST))
+            width = math.exp(max(features @ calibration.width, _NARROWEST, doubt))
             low, high = estimate / width, estimate * width
         rescan = _RESCAN if calibration is None else calibration.rescan
         return cls(
@@ -72,14 +82,24 @@ class Growth:
     high: float
 
     @classmethod
-    def between(cls, earlier: Volume, later: Volume) -> Self:
-        """One reader outlines both scans alike, so only how their ratios differ counts."""
+    def between(cls, earlier: Volume, later: Volume, mismatch: float = 0.0) -> Self:
+        """One reader outlines both scans alike, so only how their ratios differ counts.
+
+        Args:
+            mismatch: The standard deviation that the scans' unlike resolutions add to log(ratio).
+        """
         paired = np.log(np.divide(later.readers, earlier.readers))
-        width = math.exp(
-            ndtri((1 + LEVEL) / 2) * math.hypot(paired.std(), earlier.noise, later.noise)
-        )
+        spread = math.hypot(paired.std(), earlier.noise, later.noise, mismatch)
+        width = math.exp(ndtri((1 + LEVEL) / 2) * spread)
         ratio = later.estimate / earlier.estimate
         return cls(ratio, ratio / width, ratio * width)
+
+    def doubling_range(self, days: float) -> tuple[float, float]:
+        """If the ratio may be 1, the lesion may never double or halve, so one end is infinite."""
+        fastest, slowest = doubling_days(self.high, days), doubling_days(self.low, days)
+        if self.ratio >= 1:
+            return fastest or math.inf, slowest if slowest and slowest > 0 else math.inf
+        return fastest if fastest and fastest < 0 else -math.inf, slowest or -math.inf
 
 
 def doubling_days(ratio: float, days: float) -> float | None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -15,6 +16,9 @@ from scipy.special import expit
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.cli.main import cli
+from diffoseg.data.case import Case
+from diffoseg.data.geometry import Geometry
+from diffoseg.inference.point_prompts.outlining import Outliner
 from diffoseg.inference.point_prompts.points import parse_point
 from diffoseg.inference.raters.correction import RaterCorrection
 from diffoseg.inference.raters.prompt import Prompt
@@ -212,10 +216,21 @@ def test_no_point_or_one_outside_the_scan(lidc, scan, tmp_path, at, message):
     [
         lambda hu: hu + 1024,
         lambda hu: np.where(np.indices(hu.shape)[2] < 20, -2000, hu + 1024),
+        lambda hu: np.where(np.indices(hu.shape)[2] < 20, -1024, hu + 1024),
+        lambda hu: np.where(np.indices(hu.shape)[2] < 20, -976, hu + 1000),
+        lambda hu: hu - 1024,
         lambda hu: hu.clip(-160, 240),
         lambda hu: hu / 1000,
     ],
-    ids=["no intercept", "no intercept, padded", "windowed", "normalised"],
+    ids=[
+        "no intercept",
+        "padded",
+        "padded as air",
+        "offset by 1000",
+        "twice",
+        "windowed",
+        "normalised",
+    ],
 )
 def test_other_units_are_refused(predict_on, spoil):
     image = synthetic_ct()[0]
@@ -253,7 +268,7 @@ def test_a_centred_model_of_other_data_gets_crops_on_its_own_scale(lidc, tmp_pat
 
 def test_an_adapted_rater_outlines_the_lesion_at_a_point(lidc, scan, tmp_path):
     wider = {"wide": Prompt(lidc.raters.index("rank4"), RaterCorrection(margin=2))}
-    model = diffoseg.Model(lidc.network, lidc.spec, lidc.path, frozenset(), wider)
+    model = diffoseg.Model(lidc.network, lidc.spec, lidc.path, lidc.training_patients, wider)
     case = diffoseg.predict(model, scan, tmp_path, at=NODULE, rater=["rank4", "wide"])[0]
     sizes = [read(case / f"rater_{name}.nii.gz").sum() for name in ("rank4", "wide")]
     assert sizes[1] > 1.2 * sizes[0] > 0
@@ -274,3 +289,50 @@ def test_a_rater_is_learnt_from_outlines_on_whole_scans(lidc, tmp_path, spacing)
     sitk.WriteImage(changed(image, np.zeros_like(wide, np.uint8)), case / "ana.nii")
     with pytest.raises(DiffosegError, match="nothing says where"):
         diffoseg.adapt(lidc, tmp_path / "data", rater="ana", out=tmp_path / "again", iterations=1)
+
+
+def test_a_nodule_that_no_sample_outlines_still_has_a_consensus(lidc, scan, tmp_path, monkeypatch):
+    plain = Outliner.sample
+
+    def mostly_empty(self, count, *others):
+        box, samples = plain(self, count, *others)
+        samples[count // 3 :] = 0
+        return box, samples
+
+    monkeypatch.setattr(Outliner, "sample", mostly_empty)
+    for count, same_as in ((3, "sample_00"), (2, "outline")):
+        (case,) = diffoseg.predict(lidc, scan, tmp_path / same_as, at=AT, num_samples=count)
+        consensus = read(case / "consensus.nii.gz")
+        assert consensus.any()
+        np.testing.assert_array_equal(consensus, read(case / f"{same_as}.nii.gz"))
+
+
+def test_force_leaves_no_folder_of_an_earlier_point_but_those_of_other_scans(lidc, scan, tmp_path):
+    options = {"out": tmp_path / "out", "num_samples": 1}
+    diffoseg.predict(lidc, shutil.copy(scan, tmp_path / "other.nii.gz"), at=CLEAR, **options)
+    diffoseg.predict(lidc, scan, at=[CLEAR, "-22,17,-120"], **options)
+    with pytest.raises(DiffosegError, match="outside the scan"):
+        diffoseg.predict(lidc, scan, at="0,0,0", force=True, **options)
+    assert len(list(tmp_path.glob("out/scan_*/summary.json"))) == 2
+    diffoseg.predict(lidc, scan, at=CLEAR, force=True, **options)
+    assert sorted(path.name for path in tmp_path.glob("out/[!.]*")) == ["other", "scan"]
+
+
+@pytest.mark.parametrize(("axis", "gap"), [(1, -0.5), (0, -0.5)])
+def test_a_click_anywhere_in_a_nodule_gives_it_and_not_the_larger_one_beside_it(lidc, axis, gap):
+    spacing, along = np.array([1.5, 0.7, 0.7]), np.eye(3)[axis]
+    places = (np.indices((25, 128, 128)).T - [12, 64, 64]).T * spacing[:, None, None, None]
+    small, large = 7 * along, (7 - 4.5 - gap - 7) * along
+    inside = [
+        expit(2.5 * (radius - np.linalg.norm(places.T - middle, axis=-1).T))
+        for middle, radius in ((small, 4.5), (large, 7))
+    ]
+    values = -850 + 890 * np.max(inside, 0) + np.random.default_rng(0).normal(0, 20, (25, 128, 128))
+    case = Case("", "", values[None], {}, Geometry(tuple(spacing), True), Path())
+    panels = []
+    for click in (small, small - 3.5 * along):
+        point = case.geometry.affine[:3] @ [*(click / spacing + [12, 64, 64]), 1]
+        panels.append(Outliner(lidc, case, tuple(point)).panel(8)[1])
+    np.testing.assert_array_equal(*panels)
+    volume = np.median(panels[0].sum((1, 2, 3))) * spacing.prod()
+    assert volume == pytest.approx(4 / 3 * np.pi * 4.5**3, rel=0.45)

@@ -62,7 +62,9 @@ def test_any_click_on_a_lesion_gives_the_same_crops(click):
     assert (lesion.slices, lesion.centre) == (range(2, 6), (80, 60))
 
 
-@pytest.mark.parametrize(("index", "slices"), [(1, range(4)), (6, range(3, 9))])
+@pytest.mark.parametrize(
+    ("index", "slices"), [(n, range(4) if n < 4 else range(4, 9)) for n in range(9)]
+)
 def test_lesions_that_touch_part_at_the_neck(index, slices):
     assert find((index, 80, 60), [4, 7, 5, 2, 3, 8, 9, 8, 3]).slices == slices
 

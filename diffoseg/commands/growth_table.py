@@ -1,0 +1,92 @@
+"""The rows of growth.csv."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+from diffoseg.commands.measurement_tables import GROWTH_COLUMNS, Lesion, Row
+from diffoseg.data.case import Case
+from diffoseg.data.scan_finding import ScanPlace
+from diffoseg.data.visits import histories
+from diffoseg.inference.model import Model
+from diffoseg.inference.point_prompts.growth import Comparison, Measured, compare
+from diffoseg.inference.point_prompts.volumes import LEVEL, Growth, Volume, doubling_days
+from diffoseg.utils.console import progress
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import collect
+
+Reader = Callable[[ScanPlace], Case]
+
+
+def growth_rows(lesions: Sequence[Lesion], model: Model, read: Reader) -> list[Row]:
+    """A row for each two successive dates of a lesion."""
+    pairs: list[tuple[Lesion, Lesion]] = []
+    rows: list[Row] = []
+    for positions in histories(lesions):
+        history = [lesions[position] for position in positions]
+        patient = next((lesion.patient for lesion in history if lesion.patient), "")
+        pairs += pairwise(history)
+        rows += (_row(patient, *pair) for pair in pairwise(history))
+    # The lesions of two scans come together, so that two scans in memory are enough.
+    jobs = sorted(
+        zip(pairs, rows, strict=True), key=lambda job: [e.listed.scan_name for e in job[0]]
+    )
+    read = lru_cache(maxsize=2)(read)
+    for (first, second), row in progress(jobs, "Comparing") if jobs else ():
+        problems: list[DiffosegError] = []
+        with collect(problems):
+            row |= _figures(first, second, row["days"], model, read)
+        if problems:
+            second.listed.problem = second.listed.problem or problems[0]
+        doubts = (f"{each.listed.id}: {each.warning}" for each in (first, second) if each.warning)
+        row["warning"] = "; ".join(filter(None, (row["warning"], *doubts)))
+    return rows
+
+
+def _row(patient: str, first: Lesion, second: Lesion) -> Row:
+    return dict.fromkeys(GROWTH_COLUMNS) | {
+        "patient": patient,
+        "lesion": first.listed.lesion,
+        "level": LEVEL,
+        "days": (second.day - first.day).days if first.day and second.day else 0,
+        "first_id": first.listed.id,
+        "second_id": second.listed.id,
+        "first_date": str(first.day),
+        "second_date": str(second.day),
+    }
+
+
+def _figures(first: Lesion, second: Lesion, days: int, model: Model, read: Reader) -> Row:
+    results = [each.result or {} for each in (first, second)]
+    if not all(result.get("for_growth") for result in results):
+        return {}
+    if any(result["part_missing"] for result in results):
+        return {"warning": "no growth: a scan ends in the middle of the lesion"}
+    earlier, later = (Volume(**result["for_growth"]) for result in results)
+    if results[0]["request"]["scan"] == results[1]["request"]["scan"]:
+        found, warning = Comparison((earlier, later), 0.0), "both dates name the same scan"
+    else:
+        measured = (
+            Measured(read(each.listed.scan), tuple(result["middle"]), result["diameter"], volume)
+            for each, result, volume in zip((first, second), results, (earlier, later), strict=True)
+            if each.listed.scan
+        )
+        found, warning = compare(model, *measured), ""
+    if (growth := found.growth()) is None:
+        return {"warning": "no growth: at the resolution of the coarser scan no nodule is found"}
+    # Doubling times follow from the ratios as they are printed.
+    growth = Growth(*(round(value, 3) for value in (growth.ratio, growth.low, growth.high)))
+    doubling, (low, high) = doubling_days(growth.ratio, days), growth.doubling_range(days)
+    volumes = [volume and round(volume.estimate, 1) for volume in found.volumes]
+    return {
+        "ratio": growth.ratio,
+        "ratio_low": growth.low,
+        "ratio_high": growth.high,
+        "doubling_days": doubling and round(doubling, 1),
+        "doubling_days_low": round(low, 1),
+        "doubling_days_high": round(high, 1),
+        "first_mm3": volumes[0],
+        "second_mm3": volumes[1],
+        "blur_mm": round(found.blur, 2),
+        "warning": warning,
+    }
