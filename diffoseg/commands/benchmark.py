@@ -11,7 +11,7 @@ from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.benchmark_scores import MEASURES, Scorer
 from diffoseg.commands.studies import as_published, check_given_once, started_with, study
 from diffoseg.commands.train import train
-from diffoseg.config import Config
+from diffoseg.config import Config, preset_config
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import open_data
 from diffoseg.data.listing import full_path
@@ -45,6 +45,7 @@ from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.training.requests import SharedSettings, TrainRequest
+from diffoseg.training.unused_settings import refuse_unused, unused_settings
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import BENCHMARK_PRESETS, CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.distributed import distributed_context
@@ -122,6 +123,8 @@ def benchmark(
     asked = TrainRequest(None, None, overrides, minutes, iterations, listed[0])
     stored = started_with(out, _RECORD, resume=resume) or {}
     entrants = _entrants(preset, backbones or {}, given, asked, stored if resume else {})
+    if not (resume and stored):  # A study that goes on without a row keeps that row's settings.
+        _refuse_unused(asked, entrants)
     saved, names = saved_masks(masks), [entrant.name for entrant in entrants]
     first = "model" if given else names[0]
     check_names([*["model"] * bool(given), level_sets_of(first), *names, *(s.name for s in saved)])
@@ -200,6 +203,15 @@ def _seeds(
     if isinstance(seeds, Sequence) and seed is not None:
         raise DiffosegError("both a seed and a list of seeds are given.", "Leave one out.")
     return seeds_meant(seeds, SEED if seed is None else whole_number("seed", seed, least=0))
+
+
+def _refuse_unused(asked: TrainRequest, entrants: Sequence[Entrant]) -> None:
+    """A setting must act on at least one row."""
+    for entrant in entrants:
+        refuse_unused(entrant.from_file, unused_settings(entrant.config))
+    first, *others = (unused_settings(entrant.config) for entrant in entrants)
+    unused = {key: needs for key, needs in first.items() if all(key in own for own in others)}
+    refuse_unused(asked.changes(preset_config(entrants[0].config.preset)), unused)
 
 
 def _row(name: str, models: list[Model], steps: int | None) -> Row:

@@ -16,6 +16,7 @@ from diffoseg.evaluation.report.comparison import write_table
 from diffoseg.networks.methods import method_named
 from diffoseg.training.budget import stage_budget
 from diffoseg.training.requests import SharedSettings, TrainRequest
+from diffoseg.training.unused_settings import refuse_unused, unused_settings
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath
@@ -82,6 +83,8 @@ def protocol(
     first = TrainRequest(preset, None, folds["fold0"], minutes, iterations, seed).applied_to(None)
     if steps is not None and not method_named(first.network.kind).diffuses:
         raise steps_without_effect(preset)
+    asked = TrainRequest(preset, None, overrides, minutes, iterations, seed)
+    refuse_unused(asked.changes(None), unused_settings(first))
     cohort = open_data(data, first.data)
     if len(cohort.raters) != _RATERS:
         raise DiffosegError(

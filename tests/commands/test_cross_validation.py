@@ -72,6 +72,9 @@ def test_own_settings_backbones_and_saved_masks_join_a_resumed_study(data, tmp_p
     settings.write_text("preset: unet\ntrain: {learning_rate: 0.002}")
     with pytest.raises(DiffosegError, match=r"other data or settings: train\.learning_rate"):
         diffoseg.benchmark(data, out=out, preset=["unet", settings], resume=True, **OPTIONS)
+    settings.write_text("preset: unet\nnetwork: {readings: 3}")
+    with pytest.raises(DiffosegError, match=r"network\.readings would have no effect"):
+        diffoseg.benchmark(data, out=tmp_path / "new", preset=["fast", settings], **OPTIONS)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +88,7 @@ def test_own_settings_backbones_and_saved_masks_join_a_resumed_study(data, tmp_p
         (["--seed", "1", "--set", "seed=2"], "both --seed and seed"),
         (["--seed", "1", "--seeds", "2,3"], "a seed and a list"),
         (["--iterations", "1", "--set", "train.minutes=2"], "both --iterations and train.minutes"),
+        (["--set", "network.readings=3"], "network.readings would have no effect"),
         (["--steps", "3"], "`paper` alone"),
         (["--seeds", "a"], "a count such as 3"),
         (["--seeds", "10000000000"], "from 1 to 100"),

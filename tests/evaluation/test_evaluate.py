@@ -195,8 +195,12 @@ def test_the_npc_protocol_resizes_slices_and_scores_volumes(tmp_path):
 def test_a_protocol_refuses_other_names_and_panels(phantoms, tmp_path):
     with pytest.raises(DiffosegError, match="Did you mean 'diffoseg-lidc'"):
         diffoseg.protocol("diffoseg-lidx", phantoms, out=tmp_path)
-    for options, message in [({"like_code": True}, "--like-code"), ({"steps": 2}, "--steps")]:
-        with pytest.raises(DiffosegError, match=f"Leave out {message}"):
+    for options, message in [
+        ({"like_code": True}, "--like-code"),
+        ({"steps": 2}, "--steps"),
+        ({"overrides": {"network.readings": 3}}, "network.readings"),
+    ]:
+        with pytest.raises(DiffosegError, match=f"Leave .*{message}"):
             diffoseg.protocol("dpersona-npc", phantoms, out=tmp_path, **options)
     with pytest.raises(DiffosegError, match="has 2 raters"):
         diffoseg.protocol(

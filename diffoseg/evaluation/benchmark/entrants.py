@@ -35,11 +35,12 @@ _FORMER_DEFAULTS = {
 
 @dataclass(frozen=True)
 class Entrant:
-    """A row to train."""
+    """A row to train. `from_file` has the settings that its own file changes."""
 
     name: str
     config: Config
     backbone: BackboneFactory | None = None
+    from_file: tuple[str, ...] = ()
 
     def changes(self) -> Overrides:
         """What differs from the preset. A run older than a default must not be asked for it."""
@@ -61,6 +62,7 @@ class SavedMasks:
 
 def from_preset(source: StrPath, given: Model | None, asked: Asked) -> Entrant:
     """`source` is a preset's name, or a file of settings that names the row."""
+    changed: tuple[str, ...] = ()
     if not re.search(r"(?i)\.(ya?ml|json)$", name := str(source)):
         config = _like(name, given)
     else:
@@ -69,12 +71,13 @@ def from_preset(source: StrPath, given: Model | None, asked: Asked) -> Entrant:
         config = base.updated(settings, source=source)
         shared = (*_BUDGET, "seed", "data.")
         before = base.flat()
-        if own := [k for k, v in config.flat().items() if k.startswith(shared) and v != before[k]]:
+        changed = tuple(key for key, value in config.flat().items() if value != before[key])
+        if own := [key for key in changed if key.startswith(shared)]:
             cause = f"sets {own[0]}, which all rows must share."
             raise DiffosegError(cause, "Give it to the benchmark itself.", source)
     config = asked(config)
     own_backbone = given.network.options.user_backbone if given else None
-    return Entrant(name, config, own_backbone if config.network.backbone else None)
+    return Entrant(name, config, own_backbone if config.network.backbone else None, changed)
 
 
 def from_backbone(
