@@ -3,8 +3,7 @@
     python scripts/ship_bundles.py RUN    # RUN, trained on LIDC, becomes bundles/diffoseg_lidc
     python scripts/ship_bundles.py        # keep the weights, and bring the configs up to date
 
-The cards and licences are written by hand, and are left alone. Nothing else of RUN is taken: its
-picture shows the data.
+The cards and licences are written by hand, and are left alone.
 """
 
 import shutil

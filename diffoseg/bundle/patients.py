@@ -156,11 +156,17 @@ def image_digest(case: Case) -> str | None:
     return total.digest()[:_BYTES].hex()
 
 
+def spells_an_id(text: str, ids: Iterable[str]) -> bool:
+    """Ids like 7 or P1 would be found by chance, and tell nobody who is meant."""
+    text = identity(text)
+    return any(len(name) >= _SHORTEST_ID and name in text for name in map(identity, ids))
+
+
 def naming_patients(options: DataOptions, ids: Iterable[str]) -> tuple[str, ...]:
     """The settings that hold a path, a series' UID, or one of `ids`."""
-    spelt = {name for name in map(identity, ids) if len(name) >= _SHORTEST_ID}
+    ids = list(ids)
     texts = {"patient": options.patient or "", "image": ",".join(options.image)}
-    named = {key: any(name in identity(text) for name in spelt) for key, text in texts.items()}
+    named = {key: bool(text) and spells_an_id(text, ids) for key, text in texts.items()}
     named |= {"cases": options.cases is not None, "series": bool(_UID.search(options.series or ""))}
     return tuple(key for key, is_private in named.items() if is_private)
 

@@ -57,7 +57,12 @@ def reopen(
     read = partial(
         open_data, source.path, real_only=source.real_only, candidate=candidate, keep=keep
     )
-    return read(options) if "observers" in named else _with_known_observers(read, options, spec)
+    if options.legend and "legend" not in named:
+        labels = ", ".join(f"{name} {label}" for name, label in options.legend.items())
+        log.info("Segments are matched by name with the model's legend: %s.", labels)
+    if "observers" in named or not spec.config.data.structures:
+        return read(options)
+    return _with_known_observers(read, options, spec.fingerprint.raters, candidate)
 
 
 def with_own_split(cohort: Cohort, patients: Patients, named: Collection[str]) -> Cohort:
@@ -98,21 +103,26 @@ def _moved(cohort: Cohort, splits: Mapping[str, str]) -> Cohort:
 
 
 def _with_known_observers(
-    read: Callable[[DataOptions], Cohort], options: DataOptions, spec: ModelSpec
+    read: Callable[[DataOptions], Cohort],
+    options: DataOptions,
+    raters: tuple[str, ...],
+    candidate: str | None,
 ) -> Cohort:
-    """Models of format 4 or earlier took observers from names like GTV_ana, and stored none."""
-    raters = spec.fingerprint.raters
-    if options.observers or not spec.config.data.structures:
-        return read(options)
+    """Where the stored observers do not fit, try the model's raters, and then the new one alone.
+
+    Models of format 4 or earlier took observers from names like GTV_ana, and stored none.
+    """
+    wanted = set(raters) if candidate is None else {candidate}
     problems: list[DiffosegError] = []
     cohort = None
     with collect(problems):
         cohort = read(options)
-    if cohort is None or set(cohort.raters).isdisjoint(raters):
-        with suppress(DiffosegError):
-            theirs = read(options.updated({"observers": raters}))
-            if not set(theirs.raters).isdisjoint(raters):
-                log.info("Reading the model's raters, as data.observers=%s.", ",".join(raters))
-                return theirs
+    if cohort is None or (wanted.isdisjoint(cohort.raters) and not options.observers):
+        for observers in (raters, (candidate,)) if candidate else (raters,):
+            with suppress(DiffosegError):
+                other = read(options.updated({"observers": observers}))
+                if not wanted.isdisjoint(other.raters):
+                    log.info("Reading with data.observers=%s.", ",".join(observers))
+                    return other
     raise_all(problems)
     return cast(Cohort, cohort)

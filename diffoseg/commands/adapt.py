@@ -94,7 +94,11 @@ def adapt(
             {example.patient for example in examples}, (example.digest for example in examples)
         )
         changes = {"adapted": tuple(prompts), "patients": patients}
-        record = record.model_copy(update=changes | {"config": record.config.updated(EVERY_RATER)})
+        config = record.config.updated(EVERY_RATER)
+        if cohort.options.observers and masks == rater:  # So that `evaluate` finds GTV_<rater>.
+            observers = (*(config.data.observers or base.raters), rater)
+            config = config.updated({"data.observers": observers})
+        record = record.model_copy(update=changes | {"config": config})
         with output.writing(*output.earlier()) as folder:
             write_json(folder / ADAPTATION, report | {"seconds": round(budget.elapsed, 1)})
             for position, prompt in enumerate(prompts.values()):

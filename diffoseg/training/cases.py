@@ -1,10 +1,12 @@
 """The cases of a training run: opened, checked, and noted in its record as digests."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 
-from diffoseg.bundle.patients import image_digest
+from diffoseg.bundle.patients import image_digest, spells_an_id
 from diffoseg.bundle.record import Record
 from diffoseg.bundle.reopening import reopen, with_exact_split, with_own_split
 from diffoseg.bundle.spec import ModelSpec
@@ -13,7 +15,7 @@ from diffoseg.data.case import Case
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.digests import case_digest, digest_of
 from diffoseg.data.source import DataSource
-from diffoseg.data.validation.survey import Survey, survey
+from diffoseg.data.validation.survey import CaseStats, Survey, survey
 from diffoseg.inference.model import Model
 from diffoseg.inference.point_prompts.lesion_cases import as_lesion_crops
 from diffoseg.training.cache import read_once
@@ -66,6 +68,7 @@ class TrainingData:
 
         findings = survey(self.cohort, check=note, as_classes=True)
         findings.raise_problems()
+        _refuse_raters_named_after_patients(findings, self.cohort.path)
         return findings
 
     def noted_in(self, record: Record) -> Record:
@@ -95,6 +98,22 @@ class TrainingData:
     def _digest(self) -> str:
         entries = self.cohort.select("train")
         return digest_of(*(self._contents.get(e.id) or case_digest(e.load()) for e in entries))
+
+
+def _refuse_raters_named_after_patients(findings: Survey, path: Path) -> None:
+    """Such a rater is one file's name. The model could not learn them, and would keep the id."""
+    cases: dict[str, list[CaseStats]] = defaultdict(list)
+    for case in findings.cases:
+        for rater in case.raters:
+            cases[rater].append(case)
+    for rater, (first, *others) in cases.items():
+        is_of_one = all(other.patient == first.patient for other in others)
+        if is_of_one and spells_an_id(rater, [first.id, first.patient]):
+            raise DiffosegError(
+                f"the rater {rater!r} has a patient's id in their name, and a model keeps none.",
+                "Give each rater's masks one name in every case, or list them in a table.",
+                path,
+            )
 
 
 def _to_learn(found: Cohort, source: DataSource, config: Config, spec: ModelSpec | None) -> Cohort:

@@ -162,3 +162,10 @@ def test_adapt_refuses_the_data_that_train_refuses(model, tmp_path):
     with pytest.raises(DiffosegError, match="duplicate"):
         diffoseg.adapt(model, tmp_path / "data", rater="cy", out=tmp_path / "out", iterations=1)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_rater_named_after_a_patient_is_refused(tmp_path):
+    for seed, name in enumerate(NAMES[:3]):
+        save_case(tmp_path / "data" / name, (16, 16), raters=[f"bob_{name}"], seed=seed)
+    with pytest.raises(DiffosegError, match="has a patient's id in their name"):
+        train(tmp_path / "data", tmp_path / "run")

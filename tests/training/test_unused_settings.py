@@ -1,5 +1,7 @@
 """A setting takes effect, or is an error."""
 
+import sys
+
 import pytest
 
 import diffoseg
@@ -76,3 +78,9 @@ def test_slow_reading_leaves_half_of_the_budget_for_training(data, tmp_path, mon
     model = diffoseg.train(data, tmp_path, minutes=60, stage=1, overrides=SMALL)
     assert granted == [pytest.approx(1800, rel=0.1)]
     assert len(read_record(model.path).stages) == 1
+
+
+def test_seg_without_highdicom_is_refused_before_any_work(data, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "highdicom", None)
+    with pytest.raises(DiffosegError, match="pip install --no-deps highdicom"):
+        diffoseg.raters(data, out=tmp_path, write=["majority"], format="seg")
