@@ -115,3 +115,17 @@ def test_samples_without_doubt_do_not_drop_out_of_the_correlation(data, tmp_path
         shutil.copy(data / "c0/bo.nii.gz", tool / f"c{case}/sample_01.nii.gz")
     scores = diffoseg.score(tool, data, out=tmp_path / "out")
     assert means(scores, "uncertainty_correlation") == pytest.approx([0.5])
+
+
+@pytest.mark.parametrize(("name", "overrides"), [("", {}), ("/GTV", {"data.structures": "GTV"})])
+def test_slices_that_a_model_missed_are_not_filled_for_it(tmp_path, name, overrides):
+    """The masks of earlier releases have no mark of their own, only a summary.json."""
+    whole = box((0, 5), (4, 10), (5, 12)).astype(np.uint8)
+    save(tmp_path / "data/c0/image.nii.gz", noise(SHAPE))
+    for rater in ("ana", "bo"):
+        save(tmp_path / f"data/c0/{rater}{name}.nii.gz", whole)
+    whole[1::2] = 0
+    save(tmp_path / f"tool/c0/sample_00{name}.nii.gz", whole)
+    (tmp_path / "tool/c0/summary.json").write_text("{}")
+    scores = diffoseg.score(tmp_path / "tool", tmp_path / "data", out=tmp_path, overrides=overrides)
+    assert means(scores, "dice") == pytest.approx([0.75])

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import ndimage
 
 from diffoseg.data.geometry import Geometry
+from diffoseg.data.listing import is_prediction
 from diffoseg.data.model_made import has_header_mark, is_marked
 from diffoseg.data.structures.marks import is_slicer_marked
 from diffoseg.data.structures.regions import Region
@@ -68,7 +69,7 @@ def interpolated_labels(
             filled = interpolated(drawn, geometry, f"label {label}", path, notes)
             if filled is not drawn:
                 changed.append((filled, label))
-    if not changed or is_marked(path.name) or is_slicer_marked(tags, 0) or has_header_mark(path):
+    if not changed or _is_diffosegs(path, tags):
         return labels
     warnings += notes
     labels = labels.copy()
@@ -76,6 +77,16 @@ def interpolated_labels(
     for filled, label in sorted(changed, key=lambda each: -each[0].size):
         labels[filled.box][filled.inside] = label
     return labels
+
+
+def _is_diffosegs(path: Path, tags: Mapping[str, str]) -> bool:
+    if is_marked(path.name) or is_slicer_marked(tags, 0) or has_header_mark(path):
+        return True
+    # The predictions of earlier releases have no mark, and are known by their folder.
+    return any(
+        (folder / "summary.json").is_file() and is_prediction([p.name for p in folder.iterdir()])
+        for folder in path.parents[:2]
+    )
 
 
 def _real_slices(geometry: Geometry, axis: int, span: slice) -> list[slice]:
