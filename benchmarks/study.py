@@ -22,6 +22,7 @@ from diffoseg.data.structures.regions import Region
 from diffoseg.data.structures.writing import StructureWriter
 
 SHAPE, SPACING = (150, 512, 512), np.array([2.5, 0.98, 0.98])
+OBSERVERS = [f"synthetic{number}" for number in range(5)]
 # The centre and the radii, in millimetres along (slice, row, column).
 STRUCTURES = {
     "Body": ((187, 250, 250), (400, 120, 180)),
@@ -65,12 +66,12 @@ def write_case(folder: Path, number: int, format: str) -> None:
     write_scan(folder / "dicom", number)
     writer = StructureWriter(open_inputs(folder / "dicom")[0].load(), format)
     random = np.random.default_rng(number)
-    for observer in range(5):
+    for observer in OBSERVERS:
         drawn = {
             name: outline(*(np.add(own, random.normal(0, 1.2, 3)) for own in ellipsoid))
             for name, ellipsoid in STRUCTURES.items()
         }
-        writer.write(folder / f"synthetic{observer}", drawn, "synthetic", several=True)
+        writer.write(folder / observer, drawn, "synthetic", several=True)
 
 
 def main() -> None:
@@ -94,6 +95,8 @@ def main() -> None:
             if not (link := data / f"p{number}").exists():
                 link.symlink_to(out / "all" / link.name)
         command = ["raters", data, "--out", out / f"study{count}", "--force"]
+        # diffoseg marks the sets that it writes as a machine's, so they must be named.
+        command += ["--set", f"data.raters={','.join(OBSERVERS)}"]
         started = time.perf_counter()
         child = subprocess.Popen(
             [sys.executable, "-m", "diffoseg", *command], stdout=subprocess.DEVNULL

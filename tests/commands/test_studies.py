@@ -156,7 +156,7 @@ def test_masks_without_a_scan_give_the_same_study_but_no_dicom(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_real_organs_have_the_surface_dice_of_its_authors_package(tmp_path, real_data):
-    case, organs = real_data / "head-neck-oars" / "0522c0057", ("Brainstem",)
+    case, organs = real_data / "head-neck-oars" / "0522c0251", ("Brainstem",)
     settings = {"data.structures": organs}
     found = diffoseg.raters(case, out=tmp_path, tolerance=1, overrides=settings)
     for organ in organs:
@@ -199,7 +199,7 @@ def test_candidates_and_fused_sets(tmp_path):
     assert fused["structures"]["=Bad"]["metrics"] == found["structures"]["=Bad"]["metrics"]
     assert fused["structures"]["=Bad"]["candidate"]["disagreement_ratio"] < 1
     shutil.copy(out / "majority" / "p0.dcm", data / "p0" / "fused.dcm")
-    drawn = masks_of(load_one(data / "p0"))
+    drawn = masks_of(load_one(data / "p0", raters=("a", "b", "c", "fused")))
     same(drawn["fused"]["=Bad"], sum(drawn[r]["=Bad"].astype(int) for r in "abc") >= 2)
 
 

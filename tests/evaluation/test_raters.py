@@ -161,3 +161,13 @@ def test_the_pairs_of_a_crowd_are_in_their_table_alone(tmp_path, monkeypatch):
     found = diffoseg.raters(data, out=tmp_path / "out")
     assert found["pairwise_dice"] == found["structures"]["label_7"]["pairs"] == {}
     assert len((tmp_path / "out" / "pairs.csv").read_text().splitlines()) == 1 + 4 * 3
+
+
+def test_a_consensus_among_the_masks_is_no_rater_but_can_be_the_candidate(tmp_path):
+    data = write_cases(tmp_path / "data", {"a": {"ann": square(3), "bob": square(5)}})
+    diffoseg.raters(data, out=tmp_path / "out", write="majority")
+    (tmp_path / "out" / "majority" / "a.png").rename(data / "a" / "fused.png")
+    assert diffoseg.raters(data, out=tmp_path / "again")["raters"] == ["ann", "bob"]
+    found = diffoseg.raters(data, out=tmp_path / "judged", candidate="fused")
+    judged = found["structures"]["label_7"]["candidate"]
+    assert judged["metrics"]["dice"]["mean"] == pytest.approx((18 / 34 + 1) / 2)
