@@ -161,3 +161,10 @@ def test_kidney_as_published(real_data):
     )
     assert case.image.shape == (1, 497, 497)
     assert np.count_nonzero(sum(case.masks.values())) == 4803
+
+
+@pytest.mark.parametrize("name", ["{case}_bob", "bob-{case}"])
+def test_the_cases_name_is_no_part_of_a_raters(tmp_path, name):
+    for case in ("MRN77", "MRN78"):
+        save_case(tmp_path / case, raters=("alice", name.format(case=case)))
+    assert open_data(tmp_path).raters == ("alice", "bob")

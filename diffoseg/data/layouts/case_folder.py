@@ -185,12 +185,19 @@ def _member(path: Path, case: str, in_masks: bool) -> Member:
 
 def _named(written: str, path: Path, case: str, in_masks: bool) -> Member:
     stem = composed(written)
-    # case07_alice.nii.gz is alice's mask, in every case.
-    prefix = re.compile(rf"^{re.escape(composed(case))}[-_ .]+(?=.)", re.IGNORECASE)
-    name = prefix.sub("", stem)
+    name = without_case(stem, case)
     if is_marked(name):
-        return Member(prefix.sub("", unmarked(stem)), path, mask_like=True, model_made=True)
+        return Member(without_case(unmarked(stem), case), path, mask_like=True, model_made=True)
     return Member(name, path, False, in_masks or is_slicers(path) or has_mask_name(name))
+
+
+def without_case(name: str, case: str) -> str:
+    """case07_ana and ana_case07 are ana's, in every case."""
+    word = re.escape(composed(case))
+    name = re.sub(rf"(?i)^{word}[-_ .]+(?=.)", "", name)
+    if re.search(r"\D", case) and re.search(r"\d", case):  # Or rater_01 would lose its number.
+        name = re.sub(rf"(?i)(?<=.)[-_ .]+{word}$", "", name)
+    return name
 
 
 def is_reserved(stem: str) -> bool:

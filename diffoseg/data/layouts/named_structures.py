@@ -55,6 +55,7 @@ def name_structures(found: Found, options: DataOptions, candidate: str | None) -
     """If the files name their structures, make `found` read them so."""
     if not _has_names(found, options):
         _refuse_crossed_names(found, options)
+        _note_legend(found, options)
         return
     skipped: list[str] = []
     cases = [_listed(item, options, skipped) for item in found.items]
@@ -131,6 +132,13 @@ def _observers(options: DataOptions) -> Sequence[str]:
 
 def _says_none(options: DataOptions) -> bool:
     return [name.lower() for name in options.observers[:1]] == ["none"]
+
+
+def _note_legend(found: Found, options: DataOptions) -> None:
+    legend = found.legend or options.legend
+    if len(set(legend.values())) > 1 and any(is_slicers(f) for i in found.items for f in i.files):
+        labels = some([f"{name} is {label}" for name, label in legend.items()])
+        found.notes.append(f"Each segment has its label by its name (data.legend): {labels}.")
 
 
 def _refuse_crossed_names(found: Found, options: DataOptions) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from diffoseg.data.identifiers import identity
 from diffoseg.data.io import split_suffix
-from diffoseg.data.layouts.case_folder import is_reserved
+from diffoseg.data.layouts.case_folder import is_reserved, without_case
 from diffoseg.data.layouts.dicom_files import Outlines
 from diffoseg.data.listing import composed, tidied
 from diffoseg.data.structures.names import structure_identity
@@ -70,13 +70,11 @@ class Reading(NamedTuple):
         return set(map(structure_identity, self.by_hand or (contents.drawn if contents else ())))
 
     def without_case(self, name: str) -> str:
-        """case07_ana, ana_case07 and RS.case07.ana are ana's, in every case."""
+        """Eclipse puts the kind of file before the patient, as in RS.case07.ana."""
         name = composed(name)
         for case in filter(None, map(composed, self.case_names)):
-            word = re.escape(case)
-            name = re.sub(rf"(?i)^(({_KIND})[-_ .]+)?{word}[-_ .]+(?=.)", "", name)
-            if re.search(r"\D", case) and re.search(r"\d", case):  # Or rater_01 would lose it.
-                name = re.sub(rf"(?i)(?<=.)[-_ .]+{word}$", "", name)
+            name = re.sub(rf"(?i)^({_KIND})[-_ .]+(?={re.escape(case)}[-_ .]+.)", "", name)
+            name = without_case(name, case)
         return name
 
     def names_someone(self, name: str) -> bool:
