@@ -16,6 +16,7 @@ from diffoseg.evaluation.predictions import LAYOUT, SavedCase, list_cases, predi
 from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.saved_structures import Legend
 from diffoseg.evaluation.study import Study
+from diffoseg.evaluation.widening import widened
 from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
@@ -80,6 +81,11 @@ class Candidate:
         if self.strays:
             warning += f" Its folder also holds {some(self.strays, 3)}, which no case is called."
         return [warning, *self.leakage.warnings]
+
+    def with_room(self, case: Case, own: Sequence[Path]) -> Case:
+        """`case`, read from `own`, on a grid that holds the candidate's outlines too."""
+        saved = self._listed.get(case.id)
+        return widened(case, own, saved.files, self.cohort.options) if saved else case
 
     def masks(self, case: Case, study: Study) -> dict[str, PackedMasks]:
         """Its binary mask of each structure that it has. Of samples, their consensus."""

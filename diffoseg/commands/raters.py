@@ -88,6 +88,7 @@ def raters(
         scratch = stack.enter_context(TemporaryFile(dir=output.folder))
 
         def add(case: Case) -> None:
+            case = judged.with_room(case, entries[case.id].files) if judged else case
             if panels := study.panels(case):
                 with output.writing() as folder:
                     write_fused(folder, fusions, format, case, panels, study)

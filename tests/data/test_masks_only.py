@@ -147,3 +147,15 @@ def test_the_real_organs_as_they_unpack(real_data):
     cohort = open_data(real_data / "head-neck-oars", need_images=False)
     assert (len(cohort.entries), len(cohort.structures)) == (24, 21)
     assert cohort.raters == ("oncologist", "radiographer")
+
+
+@pytest.mark.filterwarnings("ignore:.*:UserWarning")
+def test_a_candidates_distant_island_counts_where_there_is_no_scan(tmp_path):
+    scan = Scan(tmp_path / "scans")
+    for rater, end in (("ana", 9), ("bo", 10)):
+        scan.rtstruct(f"../data/c0/{rater}.dcm", {"GTV": scan.box((1, 4), (2, end), (2, 9))})
+    island = scan.box((1, 4), (2, 9), (402, 409))
+    scan.rtstruct("../tool/c0.dcm", {"GTV": scan.box((1, 4), (2, 9), (2, 9)) + island})
+    found = diffoseg.raters(tmp_path / "data", out=tmp_path / "out", candidate=tmp_path / "tool")
+    largest = found["structures"]["GTV"]["candidate"]["metrics"]["hausdorff"]["mean"]
+    assert largest == pytest.approx(400 * scan.image.GetSpacing()[0], abs=1.5)

@@ -40,12 +40,12 @@ def as_masks(root: Path, groups: Groups, options: DataOptions) -> Groups:
         if any(is_image(each, root.joinpath(*place), options.image) for each in members):
             return False
         # Names do not tell scan7.nii beside ana.nii from bo.nii beside ana.nii.
-        for member in (each for each in members if not each.mask_like):
-            if member.name not in decided:
-                decided[member.name] = _holds_labels(member.path)
-            if not decided[member.name]:
-                return False
-        return True
+        if not (unsure := [each for each in members if not each.mask_like]):
+            return True
+        largest = max(unsure, key=_file_size)  # An image packs worse than its masks.
+        if largest.name not in decided:
+            decided[largest.name] = _holds_labels(largest.path)
+        return decided[largest.name]
 
     bare = {place: own for place, own in groups.items() if lacks_image(place, own)}
     readings = _readings({place: own for place, own in bare.items() if place}, options)
@@ -57,6 +57,10 @@ def as_masks(root: Path, groups: Groups, options: DataOptions) -> Groups:
             own = [replace(m, mask_like=True) for m in members] if place in bare else members
             cases.setdefault(place, []).extend(own)
     return cases
+
+
+def _file_size(member: Member) -> int:
+    return member.path.stat().st_size if member.path.exists() else 0
 
 
 def _holds_labels(path: Path) -> bool:

@@ -53,9 +53,8 @@ def check_alike(files: Sequence[Path], frames: Sequence[frozenset[str]]) -> None
             "Add the scans, or pass --set data.frame=ignore.",
         ),
     ):
-        first, *others = [path for key, path in found.items() if key] or [None]
-        if others:
-            raise DiffosegError(f"is {what} than {first}.", fix, others[0])
+        if len(paths := [path for key, path in found.items() if key]) > 1:
+            raise DiffosegError(f"is {what} than {paths[0]}.", fix, paths[1])
 
 
 def _is_seg(path: Path) -> bool:
