@@ -134,7 +134,7 @@ class PreparedFolder:
             with collect([]):
                 case = load(item)
                 warn_of(case.warnings)
-                self.write(case, item.details, **about)
+                self.write(case, item.details, None, **about)
 
     def write(
         self, case: Case, details: Details, more: Callable[[Path], None] | None = None, **about: Any
