@@ -70,20 +70,12 @@ class TrainRequest:
         config = base or preset_config(named.pop() if named else PRESET)
         for settings, source in layers:
             config = _with_one_budget(config, settings, source)
-        self._refuse_overruled(config)
         if self.backbone is None:
             return config
         (name, arguments), network = self.backbone, config.network
         # Arguments that were set for another backbone do not carry over.
         earlier = network.backbone_args if network.backbone in (None, name) else {}
         return config.updated({"network": {"backbone": name, "backbone_args": earlier | arguments}})
-
-    def _refuse_overruled(self, config: Config) -> None:
-        final, overridden = config.flat(), config.updated(self.overrides).flat()
-        for key in ("seed", "train.minutes", "train.iterations"):
-            if overridden[key] not in (None, final[key]):
-                cause = f"{key} is set to {overridden[key]}, and a flag overrules that."
-                raise DiffosegError(cause, "Give the setting or the flag.")
 
     @property
     def named(self) -> set[str]:

@@ -44,8 +44,6 @@ def unused_settings(config: Config) -> dict[str, str]:
 
 def unused_in_run(config: Config, stages: tuple[int, ...], *, patches_grow: bool) -> dict[str, str]:
     unused = unused_settings(config)
-    if len(stages) == 1:
-        unused["train.stage2_share"] = "both stages"
     is_timed = config.train.minutes is not None and 1 in stages
     if config.train.first_patch_size and not (is_timed and patches_grow):
         unused["train.first_patch_size"] = "Stage I on a CPU, --minutes, and no transform of yours"

@@ -31,7 +31,6 @@ def data(tmp_path_factory):
         ({}, {"network.spotter": True}),
         ({}, {"data.raters": "tight", "prompts.given": True}),
         ({}, {"train.first_patch_size": [8, 8]}),
-        ({"stage": 1}, {"train.stage2_share": 0.5}),
         ({"preset": "paper"}, {"network.width": 8}),
         ({"preset": "paper"}, {"diffusion.lowest_level": 0.01}),
         ({"preset": "unet"}, {"diffusion.steps": 5}),
@@ -44,13 +43,10 @@ def test_a_setting_that_cannot_act_is_refused(data, tmp_path, options, settings)
     assert not (tmp_path / "run").exists()
 
 
-def test_so_is_one_in_a_file_or_one_that_a_flag_overrules(data, tmp_path):
+def test_so_is_one_in_a_file(data, tmp_path):
     (tmp_path / "mine.yaml").write_text("preset: unet\ndiffusion: {loss: kl}")
     with pytest.raises(DiffosegError, match=r"diffusion\.loss would have no effect"):
         diffoseg.train(data, tmp_path / "run", config=tmp_path / "mine.yaml")
-    for settings in ({"seed": 2}, {"train.minutes": 1}):
-        with pytest.raises(DiffosegError, match="overrules"):
-            diffoseg.train(data, tmp_path / "run", seed=1, iterations=2, overrides=settings)
 
 
 def test_settings_for_masks_and_steps_are_refused_where_there_are_none(data, tmp_path):
