@@ -33,10 +33,14 @@ class Source:
 
 
 class SeriesFiles(NamedTuple):
-    """The files of a DICOM series, which may share `folder` with others."""
+    """The files of a DICOM series, which may share `folder` with others.
+
+    `uid` is empty if they are of several series, among which the settings must choose.
+    """
 
     folder: Path
     files: tuple[Path, ...]
+    uid: str = ""
 
 
 Image = Path | SeriesFiles

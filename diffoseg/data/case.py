@@ -135,6 +135,7 @@ class Entry:
         attributes: Extra columns of the user's table, such as site or sex.
         files: What it reads, where the layout is one of loose files.
         drawn: The named structures that each rater drew.
+        series: The UIDs of its DICOM scan, and of those that its raters' outlines refer to.
     """
 
     id: str
@@ -144,6 +145,7 @@ class Entry:
     attributes: Mapping[str, str] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
     drawn: Mapping[str, Collection[str]] = field(default_factory=dict)
+    series: frozenset[str] = frozenset()
 
     def real(self) -> Self:
         """An entry that loads as `Case.real`, with the same raters' names."""

@@ -187,6 +187,7 @@ def open_data(
                 item.attributes,
                 item.files,
                 loader.drawn(item),
+                item.series,
             )
             for item in found.items
         ],

@@ -59,7 +59,8 @@ class Member:
     @property
     def image(self) -> Image:
         files = tuple(file for scan in self.scans for file in scan.files)
-        return SeriesFiles(self.path, files) if files else self.path
+        uid = self.scans[0].header.series if len(self.scans) == 1 else ""
+        return SeriesFiles(self.path, files, uid) if files else self.path
 
     @property
     def is_named(self) -> bool:

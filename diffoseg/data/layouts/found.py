@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from diffoseg.data.assembly import Image
+from diffoseg.data.assembly import Image, SeriesFiles
 from diffoseg.data.case import Case
 from diffoseg.data.listing import Listing, composed
 from diffoseg.data.options import DataOptions
@@ -57,6 +57,12 @@ class Item:
     mask_files: Sequence[MaskFile] = ()
     drawn: Mapping[str, Collection[str]] = field(default_factory=dict)
     own_patient: bool = False
+
+    @property
+    def series(self) -> frozenset[str]:
+        uids = {file.contents.series for file in self.mask_files if file.contents}
+        uids |= {image.uid for image in self.images or () if isinstance(image, SeriesFiles)}
+        return frozenset(uids - {""})
 
     @property
     def real(self) -> set[str]:

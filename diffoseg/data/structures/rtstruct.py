@@ -145,8 +145,12 @@ def read(
 
 def contours(path: Path) -> list[np.ndarray]:
     """Every closed contour, as (n, 3) LPS positions."""
+    return [points for _, own in named_contours(path) for points in own]
+
+
+def named_contours(path: Path) -> list[tuple[str, list[np.ndarray]]]:
     with parsing(path):
-        return [_points(contour) for roi in _rois(read_whole(path)) for contour in roi.closed]
+        return [(roi.name, [*map(_points, roi.closed)]) for roi in _rois(read_whole(path))]
 
 
 def _text(contour: Any) -> bytes:
