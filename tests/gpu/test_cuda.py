@@ -70,7 +70,7 @@ def test_the_same_weights_draw_the_same_outline_on_a_cpu(model, unseen, given):
     ("preset", "overrides"),
     [
         ("fast", {"input.position": "centre", "consensus.law": "dirichlet"}),
-        ("paper", {}),
+        ("paper", {"diffusion.steps": 2}),
         ("unet", {}),
         ("prob-unet", {}),
     ],
@@ -91,7 +91,7 @@ def test_no_iteration_waits_for_the_device(phantoms, tmp_path, preset, overrides
         On(forbid_waiting, Events.ITERATION_STARTED),
         On(allow_waiting, IterationEvents.MODEL_COMPLETED),
     ]
-    overrides = overrides | {"train.stage2_share": 0.5, "diffusion.steps": 2}
+    overrides = overrides | {"train.stage2_share": 0.5}
     diffoseg.train(
         phantoms, tmp_path, preset=preset, iterations=6, overrides=overrides, handlers=handlers
     )
