@@ -76,10 +76,15 @@ class Patients(Settings):
     def __contains__(self, patient: str) -> bool:
         return self._key(patient) in self.trained
 
-    def seen(self, entries: Iterable[Entry]) -> list[str]:
-        """The patients of `entries` that were learnt from, known by their id or by an image."""
+    def seen(self, entries: Iterable[Entry], others: Iterable[Entry] = ()) -> list[str]:
+        """The patients of `entries` that were learnt from, known by their id or by an image.
+
+        Args:
+            others: Further cases, since an older model may know a patient by another case's id.
+        """
         entries, images = list(entries), set(self.images)
-        patients = self.seen_by_id(entries)
+        asked = {entry.patient for entry in entries}
+        patients = self.seen_by_id([*entries, *(e for e in others if e.patient in asked)])
         for entry in entries if images else ():
             with suppress(DiffosegError):  # Whoever uses the case reports it.
                 if entry.patient not in patients and image_digest(entry.load()) in images:

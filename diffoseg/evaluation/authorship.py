@@ -123,7 +123,7 @@ class Leakage:
         warning, seen = leakage_warning(trained, profile, cohort, entries), set()
         if warning:
             self.warnings.append(warning)
-            seen = set(trained.seen(entries))
+            seen = set(trained.seen(entries, cohort.entries))
         rest = POSSIBLE if warning and not seen else NO
         self.cases |= {entry.id: YES if entry.patient in seen else rest for entry in entries}
         return self

@@ -34,7 +34,7 @@ def leakage_warning(
 ) -> str | None:
     """What to tell someone who scores `entries` with a model trained on the patients `trained`."""
     scored = {entry.patient for entry in entries}
-    if seen := trained.seen(entries):
+    if seen := trained.seen(entries, cohort.entries):
         return (
             f"The model was trained on {len(seen)} of the {len(scored)} patients scored "
             f"({some(seen, 3)}), so these scores are too good. Score patients it has not seen. "

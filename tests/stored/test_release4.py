@@ -89,6 +89,16 @@ def test_a_model_whose_observers_were_guessed_scores_its_own_test_case(export, t
     assert "trained on 4 of the 6 patients" in caplog.text
 
 
+def test_a_patient_is_known_by_the_folder_of_another_scan(export, tmp_path):
+    table = ["case,image,rater,mask,patient,split"]
+    for case in ("Doe_0", "Doe_3"):  # The model learnt from the first, and held the second out.
+        table.append(f"{case},{export / case}/dicom,ana,{export / case}/rs.dcm,one,test")
+    (tmp_path / "cases.csv").write_text("\n".join(table))
+    entries = open_data(tmp_path / "cases.csv").entries
+    trained = diffoseg.load(STORED / "export-run").training_patients
+    assert (trained.seen(entries[1:]), trained.seen(entries[1:], entries)) == ([], ["one"])
+
+
 def test_prepared_and_filled_folders_read_as_they_did():
     prepared = open_data(STORED / "prepared")
     assert (prepared.raters, prepared.structures) == (("ana", "bo"), ("CTV", "GTV"))
