@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,6 +13,14 @@ from diffoseg.data.structures.regions import Combinations, Region, Structures
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
+
+
+class DrawnOn(NamedTuple):
+    """The PatientID, the series and the frames of reference that a case's DICOM files give."""
+
+    patient: str = ""
+    series: frozenset[str] = frozenset()
+    frames: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Case:
             asks. Its `image` then has the right shape, but holds NaN.
         has_image: False where the case has only masks. Its `image` is then blank, on their grid.
         black_and_white: The raters whose file held only 0 and 255, which was read as 0 and 1.
+        drawn_on: Where the raters' outlines are DICOM, the scan that a tool's must be on too.
     """
 
     id: str
@@ -53,6 +62,7 @@ class Case:
     read_slice: Callable[[int], np.ndarray] | None = None
     has_image: bool = True
     black_and_white: tuple[str, ...] = ()
+    drawn_on: DrawnOn | None = None
 
     @property
     def volume_shape(self) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ import diffoseg
 from diffoseg.data.cohort import open_data, open_inputs, open_scan
 from diffoseg.data.io.writing import write_mask
 from diffoseg.data.options import DataOptions
+from diffoseg.data.structures.files import Part, read_parts
 from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import load_one, noise, problems_of, save_case
 from tests.data.structure_builders import SHAPE, Scan, box, masks_of
@@ -274,3 +275,58 @@ def test_check_tells_of_a_copy(tmp_path):
     assert not diffoseg.check(tmp_path).survey.copies
     shutil.copy(scan.folder / "bo.dcm", scan.folder / "cy.dcm")
     assert "bo and cy are identical in 1 of 1 outlines" in str(diffoseg.check(tmp_path))
+
+
+@pytest.mark.parametrize("with_scan", [True, False])
+@pytest.mark.parametrize(
+    ("wrong", "said"),
+    [({"PatientID": "Q"}, "patient Q"), ({"frame": "1.9"}, "frame"), ({"series": "1.9"}, "phase")],
+)
+def test_a_tools_set_must_be_on_the_raters_scan(tmp_path, with_scan, wrong, said):
+    scan = outline(Scan(tmp_path / "data" / "case"))
+    path = scan.rtstruct("../../tool.dcm", {"GTV": scan.box(*BOXES["ana"])}, **wrong)
+    if not with_scan:
+        shutil.rmtree(scan.folder / "dicom")
+    case = open_data(tmp_path / "data", need_images=False).entries[0].load()
+    with pytest.raises(DiffosegError, match=said):
+        read_parts({"tool": {"GTV": [Part(path, "GTV")]}}, case, DataOptions(), [])
+
+
+def test_copies_of_a_scan_with_new_uids_are_one_case(tmp_path):
+    for seed, (rater, sides) in enumerate(BOXES.items()):
+        frame = f"1.2.{seed}"
+        scan = Scan(
+            tmp_path / rater / "c",
+            seed,
+            pixels=noise(SHAPE),
+            PatientID="P0",
+            FrameOfReferenceUID=frame,
+        )
+        scan.rtstruct(generate_uid(), {"GTV": scan.box(*sides)}, frame)
+    assert "data.frame=ignore" in problems_of(tmp_path)[0]
+    same(masks_of(load_one(tmp_path, frame="ignore")), DRAWN)
+
+
+def test_a_structure_that_no_slice_shows_is_missing(tmp_path):
+    scan = Scan(tmp_path / "case")
+    for rater, sides in BOXES.items():
+        scan.rtstruct(
+            f"{rater}.dcm", {"GTV": scan.box(*sides), "Node": scan.box((8, 10), *sides[1:])}
+        )
+    same(masks_of(load_one(tmp_path)), DRAWN)
+
+
+def test_a_machines_namesake_is_no_part_of_a_persons_structure(tmp_path):
+    scan = outline(Scan(tmp_path / "case"))
+    drawn = {"GTV": scan.box(*BOXES["ana"]), "Auto": scan.box(*BOXES["bo"])}
+    content = pydicom.dcmread(path := scan.rtstruct("ana.dcm", drawn, automatic=["Auto"]))
+    content.StructureSetROISequence[1].ROIName = "GTV"
+    content.save_as(path)
+    same(masks_of(load_one(tmp_path)), DRAWN)
+
+
+def test_a_structure_with_open_outlines_is_never_scored_as_less(tmp_path):
+    scan = outline(Scan(tmp_path / "case"))
+    unclosed = scan.contour(4, [(5, 6), (5, 10), (8, 10), (8, 6)], "OPEN_PLANAR")
+    scan.rtstruct("ana.dcm", {"GTV": [*scan.box(*BOXES["ana"]), unclosed]})
+    assert "'GTV' are not closed" in problems_of(tmp_path)[0]

@@ -159,3 +159,53 @@ def test_a_candidates_distant_island_counts_where_there_is_no_scan(tmp_path):
     found = diffoseg.raters(tmp_path / "data", out=tmp_path / "out", candidate=tmp_path / "tool")
     largest = found["structures"]["GTV"]["candidate"]["metrics"]["hausdorff"]["mean"]
     assert largest == pytest.approx(400 * scan.image.GetSpacing()[0], abs=1.5)
+
+
+def outlined(tmp_path, planes, **structures):
+    """A rater with a square on each of the slices `planes`, and no scan."""
+    scan = Scan(tmp_path / "scans")
+    square = [(1.5, 1.5), (1.5, 11.5), (11.5, 11.5), (11.5, 1.5)]
+    for rater, own in planes.items():
+        drawn = {"GTV": own} | structures
+        contours = {name: [scan.contour(at, square) for at in ats] for name, ats in drawn.items()}
+        scan.rtstruct(f"../data/c0/{rater}.dcm", contours)
+    return tmp_path / "data"
+
+
+@pytest.mark.filterwarnings("ignore:.*:UserWarning")
+@pytest.mark.parametrize(
+    ("third", "others"),
+    [
+        ([1.02, 1.98, 3.02], {}),
+        (np.arange(1, 3.1, 0.4), {}),
+        ([1, 2, 3], {"Couch": np.arange(9) + 0.5}),
+    ],
+)
+def test_other_planes_do_not_change_the_observers_slices(tmp_path, third, others):
+    data = outlined(tmp_path, {"ana": [1, 2, 3], "bo": [2, 3, 4], "cy": third}, **others)
+    case = cases_in(data, structures="GTV")["c0"]
+    assert case.geometry.spacing[0] == pytest.approx(2.5, abs=0.03)
+    assert case.masks["ana"].any((1, 2)).sum() == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*:UserWarning")
+def test_uneven_planes_need_their_scan(tmp_path):
+    data = outlined(tmp_path, dict.fromkeys(["ana", "bo"], (0, 2, 3, 4, 5, 7)))
+    with pytest.raises(DiffosegError, match="unevenly spaced"):
+        cases_in(data)
+
+
+@pytest.mark.filterwarnings("ignore:.*:UserWarning")
+def test_a_set_with_no_scan_joins_the_other_raters(tmp_path):
+    for seed in range(2):
+        scan = Scan(tmp_path / "scans", seed)
+        contours = {"Brain": scan.box((1, 4), (2, 9), (2, 9))}
+        scan.rtstruct(f"../data/c{seed}/ana.dcm", contours)
+        scan.rtstruct(f"../data/c{seed}/cy.dcm", contours, ReferencedFrameOfReferenceSequence=[])
+        mask = itk_image(ORGANS["bo"]["Brain"].astype(np.uint8))
+        save(tmp_path / "data" / f"c{seed}" / "bo" / "Brain.nrrd", mask)
+    drawn = {
+        rater: {"Brain": ORGANS[like]["Brain"]}
+        for rater, like in (("ana", "ana"), ("bo", "bo"), ("cy", "ana"))
+    }
+    same([masks_of(case) for case in cases_in(tmp_path / "data").values()], [drawn] * 2)

@@ -24,30 +24,28 @@ class Scan:
 
     Attributes:
         header: That of its first file.
-        instances: Its files, by SOPInstanceUID.
-        numbers: Their InstanceNumbers.
+        instances, numbers: Its files, by SOPInstanceUID and by InstanceNumber.
     """
 
     place: Place
     header: "DicomIdentity"
     files: list[Path]
     instances: dict[str, Path] = field(default_factory=dict)
-    numbers: set[str] = field(default_factory=set)
+    numbers: dict[str, Path] = field(default_factory=dict)
 
     @property
     def patient(self) -> str:
         return patient_key(self.header.patient)
 
-    def is_copy_of(self, other: "Scan") -> bool:
-        """Equal UIDs are not enough, because some tools give every scan the same ones."""
-        from diffoseg.data.io.dicom_headers import parsing, read_whole
+    def middle_slice(self) -> tuple[str, int] | None:
+        """Its position and a hash of its pixels. UIDs do not tell copies: systems renew them."""
+        from diffoseg.data.io.dicom_headers import parsing, read_whole, text_of
 
-        if self.instances.keys() != other.instances.keys() or not self.instances:
-            return False
-        middle = sorted(self.instances)[len(self.instances) // 2]
-        with collect([]), parsing(path := self.instances[middle]):
-            return read_whole(path).PixelData == read_whole(other.instances[middle]).PixelData
-        return False
+        path = self.numbers[sorted(self.numbers)[len(self.numbers) // 2]]
+        with collect([]), parsing(path):
+            content = read_whole(path)
+            return text_of(content, "ImagePositionPatient"), hash(content.PixelData)
+        return None
 
 
 @dataclass(eq=False)
@@ -88,7 +86,7 @@ def _scans_in(place: Place, headers: Mapping[Path, "DicomIdentity"]) -> list[Sca
         scan = series.setdefault((header.series, header.patient), Scan(place, header, []))
         scan.files.append(path)
         scan.instances[header.instance] = path
-        scan.numbers.add(header.instance_number)
+        scan.numbers[header.instance_number] = path
     scans = [scan for scan in series.values() if any(map(is_scan, scan.files))]
     whole = [scan for scan in scans if scan.header.series]
     if not whole:
@@ -107,7 +105,7 @@ def _joined(scans: Iterable[Scan]) -> list[Scan]:
     joined = []
     for scan in scans:
         earlier = series[scan.header.series, scan.header.patient]
-        if scan.header.series and earlier and earlier[-1].numbers.isdisjoint(scan.numbers):
+        if scan.header.series and earlier and earlier[-1].numbers.keys().isdisjoint(scan.numbers):
             earlier[-1].files += scan.files
             earlier[-1].instances |= scan.instances
             earlier[-1].numbers |= scan.numbers

@@ -12,6 +12,7 @@ from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Groups,
     Member,
+    is_image,
     members_by_folder,
 )
 from diffoseg.data.layouts.dicom_files import (
@@ -75,9 +76,12 @@ def sort_into_cases(root: Path, listing: Listing, options: DataOptions) -> Sorte
     }
     groups = members_by_folder(root, others, scans, options.image)
     cases = [case for place, own in groups.items() for case in _by_patient(_Case(place, own))]
-    if not cases:
-        return Sorted(_named(root, _without_scans(outlines, options)), [])
     strays = _Index(cases).attach(outlines)
+    if not any(
+        is_image(m, root.joinpath(*c.place), options.image) for c in cases for m in c.members
+    ):
+        attached = {each for case in cases for each in case.outlines}
+        cases += _without_scans([each for each in outlines if each not in attached], options)
     cases = _around_outlines(_without_copies(cases), options)
     cases = [each for case in cases for each in _by_scan(case, options)]
     # A UID names one series in all the data, where a number names one in each case.
@@ -89,11 +93,14 @@ def sort_into_cases(root: Path, listing: Listing, options: DataOptions) -> Sorte
 def _without_scans(outlines: Sequence[Outlines], options: DataOptions) -> list[_Case]:
     """Where there is no image at all, the outlines that refer to one scan are a case."""
     scans: dict[tuple[str, object], list[Outlines]] = defaultdict(list)
-    for each in outlines:
+    in_folder: dict[tuple[str, Place], object] = {}
+    for each in sorted(outlines, key=lambda each: not (each.contents and each.contents.series)):
         contents = each.contents or Contents(())
         scan = contents.series or contents.frames_of_reference or each.place
-        by_folder = options.frame == "ignore"
-        scans[each.patient, each.place if by_folder else scan].append(each)
+        # One that names no series goes with its neighbours.
+        beside = in_folder.setdefault((each.patient, each.place), scan)
+        by_header = contents.series and options.frame == "match"
+        scans[each.patient, scan if by_header else beside].append(each)
     homes = [shared_place([each.place for each in own]) for own in scans.values()]
     holding = Counter(home[:depth] for home in homes for depth in range(len(home) + 1))
     return [
@@ -220,18 +227,19 @@ def _no_scan(outlines: Outlines) -> DiffosegError:
 
 def _without_copies(cases: list[_Case]) -> list[_Case]:
     """Observers often return their outlines with the scan. Its copies are one case."""
-    series: dict[str, list[_Case]] = defaultdict(list)
-    for case in cases:
+    alike: dict[tuple[str, int], list[tuple[_Case, Scan]]] = defaultdict(list)
+    for case in sorted(cases, key=lambda case: not case.outlines):
         scans = [scan for scan in case.outlines.values() if scan] or case.scans
         if case.only_dicom and len(scans) == 1 and len(case.outlines) < 2:
-            series[scans[0].header.series].append(case)
+            (scan,) = scans
+            alike[scan.patient or scan.header.series, len(scan.files)].append((case, scan))
     copies = set()
-    for uid, own in series.items():
-        first, *others = sorted(own, key=lambda case: not case.outlines)
-        scans = [next(s for s in each.scans if s.header.series == uid) for each in (first, *others)]
-        for case, scan in zip(others, scans[1:], strict=True):
-            if first.outlines and scan.patient == scans[0].patient and scan.is_copy_of(scans[0]):
-                first.outlines |= dict.fromkeys(case.outlines, scans[0])
+    for own in (own for own in alike.values() if own[1:] and own[0][0].outlines):
+        originals: dict[object, tuple[_Case, Scan]] = {}
+        for case, scan in own:
+            first, original = originals.setdefault(scan.middle_slice() or scan, (case, scan))
+            if first is not case and first.outlines:
+                first.outlines |= dict.fromkeys(case.outlines, original)
                 first.copied |= bool(case.outlines)
                 copies.add(case)
     return [case for case in cases if case not in copies]
@@ -277,7 +285,15 @@ def _by_scan(case: _Case, options: DataOptions) -> Iterator[_Case]:
         members = [_drawn_on(member, scans) for member in case.members]
         yield replace(case, members=members)
         return
-    names = distinct("-".join(filter(None, _when(scan)[:2])) or "scan" for scan in scans)
+    names = ["-".join(filter(None, _when(scan)[:2])) or "scan" for scan in scans]
+    if len(set(names)) < len(names):  # The phases of a 4-D CT may share a number.
+        own_folders = len({scan.place for scan in scans}) == len(scans) and all(
+            s.place for s in scans
+        )
+        extra = [s.place[-1] if own_folders else s.header.description for s in scans]
+        names = distinct(
+            f"{name}-{end}".rstrip("-") for name, end in zip(names, extra, strict=True)
+        )
     for name, scan in zip(names, scans, strict=True):
         (member,) = _narrowed(case.members, [scan])
         # Those whose scan is not known go with each, and are refused where they do not fit.
@@ -302,7 +318,7 @@ def _named(root: Path, cases: Sequence[_Case]) -> Groups:
     groups: Groups = {}
     for case, names in zip(cases, name_observers(readings), strict=True):
         place = case.place
-        while place in groups:  # Two scans of one patient, in folders with serial names.
+        while place and place in groups:  # Two scans of one patient, in folders with serial names.
             place = (*case.place[:-1], distinct([*(p[-1] for p in groups if p), place[-1]])[-1])
         groups[place] = case.members + [
             Member(

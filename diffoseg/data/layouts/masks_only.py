@@ -49,6 +49,10 @@ def as_masks(root: Path, groups: Groups, options: DataOptions) -> Groups:
 
     bare = {place: own for place, own in groups.items() if lacks_image(place, own)}
     readings = _readings({place: own for place, own in bare.items() if place}, options)
+    outlined = {place for place, own in groups.items() if any(each.outlines for each in own)}
+    readings = readings - outlined | {
+        p for p in bare if p and case_above(p) in outlined - bare.keys()
+    }
     cases: Groups = {}
     for place, members in groups.items():
         if place in readings:

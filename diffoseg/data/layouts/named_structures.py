@@ -277,8 +277,10 @@ def _set_reader(
         error = Problems(case.problems) if case.problems[1:] else case.problems[0]
         item.read = partial(refuse, error)
     else:
-        referred = {f.path: f.contents.series for f in item.mask_files if f.contents}
-        item.read = partial(read_structures, item.images or (), used, chosen, referred)
+        dicom = {
+            f.path: f.contents for f in item.mask_files if f.contents and not is_slicers(f.path)
+        }
+        item.read = partial(read_structures, item.images or (), used, chosen, dicom)
 
 
 def _check_parts(

@@ -4,6 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
+def told_apart(names: Sequence[str], by_machine: Sequence[bool]) -> list[str]:
+    """Namesakes are parts of one structure, but a machine's is no part of a person's."""
+    pairs = list(zip(names, by_machine, strict=True))
+    by_hand = {name for name, made in pairs if not made}
+    return [f"{name} (automatic)" if made and name in by_hand else name for name, made in pairs]
+
+
 @dataclass(frozen=True)
 class Contents:
     """Attributes:

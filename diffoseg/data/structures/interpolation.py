@@ -46,7 +46,8 @@ def interpolated(
             for where, plane in added:
                 filled[where] |= plane
             cause = f"{name} is drawn with slices left out between its outlines."
-            warnings.append(DiffosegError(cause, "They are filled by interpolation.", path))
+            fix = "They are filled by interpolation, unless they seem to part two objects."
+            warnings.append(DiffosegError(cause, fix, path))
             return Region(region.box, np.ascontiguousarray(np.moveaxis(filled, 0, axis)))
     return region
 
@@ -129,7 +130,7 @@ def _gaps(planes: np.ndarray, heights: np.ndarray, pixel: np.ndarray) -> list[tu
     """The pairs of drawn slices that have skipped ones between them.
 
     Skipping shows as an outline that stands alone between two others. Without one, every gap stays
-    open, as between two lesions. So does a gap of twice the usual step, and any other than the
+    open, as between two lesions. So does a lone gap of twice the usual step, and any other than the
     usual kind if the outlines narrow towards it from both sides.
     """
     drawn = np.flatnonzero(planes.any(axis=(1, 2)))
@@ -146,7 +147,9 @@ def _gaps(planes: np.ndarray, heights: np.ndarray, pixel: np.ndarray) -> list[tu
     usual = np.quantile(steps[beside_one], 0.5, method="lower")
     areas = np.pad(np.count_nonzero(planes[drawn], axis=(1, 2)), 1)
     narrows = (areas[1:-2] < _NARROWER * areas[:-3]) & (areas[2:-1] < _NARROWER * areas[3:])
-    skipped = linked & (steps < 2 * usual) & (beside_one & (steps <= usual) | ~narrows)
+    long = linked & (steps >= 2 * usual)
+    is_habit = np.count_nonzero(long & ~narrows) > 1
+    skipped = linked & (~long | is_habit) & (beside_one & (steps <= usual) | ~narrows)
     return [(int(drawn[n]), int(drawn[n + 1])) for n in np.flatnonzero(skipped)]
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from diffoseg.data.geometry import Geometry
 from diffoseg.data.io.dicom_headers import numbers_of, parsing, read_whole, text_of
 from diffoseg.data.structures import marks
-from diffoseg.data.structures.contents import Contents
+from diffoseg.data.structures.contents import Contents, told_apart
 from diffoseg.data.structures.interpolation import interpolated
 from diffoseg.data.structures.planes import Planes
 from diffoseg.data.structures.polygons import fill, on_centres
 from diffoseg.data.structures.regions import Region, union
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import some
 
 # The last is not in the standard, but real exports have it.
 _CLOSED = ("CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "INTERPOLATED_PLANAR")
@@ -32,13 +33,25 @@ class _Roi(NamedTuple):
     colour: tuple[float, ...]
     closed: list[Any]
     others: set[str]
+    unclosed: list[Any]
 
     @property
     def frame_of_reference(self) -> str:
         return text_of(self.header, "ReferencedFrameOfReferenceUID")
 
 
-def _rois(content: Any) -> Iterator[_Roi]:
+def _rois(content: Any) -> list[_Roi]:
+    rois = list(_as_written(content))
+    if len({roi.name for roi in rois}) == len(rois):
+        return rois
+    by_machine = [
+        made or not r.closed for r, made in zip(rois, _by_machine(content, rois), strict=True)
+    ]
+    names = told_apart([roi.name for roi in rois], by_machine)
+    return [roi._replace(name=n) if roi.closed else roi for roi, n in zip(rois, names, strict=True)]
+
+
+def _as_written(content: Any) -> Iterator[_Roi]:
     contours: dict[int, list[Any]] = defaultdict(list)
     colours = {}
     for item in content.ROIContourSequence:
@@ -52,13 +65,14 @@ def _rois(content: Any) -> Iterator[_Roi]:
             colours.get(int(roi.ROINumber), ()),
             [contour for kind, contour in own if kind in _CLOSED and _text(contour)],
             {kind for kind, _ in own if kind not in _CLOSED},
+            [contour for kind, contour in own if kind == "OPEN_PLANAR" and _text(contour)],
         )
 
 
 def contents(path: Path) -> Contents:
     with parsing(path):
         content = read_whole(path)
-        rois = list(_rois(content))
+        rois = _rois(content)
         referred = [
             each
             for frame in content.get("ReferencedFrameOfReferenceSequence") or ()
@@ -126,12 +140,19 @@ def read(
     planes, found = Planes(geometry, path, warnings), []
     with parsing(path):
         content = read_whole(path)
-        rois = list(_rois(content))
+        rois = _rois(content)
         wanted = [
             (roi, [_points(contour) for contour in roi.closed], is_own)
             for roi, is_own in zip(rois, _by_diffoseg(content, rois), strict=True)
             if roi.name in names
         ]
+        partly_open = [roi.name for roi, *_ in wanted if _is_partly_open(roi)]
+    if partly_open:
+        raise DiffosegError(
+            f"some outlines of {some([*map(repr, partly_open)])} are not closed.",
+            "Close them in the planning system, or leave the structure out with data.structures.",
+            path,
+        )
     for roi, contours, is_own in wanted:
         planes.check_frame(roi.name, roi.frame_of_reference)
         polygons = [planes.index(points).round(_DECIMALS) for points in contours]
@@ -141,6 +162,11 @@ def read(
         found.append((roi.name, region))
     planes.refuse_outside(region for _, region in found)
     return iter(found)
+
+
+def _is_partly_open(roi: _Roi) -> bool:
+    """Without them it would be scored as less than was drawn. A slip of the mouse is shorter."""
+    return bool(roi.closed) and any(len(_points(contour)) > 2 for contour in roi.unclosed)
 
 
 def contours(path: Path) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ from diffoseg.data.geometry import Geometry, Grid
 from diffoseg.data.io.dicom_headers import FrameGroups, parsing, read_whole, text_of
 from diffoseg.data.io.raster import check_size
 from diffoseg.data.structures import marks
-from diffoseg.data.structures.contents import Contents
+from diffoseg.data.structures.contents import Contents, told_apart
 from diffoseg.data.structures.interpolation import interpolated
 from diffoseg.data.structures.planes import Planes
 from diffoseg.data.structures.regions import Region, union
@@ -49,6 +49,10 @@ def _segments(content: Any) -> dict[int, Any]:
         segments.pop(padding or 0, None)
         if 0 in segments and _name(segments[0]).lower() == "background":
             del segments[0]
+    by_machine = [_by_machine(content, segment) for segment in segments.values()]
+    names = told_apart([*map(_name, segments.values())], by_machine)
+    for segment, name in zip(segments.values(), names, strict=True):
+        segment.SegmentLabel = name
     return segments
 
 
