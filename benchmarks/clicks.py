@@ -1,6 +1,6 @@
 """`predict --at`: clicks on nodules, beside them and in clear lung.
 
-    python benchmarks/clicks.py MODEL DATA [scans] [clear] [stacks] [--points N]
+    python benchmarks/clicks.py MODEL DATA [scans] [inside] [clear] [stacks] [--points N]
 
 DATA holds lidc-dicom/ and LIDC-IDRI-slices/. Only validation patients are read. The baseline is
 the same model without the rules that follow a lesion: it draws every slice near the click.
@@ -19,6 +19,7 @@ import diffoseg
 from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.inference.point_prompts.crops import Crops
+from diffoseg.inference.point_prompts.measuring import measure_lesion
 from diffoseg.inference.point_prompts.outlining import Outliner
 from diffoseg.utils.defaults import NUM_SAMPLES
 
@@ -56,7 +57,9 @@ def header(*names: str) -> None:
 
 def consensus(scan: Case, box: tuple, samples: np.ndarray) -> np.ndarray:
     whole = np.zeros(scan.image.shape[1:], bool)
-    whole[box] = samples.mean(0) >= 0.5
+    marking = samples[samples.any((1, 2, 3))]
+    if len(marking):
+        whole[box] = marking.mean(0) >= 0.5
     return whole
 
 
@@ -92,6 +95,19 @@ def scans(model: diffoseg.Model, data: Path, methods: Sequence[str]) -> None:
             line(nodule.name, readers, name, f"{overlap:.2f}", f"{away:.1%}", f"{least:.2f}")
 
 
+def inside(model: diffoseg.Model, data: Path, count: int = 24) -> None:
+    """Seeded clicks on voxels that two readers marked, or the only one."""
+    header("Nodule", "Clicks", "The same volume and range as from its centre", "The others")
+    for nodule in scan_nodules(data):
+        scan = nodule.scan
+        voxels = np.argwhere(nodule.readers.sum(0) >= min(len(nodule.volumes), 2))
+        chosen = voxels[np.random.default_rng(0).choice(len(voxels), count, replace=False)]
+        outliners = (Outliner(model, scan, point_at(scan, c)) for c in (nodule.centre, *chosen))
+        first, *found = (measure_lesion(model, scan, each).volume for each in outliners)
+        others = [each and round(each.estimate) for each in found if each != first]
+        line(nodule.name, count, count - len(others), others)
+
+
 def lung_points(nodules: list[Nodule], count: int) -> list[tuple[Case, np.ndarray]]:
     pools = [(scan, np.argwhere(lungs)) for scan, lungs in lung_voxels(nodules, CLEAR)]
     random = np.random.default_rng(0)
@@ -101,7 +117,7 @@ def lung_points(nodules: list[Nodule], count: int) -> list[tuple[Case, np.ndarra
 
 def clear(model: diffoseg.Model, data: Path, methods: Sequence[str], count: int) -> None:
     points = lung_points(scan_nodules(data), count)
-    header("Method", "Points", "Empty consensus", "Every sample empty")
+    header("Method", "Points", "Most samples empty", "Every sample empty")
     for name in methods:
         # The baseline draws some 25 slices at every point, so it gets fewer.
         chosen = points if name == "`--at`" else points[:20]
@@ -163,6 +179,7 @@ def main() -> None:
     methods = ["`--at`"] if arguments.no_baseline else list(METHODS)
     parts = {
         "scans": lambda: scans(model, data, methods),
+        "inside": lambda: inside(model, data),
         "clear": lambda: clear(model, data, methods, arguments.points),
         "stacks": lambda: stacks(model, data, methods),
     }

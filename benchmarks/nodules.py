@@ -213,7 +213,7 @@ def growth_table(found: dict[tuple, list[tuple]], residual: float = RESIDUAL) ->
 
 
 def growth(model: diffoseg.Model, data: Path, split: str) -> None:
-    growth_table(comparisons(model, list(stacks(data, split, every=9))))
+    growth_table(comparisons(model, list(stacks(data, split, every=15))))
 
 
 def real_growth(model: diffoseg.Model, data: Path, split: str) -> None:

@@ -66,12 +66,8 @@ def _figures(first: Lesion, second: Lesion, days: int, model: Model, read: Reade
     if results[0]["request"]["scan"] == results[1]["request"]["scan"]:
         found, warning = Comparison((earlier, later), 0.0), "both dates name the same scan"
     else:
-        measured = (
-            Measured(read(each.listed.scan), tuple(result["middle"]), result["diameter"], volume)
-            for each, result, volume in zip((first, second), results, (earlier, later), strict=True)
-            if each.listed.scan
-        )
-        found, warning = compare(model, *measured), ""
+        found = compare(model, _measured(first, earlier, read), _measured(second, later, read))
+        warning = ""
     if (growth := found.growth()) is None:
         return {"warning": "no growth: at the resolution of the coarser scan no nodule is found"}
     # Doubling times follow from the ratios as they are printed.
@@ -90,3 +86,10 @@ def _figures(first: Lesion, second: Lesion, days: int, model: Model, read: Reade
         "blur_mm": round(found.blur, 2),
         "warning": warning,
     }
+
+
+def _measured(lesion: Lesion, volume: Volume, read: Reader) -> Measured:
+    result, place = lesion.result, lesion.listed.scan
+    assert result and place
+    thickness = lesion.header and lesion.header.thickness
+    return Measured(read(place), tuple(result["middle"]), result["diameter"], volume, thickness)

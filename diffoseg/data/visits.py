@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from typing import NamedTuple
@@ -15,7 +16,15 @@ from diffoseg.data.point_dates import read_dates, readings
 from diffoseg.data.point_lists import ListedPoint
 from diffoseg.utils.errors import DiffosegError
 
-_TAGS = ("PatientID", "PatientName", "PatientSex", "PatientBirthDate", "StudyDate")
+_TAGS = (
+    "PatientID",
+    "PatientName",
+    "PatientSex",
+    "PatientBirthDate",
+    "StudyDate",
+    "SliceThickness",
+)
+_THICKEST = 10.0
 _NAME_THEM = "Say whose each scan is in a column `patient`."
 
 
@@ -27,6 +36,7 @@ class ScanHeader(NamedTuple):
     sex: str = ""
     birth: str = ""
     day: date | None = None
+    thickness: float | None = None
 
 
 def header_of(scan: Case) -> ScanHeader | None:
@@ -36,10 +46,15 @@ def header_of(scan: Case) -> ScanHeader | None:
         return None
     with parsing(series.files[0]):
         tags = pydicom.dcmread(series.files[0], stop_before_pixels=True, force=True)
-        *person, day = (text_of(tags, name) for name in _TAGS)
+        *person, day, thickness = (text_of(tags, name) for name in _TAGS)
     patient, name, sex, birth = ("" if is_placeholder(text) else text for text in person)
     sex = sex if sex in ("F", "M") else ""
-    return ScanHeader(patient, identity(name), sex, birth, readings(day).get("%Y-%m-%d"))
+    header = ScanHeader(patient, identity(name), sex, birth, readings(day).get("%Y-%m-%d"))
+    with suppress(ValueError):
+        # A case's slices need not be those of its files.
+        if scan.geometry.axes[0] == 2 and 0 < float(thickness) <= _THICKEST:
+            return header._replace(thickness=float(thickness))
+    return header
 
 
 @dataclass

@@ -11,7 +11,7 @@ from diffoseg.inference.point_prompts.points import Point
 from diffoseg.inference.point_prompts.resolution import Block, at_one_resolution
 from diffoseg.inference.point_prompts.volumes import Growth, Volume
 
-# The error that matching leaves in the log of a ratio, for each lesion's radius of added blur.
+# The error that matching leaves in the log of a ratio, per added blur over the lesion's radius.
 RESIDUAL = 0.3
 
 
@@ -23,6 +23,7 @@ class Measured:
     middle: Point
     diameter: float
     volume: Volume
+    thickness: float | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ class Comparison:
 
 def compare(model: Model, earlier: Measured, later: Measured) -> Comparison:
     is_ct, diameter = model.profile.scans is not None, max(earlier.diameter, later.diameter)
-    blocks = [Block.around(each.scan, each.middle, diameter, is_ct) for each in (earlier, later)]
+    blocks = [
+        Block.around(each.scan, each.middle, diameter, is_ct, each.thickness)
+        for each in (earlier, later)
+    ]
     matched = at_one_resolution(*blocks)
     first, second = (
         visit.volume if new is old else _volume_in(new, visit, model)

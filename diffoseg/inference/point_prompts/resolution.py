@@ -43,6 +43,7 @@ class Block:
         values: (slice, row, column).
         directions: (3, 3), with each axis as a unit column in LPS.
         centre: The lesion's fractional index.
+        thickness: Of its slices in millimetres, where a header gives it.
         blur: The variance, in square millimetres, of all the blur that has been added to it.
     """
 
@@ -51,10 +52,13 @@ class Block:
     directions: np.ndarray
     centre: np.ndarray
     is_ct: bool
+    thickness: float | None = None
     blur: float = 0.0
 
     @classmethod
-    def around(cls, scan: Case, point: Point, diameter: float, is_ct: bool) -> Self:
+    def around(
+        cls, scan: Case, point: Point, diameter: float, is_ct: bool, thickness: float | None
+    ) -> Self:
         steps = scan.geometry.affine[:3, :3]
         spacing, index = np.linalg.norm(steps, axis=0), scan.geometry.index_at(point)
         half = np.array([diameter + _ROOM, _HALF_WIDTH, _HALF_WIDTH]) / spacing + 1
@@ -62,7 +66,14 @@ class Block:
         box = tuple(map(slice, first.tolist(), np.ceil(index + half).astype(int).tolist()))
         values = scan.block(box)[0].astype(np.float32)
         values = values.clip(_AIR) if is_ct else values
-        return cls(values, spacing, steps / spacing, index - first, is_ct)
+        return cls(
+            values,
+            spacing,
+            steps / spacing,
+            index - first,
+            is_ct,
+            thickness and max(thickness, spacing[0]),
+        )
 
     @property
     def tissue(self) -> np.ndarray:
@@ -144,14 +155,21 @@ def at_one_resolution(first: Block, second: Block) -> tuple[Block, Block]:
         return at_one_resolution(second, first)[::-1]
     thick, thin = first, second
     if np.abs(np.diag(thick.directions.T @ thin.directions)).min() < np.sqrt(0.5):
-        thin = thin.turned_like(thick)
+        thin = replace(thin.turned_like(thick), thickness=None)
+    # What a slice takes in beyond its own step, as the variance of a blur.
+    overlaps = [b.thickness and (b.thickness**2 - b.spacing[0] ** 2) / 12 for b in (thick, thin)]
     for axis in (1, 2, 0):
         if thick.spacing[axis] > _SAME * thin.spacing[axis]:
             thin = _on_grid_of(thick, thin, axis)
         elif thin.spacing[axis] > _SAME * thick.spacing[axis]:
             thick = _on_grid_of(thin, thick, axis)
-    # Slices may be thicker than their step, and only the edges show that in every format.
-    thick, thin = _equally_sharp(thick, thin, (0,), max(_LEAST_BLUR_ACROSS, thick.spacing[0] / 2))
+    if overlaps[0] is None or overlaps[1] is None:
+        least = max(_LEAST_BLUR_ACROSS, thick.spacing[0] / 2)
+        thick, thin = _equally_sharp(thick, thin, (0,), least)
+    elif (excess := overlaps[0] - overlaps[1]) > _LEAST_BLUR**2:
+        thin = thin.blurred(np.sqrt(excess), (0,))
+    elif -excess > _LEAST_BLUR**2:
+        thick = thick.blurred(np.sqrt(-excess), (0,))
     return _equally_sharp(thick, thin, (1, 2), _LEAST_BLUR)
 
 

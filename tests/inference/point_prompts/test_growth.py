@@ -38,6 +38,13 @@ def test_the_sharper_scan_gets_the_blur_of_the_other(fine, sigmas):
     assert np.std(matched.values - smooth.values) < 0.25 * np.std(fine.values - smooth.values)
 
 
+def test_a_thickness_in_the_headers_is_matched_even_if_no_edge_shows_it(fine):
+    flat = replace(fine, values=np.zeros_like(fine.values))
+    pair = replace(flat, thickness=5.0), replace(flat, thickness=1.0)
+    for blocks in (at_one_resolution(*pair), at_one_resolution(*pair[::-1])[::-1]):
+        assert [block.blur for block in blocks] == pytest.approx([0, (25 - 1) / 12])
+
+
 @pytest.mark.parametrize("first", range(4))
 def test_thin_slices_are_cut_where_the_thick_ones_are(fine, first):
     slabs = fine.values[first : first + 36].reshape(9, 4, 80, 80).mean(1)
