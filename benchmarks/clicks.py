@@ -56,6 +56,7 @@ def header(*names: str) -> None:
 
 
 def consensus(scan: Case, box: tuple, samples: np.ndarray) -> np.ndarray:
+    """The majority of the samples that are not empty."""
     whole = np.zeros(scan.image.shape[1:], bool)
     marking = samples[samples.any((1, 2, 3))]
     if len(marking):

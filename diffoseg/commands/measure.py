@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from diffoseg import __version__
-from diffoseg.bundle.pipeline import reading_options
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.case_results import CaseResults, write_outline
 from diffoseg.commands.growth_table import growth_rows
@@ -23,6 +22,7 @@ from diffoseg.commands.measurement_tables import (
     growth_counts,
     write_tables,
 )
+from diffoseg.commands.prediction_files import image_options
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_scan
 from diffoseg.data.digests import case_digest, digest_of, files_digest
@@ -114,7 +114,8 @@ def measure_points(
         )
     names = distinct([*TABLES, *(case_id(p.id[:_LONGEST_FOLDER]) for p in listed)])[len(TABLES) :]
     lesions = [Lesion(point, folder=name) for point, name in zip(listed, names, strict=True)]
-    measurer = _Measurer(loaded, reading_options(loaded.spec, overrides), format, count, seed)
+    options = image_options(loaded, overrides, at_points=True)
+    measurer = _Measurer(loaded, options, format, count, seed)
     with Output(out, MEASUREMENTS, force=force) as output:
         output.protect([path], (point.scan.path for point in listed if point.scan))
         if force:

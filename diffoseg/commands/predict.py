@@ -6,10 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from diffoseg.bundle.pipeline import reading_options
 from diffoseg.commands.case_results import SUMMARY_FORMAT
 from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
-from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter
+from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter, image_options
 from diffoseg.data.case import Entry, files_of
 from diffoseg.data.cohort import open_inputs, open_scan
 from diffoseg.data.scan_finding import only_volume
@@ -69,8 +68,8 @@ def write_predictions(
     force: bool,
     loop: CaseLoop = plain_loop,
 ) -> list[Path]:
-    options = reading_options(writer.model.spec, overrides)
     points = writer.points
+    options = image_options(writer.model, overrides, at_points=bool(points))
     if points:
         is_chosen = options.series or options.image
         entries = [open_scan(inputs if is_chosen else only_volume(Path(inputs)), options)]

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from diffoseg import __version__
+from diffoseg.bundle.pipeline import reading_options
 from diffoseg.commands.case_results import CaseResults
 from diffoseg.commands.cases import Sampling
 from diffoseg.data.case import Case
+from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.writing import check_format
 from diffoseg.evaluation.authorship import authorship
 from diffoseg.evaluation.report.overlay import BOLD, RATER_COLOURS, THIN, Outlines, draw_overlay
@@ -19,8 +21,11 @@ from diffoseg.inference.point_prompts.outlining import Outliner, check_takes_poi
 from diffoseg.inference.point_prompts.points import Point, parse_points, point_text
 from diffoseg.inference.point_prompts.sizes import headline
 from diffoseg.inference.raters.names import raters_by_name
+from diffoseg.networks.methods import is_built_in, method_named
 from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.outputs import ResultKind, beside
+from diffoseg.utils.settings import Overrides
 
 Points = str | Sequence[float] | Sequence[str | Sequence[float]]
 
@@ -32,6 +37,20 @@ _ONE_CASE = beside(
 PREDICTIONS = ResultKind(
     "predictions", lambda out: [file for case in out.glob("[!.]*/") for file in _ONE_CASE(case)]
 )
+
+
+def image_options(model: Model, overrides: Overrides | None, *, at_points: bool) -> DataOptions:
+    """How to read the inputs. A setting that could not act on them is an error."""
+    options = reading_options(model.spec, overrides)
+    unused = dict.fromkeys(("raters", "observers", "structures", "task"), "no masks are read")
+    if at_points:
+        unused |= dict.fromkeys(("exif", "lidc"), "a point lies in a scan, and not in a picture")
+    for key, reason in unused.items():
+        usual = getattr(model.config.data, key), getattr(DataOptions(), key)
+        if getattr(options, key) not in usual:
+            cause = f"data.{key} would have no effect, because {reason}."
+            raise DiffosegError(cause, f"Leave data.{key} out.")
+    return options
 
 
 @dataclass(frozen=True)
@@ -52,6 +71,11 @@ class PredictionWriter:
         format: str = "nifti",
     ) -> Self:
         check_format(format)
+        kind = model.config.network.kind
+        is_single = is_built_in(kind) and not method_named(kind).diffuses
+        if is_single and sampling.steps not in (None, 1, model.config.diffusion.steps):
+            cause = f"--steps would have no effect, because {kind} draws a mask in one pass."
+            raise DiffosegError(cause, "Leave --steps out.", model.path)
         sampling = replace(sampling, steps=model.steps_or_default(sampling.steps))
         raters, points = raters_by_name(model, rater), () if at is None else parse_points(at)
         if points:

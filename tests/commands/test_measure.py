@@ -286,3 +286,11 @@ def test_a_model_is_fine_tuned_on_whole_scans_and_then_takes_points(lidc, tmp_pa
     assert "not been calibrated" in (tmp_path / "out/report.html").read_text()
     diffoseg.evaluate(model, tmp_path / "site", out=tmp_path / "scores", split="all", num_samples=2)
     assert len(rows_of(tmp_path / "scores/cases.csv")) == 6
+
+
+@pytest.mark.parametrize("setting", ["--set=data.structures=a", "--set=data.exif=true", "--resume"])
+def test_a_setting_without_effect_is_an_error(run, tmp_path, setting):
+    points = table(tmp_path, f"one,a.nii,{AT}")
+    result = run("measure", "lidc", points, "--out", tmp_path / "o", "--force", setting)
+    assert result.exit_code == 2
+    assert "no effect" in result.output or "Give one" in result.output

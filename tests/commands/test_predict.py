@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -127,3 +128,9 @@ def test_another_image_of_the_same_name_is_not_mistaken_for_a_rerun(trained, tmp
     diffoseg.predict(trained, tmp_path / "a/scan.nii.gz", tmp_path / "out", num_samples=1)
     with pytest.raises(DiffosegError, match="another image of that name"):
         diffoseg.predict(trained, tmp_path / "b/scan.nii.gz", tmp_path / "out")
+
+
+def test_steps_are_refused_for_a_network_that_takes_none(tmp_path):
+    unet = Path(__file__).parents[1] / "stored/format2/unet"
+    with pytest.raises(DiffosegError, match="Leave --steps out"):
+        diffoseg.predict(unet, tmp_path, tmp_path / "out", steps=7)

@@ -22,6 +22,8 @@ Look = Callable[[int, Centre], tuple[np.ndarray, float]]
 # In millimetres: how far outside a lesion a click may land, how far if it lands in ground glass
 # that goes on to the lesion, and how far a lesion is followed.
 REACH, _REACH_IN_HAZE, _FARTHEST = 2.5, 10.0, 40.0
+# A smaller outline in faint tissue is more often a vessel than the dense part of ground glass.
+_LEAST_RADIUS_IN_HAZE = 5.0
 # Nearly every training slice was marked by one reader in four, so the model draws about that
 # often on anything. A lesion needs more support in its best slice, and goes on while it has half.
 _SUPPORT_TO_EXIST, _SUPPORT_TO_CONTINUE = 0.3, 0.15
@@ -47,6 +49,8 @@ class Locator:
     def _with_haze_at(self, click: np.ndarray, speck: Lesion | None) -> Lesion | None:
         """Readers outline faint tissue of which the model sees only the denser part, or specks."""
         haze = Haze(self._crops, click, _REACH_IN_HAZE)
+        if haze.centroid is None and speck:
+            haze = Haze(self._crops, speck.centroid, _REACH_IN_HAZE)
         if haze.centroid is None or (speck and haze.size < SPECKS * speck.size):
             return None
 
@@ -56,7 +60,8 @@ class Locator:
                 return False
             reach = _REACH_IN_HAZE if is_faint else 2 * REACH
             radius = lesion.radius * self._crops.spacing[1]
-            return distance <= min(reach, radius) and haze.touches(lesion.pixels)
+            is_near = radius >= _LEAST_RADIUS_IN_HAZE and distance <= min(reach, radius)
+            return is_near and haze.touches(lesion.pixels)
 
         seeds = sorted(self._seeds(haze.centroid, _REACH_IN_HAZE), key=lambda seed: -seed.area)
         large = [seed for seed in seeds if 4 * seed.area >= seeds[0].area]

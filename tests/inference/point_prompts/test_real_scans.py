@@ -78,3 +78,11 @@ def test_ground_glass_gets_a_volume_and_clicks_on_vessels_get_a_warning(lidc, no
     for number in (1, 2, 3):
         solid = nodules[f"LIDC-IDRI-0003_nodule-{number}"]
         assert not measured(lidc, solid.scan, solid.centre).warnings
+
+
+def test_a_click_in_ground_glass_under_a_solid_nodule_gives_the_ground_glass(lidc, nodules):
+    faint = nodules["LIDC-IDRI-0003_nodule-0"]
+    top = np.argwhere(faint.readers.any(0))[-50]
+    central, high = (measured(lidc, faint.scan, index) for index in (faint.centre, top))
+    assert high.summary() == central.summary()
+    assert central.volume.low < faint.volumes[0] < central.volume.high
