@@ -20,7 +20,7 @@ from diffoseg.evaluation.benchmark.entrants import SavedMasks, folder_of
 from diffoseg.evaluation.benchmark.folds import Repeat
 from diffoseg.evaluation.benchmark.rows import Row, panel_only
 from diffoseg.evaluation.comparison import Comparison
-from diffoseg.evaluation.matching import by_case
+from diffoseg.evaluation.locating import locate
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, marked_name
 from diffoseg.evaluation.predictions import SavedCase, list_cases, predicted_cases
 from diffoseg.evaluation.report.side_by_side import SAMPLES_SHOWN, figure_row, side_by_side
@@ -137,8 +137,9 @@ class Scorer:
         return side_by_side(pictured)
 
     def _listed(self, saved: SavedMasks, labels: Sequence[int]) -> dict[str, SavedCase]:
-        paths = by_case(predicted_cases(saved.folder), self.entries)
-        return list_cases(paths, self.cohort, labels, self._legend)
+        places = locate(saved.folder, predicted_cases(saved.folder), self.cohort).places
+        scored = {entry.id: places[entry.id] for entry in self.entries if entry.id in places}
+        return list_cases(scored, self.cohort, labels, self._legend)
 
     @cached_property
     def _legend(self) -> Legend:

@@ -11,7 +11,7 @@ from diffoseg.data.cohort import Cohort
 from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.authorship import Leakage
-from diffoseg.evaluation.matching import by_case
+from diffoseg.evaluation.locating import Place, locate
 from diffoseg.evaluation.predictions import LAYOUT, SavedCase, list_cases, predicted_cases
 from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.saved_structures import Legend
@@ -32,7 +32,7 @@ class Candidate:
 
     name: str
     cohort: Cohort
-    saved: Mapping[str, Path] | None = None
+    saved: Mapping[str, Place] | None = None
     strays: Sequence[str] = ()
     leakage: Leakage = field(default_factory=Leakage)
     _listed: Mapping[str, SavedCase] = field(default_factory=dict)
@@ -47,12 +47,11 @@ class Candidate:
             cause = f"the candidate {str(given)!r} is neither a rater nor a folder."
             raise DiffosegError(cause, suggest(str(given), cohort.raters), cohort.path)
         found = predicted_cases(folder)
-        matched = by_case(found, cohort.entries)
-        if not (saved := {case: path for case, path in matched.items() if case in cases}):
+        places, strays = locate(folder, found, cohort)
+        if not (saved := {case: place for case, place in places.items() if case in cases}):
             cause = f"none of its cases ({some(list(found), 3)}) is among {some(list(cases), 3)}."
             raise DiffosegError(cause, LAYOUT, folder)
-        name, used = full_path(folder).name, set(matched.values())
-        strays = [own for own, path in found.items() if path not in used]
+        name = full_path(folder).name
         return cls(f"{name} (folder)" if name in cohort.raters else name, cohort, saved, strays)
 
     def list_files(self, labels: Sequence[int], legend: Legend) -> None:
@@ -61,9 +60,9 @@ class Candidate:
         self.leakage.check_saved({c: own.origin for c, own in self._listed.items()}, self.cohort)
 
     def files(self) -> Iterator[Path]:
-        for path in (self.saved or {}).values():
-            yield path
-            yield from path.rglob("*")
+        for place in (self.saved or {}).values():
+            yield from (place.path, *place.dicom)
+            yield from place.path.rglob("*")
 
     def warnings(self, structures: Mapping[str, Any]) -> list[str]:
         """Where it has failed in a study's `structures`, and whether it was trained on them."""
@@ -79,7 +78,7 @@ class Candidate:
             "only a part to do, choose that part with --split, data.cases or data.structures."
         )
         if self.strays:
-            warning += f" Its folder also holds {some(self.strays, 3)}, which no case is called."
+            warning += f" Its folder also holds {some(self.strays, 3)}, matched to no case."
         return [warning, *self.leakage.warnings]
 
     def with_room(self, case: Case, own: Sequence[Path]) -> Case:

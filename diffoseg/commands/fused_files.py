@@ -35,7 +35,8 @@ def write_fused(
         )
     several = len(case.structure_names) > 1
     if case.structures and (alone := [name for name in panels if len(panels[name].masks) < 2]):
-        log.warning(f"{case.id}: only one rater drew {some(alone, 4)}, so it gets no consensus.")
+        also = " and gets no consensus" if fusions else ""
+        log.warning(f"{case.id}: only one rater drew {some(alone, 4)}, so it is in no pair{also}.")
         panels = {name: panel for name, panel in panels.items() if name not in alone}
     for fusion in fusions if panels else ():
         stem = folder / fusion / case.id

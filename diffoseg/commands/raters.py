@@ -103,7 +103,7 @@ def raters(
             checked = check_cases(cohort, list(entries.values()), add)
         else:
             checked = _check_labels(cohort, list(entries.values()), name)
-            labels = label_names(checked.labels, checked.legend)
+            labels = label_names(checked.labels, checked.legend, cohort.options.legend)
             study = Study(observers, labels, float(tolerance), name, scratch)
             if judged:
                 judged.list_files(study.labels, checked.legend)
@@ -231,6 +231,7 @@ def _warnings(
         )
     if judged:
         warnings += judged.warnings(results["structures"])
+        warnings += [f"{line} The verdict leaves those out." for line in study.copied.found()]
     if study.left_out:
         warnings.append(f"Lengths are left out, because {_MIXED}.")
     if len(study.raters) > MOST_PAIRED:

@@ -10,10 +10,11 @@ from diffoseg.data.listing import full_path
 from diffoseg.data.source import Data, DataSource
 from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.case_scores import ScoringOptions
+from diffoseg.evaluation.copied import CopiedOutlines
 from diffoseg.evaluation.matching import Matching, class_names_of
 from diffoseg.evaluation.predictions import SavedCase, check_alike, list_cases, predicted_cases
 from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
-from diffoseg.evaluation.scored_case import ScoredCase
+from diffoseg.evaluation.scored_case import ScoredCase, packed_raters, packed_structure
 from diffoseg.evaluation.selection import check_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.evaluation.widening import widened
@@ -64,15 +65,18 @@ def score(
         matching = Matching.of(predictions, paths, cohort, split)
         labels, told, legend = check_cases(cohort, matching.entries)
         labels = labels if cohort.structures else matching.with_models_labels(labels)
-        saved = _with_failures(list_cases(matching.paths, cohort, labels, legend), matching)
+        saved = _with_failures(list_cases(matching.places, cohort, labels, legend), matching)
         origins = {case: files.origin for case, files in saved.items()}
         sampling = next(iter(origins.values())).sampling
         scoring = ScoringOptions(labels, convention, float(tolerance), sampling, metrics)
         results = Results(cohort.raters, scoring, Leakage().check_saved(origins, cohort), told)
         for warning in [*matching.warnings, *_failures(saved, matching.entries)]:
             results.warn(warning)
+        copied = CopiedOutlines(telling_name(predictions))
         for entry in progress(matching.entries, "Scoring"):
-            results.add(_scored(entry, saved[entry.id], cohort, scoring))
+            results.add(_scored(entry, saved[entry.id], cohort, scoring, copied))
+        for line in copied.found():
+            results.warn(f"{line} Its scores there are too good.")
         source = {
             "name": telling_name(predictions),
             "data": full_path(cohort.path).name,
@@ -91,14 +95,22 @@ def _with_failures(listed: Mapping[str, SavedCase], matching: Matching) -> dict[
     return {entry.id: present.get(entry.id, nothing) for entry in matching.entries}
 
 
-def _scored(entry: Entry, files: SavedCase, cohort: Cohort, scoring: ScoringOptions) -> ScoredCase:
+def _scored(
+    entry: Entry, files: SavedCase, cohort: Cohort, scoring: ScoringOptions, copied: CopiedOutlines
+) -> ScoredCase:
     read = entry.load()
     case = widened(read, entry.files, files.files, cohort.options)
     as_read = None if case is read else read
+    may_be_copy = files.origin.model is None
     if cohort.structures:
         predictions = files.read_structures(case, cohort.options)
+        for name, own in predictions.items() if may_be_copy else ():
+            copied.add(case.id, name, own.unprompted, packed_structure(case, name))
         return ScoredCase.of_structures(entry, case, predictions, scoring, as_read)
     prediction = files.read(case, scoring.labels, cohort.options)
+    if may_be_copy:
+        raters = packed_raters(case, cohort.raters, scoring.labels)
+        copied.add(case.id, "", prediction.unprompted, raters)
     return ScoredCase.of(entry, case, prediction, cohort.raters, scoring, as_read)
 
 

@@ -69,17 +69,28 @@ def overall(by_measure: Mapping[str, str]) -> str:
 
 
 def judged(
-    table: ScoreTable, structure: str, margin: float, tolerance: float, left_out: Collection[str]
+    table: ScoreTable,
+    structure: str,
+    margin: float,
+    tolerance: float,
+    left_out: Collection[str],
+    copied: Collection[str],
 ) -> dict[str, Any]:
-    """The verdict on one structure, where it failed, and each measure's paired difference."""
+    """The verdict on one structure, where it failed, and each measure's paired difference.
+
+    Args:
+        copied: The cases in which the candidate's outline is an observer's. They are not tested.
+    """
     values = {
         name: _both_sides(table, structure, name)
         for name in (*MEASURES, FAILED)
         if name not in left_out
     }
     patients, failed = np.array(table.patients), values[FAILED][:, 0] > 0
+    is_own = np.array([case.id not in copied for case in table.cases])
+    own_patients = patients[is_own].tolist()
     tested = {
-        name: disagreements(name, table.patients, values[name], failed, tolerance)
+        name: disagreements(name, own_patients, values[name][is_own], failed[is_own], tolerance)
         for name in TESTED
         if name in values
     }
@@ -89,7 +100,7 @@ def judged(
             bootstrap = Bootstrap(patients[both].tolist(), own[both], np.ones((len(both), 2)))
             differences[name] = bootstrap.difference(0, 1)
     by_measure = verdicts(tested, margin)
-    candidate, observers = tested["dice"].mean(0)
+    candidate, observers = tested["dice"].sum(0)
     return {
         "verdict": overall(by_measure),
         "verdicts": by_measure,
@@ -97,6 +108,7 @@ def judged(
         "patients_with_distances": len(tested.get("hausdorff", ())),
         "failed_patients": len(set(patients[failed])),
         "failed_cases": [table.cases[row].id for row in np.flatnonzero(failed)],
+        "copied_cases": [case.id for case in table.cases if case.id in copied],
         "difference": differences,
         "disagreement_ratio": float(candidate / observers) if observers else None,
     }

@@ -1,6 +1,5 @@
 """Which cases a folder of predictions answers for, whether or not it holds them."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,38 +7,36 @@ from typing import Any, Self
 
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.identifiers import identity
-from diffoseg.data.listing import composed
 from diffoseg.data.splits import SPLITS
 from diffoseg.evaluation.authorship import Origin
+from diffoseg.evaluation.locating import Place, locate
 from diffoseg.evaluation.predictions import LAYOUT
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.ledger import Ledger
-from diffoseg.utils.problems import some
+from diffoseg.utils.problems import raise_all, some
 
 
 @dataclass(frozen=True)
 class Matching:
     """Attributes:
-    entries: The cases to score. Those that `paths` lacks have failed.
-    paths: The predictions, by case id.
+    entries: The cases to score. Those that `places` lacks have failed.
+    places: The predictions, by case id.
     split: The splits of `entries`, in words.
     """
 
     folder: Path
     entries: list[Entry]
-    paths: dict[str, Path]
+    places: dict[str, Place]
     split: str
     warnings: list[str]
 
     @classmethod
     def of(cls, folder: Path, saved: Mapping[str, Path], cohort: Cohort, split: str | None) -> Self:
-        paths = by_case(saved, cohort.select(None))
-        used = set(paths.values())
-        extra = [name for name, path in saved.items() if path not in used]
-        if not paths:
+        raise_all(cohort.problems)
+        places, extra = locate(folder, saved, cohort)
+        if not places:
             raise DiffosegError(
                 f"none of its cases ({some(extra, 3)}) is in {cohort.path}, "
                 f"whose cases are {some([entry.id for entry in cohort.entries], 3)}.",
@@ -50,40 +47,31 @@ class Matching:
         if extra:
             warnings.append(f"Extra cases, not in the data and not scored: {some(extra, 20)}.")
         if split is None:
-            split, entries = _predicted_splits(cohort, paths)
-            if unasked := _never_asked(folder, paths, entries):
+            split, entries = _predicted_splits(cohort, places)
+            if unasked := _never_asked(folder, places, entries):
                 warnings.append(
                     f"`predict` was not run on {len(unasked)} of the {len(entries)} cases in the "
                     f"same splits, so they are not scored: {some(sorted(unasked), 20)}."
                 )
                 split, entries = f"part of {split}", [e for e in entries if e.id not in unasked]
-            return cls(folder, entries, paths, split, warnings)
+            return cls(folder, entries, places, split, warnings)
         entries = select_cases(cohort, split)
-        if missing := [entry.id for entry in entries if entry.id not in paths]:
+        if missing := [entry.id for entry in entries if entry.id not in places]:
             raise DiffosegError(
                 f"predictions are missing for {len(missing)} of the {len(entries)} cases in the "
                 f"split {split!r}: {some(missing, 20)}. {' '.join(warnings)}".strip(),
                 "Predict them. Where the tool found nothing, save an empty mask or folder.",
                 folder,
             )
-        if outside := len(paths) - len(entries):
+        if outside := len(places) - len(entries):
             log.info(f"Leaving out {outside:,} predicted cases that are not in the {split} split.")
-        paths = {entry.id: paths[entry.id] for entry in entries}
-        return cls(folder, entries, paths, split, warnings)
+        places = {entry.id: places[entry.id] for entry in entries}
+        return cls(folder, entries, places, split, warnings)
 
     def with_models_labels(self, labels: Sequence[int]) -> tuple[int, ...]:
         """`evaluate` averages over the model's classes, also those that this data lacks."""
-        own = {label for path in self.paths.values() for label in Origin.of(path).labels}
+        own = {label for place in self.places.values() for label in Origin.of(place.path).labels}
         return tuple(sorted({*labels, *own}))
-
-
-def by_case(saved: Mapping[str, Path], entries: Sequence[Entry]) -> dict[str, Path]:
-    """The predictions by case id. Letter case and leading zeros count only where they must."""
-    ids = Counter(identity(entry.id) for entry in entries)
-    names = Counter(map(identity, saved))
-    loose = {k: path for n, path in saved.items() if ids[k := identity(n)] == names[k] == 1}
-    found = {e.id: saved.get(composed(e.id)) or loose.get(identity(e.id)) for e in entries}
-    return {case: path for case, path in found.items() if path}
 
 
 def class_names_of(saved: Mapping[str, Path]) -> dict[str, Any]:
@@ -92,8 +80,8 @@ def class_names_of(saved: Mapping[str, Path]) -> dict[str, Any]:
     return {"data.legend": legend} if legend else {}
 
 
-def _predicted_splits(cohort: Cohort, paths: Mapping[str, Path]) -> tuple[str, list[Entry]]:
-    splits = {entry.split for entry in cohort.entries if entry.id in paths}
+def _predicted_splits(cohort: Cohort, places: Mapping[str, Place]) -> tuple[str, list[Entry]]:
+    splits = {entry.split for entry in cohort.entries if entry.id in places}
     # A tool that was run on training cases knows nothing of a split that diffoseg drew.
     is_drawn = cohort.split_origin.startswith("drawn") and "train" in splits
     if is_drawn or splits == {entry.split for entry in cohort.entries}:
@@ -102,9 +90,9 @@ def _predicted_splits(cohort: Cohort, paths: Mapping[str, Path]) -> tuple[str, l
     return title, [entry for entry in cohort.entries if entry.split in splits]
 
 
-def _never_asked(folder: Path, paths: Mapping[str, Path], entries: Sequence[Entry]) -> set[str]:
+def _never_asked(folder: Path, places: Mapping[str, Place], entries: Sequence[Entry]) -> set[str]:
     """`predict` saves empty masks too, so a case that it never wrote is missing, and not failed."""
-    if not all(Origin.of(path).model for path in paths.values()):
+    if not all(Origin.of(place.path).model for place in places.values()):
         return set()
     written = {name.partition("/")[0] for name in Ledger(folder).files}
-    return {entry.id for entry in entries if entry.id not in paths and entry.id not in written}
+    return {entry.id for entry in entries if entry.id not in places and entry.id not in written}

@@ -19,9 +19,11 @@ from diffoseg.data.structures.files import Parts, dicom_kind, is_slicers, read_p
 from diffoseg.data.structures.regions import Region, label_name, nothing
 from diffoseg.evaluation.authorship import Origin
 from diffoseg.evaluation.case_scores import Prediction
+from diffoseg.evaluation.locating import Place, visible
 from diffoseg.evaluation.measures import SCORES_FILE
 from diffoseg.evaluation.regions import packed
-from diffoseg.evaluation.saved_structures import NOT_MASKS, SOLE, Legend, Targets, saved_parts
+from diffoseg.evaluation.saved_outlines import AUTHORED, NOT_MASKS, SOLE, own_name
+from diffoseg.evaluation.saved_structures import Legend, Targets, saved_parts
 from diffoseg.metrics.packing import PackedMasks, join, pack
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name
@@ -132,7 +134,7 @@ def predicted_cases(folder: Path) -> dict[str, Path]:
         raise DiffosegError("is a file, not a folder of predictions.", LAYOUT, folder)
     settle(folder)
     found = _masks_in(folder)
-    for path in _visible(folder):
+    for path in visible(folder):
         if path.is_dir() and not (path / SCORES_FILE).exists():
             _add_once(found, composed(path.name), path)
     if not found:
@@ -141,23 +143,25 @@ def predicted_cases(folder: Path) -> dict[str, Path]:
 
 
 def list_cases(
-    paths: Mapping[str, Path], cohort: Cohort, labels: Sequence[int], legend: Legend | None = None
+    places: Mapping[str, Place], cohort: Cohort, labels: Sequence[int], legend: Legend | None = None
 ) -> dict[str, SavedCase]:
-    """By case id, as `paths` is. Whatever a file names is matched to the data's by that name."""
+    """By case id, as `places` is. Whatever a file names is matched to the data's by that name."""
     targets = Targets.of(cohort, labels, legend or {})
-    named = [path for path in paths.values() if cohort.structures or _has_names(path, targets)]
+    named = [place for place in places.values() if cohort.structures or _has_names(place, targets)]
     parts = saved_parts(named, targets)
 
-    def listed(path: Path) -> SavedCase:
-        if path.is_dir() and all(file.suffix.lower() in _NOTES for file in _visible(path)):
+    def listed(place: Place) -> SavedCase:
+        path = place.path
+        is_bare = path.is_dir() and all(file.suffix.lower() in _NOTES for file in visible(path))
+        if is_bare and not place.dicom:
             return SavedCase.of_nothing(path)
-        if path in parts:
-            saved = _list_structures(path, parts[path])
+        if place in parts:
+            saved = _list_structures(place, parts[place])
         else:
             saved = _list_masks(path, cohort.raters)
         return replace(saved, relabel=_relabelling(saved, targets))
 
-    return {case: listed(path) for case, path in paths.items()}
+    return {case: listed(place) for case, place in places.items()}
 
 
 def _relabelling(saved: SavedCase, targets: Targets) -> dict[int, int]:
@@ -176,22 +180,30 @@ def _relabelling(saved: SavedCase, targets: Targets) -> dict[int, int]:
     return shared
 
 
-def _has_names(path: Path, targets: Targets) -> bool:
-    files = _visible(path) if path.is_dir() else [path]
-    if any(dicom_kind(file) or is_slicers(file) for file in files):
+def _has_names(place: Place, targets: Targets) -> bool:
+    path = place.path
+    if place.dicom or any(map(is_slicers, visible(path) if path.is_dir() else [path])):
         return True
+    if not (targets.legend and path.is_dir()):
+        return False
     # A folder may hold a file for each class, named as the raters' segments are.
-    return bool(targets.legend) and path.is_dir() and any(map(targets.find, _masks_in(path)))
+    names = [own_name(file, path.name) for file in _masks_in(path).values()]
+    if any(map(targets.find, names)):
+        return True
+    masks = [name for name in names if name not in NOT_MASKS]
+    is_plain = len(targets.names) == 1 and not any(map(AUTHORED.fullmatch, masks))
+    return is_plain and any(map(targets.is_other, masks))
 
 
-def _list_structures(path: Path, parts: Parts) -> SavedCase:
+def _list_structures(place: Place, parts: Parts) -> SavedCase:
+    path = place.path
     prompted = {author[6:]: author for author in parts if author.startswith("rater_")}
     samples = [author for author in parts if author.startswith("sample_")]
     samples = samples or [author for author in parts if author not in prompted.values()]
     if len(samples) > 1 and not samples[0].startswith("sample_"):
         raise DiffosegError(f"holds {some(samples, 3)}, but no sample_*.", LAYOUT, path)
     if not samples:
-        if prompted or not _holds_masks(path):
+        if prompted or not (place.dicom or _holds_masks(path)):
             raise DiffosegError("holds zero samples.", LAYOUT, path)
         return SavedCase.of_nothing(path)
     used = {author: parts[author] for author in (*samples, *prompted.values())}
@@ -199,7 +211,7 @@ def _list_structures(path: Path, parts: Parts) -> SavedCase:
 
 
 def _holds_masks(path: Path) -> bool:
-    files = _visible(path) if path.is_dir() else [path]
+    files = visible(path) if path.is_dir() else [path]
     files = [file for file in files if split_suffix(file.name)[0] not in NOT_MASKS]
     return any(file.is_dir() or file_kind(file) for file in files)
 
@@ -249,14 +261,9 @@ def check_alike(cases: Sequence[SavedCase]) -> None:
             )
 
 
-def _visible(folder: Path) -> list[Path]:
-    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
-    return sorted(paths, key=lambda path: natural(path.name))
-
-
 def _masks_in(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for path in _visible(folder):
+    for path in visible(folder):
         stem, kind = split_suffix(path.name)
         if not path.is_dir() and (kind or dicom_kind(path)):
             _add_once(found, composed(stem), path)

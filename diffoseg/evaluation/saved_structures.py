@@ -1,41 +1,35 @@
-"""Named structures that any tool has saved, whose they are, and which of the data's they match."""
+"""Which of a tool's outlines is its answer for each of the data's structures."""
 
 import json
 import re
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple, Self
-from urllib.parse import unquote
+from typing import Self
 
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.io import file_kind, split_suffix
-from diffoseg.data.listing import composed, folded, natural, tidied
-from diffoseg.data.structures.files import Part, Parts, contents_of
+from diffoseg.data.listing import folded
+from diffoseg.data.structures.files import Part, Parts
 from diffoseg.data.structures.names import StructureNames, structure_identity
 from diffoseg.data.structures.regions import label_name
+from diffoseg.evaluation.locating import Place
+from diffoseg.evaluation.saved_outlines import AUTHORED, Outline, outlines_in, telling_words
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
-# The author of a case's only outline of a structure.
-SOLE = ""
 SLICER_FILE = "masks.seg.nrrd"
-NOT_MASKS = ("image", "probability", "uncertainty", "overlay")
-_AUTHORED = re.compile(r"(?:(.+?)_)??(sample_\d+|consensus|rater_.+)")
+# A planning system makes these by itself, in anyone's set.
+_ROUTINE = re.compile(r"(?i)body|external|skin|patient|outer.?contour|couch.*|table.*")
 # What diffoseg, Slicer and a SEG without labels call a class that has only a number.
 _NUMBERED = re.compile(r"(?i)(?:label|segment)[-_ ]?(\d+)")
 
 # The names that the data's files give each label.
 Legend = Mapping[int, set[str]]
-
-
-class Outline(NamedTuple):
-    """`name` is None for a file that names no structure, and `part` where nothing is drawn."""
-
-    author: str
-    name: str | None
-    part: Part | None
+Outlines = Mapping[Place, Sequence[Outline]]
+TargetOf = Callable[[Outline], str | None]
 
 
 @dataclass(frozen=True)
@@ -80,68 +74,88 @@ class Targets:
     def is_exact(self, name: str) -> bool:
         return name in (*self.names, *self.rename) or folded(name) in (self.legend or ())
 
+    def is_joined(self, name: str) -> bool:
+        """Whether a setting, or the data's legend, says what it is a part of."""
+        given = self.rename if self.legend is None else self.legend
+        return structure_identity(name) in map(structure_identity, given)
+
+    @property
+    def have_names(self) -> bool:
+        """False where they have only numbers."""
+        return not all(map(_NUMBERED.fullmatch, self.names if self.legend is None else self.legend))
+
+    def is_other(self, file_name: str) -> bool:
+        """Whether a mask file's name is that of a structure which the data does not have."""
+        words = telling_words(file_name)
+        return self.have_names and bool(words) and not self.find(words)
+
     def takes_as_only_one(self, outline: Outline) -> bool:
-        """Whether a tool's only outline stands for the only target, whatever it is called."""
-        if outline.name is None or (outline.part and outline.part.written is None):
+        """Whether a tool's only outline stands for the only target, though no name says so."""
+        if outline.name is None:
             return True
+        if outline.part and outline.part.written is None:
+            return not self.is_other(outline.name)
         if self.legend is None:
             return False
-        return all(map(_NUMBERED.fullmatch, self.legend)) or bool(_NUMBERED.fullmatch(outline.name))
+        return not self.have_names or bool(_NUMBERED.fullmatch(outline.name))
 
     def shown(self, target: str) -> str:
         own = [name for name, label in (self.legend or {}).items() if label_name(label) == target]
         return own[0] if own else target
 
+    def setting(self, targets: Mapping[str, str]) -> str:
+        """The option that makes each of these names stand for its target."""
+        if self.legend is None:
+            text = f"data.rename={json.dumps({**self.rename, **targets})}"
+        else:
+            labels = {name: int(target.rpartition("_")[2]) for name, target in targets.items()}
+            text = f"data.legend={json.dumps({**self.legend, **labels})}"
+        return f"--set {shlex.quote(text)}"
+
     def fix(self, missing: Sequence[str], strangers: Sequence[str]) -> str:
-        if self.legend is not None:
-            labels = [int(name.rpartition("_")[2]) for name in missing]
-            example = json.dumps({**self.legend, **dict(zip(strangers, labels, strict=False))})
-            return f"Say which label each name has, for example --set 'data.legend={example}'."
-        example = json.dumps({**self.rename, **dict(zip(strangers, missing, strict=False))})
-        fix = f"If they are named differently, say so, for example --set 'data.rename={example}'."
-        if kept := ",".join(name for name in self.names if name not in missing):
-            fix += f" If the tool does not draw them, pass --set 'data.structures={kept}'."
-        return fix
+        fixes, left, paired = [], {folded(name): name for name in strangers}, {}
+        for target in missing:
+            for nearest in get_close_matches(folded(self.shown(target)), left, 1, 0):
+                paired[left.pop(nearest)] = target
+        if paired and self.legend is not None:
+            fixes.append(f"Say which label each name has, for example {self.setting(paired)}.")
+        elif paired:
+            example = self.setting(paired)
+            fixes.append(f"If they are named differently, say so, for example {example}.")
+        if self.legend is None and (kept := ",".join(n for n in self.names if n not in missing)):
+            fixes.append(f"If the tool does not draw them, pass --set 'data.structures={kept}'.")
+        return " ".join(fixes)
 
 
-def saved_parts(paths: Sequence[Path], targets: Targets) -> dict[Path, Parts]:
+def saved_parts(places: Sequence[Place], targets: Targets) -> dict[Place, Parts]:
     """Each case's outlines by author, such as "sample_00" or SOLE, and by target.
 
     Names are judged over all the cases. A target that one case lacks is one that the tool did not
     find there. One that every case lacks, beside names that match nothing, may be misnamed.
     """
-    outlines = {path: list(_outlines(path, SOLE, top=True)) for path in paths}
-    every = [outline for own in outlines.values() for outline in own]
-    apart = _alike_in_one_set(outlines)
-    matched = {
-        name: targets.find(name)
-        for name in {outline.name for outline in every if outline.name}
-        if name not in apart or targets.is_exact(name)
-    }
-    has_one = len(targets.names) == 1
-    is_alone = has_one and not any(matched.values()) and _has_one_structure(outlines)
-
-    def target_of(outline: Outline) -> str | None:
-        if (has_one and outline.name is None) or (is_alone and targets.takes_as_only_one(outline)):
-            return targets.names[0]
-        return matched.get(outline.name or "")
-
-    found: dict[Path, Parts] = {}
+    outlines = {place: list(outlines_in(place)) for place in places}
+    target_of = _by_name(outlines, targets)
+    outlines = _without_hand_drawn(outlines, target_of)
+    found: dict[Place, Parts] = {}
     strangers: dict[str, Path] = {}
-    for path, own in outlines.items():
+    for place, own in outlines.items():
+        _refuse_unclear_author(own, target_of, targets)
         parts: dict[str, dict[str, list[Part]]] = defaultdict(dict)
+        joined: dict[tuple[str, str], Outline] = {}
         for outline in own:
             target, part = target_of(outline), outline.part
-            if target or _AUTHORED.fullmatch(outline.author):
+            if target or AUTHORED.fullmatch(outline.author):
                 drawn = parts[outline.author]
                 if target and part:
+                    first = joined.setdefault((outline.author, target), outline)
+                    _refuse_second(first, outline, target, targets)
                     drawn.setdefault(target, []).append(part)
             if part and not target:
                 if outline.name is None:
                     raise _unnamed(part.path, targets)
                 strangers.setdefault(outline.name, part.path)
-        found[path] = dict(parts)
-    known = {target_of(outline) for outline in every if outline.name or outline.part}
+        found[place] = dict(parts)
+    known = {target_of(each) for own in outlines.values() for each in own if each.name or each.part}
     if strangers and (missing := [name for name in targets.names if name not in known]):
         raise DiffosegError(
             f"no prediction holds {some([targets.shown(name) for name in missing])}, and the data "
@@ -152,13 +166,93 @@ def saved_parts(paths: Sequence[Path], targets: Targets) -> dict[Path, Parts]:
     return found
 
 
-def _alike_in_one_set(outlines: Mapping[Path, Sequence[Outline]]) -> set[str]:
+def _by_name(outlines: Outlines, targets: Targets) -> TargetOf:
+    apart = _alike_in_one_set(outlines)
+    matched = {
+        name: targets.find(name)
+        for name in {outline.name for own in outlines.values() for outline in own if outline.name}
+        if name not in apart or targets.is_exact(name)
+    }
+    has_one = len(targets.names) == 1
+    is_alone = has_one and not any(matched.values()) and _has_one_structure(outlines)
+
+    def target_of(outline: Outline) -> str | None:
+        if (has_one and outline.name is None) or (is_alone and targets.takes_as_only_one(outline)):
+            return targets.names[0]
+        return matched.get(outline.name or "")
+
+    return target_of
+
+
+def _without_hand_drawn(outlines: Outlines, target_of: TargetOf) -> Outlines:
+    """A tool may add its outline to a copy of a clinician's set.
+
+    Where it then finds nothing, the clinician's is left alone in the file, and is still no answer.
+    """
+    both: set[str | None] = set()
+    for own in outlines.values():
+        made = {(each.author, target_of(each)) for each in own if each.part and each.by_machine}
+        by_hand = {(each.author, target_of(each)) for each in own if _is_by_hand(each)}
+        both |= {target for _, target in made & by_hand if target}
+    return {
+        place: [each for each in own if not (_is_by_hand(each) and target_of(each) in both)]
+        for place, own in outlines.items()
+    }
+
+
+def _is_by_hand(outline: Outline) -> bool:
+    return outline.part is not None and outline.by_machine is False
+
+
+def _refuse_unclear_author(own: Sequence[Outline], target_of: TargetOf, targets: Targets) -> None:
+    made = [e for e in own if e.part and e.by_machine and not _ROUTINE.fullmatch(e.name or "")]
+    unclear = {
+        target: each.part.path
+        for each in own
+        if each.part and _is_by_hand(each) and (target := target_of(each))
+        if targets.rename.get(target) != target
+    }
+    if not (made and unclear):
+        return
+    fix = targets.fix(list(unclear), [e.name for e in made if e.name and not target_of(e)])
+    if targets.legend is None:
+        meant = f"pass {targets.setting({target: target for target in unclear})}"
+    else:
+        meant = "export them without the others"
+    raise DiffosegError(
+        f"has {some([targets.shown(target) for target in unclear])} drawn by hand, beside "
+        f"{some([each.name or each.author for each in made], 4)} made by a machine, so it is not "
+        "clear what is to be judged.",
+        f"{fix} If the hand-drawn outlines are meant, {meant}.".strip(),
+        next(iter(unclear.values())),
+    )
+
+
+def _refuse_second(first: Outline, other: Outline, target: str, targets: Targets) -> None:
+    """Two outlines make one answer only where the user has joined both of their names."""
+    if first is other or not (first.part and other.part):
+        return
+    names, shown = [first.name or "", other.name or ""], targets.shown(target)
+    are_two = all(names) and names[0] != names[1]
+    if are_two and all(map(targets.is_joined, names)):
+        return
+    if first.part.path == other.part.path:
+        cause = f"holds {first.part.written!r} and {other.part.written!r}, which are both {shown}."
+    else:
+        cause = f"is a second outline of {shown} in its case, beside {first.part.path}."
+    fix = "Keep only the one that is to be judged."
+    if are_two:
+        fix += f" If they are its parts, pass {targets.setting(dict.fromkeys(names, target))}."
+    raise DiffosegError(cause, fix, other.part.path)
+
+
+def _alike_in_one_set(outlines: Outlines) -> set[str]:
     """Names such as Lung-GTV and Lung_GTV, which are two things where they stand together."""
-    alike: dict[tuple[Path, str, str], set[str]] = defaultdict(set)
-    for path, own in outlines.items():
-        for author, name, _ in own:
+    alike: dict[tuple[Place, str, str], set[str]] = defaultdict(set)
+    for place, own in outlines.items():
+        for author, name, *_ in own:
             if name:
-                alike[path, author, structure_identity(name)].add(name)
+                alike[place, author, structure_identity(name)].add(name)
     return {name for names in alike.values() if len(names) > 1 for name in names}
 
 
@@ -170,53 +264,13 @@ def _unnamed(path: Path, targets: Targets) -> DiffosegError:
     )
 
 
-def _has_one_structure(outlines: Mapping[Path, Sequence[Outline]]) -> bool:
+def _has_one_structure(outlines: Outlines) -> bool:
     """Files are often named after their case, but a segment has one name throughout."""
-    counts: Counter[tuple[Path, str]] = Counter()
+    counts: Counter[tuple[Place, str]] = Counter()
     segments = set()
-    for path, own in outlines.items():
-        for author, name, part in own:
-            counts[path, author] += part is not None
+    for place, own in outlines.items():
+        for author, name, part, _ in own:
+            counts[place, author] += part is not None
             if name and part and part.written:
                 segments.add(structure_identity(name))
     return max(counts.values(), default=0) <= 1 and len(segments) <= 1
-
-
-def _outlines(path: Path, author: str, *, top: bool = False) -> Iterator[Outline]:
-    stem = unquote(composed(split_suffix(path.name)[0]))
-    if path.is_dir():
-        if author != SOLE:
-            yield Outline(author, None, None)
-        for child in _files(path):
-            if top and child.is_dir():
-                yield from _outlines(child, unquote(composed(child.name)))
-            elif not child.is_dir():
-                yield from _outlines(child, author)
-        return
-    named = _AUTHORED.fullmatch(stem) if author == SOLE and not top else None
-    if (contents := contents_of(path)) is None:
-        if named:
-            yield Outline(named[2], named[1], Part(path))
-        else:
-            yield Outline(author, None if top else stem, Part(path))
-        return
-    if named:
-        author = named[2]
-        yield Outline(author, None, None)
-    # An empty sample is an answer too, so outlines with nothing drawn still name their author.
-    for written in dict.fromkeys([*contents.drawn, *(name for name, _ in contents.skipped)]):
-        part = Part(path, written) if written in contents.drawn else None
-        if match := _AUTHORED.fullmatch(tidied(written)):
-            yield Outline(match[2], match[1], part)
-        else:
-            yield Outline(author, written, part)
-
-
-def _files(folder: Path) -> list[Path]:
-    return [
-        path
-        for path in sorted(folder.iterdir(), key=lambda path: natural(path.name))
-        if not path.name.startswith((".", "__MACOSX"))
-        and split_suffix(path.name)[0] not in NOT_MASKS
-        and (path.is_dir() or file_kind(path))
-    ]

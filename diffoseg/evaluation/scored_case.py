@@ -112,8 +112,8 @@ class ScoredCase:
         """Each structure is scored alone, against those who drew it. The worst is pictured."""
         scores, parts = CaseScores(), []
         for name, prediction in predictions.items():
-            if raters := _packed_structure(case, name):
-                drawn = raters if as_read is None else _packed_structure(as_read, name)
+            if raters := packed_structure(case, name):
+                drawn = raters if as_read is None else packed_structure(as_read, name)
                 title = f"{entry.id}, {name}"
                 parts.append(cls._of(entry, case, prediction, raters, drawn, scoring, title))
                 scores.include(parts[-1].scores, name)
@@ -128,7 +128,7 @@ class ScoredCase:
         return replace(self, draw=partial(list, self.draw()))
 
 
-def _packed_structure(case: Case, name: str) -> dict[str, PackedMasks]:
+def packed_structure(case: Case, name: str) -> dict[str, PackedMasks]:
     shape = case.image.shape[1:]
     return {rater: packed([region], shape) for rater, region in case.regions(name).items()}
 

@@ -1,12 +1,13 @@
 """An inter-observer study: cases go in one at a time, and only their scores are kept."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 
 from diffoseg.data.case import Case, Entry
+from diffoseg.data.listing import folded
 from diffoseg.data.structures.regions import label_name, nothing
 from diffoseg.evaluation.agreement import (
     DICE,
@@ -21,6 +22,7 @@ from diffoseg.evaluation.agreement import (
 )
 from diffoseg.evaluation.candidate import judged
 from diffoseg.evaluation.contour_agreement import LENGTHS, PairTables
+from diffoseg.evaluation.copied import CopiedOutlines
 from diffoseg.evaluation.pair_scores import MOST_PAIRED, PairScores
 from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.report.gallery import Gallery, GalleryCase, close_ups
@@ -74,6 +76,7 @@ class Study:
         self.names, self.labels = list(labels), (0, *labels.values()) if labels else BINARY
         self.table, self.gallery = ScoreTable(), Gallery(_DISPUTED_DRAWN)
         self.worst: dict[str, GalleryCase] = {}
+        self.copied = CopiedOutlines(candidate or "")
         self._pairs = PairScores(scratch)
         self._units: set[tuple[str, int]] = set()
 
@@ -124,7 +127,9 @@ class Study:
         masks = panel.by_rater()
         if self.candidate is not None:
             shape = panel.masks.shape
-            masks[self.candidate] = candidate.get(name) or packed([nothing(len(shape))], shape)
+            own = candidate.get(name) or packed([nothing(len(shape))], shape)
+            self.copied.add(case.id, name, own, masks)
+            masks[self.candidate] = own
         tables = PairTables(
             join(list(masks.values())), panel.raters, case.geometry.spacing, self.tolerance
         )
@@ -162,7 +167,9 @@ class Study:
             part["patients"] = patients_with(self.table, dice)
             part["outlier"] = outlier(self.table, self.raters, ("structures", name))
             if self.candidate is not None:
-                part["candidate"] |= judged(self.table, name, margin, self.tolerance, self.left_out)
+                part["candidate"] |= judged(
+                    self.table, name, margin, self.tolerance, self.left_out, self.copied.cases(name)
+                )
         self._add_pairs(content)
         return content | {
             "outlier": outlier(self.table, self.raters),
@@ -194,7 +201,15 @@ class Study:
         return self._pairs.rows(self.table.cases, self.left_out)
 
 
-def label_names(labels: Sequence[int], legend: Mapping[int, set[str]]) -> dict[str, int]:
-    """Each label under its segment's name, where the files give it just one."""
-    named = {label: own for label in labels[1:] if len(own := legend.get(label, set())) == 1}
-    return {min(named[n]) if n in named else label_name(n): n for n in labels[1:]}
+def label_names(
+    labels: Sequence[int], legend: Mapping[int, set[str]], written: Collection[str]
+) -> dict[str, int]:
+    """Each label under its segment's name, where the files give it just one.
+
+    Args:
+        legend: The names that each label has, in lower case.
+        written: Those names as the files or the settings spell them.
+    """
+    spelt = {folded(name): name for name in reversed(list(written))}
+    named = {label: min(own) for label in labels[1:] if len(own := legend.get(label, set())) == 1}
+    return {spelt.get(named[n], named[n]) if n in named else label_name(n): n for n in labels[1:]}

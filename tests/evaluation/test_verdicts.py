@@ -108,7 +108,8 @@ def test_a_candidate_may_miss_as_often_as_the_observers_do(tmp_path):
     def observers(case):
         return [NOTHING if n == case % 3 else tumour(n) for n in range(3)]
 
-    judged, _ = judge(study(tmp_path, [NOTHING, *[tumour(1)] * 14], observers))
+    own = box((1, 4), (4, 25), (4, 26), SHAPE)
+    judged, _ = judge(study(tmp_path, [NOTHING, *[own] * 14], observers))
     assert (judged["GTV"]["failed_cases"], judged["GTV"]["verdict"]) == (["p0"], "within")
 
 

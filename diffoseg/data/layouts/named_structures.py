@@ -81,7 +81,7 @@ def name_structures(found: Found, options: DataOptions, candidate: str | None) -
     found.structures = {name: names.spellings.get(name, []) for name in chosen}
     found.warnings += names.warnings(chosen)
     if unmatched := names.unmatched():
-        found.notes.append(f"data.rename has names that no file has: {unmatched}.")
+        found.notes.append(f"data.rename has names that no rater's file has: {unmatched}.")
     found.skipped += skipped
     raters = Spellings("rater")
     for case in cases:

@@ -102,7 +102,10 @@ def verdicts(content: Scores) -> Rows:
             for side in ("metrics", "observers")
         ]
         counts = [str(own["patients"]), str(own["failed_patients"])]
-        rows.append([name, own["verdict"], *counts, *figures, _reason(own)])
+        reason = _reason(own)
+        if copied := own["copied_cases"]:
+            reason += f", without {counted(len(copied), 'case')} where it is an observer's copy"
+        rows.append([name, own["verdict"], *counts, *figures, reason])
     return rows
 
 

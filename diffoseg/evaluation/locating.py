@@ -1,0 +1,147 @@
+"""Which case each of a tool's files is of: as its DICOM header says, and else as its name does."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from os.path import commonpath
+from pathlib import Path
+from typing import NamedTuple
+
+from diffoseg.data.case import Entry
+from diffoseg.data.cohort import Cohort
+from diffoseg.data.identifiers import identity, patient_key
+from diffoseg.data.io import file_kind
+from diffoseg.data.listing import composed, natural
+from diffoseg.data.structures.files import contents_of, dicom_kind
+from diffoseg.evaluation.measures import SCORES_FILE
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import some
+
+
+class Place(NamedTuple):
+    """Where a case's predictions are.
+
+    Attributes:
+        dicom: Its structure sets and SEGs. If there are any, no other DICOM file is the case's.
+        is_named: `path` has the case's name, so the other masks in it are the case's too.
+    """
+
+    path: Path
+    dicom: tuple[Path, ...] = ()
+    is_named: bool = True
+
+
+class Located(NamedTuple):
+    """Attributes:
+    places: By case id.
+    strays: The names of the predictions that are of no case.
+    """
+
+    places: dict[str, Place]
+    strays: list[str]
+
+
+def locate(folder: Path, saved: Mapping[str, Path], cohort: Cohort) -> Located:
+    """Args:
+    saved: The files and folders in `folder`, by the case id that each name gives.
+    """
+    named = _by_name(saved, cohort.entries)
+    owners = {named[entry.id]: entry for entry in cohort.entries if entry.id in named}
+    within = {path: list(_dicom_outlines(path, set())) for path in saved.values()}
+    headers, series = _Headers(cohort.entries), dict[str, dict[Path, str]]()
+    for path, files in within.items():
+        for file in files:
+            uid = contents.series if (contents := contents_of(file)) else ""
+            if entry := headers.case_of(file, uid, owners.get(path)):
+                series.setdefault(entry.id, {})[file] = uid
+    places = {}
+    for entry in cohort.entries:
+        files, path = _of_its_scan(series.get(entry.id, {}), entry, cohort), named.get(entry.id)
+        if path and not within[path] and not files:
+            places[entry.id] = Place(path)
+        elif path and files and (path.is_dir() or path in files or not within[path]):
+            places[entry.id] = Place(path, tuple(files))
+        elif files:
+            shared = Path(commonpath(files))
+            places[entry.id] = Place(files[0] if shared == folder else shared, tuple(files), False)
+    used = {file for place in places.values() for file in place.dicom}
+    strays = []
+    for name, path in saved.items():
+        if left := [file for file in within[path] if file not in used]:
+            strays += [name if f == path else f.relative_to(folder).as_posix() for f in left]
+        elif not (within[path] or path in owners or (used and file_kind(path) == "DICOM")):
+            strays.append(name)
+    return Located(places, strays)
+
+
+def visible(folder: Path) -> list[Path]:
+    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    return sorted(paths, key=lambda path: natural(path.name))
+
+
+def _by_name(saved: Mapping[str, Path], entries: Sequence[Entry]) -> dict[str, Path]:
+    """Letter case and leading zeros count only where they must."""
+    ids = Counter(identity(entry.id) for entry in entries)
+    names = Counter(map(identity, saved))
+    loose = {k: path for n, path in saved.items() if ids[k := identity(n)] == names[k] == 1}
+    found = {e.id: saved.get(composed(e.id)) or loose.get(identity(e.id)) for e in entries}
+    return {case: path for case, path in found.items() if path}
+
+
+def _dicom_outlines(path: Path, seen: set[Path]) -> Iterator[Path]:
+    if not path.is_dir():
+        if dicom_kind(path):
+            yield path
+    # An earlier study's fused masks are not the tool's.
+    elif not any((path / result).exists() for result in (SCORES_FILE, "raters.json")):
+        seen.add(path.resolve())
+        for child in visible(path):
+            if not (child.is_symlink() and child.resolve() in seen):
+                yield from _dicom_outlines(child, seen)
+
+
+def _of_its_scan(series: Mapping[Path, str], entry: Entry, cohort: Cohort) -> list[Path]:
+    """A tool may also have outlined scans of the patient that the data lacks."""
+    if cohort.options.frame == "ignore" or entry.series.isdisjoint(series.values()):
+        return list(series)
+    return [file for file, uid in series.items() if not uid or uid in entry.series]
+
+
+class _Headers:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._by_series: dict[str, list[Entry]] = defaultdict(list)
+        self._by_patient: dict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            for uid in entry.series:
+                self._by_series[uid].append(entry)
+            if key := patient_key(entry.patient):
+                self._by_patient[key].append(entry)
+
+    def case_of(self, file: Path, series: str, named: Entry | None) -> Entry | None:
+        """Args:
+        named: The case that the name of the file, or of its top folder, gives.
+        """
+        from diffoseg.data.io.dicom_identity import identify
+
+        of_patient = self._by_patient.get(patient_key(identify(file).patient), [])
+        of_series = self._by_series.get(series, [])
+        # An anonymiser may have given several patients one UID.
+        cases = [e for e in of_series if e in of_patient] or of_series or of_patient
+        ids = [entry.id for entry in cases]
+        if not cases or (named and named.id in ids):
+            return named
+        # A name that is also the patient's may stand for any of their scans.
+        if named and any(identity(entry.patient) != identity(named.id) for entry in cases):
+            raise DiffosegError(
+                f"is saved as the case {named.id}, but its header says that it is of {some(ids)}.",
+                f"Save it as {ids[0]}, or remove it.",
+                file,
+            )
+        if len(cases) == 1:
+            return cases[0]
+        if of_series or not series or not any(entry.series for entry in cases):
+            raise DiffosegError(
+                f"could be of any of the cases {some(ids)}: its header does not say which.",
+                f"Move it to a folder that is named after its case, such as {ids[0]}.",
+                file,
+            )
+        return None
