@@ -68,6 +68,8 @@ def _figures(first: Lesion, second: Lesion, days: int, model: Model, read: Reade
     else:
         found = compare(model, _measured(first, earlier, read), _measured(second, later, read))
         warning = ""
+    if found.merged:
+        return {"warning": "no growth: at the coarser resolution it runs into a neighbour"}
     if (growth := found.growth()) is None:
         return {"warning": "no growth: at the resolution of the coarser scan no nodule is found"}
     # Doubling times follow from the ratios as they are printed.

@@ -178,7 +178,7 @@ def _brightest_of_lung_ct(scan: Case) -> float:
 def _is_stored(values: np.ndarray) -> bool:
     """Padding may pass for air, so lung is counted. No chest has much more dense bone than lung."""
     lung, dense = (np.count_nonzero((a < values) & (values < b)) for a, b in (_LUNG, _DENSE_BONE))
-    return dense > 3 * lung
+    return bool(dense > 3 * lung)
 
 
 def _is_rescaled_twice(values: np.ndarray) -> bool:

@@ -31,16 +31,18 @@ class Comparison:
     """Attributes:
     volumes: The earlier and the later, at the common resolution. None where that hides the lesion.
     blur: The standard deviation, in millimetres, of what was added to the scans to match them.
+    merged: At that resolution the lesion runs into a larger one.
     """
 
     volumes: tuple[Volume | None, Volume | None]
     blur: float
+    merged: bool = False
 
     def growth(self, residual: float = RESIDUAL) -> Growth | None:
         earlier, later = self.volumes
         if earlier is None or later is None:
             return None
-        radius = (3 * min(earlier.estimate, later.estimate) / (4 * math.pi)) ** (1 / 3)
+        radius = min(_radius(earlier), _radius(later))
         return Growth.between(earlier, later, residual * self.blur / radius)
 
 
@@ -51,13 +53,24 @@ def compare(model: Model, earlier: Measured, later: Measured) -> Comparison:
         for each in (earlier, later)
     ]
     matched = at_one_resolution(*blocks)
-    first, second = (
-        visit.volume if new is old else _volume_in(new, visit, model)
-        for visit, old, new in zip((earlier, later), blocks, matched, strict=True)
+    (first, lost_first), (second, lost_second) = (
+        (own.volume, False) if new is old else _volume_in(new, own, model)
+        for own, old, new in zip((earlier, later), blocks, matched, strict=True)
     )
-    return Comparison((first, second), math.sqrt(sum(block.blur for block in matched)))
+    blur = math.sqrt(sum(block.blur for block in matched))
+    return Comparison((first, second), blur, lost_first or lost_second)
 
 
-def _volume_in(block: Block, visit: Measured, model: Model) -> Volume | None:
-    scan, point = block.as_scan(visit.scan)
-    return measure_lesion(model, scan, Outliner(model, scan, point)).volume
+def _volume_in(block: Block, own: Measured, model: Model) -> tuple[Volume | None, bool]:
+    """Also whether that is the volume of something larger, whose middle is outside the lesion."""
+    scan, point = block.as_scan(own.scan)
+    found = measure_lesion(model, scan, Outliner(model, scan, point))
+    if found.volume is None:
+        return None, False
+    reach = _radius(own.volume) + block.spacing.max() / 2
+    has_moved = bool(math.dist(found.middle(scan), point) > reach)
+    return found.volume, has_moved and found.volume.estimate > 2 * own.volume.estimate
+
+
+def _radius(volume: Volume) -> float:
+    return (3 * volume.estimate / (4 * math.pi)) ** (1 / 3)

@@ -1,15 +1,18 @@
 """The shipped model on two real scans. `benchmarks/clicks.py` reads them and chooses the points."""
 
+from dataclasses import replace
+
 import clicks
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from nodule_data import vessel_points
+from nodule_data import reconstructed, vessel_points
 from nodules import measured
 from PIL import Image
 
 import diffoseg
 from diffoseg.inference.point_prompts.crops import Crops
+from diffoseg.inference.point_prompts.growth import Measured, compare
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +89,11 @@ def test_a_click_in_ground_glass_under_a_solid_nodule_gives_the_ground_glass(lid
     central, high = (measured(lidc, faint.scan, index) for index in (faint.centre, top))
     assert high.summary() == central.summary()
     assert central.volume.low < faint.volumes[0] < central.volume.high
+    # In slices of 5 mm the two are one.
+    own = Measured(faint.scan, central.middle(faint.scan), central.diameter, central.volume)
+    thick, centre = reconstructed(
+        faint.scan, faint.centre, "Slices of 5 mm", np.random.default_rng(1)
+    )
+    assert compare(
+        lidc, own, replace(own, scan=thick, middle=clicks.point_at(thick, centre))
+    ).merged
