@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 PLATFORMS = ("x86_64-manylinux_2_28", "aarch64-apple-darwin", "x86_64-pc-windows-msvc")
@@ -46,7 +47,9 @@ def main() -> None:
     pythons = [f"3.{minor}" for minor in range(first, end)]
     checks = [("The floors", floors, pythons[0], PLATFORMS[0])]
     checks += [("The ranges", required, python, where) for python in pythons for where in PLATFORMS]
-    if failed := sum(not resolves(*check) for check in checks):
+    with ThreadPoolExecutor(4) as pool:  # Each mostly waits for the package index.
+        results = list(pool.map(lambda check: resolves(*check), checks))
+    if failed := results.count(False):
         sys.exit(f"{failed} of {len(checks)} installs would need a compiler, or cannot be made.")
     print(f"Python {pythons[0]} to {pythons[-1]} can install from wheels.")
 
