@@ -96,7 +96,9 @@ def _sampling_on_cpu(maps: Tensor) -> bool:
 def pointwise(layer: Any, maps: Tensor) -> Tensor:
     """`layer(maps)` for a 1 x 1 convolution to few channels, as a quicker product of matrices."""
     kernel = layer.weight.flatten(1).expand(maps.shape[0], -1, -1)
-    return layer.bias.unsqueeze(1).baddbmm(kernel, maps.flatten(2)).unflatten(2, maps.shape[2:])
+    mixed = layer.bias.unsqueeze(1).baddbmm(kernel, maps.flatten(2))
+    # After `unflatten`, the ONNX exporter of PyTorch 2.4 no longer knows the number of axes.
+    return mixed.view(*mixed.shape[:2], *maps.shape[2:])
 
 
 def for_each_sample(maps: Tensor, count: int, rows: Tensor | None = None) -> Tensor:

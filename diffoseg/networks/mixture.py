@@ -65,7 +65,8 @@ class Mixture:
     def logits_of(self, chosen: Tensor) -> Tensor:
         """(B, N) components -> (B * N, K - 1, P). The empty one's are arbitrary."""
         images = torch.arange(chosen.shape[0], device=chosen.device).unsqueeze(1)
-        return self.logits[images, (chosen - 1).clamp_min(0)].flatten(0, 1)
+        # PyTorch 2.4 cannot export `flatten` to ONNX after such indexing.
+        return self.logits[images, (chosen - 1).clamp_min(0)].reshape(-1, *self.logits.shape[2:])
 
     def assign(self, targets: Tensor) -> Tensor:
         """One-hot foregrounds (B, T, K - 1, P) -> each one's responsibilities, (B, T, 1 + J)."""

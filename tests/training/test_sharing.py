@@ -166,6 +166,6 @@ def test_adapt_refuses_the_data_that_train_refuses(model, tmp_path):
 
 def test_a_rater_named_after_a_patient_is_refused(tmp_path):
     for seed, name in enumerate(NAMES[:3]):
-        save_case(tmp_path / "data" / name, (16, 16), raters=[f"bob_{name}"], seed=seed)
+        save_case(tmp_path / "data" / name, (16, 16), raters=[f"bob_{name}_left"], seed=seed)
     with pytest.raises(DiffosegError, match="has a patient's id in their name"):
         train(tmp_path / "data", tmp_path / "run")
