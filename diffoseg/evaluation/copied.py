@@ -21,7 +21,7 @@ class CopiedOutlines:
         size = int(own.volumes().sum())
         for rater, mask in raters.items():
             if size and (theirs := mask.volumes().sum()):
-                is_same = size == theirs and np.array_equal(*(m.bits for m in align([own, mask])))
+                is_same = size == theirs and _are_identical(own, mask)
                 pair, place = (self._author, rater), Place(case, structure)
                 self._copies.note(pair, place, size if is_same else None)
 
@@ -31,3 +31,8 @@ class CopiedOutlines:
 
     def found(self) -> list[str]:
         return self._copies.found()
+
+
+def _are_identical(one: PackedMasks, other: PackedMasks) -> bool:
+    one, other = align([one, other])
+    return np.array_equal(one.bits, other.bits)

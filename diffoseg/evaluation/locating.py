@@ -55,11 +55,10 @@ def locate(folder: Path, saved: Mapping[str, Path], cohort: Cohort) -> Located:
                 series.setdefault(entry.id, {})[file] = uid
     places = {}
     for entry in cohort.entries:
-        files, path = _of_its_scan(series.get(entry.id, {}), entry, cohort), named.get(entry.id)
-        if path and not within[path] and not files:
-            places[entry.id] = Place(path)
-        elif path and files and (path.is_dir() or path in files or not within[path]):
-            places[entry.id] = Place(path, tuple(files))
+        files, own = _of_its_scan(series.get(entry.id, {}), entry, cohort), named.get(entry.id)
+        # What has the case's name may hold only the files of the patient's other cases.
+        if own and (not within[own] or own in files or (files and own.is_dir())):
+            places[entry.id] = Place(own, tuple(files))
         elif files:
             shared = Path(commonpath(files))
             places[entry.id] = Place(files[0] if shared == folder else shared, tuple(files), False)

@@ -133,7 +133,7 @@ def saved_parts(places: Sequence[Place], targets: Targets) -> dict[Place, Parts]
     Names are judged over all the cases. A target that one case lacks is one that the tool did not
     find there. One that every case lacks, beside names that match nothing, may be misnamed.
     """
-    outlines = {place: list(outlines_in(place)) for place in places}
+    outlines: Outlines = {place: list(outlines_in(place)) for place in places}
     target_of = _by_name(outlines, targets)
     outlines = _without_hand_drawn(outlines, target_of)
     found: dict[Place, Parts] = {}
