@@ -133,9 +133,9 @@ def _regions(
     dims = like.image.ndim - 1
     return {
         rater: {
-            name: union(regions, dims)
+            name: union(pieces, dims)
             for name, each in own.items()
-            if (regions := [region for part in each for region in found[part]])
+            if (pieces := [region for part in each for region in found[part]])
         }
         for rater, own in parts.items()
     }
