@@ -279,7 +279,7 @@ def test_a_model_is_fine_tuned_on_whole_scans_and_then_takes_points(lidc, tmp_pa
     )
     assert len(model.raters) == 2
     card = (tmp_path / "run/docs/README.md").read_text()
-    assert "`site`" in card
+    assert "started from the model `diffoseg_lidc`" in card and "site" not in card
     assert "LIDC-IDRI" in card
     (row,) = diffoseg.measure(model, table(tmp_path, f"a,site/p1/image.nii,{AT}"), tmp_path / "out")
     assert row["volume_mm3"] == pytest.approx(4 / 3 * np.pi * 6**3, rel=0.5)
