@@ -83,7 +83,15 @@ def _align(
         # The image's header over other pixels is more often a wrong file than a crop.
         hint = " If it does start at the image's first corner, pass --set data.align=pad."
         raise _size_error(grid, target, path, hint)
-    return _pasted(turned, start, target, path, warnings)
+    cuts: list[DiffosegError] = []
+    pasted = _pasted(turned, start, target, path, cuts)
+    covers = start.max() <= 0 and (start + turned.shape[1:] >= target.shape).all()
+    if cuts and mode != "pad" and not covers:
+        # What neither covers the image nor lies in it is more often a wrong file than a crop.
+        hint = " If its outline does reach past the image, pass --set data.align=pad."
+        raise _size_error(grid, target, path, hint)
+    warnings += cuts
+    return pasted
 
 
 def _pasted(

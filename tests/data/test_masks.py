@@ -227,3 +227,14 @@ def test_an_analyze_mask_is_refused_until_a_setting_decides(volume_case):
     nib.save(nib.AnalyzeImage(blob(VOLUME).T, np.eye(4)), volume_case / "a.hdr")
     assert "data.align=index" in problems_of(volume_case)[0]
     np.testing.assert_array_equal(load_one(volume_case, align="index").masks["a"], blob(VOLUME))
+
+
+def test_a_mask_that_only_straddles_the_image_is_refused_until_a_setting_decides(volume_case):
+    image = sitk.ReadImage(volume_case / "image.nii.gz")
+    mask = sitk.Image([4, 4, 2], sitk.sitkUInt8) + 1
+    mask.SetSpacing(image.GetSpacing())
+    mask.SetDirection(image.GetDirection())
+    mask.SetOrigin(image.TransformIndexToPhysicalPoint((-2, 0, 0)))
+    save(volume_case / "a.nii.gz", mask)
+    assert "data.align=pad" in problems_of(volume_case)[0]
+    assert load_one(volume_case, align="pad").masks["a"].sum() == 2 * 4 * 2

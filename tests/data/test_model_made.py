@@ -1,5 +1,4 @@
 import nibabel as nib
-import numpy as np
 import pytest
 
 from diffoseg.data.io.writing import write_mask
@@ -21,7 +20,7 @@ def test_a_corrected_prediction_is_a_persons(tmp_path):
     case = load_one(save_case(tmp_path / "case"))
     path = write_mask(tmp_path / "cy", case.masks["bob"], case.geometry, model_made=True)
     image = nib.load(path)
-    corrected = np.array(image.dataobj)
+    corrected = image.get_fdata()
     corrected[0, 0] = 1
     nib.save(nib.Nifti1Image(corrected, image.affine, image.header), path)
     assert not has_header_mark(path)
