@@ -84,7 +84,7 @@ def write_predictions(
     problems: list[DiffosegError] = []
     with Output(out, PREDICTIONS, force=force) as output:
         folder = output.folder
-        if not force:
+        if not force and len(entries) == 1:
             _refuse_other_results(Path(inputs), jobs[0][1], folder / ids[0])
         output.protect(files_of(entries))
         superseded = _earlier_of(Path(inputs), output, ids) if force else []
@@ -126,8 +126,6 @@ def _settings_in(folder: Path) -> dict[str, Any]:
 
 def _refuse_other_results(image: Path, at: Point | None, folder: Path) -> None:
     """The usual advice, to pass --force, would replace the masks of another image or lesion."""
-    if not (image.is_file() or at):
-        return
     settings = _settings_in(folder)
     earlier = Path(settings.get("input", image))
     if earlier.name == image.name and earlier.resolve() != image.resolve():

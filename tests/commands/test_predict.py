@@ -15,6 +15,7 @@ from diffoseg import DiffosegError
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.metrics.fusion import VoteMaps, most_frequent
 from diffoseg.metrics.packing import pack
+from tests.data.builders import itk_image, save_dicom
 
 CASE = make_phantom(0, seed=9, shape=(32, 40))
 
@@ -128,6 +129,22 @@ def test_another_image_of_the_same_name_is_not_mistaken_for_a_rerun(trained, tmp
     diffoseg.predict(trained, tmp_path / "a/scan.nii.gz", tmp_path / "out", num_samples=1)
     with pytest.raises(DiffosegError, match="another image of that name"):
         diffoseg.predict(trained, tmp_path / "b/scan.nii.gz", tmp_path / "out")
+
+
+def test_a_series_in_a_folder_called_dicom_is_named_after_its_case(tmp_path, monkeypatch):
+    model = diffoseg.load("lidc", device="cpu")
+    image = itk_image(np.random.default_rng(0).integers(256, size=(2, 16, 16)), (1, 1, 2))
+    for folder in ("ana/dicom", "bob/CT", "ana/2024", "bob/2024"):
+        save_dicom(tmp_path / folder, image, patient=folder[:3])
+
+    def predicted(series):
+        (case,) = diffoseg.predict(model, series, tmp_path / "out", num_samples=1)
+        return case.name
+
+    monkeypatch.chdir(tmp_path / "ana/dicom")
+    assert [*map(predicted, (".", "../../bob/CT", "../2024"))] == ["ana", "bob", "2024"]
+    with pytest.raises(DiffosegError, match="another image of that name"):
+        predicted(tmp_path / "bob/2024")
 
 
 def test_steps_are_refused_for_a_network_that_takes_none(tmp_path):

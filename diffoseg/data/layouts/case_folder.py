@@ -23,7 +23,7 @@ _IMAGE_NAME = re.compile(
     r"|(image|img)[-_ ].*"
 )
 _MASK_NAME = re.compile(r"seg|mask|label|annot|rater|reader|expert|observer|contour|^gt")
-_SERIES_FOLDER = re.compile(r"dicom|dcm|images?|series|ct|mri?", re.IGNORECASE)
+SERIES_FOLDER = re.compile(r"dicom|dcm|images?|series|ct|mri?", re.IGNORECASE)
 _MASK_FOLDER = re.compile(
     r"(mask|label|seg|segmentation|annotation|rater|observer|structure|contour|rtstruct)s?|rs",
     re.IGNORECASE,
@@ -97,7 +97,7 @@ def members_by_folder(
         members = [_member(p, case, in_masks) for p in sorted(paths, key=lambda p: natural(p.name))]
         if own := tuple(series[parts]):
             # A folder called dicom or masks is a part of the case above it.
-            inner = in_masks or bool(parts and _SERIES_FOLDER.fullmatch(parts[-1]))
+            inner = in_masks or bool(parts and SERIES_FOLDER.fullmatch(parts[-1]))
             owner = parts[:-1] if in_masks or (inner and not members) else parts
             name = parts[-1] if inner else "dicom"
             members.append(Member(name, root.joinpath(*parts), True, in_masks, scans=own))
@@ -203,7 +203,7 @@ def without_case(name: str, case: str) -> str:
 
 def is_reserved(stem: str) -> bool:
     """Whether a file or a folder of this name would not be read as a rater's or a structure's."""
-    patterns = (_IMAGE_NAME, _MASK_FOLDER, _SERIES_FOLDER)
+    patterns = (_IMAGE_NAME, _MASK_FOLDER, SERIES_FOLDER)
     return any(pattern.fullmatch(folded(stem)) for pattern in patterns)
 
 

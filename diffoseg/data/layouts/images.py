@@ -7,6 +7,7 @@ from diffoseg.data.assembly import Image, read_files
 from diffoseg.data.io import file_kind, split_suffix
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
+    SERIES_FOLDER,
     Member,
     choose_images,
     looks_like_image,
@@ -80,7 +81,8 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
             f"Taken for masks, and not predicted: {some(unsure, 4)}. "
             "If one is an image, predict on its own path, or rename it."
         )
-    ids = folder_ids(root, list(cases)) if cases else []
+    home = _case_folder(root) if list(groups) == [()] and groups[()][0].series else root
+    ids = folder_ids(home, list(cases)) if cases else []
     items = [
         Item(
             name,
@@ -95,9 +97,15 @@ def _images(root: Path, listing: Listing, options: DataOptions) -> Found:
     for name, path in zip(shortest_ids(list(loose.values())), loose, strict=True):
         name, read = slice_id(path) or name, partial(read_files, [path], {})
         items.append(Item(name, name, read, files=(path,), images=[path], own_patient=True))
-    found = Found("images", root.joinpath(*shared_parent(list(cases) or [()])), items, ())
+    found = Found("images", home.joinpath(*shared_parent(list(cases) or [()])), items, ())
     apply_manifest(found)
     return found
+
+
+def _case_folder(series: Path) -> Path:
+    """A series' folder called dicom is a part of the case above it, as a file called image is."""
+    folder = full_path(series)
+    return folder.parent if SERIES_FOLDER.fullmatch(folder.name) and folder.parent.name else series
 
 
 def _case_images(
