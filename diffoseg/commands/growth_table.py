@@ -1,5 +1,6 @@
 """The rows of growth.csv."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -10,6 +11,7 @@ from diffoseg.data.scan_finding import ScanPlace
 from diffoseg.data.visits import histories
 from diffoseg.inference.model import Model
 from diffoseg.inference.point_prompts.growth import Comparison, Measured, compare
+from diffoseg.inference.point_prompts.places import lies_elsewhere, lung_at, share_a_frame
 from diffoseg.inference.point_prompts.volumes import LEVEL, Growth, Volume, doubling_days
 from diffoseg.utils.console import progress
 from diffoseg.utils.errors import DiffosegError
@@ -61,13 +63,20 @@ def _figures(first: Lesion, second: Lesion, days: int, model: Model, read: Reade
     if not all(result.get("for_growth") for result in results):
         return {}
     if any(result["part_missing"] for result in results):
-        return {"warning": "no growth: a scan ends in the middle of the lesion"}
+        return {"warning": "no growth: a scan ends in the middle of the lesion, or has a gap there"}
     earlier, later = (Volume(**result["for_growth"]) for result in results)
-    if results[0]["request"]["scan"] == results[1]["request"]["scan"]:
+    pair = _measured(first, earlier, read), _measured(second, later, read)
+    is_one_scan = results[0]["request"]["scan"] == results[1]["request"]["scan"]
+    if model.profile.scans and (apart := _apart(*pair, is_one_scan)):
+        raise DiffosegError(
+            f"{first.listed.id} and {second.listed.id} are both called {first.listed.lesion!r}, "
+            f"but lie {apart}, so they have no growth.",
+            "Give each nodule a `lesion` of its own, or correct the point.",
+        )
+    if is_one_scan:
         found, warning = Comparison((earlier, later), 0.0), "both dates name the same scan"
     else:
-        found = compare(model, _measured(first, earlier, read), _measured(second, later, read))
-        warning = ""
+        found, warning = compare(model, *pair), ""
     if found.merged:
         return {"warning": "no growth: at the coarser resolution it runs into a neighbour"}
     if (growth := found.growth()) is None:
@@ -88,6 +97,21 @@ def _figures(first: Lesion, second: Lesion, days: int, model: Model, read: Reade
         "blur_mm": round(found.blur, 2),
         "warning": warning,
     }
+
+
+def _apart(first: Measured, second: Measured, is_one_scan: bool) -> str:
+    """Where the two lie, if that shows them to be different nodules."""
+    sides = [lung_at(each.scan, each.middle) for each in (first, second)]
+    if all(sides) and sides[0] != sides[1]:
+        return f"in the {sides[0]} and the {sides[1]} lung"
+    distance = math.dist(first.middle, second.middle)
+    if is_one_scan and distance > max(first.diameter, second.diameter):
+        return f"{distance:.0f} mm apart in one scan"
+    if share_a_frame(first.scan, second.scan) and lies_elsewhere(
+        first.scan, first.middle, second.scan, second.middle
+    ):
+        return f"{distance:.0f} mm apart in one frame of reference"
+    return ""
 
 
 def _measured(lesion: Lesion, volume: Volume, read: Reader) -> Measured:

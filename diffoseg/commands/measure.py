@@ -3,8 +3,9 @@
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.inference.point_prompts.measuring import VESSEL, Measurement, measure_lesion
 from diffoseg.inference.point_prompts.outlining import Outliner, check_takes_points
+from diffoseg.inference.point_prompts.points import index_in
 from diffoseg.inference.point_prompts.sizes import in_words
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import SEED
@@ -100,7 +102,7 @@ def measure_points(
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[DiffosegError]]:
     """The rows of both tables, and what is wrong with single points."""
     check_format(format)
-    count, seed = (
+    num_samples, seed = (
         whole_number("num_samples", num_samples, least=0),
         whole_number("seed", seed, least=0),
     )
@@ -115,7 +117,7 @@ def measure_points(
     names = distinct([*TABLES, *(case_id(p.id[:_LONGEST_FOLDER]) for p in listed)])[len(TABLES) :]
     lesions = [Lesion(point, folder=name) for point, name in zip(listed, names, strict=True)]
     options = image_options(loaded, overrides, at_points=True)
-    measurer = _Measurer(loaded, options, format, count, seed)
+    measurer = _Measurer(loaded, options, format, num_samples, seed)
     with Output(out, MEASUREMENTS, force=force) as output:
         output.protect([path], (point.scan.path for point in listed if point.scan))
         if force:
@@ -219,6 +221,7 @@ class _Measurer:
         self, lesion: Lesion, scan: Case, writer: StructureWriter, output: Output
     ) -> dict[str, Any]:
         point, folder = lesion.listed, lesion.folder
+        index_in(scan, point.point, given_as="x,y,z =")
         outliner = Outliner(self.model, scan, point.point)
         found = measure_lesion(self.model, scan, outliner)
         result = {
@@ -252,6 +255,15 @@ class _Measurer:
             and earlier["scan"][0] == point.scan.path.absolute().name
             and earlier["model"][0] == digest(self.model.path / WEIGHTS)
         )
+
+    def shares_a_scan(self, lesions: Sequence[Lesion], earlier: Iterable[dict[str, Any]]) -> bool:
+        """Whether one of these scans was measured before, with this model and these settings."""
+        by_scan = {str(request["scan"]): request for request in earlier}
+        for scan, (first, *_) in self.scans(lesions) if by_scan else ():
+            now = self.request(first.listed) if scan else {}
+            if now and by_scan.get(now["scan"], {}) | {"at": now["at"]} == now:
+                return True
+        return False
 
     def _write(
         self,
@@ -301,27 +313,33 @@ def _scan_digest(scan: Case) -> str:
 def _resume(output: Output, lesions: Sequence[Lesion], measurer: _Measurer, table: Path) -> None:
     """Take over the lesions that are done, and claim the folders of the others."""
     earlier = {name.partition("/")[0] for name in output.earlier()} - set(TABLES)
-    for _ in measurer.scans([lesion for lesion in lesions if lesion.folder in earlier]):
+    stored = {name: _stored(output, name) for name in sorted(earlier)}
+    requests = {name: found["request"] for name, found in stored.items() if found}
+    points = {tuple(request["at"]) for request in requests.values()}
+    known = [each for each in lesions if each.folder in earlier or each.listed.point in points]
+    for _ in measurer.scans(known):
         pass
+    _keep_ids(lesions, stored, measurer)
     usable = {lesion.folder: lesion for lesion in lesions if not lesion.listed.problem}
     if earlier and not usable:
         raise_all(_problems(lesions, table))
-    stored = {name: _stored(output, name) for name in usable if name in earlier}
     same, unsure = set(), set()
-    for name, found in stored.items():
-        if found.get("request") == measurer.request(usable[name].listed):
+    for name in requests.keys() & usable:
+        if requests[name] == measurer.request(usable[name].listed):
             same.add(name)
-        elif found and measurer.may_be_same(usable[name].listed, found):
+        elif measurer.may_be_same(usable[name].listed, stored[name]):
             unsure.add(name)
-    # A row may be corrected or taken out. With nothing in common, it is another list altogether.
+    # A row may be corrected or taken out. With no scan in common, it is another list altogether.
+    is_related = bool(same or unsure) or measurer.shares_a_scan(lesions, requests.values())
     for name in sorted(earlier - same - unsure):
-        if not (_missed(output, name) or ((same or unsure) and name not in usable)):
+        if not (_missed(stored[name]) or (is_related and name not in usable)):
             raise_all(_problems([each for each in lesions if each.folder == name], table))
-            raise DiffosegError(
-                "holds the measurement of another point, scan, model or setting.",
-                "Give this row a new id, choose another --out, or pass --force to redo all.",
-                output.folder / name,
-            )
+            fix = "Choose another --out, or pass --force to replace all that is there."
+            if is_related:
+                fix = f"To keep it, give {usable[name].listed.place} a new name in a column `id`."
+                fix += " Or pass --force to replace all that is there."
+            cause = "holds the measurement of another point, scan, model or setting."
+            raise DiffosegError(cause, fix, output.folder / name)
     kept = [name for name in same if _is_whole(output, name)]
     for name in kept:
         usable[name].result = stored[name]
@@ -333,6 +351,38 @@ def _resume(output: Output, lesions: Sequence[Lesion], measurer: _Measurer, tabl
             output.claim([name], force=name in earlier)
     # The tables are made from the lesions' folders, so each lesion can be moved in when it is done.
     output.holding = False
+
+
+def _keep_ids(
+    lesions: Sequence[Lesion], stored: dict[str, dict[str, Any]], measurer: _Measurer
+) -> None:
+    """Default ids shift when rows come and go, so a point that was measured keeps the id it had."""
+    by_point = defaultdict(list)
+    for name, found in stored.items():
+        if found:
+            by_point[tuple(found["request"]["at"])].append(name)
+    taken = {each.folder for each in lesions if each.listed.has_own_id}
+    new = []
+    for lesion in (each for each in lesions if not each.listed.has_own_id):
+        point, stem = lesion.listed, lesion.folder.rpartition("-")[0]
+        own = [
+            name
+            for name in by_point[point.point]
+            if name.rpartition("-")[0] == stem and not (name in taken or point.problem)
+            if stored[name]["request"] == measurer.request(point)
+            or measurer.may_be_same(point, stored[name])
+        ]
+        if not own:
+            new.append(lesion)
+            continue
+        if lesion.folder not in own:
+            point.id = lesion.folder = own[0]
+        taken.add(lesion.folder)
+    used = {name.casefold() for name in (*stored, *(each.folder for each in lesions))}
+    for lesion in (each for each in new if each.folder in taken):
+        names = (f"{lesion.folder.rpartition('-')[0]}-{number}" for number in count(1))
+        lesion.listed.id = lesion.folder = next(n for n in names if n.casefold() not in used)
+        used.add(lesion.folder.casefold())
 
 
 def _stored(output: Output, name: str) -> dict[str, Any]:
@@ -347,7 +397,6 @@ def _is_whole(output: Output, name: str) -> bool:
     )
 
 
-def _missed(output: Output, name: str) -> bool:
+def _missed(found: dict[str, Any]) -> bool:
     """Whether the earlier point was on no nodule, so that correcting it loses nothing."""
-    found = _stored(output, name)
     return bool(found) and (found["volume"] is None or VESSEL in found["warnings"])

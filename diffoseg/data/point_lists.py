@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -51,12 +51,30 @@ _NAMES = {
     },
     "id": ["id", "pointid", "measurementid"],
     "lesion": [*_joined("lesion nodule finding tumour tumor", _NUMBERED), "trackingid"],
-    "patient": [*_joined("patient subject participant", _NUMBERED), "pid", "mrn"],
+    "patient": [
+        *_joined("patient subject participant", _NUMBERED),
+        *("pid", "mrn", "medicalrecordnumber"),
+        *_joined("patient patienten pat pt subject subj proband", f"{_NUMBERED} nummer code"),
+        *_joined("case", _NUMBERED),
+    ],
     "date": [
         *_joined("- study scan ct exam examination acquisition series visit", "date datetime"),
         *_joined("dateof", "study scan ct exam examination"),
     ],
 }
+
+# Any other column may tell patients apart if it is named for a person or as an identifier, unless
+# it is named for something that changes between one patient's scans.
+_PERSONAL = re.compile(
+    r"pa[tcz][ij][eë]nt|subje[ck]t|particip|proband|person|pseudonym|mrn|nhs|ssn|birth|geburt"
+    r"|患者|病人|пациент|initials|^(pat(?!h|tern)|case|fall)|^(dob|sex|gender|nom|nombre|nome)$"
+    r"|((?<!sol)(?<!val)(?<!ro)id|identifier|name|code|.(no|nr|num|number|nummer))$"
+)
+_CHANGING = re.compile(
+    r"age$|alter$|weight|height|size|position|orientation|comment|note|uid$|accession|visit|exam"
+    r"|series|scan|image|file|folder|slice|instance|protocol|kernel|model|lesion|nodule|finding"
+    r"|point|^(row|line)|reader|rater|radiologist|observer|annotat"
+)
 
 
 @dataclass
@@ -66,6 +84,8 @@ class ListedPoint:
     Attributes:
         place: Where the list has it, such as "line 4".
         scan_name, date: As the list gives them.
+        personal: Its cells in the columns that are not read, but may tell patients apart.
+        has_own_id: The list gives its id. Any other is numbered by its place in the list.
     """
 
     place: str
@@ -74,6 +94,8 @@ class ListedPoint:
     lesion: str = ""
     patient: str = ""
     date: str = ""
+    personal: dict[str, str] = field(default_factory=dict)
+    has_own_id: bool = True
     scan: ScanPlace | None = None
     point: tuple[float, ...] = ()
     problem: DiffosegError | None = None
@@ -104,6 +126,7 @@ def read_points(path: Path, scans: Path | None) -> list[ListedPoint]:
         Counter[str](),
         [],
     )
+    personal = [] if is_markup else [name for name in rows[0][1] if _may_name_patients(name)]
     for place, cells in rows:
         stem = split_suffix(Path(cells["scan"].replace("\\", "/")).name)[0]
         numbers[stem] += 1
@@ -114,6 +137,8 @@ def read_points(path: Path, scans: Path | None) -> list[ListedPoint]:
             lesions.first(cells.get("lesion", "")),
             patients.first(cells.get("patient", "")),
             cells.get("date", ""),
+            {name: cells[name] for name in personal},
+            bool(cells.get("id")),
         )
         problems: list[DiffosegError] = []
         with collect(problems):
@@ -133,8 +158,17 @@ def _table(path: Path) -> list[tuple[str, dict[str, Any]]]:
     return [(f"line {row.line}", row.cells) for row in rows]
 
 
+def _key(column: str) -> str:
+    return re.sub(r"[\W_]", "", column)
+
+
+def _may_name_patients(column: str) -> bool:
+    key = _key(column)
+    return column not in _NAMES and bool(_PERSONAL.search(key)) and not _CHANGING.search(key)
+
+
 def _usual_names(header: list[str]) -> list[str]:
-    keys = [re.sub(r"[\W_]", "", cell) for cell in header]
+    keys = [_key(cell) for cell in header]
     chosen = {
         min(found, key=names.index): column
         for column, names in _NAMES.items()

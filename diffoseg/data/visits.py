@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import accumulate
 from typing import NamedTuple
 
 import pydicom
@@ -108,8 +109,14 @@ def _by_patient(name: str, rows: list[Visit]) -> Iterator[list[Visit]]:
     for visit in unknown:
         cause = f"several patients have a lesion {name!r}, and nothing says whose this one is."
         visit.refuse(cause, _NAME_THEM)
+    in_headers = Counter(visit.header and visit.header.patient for visit in rows)
     for own in patients.values():
-        if len(own) == 1 and not own[0].listed.patient:
+        in_header = own[0].header and own[0].header.patient
+        if len(own) == 1 and own[0].listed.patient and in_header and in_headers[in_header] > 1:
+            own[0].notes.append(
+                "no growth: the table gives another patient for the other scans of this PatientID"
+            )
+        elif len(own) == 1 and not own[0].listed.patient:
             own[0].notes.append(
                 "no growth: the other scans of this lesion name have another PatientID, which a "
                 "column `patient` would override"
@@ -121,6 +128,16 @@ def _is_one_person(rows: list[Visit]) -> bool:
     """An anonymiser may give everyone one id, so the rest of the headers must not disagree."""
     if len(rows) < 2 or all(visit.listed.patient for visit in rows):
         return True
+    for column in rows[0].listed.personal:
+        if len({identity(visit.listed.personal[column]) for visit in rows} - {""}) > 1:
+            for visit in rows:
+                visit.refuse(
+                    f"the rows of the lesion {visit.listed.lesion!r} differ in the column "
+                    f"{column!r}, so they may be of several patients, and it has no growth.",
+                    f"If {column!r} names the patient, rename it to `patient`. If not, remove it, "
+                    "or add a column `patient`.",
+                )
+            return False
     headers = [visit.header for visit in rows if visit.header]
     has_id = all(header.patient for header in headers)
     facts = {
@@ -159,4 +176,28 @@ def _by_date(rows: list[Visit]) -> list[Visit]:
             f"the lesion {visit.listed.lesion!r} is listed twice on one date, so it has no growth.",
             f"Give each of a patient's lesions a name of its own. {_NAME_THEM}",
         )
-    return [] if repeated else dated
+    return [] if repeated else _in_scanned_order(dated)
+
+
+def _in_scanned_order(dated: list[Visit]) -> list[Visit]:
+    """Without the rows whose order the headers contradict. Shifted dates keep their order."""
+    known = [(v.header.day, n) for n, v in enumerate(dated) if v.header and v.header.day]
+    latest, earliest = accumulate(known, max), list(accumulate(known[::-1], min))[::-1]
+    against = {}
+    for (day, number), before, after in zip(known, latest, earliest, strict=True):
+        if before[0] > day:
+            against[number] = before, (day, number)
+        elif after[0] < day:
+            against[number] = (day, number), after
+    for number, pair in against.items():
+        first, second = (
+            f"{dated[n].listed.scan_name} as {dated[n].day} (its StudyDate is {day})"
+            for day, n in pair
+        )
+        dated[number].refuse(
+            f"the table dates {first} and {second}, which is the opposite order, so they are left "
+            "out of growth.csv.",
+            "Correct the dates, or clear this lesion's to use the StudyDates. If those are wrong, "
+            "give the scans as NIfTI.",
+        )
+    return [visit for number, visit in enumerate(dated) if number not in against]

@@ -136,6 +136,57 @@ def test_half_a_nodule_has_no_growth(lidc, tmp_path):
     assert "ends in the middle" in row["warning"]
 
 
+def test_a_nodule_with_slices_missing_has_no_growth_but_a_gap_elsewhere_is_harmless(lidc, tmp_path):
+    image = sitk.GetImageFromArray(lung(3)[2:13])
+    image.SetSpacing((0.7, 0.7, 2))
+    for name, lost in {"through": 6, "below": 1}.items():
+        save_dicom(tmp_path / name, image)[lost].unlink()
+    lines = "below,56,56,12,n,2020-01-01", "through,56,56,12,n,2021-01-01"
+    points = table(tmp_path, *lines, header="scan,x,y,z,lesion,date")
+    rows = diffoseg.measure(lidc, points, tmp_path / "o", overrides={"data.fill_gaps": True})
+    assert [(row["calibrated"], row["warning"]) for row in rows] == [
+        ("yes", ""),
+        ("no", "slices are missing here (a step of 4 mm)"),
+    ]
+    assert not rows_of(tmp_path / "o/growth.csv")[0]["ratio"]
+
+
+def test_nodules_in_different_lungs_have_no_growth(lidc, tmp_path):
+    lungs = np.concatenate([lung(3)[5:12], lung(3)[5:12, :, ::-1]], 2)
+    save(tmp_path / "a.nii", lungs)
+    save(tmp_path / "b.nii", lungs, origin=(-111.3, 0, 0))  # Its left nodule is where a's right is.
+    lines = "a.nii,56,56,6,n,2020-01-01", "b.nii,56,56,6,n,2021-01-01"
+    points = table(tmp_path, *lines, header="scan,x,y,z,lesion,date")
+    with pytest.raises(DiffosegError, match=r"a-1 and b-1 .* in the right and the left lung"):
+        diffoseg.measure(lidc, points, tmp_path / "o")
+    assert not rows_of(tmp_path / "o/growth.csv")[0]["ratio"]
+
+
+def test_rows_without_ids_keep_their_results_as_others_come_and_go(lidc, tmp_path):
+    save(tmp_path / "a.nii", lung(3)[5:12])
+
+    def ids(*rows):
+        found = diffoseg.measure(lidc, table(tmp_path, *rows), tmp_path / "o")
+        return [row["id"] for row in found]
+
+    one, two, clear = ",a.nii,56,56,6", ",a.nii,57,56,6", ",a.nii,20,20,6"
+    assert ids(one, two) == ["a-1", "a-2"]
+    folders = [tmp_path / "o/a-1", tmp_path / "o/a-2"]
+    before = files_digest(folders)
+    assert ids(two) == ["a-2"]
+    assert ids(clear, two, one) == ["a-3", "a-2", "a-1"]
+    with pytest.raises(DiffosegError, match="give line 2 a new name in a column `id`"):
+        ids(",a.nii,21,20,6")
+    assert ids("moved,a.nii,21,20,6") == ["moved"]
+    assert files_digest(folders) == before
+
+
+def test_the_fix_for_a_ras_point_is_for_the_table(lidc, tmp_path):
+    save(tmp_path / "a.nii", lung()[:5])
+    with pytest.raises(DiffosegError, match=r"as LPS: x,y,z = 56,50,4$"):
+        diffoseg.measure(lidc, table(tmp_path, "one,a.nii,-56,-50,4"), tmp_path / "o")
+
+
 def test_a_download_from_tcia_is_read_by_its_headers(lidc, tmp_path):
     def series(folder, uid, patient, day, values):
         for file in save_dicom(tmp_path / folder, itk_image(values, (0.7, 0.7, 2)), uid, patient):

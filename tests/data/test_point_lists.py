@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from diffoseg import DiffosegError
 from diffoseg.data.point_dates import read_dates
 from diffoseg.data.point_lists import read_points
+from diffoseg.data.visits import ScanHeader, Visit, histories
 
 FCSV = (
     "# Markups fiducial file version = 4.11\n# CoordinateSystem = {}\nv1,{},3,0,0,0,1,1,1,0,n 1,,\n"
@@ -63,6 +64,54 @@ def test_columns_go_by_their_usual_names(read, header):
     (point,) = read("p.csv", f"{header}\n1.3.6,1,2,3,ana,n1,2024-03-01,1950-01-01\n{header}")
     assert (point.scan.path.name, point.point) == ("1.3.6.mhd", (1, 2, 3))
     assert (point.patient, point.lesion, point.date) == ("ana", "n1", "2024-03-01")
+
+
+def two_visits(read, column, first="ana", second="bob"):
+    rows = f"1.3.6,1,2,3,n,2020-01-01,{first}\n1.3.6,1,2,3,n,2021-01-01,{second}"
+    return [Visit(point) for point in read("p.csv", f"scan,x,y,z,lesion,date,{column}\n{rows}")]
+
+
+@pytest.mark.parametrize("column", ["Patienten-ID", "PatID", "Pat.-Nr.", "Case", "Subj", "pt_id"])
+def test_other_names_of_the_patient_are_read(read, column):
+    visits = two_visits(read, column)
+    assert ([visit.patient for visit in visits], histories(visits)) == (["ana", "bob"], [])
+
+
+@pytest.mark.parametrize("column", ["Pseudonym", "Hospital no", "Paciente", "Last name", "DOB"])
+def test_rows_that_differ_in_a_column_that_may_name_patients_have_no_growth(read, column):
+    visits = two_visits(read, column)
+    assert histories(visits) == []
+    assert f"{column.lower()!r} names the patient, rename it" in visits[1].listed.problem.fix
+    assert histories(two_visits(read, column, "Ana", "ana")) == [[0, 1]]
+    assert histories(two_visits(read, f"{column},patient", "a,p", "b,p")) == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    "column", ["diameter_mm", "Patient age", "Solid", "Slice no", "Reader ID", "Pathology", "No"]
+)
+def test_other_columns_may_differ(read, column):
+    assert histories(two_visits(read, column)) == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("scanned", "kept"),
+    [
+        ((1991, 1992, 1993), [[0, 1, 2]]),
+        ((2000, 2000, 2000), [[0, 1, 2]]),
+        ((2022, None, 2020), []),
+        ((2021, 2020, 2022), []),
+        ((2020, 2022, 2021, 2023), [[0, 3]]),
+    ],
+)
+def test_dates_may_be_shifted_against_the_headers_but_not_reordered(read, scanned, kept):
+    rows = "".join(f"1.3.6,1,2,3,n,{2020 + n}-01-01\n" for n in range(len(scanned)))
+    points = read("p.csv", f"scan,x,y,z,lesion,date\n{rows}")
+    headers = (ScanHeader("P", day=year and date(year, 1, 1)) for year in scanned)
+    assert histories([*map(Visit, points, headers)]) == kept
+    causes = [point.problem.cause for point in points if point.problem]
+    assert [cause.count("its StudyDate is") for cause in causes] == (
+        [] if scanned == tuple(sorted(scanned, key=str)) else [2, 2]
+    )
 
 
 def test_lung_masks_of_the_same_name_are_no_scans_but_a_second_scan_is(read, tmp_path):

@@ -23,6 +23,8 @@ VESSEL = "likely a vessel"
 _READERS = 48
 # A ball that is cut where it has this share of its widest section lacks a tenth of its volume.
 _WIDE = 0.65
+# A step of so many of the grid's slices leaves one of them with no slice of its own.
+_GAP = 1.5
 # In millimetres.
 _THICK_SLICE, _MASS = 3.01, 30
 # Smaller solid nodules look as faint, because they fill only a part of each voxel.
@@ -36,7 +38,7 @@ class Measurement:
     volume: If they did. None where nothing was found.
     outline: The voxels that most readers mark, and as many as make up that volume.
     panel: The outlines that it was estimated from, from tight to generous.
-    part_missing: The scan ends where the lesion is still wide, so the volume is that of a part.
+    part_missing: The scan ends where the lesion is still wide, or lacks slices through it.
     """
 
     probability: float
@@ -92,7 +94,11 @@ def measure_lesion(model: Model, scan: Case, outliner: Outliner) -> Measurement:
     calibration = model.calibration if scan.image.ndim == 4 else None
     votes, counts = np.count_nonzero(panel, 0), np.count_nonzero(panel.reshape(len(panel), -1), 1)
     if outliner.lesion is None or not votes.any():
-        warnings = ("no nodule was found here", *_if_ras(model, scan, outliner))
+        warnings = (
+            "no nodule was found here",
+            *_if_gap(box, scan),
+            *_if_ras(model, scan, outliner),
+        )
         return Measurement(0.0, None, None, Region.of(votes, box), (box, panel), warnings, False)
     around = Surroundings(scan, _typical(box, panel))
     faintness = around.faintness if is_lung else 0.0
@@ -102,7 +108,8 @@ def measure_lesion(model: Model, scan: Case, outliner: Outliner) -> Measurement:
     diameter = longest_diameter(outline.inside, scan.geometry)
     step = max(scan.geometry.spacing)
     vessel = is_lung and around.is_vessel
-    is_thick, part_missing = is_lung and step > _THICK_SLICE, _is_cut_across(outline, scan)
+    is_thick, gaps = is_lung and step > _THICK_SLICE, _if_gap(outline.box, scan)
+    part_missing = bool(gaps) or _is_cut_across(outline, scan)
     doubts = {
         "cut by the edge of the scan, so a part may be missing": _is_cut(outline.box, scan),
         f"thick slices ({step:.3g} mm)": is_thick,
@@ -113,7 +120,7 @@ def measure_lesion(model: Model, scan: Case, outliner: Outliner) -> Measurement:
         ),
         f"over {_MASS} mm, so it may be outlined too small": is_lung and diameter > _MASS,
     }
-    found = [text for text, holds in doubts.items() if holds]
+    found = gaps + [text for text, holds in doubts.items() if holds]
     return Measurement(
         support,
         volume,
@@ -153,6 +160,20 @@ def _is_cut_across(outline: Region, scan: Case) -> bool:
         if length > 1 and max(ends) > _WIDE * areas.max():
             return True
     return False
+
+
+def _if_gap(box: Box, scan: Case) -> list[str]:
+    """A warning if a slice in `box` borders on a gap in its series, which repeats of it fill."""
+    geometry = scan.geometry
+    if not (geometry.grid and (series := geometry.grid.series) and series.shown):
+        return []
+    axis = geometry.axes.index(2)
+    shown = series.shown[:: -1 if geometry.flipped[axis] else 1][box[axis]]
+    positions = series.positions[max(min(shown) - 1, 0) : max(shown) + 2]
+    widest = np.linalg.norm(np.diff(positions, axis=0), axis=1).max()
+    if widest < _GAP * np.linalg.norm(geometry.grid.affine[:3, 2]):
+        return []
+    return [f"slices are missing here (a step of {widest:.3g} mm)"]
 
 
 def _if_ras(model: Model, scan: Case, outliner: Outliner) -> list[str]:

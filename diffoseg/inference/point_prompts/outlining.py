@@ -32,13 +32,13 @@ def check_takes_points(model: Model) -> None:
     if model.config.input.position != "centre":
         raise DiffosegError(
             "this model was trained on whole images, not on crops centred on a lesion.",
-            "Leave --at out: it outlines everything that it finds in the image.",
+            "Use `predict` without --at: it outlines everything that it finds in the image.",
             model.path,
         )
     if model.spec.dims != 2:
         raise DiffosegError(
-            "--at follows a lesion from slice to slice, but this model is 3-D.",
-            "Use a 2-D model, or give this one a block centred on the lesion, without --at.",
+            "the lesion at a point is followed from slice to slice, but this model is 3-D.",
+            "Use a 2-D model, or `predict` without --at on a block centred on the lesion.",
             model.path,
         )
 

@@ -46,13 +46,17 @@ def from_ras(point: Point) -> Point:
     return tuple((LPS_TO_RAS.diagonal()[:3] * point).tolist())
 
 
-def index_in(scan: Case, point: Point) -> np.ndarray:
-    """The fractional (slice, row, column) of a point, which must lie in the scan."""
+def index_in(scan: Case, point: Point, given_as: str = "--at") -> np.ndarray:
+    """The fractional (slice, row, column) of a point, which must lie in the scan.
+
+    Args:
+        given_as: What stands before a corrected point in an error's fix.
+    """
     geometry, shape = scan.geometry, np.array(scan.volume_shape)
     if not geometry.physical:
         raise DiffosegError(
             "has no position or pixel size in millimetres, so a point cannot be placed in it.",
-            "Give the scan as DICOM or NIfTI. A crop centred on the lesion needs no --at.",
+            "Give the scan as DICOM or NIfTI. For a centred crop, use `predict` without --at.",
             scan.path,
         )
 
@@ -70,7 +74,7 @@ def index_in(scan: Case, point: Point) -> np.ndarray:
     if inside(from_ras(point)):
         fix = (
             "It would be inside if it is RAS, as 3D Slicer and NIfTI viewers show points. "
-            f"If so, pass it as LPS: --at {point_text(from_ras(point))}"
+            f"If so, give it as LPS: {given_as} {point_text(from_ras(point))}"
         )
     raise DiffosegError(
         f"the point {point_text(point)} lies outside the scan, which spans {extent} mm.",

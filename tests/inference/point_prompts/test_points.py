@@ -245,7 +245,7 @@ def test_a_picture_several_scans_and_a_whole_image_model_are_refused(lidc, train
     shutil.copy(scan, tmp_path)
     with pytest.raises(DiffosegError, match="holds 2 images"):
         diffoseg.predict(lidc, tmp_path, tmp_path / "out", at=AT)
-    with pytest.raises(DiffosegError, match="Leave --at out"):
+    with pytest.raises(DiffosegError, match="`predict` without --at"):
         diffoseg.predict(trained, scan, tmp_path / "out", at=AT)
 
 

@@ -13,6 +13,7 @@ from PIL import Image
 import diffoseg
 from diffoseg.inference.point_prompts.crops import Crops
 from diffoseg.inference.point_prompts.growth import Measured, compare
+from diffoseg.inference.point_prompts.places import lung_at
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +64,11 @@ def test_a_click_gives_the_readers_nodule_and_so_does_one_beside_it(
     for direction in ([1, 0, 0], [0, -1, 1], [-1, 1, 1]):
         drawn = clicks.with_rules(lidc, scan, clicks.shifted(nodule, np.array(direction)), 0)
         assert clicks.dice(mask, clicks.consensus(scan, *drawn)) >= 0.9
+
+
+def test_each_nodules_lung_is_read_from_the_picture(nodules):
+    sides = [lung_at(n.scan, clicks.point_at(n.scan, n.centre)) for n in nodules.values()]
+    assert sides == ["left", "left", "left", "left", "right"]
 
 
 def test_clear_lung_gives_an_empty_consensus(lidc, nodules):
