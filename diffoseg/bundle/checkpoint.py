@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from diffoseg.data.digests import digest_of
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import atomic
 
@@ -42,3 +43,7 @@ def load_tensors(path: Path, fix: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise DiffosegError("is damaged or cut short.", fix, path)
     return content
+
+
+def weights_digest(network: torch.nn.Module) -> str:
+    return digest_of(*(tensor.cpu().numpy() for tensor in network.state_dict().values()))

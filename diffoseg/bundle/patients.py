@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import Field
@@ -15,6 +16,7 @@ from diffoseg.data.identifiers import identity
 from diffoseg.data.options import DataOptions
 from diffoseg.data.profiles import LIDC
 from diffoseg.data.splits import SPLITS
+from diffoseg.data.structures.names import structure_identity
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Settings
 
@@ -46,6 +48,9 @@ class Patients(Settings):
         split: The last training run's patients, by split.
         trained: Those that any stage has learnt from, in this run or before it.
         images: The digests of the images that were learnt from.
+        held_out: The split of each image that the last training run did not learn from.
+        namings: Each `data.patient` that the patients in `trained` were named by.
+        names: The entries of `data.rename` and `data.legend` that may name a patient, by digest.
         listed: The cases that `data.cases` kept.
         withheld: The `data.` settings that are not stored, because they would name patients.
         by_case_id: Some ids are from format 4 or earlier, which took a case's folder for its
@@ -58,6 +63,9 @@ class Patients(Settings):
     split: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     trained: tuple[str, ...] = ()
     images: tuple[str, ...] = ()
+    held_out: dict[str, str] = Field(default_factory=dict)
+    namings: tuple[str | None, ...] = ()
+    names: dict[str, dict[str, int | str]] = Field(default_factory=dict)
     listed: tuple[str, ...] = ()
     withheld: tuple[str, ...] = ()
     by_case_id: bool = False
@@ -93,7 +101,21 @@ class Patients(Settings):
 
     def seen_by_id(self, entries: Iterable[Named]) -> set[str]:
         trained = set(self.trained)
-        return {entry.patient for entry in entries if not trained.isdisjoint(self._keys(entry))}
+
+        def is_seen(case: Named) -> bool:
+            found = filter(None, (patient_in(case.id, pattern) for pattern in self.namings))
+            return not trained.isdisjoint([*self._keys(case), *map(self._key, found)])
+
+        return {entry.patient for entry in entries if is_seen(entry)}
+
+    def splits_by_image(self, entries: Iterable[Entry]) -> dict[str, str]:
+        """As `splits_of`, for cases that have been renamed."""
+        known, splits = self.held_out | dict.fromkeys(self.images, "train"), {}
+        for entry in entries if self.held_out else ():
+            with suppress(DiffosegError):  # Whoever uses the case reports it.
+                if split := known.get(image_digest(entry.load()) or ""):
+                    splits[entry.id] = split
+        return splits
 
     def splits_of(self, entries: Iterable[Named]) -> dict[str, str]:
         """By case id, for the cases whose patient the last training run had."""
@@ -121,13 +143,20 @@ class Patients(Settings):
         split = {n: own._sorted_keys(e.patient for e in entries if e.split == n) for n in SPLITS}
         return own._with(split=split, listed=tuple(sorted(map(own._case_key, listed))))
 
-    def with_trained(self, patients: Collection[str], images: Iterable[str | None]) -> Self:
+    def with_trained(
+        self, patients: Collection[str], images: Iterable[str | None], naming: str | None = None
+    ) -> Self:
         own = self.digested()
         return own._with(
+            namings=tuple(dict.fromkeys((*own.namings, naming))),
             trained=tuple(sorted({*own.trained, *own._sorted_keys(patients)})),
             images=tuple(sorted({*own.images, *filter(None, images)})),
             public_ids=own.public_ids and all(map(_is_public, patients)),
         )
+
+    def name_key(self, name: str) -> str:
+        """The digest of a structure's name."""
+        return self._key(structure_identity(name))
 
     def _with(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -161,6 +190,14 @@ def image_digest(case: Case) -> str | None:
     return total.digest()[:_BYTES].hex()
 
 
+def patient_in(case: str, pattern: str | None) -> str | None:
+    """Whom `data.patient` finds in a case's id."""
+    with suppress(re.error):
+        if pattern and (match := re.search(pattern, case)):
+            return match[1 if match.re.groups else 0]
+    return None
+
+
 def spells_an_id(text: str, ids: Iterable[str]) -> bool:
     """Ids like 7 or P1 would be found by chance, and tell nobody who is meant."""
     text = identity(text)
@@ -176,9 +213,18 @@ def naming_patients(options: DataOptions, ids: Iterable[str]) -> tuple[str, ...]
     return tuple(key for key, is_private in named.items() if is_private)
 
 
+def pattern_withheld(path: Path) -> DiffosegError:
+    return DiffosegError(
+        "the model was trained with a data.patient that spells out ids, so it keeps none.",
+        "Give that setting again, or pass --set data.patient=null for other data.",
+        path,
+    )
+
+
 def without(settings: Iterable[str]) -> dict[str, Any]:
     """The overrides that put these `data.` settings back to their defaults."""
-    return {f"data.{key}": DataOptions.model_fields[key].default for key in settings}
+    plain = DataOptions()
+    return {f"data.{key}": getattr(plain, key) for key in settings}
 
 
 def _is_public(patient: str) -> bool:

@@ -8,7 +8,8 @@ from pydantic import ValidationError, model_validator
 
 from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.migrations import FORMAT, upgraded_record
-from diffoseg.bundle.patients import Patients, naming_patients, without
+from diffoseg.bundle.patients import Patients, naming_patients, spells_an_id, without
+from diffoseg.bundle.private_names import hidden
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import ResolvedConfig
 from diffoseg.utils.errors import DiffosegError
@@ -55,13 +56,16 @@ class Record(Settings):
 
     def shareable(self, ids: Iterable[str] = ()) -> Self:
         """With no id in clear, and no setting that holds a path or one of `ids`."""
-        own = self.patients
+        own, ids = self.patients, list(ids)
         if own.salt is None:
             ids = [*ids, *own.trained, *(name for each in own.split.values() for name in each)]
         private = naming_patients(self.config.data, ids)
         withheld = tuple(sorted({*own.withheld, *private}))
-        patients = own.digested().model_copy(update={"withheld": withheld})
+        namings = tuple(each for each in own.namings if not spells_an_id(each or "", ids))
+        patients = own.digested().model_copy(update={"withheld": withheld, "namings": namings})
         config = self.config.updated(without(private))
+        data, patients = hidden(config.data, patients, ids)
+        config = config.model_copy(update={"data": data})
         return self.model_copy(update={"config": config, "patients": patients})
 
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from diffoseg.bundle.patients import Patients
+from diffoseg.bundle.patients import Patients, pattern_withheld
+from diffoseg.bundle.private_names import restored
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.cohort import Cohort, Keep, open_data
 from diffoseg.data.layouts.found import Item
 from diffoseg.data.options import DataOptions
 from diffoseg.data.source import DataSource
@@ -42,18 +43,9 @@ def reopen(
     """Make good what the model's stored settings leave out, unless the user has `named` it."""
     missing = set(patients.withheld) - set(named)
     if "patient" in missing:
-        raise DiffosegError(
-            "the model was trained with a data.patient that spells out ids, so it keeps none.",
-            "Give that setting again, or pass --set data.patient=null for other data.",
-            source.path,
-        )
-
-    def listed(cases: list[Item]) -> list[Item]:
-        if kept := patients.listed_among(cases):
-            log.info("The model's data.cases keeps %d cases. data.cases=null reads all.", len(kept))
-        return kept or cases
-
-    keep = listed if "cases" in missing else None
+        raise pattern_withheld(source.path)
+    options = restored(options, named, spec.config.data, patients, source.path)
+    keep = listed_cases(patients) if "cases" in missing else None
     read = partial(
         open_data, source.path, real_only=source.real_only, candidate=candidate, keep=keep
     )
@@ -65,16 +57,28 @@ def reopen(
     return _with_known_observers(read, options, spec.fingerprint.raters, candidate)
 
 
+def listed_cases(patients: Patients) -> Keep:
+    def listed(cases: list[Item]) -> list[Item]:
+        if kept := patients.listed_among(cases):
+            log.info("The model's data.cases keeps %d cases. data.cases=null reads all.", len(kept))
+        return kept or cases
+
+    return listed
+
+
 def with_own_split(cohort: Cohort, patients: Patients, named: Collection[str]) -> Cohort:
     """A drawn split moves when patients come, go or get new ids. The model's must not."""
     if not _is_drawn(cohort) or _DECIDE_THE_SPLIT.intersection(named):
         return cohort
     by_case, by_patient = patients.splits_of(cohort.entries), dict[str, str]()
+    seen = patients.seen_by_id(cohort.entries)
+    unknown = (e for e in cohort.entries if e.id not in by_case and e.patient not in seen)
+    by_case |= patients.splits_by_image(unknown)
     for entry in cohort.entries:
         if split := by_case.get(entry.id):
             other = by_patient.get(entry.patient, split)
             by_patient[entry.patient] = min(split, other, key=SPLITS.index)
-    by_patient |= dict.fromkeys(patients.seen_by_id(cohort.entries), "train")
+    by_patient |= dict.fromkeys(seen, "train")
     if set(by_patient.values()) <= {"train"}:  # Other data, which at most shares some ids.
         return cohort
     return _moved(cohort, {e.id: by_patient.get(e.patient, e.split) for e in cohort.entries})

@@ -91,14 +91,17 @@ def adapt(
         report["patients_seen_in_training"] = len(seen_in_training(examples, base))
         prompts = base.adapted | {rater: learnt.prompt}
         patients = record.patients.with_trained(
-            {example.patient for example in examples}, (example.digest for example in examples)
+            {example.patient for example in examples},
+            (example.digest for example in examples),
+            cohort.options.patient,
         )
         changes = {"adapted": tuple(prompts), "patients": patients}
-        config = record.config.updated(EVERY_RATER)
+        config = record.config.updated(EVERY_RATER | {"data.patient": cohort.options.patient})
         if cohort.options.observers and masks == rater:  # So that `evaluate` finds GTV_<rater>.
             observers = (*(config.data.observers or base.raters), rater)
             config = config.updated({"data.observers": observers})
         record = record.model_copy(update=changes | {"config": config})
+        record = record.shareable(name for e in cohort.entries for name in (e.id, e.patient))
         with output.writing(*output.earlier()) as folder:
             write_json(folder / ADAPTATION, report | {"seconds": round(budget.elapsed, 1)})
             for position, prompt in enumerate(prompts.values()):

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import cycle
 from pathlib import Path
 from typing import Any, Self
 
 from diffoseg import __version__
+from diffoseg.bundle.checkpoint import weights_digest
 from diffoseg.bundle.pipeline import reading_options
 from diffoseg.commands.case_results import CaseResults
 from diffoseg.commands.cases import Sampling
@@ -135,10 +137,15 @@ class PredictionWriter:
         for warning in found.warnings[found.volume is None :]:
             log.warning(f"At {point_text(at)}: {warning}.")
 
+    @cached_property
+    def _weights(self) -> str:
+        return weights_digest(self.model.network)
+
     def _settings(self, case: Case) -> dict[str, Any]:
         return {
             "diffoseg": __version__,
             **authorship(self.model, case),
+            "weights": self._weights,
             "input": str(case.path.absolute()),
             "samples": self.sampling.num_samples,
             "sampling": self.sampling.kind,

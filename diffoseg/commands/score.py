@@ -8,10 +8,11 @@ from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.listing import full_path
 from diffoseg.data.source import Data, DataSource
+from diffoseg.evaluation.as_trained import cases_for_saved
 from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.copied import CopiedOutlines
-from diffoseg.evaluation.matching import Matching, class_names_of
+from diffoseg.evaluation.matching import Matching
 from diffoseg.evaluation.predictions import SavedCase, check_alike, list_cases, predicted_cases
 from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
 from diffoseg.evaluation.scored_case import ScoredCase, packed_raters, packed_structure
@@ -49,7 +50,7 @@ def score(
         convention: Two empty masks have IoU 1 under "standard" and 0 under "diffoseg".
         tolerance: Of surface Dice, in millimetres, or in pixels where the files give no size.
         metrics: Functions of your own by name, as `evaluate` takes them.
-        overrides: `data.` settings.
+        overrides: `data.` settings. For `predict`'s masks, patients and splits are the model's.
 
     Returns:
         The content of scores.json.
@@ -60,8 +61,7 @@ def score(
         output.claim(RESULTS)
         predictions = Path(predictions)
         paths = predicted_cases(predictions)
-        overrides = class_names_of(paths) | dict(overrides or {})
-        cohort = DataSource.of(data).to_score(overrides, need_images=False, leave_out=predictions)
+        cohort = cases_for_saved(predictions, paths, DataSource.of(data), split, overrides)
         matching = Matching.of(predictions, paths, cohort, split)
         labels, told, legend = check_cases(cohort, matching.entries)
         labels = labels if cohort.structures else matching.with_models_labels(labels)
@@ -69,7 +69,8 @@ def score(
         origins = {case: files.origin for case, files in saved.items()}
         sampling = next(iter(origins.values())).sampling
         scoring = ScoringOptions(labels, convention, float(tolerance), sampling, metrics)
-        results = Results(cohort.raters, scoring, Leakage().check_saved(origins, cohort), told)
+        leakage = Leakage().check_saved(origins, cohort)
+        results = Results(cohort.raters, scoring, leakage, told)
         for warning in [*matching.warnings, *_failures(saved, matching.entries)]:
             results.warn(warning)
         copied = CopiedOutlines(telling_name(predictions))

@@ -1,15 +1,17 @@
 """Whether a model has seen the patients that it is scored on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from diffoseg.bundle.patients import Patients
 from diffoseg.data.case import Entry
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.cohort import Cohort, open_inputs
 from diffoseg.data.options import data_options
 from diffoseg.data.profiles import DataProfile
 from diffoseg.data.source import DataSource
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
 
@@ -29,17 +31,33 @@ def cases_to_score(model: "Model", source: DataSource, overrides: Overrides | No
     return with_own_split(cohort, patients, named)
 
 
-def leakage_warning(
+def seen_patients(trained: Patients, cohort: Cohort, entries: Sequence[Entry]) -> set[str]:
+    """Those of `entries` that were learnt from, under whichever name the model knew them by."""
+    seen = set(trained.seen(entries, cohort.entries))
+    if cohort.options.patient is not None and None in trained.namings:
+        # The pattern hides the names that the table, the headers or the folders give.
+        with suppress(DiffosegError):
+            plain = open_inputs(cohort.path, cohort.options)
+            known = trained.seen_by_id(plain)
+            cases = {entry.id for entry in plain if entry.patient in known}
+            seen |= {entry.patient for entry in entries if entry.id in cases}
+    return seen
+
+
+def seen_warning(seen: Collection[str], entries: Sequence[Entry]) -> str:
+    count = len({entry.patient for entry in entries})
+    return (
+        f"The model was trained on {len(seen)} of the {count} patients scored "
+        f"({some(sorted(seen), 3)}), so these scores are too good. Score patients it has not seen. "
+        "Patients are matched by id and by image, so give different people different ids."
+    )
+
+
+def doubt_of_ids(
     trained: Patients, profile: DataProfile, cohort: Cohort, entries: Sequence[Entry]
 ) -> str | None:
-    """What to tell someone who scores `entries` with a model trained on the patients `trained`."""
+    """A warning, where the copies of a public data set name their patients in different ways."""
     scored = {entry.patient for entry in entries}
-    if seen := trained.seen(entries, cohort.entries):
-        return (
-            f"The model was trained on {len(seen)} of the {len(scored)} patients scored "
-            f"({some(seen, 3)}), so these scores are too good. Score patients it has not seen. "
-            "Patients are matched by id and by image, so give different people different ids."
-        )
     if profile.public_ids is None or profile != cohort.profile:
         return None
     if trained.trained and trained.public_ids and all(map(profile.public_ids.fullmatch, scored)):

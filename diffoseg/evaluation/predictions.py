@@ -72,6 +72,7 @@ class SavedCase:
 
     def regions(self, case: Case, options: DataOptions) -> dict[str, dict[str, Region]]:
         """By author and structure."""
+        self.origin.check_image(case, self.path)
         warnings: list[DiffosegError] = []
         found = read_parts(self.parts or {}, case, self._reading(options), warnings)
         warn_of(warnings)
@@ -98,6 +99,8 @@ class SavedCase:
 
     def read(self, case: Case, labels: Sequence[int], options: DataOptions) -> Prediction:
         """One file is unpacked at a time, so a volume's samples need not fit in memory."""
+        if self.parts is None:
+            self.origin.check_image(case, self.path)
         found = {} if self.parts is None else self.regions(case, options)
         back = {theirs: mine for mine, theirs in self.relabel.items()}
         own = [back.get(label, label) for label in labels]

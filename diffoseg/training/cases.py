@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -34,7 +35,7 @@ class TrainingData:
     cohort: Cohort
     named: Collection[str]
     _contents: dict[str, str] = field(default_factory=dict)
-    _images: set[str | None] = field(default_factory=set)
+    _images: dict[str, str | None] = field(default_factory=dict)
 
     @classmethod
     def opened(
@@ -64,7 +65,7 @@ class TrainingData:
         def note(case: Case) -> None:
             if case.id in training:
                 self._contents[case.id] = case_digest(case)
-                self._images.add(image_digest(case))
+            self._images[case.id] = image_digest(case)
 
         findings = survey(self.cohort, check=note, as_classes=True)
         findings.raise_problems()
@@ -77,10 +78,14 @@ class TrainingData:
         withheld = {key for key in record.patients.withheld if key not in self.named}
         is_subset = found.options.cases is not None or "cases" in withheld
         patients = record.patients.with_split(entries, found.entries if is_subset else ())
+        training = [entry for entry in entries if entry.split == "train"]
         patients = patients.with_trained(
-            {entry.patient for entry in entries if entry.split == "train"}, self._images
+            {entry.patient for entry in training},
+            (self._images.get(entry.id) for entry in training),
+            found.options.patient,
         )
-        patients = patients.model_copy(update={"withheld": tuple(withheld)})
+        changes = {"withheld": tuple(withheld), "held_out": self._held_out()}
+        patients = patients.model_copy(update=changes)
         record = record.model_copy(update={"patients": patients, "cases_digest": self._digest()})
         return record.shareable(name for e in found.entries for name in (e.id, e.patient))
 
@@ -94,6 +99,15 @@ class TrainingData:
         return len(own.split["train"]) in counts and all(
             known.get(entry.id) == "train" for entry in training
         )
+
+    def _held_out(self) -> dict[str, str]:
+        """By the images as they are found, since that is when a split is settled."""
+        splits = {}
+        for entry in (entry for entry in self.found.entries if entry.split != "train"):
+            with suppress(DiffosegError):  # Training has no need of a test case.
+                if digest := self._images.get(entry.id) or image_digest(entry.load()):
+                    splits[digest] = entry.split
+        return dict(sorted(splits.items()))
 
     def _digest(self) -> str:
         entries = self.cohort.select("train")

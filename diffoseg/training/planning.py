@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from diffoseg.bundle.card import METADATA
+from diffoseg.bundle.checkpoint import weights_digest
 from diffoseg.bundle.configs import CONFIGS
 from diffoseg.bundle.patients import Patients, without
 from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
@@ -16,7 +17,6 @@ from diffoseg.bundle.shipped import model_folder
 from diffoseg.bundle.writing import MODEL_FILES, versions
 from diffoseg.config import Config
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.digests import digest_of
 from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import Survey
 from diffoseg.inference.loading import load
@@ -151,7 +151,8 @@ class Planner:
         folder = init.path if isinstance(init, Model) else model_folder(init)
         if folder.resolve() == self.workspace.run.resolve():
             return False
-        return _weights_digest(load(init, backbone=self.parts.backbone)) != record.init_digest
+        network = load(init, backbone=self.parts.backbone).network
+        return weights_digest(network) != record.init_digest
 
     def _starting_model(
         self, init: StrPath | Model | None, *, force: bool, resume: bool
@@ -228,7 +229,7 @@ class Planner:
         if earlier.path.resolve() == self.workspace.run.resolve():
             return read_record(earlier.path).model_dump(include={"started_from", "init_digest"})
         name = earlier.path.absolute().name
-        return {"started_from": name, "init_digest": _weights_digest(earlier)}
+        return {"started_from": name, "init_digest": weights_digest(earlier.network)}
 
     def _resumed(self, plan: Plan, checkpoint: dict[str, Any], init: StrPath | Model | None) -> Job:
         fix = "Resume it as it was, or start again with --force."
@@ -257,10 +258,6 @@ class Planner:
             requested = plan.requested.updated(without(record.patients.withheld))
             plan = plan.model_copy(update={"record": record, "requested": requested, "data": None})
         return Job(plan, data.cohort, checkpoint=checkpoint)
-
-
-def _weights_digest(model: Model) -> str:
-    return digest_of(*(tensor.cpu().numpy() for tensor in model.network.state_dict().values()))
 
 
 def _figures(findings: Survey) -> str:

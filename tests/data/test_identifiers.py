@@ -10,7 +10,7 @@ from diffoseg.data.cohort import open_data
 from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import tidied
 from diffoseg.data.tables import read_table
-from diffoseg.evaluation.leakage import leakage_warning
+from diffoseg.evaluation.leakage import seen_patients
 from tests.data.builders import problems_of, save_case, save_cases
 
 AWKWARD = ["dose 50%", "a%3Ab", "=1+1", "-x;=2", 'who? <"me">', "a/b", ".hidden", "刘洋", "010"]
@@ -43,7 +43,7 @@ def test_a_patient_spelled_twice_is_never_on_both_sides(tmp_path, one, other):
     assert [entry.patient for entry in cohort.entries] == [one, one]
     assert repr(other) in cohort.warnings[0]
     trained = Patients().with_trained({other}, [])
-    assert "too good" in leakage_warning(trained, cohort.profile, cohort, cohort.entries)
+    assert seen_patients(trained, cohort, cohort.entries) == {one}
 
 
 def test_cases_raters_and_groups_are_joined_across_spellings(tmp_path):

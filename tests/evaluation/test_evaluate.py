@@ -18,7 +18,7 @@ from diffoseg.bundle.patients import Patients
 from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import make_phantom, write_phantoms
 from diffoseg.data.profiles import LIDC, profile_for
-from diffoseg.evaluation.leakage import leakage_warning
+from diffoseg.evaluation.leakage import doubt_of_ids
 from diffoseg.evaluation.report import pages as report
 
 TINY = {"network.width": 4, "train.batch_size": 2, "diffusion.steps": 2}
@@ -127,7 +127,7 @@ def test_bad_requests_are_refused_before_sampling(model, phantoms, tmp_path, mon
 def test_lidc_ids_that_cannot_be_matched_draw_a_warning(trained, in_data, lidc, warned):
     entries = [SimpleNamespace(patient=patient) for patient in in_data]
     trained = Patients().with_trained(trained, [])
-    warning = leakage_warning(
+    warning = doubt_of_ids(
         trained, LIDC, SimpleNamespace(profile=profile_for(lidc), entries=entries), entries[:1]
     )
     assert ("cannot be matched" in (warning or "")) == warned

@@ -1,6 +1,9 @@
 """A model reads later data with the options that its own data was read with."""
 
+from pathlib import Path
+
 import numpy as np
+import pytest
 import SimpleITK as sitk
 
 import diffoseg
@@ -15,7 +18,7 @@ PARTS = {"liver": box((1, 4), (2, 8), (2, 8)), "tumour": box((1, 4), (10, 14), (
 def slicer_cases(root, raters, order):
     for seed in range(3):
         save(root / f"case{seed}/image.nii.gz", noise(PARTS["liver"].shape, seed))
-        labels = sum(label * PARTS[name] for label, name in enumerate(order, 1))
+        labels = sum(label * PARTS[name.partition("_")[0]] for label, name in enumerate(order, 1))
         image = itk_image(labels.astype(np.uint8))
         for n, name in enumerate(order):
             for key, value in {"ID": name, "Name": name, "Layer": 0, "LabelValue": n + 1}.items():
@@ -55,3 +58,29 @@ def test_an_observer_in_the_structures_names_is_adapted_to_and_scored(tmp_path):
     for folder, raters in ((everyone, ["ana", "bo", "cy"]), (data, ["ana", "bo"])):
         options = {"split": "all", "num_samples": 2, "force": True}
         assert diffoseg.evaluate(model, folder, out=tmp_path / "s", **options)["raters"] == raters
+
+
+@pytest.mark.parametrize("setting", ["rename", "legend"])
+def test_names_that_hold_ids_are_not_stored_and_still_read(tmp_path, setting, monkeypatch):
+    monkeypatch.setattr("diffoseg.evaluation.results.scores_page", lambda *_: "")
+    data, run = tmp_path / "data", tmp_path / "run"
+    data.mkdir()
+    for number in (0, 1):
+        own = slicer_cases(tmp_path / str(number), ("ana",), ("liver", f"tumour_MRN77{number}"))
+        (own / f"case{number}").rename(data / f"MRN77{number}")
+    # The third patient is not in the data.
+    names = [f"tumour_MRN77{number}" for number in range(3)]
+    values = {
+        "rename": dict.fromkeys(names, "gtv"),
+        "legend": dict.fromkeys(names, 1) | {"liver": 2},
+    }
+    given = {f"data.{setting}": values[setting]}
+    model = diffoseg.train(data, run, iterations=2, overrides=SMALL | given)
+    for file in filter(Path.is_file, run.rglob("*")):
+        assert b"mrn77" not in file.read_bytes().lower(), file
+    options = {"out": tmp_path / "scores", "split": "all", "force": True}
+    wanted = diffoseg.evaluate(model, data, num_samples=2, overrides=given, **options)["per_case"]
+    assert diffoseg.evaluate(model, data, num_samples=2, **options)["per_case"] == wanted
+    if setting == "legend":
+        diffoseg.predict(model, data, tmp_path / "masks", num_samples=2, rater="all")
+        assert diffoseg.score(tmp_path / "masks", data, **options)["per_case"] == wanted
