@@ -11,13 +11,19 @@ from diffoseg.networks.base import MultiRaterNetwork
 
 
 @torch.no_grad()
-def presence_probabilities(
+def encode_middles(
     network: MultiRaterNetwork, planes: Tensor, patch: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """The middles of (B, C, *S) inputs, where sampling looks first too, and their features."""
+    return encode_planes(network, planes[:, :, *centre_view(planes.shape[2:], patch)], patch)
+
+
+@torch.no_grad()
+def presence_probabilities(
+    network: MultiRaterNetwork, inputs: Tensor, features: Tensor
 ) -> list[float]:
-    """The presence classifier's answer for each of (B, C, *S) inputs.
+    """The presence classifier's answer for each of the middles that `encode_middles` gave.
 
     Samples cannot tell this: their network has met hardly a crop that nobody marked.
     """
-    middles = planes[:, :, *centre_view(planes.shape[2:], patch)]
-    inputs, features = encode_planes(network, middles, patch)
     return network.presence_logit(features, inputs).sigmoid().tolist()

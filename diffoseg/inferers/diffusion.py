@@ -55,6 +55,7 @@ class CategoricalDiffusionInferer(Inferer):
     _batched = True
     # Set on a copy that only ever sees one batch of images.
     _cache: WindowCache | None = None
+    _encoded: tuple[Tensor, Tensor] | None = None
 
     @checked_arguments
     def __init__(
@@ -180,6 +181,7 @@ class CategoricalDiffusionInferer(Inferer):
         finder = WindowFinder(
             network, planes, self.patch_size, self.centred, batched, self._batched, reference, first
         )
+        finder.encoded = self._encoded
         # A local latent is the same in every tile, so tiles need no rater to hold them together.
         in_parts = planes.shape[2] > 1 or (len(finder.tiles) > 1 and not network.options.local)
         by_rater = reference is None and (network.panel_is_raters or (in_parts and not stratified))

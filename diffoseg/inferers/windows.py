@@ -112,6 +112,7 @@ class WindowFinder:
         batched: Give windows one of a few sizes.
         extend: As for `encode_planes`.
         reference, prompt: A given mask and whom to draw from it, for a batch of one.
+        encoded: What `encode_planes` gave the caller. It is used if the same input comes up.
     """
 
     network: MultiRaterNetwork
@@ -122,6 +123,7 @@ class WindowFinder:
     extend: bool
     reference: ReferenceMask | None = None
     prompt: Tensor | None = None
+    encoded: tuple[Tensor, Tensor] | None = None
     tiles: list[tuple[Box, Box]] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -183,7 +185,10 @@ class WindowFinder:
     def _encoded(self, parts: list[Part], view: Box) -> Tensor:
         images, planes = ([part.image for part in parts], [part.plane for part in parts])
         seen = self.images[:, :, :, *view][images, :, planes]
-        inputs, features = encode_planes(self.network, seen, self.patch, self.extend)
+        if self.encoded and torch.equal(self.encoded[0], seen.to(self.encoded[0])):
+            inputs, features = self.encoded
+        else:
+            inputs, features = encode_planes(self.network, seen, self.patch, self.extend)
         if (reference := self.reference) is None:
             return features
 

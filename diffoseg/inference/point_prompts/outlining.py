@@ -1,6 +1,7 @@
 """Drawing the one lesion at a point, in a small box of the scan."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from diffoseg.inference.point_prompts.locating import Locator
 from diffoseg.inference.point_prompts.points import Point, index_in
 from diffoseg.inference.point_prompts.sections import Lesion
 from diffoseg.inference.prepared import PreparedImage
-from diffoseg.inference.presence import presence_probabilities
+from diffoseg.inference.presence import encode_middles, presence_probabilities
 from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.errors import DiffosegError
 
@@ -123,15 +124,21 @@ class Outliner:
         if model.profile.scans and crop.max() < _ONLY_AIR:
             return [(np.zeros(plane.shape), 0.0) for plane in crop[0]]
         image = self._prepared(crop)
-        votes = np.count_nonzero(self._spread(image, _LOOK_SAMPLES).numpy(), 0) / _LOOK_SAMPLES
-        presence = [1.0] * len(votes)
+        encoded, presence = None, [1.0] * crop.shape[1]
         if model.config.network.spotter:
             planes = image.inputs.transpose(0, 1)
-            presence = presence_probabilities(model.network, planes, model.config.train.patch_size)
+            encoded = encode_middles(model.network, planes, model.config.train.patch_size)
+            presence = presence_probabilities(model.network, *encoded)
+        masks = self._spread(image, _LOOK_SAMPLES, encoded)
+        votes = np.count_nonzero(masks.numpy(), 0) / _LOOK_SAMPLES
         return list(zip(votes, presence, strict=True))
 
-    def _spread(self, image: PreparedImage, count: int) -> Tensor:
-        masks = self._model.inferer_for(image, None, 0).spread(None, image.output_size, count)
+    def _spread(
+        self, image: PreparedImage, count: int, encoded: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        drawer = self._model.inferer_for(image, None, 0)
+        drawer = replace(drawer, inferer=drawer.inferer.replace(_encoded=encoded))
+        masks = drawer.spread(None, image.output_size, count)
         return image.postprocessed(masks, self._model.postprocessing, len(self._model.labels))
 
     def _prepared(self, crop: np.ndarray) -> PreparedImage:

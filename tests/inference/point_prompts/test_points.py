@@ -17,7 +17,9 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.cli.main import cli
 from diffoseg.data.case import Case
+from diffoseg.data.cohort import open_scan
 from diffoseg.data.geometry import Geometry
+from diffoseg.data.options import DataOptions
 from diffoseg.inference.point_prompts.outlining import Outliner
 from diffoseg.inference.point_prompts.points import parse_point
 from diffoseg.inference.raters.correction import RaterCorrection
@@ -336,3 +338,10 @@ def test_a_click_anywhere_in_a_nodule_gives_it_and_not_the_larger_one_beside_it(
     np.testing.assert_array_equal(*panels)
     volume = np.median(panels[0].sum((1, 2, 3))) * spacing.prod()
     assert volume == pytest.approx(4 / 3 * np.pi * 4.5**3, rel=0.45)
+
+
+def test_finding_a_nodule_encodes_no_crop_twice(lidc, scan):
+    case, seen = open_scan(scan, DataOptions()).load(), []
+    with lidc.network.encoder.register_forward_pre_hook(lambda _, x: seen.append(x[0].numpy())):
+        assert Outliner(lidc, case, tuple(NODULE)).lesion
+    assert 0 < len(seen) == len({crop.tobytes() for crop in seen})
