@@ -3,6 +3,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
@@ -27,20 +28,41 @@ def real_data():
     return Path(folder)
 
 
+def made_once(tmp_path_factory, name, make):
+    """The folder that `make` fills, shared by all of pytest-xdist's workers."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    with FileLock(folder.with_suffix(".lock")):
+        if not (done := folder.with_suffix(".done")).exists():
+            make(folder)
+            done.touch()
+    return folder
+
+
 @pytest.fixture(scope="session")
-def phantoms(tmp_path_factory):
-    """Small 2-D phantoms with four synthetic raters. Tests must not change them."""
+def training_phantoms(tmp_path_factory):
+    """Under a name that no folder of tests overrides, or `trained` would depend on their order."""
     from diffoseg.data import write_phantoms
 
-    return write_phantoms(tmp_path_factory.mktemp("phantoms"), cases=140, shape=(32, 32))
+    make = partial(write_phantoms, cases=140, shape=(32, 32))
+    return made_once(tmp_path_factory, "phantoms", make)
 
 
 @pytest.fixture(scope="session")
-def trained(phantoms, tmp_path_factory):
-    """A model trained briefly on `phantoms`, through both stages."""
+def phantoms(training_phantoms):
+    """Small 2-D phantoms with four synthetic raters. Tests must not change them."""
+    return training_phantoms
+
+
+@pytest.fixture(scope="session")
+def trained(training_phantoms, tmp_path_factory):
+    """A model trained briefly on `phantoms`, through both stages. Tests must not change it."""
     import diffoseg
 
-    run = partial(diffoseg.train, phantoms, tmp_path_factory.mktemp("trained"), device="cpu")
-    run(stage=1, iterations=325, overrides={"train.batch_size": 8})
-    # Larger batches, or how often a rater misses a lesion would be learnt from too few draws.
-    return run(stage=2, iterations=125, overrides={"train.batch_size": 24})
+    def train(folder):
+        run = partial(diffoseg.train, training_phantoms, folder, device="cpu")
+        run(stage=1, iterations=325, overrides={"train.batch_size": 8})
+        # Larger batches, or how often a rater misses a lesion would be learnt from too few draws.
+        run(stage=2, iterations=125, overrides={"train.batch_size": 24})
+
+    return made_once(tmp_path_factory, "trained", train)
