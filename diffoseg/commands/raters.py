@@ -231,7 +231,10 @@ def _warnings(
         )
     if judged:
         warnings += judged.warnings(results["structures"])
-        warnings += [f"{line} The verdict leaves those out." for line in study.copied.found()]
+        warnings += [
+            f"{line} It is judged against the other observers there."
+            for line in study.copied.found()
+        ]
     if study.left_out:
         warnings.append(f"Lengths are left out, because {_MIXED}.")
     if len(study.raters) > MOST_PAIRED:

@@ -74,12 +74,12 @@ def judged(
     margin: float,
     tolerance: float,
     left_out: Collection[str],
-    copied: Collection[str],
+    copied: Mapping[str, float],
 ) -> dict[str, Any]:
     """The verdict on one structure, where it failed, and each measure's paired difference.
 
     Args:
-        copied: The cases in which the candidate's outline is an observer's. They are not tested.
+        copied: By case, the share of the observers whose outline the candidate's is a copy of.
     """
     values = {
         name: _both_sides(table, structure, name)
@@ -87,10 +87,11 @@ def judged(
         if name not in left_out
     }
     patients, failed = np.array(table.patients), values[FAILED][:, 0] > 0
-    is_own = np.array([case.id not in copied for case in table.cases])
-    own_patients = patients[is_own].tolist()
+    shares = np.array([copied.get(case.id, 0) for case in table.cases])
     tested = {
-        name: disagreements(name, own_patients, values[name][is_own], failed[is_own], tolerance)
+        name: disagreements(
+            name, table.patients, _without_copies(name, values[name], shares), failed, tolerance
+        )
         for name in TESTED
         if name in values
     }
@@ -112,6 +113,14 @@ def judged(
         "difference": differences,
         "disagreement_ratio": float(candidate / observers) if observers else None,
     }
+
+
+def _without_copies(measure: str, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The candidate's mean over the other observers. Its perfect match with one would flatter it."""
+    if measure == FAILED:
+        return values
+    best, others = float(measure == "dice"), np.where(shares < 1, 1 - shares, 1)
+    return np.column_stack([best + (values[:, 0] - best) / others, values[:, 1]])
 
 
 def _both_sides(table: ScoreTable, structure: str, measure: str) -> np.ndarray:

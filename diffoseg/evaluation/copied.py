@@ -1,5 +1,6 @@
-"""A candidate's or a tool's outlines that are a rater's own, and so say nothing of it."""
+"""A candidate's or a tool's outlines that are a rater's own."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,6 +14,7 @@ class CopiedOutlines:
 
     def __init__(self, author: str) -> None:
         self._author, self._copies = author, Copies()
+        self._outlines: Counter[Place] = Counter()
 
     def add(
         self, case: str, structure: str, own: PackedMasks, raters: Mapping[str, PackedMasks]
@@ -24,10 +26,16 @@ class CopiedOutlines:
                 is_same = size == theirs and _are_identical(own, mask)
                 pair, place = (self._author, rater), Place(case, structure)
                 self._copies.note(pair, place, size if is_same else None)
+                self._outlines[place] += 1
 
-    def cases(self, structure: str) -> set[str]:
-        found = self._copies.by_pair().values()
-        return {place.case for places in found for place in places if place.structure == structure}
+    def shares(self, structure: str) -> dict[str, float]:
+        """For each case with a copy, the share of the raters' outlines that it is identical to."""
+        copies = Counter(place for places in self._copies.by_pair().values() for place in places)
+        return {
+            place.case: count / self._outlines[place]
+            for place, count in copies.items()
+            if place.structure == structure
+        }
 
     def found(self) -> list[str]:
         return self._copies.found()

@@ -168,7 +168,12 @@ class Study:
             part["outlier"] = outlier(self.table, self.raters, ("structures", name))
             if self.candidate is not None:
                 part["candidate"] |= judged(
-                    self.table, name, margin, self.tolerance, self.left_out, self.copied.cases(name)
+                    self.table,
+                    name,
+                    margin,
+                    self.tolerance,
+                    self.left_out,
+                    self.copied.shares(name),
                 )
         self._add_pairs(content)
         return content | {

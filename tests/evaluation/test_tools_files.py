@@ -151,16 +151,16 @@ def test_a_lone_mask_is_not_taken_for_the_raters_only_segment(tmp_path):
     assert scored(tmp_path, legend)["cases"] == 1
 
 
-def test_copied_outlines_are_named_and_earn_no_verdict(tmp_path):
-    scans = [observed(tmp_path, seed) for seed in range(7)]
-    for copies, verdict in [(1, "within"), (2, "cannot tell"), (7, "cannot tell")]:
-        for n, scan in enumerate(scans):
-            tools(scan, f"case{n}.dcm", GTV=ANA if n < copies else GOOD)
-        found = judged(tmp_path)
-        own = found["structures"]["GTV"]["candidate"]
-        assert (own["verdict"], own["patients"]) == (verdict, 7 - copies)
-        assert own["copied_cases"] == [f"case{n}" for n in range(copies)]
-    said = "auto and ana are identical in 7 of 7 outlines, so one is a copy"
+def test_copied_outlines_are_named_and_gain_nothing_from_their_original(tmp_path):
+    for n in range(3):
+        tools(observed(tmp_path, n), f"case{n}.dcm", GTV=ANA)
+    found = judged(tmp_path)
+    part = found["structures"]["GTV"]
+    assert part["candidate"]["copied_cases"] == ["case0", "case1", "case2"]
+    as_ana = 1 - part["by_rater"]["ana"]["dice"]["mean"]
+    expected = as_ana / (1 - part["metrics"]["dice"]["mean"])
+    assert part["candidate"]["disagreement_ratio"] == pytest.approx(expected)
+    said = "auto and ana are identical in 3 of 3 outlines, so one is a copy"
     assert said in "".join(found["warnings"]) and said in "".join(scored(tmp_path)["warnings"])
     assert said in (tmp_path / "study/report.html").read_text()
     assert "observer's copy" in agreement.summary(found)

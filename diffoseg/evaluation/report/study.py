@@ -104,7 +104,7 @@ def verdicts(content: Scores) -> Rows:
         counts = [str(own["patients"]), str(own["failed_patients"])]
         reason = _reason(own)
         if copied := own["copied_cases"]:
-            reason += f", without {counted(len(copied), 'case')} where it is an observer's copy"
+            reason += f", but in {counted(len(copied), 'case')} it is an observer's copy"
         rows.append([name, own["verdict"], *counts, *figures, reason])
     return rows
 
