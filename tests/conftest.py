@@ -65,4 +65,4 @@ def trained(training_phantoms, tmp_path_factory):
         # Larger batches, or how often a rater misses a lesion would be learnt from too few draws.
         run(stage=2, iterations=125, overrides={"train.batch_size": 24})
 
-    return made_once(tmp_path_factory, "trained", train)
+    return diffoseg.load(made_once(tmp_path_factory, "trained", train), device="cpu")

@@ -116,7 +116,7 @@ def judged(
 
 
 def _without_copies(measure: str, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """The candidate's mean over the other observers. Its perfect match with one would flatter it."""
+    """The candidate's mean over the other observers: its match with the copied one flatters."""
     if measure == FAILED:
         return values
     best, others = float(measure == "dice"), np.where(shares < 1, 1 - shares, 1)
