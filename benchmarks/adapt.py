@@ -29,14 +29,14 @@ from diffoseg.adaptation.examples import Example, example_of
 from diffoseg.data import write_phantoms
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_data
-from diffoseg.data.io.writing import write_volume
 from diffoseg.data.phantoms import RATERS, make_phantom
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.inference.raters.prompt import Prompt
 from diffoseg.inferers.regions import window_around
 from diffoseg.inferers.tiling import pad_to
 from diffoseg.inferers.windows import encode_planes
+from diffoseg.io.writing import write_volume
+from diffoseg.named_raters.prompt import Prompt
 from diffoseg.training.objective import draw_targets
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.labels import MISSING

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import diffoseg
-from diffoseg.evaluation.candidate import (
+from diffoseg.agreement.candidate import (
     OUTSIDE,
     TESTED,
     UNKNOWN,
@@ -26,7 +26,7 @@ from diffoseg.evaluation.candidate import (
     overall,
     verdicts,
 )
-from diffoseg.evaluation.contour_agreement import DISTANCES, FAILED, PairTables
+from diffoseg.agreement.contours import DISTANCES, FAILED, PairTables
 from diffoseg.metrics.packing import pack
 from diffoseg.utils.defaults import MARGIN, TOLERANCE
 

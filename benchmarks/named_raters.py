@@ -14,7 +14,7 @@ import torch
 from scipy import ndimage
 
 import diffoseg
-from diffoseg.evaluation.report.comparison import summary
+from diffoseg.report.comparison import summary
 
 PRESETS = ("unet", "fast")
 MEASURES = (

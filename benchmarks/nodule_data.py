@@ -12,8 +12,8 @@ from scipy.interpolate import make_interp_spline
 
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import open_data, open_inputs
-from diffoseg.data.geometry import Geometry
 from diffoseg.data.profiles import LIDC
+from diffoseg.io.geometry import Geometry
 from diffoseg.utils.boxes import bounding_box
 
 # Slice thickness, slice step and a Gaussian's sigma in millimetres, and an unsharp mask's weight.

@@ -35,10 +35,10 @@ from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.record import RECORD, read_record
 from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.inference.point_prompts.growth import RESIDUAL, Measured, compare
-from diffoseg.inference.point_prompts.measuring import Measurement, measure_lesion
-from diffoseg.inference.point_prompts.outlining import Outliner
-from diffoseg.inference.point_prompts.volumes import LEVEL, Growth, Volume, calibration_features
+from diffoseg.nodules.growth import RESIDUAL, Measured, compare
+from diffoseg.nodules.measuring import Measurement, measure_lesion
+from diffoseg.nodules.outlining import Outliner
+from diffoseg.nodules.volumes import LEVEL, Growth, Volume, calibration_features
 from diffoseg.utils.files import write_json
 
 # How the later scan is reconstructed, and the true ratio of volumes.

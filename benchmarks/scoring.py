@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 
 import diffoseg
-from diffoseg.data.geometry import Geometry
-from diffoseg.data.io.writing import write_mask, write_volume
+from diffoseg.io.geometry import Geometry
+from diffoseg.io.writing import write_mask, write_volume
 from diffoseg.utils.console import log
 
 RATERS = 4

@@ -3,6 +3,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from filelock import FileLock
 from hypothesis import settings
 
@@ -26,6 +27,14 @@ def real_data():
     if not folder:
         pytest.skip("needs the public data sets: set DIFFOSEG_DATA (see docs/contributing.md)")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def run():
+    """The command line, in this process."""
+    from diffoseg.cli.main import cli
+
+    return lambda *words: CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)
 
 
 def made_once(tmp_path_factory, name, make):

@@ -10,10 +10,10 @@ from diffoseg.adaptation.centring import centred_on_outline
 from diffoseg.bundle.patients import image_digest
 from diffoseg.data.case import Case
 from diffoseg.inference.model import Model
-from diffoseg.inference.raters.correction import WorkingGrid, window_of
-from diffoseg.inference.raters.misses import Outline
-from diffoseg.inference.raters.prompt import Prompt
 from diffoseg.metrics.functional import dice_matrix
+from diffoseg.named_raters.correction import WorkingGrid, window_of
+from diffoseg.named_raters.misses import Outline
+from diffoseg.named_raters.prompt import Prompt
 from diffoseg.transforms.resampling import resample_masks
 
 _MOST_SLICES = 8

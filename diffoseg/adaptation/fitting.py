@@ -11,9 +11,9 @@ from itertools import product
 import numpy as np
 from scipy import special
 
-from diffoseg.inference.raters.correction import REACH, RaterCorrection, WorkingGrid, smoothed
-from diffoseg.inference.raters.distances import class_distances
-from diffoseg.inference.raters.misses import Outline, empty_probability
+from diffoseg.named_raters.correction import REACH, RaterCorrection, WorkingGrid, smoothed
+from diffoseg.named_raters.distances import class_distances
+from diffoseg.named_raters.misses import Outline, empty_probability
 
 SMOOTHINGS = np.array([0, 1, 1.5, 2, 3, 4.5])
 MARGINS = np.arange(-8, 8.1, 0.25)

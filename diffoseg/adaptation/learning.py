@@ -12,7 +12,7 @@ from diffoseg.adaptation.examples import Example
 from diffoseg.adaptation.fitting import evidence, fit
 from diffoseg.adaptation.refining import lesions_in, train_refiner
 from diffoseg.inference.model import Model
-from diffoseg.inference.raters.prompt import Prompt
+from diffoseg.named_raters.prompt import Prompt
 from diffoseg.training.budget import Budget
 from diffoseg.utils.console import progress
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffoseg.config import ResolvedAugment, TrainSettings
-from diffoseg.inference.raters.correction import RaterCorrection, Refiner, WorkingGrid, window_of
+from diffoseg.named_raters.correction import RaterCorrection, Refiner, WorkingGrid, window_of
 from diffoseg.training.budget import Budget
 from diffoseg.training.optimiser import Optimiser
 from diffoseg.transforms.augmentation import augment

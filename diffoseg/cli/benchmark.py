@@ -52,7 +52,7 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> int | lis
 def command(data: Path, out: Path, **settings: Any) -> None:
     """Train diffoseg and its baselines at one budget, and compare them."""
     from diffoseg.commands.benchmark import FIGURE, PLOT
-    from diffoseg.evaluation.report.comparison import summary
+    from diffoseg.report.comparison import summary
 
     results = diffoseg.benchmark(data, out=out, **settings)
     for kind in filter(results.__contains__, ("independent", "representative")):

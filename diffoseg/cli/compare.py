@@ -26,6 +26,6 @@ def command(runs: tuple[Path, ...], **settings: Any) -> None:
     seeds of one method. Every later run is set against the first.
     """
     from diffoseg.commands.compare import compare
-    from diffoseg.evaluation.report.comparison import summary
+    from diffoseg.report.comparison import summary
 
     click.echo(summary(compare(*runs, **settings)))

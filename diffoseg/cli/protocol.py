@@ -26,7 +26,7 @@ def command(name: str, data: Path, out: Path, **settings: Any) -> None:
 
     NAME is diffoseg-lidc, diffoseg-npc, dpersona-lidc or dpersona-npc. DATA is that paper's data.
     """
-    from diffoseg.evaluation.report.comparison import summary
+    from diffoseg.report.comparison import summary
 
     comparison = diffoseg.protocol(name, data, out=out, **settings)
     departures = "".join(f"\n- {text}" for text in comparison["departures"])

@@ -5,7 +5,7 @@ import click
 
 import diffoseg
 from diffoseg.cli import options, scoring_options
-from diffoseg.evaluation.report.headline import summary
+from diffoseg.report.headline import summary
 
 
 @click.command("score")

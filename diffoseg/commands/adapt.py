@@ -22,10 +22,10 @@ from diffoseg.bundle.record import read_record
 from diffoseg.bundle.writing import ADAPTATION, MODEL, MODEL_FILES, PROMPTS, write_bundle
 from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import folded
-from diffoseg.data.model_made import MARK
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
-from diffoseg.inference.raters.prompt import prompt_name, save_prompt
+from diffoseg.io.model_made import MARK
+from diffoseg.named_raters.prompt import prompt_name, save_prompt
 from diffoseg.training.budget import Budget
 from diffoseg.training.workspace import Workspace
 from diffoseg.utils.defaults import SEED

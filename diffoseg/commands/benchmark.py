@@ -7,16 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from diffoseg.bundle.record import WEIGHTS
-from diffoseg.commands.benchmark_scores import MEASURES, Scorer
-from diffoseg.commands.studies import as_published, check_given_once, started_with, study
-from diffoseg.commands.train import train
-from diffoseg.config import Config, preset_config
-from diffoseg.data.case import Entry
-from diffoseg.data.cohort import open_data
-from diffoseg.data.listing import full_path
-from diffoseg.data.options import DataOptions, data_options
-from diffoseg.evaluation.benchmark.conditions import (
+from diffoseg.benchmarking.conditions import (
     announce,
     conditions_of,
     footnotes,
@@ -24,7 +15,7 @@ from diffoseg.evaluation.benchmark.conditions import (
     unequal_budgets,
     unlearnt,
 )
-from diffoseg.evaluation.benchmark.entrants import (
+from diffoseg.benchmarking.entrants import (
     Entrant,
     SavedMasks,
     as_started,
@@ -34,16 +25,25 @@ from diffoseg.evaluation.benchmark.entrants import (
     from_preset,
     saved_masks,
 )
-from diffoseg.evaluation.benchmark.folds import Repeat, repeats_of, seeds_meant
-from diffoseg.evaluation.benchmark.rows import Row, level_sets_of, with_own_level_sets
+from diffoseg.benchmarking.folds import Repeat, repeats_of, seeds_meant
+from diffoseg.benchmarking.ged_time import ged_against_time
+from diffoseg.benchmarking.rows import Row, level_sets_of, with_own_level_sets
+from diffoseg.benchmarking.scores import MEASURES, Scorer
+from diffoseg.benchmarking.studies import as_published, check_given_once, started_with, study
+from diffoseg.bundle.record import WEIGHTS
+from diffoseg.commands.train import train
+from diffoseg.config import Config, preset_config
+from diffoseg.data.case import Entry
+from diffoseg.data.cohort import open_data
+from diffoseg.data.listing import full_path
+from diffoseg.data.options import DataOptions, data_options
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
-from diffoseg.evaluation.report.comparison import write_table
-from diffoseg.evaluation.report.ged_time import ged_against_time
 from diffoseg.evaluation.results import check_options
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.networks.backbones import BackboneFactory
+from diffoseg.report.comparison import write_table
 from diffoseg.training.requests import SharedSettings, TrainRequest
 from diffoseg.training.unused_settings import refuse_unused, unused_settings
 from diffoseg.utils.console import log

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from diffoseg.evaluation.comparison import Comparison, paired_comparison
-from diffoseg.evaluation.report.comparison import check_table_path, is_table, write_table
 from diffoseg.evaluation.runs import Run, RunPaths, check_comparable, read_run
+from diffoseg.report.comparison import check_table_path, is_table, write_table
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath

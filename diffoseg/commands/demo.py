@@ -9,10 +9,10 @@ from diffoseg.commands.evaluate import evaluate
 from diffoseg.commands.train import train
 from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import PHANTOMS, write_phantoms
-from diffoseg.evaluation.report.headline import summary
-from diffoseg.evaluation.report.pictures import CasePicture, draw_cases
 from diffoseg.evaluation.results import SCORES
 from diffoseg.inference.model import Model
+from diffoseg.report.headline import summary
+from diffoseg.report.pictures import CasePicture, draw_cases
 from diffoseg.training.workspace import Workspace
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import DEMO_FOLDER, DEMO_MINUTES, NUM_SAMPLES

@@ -21,10 +21,10 @@ from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
-from diffoseg.inference.point_prompts.lesion_cases import as_lesion_crops
 from diffoseg.inference.prepared import PreparedImage
 from diffoseg.metrics.inputs import pack_checked
 from diffoseg.metrics.packing import PackedMasks
+from diffoseg.nodules.lesion_cases import as_lesion_crops
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.distributed import DistributedContext, distributed_context

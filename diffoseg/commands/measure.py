@@ -14,8 +14,17 @@ import numpy as np
 from diffoseg import __version__
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.case_results import CaseResults, write_outline
-from diffoseg.commands.growth_table import growth_rows
-from diffoseg.commands.measurement_tables import (
+from diffoseg.commands.prediction_files import image_options
+from diffoseg.data.case import Case
+from diffoseg.data.cohort import open_scan
+from diffoseg.data.digests import case_digest, digest_of, files_digest
+from diffoseg.data.layouts.found import case_id, distinct
+from diffoseg.data.options import DataOptions
+from diffoseg.data.structures.writing import StructureWriter, check_format
+from diffoseg.inference.loading import load
+from diffoseg.inference.model import Model
+from diffoseg.nodules.growth_table import growth_rows
+from diffoseg.nodules.measurement_tables import (
     FORMAT,
     MEASUREMENT,
     TABLES,
@@ -23,23 +32,14 @@ from diffoseg.commands.measurement_tables import (
     growth_counts,
     write_tables,
 )
-from diffoseg.commands.prediction_files import image_options
-from diffoseg.data.case import Case
-from diffoseg.data.cohort import open_scan
-from diffoseg.data.digests import case_digest, digest_of, files_digest
-from diffoseg.data.layouts.found import case_id, distinct
-from diffoseg.data.options import DataOptions
-from diffoseg.data.point_lists import ListedPoint, read_points
-from diffoseg.data.scan_finding import ScanPlace, only_volume
-from diffoseg.data.structures.writing import StructureWriter, check_format
-from diffoseg.data.visits import header_of
-from diffoseg.evaluation.report.overlay import BOLD, THIN, Outlines, draw_overlay
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
-from diffoseg.inference.point_prompts.measuring import VESSEL, Measurement, measure_lesion
-from diffoseg.inference.point_prompts.outlining import Outliner, check_takes_points
-from diffoseg.inference.point_prompts.points import index_in
-from diffoseg.inference.point_prompts.sizes import in_words
+from diffoseg.nodules.measuring import VESSEL, Measurement, measure_lesion
+from diffoseg.nodules.outlining import Outliner, check_takes_points
+from diffoseg.nodules.overlay import BOLD, THIN, Outlines, draw_overlay
+from diffoseg.nodules.point_lists import ListedPoint, read_points
+from diffoseg.nodules.points import index_in
+from diffoseg.nodules.scan_finding import ScanPlace, only_volume
+from diffoseg.nodules.sizes import in_words
+from diffoseg.nodules.visits import header_of
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName

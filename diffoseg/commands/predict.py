@@ -11,10 +11,10 @@ from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter, image_options
 from diffoseg.data.case import Entry, files_of
 from diffoseg.data.cohort import open_inputs, open_scan
-from diffoseg.data.scan_finding import only_volume
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model, Rater
-from diffoseg.inference.point_prompts.points import Point, point_text
+from diffoseg.nodules.points import Point, point_text
+from diffoseg.nodules.scan_finding import only_volume
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.devices import DeviceName

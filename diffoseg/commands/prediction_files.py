@@ -16,14 +16,14 @@ from diffoseg.data.case import Case
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.writing import check_format
 from diffoseg.evaluation.authorship import authorship
-from diffoseg.evaluation.report.overlay import BOLD, RATER_COLOURS, THIN, Outlines, draw_overlay
 from diffoseg.inference.model import Model, Rater
-from diffoseg.inference.point_prompts.measuring import measure_lesion
-from diffoseg.inference.point_prompts.outlining import Outliner, check_takes_points
-from diffoseg.inference.point_prompts.points import Point, parse_points, point_text
-from diffoseg.inference.point_prompts.sizes import headline
-from diffoseg.inference.raters.names import raters_by_name
+from diffoseg.named_raters.names import raters_by_name
 from diffoseg.networks.methods import is_built_in, method_named
+from diffoseg.nodules.measuring import measure_lesion
+from diffoseg.nodules.outlining import Outliner, check_takes_points
+from diffoseg.nodules.overlay import BOLD, RATER_COLOURS, THIN, Outlines, draw_overlay
+from diffoseg.nodules.points import Point, parse_points, point_text
+from diffoseg.nodules.sizes import headline
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.outputs import ResultKind, beside

@@ -10,8 +10,13 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from diffoseg import __version__
-from diffoseg.commands.candidates import Candidate
-from diffoseg.commands.fused_files import write_fused
+from diffoseg.agreement.candidate import LEVEL, TESTED
+from diffoseg.agreement.candidate_masks import Candidate
+from diffoseg.agreement.fused_files import write_fused
+from diffoseg.agreement.pair_scores import MOST_PAIRED
+from diffoseg.agreement.raters import DICE, patients_with
+from diffoseg.agreement.report import agreement_page
+from diffoseg.agreement.study import Study, label_names
 from diffoseg.data.case import Case, Entry, files_of
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.identifiers import identity
@@ -19,14 +24,9 @@ from diffoseg.data.listing import full_path
 from diffoseg.data.masks import labels_in
 from diffoseg.data.options import DataOptions, data_options, data_settings
 from diffoseg.data.structures.writing import check_format
-from diffoseg.evaluation.agreement import DICE, patients_with
-from diffoseg.evaluation.candidate import LEVEL, TESTED
-from diffoseg.evaluation.pair_scores import MOST_PAIRED
-from diffoseg.evaluation.report.agreement import agreement_page
 from diffoseg.evaluation.results import check_options
 from diffoseg.evaluation.selection import Checked, check_cases, select_cases
 from diffoseg.evaluation.statistics import few_patients
-from diffoseg.evaluation.study import Study, label_names
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, FUSIONS, MARGIN, TOLERANCE
 from diffoseg.utils.errors import DiffosegError, suggest

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.geometry import Grid
+from diffoseg.io.geometry import Grid
 from diffoseg.utils.boxes import intersection, relative, whole_box
 from diffoseg.utils.errors import DiffosegError
 

@@ -11,12 +11,12 @@ import numpy as np
 from diffoseg.data.alignment import align
 from diffoseg.data.blank_image import blank_case, refuse_cuts
 from diffoseg.data.case import Case
-from diffoseg.data.geometry import Grid, standard_geometry
-from diffoseg.data.io import read_grid, read_raster, split_suffix
-from diffoseg.data.io.exif import as_shown
-from diffoseg.data.io.raster import Raster
 from diffoseg.data.masks import place_mask
 from diffoseg.data.options import DataOptions
+from diffoseg.io import read_grid, read_raster, split_suffix
+from diffoseg.io.exif import as_shown
+from diffoseg.io.geometry import Grid, standard_geometry
+from diffoseg.io.raster import Raster
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
 
@@ -52,7 +52,7 @@ def folder_of(image: Image) -> Path:
 
 def file_source(path: Image, series: str | None = None, *, fill_gaps: bool = False) -> Source:
     if isinstance(path, SeriesFiles):
-        from diffoseg.data.io.dicom import read_dicom
+        from diffoseg.io.dicom import read_dicom
 
         return Source(path.folder, partial(read_dicom, path.files, series, fill_gaps))
     return Source(path, partial(read_raster, path, series, fill_gaps=fill_gaps))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.io.raster import Raster
 from diffoseg.data.options import DataOptions
+from diffoseg.io.raster import Raster
 from diffoseg.utils.errors import DiffosegError
 
 _WHITE = (255, 65535)

@@ -10,12 +10,12 @@ import numpy as np
 
 from diffoseg.data.alignment import CutAtEdge
 from diffoseg.data.case import Case
-from diffoseg.data.geometry import Grid, standard_geometry
-from diffoseg.data.io import file_kind, read_grid, read_raster
-from diffoseg.data.io.exif import as_shown
-from diffoseg.data.io.raster import check_size
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.slicer import SUFFIX
+from diffoseg.io import file_kind, read_grid, read_raster
+from diffoseg.io.exif import as_shown
+from diffoseg.io.geometry import Grid, standard_geometry
+from diffoseg.io.raster import check_size
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from diffoseg.data.geometry import Geometry
 from diffoseg.data.structures.regions import Combinations, Region, Structures
+from diffoseg.io.geometry import Geometry
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING

@@ -10,8 +10,8 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from diffoseg.data.case import Case
-from diffoseg.data.geometry import LPS_TO_RAS, Geometry
 from diffoseg.data.masks import MAX_CLASSES
+from diffoseg.io.geometry import LPS_TO_RAS, Geometry
 from diffoseg.utils.errors import DiffosegError
 
 # Keys of `meta` beside MONAI's own.

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.io.raster import Raster
 from diffoseg.data.listing import folded
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.names import StructureNames
 from diffoseg.data.structures.slicer import segments_in
+from diffoseg.io.raster import Raster
 from diffoseg.utils.errors import DiffosegError
 
 Legend = dict[str, int]

@@ -9,10 +9,6 @@ from diffoseg.data.alignment import align
 from diffoseg.data.background import background_value, is_inverting, swapped, uninverted
 from diffoseg.data.blank_image import refuse_cuts
 from diffoseg.data.case import Case
-from diffoseg.data.geometry import Geometry
-from diffoseg.data.io import read_raster
-from diffoseg.data.io.exif import as_shown
-from diffoseg.data.io.raster import ANALYZE, Raster
 from diffoseg.data.legends import (
     Legend,
     colour_labels,
@@ -22,6 +18,10 @@ from diffoseg.data.legends import (
 )
 from diffoseg.data.options import MAX_LABEL, DataOptions
 from diffoseg.data.structures.interpolation import interpolated_labels
+from diffoseg.io import read_raster
+from diffoseg.io.exif import as_shown
+from diffoseg.io.geometry import Geometry
+from diffoseg.io.raster import ANALYZE, Raster
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some, warn_of
 

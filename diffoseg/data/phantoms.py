@@ -7,9 +7,9 @@ import numpy as np
 from scipy import ndimage
 
 from diffoseg.data.case import Case
-from diffoseg.data.geometry import Geometry
-from diffoseg.data.io.writing import write_mask, write_volume
 from diffoseg.data.splits import SPLITS_FILE, write_splits
+from diffoseg.io.geometry import Geometry
+from diffoseg.io.writing import write_mask, write_volume
 from diffoseg.utils.console import progress
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath

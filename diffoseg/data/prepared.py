@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike
 from diffoseg.data.case import Case, Entry, files_of
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.digests import case_digest, digest_of, files_digest
-from diffoseg.data.io.writing import write_volume
 from diffoseg.data.layouts.case_folder import is_reserved
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
 from diffoseg.data.layouts.lidc_xml import series_of
@@ -27,10 +26,11 @@ from diffoseg.data.manifest import (
     read_manifest,
     write_manifest,
 )
-from diffoseg.data.model_made import header_mark, marked
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.data.structures.regions import Structures
+from diffoseg.io.model_made import header_mark, marked
+from diffoseg.io.writing import write_volume
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json

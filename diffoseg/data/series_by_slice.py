@@ -8,10 +8,10 @@ import numpy as np
 
 from diffoseg.data.assembly import MAX_STACKED_CHANNELS, check_intensities
 from diffoseg.data.case import Case
-from diffoseg.data.geometry import standard_geometry
-from diffoseg.data.io.dicom import open_stack, read_stack
-from diffoseg.data.io.dicom_stacks import Stack
 from diffoseg.data.options import DataOptions
+from diffoseg.io.dicom import open_stack, read_stack
+from diffoseg.io.dicom_stacks import Stack
+from diffoseg.io.geometry import standard_geometry
 
 
 def series_by_slice(source: Path | Sequence[Path], options: DataOptions) -> Case | None:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from diffoseg.data.io.raster import decoding
 from diffoseg.data.listing import folded, tidied
+from diffoseg.io.raster import decoding
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.identifiers import identity, patient_key
-from diffoseg.data.io import file_kind
 from diffoseg.data.listing import composed, natural
 from diffoseg.data.structures.files import contents_of, dicom_kind
 from diffoseg.evaluation.measures import SCORES_FILE
+from diffoseg.io import file_kind
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
@@ -119,7 +119,7 @@ class _Headers:
         """Args:
         named: The case that the name of the file, or of its top folder, gives.
         """
-        from diffoseg.data.io.dicom_identity import identify
+        from diffoseg.io.dicom_identity import identify
 
         of_patient = self._by_patient.get(patient_key(identify(file).patient), [])
         of_series = self._by_series.get(series, [])

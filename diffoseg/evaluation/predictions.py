@@ -11,7 +11,6 @@ import numpy as np
 
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import Cohort
-from diffoseg.data.io import file_kind, split_suffix
 from diffoseg.data.listing import composed, existing, folded, natural
 from diffoseg.data.masks import labels_in, read_mask
 from diffoseg.data.options import DataOptions
@@ -24,6 +23,7 @@ from diffoseg.evaluation.measures import SCORES_FILE
 from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.saved_outlines import AUTHORED, NOT_MASKS, SOLE, own_name
 from diffoseg.evaluation.saved_structures import Legend, Targets, saved_parts
+from diffoseg.io import file_kind, split_suffix
 from diffoseg.metrics.packing import PackedMasks, join, pack
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name

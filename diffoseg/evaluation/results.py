@@ -12,12 +12,12 @@ from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.groups import MARKED_BY, MOST_GROUPS, split_scores
 from diffoseg.evaluation.measures import DISTANCES, FORMAT, LEAK_NOTES, MEASURES, SCORES_FILE
-from diffoseg.evaluation.report.gallery import Gallery
-from diffoseg.evaluation.report.pages import scores_page
 from diffoseg.evaluation.score_table import Key, ScoreTable, rounded
 from diffoseg.evaluation.scored_case import GED, ScoredCase
 from diffoseg.evaluation.statistics import few_patients
 from diffoseg.metrics.overlap import check_convention
+from diffoseg.report.gallery import Gallery
+from diffoseg.report.pages import scores_page
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import TOLERANCE
 from diffoseg.utils.errors import DiffosegError

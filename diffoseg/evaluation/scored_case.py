@@ -13,10 +13,10 @@ from diffoseg.data.digests import digest_of
 from diffoseg.evaluation.case_scores import Prediction, ScoringOptions, measure_case
 from diffoseg.evaluation.groups import MARKED_BY
 from diffoseg.evaluation.regions import packed
-from diffoseg.evaluation.report.closeups import CloseUp
-from diffoseg.evaluation.report.gallery import close_ups
 from diffoseg.evaluation.score_table import CaseInfo, CaseScores
 from diffoseg.metrics.packing import PackedMasks, pack
+from diffoseg.report.closeups import CloseUp
+from diffoseg.report.gallery import close_ups
 from diffoseg.utils.errors import DiffosegError
 
 GED = ("metrics", "ged")

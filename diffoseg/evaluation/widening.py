@@ -9,10 +9,10 @@ import numpy as np
 from diffoseg.data.alignment import align
 from diffoseg.data.blank_image import case_on, corners, covering
 from diffoseg.data.case import Case
-from diffoseg.data.io import read_grid
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.files import dicom_kind, is_slicers
 from diffoseg.data.structures.regions import Region
+from diffoseg.io import read_grid
 
 
 def widened(case: Case, own: Sequence[Path], saved: Sequence[Path], options: DataOptions) -> Case:

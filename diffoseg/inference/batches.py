@@ -9,8 +9,8 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from diffoseg.consensus.target import checked_classes
-from diffoseg.data.geometry import Geometry
 from diffoseg.data.items import PHYSICAL, placed
+from diffoseg.io.geometry import Geometry
 from diffoseg.transforms.resampling import spacing_of
 from diffoseg.utils.errors import DiffosegError
 

@@ -10,7 +10,7 @@ from diffoseg.bundle.pipeline import new_network
 from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
 from diffoseg.bundle.shipped import model_folder
 from diffoseg.inference.model import Model
-from diffoseg.inference.raters.prompt import load_prompts
+from diffoseg.named_raters.prompt import load_prompts
 from diffoseg.networks.backbones import BackboneFactory, is_users, stored_form
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.utils.devices import DeviceName, choose_device

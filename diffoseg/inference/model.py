@@ -23,12 +23,12 @@ from diffoseg.data.profiles import DataProfile
 from diffoseg.data.structures.regions import members
 from diffoseg.inference.batches import as_array, each_image, given_masks
 from diffoseg.inference.prepared import PreparedImage, Transform
-from diffoseg.inference.raters.correction import WorkingGrid
-from diffoseg.inference.raters.inferer import Blend, RaterInferer
-from diffoseg.inference.raters.prompt import Prompt
 from diffoseg.inference.shared_batch import SharedBatch
 from diffoseg.inferers.diffusion import CategoricalDiffusionInferer, batch_like
 from diffoseg.inferers.windows import ReferenceMask
+from diffoseg.named_raters.correction import WorkingGrid
+from diffoseg.named_raters.inferer import Blend, RaterInferer
+from diffoseg.named_raters.prompt import Prompt
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.geometry import Geometry
+from diffoseg.io.geometry import Geometry
 
 
 def size_unit(geometry: Geometry) -> str:

@@ -18,7 +18,7 @@ from diffoseg.data.digests import case_digest, digest_of
 from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import CaseStats, Survey, survey
 from diffoseg.inference.model import Model
-from diffoseg.inference.point_prompts.lesion_cases import as_lesion_crops
+from diffoseg.nodules.lesion_cases import as_lesion_crops
 from diffoseg.training.cache import read_once
 from diffoseg.utils.errors import DiffosegError
 

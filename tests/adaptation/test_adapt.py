@@ -14,8 +14,8 @@ from diffoseg.adaptation.cases import learnable, open_cases
 from diffoseg.adaptation.examples import example_of
 from diffoseg.cli.main import cli
 from diffoseg.data import write_phantoms
-from diffoseg.data.io.writing import write_mask, write_volume
 from diffoseg.data.phantoms import make_phantom
+from diffoseg.io.writing import write_mask, write_volume
 
 SHAPE = (32, 32)
 UNSEEN = [make_phantom(index, seed=6, shape=SHAPE) for index in range(6)]

@@ -11,11 +11,11 @@ from scipy import ndimage
 
 from diffoseg.adaptation import fitting
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.inference.raters.blending import blend_masks, blend_samples
-from diffoseg.inference.raters.correction import RaterCorrection, WorkingGrid
-from diffoseg.inference.raters.distances import signed_distance
-from diffoseg.inference.raters.misses import Outline, empty_probability, marks, with_misses
 from diffoseg.metrics.fusion import best_expected_dice
+from diffoseg.named_raters.blending import blend_masks, blend_samples
+from diffoseg.named_raters.correction import RaterCorrection, WorkingGrid
+from diffoseg.named_raters.distances import signed_distance
+from diffoseg.named_raters.misses import Outline, empty_probability, marks, with_misses
 from diffoseg.utils.rng import seeded
 
 

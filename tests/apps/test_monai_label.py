@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from tests.inference.point_prompts.test_points import NODULE, dice, read, synthetic_ct
+from tests.nodules.test_points import NODULE, dice, read, synthetic_ct
 
 PYTHON = os.environ.get("DIFFOSEG_MONAILABEL")
 pytestmark = pytest.mark.skipif(

@@ -1,15 +1,8 @@
 import shutil
 
 import pytest
-from click.testing import CliRunner
 
-from diffoseg.cli.main import cli
 from diffoseg.data.cohort import open_data
-
-
-@pytest.fixture(scope="session")
-def run():
-    return lambda *words: CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ from click.testing import CliRunner
 
 import diffoseg
 from diffoseg import DiffosegError
+from diffoseg.benchmarking.conditions import announce
 from diffoseg.cli.main import cli
 from diffoseg.config import preset_config
 from diffoseg.data import write_phantoms
-from diffoseg.evaluation.benchmark.conditions import announce
 from diffoseg.training.workspace import Workspace
 
 SMALL = {"train.batch_size": 4, "network.width": 4}

@@ -10,9 +10,9 @@ import pytest
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data.cohort import open_data
-from diffoseg.data.io.writing import write_mask
-from diffoseg.data.model_made import has_header_mark
-from diffoseg.evaluation.report import pages as report
+from diffoseg.io.model_made import has_header_mark
+from diffoseg.io.writing import write_mask
+from diffoseg.report import pages as report
 
 RELEASED = Path(__file__).parents[1] / "stored/format1"
 

@@ -14,8 +14,8 @@ from diffoseg.commands import demo
 from diffoseg.data import write_phantoms
 from diffoseg.utils.ledger import digest
 from diffoseg.utils.publishing import locked, settle
-from tests.commands.test_measure import lung, save, table
 from tests.data.builders import save_npc
+from tests.nodules.test_measure import lung, save, table
 
 if sys.platform == "win32":
     pytest.skip("needs POSIX signals", allow_module_level=True)

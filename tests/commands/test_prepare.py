@@ -10,8 +10,8 @@ from diffoseg import DiffosegError, prepare
 from diffoseg.cli.main import cli
 from diffoseg.data import prepared
 from diffoseg.data.cohort import open_data, open_inputs
-from diffoseg.data.io import dicom_headers
 from diffoseg.data.options import data_options
+from diffoseg.io import dicom_headers
 from tests.data.builders import (
     blob,
     noise,

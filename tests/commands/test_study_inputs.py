@@ -7,7 +7,7 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.commands import benchmark_scores
+from diffoseg.benchmarking import scores as benchmark_scores
 from diffoseg.data import write_phantoms
 from diffoseg.data.cohort import open_data
 

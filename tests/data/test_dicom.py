@@ -17,8 +17,8 @@ from pydicom.uid import (
 
 from diffoseg import DiffosegError
 from diffoseg.data.cohort import open_inputs, open_scan
-from diffoseg.data.io.dicom import read_dicom
 from diffoseg.data.options import DataOptions
+from diffoseg.io.dicom import read_dicom
 from tests.data.builders import noise
 
 PIXELS = noise((8, 10, 12)).astype(np.uint16)

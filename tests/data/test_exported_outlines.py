@@ -14,13 +14,13 @@ from skimage.measure import grid_points_in_poly
 
 from diffoseg import DiffosegError
 from diffoseg.data.alignment import align
-from diffoseg.data.geometry import Geometry, Grid
-from diffoseg.data.io.writing import write_mask
 from diffoseg.data.masks import read_mask
 from diffoseg.data.structures import rtstruct, seg, slicer
 from diffoseg.data.structures.interpolation import interpolated, interpolated_labels
 from diffoseg.data.structures.polygons import fill
 from diffoseg.data.structures.regions import Region
+from diffoseg.io.geometry import Geometry, Grid
+from diffoseg.io.writing import write_mask
 from tests.data.builders import blob, load_one, noise, save, save_nifti
 from tests.data.structure_builders import OBLIQUE, SHAPE, Scan, box
 from tests.data.test_machine_marks import READERS, case_of, save_slicers, write

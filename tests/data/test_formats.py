@@ -10,8 +10,8 @@ import tifffile
 
 from diffoseg import DiffosegError
 from diffoseg.data.cohort import open_inputs
-from diffoseg.data.io import read_raster
 from diffoseg.data.options import DataOptions
+from diffoseg.io import read_raster
 from tests.data.builders import itk_image, noise, save, save_dicom, save_nifti
 
 VOLUME = (6, 40, 50)

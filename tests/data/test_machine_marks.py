@@ -11,12 +11,12 @@ from pydicom.dataset import FileMetaDataset
 from scipy import ndimage
 
 from diffoseg.data.assembly import read_files
-from diffoseg.data.io.dicom import read_dicom
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures import marks, rtstruct, seg, slicer
 from diffoseg.data.structures.regions import Region
 from diffoseg.data.structures.tracing import trace
 from diffoseg.data.structures.writing import StructureWriter
+from diffoseg.io.dicom import read_dicom
 from tests.data.builders import itk_image, save
 from tests.data.structure_builders import FRAME, OBLIQUE, SHAPE, Scan, box, item
 

@@ -1,8 +1,8 @@
 import nibabel as nib
 import pytest
 
-from diffoseg.data.io.writing import write_mask
-from diffoseg.data.model_made import has_header_mark
+from diffoseg.io.model_made import has_header_mark
+from diffoseg.io.writing import write_mask
 from tests.data.builders import blob, load_one, save_case
 
 

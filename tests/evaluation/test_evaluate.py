@@ -19,7 +19,7 @@ from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import make_phantom, write_phantoms
 from diffoseg.data.profiles import LIDC, profile_for
 from diffoseg.evaluation.leakage import doubt_of_ids
-from diffoseg.evaluation.report import pages as report
+from diffoseg.report import pages as report
 
 TINY = {"network.width": 4, "train.batch_size": 2, "diffusion.steps": 2}
 

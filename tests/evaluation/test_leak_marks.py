@@ -8,9 +8,10 @@ import pytest
 from matplotlib.text import Text
 
 import diffoseg
+from diffoseg.benchmarking import ged_time
 from diffoseg.data.phantoms import write_phantoms
-from diffoseg.evaluation.report import ged_time, pages
-from diffoseg.evaluation.report.comparison import summary
+from diffoseg.report import pages
+from diffoseg.report.comparison import summary
 
 RELEASE_4 = Path(__file__).parents[1] / "stored/release4"
 MARK = "trained on scored patients"

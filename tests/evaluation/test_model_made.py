@@ -10,7 +10,7 @@ from diffoseg import DiffosegError
 from diffoseg.data import MultiRaterDataset
 from diffoseg.data.cohort import open_data
 from diffoseg.data.options import DataOptions
-from diffoseg.evaluation.report import pages as report
+from diffoseg.report import pages as report
 from tests.data.builders import noise, save
 
 SHAPE = (12, 14)

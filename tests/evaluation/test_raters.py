@@ -8,9 +8,9 @@ from PIL import Image
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
+from diffoseg.agreement import report as agreement
+from diffoseg.agreement import study
 from diffoseg.data.cohort import open_data
-from diffoseg.evaluation import study
-from diffoseg.evaluation.report import agreement
 
 
 def test_the_synthetic_raters_styles_are_found(phantoms, tmp_path, run):

@@ -7,7 +7,7 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.evaluation.report import pages as report
+from diffoseg.report import pages as report
 
 NEED_INDEPENDENCE = {"ged_unbiased", "ged_10", "soft_dice_10"}
 

@@ -8,9 +8,9 @@ from PIL import Image
 import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.data.cohort import open_data
-from diffoseg.data.geometry import Geometry
-from diffoseg.data.io.writing import write_map, write_mask, write_volume
-from diffoseg.evaluation.report.headline import prompt_verdict
+from diffoseg.io.geometry import Geometry
+from diffoseg.io.writing import write_map, write_mask, write_volume
+from diffoseg.report.headline import prompt_verdict
 from tests.data.builders import blob, itk_image, noise, save, save_dicom
 
 SET_METRICS = {"ged": metrics.ged, "soft_dice": metrics.soft_dice, "hm_iou": metrics.hm_iou}

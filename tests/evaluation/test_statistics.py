@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from diffoseg.evaluation.report.gallery import Gallery
 from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.report.gallery import Gallery
 
 TRIALS = 500
 

@@ -9,7 +9,7 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.evaluation.report import agreement
+from diffoseg.agreement import report as agreement
 from tests.data.builders import save
 from tests.data.structure_builders import Scan, box
 from tests.evaluation.test_saved_names import save_slicers, scan_with

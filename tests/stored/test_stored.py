@@ -12,7 +12,7 @@ from monai import bundle
 
 import diffoseg
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.inference.raters.prompt import Prompt
+from diffoseg.named_raters.prompt import Prompt
 from tests.workflows.test_workflows import run as run_workflow
 
 STORED = Path(__file__).parent / "format1"

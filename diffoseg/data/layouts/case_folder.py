@@ -8,12 +8,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from diffoseg.data.assembly import Image, SeriesFiles
-from diffoseg.data.io import split_suffix
 from diffoseg.data.layouts.dicom_files import Outlines, Place, Scan
 from diffoseg.data.layouts.found import no_image
 from diffoseg.data.listing import composed, folded, full_path, natural
-from diffoseg.data.model_made import is_marked, unmarked
 from diffoseg.data.structures.files import is_slicers
+from diffoseg.io import split_suffix
+from diffoseg.io.model_made import is_marked, unmarked
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 

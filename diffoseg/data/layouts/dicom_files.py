@@ -12,7 +12,7 @@ from diffoseg.data.structures.files import contents_of
 from diffoseg.utils.problems import collect
 
 if TYPE_CHECKING:
-    from diffoseg.data.io.dicom_identity import DicomIdentity
+    from diffoseg.io.dicom_identity import DicomIdentity
 
 # A folder, as its names below the root.
 Place = tuple[str, ...]
@@ -39,7 +39,7 @@ class Scan:
 
     def middle_slice(self) -> tuple[str, int] | None:
         """Its position and a hash of its pixels. UIDs do not tell copies: systems renew them."""
-        from diffoseg.data.io.dicom_headers import parsing, read_whole, text_of
+        from diffoseg.io.dicom_headers import parsing, read_whole, text_of
 
         path = self.numbers[sorted(self.numbers)[len(self.numbers) // 2]]
         with collect([]), parsing(path):
@@ -67,7 +67,7 @@ def sort_files(files: Mapping[Place, Sequence[Path]]) -> tuple[list[Scan], list[
     scans: list[Scan] = []
     outlines: list[Outlines] = []
     for place, paths in files.items():
-        from diffoseg.data.io.dicom_identity import identify
+        from diffoseg.io.dicom_identity import identify
 
         headers = {path: identify(path) for path in paths}
         scans += _scans_in(place, {p: h for p, h in headers.items() if not h.outlines})
@@ -79,7 +79,7 @@ def sort_files(files: Mapping[Place, Sequence[Path]]) -> tuple[list[Scan], list[
 
 
 def _scans_in(place: Place, headers: Mapping[Path, "DicomIdentity"]) -> list[Scan]:
-    from diffoseg.data.io.dicom_headers import is_scan
+    from diffoseg.io.dicom_headers import is_scan
 
     series: dict[tuple[str, str], Scan] = {}
     for path, header in headers.items():

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.io import file_kind
 from diffoseg.data.layouts import folders, images, lidc_png, table
 from diffoseg.data.layouts.found import Found, Item, Journal, Search
 from diffoseg.data.layouts.lidc_xml import is_lidc_xml
@@ -14,6 +13,7 @@ from diffoseg.data.layouts.unused import unused_masks
 from diffoseg.data.listing import existing, full_path, list_tree
 from diffoseg.data.options import DataOptions
 from diffoseg.data.tables import TABLE_SUFFIXES
+from diffoseg.io import file_kind
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diffoseg.data.identifiers import may_be_same
-from diffoseg.data.io import file_kind
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Groups,
@@ -25,9 +24,10 @@ from diffoseg.data.layouts.dicom_files import (
 from diffoseg.data.layouts.found import distinct
 from diffoseg.data.layouts.observers import Reading, is_serial, name_observers
 from diffoseg.data.listing import Listing, folded, full_path, natural
-from diffoseg.data.model_made import is_marked, unmarked
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.contents import Contents
+from diffoseg.io import file_kind
+from diffoseg.io.model_made import is_marked, unmarked
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, some
 

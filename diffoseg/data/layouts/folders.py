@@ -7,7 +7,6 @@ from pathlib import Path
 
 from diffoseg.data.assembly import read_files
 from diffoseg.data.identifiers import Spellings
-from diffoseg.data.io import split_suffix
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Groups,
@@ -22,9 +21,10 @@ from diffoseg.data.layouts.found import Found, Item, MaskFile, Reader, Search, r
 from diffoseg.data.layouts.masks_only import as_masks
 from diffoseg.data.listing import composed, folded, full_path, natural
 from diffoseg.data.manifest import Manifest, apply_manifest, manifest_over
-from diffoseg.data.model_made import MaskFiles, one_each, unmarked
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
+from diffoseg.io import split_suffix
+from diffoseg.io.model_made import MaskFiles, one_each, unmarked
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 

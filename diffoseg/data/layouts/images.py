@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 
 from diffoseg.data.assembly import Image, read_files
-from diffoseg.data.io import file_kind, split_suffix
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     SERIES_FOLDER,
@@ -19,6 +18,7 @@ from diffoseg.data.layouts.lidc_png import slice_id
 from diffoseg.data.listing import Listing, folded, full_path
 from diffoseg.data.manifest import apply_manifest
 from diffoseg.data.options import DataOptions
+from diffoseg.io import file_kind, split_suffix
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some

@@ -4,13 +4,13 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from diffoseg.data.io import file_kind
-from diffoseg.data.io.dicom import without_localisers
-from diffoseg.data.io.dicom_headers import Slice, read_slice_headers
 from diffoseg.data.layouts.found import Found, Search
 from diffoseg.data.layouts.lidc_scan import add_nodules
 from diffoseg.data.layouts.lidc_xml import Reading, read_reading, series_of
 from diffoseg.data.listing import full_path
+from diffoseg.io import file_kind
+from diffoseg.io.dicom import without_localisers
+from diffoseg.io.dicom_headers import Slice, read_slice_headers
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, some

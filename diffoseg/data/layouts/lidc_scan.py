@@ -9,15 +9,15 @@ import numpy as np
 
 from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
-from diffoseg.data.geometry import Grid
-from diffoseg.data.io.dicom import read_stack
-from diffoseg.data.io.dicom_headers import Slice
-from diffoseg.data.io.dicom_stacks import Stack, order_slices, refuse_gaps, stack
-from diffoseg.data.io.raster import Raster
 from diffoseg.data.layouts.found import Found, Item, case_id
 from diffoseg.data.layouts.lidc_nodules import Placed, group_annotations
 from diffoseg.data.layouts.lidc_xml import Annotation, Reading
 from diffoseg.data.options import DataOptions
+from diffoseg.io.dicom import read_stack
+from diffoseg.io.dicom_headers import Slice
+from diffoseg.io.dicom_stacks import Stack, order_slices, refuse_gaps, stack
+from diffoseg.io.geometry import Grid
+from diffoseg.io.raster import Raster
 from diffoseg.utils.errors import DiffosegError
 
 _CROP = 128

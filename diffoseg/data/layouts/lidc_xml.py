@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from defusedxml import DefusedXmlException, ElementTree
 
-from diffoseg.data.io.raster import decoding
+from diffoseg.io.raster import decoding
 from diffoseg.utils.errors import DiffosegError
 
 MAX_XML_BYTES = 2**26

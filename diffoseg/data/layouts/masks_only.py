@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.io import read_raster
 from diffoseg.data.layouts.case_folder import (
     Groups,
     Member,
@@ -24,6 +23,7 @@ from diffoseg.data.listing import folded
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
 from diffoseg.data.structures.names import is_target, structure_identity
+from diffoseg.io import read_raster
 from diffoseg.utils.problems import collect
 
 _MOST_LABELS = 16

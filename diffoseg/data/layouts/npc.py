@@ -9,12 +9,12 @@ import numpy as np
 
 from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
-from diffoseg.data.io import hdf5
-from diffoseg.data.io.raster import Raster, bare_raster
 from diffoseg.data.layouts.found import Found, Item, case_id, refuse
 from diffoseg.data.listing import full_path, natural
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
+from diffoseg.io import hdf5
+from diffoseg.io.raster import Raster, bare_raster
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, some
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
-from diffoseg.data.io import hdf5
-from diffoseg.data.io.pickles import load_arrays
-from diffoseg.data.io.raster import Raster, bare_raster, decoding
 from diffoseg.data.layouts.found import Found, Item, case_id
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
+from diffoseg.io import hdf5
+from diffoseg.io.pickles import load_arrays
+from diffoseg.io.raster import Raster, bare_raster, decoding
 from diffoseg.utils.errors import DiffosegError
 
 _KEYS = ("image", "masks", "series_uid")

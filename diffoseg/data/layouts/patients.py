@@ -6,9 +6,9 @@ from pathlib import Path
 
 from diffoseg.data.assembly import SeriesFiles
 from diffoseg.data.identifiers import identity, is_placeholder
-from diffoseg.data.io import file_kind
 from diffoseg.data.layouts.found import Found, Item
 from diffoseg.data.structures.files import dicom_kind
+from diffoseg.io import file_kind
 from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, some
@@ -55,7 +55,7 @@ def _patient_ids(item: Item) -> list[str]:
             files += image.files[:1] if isinstance(image, SeriesFiles) else _first_dicom(image)
     if not files:
         return []
-    from diffoseg.data.io.dicom_identity import identify
+    from diffoseg.io.dicom_identity import identify
 
     return [header.patient for header in map(identify, files) if header.series or header.outlines]
 

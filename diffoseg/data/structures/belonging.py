@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from diffoseg.data.case import Case, DrawnOn
-from diffoseg.data.geometry import Geometry
 from diffoseg.data.identifiers import may_be_same, patient_key
-from diffoseg.data.io.dicom_identity import identify
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.contents import Contents
+from diffoseg.io.dicom_identity import identify
+from diffoseg.io.geometry import Geometry
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all, some
 

@@ -10,13 +10,13 @@ from diffoseg.data.alignment import CutAtEdge
 from diffoseg.data.assembly import Image, read_files
 from diffoseg.data.blank_image import blank_case, case_on, refuse_cuts
 from diffoseg.data.case import Case
-from diffoseg.data.io import file_kind, read_raster
-from diffoseg.data.io.exif import as_shown
 from diffoseg.data.masks import labels_in, mask_view
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures import slicer
 from diffoseg.data.structures.contents import Contents
 from diffoseg.data.structures.regions import Region, union
+from diffoseg.io import file_kind, read_raster
+from diffoseg.io.exif import as_shown
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all, some
 
@@ -36,7 +36,7 @@ def dicom_kind(path: Path) -> str | None:
     """ "RTSTRUCT" or "SEG", if it is one."""
     if file_kind(path) != "DICOM":
         return None
-    from diffoseg.data.io.dicom_identity import identify
+    from diffoseg.io.dicom_identity import identify
 
     return identify(path).outlines or None
 

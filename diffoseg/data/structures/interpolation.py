@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from diffoseg.data.geometry import Geometry
 from diffoseg.data.listing import is_prediction
-from diffoseg.data.model_made import has_header_mark, is_marked
 from diffoseg.data.structures.marks import is_slicer_marked
 from diffoseg.data.structures.regions import Region
+from diffoseg.io.geometry import Geometry
+from diffoseg.io.model_made import has_header_mark, is_marked
 from diffoseg.utils.boxes import Box, bounding_box, shifted
 from diffoseg.utils.errors import DiffosegError
 

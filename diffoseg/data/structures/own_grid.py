@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from diffoseg.data.blank_image import corners, covering
-from diffoseg.data.geometry import Grid
-from diffoseg.data.io.dicom_identity import identify
 from diffoseg.data.structures import rtstruct, seg
+from diffoseg.io.dicom_identity import identify
+from diffoseg.io.geometry import Grid
 from diffoseg.utils.errors import DiffosegError
 
 # Positions may be rounded to a tenth of a millimetre.

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from diffoseg.data.alignment import cut_at_edge, outside_error
-from diffoseg.data.geometry import Geometry
 from diffoseg.data.structures.regions import Region
+from diffoseg.io.geometry import Geometry
 from diffoseg.utils.boxes import intersection, relative, whole_box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from diffoseg.data.geometry import Geometry
+from diffoseg.io.geometry import Geometry
 from diffoseg.utils.boxes import (
     Box,
     bounding_box,

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffoseg.data.geometry import Geometry
-from diffoseg.data.io.dicom_headers import numbers_of, parsing, read_whole, text_of
 from diffoseg.data.structures import marks
 from diffoseg.data.structures.contents import Contents, told_apart
 from diffoseg.data.structures.interpolation import interpolated
 from diffoseg.data.structures.planes import Planes
 from diffoseg.data.structures.polygons import fill, on_centres
 from diffoseg.data.structures.regions import Region, union
+from diffoseg.io.dicom_headers import numbers_of, parsing, read_whole, text_of
+from diffoseg.io.geometry import Geometry
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 

@@ -13,14 +13,14 @@ from pydicom.pixels import get_decoder, iter_pixels
 from pydicom.uid import RLELossless
 
 from diffoseg.data.alignment import allowed_drift
-from diffoseg.data.geometry import Geometry, Grid
-from diffoseg.data.io.dicom_headers import FrameGroups, parsing, read_whole, text_of
-from diffoseg.data.io.raster import check_size
 from diffoseg.data.structures import marks
 from diffoseg.data.structures.contents import Contents, told_apart
 from diffoseg.data.structures.interpolation import interpolated
 from diffoseg.data.structures.planes import Planes
 from diffoseg.data.structures.regions import Region, union
+from diffoseg.io.dicom_headers import FrameGroups, parsing, read_whole, text_of
+from diffoseg.io.geometry import Geometry, Grid
+from diffoseg.io.raster import check_size
 from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.errors import DiffosegError
 

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from diffoseg.data.alignment import align
-from diffoseg.data.geometry import Geometry
-from diffoseg.data.io import read_raster
-from diffoseg.data.io.raster import decoding
 from diffoseg.data.listing import tidied
 from diffoseg.data.structures import marks
 from diffoseg.data.structures.contents import Contents
 from diffoseg.data.structures.interpolation import interpolated
 from diffoseg.data.structures.regions import Region, Structures, common_box, nothing
+from diffoseg.io import read_raster
+from diffoseg.io.geometry import Geometry
+from diffoseg.io.raster import decoding
 from diffoseg.utils.boxes import bounding_box, box_shape, relative, whole_box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import atomic
@@ -55,7 +55,7 @@ def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segmen
 
 
 def segments_of(path: Path) -> list[Segment]:
-    from diffoseg.data.io.itk import read_header
+    from diffoseg.io.itk import read_header
 
     reader = read_header(path, "NRRD")
     tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}

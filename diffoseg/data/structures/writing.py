@@ -4,10 +4,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from diffoseg.data.case import Case
-from diffoseg.data.io.writing import write_mask
 from diffoseg.data.layouts.found import case_id
 from diffoseg.data.structures import slicer
 from diffoseg.data.structures.regions import Structures
+from diffoseg.io.writing import write_mask
 from diffoseg.utils.defaults import FORMATS
 from diffoseg.utils.errors import DiffosegError, suggest
 

@@ -1,0 +1,1 @@
+"""An inter-observer study: how raters agree with each other, and with a candidate."""

@@ -1,0 +1,109 @@
+"""Where the masks of `raters --candidate` come from: a rater of the data, or a folder."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from diffoseg.agreement.study import Study
+from diffoseg.data.case import Case
+from diffoseg.data.cohort import Cohort
+from diffoseg.data.identifiers import identity
+from diffoseg.data.listing import full_path
+from diffoseg.evaluation.authorship import Leakage
+from diffoseg.evaluation.locating import Place, locate
+from diffoseg.evaluation.predictions import LAYOUT, SavedCase, list_cases, predicted_cases
+from diffoseg.evaluation.regions import packed
+from diffoseg.evaluation.saved_structures import Legend
+from diffoseg.evaluation.widening import widened
+from diffoseg.metrics.packing import PackedMasks, pack
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.problems import some
+
+
+@dataclass
+class Candidate:
+    """Attributes:
+    saved: A folder's predictions, by case id. None for a rater.
+    strays: The names of those of its predictions that are of no case in the data.
+    """
+
+    name: str
+    cohort: Cohort
+    saved: Mapping[str, Place] | None = None
+    strays: Sequence[str] = ()
+    leakage: Leakage = field(default_factory=Leakage)
+    _listed: Mapping[str, SavedCase] = field(default_factory=dict)
+
+    @classmethod
+    def named(cls, given: StrPath, cohort: Cohort, cases: Collection[str]) -> Self:
+        """`cases` are the ids of those to study."""
+        same = [rater for rater in cohort.raters if identity(rater) == identity(str(given))]
+        if same and not isinstance(given, PathLike):
+            return cls(same[0], cohort)
+        if not (folder := Path(given)).exists():
+            cause = f"the candidate {str(given)!r} is neither a rater nor a folder."
+            raise DiffosegError(cause, suggest(str(given), cohort.raters), cohort.path)
+        found = predicted_cases(folder)
+        places, strays = locate(folder, found, cohort)
+        if not (saved := {case: place for case, place in places.items() if case in cases}):
+            cause = f"none of its cases ({some(list(found), 3)}) is among {some(list(cases), 3)}."
+            raise DiffosegError(cause, LAYOUT, folder)
+        name = full_path(folder).name
+        return cls(f"{name} (folder)" if name in cohort.raters else name, cohort, saved, strays)
+
+    def list_files(self, labels: Sequence[int], legend: Legend) -> None:
+        """Find a folder's structures and who made them, before any case is judged."""
+        self._listed = list_cases(self.saved or {}, self.cohort, labels, legend)
+        self.leakage.check_saved({c: own.origin for c, own in self._listed.items()}, self.cohort)
+
+    def files(self) -> Iterator[Path]:
+        for place in (self.saved or {}).values():
+            yield from (place.path, *place.dicom)
+            yield from place.path.rglob("*")
+
+    def warnings(self, structures: Mapping[str, Any]) -> list[str]:
+        """Where it has failed in a study's `structures`, and whether it was trained on them."""
+        failed = [
+            f"{name} in {some(cases, 3)}"
+            for name, part in structures.items()
+            if (cases := part["candidate"]["failed_cases"])
+        ]
+        if not failed:
+            return self.leakage.warnings
+        warning = (
+            f"{self.name} gives nothing for {'; '.join(failed)}. That counts against it. If it had "
+            "only a part to do, choose that part with --split, data.cases or data.structures."
+        )
+        if self.strays:
+            warning += f" Its folder also holds {some(self.strays, 3)}, matched to no case."
+        return [warning, *self.leakage.warnings]
+
+    def with_room(self, case: Case, own: Sequence[Path]) -> Case:
+        """`case`, read from `own`, on a grid that holds the candidate's outlines too."""
+        saved = self._listed.get(case.id)
+        return widened(case, own, saved.files, self.cohort.options) if saved else case
+
+    def masks(self, case: Case, study: Study) -> dict[str, PackedMasks]:
+        """Its binary mask of each structure that it has. Of samples, their consensus."""
+        if self.saved is None:
+            return self._as_rater(case, study)
+        if case.id not in self._listed:
+            return {}
+        files, options = replace(self._listed[case.id], prompted={}), self.cohort.options
+        if case.structures:
+            found = files.read_structures(case, options)
+            return {name: own.unprompted for name, own in found.items()}
+        mask = files.read(case, study.labels, options).unprompted
+        return {name: replace(mask, bits=mask.bits[[k]]) for k, name in enumerate(study.names)}
+
+    def _as_rater(self, case: Case, study: Study) -> dict[str, PackedMasks]:
+        if case.structures:
+            own = case.structures.get(self.name, {})
+            return {name: packed([region], case.image.shape[1:]) for name, region in own.items()}
+        if self.name not in case.masks:
+            return {}
+        classes = zip(study.names, study.labels[1:], strict=True)
+        return {name: pack(case.masks[self.name][None] == label, 2) for name, label in classes}

@@ -1,0 +1,57 @@
+"""NRRD, MetaImage and single DICOM files, through SimpleITK."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from diffoseg.io.geometry import Grid
+from diffoseg.io.raster import Raster, check_size, checked_affine, decoding
+from diffoseg.utils.errors import DiffosegError
+
+_READERS = {"NRRD": "NrrdImageIO", "MetaImage": "MetaImageIO", "DICOM": "GDCMImageIO"}
+
+
+def read_header(path: Path, kind: str) -> Any:
+    """A reader that has read the header of `path`, and found its size within the limit."""
+    if str(path).encode(errors="replace").decode() != str(path):  # SimpleITK would abort.
+        raise DiffosegError("has a name that is not UTF-8.", "Rename the file or folder.", path)
+    with decoding(path, kind):
+        path.open("rb").close()  # ITK words a missing file as it does a damaged one.
+        reader = sitk.ImageFileReader()
+        reader.SetImageIO(_READERS[kind])
+        reader.SetFileName(str(path))
+        reader.ReadImageInformation()
+    check_size((*reader.GetSize(), reader.GetNumberOfComponents()), path)
+    return reader
+
+
+def header_grid(reader: Any, path: Path) -> Grid:
+    dimension = reader.GetDimension()
+    if not 2 <= dimension <= 4:
+        raise DiffosegError(f"has {dimension} axes.", "Save a 2-D or 3-D image.", path)
+    ndim = min(dimension, 3)
+    steps = np.reshape(reader.GetDirection(), (dimension, dimension)) * reader.GetSpacing()
+    affine = np.eye(4)
+    affine[:ndim, :ndim] = steps[:ndim, :ndim]
+    affine[:ndim, 3] = reader.GetOrigin()[:ndim]
+    physical = not np.allclose(affine, np.eye(4))
+    return Grid((*reader.GetSize(), 1)[:3], checked_affine(affine, path), ndim, physical)
+
+
+def read_itk(path: Path, kind: str) -> Raster:
+    reader = read_header(path, kind)
+    grid = header_grid(reader, path)
+    with decoding(path, kind):
+        array = sitk.GetArrayFromImage(reader.Execute())
+    components = reader.GetNumberOfComponents()
+    blocks = array.reshape(-1, *grid.shape[::-1], components)
+    values = blocks.transpose(0, 4, 3, 2, 1).reshape(-1, *grid.shape)
+    tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+    return Raster(values, grid, colour=kind == "DICOM" and components == 3, tags=tags)
+
+
+read_nrrd = partial(read_itk, kind="NRRD")
+read_metaimage = partial(read_itk, kind="MetaImage")

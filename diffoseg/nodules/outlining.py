@@ -1,0 +1,165 @@
+"""Drawing the one lesion at a point, in a small box of the scan."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import ndimage
+from torch import Tensor
+
+from diffoseg.data.case import Case
+from diffoseg.data.items import placed
+from diffoseg.inference.model import Model, Rater
+from diffoseg.inference.prepared import PreparedImage
+from diffoseg.inference.presence import encode_middles, presence_probabilities
+from diffoseg.io.geometry import Geometry
+from diffoseg.nodules.crops import Centre, Crops
+from diffoseg.nodules.crowds import Crowd
+from diffoseg.nodules.locating import Locator
+from diffoseg.nodules.points import Point, index_in
+from diffoseg.nodules.sections import Lesion
+from diffoseg.utils.boxes import Box, bounding_box
+from diffoseg.utils.errors import DiffosegError
+
+# Finding the lesion needs only rough outlines.
+_LOOK_SAMPLES, _LOOK_SLICES = 16, 2
+# Of 255. The preprocessing would take so dark a crop for one on another scale.
+_ONLY_AIR = 16
+
+
+def check_takes_points(model: Model) -> None:
+    if model.config.input.position != "centre":
+        raise DiffosegError(
+            "this model was trained on whole images, not on crops centred on a lesion.",
+            "Use `predict` without --at: it outlines everything that it finds in the image.",
+            model.path,
+        )
+    if model.spec.dims != 2:
+        raise DiffosegError(
+            "the lesion at a point is followed from slice to slice, but this model is 3-D.",
+            "Use a 2-D model, or `predict` without --at on a block centred on the lesion.",
+            model.path,
+        )
+
+
+class Outliner:
+    """Finds the lesion at a point once, and then draws it as often as asked.
+
+    Attributes:
+        index: The point's fractional (slice, row, column) in the scan.
+        lesion: None if there is none at the point. All masks are then empty.
+    """
+
+    def __init__(self, model: Model, scan: Case, point: Point) -> None:
+        check_takes_points(model)
+        self._model, self.point = model, point
+        self.index = index_in(scan, point)
+        self._crops = Crops(scan, model.spec.fingerprint)
+        self._seen: dict[tuple[int, Centre], list[tuple[np.ndarray, float]]] = {}
+        self.lesion = self._locate(self._crops.working_index(self.index))
+
+    def panel(self, count: int) -> tuple[Box, np.ndarray]:
+        """As `sample`, but from tight to generous in even steps, and with nothing random."""
+        return self._outline(partial(self._spread, count=count), count)
+
+    def sample(
+        self, num_samples: int, rater: Rater, steps: int | None, seed: int, representative: bool
+    ) -> tuple[Box, np.ndarray]:
+        """A (slice, row, column) box of the scan, and (N, *box) masks of one piece each."""
+        options: dict[str, Any] = {"rater": rater, "steps": steps, "seed": seed}
+        options |= {"num_samples": num_samples, "representative": representative}
+        return self._outline(partial(self._model.sample_case, **options), num_samples)
+
+    def segment(self, rater: Rater, steps: int | None, seed: int) -> tuple[Box, np.ndarray]:
+        """As `Model.segment`: the mask with the best expected Dice."""
+        segment = partial(self._model.segment_case, rater=rater, steps=steps, seed=seed)
+        box, (mask,) = self._outline(lambda image: segment(image)[None], 1)
+        return box, mask
+
+    def _locate(self, click: np.ndarray) -> Lesion | None:
+        """The model may outline a neighbour too, or instead. That one is then painted over."""
+        lesion, crowd = self._find(click)
+        if crowd:
+            # From the nodule's middle, so that what follows does not depend on the click.
+            lesion, crowd = self._find(crowd.middle)
+        if crowd:
+            self._crops = self._crops.without(crowd.others, crowd.lung)
+            self._seen.clear()
+            lesion, _ = self._find(crowd.middle)
+        self._seen.clear()
+        return lesion
+
+    def _find(self, click: np.ndarray) -> tuple[Lesion | None, Crowd | None]:
+        lesion = Locator(self._crops, self._look).find(click)
+        return lesion, Crowd.at(self._crops, click, lesion) if self._crops.has_tissue else None
+
+    def _outline(
+        self, draw: Callable[[PreparedImage], Tensor], count: int
+    ) -> tuple[Box, np.ndarray]:
+        if self.lesion is None:
+            voxel = tuple(slice(at, at + 1) for at in np.rint(self.index).astype(int).tolist())
+            return voxel, np.zeros((count, 1, 1, 1), np.uint8)
+        slices, centre = self.lesion.slices, self.lesion.centre
+        masks = draw(self._prepared(self._crops.cut(slices, centre))).numpy()
+        corner = np.array([slices.start, *self._crops.corner(centre)])
+        typical = np.zeros(masks.shape[1:], np.uint8)
+        typical[*(self.lesion.pixels - corner).T] = 1
+        used = bounding_box(masks.any(0) | typical)
+        box, on_scan = self._crops.on_scan(
+            np.concatenate([typical[None], masks])[:, *used], corner + [side.start for side in used]
+        )
+        return box, np.stack([whole_lesion(mask, on_scan[0]) for mask in on_scan[1:]])
+
+    def _look(self, index: int, centre: Centre) -> tuple[np.ndarray, float]:
+        first = index - index % _LOOK_SLICES
+        if (first, centre) not in self._seen:
+            slices = range(first, min(first + _LOOK_SLICES, self._crops.slices))
+            self._seen[first, centre] = self._votes(self._crops.cut(slices, centre))
+        return self._seen[first, centre][index - first]
+
+    def _votes(self, crop: np.ndarray) -> list[tuple[np.ndarray, float]]:
+        model = self._model
+        if model.profile.scans and crop.max() < _ONLY_AIR:
+            return [(np.zeros(plane.shape), 0.0) for plane in crop[0]]
+        image = self._prepared(crop)
+        encoded, presence = None, [1.0] * crop.shape[1]
+        if model.config.network.spotter:
+            planes = image.inputs.transpose(0, 1)
+            encoded = encode_middles(model.network, planes, model.config.train.patch_size)
+            presence = presence_probabilities(model.network, *encoded)
+        masks = self._spread(image, _LOOK_SAMPLES, encoded)
+        votes = np.count_nonzero(masks.numpy(), 0) / _LOOK_SAMPLES
+        return list(zip(votes, presence, strict=True))
+
+    def _spread(
+        self, image: PreparedImage, count: int, encoded: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        drawer = self._model.inferer_for(image, None, 0)
+        drawer = replace(drawer, inferer=drawer.inferer.replace(_encoded=encoded))
+        masks = drawer.spread(None, image.output_size, count)
+        return image.postprocessed(masks, self._model.postprocessing, len(self._model.labels))
+
+    def _prepared(self, crop: np.ndarray) -> PreparedImage:
+        geometry = Geometry(tuple(self._crops.spacing[1 - crop.ndim :].tolist()), physical=True)
+        # It gets no identity for its random draws, or another click would get other readers.
+        return PreparedImage.of(placed(crop, geometry), self._model.preprocessing)
+
+
+def whole_lesion(mask: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    """`mask` as a reader would leave it: in one piece, and with no slice skipped between its ends.
+
+    Args:
+        typical: The lesion's typical outline, as 0 and 1. It fills the skipped slices, and the
+            piece that shares most with it is kept.
+    """
+    marked = mask.any((1, 2))
+    skipped = ndimage.binary_fill_holes(marked) & ~marked
+    if skipped.any():
+        label = mask.dtype.type(np.bincount(mask[mask > 0]).argmax())
+        mask = np.where(skipped[:, None, None], label * typical, mask)
+    pieces, count = ndimage.label(mask)
+    shared = np.bincount(pieces[typical > 0], minlength=count + 1)
+    shared[0] = 0
+    return mask * (pieces == shared.argmax())
