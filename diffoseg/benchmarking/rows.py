@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from diffoseg.data.case import Case
 from diffoseg.inference.model import Model
 from diffoseg.networks.baselines.unet import OwnLevelSets
-from diffoseg.networks.fast import FastNetwork
+from diffoseg.networks.fast.network import FastNetwork
 
 _MOST_SECONDS = 20
 

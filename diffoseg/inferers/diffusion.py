@@ -23,7 +23,7 @@ from diffoseg.inferers.sampling import Drawn, Sampler, groups_of
 from diffoseg.inferers.tiling import labels_on_own_grid
 from diffoseg.inferers.windows import ReferenceMask, WindowCache, WindowFinder, Windows
 from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.networks.fast import FastNetwork
+from diffoseg.networks.fast.network import FastNetwork
 from diffoseg.utils.boxes import intersection, relative
 from diffoseg.utils.defaults import NUM_SAMPLES
 from diffoseg.utils.devices import advising_on_memory

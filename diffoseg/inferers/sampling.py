@@ -15,8 +15,8 @@ from diffoseg.diffusion.scheduler import CategoricalScheduler
 from diffoseg.inferers.chain import chain_from_uniforms, deterministic_chain, reverse_chain
 from diffoseg.inferers.windows import Windows
 from diffoseg.networks.base import MultiRaterNetwork, SamplingNoise
-from diffoseg.networks.fast import FastNetwork
-from diffoseg.networks.local import LocalFastNetwork
+from diffoseg.networks.fast.local import LocalFastNetwork
+from diffoseg.networks.fast.network import FastNetwork
 from diffoseg.utils.devices import batch_factor, sent
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.local_noise import LocalNoise, smooth_normals

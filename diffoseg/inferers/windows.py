@@ -15,7 +15,7 @@ from torch import Tensor
 from diffoseg.inferers.regions import Region, regions_around, standard_size, window_around
 from diffoseg.inferers.tiling import AROUND_PATCH, centre_view, pad_to, tiles
 from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.networks.local import LocalFastNetwork
+from diffoseg.networks.fast.local import LocalFastNetwork
 from diffoseg.utils.boxes import Box, box_shape, intersection, round_up, shifted, whole_box
 from diffoseg.utils.devices import batch_factor, in_few_sizes, sent
 

@@ -16,8 +16,8 @@ from diffoseg.networks.baselines.prob_unet import ProbabilisticUNet
 from diffoseg.networks.baselines.ssn import StochasticSegmentationNetwork
 from diffoseg.networks.baselines.unet import LevelSetUNet
 from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.fast import FastNetwork
-from diffoseg.networks.local import LocalFastNetwork
+from diffoseg.networks.fast.local import LocalFastNetwork
+from diffoseg.networks.fast.network import FastNetwork
 from diffoseg.networks.paper import PaperNetwork
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.settings import checked_arguments

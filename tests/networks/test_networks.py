@@ -5,8 +5,8 @@ import torch
 
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks import build_network
+from diffoseg.networks.fast.mixture import Mixture
 from diffoseg.networks.foreground import pixel_weight
-from diffoseg.networks.mixture import Mixture
 from diffoseg.utils.rng import global_seed, seeded
 
 

@@ -12,7 +12,7 @@ from diffoseg.networks.base import (
     TrainingOutput,
 )
 from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.fast import FastNetwork
+from diffoseg.networks.fast.network import FastNetwork
 from diffoseg.networks.foreground import (
     any_lesion_logit,
     lesion_head,

@@ -16,6 +16,9 @@ from torch import Tensor, nn
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import Denoiser, NetworkOptions, Targets, TrainingOutput
 from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.networks.fast.mask_conditioning import MaskConditioningBlock
+from diffoseg.networks.fast.mixture import Mixture, MixtureHead
+from diffoseg.networks.fast.prompts import MixturePromptBlock, OneHotPrompt
 from diffoseg.networks.foreground import lesion_summary, pixel_weight, with_background
 from diffoseg.networks.layers import (
     conv,
@@ -27,9 +30,6 @@ from diffoseg.networks.layers import (
     resize,
     zeroed,
 )
-from diffoseg.networks.mask_conditioning import MaskConditioningBlock
-from diffoseg.networks.mixture import Mixture, MixtureHead
-from diffoseg.networks.mixture_prompts import MixturePromptBlock, OneHotPrompt
 from diffoseg.utils.devices import in_fast_layout, in_few_sizes, sent
 
 _DENOISER_WIDTH = 16

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import Denoiser, NetworkOptions, SamplingNoise, Targets, TrainingOutput
-from diffoseg.networks.fast import FastNetwork, noise_level
+from diffoseg.networks.fast.network import FastNetwork, noise_level
 from diffoseg.networks.foreground import (
     cut_at,
     level_sets,
