@@ -18,9 +18,9 @@ from scipy.stats import binomtest
 import diffoseg
 from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.nodules.crops import Crops
 from diffoseg.nodules.measuring import measure_lesion
 from diffoseg.nodules.outlining import Outliner
+from diffoseg.transforms.lesion_crops import Crops
 from diffoseg.utils.defaults import NUM_SAMPLES
 
 # In millimetres.

@@ -2,8 +2,7 @@
 
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.case import Case
-from diffoseg.nodules.crops import Crops
-from diffoseg.nodules.lesion_cases import crop_around, lesions_in
+from diffoseg.transforms.lesion_crops import Crops, crop_around, lesions_in
 from diffoseg.transforms.loading import exceeds
 from diffoseg.utils.errors import DiffosegError
 

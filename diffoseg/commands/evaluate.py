@@ -24,7 +24,7 @@ from diffoseg.inference.model import Model
 from diffoseg.inference.prepared import PreparedImage
 from diffoseg.metrics.inputs import pack_checked
 from diffoseg.metrics.packing import PackedMasks
-from diffoseg.nodules.lesion_cases import as_lesion_crops
+from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.distributed import DistributedContext, distributed_context
@@ -113,7 +113,7 @@ def score_model(
         _check_steps(loaded, sampling.steps)
         cohort = context.each(lambda: cases_to_score(loaded, source, overrides))
         if not cohort.structures:
-            cohort = context.each(lambda: as_lesion_crops(cohort, loaded.spec))
+            cohort = context.each(lambda: as_lesion_crops(cohort, loaded.spec.fingerprint))
         # A dataset of training cases alone was made so on purpose.
         fallback = "val" if source.cases is None else "train"
         split, entries = context.each(lambda: _chosen_cases(cohort, split, fallback))

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import ndimage
 from skimage.segmentation import watershed
 
-from diffoseg.nodules.crops import Crops, within
 from diffoseg.nodules.sections import Lesion
+from diffoseg.transforms.lesion_crops import Crops, within
 
 # In Hounsfield units: the edges of solid tissue and of ground glass.
 _EDGES = (-400, -675)

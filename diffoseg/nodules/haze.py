@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from diffoseg.nodules.crops import Crops, within
+from diffoseg.transforms.lesion_crops import Crops, within
 
 # In Hounsfield units: the least that ground glass lies above the lung around it, and its densest.
 _FAINTEST, _SOLID = 40, -350

@@ -11,9 +11,9 @@ from itertools import product
 import numpy as np
 from scipy import ndimage
 
-from diffoseg.nodules.crops import Centre, Crops
 from diffoseg.nodules.haze import Haze
 from diffoseg.nodules.sections import SPECKS, SURE, Lesion, Section
+from diffoseg.transforms.lesion_crops import Centre, Crops
 
 # A slice and a crop's centre -> the fraction of the panel that marks each pixel of the crop, and
 # the probability that there is a lesion at all.

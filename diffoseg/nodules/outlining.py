@@ -15,11 +15,11 @@ from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.prepared import PreparedImage
 from diffoseg.inference.presence import encode_middles, presence_probabilities
 from diffoseg.io.geometry import Geometry
-from diffoseg.nodules.crops import Centre, Crops
 from diffoseg.nodules.crowds import Crowd
 from diffoseg.nodules.locating import Locator
 from diffoseg.nodules.points import Point, index_in
 from diffoseg.nodules.sections import Lesion
+from diffoseg.transforms.lesion_crops import Centre, Crops
 from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.errors import DiffosegError
 

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from diffoseg.nodules.crops import Centre
+from diffoseg.transforms.lesion_crops import Centre
 
 # Two lesions touch where the area falls to this share of what it is on both sides.
 _NECK = 0.5

@@ -18,8 +18,8 @@ from diffoseg.data.digests import case_digest, digest_of
 from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import CaseStats, Survey, survey
 from diffoseg.inference.model import Model
-from diffoseg.nodules.lesion_cases import as_lesion_crops
 from diffoseg.training.cache import read_once
+from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.errors import DiffosegError
 
 
@@ -142,5 +142,5 @@ def _to_learn(found: Cohort, source: DataSource, config: Config, spec: ModelSpec
                 source.path,
             )
         cohort = replace(cohort, entries=entries)
-    cohort = as_lesion_crops(cohort, spec) if spec else cohort
+    cohort = as_lesion_crops(cohort, spec.fingerprint) if spec else cohort
     return read_once(cohort, config.train.cache_gb * 2**30)

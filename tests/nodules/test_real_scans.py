@@ -11,9 +11,9 @@ from nodules import measured
 from PIL import Image
 
 import diffoseg
-from diffoseg.nodules.crops import Crops
 from diffoseg.nodules.growth import Measured, compare
 from diffoseg.nodules.places import lung_at
+from diffoseg.transforms.lesion_crops import Crops
 
 
 @pytest.fixture(scope="module")

@@ -10,10 +10,10 @@ from scipy import ndimage
 import diffoseg
 from diffoseg.data.case import Case
 from diffoseg.io.geometry import Geometry
-from diffoseg.nodules.crops import Crops
 from diffoseg.nodules.locating import Locator
 from diffoseg.nodules.outlining import whole_lesion
 from diffoseg.nodules.sizes import longest_diameter
+from diffoseg.transforms.lesion_crops import Crops
 
 LUNG = np.random.default_rng(0).integers(-1000, 100, (14, 150, 150))
 
