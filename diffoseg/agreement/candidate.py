@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special
 
 from diffoseg.agreement.contours import DISTANCES, FAILED, MEASURES
-from diffoseg.evaluation.score_table import ScoreTable
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
+from diffoseg.evaluation.table import ScoreTable
 from diffoseg.metrics.overlap import ratio
 
 LEVEL = 0.05

@@ -13,8 +13,8 @@ from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.locating import Place, locate
+from diffoseg.evaluation.masks import packed
 from diffoseg.evaluation.predictions import LAYOUT, SavedCase, list_cases, predicted_cases
-from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.saved_structures import Legend
 from diffoseg.evaluation.widening import widened
 from diffoseg.metrics.packing import PackedMasks, pack

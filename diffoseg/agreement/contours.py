@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from diffoseg.evaluation.score_table import CaseScores, Key
+from diffoseg.evaluation.table import CaseScores, Key
 from diffoseg.metrics.distance import added_path_lengths, diagonal, surface_scores
 from diffoseg.metrics.overlap import Overlap, ratio
 from diffoseg.metrics.packing import PackedMasks

@@ -9,8 +9,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from diffoseg.agreement.contours import PAIR_MEASURES, PairTables
-from diffoseg.evaluation.score_table import CaseInfo, rounded
 from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.evaluation.table import CaseInfo, rounded
 from diffoseg.utils.tables import Cell
 
 # With more raters than this, raters.json leaves the pairs to pairs.csv.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from diffoseg.evaluation.measures import Estimate
-from diffoseg.evaluation.score_table import CaseScores, Key, ScoreTable
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
+from diffoseg.evaluation.table import CaseScores, Key, ScoreTable
 from diffoseg.metrics.agreement import fleiss_kappa
 from diffoseg.metrics.overlap import Overlap
 from diffoseg.metrics.packing import PackedMasks

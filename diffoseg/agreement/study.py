@@ -24,9 +24,9 @@ from diffoseg.data.case import Case, Entry
 from diffoseg.data.listing import folded
 from diffoseg.data.structures.regions import label_name, nothing
 from diffoseg.evaluation.copied import CopiedOutlines
-from diffoseg.evaluation.regions import packed
-from diffoseg.evaluation.score_table import BINARY, CaseScores, Key, ScoreTable
+from diffoseg.evaluation.masks import packed
 from diffoseg.evaluation.scored_case import case_info, packed_raters
+from diffoseg.evaluation.table import BINARY, CaseScores, Key, ScoreTable
 from diffoseg.metrics.packing import PackedMasks, join
 from diffoseg.metrics.staple import Staple, staple
 from diffoseg.report.gallery import Gallery, GalleryCase, close_ups

@@ -11,8 +11,8 @@ from diffoseg.bundle.record import read_record
 from diffoseg.config import Config
 from diffoseg.data.case import Case, Entry
 from diffoseg.evaluation.comparison import Comparison
+from diffoseg.evaluation.masks import packed
 from diffoseg.evaluation.measures import Estimate, shown
-from diffoseg.evaluation.regions import packed
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.inference.model import Model
 from diffoseg.metrics.overlap import Energy

@@ -13,9 +13,6 @@ from diffoseg.benchmarking.folds import Repeat
 from diffoseg.benchmarking.rows import Row, panel_only
 from diffoseg.benchmarking.side_by_side import SAMPLES_SHOWN, figure_row, side_by_side
 from diffoseg.benchmarking.studies import ScoredSplit, every_setting
-from diffoseg.commands.cases import Sampling
-from diffoseg.commands.compare import compare_named
-from diffoseg.commands.score import score
 from diffoseg.data.case import Entry
 from diffoseg.data.cohort import Cohort, open_data
 from diffoseg.data.options import DataOptions, data_options
@@ -26,8 +23,11 @@ from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, marked_nam
 from diffoseg.evaluation.predictions import SavedCase, list_cases, predicted_cases
 from diffoseg.evaluation.runs import read_run
 from diffoseg.evaluation.saved_structures import Legend
-from diffoseg.evaluation.score_table import BINARY
 from diffoseg.evaluation.selection import check_cases
+from diffoseg.evaluation.table import BINARY
+from diffoseg.scoring.cases import Sampling
+from diffoseg.scoring.compare import compare_named
+from diffoseg.scoring.score import score
 from diffoseg.utils.files import StrPath
 
 MEASURES = {

@@ -10,8 +10,6 @@ from typing import Any
 
 from diffoseg import __version__
 from diffoseg.bundle.writing import MODEL, PROMPTS
-from diffoseg.commands.cases import Sampling
-from diffoseg.commands.evaluate import score_model
 from diffoseg.data.case import Entry
 from diffoseg.data.digests import cases_digest, digest_of, files_digest
 from diffoseg.data.options import DataOptions
@@ -19,6 +17,8 @@ from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.measures import FORMAT, SCORES_FILE
 from diffoseg.evaluation.results import SCORES
 from diffoseg.inference.model import Model
+from diffoseg.scoring.cases import Sampling
+from diffoseg.scoring.evaluate import score_model
 from diffoseg.training.workspace import Workspace
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError

@@ -25,7 +25,7 @@ def command(runs: tuple[Path, ...], **settings: Any) -> None:
     Each SCORES is a scores.json or its folder. A folder above several pools them, as folds or
     seeds of one method. Every later run is set against the first.
     """
-    from diffoseg.commands.compare import compare
     from diffoseg.report.comparison import summary
+    from diffoseg.scoring.compare import compare
 
     click.echo(summary(compare(*runs, **settings)))

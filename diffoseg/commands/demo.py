@@ -5,7 +5,6 @@ from pathlib import Path
 
 from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.writing import MODEL
-from diffoseg.commands.evaluate import evaluate
 from diffoseg.commands.train import train
 from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import PHANTOMS, write_phantoms
@@ -13,6 +12,7 @@ from diffoseg.evaluation.results import SCORES
 from diffoseg.inference.model import Model
 from diffoseg.report.headline import summary
 from diffoseg.report.pictures import CasePicture, draw_cases
+from diffoseg.scoring.evaluate import evaluate
 from diffoseg.training.workspace import Workspace
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import DEMO_FOLDER, DEMO_MINUTES, NUM_SAMPLES

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.commands.case_results import SUMMARY_FORMAT
-from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter, image_options
 from diffoseg.data.case import Entry, files_of
 from diffoseg.data.cohort import open_inputs, open_scan
@@ -15,6 +14,7 @@ from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model, Rater
 from diffoseg.nodules.points import Point, point_text
 from diffoseg.nodules.scan_finding import only_volume
+from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.devices import DeviceName

@@ -11,7 +11,6 @@ from diffoseg import __version__
 from diffoseg.bundle.checkpoint import weights_digest
 from diffoseg.bundle.pipeline import reading_options
 from diffoseg.commands.case_results import CaseResults
-from diffoseg.commands.cases import Sampling
 from diffoseg.data.case import Case
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.writing import check_format
@@ -24,6 +23,7 @@ from diffoseg.nodules.outlining import Outliner, check_takes_points
 from diffoseg.nodules.overlay import BOLD, RATER_COLOURS, THIN, Outlines, draw_overlay
 from diffoseg.nodules.points import Point, parse_points, point_text
 from diffoseg.nodules.sizes import headline
+from diffoseg.scoring.cases import Sampling
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.outputs import ResultKind, beside

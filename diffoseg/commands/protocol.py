@@ -4,9 +4,6 @@ from typing import Any
 
 from diffoseg.benchmarking.protocols import PROTOCOLS, Protocol
 from diffoseg.benchmarking.studies import ScoredSplit, as_published, check_given_once, study
-from diffoseg.commands.cases import Sampling
-from diffoseg.commands.compare import compare_named
-from diffoseg.commands.evaluate import steps_without_effect
 from diffoseg.commands.train import train
 from diffoseg.config import Config, preset_config
 from diffoseg.data.cohort import open_data
@@ -14,6 +11,9 @@ from diffoseg.data.options import data_options
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.networks.methods import method_named
 from diffoseg.report.comparison import write_table
+from diffoseg.scoring.cases import Sampling
+from diffoseg.scoring.compare import compare_named
+from diffoseg.scoring.evaluate import steps_without_effect
 from diffoseg.training.budget import stage_budget
 from diffoseg.training.requests import SharedSettings, TrainRequest
 from diffoseg.training.unused_settings import refuse_unused, unused_settings

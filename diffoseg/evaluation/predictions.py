@@ -17,10 +17,10 @@ from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.files import Parts, dicom_kind, is_slicers, read_parts
 from diffoseg.data.structures.regions import Region, label_name, nothing
 from diffoseg.evaluation.authorship import Origin
-from diffoseg.evaluation.case_scores import Prediction
 from diffoseg.evaluation.locating import Place, visible
+from diffoseg.evaluation.masks import packed
 from diffoseg.evaluation.measures import SCORES_FILE
-from diffoseg.evaluation.regions import packed
+from diffoseg.evaluation.per_case import Prediction
 from diffoseg.evaluation.saved_outlines import AUTHORED, NOT_MASKS, SOLE, own_name
 from diffoseg.evaluation.saved_structures import Legend, Targets, saved_parts
 from diffoseg.io import file_kind, split_suffix

@@ -9,12 +9,12 @@ from typing import Any
 from diffoseg import __version__
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.authorship import Leakage
-from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.groups import MARKED_BY, MOST_GROUPS, split_scores
 from diffoseg.evaluation.measures import DISTANCES, FORMAT, LEAK_NOTES, MEASURES, SCORES_FILE
-from diffoseg.evaluation.score_table import Key, ScoreTable, rounded
+from diffoseg.evaluation.per_case import ScoringOptions
 from diffoseg.evaluation.scored_case import GED, ScoredCase
 from diffoseg.evaluation.statistics import few_patients
+from diffoseg.evaluation.table import Key, ScoreTable, rounded
 from diffoseg.metrics.overlap import check_convention
 from diffoseg.report.gallery import Gallery
 from diffoseg.report.pages import scores_page

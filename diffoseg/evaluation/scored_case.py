@@ -10,10 +10,10 @@ import numpy as np
 
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.digests import digest_of
-from diffoseg.evaluation.case_scores import Prediction, ScoringOptions, measure_case
 from diffoseg.evaluation.groups import MARKED_BY
-from diffoseg.evaluation.regions import packed
-from diffoseg.evaluation.score_table import CaseInfo, CaseScores
+from diffoseg.evaluation.masks import packed
+from diffoseg.evaluation.per_case import Prediction, ScoringOptions, measure_case
+from diffoseg.evaluation.table import CaseInfo, CaseScores
 from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.report.closeups import CloseUp
 from diffoseg.report.gallery import close_ups

@@ -9,8 +9,6 @@ from monai import engines
 from diffoseg.bundle.configs import CONFIGS, workflow_configs
 from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.shipped import model_folder
-from diffoseg.commands.cases import Sampling
-from diffoseg.commands.evaluate import score_model
 from diffoseg.commands.predict import write_predictions
 from diffoseg.commands.prediction_files import PredictionWriter
 from diffoseg.data.options import data_settings
@@ -18,6 +16,8 @@ from diffoseg.inference.loading import has_prompts, read_model, with_weights
 from diffoseg.inference.model import Model
 from diffoseg.inferers import CategoricalDiffusionInferer
 from diffoseg.networks.backbones import is_users
+from diffoseg.scoring.cases import Sampling
+from diffoseg.scoring.evaluate import score_model
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import choose_device
 from diffoseg.utils.errors import DiffosegError

@@ -10,9 +10,9 @@ from diffoseg.data.listing import full_path
 from diffoseg.data.source import Data, DataSource
 from diffoseg.evaluation.as_trained import cases_for_saved
 from diffoseg.evaluation.authorship import Leakage
-from diffoseg.evaluation.case_scores import ScoringOptions
 from diffoseg.evaluation.copied import CopiedOutlines
 from diffoseg.evaluation.matching import Matching
+from diffoseg.evaluation.per_case import ScoringOptions
 from diffoseg.evaluation.predictions import SavedCase, check_alike, list_cases, predicted_cases
 from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
 from diffoseg.evaluation.scored_case import ScoredCase, packed_raters, packed_structure

@@ -5,25 +5,25 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from diffoseg.commands.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.data.case import Case, Entry
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.listing import full_path
 from diffoseg.data.source import Data, DataSource
 from diffoseg.data.structures.regions import members
 from diffoseg.evaluation.authorship import Leakage
-from diffoseg.evaluation.case_scores import Prediction, ScoringOptions
 from diffoseg.evaluation.leakage import cases_to_score
+from diffoseg.evaluation.per_case import Prediction, ScoringOptions
 from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
-from diffoseg.evaluation.score_table import BINARY
 from diffoseg.evaluation.scored_case import GED, ScoredCase, packed_raters
 from diffoseg.evaluation.selection import check_cases, select_cases
+from diffoseg.evaluation.table import BINARY
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.inference.loading import load
 from diffoseg.inference.model import Model
 from diffoseg.inference.prepared import PreparedImage
 from diffoseg.metrics.inputs import pack_checked
 from diffoseg.metrics.packing import PackedMasks
+from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE

@@ -9,7 +9,7 @@ import numpy as np
 
 from diffoseg.data.identifiers import identity
 from diffoseg.evaluation.measures import INDEPENDENT, MEASURES
-from diffoseg.evaluation.score_table import CaseScores, Key
+from diffoseg.evaluation.table import CaseScores, Key
 from diffoseg.evaluation.user_metrics import UserMetrics, user_scores
 from diffoseg.metrics.components import count_pieces
 from diffoseg.metrics.distance import diagonal, surface_scores

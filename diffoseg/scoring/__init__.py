@@ -1,0 +1,1 @@
+"""`evaluate`, `score` and `compare`: paths in, and scores with their report out."""
