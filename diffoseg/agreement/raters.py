@@ -12,7 +12,7 @@ from diffoseg.metrics.agreement import fleiss_kappa
 from diffoseg.metrics.overlap import Overlap
 from diffoseg.metrics.packing import PackedMasks
 from diffoseg.metrics.staple import Staple
-from diffoseg.report.gallery import Gallery
+from diffoseg.report.closeups import Gallery
 
 DICE = ("metrics", "dice")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from diffoseg.agreement import study_report as study
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
-from diffoseg.report.gallery import GalleryCase
+from diffoseg.report.closeups import GalleryCase
 from diffoseg.report.headline import Scores, counted
 from diffoseg.report.pages import heat_map, picture, render_page
 from diffoseg.utils.tables import as_text

@@ -29,7 +29,7 @@ from diffoseg.evaluation.scored_case import case_info, packed_raters
 from diffoseg.evaluation.table import BINARY, CaseScores, Key, ScoreTable
 from diffoseg.metrics.packing import PackedMasks, join
 from diffoseg.metrics.staple import Staple, staple
-from diffoseg.report.gallery import Gallery, GalleryCase, close_ups
+from diffoseg.report.closeups import Gallery, GalleryCase, close_ups
 from diffoseg.utils.tables import Cell
 
 _DISPUTED_DRAWN = 6

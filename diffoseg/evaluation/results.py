@@ -16,7 +16,7 @@ from diffoseg.evaluation.scored_case import GED, ScoredCase
 from diffoseg.evaluation.statistics import few_patients
 from diffoseg.evaluation.table import Key, ScoreTable, rounded
 from diffoseg.metrics.overlap import check_convention
-from diffoseg.report.gallery import Gallery
+from diffoseg.report.closeups import Gallery
 from diffoseg.report.pages import scores_page
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import TOLERANCE

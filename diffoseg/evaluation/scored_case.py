@@ -15,8 +15,7 @@ from diffoseg.evaluation.masks import packed
 from diffoseg.evaluation.per_case import Prediction, ScoringOptions, measure_case
 from diffoseg.evaluation.table import CaseInfo, CaseScores
 from diffoseg.metrics.packing import PackedMasks, pack
-from diffoseg.report.closeups import CloseUp
-from diffoseg.report.gallery import close_ups
+from diffoseg.report.closeups import CloseUp, close_ups
 from diffoseg.utils.errors import DiffosegError
 
 GED = ("metrics", "ged")

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from diffoseg.evaluation.groups import GROUPED, MARKED_BY
 from diffoseg.evaluation.measures import LEAK_NOTES, measure_named, shown
 from diffoseg.report import headline
+from diffoseg.report.closeups import GalleryCase
 from diffoseg.report.colours import PALETTE
-from diffoseg.report.gallery import GalleryCase
 from diffoseg.report.headline import Scores
 from diffoseg.report.pictures import as_file, render
 from diffoseg.report.templating import template_named
@@ -30,8 +30,8 @@ class HeatCell(NamedTuple):
     own: bool
 
 
-def render_page(template: str, **content: Any) -> str:
-    return template_named(template, counted=headline.counted, shown=shown).render(content)
+def render_page(template: str, package: str = "diffoseg.report", **content: Any) -> str:
+    return template_named(template, package, counted=headline.counted, shown=shown).render(content)
 
 
 def heat_map(

@@ -5,9 +5,13 @@ from typing import Any
 import jinja2
 
 
-def template_named(name: str, **functions: Any) -> jinja2.Template:
+def template_named(
+    name: str, package: str = "diffoseg.report", **functions: Any
+) -> jinja2.Template:
+    """From the `templates` folder of `package`. It may extend page.html, and import parts.html."""
+    loaders = [jinja2.PackageLoader(each) for each in (package, "diffoseg.report")]
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("diffoseg.report"),
+        loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

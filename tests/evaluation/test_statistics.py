@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.report.gallery import Gallery
+from diffoseg.report.closeups import Gallery
 
 TRIALS = 500
 
