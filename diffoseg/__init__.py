@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `diffoseg --help` does not wait for PyTorch.
 _HOMES = {
-    "Model": "diffoseg.inference.model",
+    "Model": "diffoseg.model",
     "benchmark": "diffoseg.commands.benchmark",
     "adapt": "diffoseg.commands.adapt",
     "check": "diffoseg.commands.check",
@@ -19,7 +19,7 @@ _HOMES = {
     "demo": "diffoseg.commands.demo",
     "evaluate": "diffoseg.scoring.evaluate",
     "fill": "diffoseg.commands.fill",
-    "load": "diffoseg.inference.loading",
+    "load": "diffoseg.model",
     "measure": "diffoseg.commands.measure",
     "predict": "diffoseg.commands.predict",
     "prepare": "diffoseg.commands.prepare",

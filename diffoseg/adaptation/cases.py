@@ -14,7 +14,7 @@ from diffoseg.data.identifiers import identity
 from diffoseg.data.options import data_options
 from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import survey
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.training.budget import Budget
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.errors import DiffosegError, suggest

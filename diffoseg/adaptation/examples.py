@@ -9,8 +9,8 @@ from torch import Tensor
 from diffoseg.adaptation.centring import centred_on_outline
 from diffoseg.bundle.patients import image_digest
 from diffoseg.data.case import Case
-from diffoseg.inference.model import Model
 from diffoseg.metrics.functional import dice_matrix
+from diffoseg.model import Model
 from diffoseg.named_raters.correction import WorkingGrid, window_of
 from diffoseg.named_raters.misses import Outline
 from diffoseg.named_raters.prompt import Prompt

@@ -11,7 +11,7 @@ from scipy import stats
 from diffoseg.adaptation.examples import Example
 from diffoseg.adaptation.fitting import evidence, fit
 from diffoseg.adaptation.refining import lesions_in, train_refiner
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.named_raters.prompt import Prompt
 from diffoseg.training.budget import Budget
 from diffoseg.utils.console import progress

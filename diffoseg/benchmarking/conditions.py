@@ -14,9 +14,9 @@ from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.masks import packed
 from diffoseg.evaluation.measures import Estimate, shown
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.inference.model import Model
 from diffoseg.metrics.overlap import Energy
 from diffoseg.metrics.packing import pack
+from diffoseg.model import Model
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.methods import method_named
 from diffoseg.utils.console import counted, log

@@ -11,7 +11,7 @@ from diffoseg.data.layouts.found import case_id
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.authorship import Origin
 from diffoseg.evaluation.predictions import predicted_cases
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.utils.defaults import PRESET
 from diffoseg.utils.errors import DiffosegError

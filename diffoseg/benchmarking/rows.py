@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from diffoseg.data.case import Case
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.networks.baselines.unet import OwnLevelSets
 from diffoseg.networks.fast.network import FastNetwork
 

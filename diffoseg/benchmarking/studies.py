@@ -16,7 +16,7 @@ from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.measures import FORMAT, SCORES_FILE
 from diffoseg.evaluation.results import SCORES
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.scoring.cases import Sampling
 from diffoseg.scoring.evaluate import score_model
 from diffoseg.training.workspace import Workspace

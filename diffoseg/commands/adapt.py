@@ -22,9 +22,8 @@ from diffoseg.bundle.record import read_record
 from diffoseg.bundle.writing import ADAPTATION, MODEL, MODEL_FILES, PROMPTS, write_bundle
 from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import folded
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
 from diffoseg.io.model_made import MARK
+from diffoseg.model import Model, load
 from diffoseg.named_raters.prompt import prompt_name, save_prompt
 from diffoseg.training.budget import Budget
 from diffoseg.training.workspace import Workspace

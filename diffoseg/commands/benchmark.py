@@ -40,8 +40,7 @@ from diffoseg.data.options import DataOptions, data_options
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
 from diffoseg.evaluation.results import check_options
 from diffoseg.evaluation.selection import select_cases
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
+from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.report.comparison import write_table
 from diffoseg.training.requests import SharedSettings, TrainRequest

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from diffoseg.commands.sizes import size_of, size_unit, spread
 from diffoseg.data.case import Case
 from diffoseg.data.layouts.found import case_id
 from diffoseg.data.structures import slicer
 from diffoseg.data.structures.regions import Region, members
 from diffoseg.data.structures.writing import StructureWriter, file_for
 from diffoseg.evaluation.saved_structures import SLICER_FILE
-from diffoseg.inference.model import Model
-from diffoseg.inference.sizes import size_of, size_unit, spread
 from diffoseg.io.writing import write_map, write_mask
 from diffoseg.metrics.fusion import VoteMaps, most_frequent
 from diffoseg.metrics.packing import pack
+from diffoseg.model import Model
 from diffoseg.nodules.sizes import longest_diameter
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.files import safe_name, write_json

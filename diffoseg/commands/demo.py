@@ -9,7 +9,7 @@ from diffoseg.commands.train import train
 from diffoseg.data.cohort import open_data
 from diffoseg.data.phantoms import PHANTOMS, write_phantoms
 from diffoseg.evaluation.results import SCORES
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.report.headline import summary
 from diffoseg.report.pictures import CasePicture, draw_cases
 from diffoseg.scoring.evaluate import evaluate

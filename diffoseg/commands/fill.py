@@ -23,8 +23,7 @@ from diffoseg.data.source import DataSource
 from diffoseg.data.structures.regions import Region, Structures, members
 from diffoseg.data.validation.survey import survey
 from diffoseg.evaluation.selection import select_cases
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
+from diffoseg.model import Model, load
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName

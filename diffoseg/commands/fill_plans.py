@@ -7,7 +7,7 @@ from typing import Self
 from diffoseg.data.case import Case
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.identifiers import identity
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 
 Names = str | Sequence[str] | None

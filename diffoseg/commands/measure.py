@@ -21,8 +21,7 @@ from diffoseg.data.digests import case_digest, digest_of, files_digest
 from diffoseg.data.layouts.found import case_id, distinct
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.writing import StructureWriter, check_format
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
+from diffoseg.model import Model, load
 from diffoseg.nodules.growth_table import growth_rows
 from diffoseg.nodules.measurement_tables import (
     FORMAT,

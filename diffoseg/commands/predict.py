@@ -10,8 +10,7 @@ from diffoseg.commands.case_results import SUMMARY_FORMAT
 from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter, image_options
 from diffoseg.data.case import Entry, files_of
 from diffoseg.data.cohort import open_inputs, open_scan
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model, Rater
+from diffoseg.model import Model, Rater, load
 from diffoseg.nodules.points import Point, point_text
 from diffoseg.nodules.scan_finding import only_volume
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop

@@ -15,7 +15,7 @@ from diffoseg.data.case import Case
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structures.writing import check_format
 from diffoseg.evaluation.authorship import authorship
-from diffoseg.inference.model import Model, Rater
+from diffoseg.model import Model, Rater
 from diffoseg.named_raters.names import raters_by_name
 from diffoseg.networks.methods import is_built_in, method_named
 from diffoseg.nodules.measuring import measure_lesion

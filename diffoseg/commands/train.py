@@ -6,7 +6,7 @@ from typing import Any
 from monai.transforms import Compose
 
 from diffoseg.data.source import Data, DataSource
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.training import CurveHandler, GEDValidationHandler
 from diffoseg.training.planning import UserParts

@@ -8,11 +8,10 @@ from diffoseg.bundle.pipeline import reading_options
 from diffoseg.data.case import Case, files_of
 from diffoseg.data.cohort import open_inputs
 from diffoseg.data.listing import TRIAGE_MAPS
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
 from diffoseg.io.writing import write_map
 from diffoseg.metrics.disagreement import Disagreement, disagreement
 from diffoseg.metrics.packing import PackedMasks, pack
+from diffoseg.model import Model, load
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED, TRIAGE_ORDERS, TRIAGE_TABLE
 from diffoseg.utils.devices import DeviceName

@@ -30,7 +30,7 @@ from diffoseg.utils.problems import some
 
 if TYPE_CHECKING:
     from diffoseg.bundle.record import Record
-    from diffoseg.inference.model import Model
+    from diffoseg.model import Model
 
 
 # The `data.` settings that say whose each case is, and in which split.

@@ -16,7 +16,7 @@ from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
 
 if TYPE_CHECKING:
-    from diffoseg.inference.model import Model
+    from diffoseg.model import Model
 
 
 def cases_to_score(model: "Model", source: DataSource, overrides: Overrides | None) -> Cohort:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from diffoseg.inference.model import Model, Rater
+from diffoseg.model import Model, Rater
 from diffoseg.utils.errors import DiffosegError
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from diffoseg.data.case import Case
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.nodules.measuring import measure_lesion
 from diffoseg.nodules.outlining import Outliner
 from diffoseg.nodules.points import Point

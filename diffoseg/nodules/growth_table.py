@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from diffoseg.data.case import Case
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.nodules.growth import Comparison, Measured, compare
 from diffoseg.nodules.measurement_tables import GROWTH_COLUMNS, Lesion, Row
 from diffoseg.nodules.places import lies_elsewhere, lung_at, share_a_frame

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.nodules.visits import Visit
 from diffoseg.nodules.volumes import LEVEL
 from diffoseg.report.templating import template_named

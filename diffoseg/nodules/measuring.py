@@ -8,9 +8,9 @@ from scipy import ndimage
 
 from diffoseg.data.case import Case
 from diffoseg.data.structures.regions import Region
-from diffoseg.inference.model import Model
 from diffoseg.metrics.fusion import most_frequent
 from diffoseg.metrics.packing import pack
+from diffoseg.model import Model
 from diffoseg.nodules.outlining import Outliner
 from diffoseg.nodules.points import Point, from_ras, point_text
 from diffoseg.nodules.sizes import longest_diameter

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from diffoseg.data.case import Case
 from diffoseg.data.items import placed
-from diffoseg.inference.model import Model, Rater
 from diffoseg.inference.prepared import PreparedImage
 from diffoseg.inference.presence import encode_middles, presence_probabilities
 from diffoseg.io.geometry import Geometry
+from diffoseg.model import Model, Rater
 from diffoseg.nodules.crowds import Crowd
 from diffoseg.nodules.locating import Locator
 from diffoseg.nodules.points import Point, index_in

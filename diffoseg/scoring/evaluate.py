@@ -18,11 +18,10 @@ from diffoseg.evaluation.scored_case import GED, ScoredCase, packed_raters
 from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.table import BINARY
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
 from diffoseg.inference.prepared import PreparedImage
 from diffoseg.metrics.inputs import pack_checked
 from diffoseg.metrics.packing import PackedMasks
+from diffoseg.model import Model, load
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.console import counted, log, progress

@@ -17,7 +17,7 @@ from diffoseg.data.cohort import Cohort
 from diffoseg.data.digests import case_digest, digest_of
 from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import CaseStats, Survey, survey
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.training.cache import read_once
 from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.errors import DiffosegError

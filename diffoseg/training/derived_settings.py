@@ -11,7 +11,7 @@ from diffoseg.config import Config
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.validation.survey import CaseStats, Survey
 from diffoseg.diffusion.schedules import default_steps, lowest_level
-from diffoseg.inference.model import Model
+from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.networks.methods import LOCAL_KINDS, method_named
 from diffoseg.training.auto_values import (

@@ -19,8 +19,7 @@ from diffoseg.config import Config
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import Survey
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
+from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory
 from diffoseg.networks.methods import method_named
 from diffoseg.training.cases import TrainingData

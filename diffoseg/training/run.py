@@ -13,8 +13,7 @@ from ignite.engine import Events
 from diffoseg.bundle.pipeline import new_network
 from diffoseg.data.cohort import Cohort
 from diffoseg.data.source import Data, DataSource
-from diffoseg.inference.loading import load
-from diffoseg.inference.model import Model
+from diffoseg.model import Model, load
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.training.budget import stage_budget
 from diffoseg.training.cache import CaseCache

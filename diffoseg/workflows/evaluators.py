@@ -12,9 +12,8 @@ from diffoseg.bundle.shipped import model_folder
 from diffoseg.commands.predict import write_predictions
 from diffoseg.commands.prediction_files import PredictionWriter
 from diffoseg.data.options import data_settings
-from diffoseg.inference.loading import has_prompts, read_model, with_weights
-from diffoseg.inference.model import Model
 from diffoseg.inferers import CategoricalDiffusionInferer
+from diffoseg.model import Model, has_prompts, read_model, with_weights
 from diffoseg.networks.backbones import is_users
 from diffoseg.scoring.cases import Sampling
 from diffoseg.scoring.evaluate import score_model

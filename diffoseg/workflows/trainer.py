@@ -17,8 +17,8 @@ from diffoseg.bundle.spec import ModelSpec
 from diffoseg.bundle.untrained import npc_spec
 from diffoseg.config import Config
 from diffoseg.diffusion import CategoricalScheduler
-from diffoseg.inference.loading import has_prompts, read_model
 from diffoseg.losses import CategoricalDiffusionLoss
+from diffoseg.model import has_prompts, read_model
 from diffoseg.networks.methods import method_named
 from diffoseg.training.planning import UserParts
 from diffoseg.training.requests import TrainRequest

@@ -1,5 +1,6 @@
 """A trained model: images in, masks out."""
 
+import copy
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,11 @@ from torch import Tensor
 
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.calibration import Calibration
+from diffoseg.bundle.checkpoint import load_tensors
 from diffoseg.bundle.patients import Patients
+from diffoseg.bundle.pipeline import new_network
+from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
+from diffoseg.bundle.shipped import model_folder
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import ResolvedConfig
 from diffoseg.data.case import Case, Entry
@@ -28,16 +33,21 @@ from diffoseg.inferers.diffusion import CategoricalDiffusionInferer, batch_like
 from diffoseg.inferers.windows import ReferenceMask
 from diffoseg.named_raters.correction import WorkingGrid
 from diffoseg.named_raters.inferer import Blend, RaterInferer
-from diffoseg.named_raters.prompt import Prompt
+from diffoseg.named_raters.prompt import Prompt, load_prompts
+from diffoseg.networks.backbones import BackboneFactory, is_users, stored_form
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
-from diffoseg.utils.devices import batch_factor
+from diffoseg.utils.devices import DeviceName, batch_factor, choose_device
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.installed import shipped_bundles
+from diffoseg.utils.publishing import settle
 
 Rater = str | Mapping[str, float] | None
 
 _BATCH_PIXELS = 2**20
+_RESTORE = "Restore it from a copy, or train again."
 
 
 class Model:
@@ -329,3 +339,94 @@ def _shared(images: list[PreparedImage]) -> Iterator[PreparedImage]:
     batch = SharedBatch([image.inputs for image in images], [image.identity for image in images])
     for index in range(len(images)):
         yield replace(images.pop(0), batch=(batch, index))
+
+
+def load(
+    model: StrPath | Model, *, device: DeviceName = None, backbone: BackboneFactory | None = None
+) -> Model:
+    """The model in a run folder or a bundle, on `device` or else the fastest device present.
+
+    "lidc" names the shipped bundle, unless the working folder holds a run of that name.
+
+    Args:
+        backbone: What `train` was given, if that was not one of MONAI's networks.
+    """
+    if isinstance(model, Model):
+        return model if device is None else _moved(model, choose_device(device))
+    folder = model_folder(model)
+    record, weights = read_model(folder)
+    stored = record.config.network.backbone
+    if backbone is not None and not is_users(stored) and stored_form(backbone)[0] != stored:
+        raise DiffosegError(
+            f"was trained with {stored or 'the default encoder'}, not with this backbone.",
+            "Leave backbone out.",
+            folder,
+        )
+    try:
+        network = new_network(record.spec, backbone, prompts=has_prompts(weights))
+    except DiffosegError as error:
+        raise DiffosegError(error.cause, error.fix, folder) from error.__cause__
+    return with_weights(network, weights, record, folder, device)
+
+
+def _moved(model: Model, device: torch.device) -> Model:
+    if model.device == device:
+        return model
+    moved = copy.copy(model)
+    moved.network = copy.deepcopy(model.network)
+    moved.network.place(device)
+    return moved
+
+
+def read_model(folder: Path) -> tuple[Record, dict]:
+    settle(folder)
+    if not (folder / RECORD).is_file():
+        raise _not_a_model(folder)
+    return read_record(folder), load_tensors(folder / WEIGHTS, _RESTORE)
+
+
+def has_prompts(weights: dict) -> bool:
+    return any(str(name).startswith("prompt_block.") for name in weights)
+
+
+def with_weights(
+    network: MultiRaterNetwork, weights: dict, record: Record, folder: Path, device: DeviceName
+) -> Model:
+    try:
+        network.load_state_dict(weights)
+    except DiffosegError as error:
+        raise DiffosegError(error.cause, error.fix, folder / WEIGHTS) from None
+    except (RuntimeError, AttributeError):
+        cause, fix = f"does not hold the weights of the network in {RECORD}.", _RESTORE
+        if is_users(network.options.backbone):
+            cause = "does not hold the weights of this backbone."
+            fix = "Pass the backbone that it was trained with, with the same arguments."
+        raise DiffosegError(cause, fix, folder / WEIGHTS) from None
+    if not all(tensor.isfinite().all() for tensor in weights.values()):
+        raise DiffosegError("holds NaN or infinite weights.", _RESTORE, folder / WEIGHTS)
+    network.place(choose_device(device))
+    adapted = load_prompts(folder, record, network.options.num_raters)
+    return Model(network, record.spec, folder, record.patients, adapted, record.calibration)
+
+
+def _not_a_model(path: Path) -> DiffosegError:
+    fix = "Give the folder that `diffoseg train` wrote."
+    if not path.exists():
+        trained = [name for name, home in shipped_bundles().items() if (home / WEIGHTS).is_file()]
+        fix += f" Or name a shipped model: {', '.join(trained)}." if trained else ""
+        return DiffosegError("there is no such model folder.", fix, path)
+    has_begun = (path / WEIGHTS).exists() or (path / "training").exists()
+    if (path / "configs/train.json").is_file() and not has_begun:
+        return DiffosegError(
+            "is a bundle with no weights, so it cannot draw masks.",
+            "Train with its configs/train.json, and use the run folder that this writes.",
+            path,
+        )
+    nearby = (
+        run for run in (*path.parents[:2], *sorted(path.glob("*"))) if (run / RECORD).is_file()
+    )
+    if run := next(nearby, None):
+        fix += f" Did you mean {run}?"
+    elif (path / "training").is_dir():
+        fix += " If this run was interrupted, finish it with --resume."
+    return DiffosegError(f"is not a trained model: it has no {RECORD}.", fix, path)
