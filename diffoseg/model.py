@@ -22,15 +22,15 @@ from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
 from diffoseg.bundle.shipped import model_folder
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import ResolvedConfig
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.profiles import DataProfile
-from diffoseg.data.structures.regions import members
 from diffoseg.inference.batches import as_array, each_image, given_masks
 from diffoseg.inference.prepared import PreparedImage, Transform
 from diffoseg.inference.shared_batch import SharedBatch
 from diffoseg.inferers.diffusion import CategoricalDiffusionInferer, batch_like
 from diffoseg.inferers.windows import ReferenceMask
+from diffoseg.io.regions import members
 from diffoseg.named_raters.correction import WorkingGrid
 from diffoseg.named_raters.inferer import Blend, RaterInferer
 from diffoseg.named_raters.prompt import Prompt, load_prompts
@@ -105,7 +105,7 @@ class Model:
             name: torch.from_numpy(table).to(masks.device)[masks.int()] for name, table in tables
         }
 
-    def check_structures(self, cohort: Cohort) -> None:
+    def check_structures(self, cohort: Dataset) -> None:
         """For whatever takes the data's labels as this model's."""
         own, theirs = self.structures, cohort.structures
         if own != theirs and max(len(own), len(theirs), len(self.labels) - 1) > 1:
@@ -229,12 +229,12 @@ class Model:
         yield from _shared(waiting)
 
     def batched_cases(
-        self, entries: Iterable[Entry]
-    ) -> Iterator[tuple[Entry, Case, PreparedImage]]:
+        self, entries: Iterable[CaseFiles]
+    ) -> Iterator[tuple[CaseFiles, Case, PreparedImage]]:
         """Reads only as far ahead as one batch needs."""
-        read: deque[tuple[Entry, Case]] = deque()
+        read: deque[tuple[CaseFiles, Case]] = deque()
 
-        def prepared(entry: Entry) -> PreparedImage:
+        def prepared(entry: CaseFiles) -> PreparedImage:
             read.append((entry, entry.load()))
             return self.prepare(read[-1][1])
 

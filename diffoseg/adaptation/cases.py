@@ -8,9 +8,8 @@ import numpy as np
 
 from diffoseg.adaptation.examples import Example, example_of
 from diffoseg.bundle.reopening import named_in, reopen, with_own_split
-from diffoseg.data.case import Entry
-from diffoseg.data.cohort import Cohort
-from diffoseg.data.identifiers import identity
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.options import data_options
 from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import survey
@@ -19,6 +18,7 @@ from diffoseg.training.budget import Budget
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.names import identity
 from diffoseg.utils.problems import collect, raise_all
 from diffoseg.utils.settings import Overrides
 
@@ -31,7 +31,7 @@ _READING_SHARE = 0.4
 
 def open_cases(
     data: StrPath, model: Model, overrides: Overrides | None, rater: str | None = None
-) -> Cohort:
+) -> Dataset:
     """`data`, read with the model's settings. A few patients are not cut into its folds."""
     base = data_options(EVERY_RATER | {"data.rank": None}, model.config.data)
     whole = data_options(overrides, data_options({"data.fold": None}, base))
@@ -46,7 +46,7 @@ def open_cases(
     return as_trained if as_trained.select("train") else cohort
 
 
-def check(cohort: Cohort) -> None:
+def check(cohort: Dataset) -> None:
     """As `train` checks its data, except that slices may lie among volumes."""
     cohort = cohort.as_classes()
     survey(cohort, cohort.entries, mixed=True, as_classes=True).raise_problems()
@@ -59,7 +59,7 @@ def seen_in_training(examples: Sequence[Example], model: Model) -> set[str]:
     return patients.seen_by_id(examples) | by_image
 
 
-def masks_named(cohort: Cohort, rater: str) -> str:
+def masks_named(cohort: Dataset, rater: str) -> str:
     """The name that the new rater's masks have in the data."""
     if not cohort.raters:
         raise_all(cohort.problems)
@@ -79,7 +79,7 @@ def masks_named(cohort: Cohort, rater: str) -> str:
     return cohort.raters[0]
 
 
-def learnable(cohort: Cohort) -> list[Entry]:
+def learnable(cohort: Dataset) -> list[CaseFiles]:
     """The train split. A small set also gives the cases that nobody asked to hold out."""
     splits = {"train"}
     if _is_small(cohort) and cohort.split_origin.startswith("drawn"):
@@ -95,7 +95,7 @@ def learnable(cohort: Cohort) -> list[Entry]:
     return entries
 
 
-def gather(cohort: Cohort, name: str, model: Model, budget: Budget, seed: int) -> list[Example]:
+def gather(cohort: Dataset, name: str, model: Model, budget: Budget, seed: int) -> list[Example]:
     """Examples from the cases that `name` read, as many as are worth their time."""
     examples: list[Example] = []
     problems: list[DiffosegError] = []
@@ -123,11 +123,11 @@ def gather(cohort: Cohort, name: str, model: Model, budget: Budget, seed: int) -
     return sorted(examples, key=lambda example: example.id)
 
 
-def _is_small(cohort: Cohort) -> bool:
+def _is_small(cohort: Dataset) -> bool:
     return len({entry.patient for entry in cohort.entries}) <= _FEW_PATIENTS
 
 
-def _patients_in_turn(entries: Sequence[Entry], seed: int) -> list[Entry]:
+def _patients_in_turn(entries: Sequence[CaseFiles], seed: int) -> list[CaseFiles]:
     """Shuffled, with one case of every patient before anyone's second."""
     earlier: Counter[str] = Counter()
     turns = []

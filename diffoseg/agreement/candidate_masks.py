@@ -8,8 +8,7 @@ from typing import Any, Self
 
 from diffoseg.agreement.study import Study
 from diffoseg.data.case import Case
-from diffoseg.data.cohort import Cohort
-from diffoseg.data.identifiers import identity
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.locating import Place, locate
@@ -20,6 +19,7 @@ from diffoseg.evaluation.widening import widened
 from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.names import identity
 from diffoseg.utils.problems import some
 
 
@@ -31,14 +31,14 @@ class Candidate:
     """
 
     name: str
-    cohort: Cohort
+    cohort: Dataset
     saved: Mapping[str, Place] | None = None
     strays: Sequence[str] = ()
     leakage: Leakage = field(default_factory=Leakage)
     _listed: Mapping[str, SavedCase] = field(default_factory=dict)
 
     @classmethod
-    def named(cls, given: StrPath, cohort: Cohort, cases: Collection[str]) -> Self:
+    def named(cls, given: StrPath, cohort: Dataset, cases: Collection[str]) -> Self:
         """`cases` are the ids of those to study."""
         same = [rater for rater in cohort.raters if identity(rater) == identity(str(given))]
         if same and not isinstance(given, PathLike):

@@ -8,8 +8,8 @@ import numpy as np
 from diffoseg.agreement.nesting import nested_labels, nested_structures
 from diffoseg.agreement.study import Panel, Study
 from diffoseg.data.case import Case
-from diffoseg.data.structures.writing import StructureWriter, file_for
 from diffoseg.evaluation.masks import region_of
+from diffoseg.io.structures import StructureWriter, file_for
 from diffoseg.io.writing import write_map, write_mask
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.packing import PackedMasks

@@ -7,7 +7,7 @@ from itertools import permutations
 import numpy as np
 from scipy import ndimage
 
-from diffoseg.data.structures.regions import Region, Structures, union
+from diffoseg.io.regions import Region, Structures, union
 from diffoseg.metrics.packing import PackedMasks
 
 

@@ -20,16 +20,16 @@ from diffoseg.agreement.raters import (
     personal_style,
     report_largest_bias,
 )
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.listing import folded
-from diffoseg.data.structures.regions import label_name, nothing
+from diffoseg.data.case import Case, CaseFiles
 from diffoseg.evaluation.copied import CopiedOutlines
 from diffoseg.evaluation.masks import packed
 from diffoseg.evaluation.scored_case import case_info, packed_raters
 from diffoseg.evaluation.table import BINARY, CaseScores, Key, ScoreTable
+from diffoseg.io.regions import label_name, nothing
 from diffoseg.metrics.packing import PackedMasks, join
 from diffoseg.metrics.staple import Staple, staple
 from diffoseg.report.closeups import Gallery, GalleryCase, close_ups
+from diffoseg.utils.names import folded
 from diffoseg.utils.tables import Cell
 
 _DISPUTED_DRAWN = 6
@@ -94,7 +94,7 @@ class Study:
 
     def add(
         self,
-        entry: Entry,
+        entry: CaseFiles,
         case: Case,
         panels: Mapping[str, Panel],
         candidate: Mapping[str, PackedMasks],

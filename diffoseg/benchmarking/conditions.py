@@ -9,7 +9,7 @@ import numpy as np
 from diffoseg.benchmarking.rows import Row
 from diffoseg.bundle.record import read_record
 from diffoseg.config import Config
-from diffoseg.data.case import Case, Entry
+from diffoseg.data.case import Case, CaseFiles
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.masks import packed
 from diffoseg.evaluation.measures import Estimate, shown
@@ -70,7 +70,9 @@ def conditions_of(row: Row) -> dict[str, Any]:
     }
 
 
-def ged_of_nothing(entries: Sequence[Entry], labels: Sequence[int], convention: str) -> Estimate:
+def ged_of_nothing(
+    entries: Sequence[CaseFiles], labels: Sequence[int], convention: str
+) -> Estimate:
     def of(case: Case) -> tuple[float, int]:
         drawn = filter(None, map(case.regions, case.structure_names))
         panels = [packed(regions.values(), case.image.shape[1:]) for regions in drawn]

@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 
 from diffoseg.config import Config, preset_config, read_settings
-from diffoseg.data.layouts.found import case_id
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.authorship import Origin
 from diffoseg.evaluation.predictions import predicted_cases
@@ -16,6 +15,7 @@ from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.utils.defaults import PRESET
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.names import case_id
 from diffoseg.utils.settings import Overrides
 
 # Applies the command's own settings and budget.

@@ -13,10 +13,9 @@ from diffoseg.benchmarking.folds import Repeat
 from diffoseg.benchmarking.rows import Row, panel_only
 from diffoseg.benchmarking.side_by_side import SAMPLES_SHOWN, figure_row, side_by_side
 from diffoseg.benchmarking.studies import ScoredSplit, every_setting
-from diffoseg.data.case import Entry
-from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import Dataset, open_data
 from diffoseg.data.options import DataOptions, data_options
-from diffoseg.data.structures.regions import members
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.locating import locate
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, marked_name
@@ -25,6 +24,7 @@ from diffoseg.evaluation.runs import read_run
 from diffoseg.evaluation.saved_structures import Legend
 from diffoseg.evaluation.selection import check_cases
 from diffoseg.evaluation.table import BINARY
+from diffoseg.io.regions import members
 from diffoseg.scoring.cases import Sampling
 from diffoseg.scoring.compare import compare_named
 from diffoseg.scoring.score import score
@@ -48,12 +48,12 @@ class Scorer:
     options: DataOptions
     split: str
     repeats: Sequence[Repeat]
-    cases: Sequence[Sequence[Entry]]
+    cases: Sequence[Sequence[CaseFiles]]
     num_samples: int
     convention: str
 
     @cached_property
-    def cohort(self) -> Cohort:
+    def cohort(self) -> Dataset:
         return open_data(self.data, self.options, real_only=True)
 
     @property
@@ -61,7 +61,7 @@ class Scorer:
         return "data.fold" in self.repeats[0].settings
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CaseFiles]:
         return list({entry.id: entry for part in self.cases for entry in part}.values())
 
     @property

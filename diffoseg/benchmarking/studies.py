@@ -10,7 +10,7 @@ from typing import Any
 
 from diffoseg import __version__
 from diffoseg.bundle.writing import MODEL, PROMPTS
-from diffoseg.data.case import Entry
+from diffoseg.data.case import CaseFiles
 from diffoseg.data.digests import cases_digest, digest_of, files_digest
 from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.comparison import Comparison
@@ -105,7 +105,7 @@ class ScoredSplit:
     data: StrPath
     split: str
     options: DataOptions
-    entries: Sequence[Entry]
+    entries: Sequence[CaseFiles]
     convention: str
 
     @cached_property

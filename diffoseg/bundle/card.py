@@ -6,7 +6,7 @@ from typing import Any
 
 from diffoseg.bundle.record import RECORD, Record
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.data.structures.regions import members
+from diffoseg.io.regions import members
 from diffoseg.utils.console import counted
 
 METADATA, CARD, LICENCE = "configs/metadata.json", "docs/README.md", "LICENSE"

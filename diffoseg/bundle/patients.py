@@ -11,13 +11,13 @@ from typing import Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import Field
 
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.identifiers import identity
+from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.options import DataOptions
 from diffoseg.data.profiles import LIDC
 from diffoseg.data.splits import SPLITS
-from diffoseg.data.structures.names import structure_identity
+from diffoseg.data.structure_names import structure_identity
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import identity
 from diffoseg.utils.settings import Settings
 
 # Ids are short, so only the time of each guess protects them. scrypt's N is 2 to this power.
@@ -84,7 +84,7 @@ class Patients(Settings):
     def __contains__(self, patient: str) -> bool:
         return self._key(patient) in self.trained
 
-    def seen(self, entries: Iterable[Entry], others: Iterable[Entry] = ()) -> list[str]:
+    def seen(self, entries: Iterable[CaseFiles], others: Iterable[CaseFiles] = ()) -> list[str]:
         """The patients of `entries` that were learnt from, known by their id or by an image.
 
         Args:
@@ -108,7 +108,7 @@ class Patients(Settings):
 
         return {entry.patient for entry in entries if is_seen(entry)}
 
-    def splits_by_image(self, entries: Iterable[Entry]) -> dict[str, str]:
+    def splits_by_image(self, entries: Iterable[CaseFiles]) -> dict[str, str]:
         """As `splits_of`, for cases that have been renamed."""
         known, splits = self.held_out | dict.fromkeys(self.images, "train"), {}
         for entry in entries if self.held_out else ():
@@ -138,7 +138,7 @@ class Patients(Settings):
             trained=salted._sorted_keys(self.trained),
         )
 
-    def with_split(self, entries: Sequence[Entry], listed: Iterable[Entry]) -> Self:
+    def with_split(self, entries: Sequence[CaseFiles], listed: Iterable[CaseFiles]) -> Self:
         own = self.digested()
         split = {n: own._sorted_keys(e.patient for e in entries if e.split == n) for n in SPLITS}
         return own._with(split=split, listed=tuple(sorted(map(own._case_key, listed))))

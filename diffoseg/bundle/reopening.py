@@ -9,7 +9,7 @@ from typing import cast
 from diffoseg.bundle.patients import Patients, pattern_withheld
 from diffoseg.bundle.private_names import restored
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.data.cohort import Cohort, Keep, open_data
+from diffoseg.data.dataset import Dataset, Keep, open_data
 from diffoseg.data.layouts.found import Item
 from diffoseg.data.options import DataOptions
 from diffoseg.data.source import DataSource
@@ -39,7 +39,7 @@ def reopen(
     spec: ModelSpec,
     patients: Patients,
     candidate: str | None = None,
-) -> Cohort:
+) -> Dataset:
     """Make good what the model's stored settings leave out, unless the user has `named` it."""
     missing = set(patients.withheld) - set(named)
     if "patient" in missing:
@@ -66,7 +66,7 @@ def listed_cases(patients: Patients) -> Keep:
     return listed
 
 
-def with_own_split(cohort: Cohort, patients: Patients, named: Collection[str]) -> Cohort:
+def with_own_split(cohort: Dataset, patients: Patients, named: Collection[str]) -> Dataset:
     """A drawn split moves when patients come, go or get new ids. The model's must not."""
     if not _is_drawn(cohort) or _DECIDE_THE_SPLIT.intersection(named):
         return cohort
@@ -84,16 +84,16 @@ def with_own_split(cohort: Cohort, patients: Patients, named: Collection[str]) -
     return _moved(cohort, {e.id: by_patient.get(e.patient, e.split) for e in cohort.entries})
 
 
-def with_exact_split(cohort: Cohort, patients: Patients) -> Cohort:
+def with_exact_split(cohort: Dataset, patients: Patients) -> Dataset:
     """Case by case, as a run under way needs it."""
     return _moved(cohort, patients.splits_of(cohort.entries)) if _is_drawn(cohort) else cohort
 
 
-def _is_drawn(cohort: Cohort) -> bool:
+def _is_drawn(cohort: Dataset) -> bool:
     return cohort.options.fold is not None or "drawn" in cohort.split_origin
 
 
-def _moved(cohort: Cohort, splits: Mapping[str, str]) -> Cohort:
+def _moved(cohort: Dataset, splits: Mapping[str, str]) -> Dataset:
     # Where only validation patients were drawn, the data itself says who is for testing.
     is_test_drawn = cohort.options.fold is not None or cohort.split_origin.startswith("drawn")
     entries = []
@@ -107,11 +107,11 @@ def _moved(cohort: Cohort, splits: Mapping[str, str]) -> Cohort:
 
 
 def _with_known_observers(
-    read: Callable[[DataOptions], Cohort],
+    read: Callable[[DataOptions], Dataset],
     options: DataOptions,
     raters: tuple[str, ...],
     candidate: str | None,
-) -> Cohort:
+) -> Dataset:
     """Where the stored observers do not fit, try the model's raters, and then the new one alone.
 
     Models of format 4 or earlier took observers from names like GTV_ana, and stored none.
@@ -129,4 +129,4 @@ def _with_known_observers(
                     log.info("Reading with data.observers=%s.", ",".join(observers))
                     return other
     raise_all(problems)
-    return cast(Cohort, cohort)
+    return cast(Dataset, cohort)

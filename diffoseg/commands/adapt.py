@@ -20,8 +20,6 @@ from diffoseg.adaptation.report import FORMAT, announce, describe
 from diffoseg.bundle.card import LICENCE
 from diffoseg.bundle.record import read_record
 from diffoseg.bundle.writing import ADAPTATION, MODEL, MODEL_FILES, PROMPTS, write_bundle
-from diffoseg.data.identifiers import identity
-from diffoseg.data.listing import folded
 from diffoseg.io.model_made import MARK
 from diffoseg.model import Model, load
 from diffoseg.named_raters.prompt import prompt_name, save_prompt
@@ -36,6 +34,7 @@ from diffoseg.utils.files import (
     safe_name,
     write_json,
 )
+from diffoseg.utils.names import folded, identity
 from diffoseg.utils.outputs import Output
 from diffoseg.utils.settings import Overrides
 

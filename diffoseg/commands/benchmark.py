@@ -33,8 +33,8 @@ from diffoseg.benchmarking.studies import as_published, check_given_once, starte
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.train import train
 from diffoseg.config import Config, preset_config
-from diffoseg.data.case import Entry
-from diffoseg.data.cohort import open_data
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import open_data
 from diffoseg.data.listing import full_path
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
@@ -256,7 +256,7 @@ def _repeats(
     return repeats_of(folds, seeds)
 
 
-def _cases(data: StrPath, options: DataOptions, split: str) -> list[Entry]:
+def _cases(data: StrPath, options: DataOptions, split: str) -> list[CaseFiles]:
     return select_cases(open_data(data, options, real_only=True), split)
 
 

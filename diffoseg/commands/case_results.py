@@ -9,11 +9,10 @@ import numpy as np
 
 from diffoseg.commands.sizes import size_of, size_unit, spread
 from diffoseg.data.case import Case
-from diffoseg.data.layouts.found import case_id
-from diffoseg.data.structures import slicer
-from diffoseg.data.structures.regions import Region, members
-from diffoseg.data.structures.writing import StructureWriter, file_for
 from diffoseg.evaluation.saved_structures import SLICER_FILE
+from diffoseg.io import slicer
+from diffoseg.io.regions import Region, members
+from diffoseg.io.structures import StructureWriter, file_for
 from diffoseg.io.writing import write_map, write_mask
 from diffoseg.metrics.fusion import VoteMaps, most_frequent
 from diffoseg.metrics.packing import pack
@@ -21,6 +20,7 @@ from diffoseg.model import Model
 from diffoseg.nodules.sizes import longest_diameter
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.files import safe_name, write_json
+from diffoseg.utils.names import case_id
 
 SUMMARY_FORMAT = 1
 _CONSENSUS = "consensus"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diffoseg.data.cohort import Cohort, open_data
+from diffoseg.data.dataset import Dataset, open_data
 from diffoseg.data.options import data_options
 from diffoseg.data.splits import SPLITS
 from diffoseg.data.validation.survey import Survey, survey
@@ -19,7 +19,7 @@ from diffoseg.utils.settings import Overrides
 class DataReport:
     """A data set and what reading it showed. `str` gives the summary."""
 
-    cohort: Cohort
+    cohort: Dataset
     survey: Survey
 
     def __repr__(self) -> str:

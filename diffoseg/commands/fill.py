@@ -15,14 +15,14 @@ from diffoseg import __version__
 from diffoseg.bundle.record import RECORD, WEIGHTS
 from diffoseg.bundle.reopening import named_in, reopen
 from diffoseg.commands.fill_plans import FillRequest, Plan
-from diffoseg.data.case import Case, Entry
+from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.digests import files_digest
 from diffoseg.data.options import data_options
 from diffoseg.data.prepared import PreparedFolder, write_rater
 from diffoseg.data.source import DataSource
-from diffoseg.data.structures.regions import Region, Structures, members
 from diffoseg.data.validation.survey import survey
 from diffoseg.evaluation.selection import select_cases
+from diffoseg.io.regions import Region, Structures, members
 from diffoseg.model import Model, load
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import SEED
@@ -114,7 +114,7 @@ def fill(
     return summary
 
 
-def _refuse_if_nothing_to_draw(request: FillRequest, entries: list[Entry], path: Path) -> None:
+def _refuse_if_nothing_to_draw(request: FillRequest, entries: list[CaseFiles], path: Path) -> None:
     problems: list[DiffosegError] = []
     for entry in entries:
         with collect(problems):
@@ -173,7 +173,7 @@ class _Job:
 
 
 def _summary(
-    prepared: PreparedFolder, entries: list[Entry], settings: dict[str, Any]
+    prepared: PreparedFolder, entries: list[CaseFiles], settings: dict[str, Any]
 ) -> dict[str, Any]:
     """From the cases' own records, so that it covers those of an interrupted run too."""
     cases = {}

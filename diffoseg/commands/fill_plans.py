@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from diffoseg.data.case import Case
-from diffoseg.data.cohort import Cohort
-from diffoseg.data.identifiers import identity
+from diffoseg.data.dataset import Dataset
 from diffoseg.model import Model
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
+from diffoseg.utils.names import identity
 
 Names = str | Sequence[str] | None
 
@@ -42,7 +42,7 @@ class FillRequest:
 
     @classmethod
     def checked(
-        cls, model: Model, cohort: Cohort, raters: Names, num_samples: int, given: Names
+        cls, model: Model, cohort: Dataset, raters: Names, num_samples: int, given: Names
     ) -> Self:
         spellings = {identity(rater): rater for rater in cohort.raters}
         known = {spellings.get(identity(rater), rater): rater for rater in model.raters}

@@ -16,11 +16,10 @@ from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.case_results import CaseResults, write_outline
 from diffoseg.commands.prediction_files import image_options
 from diffoseg.data.case import Case
-from diffoseg.data.cohort import open_scan
+from diffoseg.data.dataset import open_scan
 from diffoseg.data.digests import case_digest, digest_of, files_digest
-from diffoseg.data.layouts.found import case_id, distinct
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.writing import StructureWriter, check_format
+from diffoseg.io.structures import StructureWriter, check_format
 from diffoseg.model import Model, load
 from diffoseg.nodules.growth_table import growth_rows
 from diffoseg.nodules.measurement_tables import (
@@ -45,6 +44,7 @@ from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json
 from diffoseg.utils.ledger import digest
+from diffoseg.utils.names import case_id, distinct
 from diffoseg.utils.outputs import Output, ResultKind
 from diffoseg.utils.problems import collect, raise_all
 from diffoseg.utils.settings import Overrides

@@ -8,8 +8,8 @@ from typing import Any
 
 from diffoseg.commands.case_results import SUMMARY_FORMAT
 from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter, image_options
-from diffoseg.data.case import Entry, files_of
-from diffoseg.data.cohort import open_inputs, open_scan
+from diffoseg.data.case import CaseFiles, files_of
+from diffoseg.data.dataset import open_inputs, open_scan
 from diffoseg.model import Model, Rater, load
 from diffoseg.nodules.points import Point, point_text
 from diffoseg.nodules.scan_finding import only_volume
@@ -74,7 +74,7 @@ def write_predictions(
         entries = [open_scan(inputs if is_chosen else only_volume(Path(inputs)), options)]
     else:
         entries = open_inputs(inputs, options)
-    jobs: list[tuple[Entry, Point | None]] = [(entry, None) for entry in entries]
+    jobs: list[tuple[CaseFiles, Point | None]] = [(entry, None) for entry in entries]
     if points:
         scan = replace(entries[0], load=cache(entries[0].load))
         names = [f"{scan.id}_{n}" for n in range(1, len(points) + 1)] if points[1:] else [scan.id]
@@ -89,7 +89,7 @@ def write_predictions(
         superseded = _earlier_of(Path(inputs), output, ids) if force else []
         output.claim([*ids, *superseded])
 
-        def write(job: tuple[Entry, Point | None]) -> dict[str, Any]:
+        def write(job: tuple[CaseFiles, Point | None]) -> dict[str, Any]:
             entry, at = job
             with collect(problems), output.writing(entry.id) as scratch:
                 writer.write(entry.load(), scratch / entry.id, at)

@@ -13,8 +13,8 @@ from diffoseg.bundle.pipeline import reading_options
 from diffoseg.commands.case_results import CaseResults
 from diffoseg.data.case import Case
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.writing import check_format
 from diffoseg.evaluation.authorship import authorship
+from diffoseg.io.structures import check_format
 from diffoseg.model import Model, Rater
 from diffoseg.named_raters.names import raters_by_name
 from diffoseg.networks.methods import is_built_in, method_named

@@ -17,20 +17,20 @@ from diffoseg.agreement.pair_scores import MOST_PAIRED
 from diffoseg.agreement.raters import DICE, patients_with
 from diffoseg.agreement.report import agreement_page
 from diffoseg.agreement.study import Study, label_names
-from diffoseg.data.case import Case, Entry, files_of
-from diffoseg.data.cohort import Cohort, open_data
-from diffoseg.data.identifiers import identity
+from diffoseg.data.case import Case, CaseFiles, files_of
+from diffoseg.data.dataset import Dataset, open_data
 from diffoseg.data.listing import full_path
-from diffoseg.data.masks import labels_in
 from diffoseg.data.options import DataOptions, data_options, data_settings
-from diffoseg.data.structures.writing import check_format
+from diffoseg.data.reading.masks import labels_in
 from diffoseg.evaluation.results import check_options
 from diffoseg.evaluation.selection import Checked, check_cases, select_cases
 from diffoseg.evaluation.statistics import few_patients
+from diffoseg.io.structures import check_format
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, FUSIONS, MARGIN, TOLERANCE
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath, write_text
+from diffoseg.utils.names import identity
 from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
@@ -140,7 +140,7 @@ def raters(
     return content
 
 
-def _check_labels(cohort: Cohort, entries: Sequence[Entry], candidate: str | None) -> Checked:
+def _check_labels(cohort: Dataset, entries: Sequence[CaseFiles], candidate: str | None) -> Checked:
     """A label that only the candidate uses is left out: the observers would agree on it fully."""
     own, theirs = set[int](), set[int]()
 
@@ -157,7 +157,7 @@ def _check_labels(cohort: Cohort, entries: Sequence[Entry], candidate: str | Non
     return checked._replace(labels=labels, warnings=(*checked.warnings, warning))
 
 
-def _write_results(folder: Path, content: dict[str, Any], study: Study, cohort: Cohort) -> None:
+def _write_results(folder: Path, content: dict[str, Any], study: Study, cohort: Dataset) -> None:
     pictured = study.gallery.highest() if not cohort.structures else []
     write_text(
         folder / "report.html", agreement_page(content, pictured, study.worst, cohort.skipped)
@@ -207,7 +207,7 @@ def _refuse_unused(
             raise DiffosegError(cause, f"Add --split test, or leave {key} out.")
 
 
-def _no_pairs(cohort: Cohort, candidate: str | None) -> DiffosegError:
+def _no_pairs(cohort: Dataset, candidate: str | None) -> DiffosegError:
     fix = "Add a second rater's masks."
     if cohort.structures:
         fix += (
@@ -221,7 +221,7 @@ def _no_pairs(cohort: Cohort, candidate: str | None) -> DiffosegError:
 
 
 def _warnings(
-    study: Study, cohort: Cohort, results: dict[str, Any], judged: Candidate | None
+    study: Study, cohort: Dataset, results: dict[str, Any], judged: Candidate | None
 ) -> list[str]:
     warnings = few_patients(patients_with(study.table, DICE))
     if alone := [name for name in cohort.structures if name not in results["structures"]]:

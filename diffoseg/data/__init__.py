@@ -7,7 +7,7 @@ from typing import Any
 _HOMES = {
     "CaseFiles": "diffoseg.data.layouts.registration",
     "register_layout": "diffoseg.data.layouts.registration",
-    "MultiRaterDataset": "diffoseg.data.dataset",
+    "MultiRaterDataset": "diffoseg.data.items",
     "write_phantoms": "diffoseg.data.phantoms",
 }
 

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from diffoseg.data.structures.regions import Combinations, Region, Structures
 from diffoseg.io.geometry import Geometry
-from diffoseg.utils.boxes import Box
+from diffoseg.io.regions import Combinations, Region, Structures, label_name
+from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
 
@@ -111,6 +111,24 @@ class Case:
         """One structure, by each rater who drew it."""
         return {rater: own[name] for rater, own in self.structures.items() if name in own}
 
+    def by_structure(self, labels: Sequence[int] = ()) -> dict[str, dict[str, Region]]:
+        """Each structure by each rater who drew it, whether the files hold names or labels.
+
+        Args:
+            labels: The data set's, from 0. Without named structures, each other one is a structure
+                called `label_name(label)`, which every rater of the case drew, if only as nothing.
+        """
+        if self.structures:
+            return {name: self.regions(name) for name in self.structure_names}
+        boxes = {rater: bounding_box(mask) for rater, mask in self.masks.items()}
+        return {
+            label_name(label): {
+                rater: Region.of(self.masks[rater][box] == label, box)
+                for rater, box in boxes.items()
+            }
+            for label in labels[1:]
+        }
+
     def real(self) -> Self:
         """The case without its model-made masks, which may leave none."""
         kept = {rater: rater for rater in self.raters if rater not in self.model_made}
@@ -136,7 +154,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CaseFiles:
     """A case that has been found but not read.
 
     Attributes:
@@ -166,5 +184,5 @@ def _load_real(load: Callable[[], Case]) -> Case:
     return load().real()
 
 
-def files_of(entries: Iterable[Entry]) -> Iterator[Path]:
+def files_of(entries: Iterable[CaseFiles]) -> Iterator[Path]:
     return (file for entry in entries for file in entry.files)

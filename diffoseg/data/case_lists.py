@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from diffoseg.data.identifiers import identity
-from diffoseg.data.layouts.found import Found, case_id
+from diffoseg.data.layouts.found import Found
 from diffoseg.data.tables import NoHeader, Row, read_table
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import case_id, identity
 from diffoseg.utils.problems import some
 
 _FIX = "List the ids that `diffoseg check` shows, or set data.cases=null to read all cases."

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.case import Case, Entry
+from diffoseg.data.case import Case, CaseFiles
 from diffoseg.utils.boxes import bounding_box, whole_box
 from diffoseg.utils.ledger import digest
 
@@ -44,7 +44,7 @@ def case_digest(case: Case) -> str:
     return digest_of(image, *place, sorted(rater_digests(case).items()), sorted(case.model_made))
 
 
-def cases_digest(entries: Iterable[Entry]) -> str:
+def cases_digest(entries: Iterable[CaseFiles]) -> str:
     """Of the cases' ids, patients, splits and content, in their order. It reads each case once."""
     return digest_of(*((e.id, e.patient, e.split, case_digest(e.load())) for e in entries))
 

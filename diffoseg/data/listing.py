@@ -1,14 +1,13 @@
 """Listing a data folder once, without the litter that archives and file managers leave."""
 
 import os
-import re
-import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
 from diffoseg.utils.defaults import FUSIONS
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.ledger import DATA_KINDS, LEDGER, Ledger
+from diffoseg.utils.names import natural
 from diffoseg.utils.publishing import settle
 
 # File names by folder, each folder given as its parts below the root.
@@ -17,28 +16,6 @@ Listing = dict[tuple[str, ...], list[str]]
 TRIAGE_MAPS = ("between_raters", "against_panel")
 _SAMPLES = ("sample_0", "consensus.dcm", "masks.seg.nrrd")
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "dicomdir"}
-
-
-def natural(name: str) -> list[str | int]:
-    """A sort key that puts slice-2 before slice-10."""
-    parts = re.split(r"(\d+)", name.casefold())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-
-def composed(name: str) -> str:
-    """One spelling of accents: macOS stores them apart from their letters."""
-    # Bytes that are not UTF-8, as old archives leave in names, could not be printed or saved.
-    return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
-
-
-def tidied(name: str) -> str:
-    """`name` with every run of blanks, such as no-break spaces, as one plain space."""
-    return " ".join(composed(name).replace("\0", " ").split())
-
-
-def folded(name: str) -> str:
-    """A key under which spellings that look alike are equal."""
-    return tidied(unicodedata.normalize("NFKC", name)).casefold()
 
 
 def existing(path: Path) -> Path:

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from diffoseg.data.layouts.found import Found, case_id
+from diffoseg.data.layouts.found import Found
 from diffoseg.data.listing import full_path
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_versioned_json, write_json
+from diffoseg.utils.names import case_id
 
 MANIFEST = "diffoseg-data.json"
 _FORMAT = 1

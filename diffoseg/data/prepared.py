@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from diffoseg.data.case import Case, Entry, files_of
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.case import Case, CaseFiles, files_of
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import case_digest, digest_of, files_digest
 from diffoseg.data.layouts.case_folder import is_reserved
-from diffoseg.data.layouts.found import Found, Item, case_id, refuse
+from diffoseg.data.layouts.found import Found, Item, refuse
 from diffoseg.data.layouts.lidc_xml import series_of
 from diffoseg.data.listing import full_path
 from diffoseg.data.loader import Loader
@@ -28,13 +28,14 @@ from diffoseg.data.manifest import (
 )
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import SPLITS_FILE, write_splits
-from diffoseg.data.structures.regions import Structures
 from diffoseg.io.model_made import header_mark, marked
+from diffoseg.io.regions import Structures
 from diffoseg.io.writing import write_volume
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json
 from diffoseg.utils.ledger import DATA_SET
+from diffoseg.utils.names import case_id
 from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import collect, raise_all, warn_of
 
@@ -148,7 +149,7 @@ class PreparedFolder:
                 more(scratch / case.id)
         self._written.add(case.id)
 
-    def begin(self, cohort: Cohort) -> list[Entry]:
+    def begin(self, cohort: Dataset) -> list[CaseFiles]:
         """Record the cohort, and return the cases still to write."""
         self.output.protect(files_of(cohort.entries))
         if not self.resuming:  # Again, now that the inputs are known.

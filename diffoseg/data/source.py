@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from diffoseg.data.cohort import Cohort, Keep, open_data
+from diffoseg.data.dataset import Dataset, Keep, open_data
 from diffoseg.data.options import DataOptions, data_options, data_settings
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
@@ -15,7 +15,7 @@ from diffoseg.utils.settings import Overrides
 if TYPE_CHECKING:
     from torch.utils.data import Subset
 
-    from diffoseg.data.dataset import MultiRaterDataset
+    from diffoseg.data.items import MultiRaterDataset
 
 Data: TypeAlias = "StrPath | MultiRaterDataset | Subset"
 
@@ -62,7 +62,7 @@ class DataSource:
         *,
         need_images: bool = True,
         leave_out: StrPath | None = None,
-    ) -> Cohort:
+    ) -> Dataset:
         """Its cases with their real masks alone. A path is read as the model's data was."""
         options = data_options(overrides, self.options or trained_with)
         cohort = open_data(
@@ -76,14 +76,14 @@ class DataSource:
         entries = [e for e in cohort.entries if self.cases is None or e.id in self.cases]
         return replace(cohort, entries=entries)
 
-    def open(self, options: DataOptions) -> Cohort:
+    def open(self, options: DataOptions) -> Dataset:
         return open_data(self.path, options, real_only=self.real_only, keep=self.keep)
 
 
 def _items(data: object) -> tuple["MultiRaterDataset", Sequence[Mapping[str, Any]]]:
     from torch.utils.data import Subset
 
-    from diffoseg.data.dataset import MultiRaterDataset
+    from diffoseg.data.items import MultiRaterDataset
 
     if isinstance(data, MultiRaterDataset):
         return data, data.data

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.identifiers import identity
-from diffoseg.data.layouts.found import Found, case_id
-from diffoseg.data.listing import folded
+from diffoseg.data.layouts.found import Found
 from diffoseg.data.options import DataOptions
 from diffoseg.data.tables import read_table
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
+from diffoseg.utils.names import case_id, folded, identity
 from diffoseg.utils.problems import some
 from diffoseg.utils.tables import inert
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from diffoseg.data.listing import folded, tidied
 from diffoseg.io.raster import decoding
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import folded, tidied
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 MAX_TABLE_BYTES = 2**28

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.bundle.patients import pattern_withheld
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.options import data_options, data_settings
 from diffoseg.data.source import DataSource
 from diffoseg.evaluation.authorship import GROUPING, Origin
@@ -21,7 +21,7 @@ def cases_for_saved(
     source: DataSource,
     split: str | None,
     overrides: Overrides | None,
-) -> Cohort:
+) -> Dataset:
     """As `cases_to_score` gives them to `evaluate`, if `predict` saved the masks."""
     settings = class_names_of(saved) | dict(overrides or {})
     origins = {each.author: each for each in map(Origin.of, saved.values()) if each.model}

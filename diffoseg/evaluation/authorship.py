@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from diffoseg.bundle.patients import Patients, image_digest, patient_in
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import digest_of
-from diffoseg.data.identifiers import identity
 from diffoseg.data.listing import full_path
 from diffoseg.data.profiles import DataProfile
 from diffoseg.evaluation.leakage import doubt_of_ids, seen_patients, seen_warning
@@ -26,6 +25,7 @@ from diffoseg.evaluation.measures import (
 )
 from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import identity
 from diffoseg.utils.problems import some
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def authorship(model: "Model", case: Case) -> dict[str, Any]:
     """For a case's summary.json, so that `score` knows the model after it has moved or changed."""
     trained, data = model.training_patients, model.config.data
     patient = patient_in(case.id, data.patient) or case.patient
-    entry = Entry(case.id, patient, "test", lambda: case)
+    entry = CaseFiles(case.id, patient, "test", lambda: case)
     as_read = replace(entry, patient=case.patient)
     # A scan that is read by slice has no whole image to be known by.
     seen = trained.seen_by_id([entry]) if case.read_slice else trained.seen([entry])
@@ -174,16 +174,16 @@ class Leakage:
         return min(self.cases.values(), key=LEAKAGES.index, default=UNKNOWN)
 
     def check(
-        self, trained: Patients, profile: DataProfile, cohort: Cohort, entries: Sequence[Entry]
+        self, trained: Patients, profile: DataProfile, cohort: Dataset, entries: Sequence[CaseFiles]
     ) -> Self:
         """Add `entries`, as drawn by a model with these training patients."""
         self._look_up(trained, profile, cohort, entries)
         return self._with_seen(entries)
 
-    def check_saved(self, origins: Mapping[str, Origin], cohort: Cohort) -> Self:
+    def check_saved(self, origins: Mapping[str, Origin], cohort: Dataset) -> Self:
         """Add the cases whose saved masks have these origins. Each fold has its own model."""
         scored = [entry for entry in cohort.entries if entry.id in origins]
-        by_model: dict[object, list[Entry]] = defaultdict(list)
+        by_model: dict[object, list[CaseFiles]] = defaultdict(list)
         for entry in scored:
             if origins[entry.id].model:
                 by_model[origins[entry.id].author].append(entry)
@@ -204,7 +204,7 @@ class Leakage:
         return self._with_seen(scored)
 
     def _look_up(
-        self, trained: Patients, profile: DataProfile, cohort: Cohort, entries: Sequence[Entry]
+        self, trained: Patients, profile: DataProfile, cohort: Dataset, entries: Sequence[CaseFiles]
     ) -> None:
         seen = seen_patients(trained, cohort, entries)
         doubt = None if seen else doubt_of_ids(trained, profile, cohort, entries)
@@ -214,7 +214,7 @@ class Leakage:
         self.cases |= {entry.id: YES if entry.patient in seen else rest for entry in entries}
 
     def _recall(
-        self, entries: Sequence[Entry], origins: Mapping[str, Origin], cohort: Cohort
+        self, entries: Sequence[CaseFiles], origins: Mapping[str, Origin], cohort: Dataset
     ) -> None:
         """With the model gone, what `predict` noted holds only for the patient that it named."""
         is_sure = all(origins[e.id].patient_checksum == _checksum(e.patient) for e in entries)
@@ -227,12 +227,12 @@ class Leakage:
                 "`diffoseg evaluate`."
             )
 
-    def _with_seen(self, scored: Sequence[Entry]) -> Self:
+    def _with_seen(self, scored: Sequence[CaseFiles]) -> Self:
         if seen := {entry.patient for entry in scored if self.of(entry.id) == YES}:
             self.warnings.insert(0, seen_warning(seen, scored))
         return self
 
-    def _of_folds(self, models: Sequence["_Share"], scored: Sequence[Entry]) -> str:
+    def _of_folds(self, models: Sequence["_Share"], scored: Sequence[CaseFiles]) -> str:
         """What to say of several models' masks. Only a cross-validation's make one row."""
         listed = [f"{each.name} ({counted(len(each.entries), 'case')})" for each in models]
         whose = f"{len(models)} models: {some(listed, 10)}"
@@ -262,7 +262,7 @@ class _Share(NamedTuple):
 
     origin: Origin
     record: "Record | None"
-    entries: Sequence[Entry]
+    entries: Sequence[CaseFiles]
 
     @property
     def name(self) -> str:

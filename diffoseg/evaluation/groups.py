@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.listing import natural
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.evaluation.table import ScoreTable
+from diffoseg.utils.names import natural
 
 MARKED_BY = "marked_by"
 # Beyond this a column is an id or a measurement, not a grouping.

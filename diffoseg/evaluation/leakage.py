@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from diffoseg.bundle.patients import Patients
-from diffoseg.data.case import Entry
-from diffoseg.data.cohort import Cohort, open_inputs
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import Dataset, open_inputs
 from diffoseg.data.options import data_options
 from diffoseg.data.profiles import DataProfile
 from diffoseg.data.source import DataSource
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from diffoseg.model import Model
 
 
-def cases_to_score(model: "Model", source: DataSource, overrides: Overrides | None) -> Cohort:
+def cases_to_score(model: "Model", source: DataSource, overrides: Overrides | None) -> Dataset:
     """The real masks of `source`. A path is read and split as the model's data was."""
     from diffoseg.bundle.reopening import named_in, reopen, with_own_split  # This imports MONAI.
 
@@ -31,7 +31,7 @@ def cases_to_score(model: "Model", source: DataSource, overrides: Overrides | No
     return with_own_split(cohort, patients, named)
 
 
-def seen_patients(trained: Patients, cohort: Cohort, entries: Sequence[Entry]) -> set[str]:
+def seen_patients(trained: Patients, cohort: Dataset, entries: Sequence[CaseFiles]) -> set[str]:
     """Those of `entries` that were learnt from, under whichever name the model knew them by."""
     seen = set(trained.seen(entries, cohort.entries))
     if cohort.options.patient is not None and None in trained.namings:
@@ -44,7 +44,7 @@ def seen_patients(trained: Patients, cohort: Cohort, entries: Sequence[Entry]) -
     return seen
 
 
-def seen_warning(seen: Collection[str], entries: Sequence[Entry]) -> str:
+def seen_warning(seen: Collection[str], entries: Sequence[CaseFiles]) -> str:
     count = len({entry.patient for entry in entries})
     return (
         f"The model was trained on {len(seen)} of the {count} patients scored "
@@ -54,7 +54,7 @@ def seen_warning(seen: Collection[str], entries: Sequence[Entry]) -> str:
 
 
 def doubt_of_ids(
-    trained: Patients, profile: DataProfile, cohort: Cohort, entries: Sequence[Entry]
+    trained: Patients, profile: DataProfile, cohort: Dataset, entries: Sequence[CaseFiles]
 ) -> str | None:
     """A warning, where the copies of a public data set name their patients in different ways."""
     scored = {entry.patient for entry in entries}

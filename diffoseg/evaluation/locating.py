@@ -6,14 +6,13 @@ from os.path import commonpath
 from pathlib import Path
 from typing import NamedTuple
 
-from diffoseg.data.case import Entry
-from diffoseg.data.cohort import Cohort
-from diffoseg.data.identifiers import identity, patient_key
-from diffoseg.data.listing import composed, natural
-from diffoseg.data.structures.files import contents_of, dicom_kind
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.evaluation.measures import SCORES_FILE
 from diffoseg.io import file_kind
+from diffoseg.io.structures import contents_of, dicom_kind
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import composed, identity, natural, patient_key
 from diffoseg.utils.problems import some
 
 
@@ -40,7 +39,7 @@ class Located(NamedTuple):
     strays: list[str]
 
 
-def locate(folder: Path, saved: Mapping[str, Path], cohort: Cohort) -> Located:
+def locate(folder: Path, saved: Mapping[str, Path], cohort: Dataset) -> Located:
     """Args:
     saved: The files and folders in `folder`, by the case id that each name gives.
     """
@@ -77,7 +76,7 @@ def visible(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: natural(path.name))
 
 
-def _by_name(saved: Mapping[str, Path], entries: Sequence[Entry]) -> dict[str, Path]:
+def _by_name(saved: Mapping[str, Path], entries: Sequence[CaseFiles]) -> dict[str, Path]:
     """Letter case and leading zeros count only where they must."""
     ids = Counter(identity(entry.id) for entry in entries)
     names = Counter(map(identity, saved))
@@ -98,7 +97,7 @@ def _dicom_outlines(path: Path, seen: set[Path]) -> Iterator[Path]:
                 yield from _dicom_outlines(child, seen)
 
 
-def _of_its_scan(series: Mapping[Path, str], entry: Entry, cohort: Cohort) -> list[Path]:
+def _of_its_scan(series: Mapping[Path, str], entry: CaseFiles, cohort: Dataset) -> list[Path]:
     """A tool may also have outlined scans of the patient that the data lacks."""
     if cohort.options.frame == "ignore" or entry.series.isdisjoint(series.values()):
         return list(series)
@@ -106,20 +105,20 @@ def _of_its_scan(series: Mapping[Path, str], entry: Entry, cohort: Cohort) -> li
 
 
 class _Headers:
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self._by_series: dict[str, list[Entry]] = defaultdict(list)
-        self._by_patient: dict[str, list[Entry]] = defaultdict(list)
+    def __init__(self, entries: Sequence[CaseFiles]) -> None:
+        self._by_series: dict[str, list[CaseFiles]] = defaultdict(list)
+        self._by_patient: dict[str, list[CaseFiles]] = defaultdict(list)
         for entry in entries:
             for uid in entry.series:
                 self._by_series[uid].append(entry)
             if key := patient_key(entry.patient):
                 self._by_patient[key].append(entry)
 
-    def case_of(self, file: Path, series: str, named: Entry | None) -> Entry | None:
+    def case_of(self, file: Path, series: str, named: CaseFiles | None) -> CaseFiles | None:
         """Args:
         named: The case that the name of the file, or of its top folder, gives.
         """
-        from diffoseg.io.dicom_identity import identify
+        from diffoseg.io.dicom_headers import identify
 
         of_patient = self._by_patient.get(patient_key(identify(file).patient), [])
         of_series = self._by_series.get(series, [])

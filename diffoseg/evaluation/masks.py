@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from diffoseg.data.structures.regions import Region
+from diffoseg.io.regions import Region
 from diffoseg.metrics.packing import PackedMasks, join, pack_box
 
 

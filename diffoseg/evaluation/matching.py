@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from diffoseg.data.case import Entry
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.splits import SPLITS
 from diffoseg.evaluation.authorship import Origin
 from diffoseg.evaluation.locating import Place, locate
@@ -27,13 +27,15 @@ class Matching:
     """
 
     folder: Path
-    entries: list[Entry]
+    entries: list[CaseFiles]
     places: dict[str, Place]
     split: str
     warnings: list[str]
 
     @classmethod
-    def of(cls, folder: Path, saved: Mapping[str, Path], cohort: Cohort, split: str | None) -> Self:
+    def of(
+        cls, folder: Path, saved: Mapping[str, Path], cohort: Dataset, split: str | None
+    ) -> Self:
         raise_all(cohort.problems)
         places, extra = locate(folder, saved, cohort)
         if not places:
@@ -80,7 +82,7 @@ def class_names_of(saved: Mapping[str, Path]) -> dict[str, Any]:
     return {"data.legend": legend} if legend else {}
 
 
-def _predicted_splits(cohort: Cohort, places: Mapping[str, Place]) -> tuple[str, list[Entry]]:
+def _predicted_splits(cohort: Dataset, places: Mapping[str, Place]) -> tuple[str, list[CaseFiles]]:
     splits = {entry.split for entry in cohort.entries if entry.id in places}
     # A tool that was run on training cases knows nothing of a split that diffoseg drew.
     is_drawn = cohort.split_origin.startswith("drawn") and "train" in splits
@@ -90,7 +92,9 @@ def _predicted_splits(cohort: Cohort, places: Mapping[str, Place]) -> tuple[str,
     return title, [entry for entry in cohort.entries if entry.split in splits]
 
 
-def _never_asked(folder: Path, places: Mapping[str, Place], entries: Sequence[Entry]) -> set[str]:
+def _never_asked(
+    folder: Path, places: Mapping[str, Place], entries: Sequence[CaseFiles]
+) -> set[str]:
     """`predict` saves empty masks too, so a case that it never wrote is missing, and not failed."""
     if not all(Origin.of(place.path).model for place in places.values()):
         return set()

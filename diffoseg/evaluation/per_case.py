@@ -7,7 +7,6 @@ from functools import cached_property
 
 import numpy as np
 
-from diffoseg.data.identifiers import identity
 from diffoseg.evaluation.measures import INDEPENDENT, MEASURES
 from diffoseg.evaluation.table import CaseScores, Key
 from diffoseg.evaluation.user_metrics import UserMetrics, user_scores
@@ -18,6 +17,7 @@ from diffoseg.metrics.mask_sets import MaskSets, Matched
 from diffoseg.metrics.objects import object_scores
 from diffoseg.metrics.overlap import Overlap
 from diffoseg.metrics.packing import PackedMasks, align, join
+from diffoseg.utils.names import identity
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,11 @@ from urllib.parse import unquote
 import numpy as np
 
 from diffoseg.data.case import Case
-from diffoseg.data.cohort import Cohort
-from diffoseg.data.listing import composed, existing, folded, natural
-from diffoseg.data.masks import labels_in, read_mask
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.listing import existing
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.files import Parts, dicom_kind, is_slicers, read_parts
-from diffoseg.data.structures.regions import Region, label_name, nothing
+from diffoseg.data.reading.masks import labels_in, read_mask
+from diffoseg.data.reading.structures import Parts, read_parts
 from diffoseg.evaluation.authorship import Origin
 from diffoseg.evaluation.locating import Place, visible
 from diffoseg.evaluation.masks import packed
@@ -24,9 +23,12 @@ from diffoseg.evaluation.per_case import Prediction
 from diffoseg.evaluation.saved_outlines import AUTHORED, NOT_MASKS, SOLE, own_name
 from diffoseg.evaluation.saved_structures import Legend, Targets, saved_parts
 from diffoseg.io import file_kind, split_suffix
+from diffoseg.io.regions import Region, label_name, nothing
+from diffoseg.io.structures import dicom_kind, is_slicers
 from diffoseg.metrics.packing import PackedMasks, join, pack
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import safe_name
+from diffoseg.utils.names import composed, folded, natural
 from diffoseg.utils.problems import some, warn_of
 from diffoseg.utils.publishing import settle
 
@@ -146,7 +148,10 @@ def predicted_cases(folder: Path) -> dict[str, Path]:
 
 
 def list_cases(
-    places: Mapping[str, Place], cohort: Cohort, labels: Sequence[int], legend: Legend | None = None
+    places: Mapping[str, Place],
+    cohort: Dataset,
+    labels: Sequence[int],
+    legend: Legend | None = None,
 ) -> dict[str, SavedCase]:
     """By case id, as `places` is. Whatever a file names is matched to the data's by that name."""
     targets = Targets.of(cohort, labels, legend or {})

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from diffoseg.data.listing import composed, tidied
-from diffoseg.data.structures.files import Part, contents_of
+from diffoseg.data.reading.structures import Part
 from diffoseg.evaluation.locating import Place, visible
 from diffoseg.io import file_kind, split_suffix
+from diffoseg.io.structures import contents_of
+from diffoseg.utils.names import composed, tidied
 
 # The author of a case's only outline of a structure.
 SOLE = ""

@@ -10,14 +10,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Self
 
-from diffoseg.data.cohort import Cohort
-from diffoseg.data.listing import folded
-from diffoseg.data.structures.files import Part, Parts
-from diffoseg.data.structures.names import StructureNames, structure_identity
-from diffoseg.data.structures.regions import label_name
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.reading.structures import Part, Parts
+from diffoseg.data.structure_names import StructureNames, structure_identity
 from diffoseg.evaluation.locating import Place
 from diffoseg.evaluation.saved_outlines import AUTHORED, Outline, outlines_in, telling_words
+from diffoseg.io.regions import label_name
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import folded
 from diffoseg.utils.problems import some
 
 SLICER_FILE = "masks.seg.nrrd"
@@ -48,7 +48,7 @@ class Targets:
     rename: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, cohort: Cohort, labels: Sequence[int], legend: Legend) -> Self:
+    def of(cls, cohort: Dataset, labels: Sequence[int], legend: Legend) -> Self:
         if structures := cohort.structures:
             name_of = StructureNames((), cohort.options.rename, structures)
 

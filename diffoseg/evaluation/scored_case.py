@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from diffoseg.data.case import Case, Entry
+from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.digests import digest_of
 from diffoseg.evaluation.groups import MARKED_BY
 from diffoseg.evaluation.masks import packed
@@ -33,7 +33,7 @@ def packed_raters(
     return masks
 
 
-def case_info(entry: Entry, raters: Mapping[str, PackedMasks]) -> CaseInfo:
+def case_info(entry: CaseFiles, raters: Mapping[str, PackedMasks]) -> CaseInfo:
     marked = sum(bool(mask.bits.any()) for mask in raters.values())
     extra = {f"table/{k}" if k == MARKED_BY else k: v for k, v in entry.attributes.items()}
     return CaseInfo(entry.id, entry.patient, {MARKED_BY: str(marked), **extra})
@@ -60,7 +60,7 @@ class ScoredCase:
     @classmethod
     def of(
         cls,
-        entry: Entry,
+        entry: CaseFiles,
         case: Case,
         prediction: Prediction,
         names: Sequence[str],
@@ -77,7 +77,7 @@ class ScoredCase:
     @classmethod
     def _of(
         cls,
-        entry: Entry,
+        entry: CaseFiles,
         case: Case,
         prediction: Prediction,
         raters: Mapping[str, PackedMasks],
@@ -102,7 +102,7 @@ class ScoredCase:
     @classmethod
     def of_structures(
         cls,
-        entry: Entry,
+        entry: CaseFiles,
         case: Case,
         predictions: Mapping[str, Prediction],
         scoring: ScoringOptions,

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.validation.survey import survey
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import raise_all
 
 
-def select_cases(cohort: Cohort, split: str) -> list[Entry]:
+def select_cases(cohort: Dataset, split: str) -> list[CaseFiles]:
     entries = cohort.select(split)
     if not entries:
         present = dict.fromkeys(entry.split for entry in cohort.entries)
@@ -35,7 +35,7 @@ class Checked(NamedTuple):
 
 
 def check_cases(
-    cohort: Cohort, entries: Sequence[Entry], check: Callable[[Case], object] | None = None
+    cohort: Dataset, entries: Sequence[CaseFiles], check: Callable[[Case], object] | None = None
 ) -> Checked:
     """Run the checks of `diffoseg check`, and raise the problems that touch `entries`."""
     ids = {entry.id for entry in entries}

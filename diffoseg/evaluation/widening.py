@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.alignment import align
-from diffoseg.data.blank_image import case_on, corners, covering
 from diffoseg.data.case import Case
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.files import dicom_kind, is_slicers
-from diffoseg.data.structures.regions import Region
+from diffoseg.data.reading.blank_image import case_on, corners, covering
 from diffoseg.io import read_grid
+from diffoseg.io.alignment import align
+from diffoseg.io.regions import Region
+from diffoseg.io.structures import dicom_kind, is_slicers
 
 
 def widened(case: Case, own: Sequence[Path], saved: Sequence[Path], options: DataOptions) -> Case:
@@ -50,7 +50,7 @@ def widened(case: Case, own: Sequence[Path], saved: Sequence[Path], options: Dat
 def _extent(path: Path) -> Iterator[np.ndarray]:
     """(n, 3) points in space that enclose all that the file marks."""
     if kind := dicom_kind(path):
-        from diffoseg.data.structures import rtstruct, seg
+        from diffoseg.io import rtstruct, seg
 
         is_seg = kind == "SEG"
         yield from map(corners, seg.frame_grids(path)) if is_seg else rtstruct.contours(path)

@@ -1,9 +1,10 @@
-"""Reading a DICOM series: choosing it among a folder's files, and decoding its pixels."""
+"""A DICOM series as a volume: chosen among a folder's files, stacked by position, and decoded."""
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import mode
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -19,8 +20,7 @@ from diffoseg.io.dicom_headers import (
     read_slice_headers,
     read_whole,
 )
-from diffoseg.io.dicom_stacks import Stack, order_slices, refuse_gaps, stack, without_strays
-from diffoseg.io.geometry import Series
+from diffoseg.io.geometry import Grid, Series
 from diffoseg.io.itk import read_itk
 from diffoseg.io.raster import Raster, check_size
 from diffoseg.utils.errors import DiffosegError
@@ -33,6 +33,37 @@ _NOT_FOR_ITK = (
     *("PixelSpacing", "ImagerPixelSpacing", "SpacingBetweenSlices", "SliceThickness"),
     *("ImagePositionPatient", "ImageOrientationPatient"),
 )
+_SAME_POSITION_MM = 1e-3
+# Positions come rounded, at worst to a tenth of a millimetre.
+_ROUNDING_MM = 0.11
+# Directions come rounded too, and not always alike in every slice.
+_SAME_DIRECTION = 2e-3
+# A volume has at least this many slices for each stray picture that is passed over.
+_SLICES_PER_STRAY, _MOST_STRAYS = 3, 3
+# A stray picture is turned by over 30 degrees.
+_LEAST_COSINE = 0.87
+# Uneven slices are laid on at most this many times as many even ones, or on so many in all.
+_MOST_REPEATS, _FEW_SLICES = 8, 256
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Slices in order, and an evenly spaced grid for them.
+
+    Attributes:
+        nearest: Where they are unevenly spaced, the slice that each slice of the grid shows.
+    """
+
+    slices: Sequence[Slice]
+    grid: Grid
+    nearest: tuple[int, ...] | None = None
+
+    def warnings(self) -> tuple[DiffosegError, ...]:
+        if self.nearest is None:
+            return ()
+        cause = "has unevenly spaced slices, so the nearest one fills each slice of an even grid."
+        fix = "Sizes and positions are those of that grid, which results are written on."
+        return (DiffosegError(cause, fix, self.slices[0].path.parent),)
 
 
 def read_dicom(source: Path | Sequence[Path], series: str | None, fill_gaps: bool) -> Raster:
@@ -180,3 +211,137 @@ def _rescaled(values: np.ndarray, slope: float, intercept: float) -> np.ndarray:
     scaled = values * np.float64(slope) + intercept
     whole = scaled.astype(np.int16)
     return whole if np.array_equal(whole, scaled) else scaled
+
+
+def without_strays(slices: Sequence[Slice]) -> list[Slice]:
+    """Scanners put a picture of where the slices lie into their series, not always marked as one.
+
+    It has another size, or looks along another direction. Should it be a slice after all, the gap
+    that it leaves is refused.
+    """
+    normals = np.array([_normal(each.grid) for each in slices])
+    # Not the mean, which the strays would turn. A normal's sign says nothing.
+    typical = normals[np.abs(np.abs(normals) - np.median(np.abs(normals), axis=0)).sum(1).argmin()]
+    shape = mode(each.grid.shape for each in slices)
+    kept = [
+        each
+        for each, normal in zip(slices, normals, strict=True)
+        if each.grid.shape == shape and abs(normal @ typical) > _LEAST_COSINE
+    ]
+    strays = len(slices) - len(kept)
+    return kept if strays <= min(len(kept) // _SLICES_PER_STRAY, _MOST_STRAYS) else list(slices)
+
+
+def order_slices(slices: Sequence[Slice], *, drop_repeats: bool = False) -> list[Slice]:
+    """Sort one series along its normal.
+
+    Args:
+        drop_repeats: Of two slices at one position keep the lower InstanceNumber, as LIDC needs.
+            Otherwise only second copies of one slice are dropped.
+    """
+    first = slices[0].grid
+    rounding = max(_SAME_DIRECTION * first.spacing[:2].max(), 1e-3)
+    for each in slices[1:]:
+        same_plane = np.allclose(each.grid.affine[:3, :2], first.affine[:3, :2], atol=rounding)
+        if each.grid.shape != first.shape or first.shape[2] > 1 or not same_plane:
+            raise DiffosegError(
+                f"does not stack on {slices[0].path.name}: size, spacing or direction differ.",
+                "Move other volumes out of the series' folder.",
+                each.path,
+            )
+    normal = _normal(first)
+    ordered: list[Slice] = []
+    for each in sorted(slices, key=lambda s: (round(s.position @ normal, 3), s.number)):
+        if not ordered or (each.position - ordered[-1].position) @ normal > _SAME_POSITION_MM:
+            ordered.append(each)
+        elif not drop_repeats and not _is_copy(each, ordered[-1]):
+            raise DiffosegError(
+                f"lies at the same position as {ordered[-1].path.name}.",
+                "Keep one phase, echo or time point in the folder.",
+                each.path,
+            )
+    return ordered
+
+
+def _is_copy(one: Slice, other: Slice) -> bool:
+    """An anonymiser may give all files one UID, or none."""
+    return (one.uid, one.number) == (other.uid, other.number) and bool(one.uid)
+
+
+def stack(ordered: Sequence[Slice]) -> Stack:
+    first, count = ordered[0].grid, len(ordered)
+    if count == 1:
+        return Stack(ordered, first)
+    heights, span = _heights(ordered), ordered[-1].position - ordered[0].position
+    _refuse_jumps(ordered, np.outer(heights / heights[-1], span))
+    steps, nearest = np.diff(heights), None
+    if np.abs(heights - np.linspace(0, heights[-1], count)).max() > _tolerance(steps.mean()):
+        finest = heights[-1] / max(_MOST_REPEATS * len(steps), _FEW_SLICES)
+        fine = max(np.quantile(steps, 0.1, method="lower"), finest)
+        even = np.linspace(0, heights[-1], max(round(heights[-1] / fine) + 1, count))
+        # The nudge settles a slice that is half-way in the same way, however it was rounded.
+        nearest = tuple(np.searchsorted(heights[:-1] + steps / 2, even - fine / 100).tolist())
+
+    def along(step: np.ndarray, slices: int = count) -> Grid:
+        affine = first.affine.copy()
+        affine[:3, 2] = step
+        return Grid((*first.shape[:2], slices), affine)
+
+    # ITK ignores tilt and uneven steps, and its versions differ in which step they take.
+    lengths = (np.linalg.norm(span) / (count - 1), steps.mean(), steps[0])
+    others = [span / (count - 1), *(_normal(first) * length for length in lengths)]
+    readings = tuple(replace(along(step), slices=nearest) for step in others)
+    slices = len(nearest or ordered)
+    return Stack(ordered, replace(along(span / (slices - 1), slices), readings=readings), nearest)
+
+
+def refuse_gaps(ordered: Sequence[Slice]) -> None:
+    """A lone step of several usual ones is a lost file, unless the slices' numbers run on."""
+    steps = np.diff(_heights(ordered))
+    if len(steps) < 2:
+        return
+    usual = np.sort(steps)[(len(steps) - 1) // 2]
+    multiples = np.rint(steps / usual)
+    is_gap = (multiples > 1) & (np.abs(steps - multiples * usual) <= 2 * _tolerance(usual))
+    counts = np.diff([each.number for each in ordered])
+    # Numbers in another order than the positions say nothing.
+    counts = np.abs(counts) * ((counts > 0).all() or (counts < 0).all())
+    for index in np.flatnonzero(is_gap).tolist():
+        below, above = ordered[index : index + 2]
+        numbered = counts[index]
+        is_lone = is_gap[max(index - 1, 0) : index + 2].sum() == 1
+        if numbered == multiples[index] or (is_lone and numbered != 1):
+            raise DiffosegError(
+                f"slices are missing: the usual step is {usual:g} mm, but it is {steps[index]:g} "
+                f"mm from {below.path.name} to {above.path.name}.",
+                "Copy the missing slices. If there are none, pass --set data.fill_gaps=true.",
+                below.path.parent,
+            )
+
+
+def _refuse_jumps(ordered: Sequence[Slice], expected: np.ndarray) -> None:
+    offsets = np.array([each.position - ordered[0].position for each in ordered]) - expected
+    allowed = max(0.5 * ordered[0].grid.spacing[:2].min(), _ROUNDING_MM * 2)
+    if np.linalg.norm(offsets, axis=1).max() > allowed:
+        jumps = np.linalg.norm(np.diff(offsets, axis=0), axis=1)
+        below, above = ordered[jumps.argmax()], ordered[jumps.argmax() + 1]
+        raise DiffosegError(
+            f"is shifted in its plane by about {jumps.max():.1f} mm against {below.path.name}, "
+            "so the slices do not form one volume.",
+            "Keep one acquisition in the folder, or resample the series and save it as NIfTI.",
+            above.path,
+        )
+
+
+def _tolerance(step: float) -> float:
+    return min(0.25 * step, max(0.1 * step, _ROUNDING_MM))
+
+
+def _normal(grid: Grid) -> np.ndarray:
+    normal = np.cross(grid.affine[:3, 0], grid.affine[:3, 1])
+    return normal / np.linalg.norm(normal)
+
+
+def _heights(ordered: Sequence[Slice]) -> np.ndarray:
+    positions = np.array([each.position for each in ordered])
+    return (positions - positions[0]) @ _normal(ordered[0].grid)

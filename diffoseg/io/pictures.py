@@ -13,8 +13,16 @@ import tifffile
 from PIL import Image, ImageSequence
 from PIL.PngImagePlugin import PngInfo
 
-from diffoseg.io import exif
-from diffoseg.io.raster import Raster, bare_raster, check_size, decoding
+from diffoseg.io.raster import (
+    EXIF_TAG,
+    Raster,
+    bare_raster,
+    check_size,
+    decoding,
+    inverse_orientation,
+    turned,
+    valid_orientation,
+)
 from diffoseg.utils.errors import DiffosegError
 
 # Pillow knows formats that start other programs, so it is told which to try.
@@ -58,8 +66,8 @@ def _decode(file: BinaryIO) -> tuple[np.ndarray, np.ndarray | None, int]:
             if palette is not None and not (palette[0] == 255).all():
                 return np.array(picture.convert("RGBA")), None, 1
         pixels = np.array(picture.convert("RGB") if picture.mode == "CMYK" else picture)
-        orientation = picture.getexif().get(exif.TAG) if "exif" in picture.info else 1
-        return pixels, palette, exif.valid(orientation)
+        orientation = picture.getexif().get(EXIF_TAG) if "exif" in picture.info else 1
+        return pixels, palette, valid_orientation(orientation)
 
 
 def _open(file: BinaryIO | Path) -> Image.Image:
@@ -94,14 +102,14 @@ def read_tiff(path: Path) -> Raster:
             shape, axes = (len(file.series), *shape), "Z" + axes  # Saved page by page.
         check_size(shape, path)
         white_is_zero = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
-        orientation = exif.valid(page.tags.valueof(exif.TAG))
+        orientation = valid_orientation(page.tags.valueof(EXIF_TAG))
         if page.compression in tifffile.TIFF.DECOMPRESSORS:
             pixels = series.asarray() if shape == series.shape else file.asarray(key=slice(None))
         else:  # tifffile needs a large extra package for LZW and JPEG.
             with _within_limit(path), _open(path) as picture:
                 pixels = np.stack([np.array(frame) for frame in ImageSequence.Iterator(picture)])
                 # Pillow gives what a viewer shows, and tifffile what is stored.
-                pixels = exif.turn(pixels, exif.inverse(orientation), 1, 2)
+                pixels = turned(pixels, inverse_orientation(orientation), 1, 2)
                 pixels = ~pixels if white_is_zero and picture.mode in ("1", "L") else pixels
         pixels = pixels.reshape(shape)
         palette = None if page.colormap is None else (page.colormap.T >> 8).astype(np.uint8)

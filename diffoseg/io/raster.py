@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,9 @@ from diffoseg.utils.errors import DiffosegError
 MAX_VALUES = 2**31
 # The tag of a file in Analyze 7.5, which does not say how its axes lie.
 ANALYZE = "Analyze"
+EXIF_TAG = 274
+# After swapping rows and columns, which 5 to 8 do: whether the rows and the columns are reversed.
+_REVERSED = {2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
 
 
 @dataclass(frozen=True)
@@ -93,3 +96,27 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
             "Copy, download or export it again.",
             path,
         ) from error
+
+
+def valid_orientation(orientation: object) -> int:
+    return int(orientation) if isinstance(orientation, int) and orientation in _REVERSED else 1
+
+
+def turned(pixels: np.ndarray, orientation: int, rows: int, columns: int) -> np.ndarray:
+    """`rows` and `columns` are axes of `pixels`."""
+    if orientation > 4:
+        pixels = pixels.swapaxes(rows, columns)
+    reverse = zip((rows, columns), _REVERSED.get(orientation, (0, 0)), strict=True)
+    return np.flip(pixels, tuple(axis for axis, is_reversed in reverse if is_reversed))
+
+
+def inverse_orientation(orientation: int) -> int:
+    return {6: 8, 8: 6}.get(orientation, orientation)
+
+
+def as_shown(raster: Raster) -> Raster:
+    if raster.orientation == 1:
+        return raster
+    pages = turned(raster.values.transpose(0, 3, 2, 1), raster.orientation, 2, 3)
+    shown = bare_raster(pages[:, 0] if raster.grid.ndim == 2 else pages, picture=True)
+    return replace(raster, values=shown.values, grid=shown.grid, orientation=1)

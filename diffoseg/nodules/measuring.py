@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from diffoseg.data.case import Case
-from diffoseg.data.structures.regions import Region
+from diffoseg.io.regions import Region
 from diffoseg.metrics.fusion import most_frequent
 from diffoseg.metrics.packing import pack
 from diffoseg.model import Model

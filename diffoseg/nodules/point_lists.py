@@ -12,8 +12,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from diffoseg.data.identifiers import Spellings
-from diffoseg.data.listing import existing, tidied
+from diffoseg.data.listing import existing
 from diffoseg.data.tables import read_table
 from diffoseg.io import split_suffix
 from diffoseg.io.raster import decoding
@@ -21,6 +20,7 @@ from diffoseg.nodules.scan_finding import ScanFinder, ScanPlace
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_at_most
+from diffoseg.utils.names import Spellings, tidied
 from diffoseg.utils.problems import collect, some
 
 MOST_POINTS = 100_000

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from diffoseg.data.listing import Listing, list_tree
 from diffoseg.io import file_kind, split_suffix
-from diffoseg.io.dicom_identity import identify
+from diffoseg.io.dicom_headers import identify
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from diffoseg.data.case import Case
-from diffoseg.data.structures.regions import Region
+from diffoseg.io.regions import Region
 from diffoseg.utils.boxes import relative
 
 # In Hounsfield units.

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import pydicom
 
 from diffoseg.data.case import Case
-from diffoseg.data.identifiers import identity, is_placeholder
 from diffoseg.io.dicom_headers import parsing, text_of
 from diffoseg.nodules.point_dates import read_dates, readings
 from diffoseg.nodules.point_lists import ListedPoint
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import identity, is_placeholder
 
 _TAGS = (
     "PatientID",

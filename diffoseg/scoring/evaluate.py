@@ -5,11 +5,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
 from diffoseg.data.source import Data, DataSource
-from diffoseg.data.structures.regions import members
 from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.leakage import cases_to_score
 from diffoseg.evaluation.per_case import Prediction, ScoringOptions
@@ -19,6 +18,7 @@ from diffoseg.evaluation.selection import check_cases, select_cases
 from diffoseg.evaluation.table import BINARY
 from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.inference.prepared import PreparedImage
+from diffoseg.io.regions import members
 from diffoseg.metrics.inputs import pack_checked
 from diffoseg.metrics.packing import PackedMasks
 from diffoseg.model import Model, load
@@ -137,7 +137,7 @@ def score_model(
                 results.add(case)
             return {"id": case.info.id, "ged": case.scores.mean(GED)}
 
-        def score_each(some: Iterable[Entry]) -> Iterator[ScoredCase]:
+        def score_each(some: Iterable[CaseFiles]) -> Iterator[ScoredCase]:
             for entry, case, image in loaded.batched_cases(some):
                 yield _scored(loaded, sampling, cohort, scoring, entry, case, image)
 
@@ -168,14 +168,16 @@ def steps_without_effect(preset: str) -> DiffosegError:
     return DiffosegError(cause, "Leave out --steps.")
 
 
-def _chosen_cases(cohort: Cohort, split: str | None, fallback: str) -> tuple[str, list[Entry]]:
+def _chosen_cases(cohort: Dataset, split: str | None, fallback: str) -> tuple[str, list[CaseFiles]]:
     split = split or next((name for name in ("test", "val") if cohort.select(name)), fallback)
     entries = select_cases(cohort, split)
     log.info(f"Scoring {counted(len(entries), 'case')}. Split: {split} ({cohort.split_origin}).")
     return split, entries
 
 
-def _check_same_cases(context: DistributedContext, entries: list[Entry], cohort: Cohort) -> None:
+def _check_same_cases(
+    context: DistributedContext, entries: list[CaseFiles], cohort: Dataset
+) -> None:
     """Each machine lists its own copy of the data."""
     if len(set(context.gather(tuple(entry.id for entry in entries)))) > 1:
         raise DiffosegError(
@@ -188,9 +190,9 @@ def _check_same_cases(context: DistributedContext, entries: list[Entry], cohort:
 def _scored(
     model: Model,
     sampling: Sampling,
-    cohort: Cohort,
+    cohort: Dataset,
     scoring: ScoringOptions,
-    entry: Entry,
+    entry: CaseFiles,
     case: Case,
     image: PreparedImage,
 ) -> ScoredCase:

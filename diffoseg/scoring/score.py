@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from diffoseg.data.case import Entry
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
 from diffoseg.data.source import Data, DataSource
 from diffoseg.evaluation.as_trained import cases_for_saved
@@ -97,7 +97,11 @@ def _with_failures(listed: Mapping[str, SavedCase], matching: Matching) -> dict[
 
 
 def _scored(
-    entry: Entry, files: SavedCase, cohort: Cohort, scoring: ScoringOptions, copied: CopiedOutlines
+    entry: CaseFiles,
+    files: SavedCase,
+    cohort: Dataset,
+    scoring: ScoringOptions,
+    copied: CopiedOutlines,
 ) -> ScoredCase:
     read = entry.load()
     case = widened(read, entry.files, files.files, cohort.options)
@@ -115,7 +119,7 @@ def _scored(
     return ScoredCase.of(entry, case, prediction, cohort.raters, scoring, as_read)
 
 
-def _failures(saved: Mapping[str, SavedCase], entries: Sequence[Entry]) -> list[str]:
+def _failures(saved: Mapping[str, SavedCase], entries: Sequence[CaseFiles]) -> list[str]:
     warnings = []
     if absent := [case for case, files in saved.items() if files.absent]:
         warnings.append(

@@ -8,7 +8,7 @@ import numpy as np
 from diffoseg.bundle.pipeline import resampling
 from diffoseg.bundle.spec import DatasetFingerprint
 from diffoseg.config import Config
-from diffoseg.data.validation.survey import CaseStats
+from diffoseg.data.validation.statistics import CaseStats
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 

@@ -14,8 +14,8 @@ from monai.transforms import Compose
 
 from diffoseg.bundle.pipeline import preprocessing, transformed
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.training.habits import marked_areas
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.boxes import round_up
@@ -25,11 +25,11 @@ _LESION_POINTS = 64
 _ALIGNMENT = 64
 
 
-def read_once(cohort: Cohort, limit_bytes: float) -> Cohort:
+def read_once(cohort: Dataset, limit_bytes: float) -> Dataset:
     """Training cases that are read, as far as they fit, are kept until they are next asked for."""
     kept: dict[str, Case] = {}
 
-    def load(entry: Entry) -> Case:
+    def load(entry: CaseFiles) -> Case:
         nonlocal limit_bytes
         if entry.id in kept:
             return kept.pop(entry.id)
@@ -58,7 +58,7 @@ class CaseCache:
     """
 
     def __init__(
-        self, entries: Sequence[Entry], spec: ModelSpec, folder: Path, limit_bytes: float
+        self, entries: Sequence[CaseFiles], spec: ModelSpec, folder: Path, limit_bytes: float
     ) -> None:
         self.ids = [entry.id for entry in entries]
         self.points: list[np.ndarray] = []

@@ -13,10 +13,11 @@ from diffoseg.bundle.reopening import reopen, with_exact_split, with_own_split
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config
 from diffoseg.data.case import Case
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import case_digest, digest_of
 from diffoseg.data.source import DataSource
-from diffoseg.data.validation.survey import CaseStats, Survey, survey
+from diffoseg.data.validation.statistics import CaseStats
+from diffoseg.data.validation.survey import Survey, survey
 from diffoseg.model import Model
 from diffoseg.training.cache import read_once
 from diffoseg.transforms.lesion_crops import as_lesion_crops
@@ -31,8 +32,8 @@ class TrainingData:
     named: The `data.` settings that the user gave.
     """
 
-    found: Cohort
-    cohort: Cohort
+    found: Dataset
+    cohort: Dataset
     named: Collection[str]
     _contents: dict[str, str] = field(default_factory=dict)
     _images: dict[str, str | None] = field(default_factory=dict)
@@ -130,7 +131,9 @@ def _refuse_raters_named_after_patients(findings: Survey, path: Path) -> None:
             )
 
 
-def _to_learn(found: Cohort, source: DataSource, config: Config, spec: ModelSpec | None) -> Cohort:
+def _to_learn(
+    found: Dataset, source: DataSource, config: Config, spec: ModelSpec | None
+) -> Dataset:
     """Of a dataset, only the training cases that it holds. The held-out ones stay as they are."""
     cohort = found.as_classes()
     if source.cases is not None:

@@ -8,8 +8,9 @@ import numpy as np
 
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import Config
-from diffoseg.data.cohort import Cohort
-from diffoseg.data.validation.survey import CaseStats, Survey
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.validation.statistics import CaseStats
+from diffoseg.data.validation.survey import Survey
 from diffoseg.diffusion.schedules import default_steps, lowest_level
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory
@@ -40,7 +41,7 @@ _STEPS_FOR_THIN, _STEPS_FOR_SOLID = 5, 2
 
 
 def derive_spec(
-    config: Config, cohort: Cohort, survey: Survey, backbone: BackboneFactory | None = None
+    config: Config, cohort: Dataset, survey: Survey, backbone: BackboneFactory | None = None
 ) -> ModelSpec:
     """The spec of a new model."""
     cases = training_cases(cohort, survey)
@@ -99,7 +100,7 @@ def derive_spec(
 
 
 def derive_continued_spec(
-    config: Config, earlier: Model, cohort: Cohort, survey: Survey
+    config: Config, earlier: Model, cohort: Dataset, survey: Survey
 ) -> ModelSpec:
     """The spec of a model that starts from another one, on this data's raters."""
     cases = training_cases(cohort, survey)
@@ -127,7 +128,7 @@ def derive_continued_spec(
     return with_training_settings(config, fingerprint, cases, backbone)
 
 
-def training_cases(cohort: Cohort, survey: Survey) -> list[CaseStats]:
+def training_cases(cohort: Dataset, survey: Survey) -> list[CaseStats]:
     cases = [case for case in survey.cases if case.split == "train"]
     if not cases:
         raise DiffosegError(
@@ -142,13 +143,13 @@ def training_cases(cohort: Cohort, survey: Survey) -> list[CaseStats]:
     return cases
 
 
-def _raters(cohort: Cohort, cases: Sequence[CaseStats]) -> tuple[str, ...]:
+def _raters(cohort: Dataset, cases: Sequence[CaseStats]) -> tuple[str, ...]:
     seen = {rater for case in cases for rater in case.raters}
     return tuple(rater for rater in cohort.raters if rater in seen)
 
 
 def _fingerprint(
-    cohort: Cohort, survey: Survey, cases: Sequence[CaseStats], dims: int
+    cohort: Dataset, survey: Survey, cases: Sequence[CaseStats], dims: int
 ) -> DatasetFingerprint:
     scaled = cohort.profile.centred_crops
     lows = [0.0] if scaled else [min(case.minimum) for case in cases]

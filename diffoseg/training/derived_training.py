@@ -9,7 +9,7 @@ import numpy as np
 from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import Config, ResolvedConfig
 from diffoseg.consensus.weights import DEFAULT_LAW
-from diffoseg.data.validation.survey import CaseStats
+from diffoseg.data.validation.statistics import CaseStats
 from diffoseg.networks.backbones import BackboneFactory, is_users
 from diffoseg.networks.methods import build_network, method_named
 from diffoseg.training.auto_values import (

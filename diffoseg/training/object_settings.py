@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diffoseg.data.validation.survey import CaseStats
+from diffoseg.data.validation.statistics import CaseStats
 from diffoseg.utils.boxes import round_up
 
 # In pixels of the model's grid. Raters' outlines differ by more than a seventh of an object.

@@ -16,7 +16,7 @@ from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
 from diffoseg.bundle.shipped import model_folder
 from diffoseg.bundle.writing import MODEL_FILES, versions
 from diffoseg.config import Config
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import Survey
 from diffoseg.model import Model, load
@@ -66,7 +66,7 @@ class Job:
     """A plan, with the weights or the checkpoint that it starts from."""
 
     plan: Plan
-    cohort: Cohort | None
+    cohort: Dataset | None
     earlier: Weights | None = None
     checkpoint: dict[str, Any] | None = None
 
@@ -109,7 +109,7 @@ class Planner:
         weights = earlier.network.state_dict() if earlier else None
         return Job(self._plan(requested, given, data, earlier), data.cohort, weights)
 
-    def cohort_of(self, plan: Plan) -> Cohort:
+    def cohort_of(self, plan: Plan) -> Dataset:
         """For the processes that did not plan."""
         return self._reopened(plan.requested, plan.record).cohort
 
@@ -269,7 +269,7 @@ def _figures(findings: Survey) -> str:
     return hashlib.sha256(repr(cases).encode()).hexdigest()
 
 
-def _announce(requested: Config, record: Record, cohort: Cohort) -> None:
+def _announce(requested: Config, record: Record, cohort: Dataset) -> None:
     fingerprint = record.facts
     sizes = ", ".join(f"{len(patients)} {name}" for name, patients in record.patients.split.items())
     log.info("Patients: %s. Raters: %s.", sizes, ", ".join(fingerprint.raters))

@@ -11,7 +11,7 @@ import numpy as np
 from ignite.engine import Events
 
 from diffoseg.bundle.pipeline import new_network
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.source import Data, DataSource
 from diffoseg.model import Model, load
 from diffoseg.networks.base import MultiRaterNetwork
@@ -83,7 +83,7 @@ class RunTrainer(MultiRaterTrainer):
     def _read(
         self,
         job: Job,
-        cohort: Cohort,
+        cohort: Dataset,
         workspace: Workspace,
         context: DistributedContext,
         started: float,

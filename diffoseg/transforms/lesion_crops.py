@@ -15,11 +15,11 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import Cohort
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.profiles import DataProfile, ScanProfile
-from diffoseg.data.structures.regions import Region
 from diffoseg.io.geometry import Geometry
+from diffoseg.io.regions import Region
 from diffoseg.transforms.intensity import scale_slices
 from diffoseg.transforms.loading import exceeds
 from diffoseg.utils.boxes import Box, bounding_box, shifted
@@ -236,7 +236,7 @@ def crop_around(scan: Case, lesion: Region, crops: Crops) -> Case:
     )
 
 
-def as_lesion_crops(cohort: Cohort, fingerprint: Fingerprint) -> Cohort:
+def as_lesion_crops(cohort: Dataset, fingerprint: Fingerprint) -> Dataset:
     """A case for each lesion, if these are CT scans and the model takes crops of such scans."""
     takes_crops = fingerprint.profile.scans and len(fingerprint.largest_shape) == 2
     if not takes_crops or cohort.lidc or not cohort.entries:
@@ -261,7 +261,7 @@ def as_lesion_crops(cohort: Cohort, fingerprint: Fingerprint) -> Cohort:
     return replace(cohort, entries=entries)
 
 
-def _crops_of(entry: Entry, fingerprint: Fingerprint) -> Iterator[Entry]:
+def _crops_of(entry: CaseFiles, fingerprint: Fingerprint) -> Iterator[CaseFiles]:
     scan = entry.load()
     scan = replace(scan, masks=dict(scan.masks))
     crops, marked = Crops(scan, fingerprint), np.zeros(scan.image.shape[1:], bool)

@@ -8,8 +8,8 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform
 from pydantic import PositiveInt
 
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import open_data, open_inputs
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import open_data, open_inputs
 from diffoseg.data.items import SOURCE, case_item, image_item
 from diffoseg.data.options import data_options
 from diffoseg.transforms.base import Keys
@@ -65,10 +65,10 @@ class LoadCased(MapTransform):
                 item |= case_item(self._read(source), self.raters, self.labels)
         return item
 
-    def _read(self, source: Case | Entry | StrPath) -> Case:
+    def _read(self, source: Case | CaseFiles | StrPath) -> Case:
         if isinstance(source, Case):
             return source
-        if isinstance(source, Entry):
+        if isinstance(source, CaseFiles):
             return source.load()
         if self.image_only:
             entries = open_inputs(source, self.options)

@@ -14,9 +14,9 @@ from scipy.spatial.distance import cdist
 
 import diffoseg
 from diffoseg.agreement.report import summary
-from diffoseg.data.cohort import open_inputs
-from diffoseg.data.structures.regions import Region
-from diffoseg.data.structures.writing import StructureWriter
+from diffoseg.data.dataset import open_inputs
+from diffoseg.io.regions import Region
+from diffoseg.io.structures import StructureWriter
 from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import load_one, save
 from tests.data.structure_builders import (

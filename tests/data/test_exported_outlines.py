@@ -13,13 +13,13 @@ from scipy import ndimage
 from skimage.measure import grid_points_in_poly
 
 from diffoseg import DiffosegError
-from diffoseg.data.alignment import align
-from diffoseg.data.masks import read_mask
-from diffoseg.data.structures import rtstruct, seg, slicer
-from diffoseg.data.structures.interpolation import interpolated, interpolated_labels
-from diffoseg.data.structures.polygons import fill
-from diffoseg.data.structures.regions import Region
+from diffoseg.data.reading.masks import interpolated_labels, read_mask
+from diffoseg.io import rtstruct, seg, slicer
+from diffoseg.io.alignment import align
+from diffoseg.io.contours import fill
 from diffoseg.io.geometry import Geometry, Grid
+from diffoseg.io.interpolation import interpolated
+from diffoseg.io.regions import Region
 from diffoseg.io.writing import write_mask
 from tests.data.builders import blob, load_one, noise, save, save_nifti
 from tests.data.structure_builders import OBLIQUE, SHAPE, Scan, box

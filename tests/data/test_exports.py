@@ -9,9 +9,9 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.uid import generate_uid
 
 import diffoseg
-from diffoseg.data.cohort import open_data, open_inputs, open_scan
+from diffoseg.data.dataset import open_data, open_inputs, open_scan
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.files import Part, read_parts
+from diffoseg.data.reading.structures import Part, read_parts
 from diffoseg.io.writing import write_mask
 from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import load_one, noise, problems_of, save_case

@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 
 import diffoseg
 from diffoseg.bundle.patients import Patients
-from diffoseg.data.cohort import open_data
-from diffoseg.data.identifiers import identity
-from diffoseg.data.listing import tidied
+from diffoseg.data.dataset import open_data
 from diffoseg.data.tables import read_table
 from diffoseg.evaluation.leakage import seen_patients
+from diffoseg.utils.names import identity, tidied
 from tests.data.builders import problems_of, save_case, save_cases
 
 AWKWARD = ["dose 50%", "a%3Ab", "=1+1", "-x;=2", 'who? <"me">', "a/b", ".hidden", "刘洋", "010"]

@@ -10,13 +10,14 @@ from matplotlib.path import Path as Polygon
 from pydicom.dataset import FileMetaDataset
 from scipy import ndimage
 
-from diffoseg.data.assembly import read_files
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures import marks, rtstruct, seg, slicer
-from diffoseg.data.structures.regions import Region
-from diffoseg.data.structures.tracing import trace
-from diffoseg.data.structures.writing import StructureWriter
+from diffoseg.data.reading.images import read_files
+from diffoseg.io import model_made as marks
+from diffoseg.io import rtstruct, seg, slicer
+from diffoseg.io.contours import trace
 from diffoseg.io.dicom import read_dicom
+from diffoseg.io.regions import Region
+from diffoseg.io.structures import StructureWriter
 from tests.data.builders import itk_image, save
 from tests.data.structure_builders import FRAME, OBLIQUE, SHAPE, Scan, box, item
 

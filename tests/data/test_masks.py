@@ -5,7 +5,7 @@ import SimpleITK as sitk
 from PIL import Image, ImageFilter
 
 from diffoseg import DiffosegError
-from diffoseg.data.masks import read_mask
+from diffoseg.data.reading.masks import read_mask
 from tests.data.builders import blob, itk_image, load_one, noise, problems_of, save
 
 PLANE, VOLUME = (24, 30), (6, 12, 14)

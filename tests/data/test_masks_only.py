@@ -3,9 +3,9 @@ import pytest
 import SimpleITK as sitk
 
 import diffoseg
-from diffoseg.data.cohort import open_data
-from diffoseg.data.masks import read_mask
+from diffoseg.data.dataset import open_data
 from diffoseg.data.options import DataOptions
+from diffoseg.data.reading.masks import read_mask
 from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import itk_image, noise, problems_of, save

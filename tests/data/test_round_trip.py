@@ -9,9 +9,9 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import diffoseg
-from diffoseg.data.cohort import open_inputs
-from diffoseg.data.masks import read_mask
+from diffoseg.data.dataset import open_inputs
 from diffoseg.data.phantoms import make_phantom
+from diffoseg.data.reading.masks import read_mask
 from diffoseg.io.writing import write_map, write_mask
 from tests.data.builders import blob, itk_image, load_one, noise, save, save_dicom, save_nifti
 

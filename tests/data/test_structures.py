@@ -10,10 +10,10 @@ from matplotlib.path import Path as Polygon
 
 import diffoseg
 from diffoseg.data import MultiRaterDataset
-from diffoseg.data.cohort import open_data, open_inputs
-from diffoseg.data.masks import read_mask
-from diffoseg.data.structures.names import likely_observers, structure_identity
-from diffoseg.data.structures.polygons import inside_polygons
+from diffoseg.data.dataset import open_data, open_inputs
+from diffoseg.data.reading.masks import read_mask
+from diffoseg.data.structure_names import likely_observers, structure_identity
+from diffoseg.io.contours import inside_polygons
 from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import load_one, noise, problems_of, save
 from tests.data.structure_builders import OBLIQUE, SHAPE, Scan, box, masks_of, save_structures

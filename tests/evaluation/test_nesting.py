@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import diffoseg
 from diffoseg.agreement.nesting import nested_labels, nested_structures
-from diffoseg.data.structures.regions import Region
+from diffoseg.io.regions import Region
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.packing import pack
 from tests.data.structure_builders import box, save_structures

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffoseg
 from diffoseg.data import write_phantoms
-from diffoseg.data.cohort import open_data
+from diffoseg.data.dataset import open_data
 from diffoseg.data.loader import Loader
 from diffoseg.training.budget import Budget
 from diffoseg.training.cache import read_once

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from diffoseg.data.assembly import Image, SeriesFiles
 from diffoseg.data.layouts.dicom_files import Outlines, Place, Scan
 from diffoseg.data.layouts.found import no_image
-from diffoseg.data.listing import composed, folded, full_path, natural
-from diffoseg.data.structures.files import is_slicers
+from diffoseg.data.listing import full_path
+from diffoseg.data.reading.images import Image, SeriesFiles
 from diffoseg.io import split_suffix
 from diffoseg.io.model_made import is_marked, unmarked
+from diffoseg.io.structures import is_slicers
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import composed, folded, natural
 from diffoseg.utils.problems import some
 
 PLAIN_IMAGE_NAMES = ("image", "img")

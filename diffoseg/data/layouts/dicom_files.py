@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from diffoseg.data.identifiers import may_be_same, patient_key
-from diffoseg.data.structures.contents import Contents
-from diffoseg.data.structures.files import contents_of
+from diffoseg.io.regions import Contents
+from diffoseg.io.structures import contents_of
+from diffoseg.utils.names import may_be_same, patient_key
 from diffoseg.utils.problems import collect
 
 if TYPE_CHECKING:
-    from diffoseg.io.dicom_identity import DicomIdentity
+    from diffoseg.io.dicom_headers import DicomIdentity
 
 # A folder, as its names below the root.
 Place = tuple[str, ...]
@@ -67,7 +67,7 @@ def sort_files(files: Mapping[Place, Sequence[Path]]) -> tuple[list[Scan], list[
     scans: list[Scan] = []
     outlines: list[Outlines] = []
     for place, paths in files.items():
-        from diffoseg.io.dicom_identity import identify
+        from diffoseg.io.dicom_headers import identify
 
         headers = {path: identify(path) for path in paths}
         scans += _scans_in(place, {p: h for p, h in headers.items() if not h.outlines})

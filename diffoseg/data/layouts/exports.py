@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from diffoseg.data.identifiers import may_be_same
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Groups,
@@ -21,14 +20,14 @@ from diffoseg.data.layouts.dicom_files import (
     shared_place,
     sort_files,
 )
-from diffoseg.data.layouts.found import distinct
 from diffoseg.data.layouts.observers import Reading, is_serial, name_observers
-from diffoseg.data.listing import Listing, folded, full_path, natural
+from diffoseg.data.listing import Listing, full_path
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.contents import Contents
 from diffoseg.io import file_kind
 from diffoseg.io.model_made import is_marked, unmarked
+from diffoseg.io.regions import Contents
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import distinct, folded, may_be_same, natural
 from diffoseg.utils.problems import collect, some
 
 

@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.assembly import read_files
-from diffoseg.data.identifiers import Spellings
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     Groups,
@@ -17,15 +15,17 @@ from diffoseg.data.layouts.case_folder import (
 )
 from diffoseg.data.layouts.dicom_files import shared_place
 from diffoseg.data.layouts.exports import sort_into_cases
-from diffoseg.data.layouts.found import Found, Item, MaskFile, Reader, Search, refuse, shortest_ids
+from diffoseg.data.layouts.found import Found, Item, MaskFile, Reader, Search, refuse
 from diffoseg.data.layouts.masks_only import as_masks
-from diffoseg.data.listing import composed, folded, full_path, natural
+from diffoseg.data.listing import full_path
 from diffoseg.data.manifest import Manifest, apply_manifest, manifest_over
 from diffoseg.data.options import DataOptions
+from diffoseg.data.reading.images import read_files
 from diffoseg.data.splits import split_named
 from diffoseg.io import split_suffix
 from diffoseg.io.model_made import MaskFiles, one_each, unmarked
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import Spellings, composed, folded, natural, shortest_ids
 from diffoseg.utils.problems import some
 
 _TASK = re.compile(r"task[-_ ]?(\d+)[-_ ]", re.IGNORECASE)

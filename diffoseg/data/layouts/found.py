@@ -1,18 +1,16 @@
 """What a layout reports about a data set before any pixels are read."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from diffoseg.data.assembly import Image, SeriesFiles
 from diffoseg.data.case import Case
-from diffoseg.data.listing import Listing, composed
+from diffoseg.data.listing import Listing
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.contents import Contents
+from diffoseg.data.reading.images import Image, SeriesFiles
+from diffoseg.io.regions import Contents
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import safe_name
 from diffoseg.utils.problems import some
 
 Reader = Callable[[DataOptions, bool], Case]
@@ -165,30 +163,3 @@ def no_image(path: Path, masks: Sequence[Path]) -> DiffosegError:
         "work on masks alone.",
         path,
     )
-
-
-def case_id(*parts: str) -> str:
-    """`parts` as one visible folder name."""
-    name = safe_name(composed("_".join(parts)))
-    return f"%2E{name[1:]}" if name.startswith(".") else name
-
-
-def shortest_ids(names: Sequence[Sequence[str]]) -> list[str]:
-    """An id for each path: its last part, or all its parts where the last is shared."""
-    counts = Counter(case_id(parts[-1]).casefold() for parts in names)
-    return distinct(
-        case_id(parts[-1]) if counts[case_id(parts[-1]).casefold()] == 1 else case_id(*parts)
-        for parts in names
-    )
-
-
-def distinct(ids: Iterable[str]) -> list[str]:
-    """`ids` with a number after each repeat, in any letter case."""
-    names: dict[str, str] = {}
-    for wanted in ids:
-        name, copy = wanted, 1
-        while name.casefold() in names:
-            copy += 1
-            name = f"{wanted}_{copy}"
-        names[name.casefold()] = name
-    return list(names.values())

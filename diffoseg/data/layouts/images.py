@@ -3,7 +3,6 @@
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.assembly import Image, read_files
 from diffoseg.data.layouts.case_folder import (
     PLAIN_IMAGE_NAMES,
     SERIES_FOLDER,
@@ -13,14 +12,16 @@ from diffoseg.data.layouts.case_folder import (
 )
 from diffoseg.data.layouts.exports import sort_into_cases
 from diffoseg.data.layouts.folders import folder_ids, patient_above, shared_parent
-from diffoseg.data.layouts.found import Found, Item, Reader, Search, case_id, refuse, shortest_ids
+from diffoseg.data.layouts.found import Found, Item, Reader, Search, refuse
 from diffoseg.data.layouts.lidc_png import slice_id
-from diffoseg.data.listing import Listing, folded, full_path
+from diffoseg.data.listing import Listing, full_path
 from diffoseg.data.manifest import apply_manifest
 from diffoseg.data.options import DataOptions
+from diffoseg.data.reading.images import Image, read_files
 from diffoseg.io import file_kind, split_suffix
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import case_id, folded, shortest_ids
 from diffoseg.utils.problems import some
 
 

@@ -4,11 +4,12 @@ import re
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.assembly import read_files
 from diffoseg.data.case import Case
-from diffoseg.data.layouts.found import Found, Item, case_id
-from diffoseg.data.listing import Listing, full_path, natural
+from diffoseg.data.layouts.found import Found, Item
+from diffoseg.data.listing import Listing, full_path
 from diffoseg.data.options import DataOptions
+from diffoseg.data.reading.images import read_files
+from diffoseg.utils.names import case_id, natural
 
 _MASK_FOLDER = re.compile(r"mask-\d+", re.IGNORECASE)
 _NODULE_FOLDER = re.compile(r"nodule-\d+", re.IGNORECASE)

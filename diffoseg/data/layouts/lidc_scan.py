@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
-from diffoseg.data.layouts.found import Found, Item, case_id
+from diffoseg.data.layouts.found import Found, Item
 from diffoseg.data.layouts.lidc_nodules import Placed, group_annotations
 from diffoseg.data.layouts.lidc_xml import Annotation, Reading
 from diffoseg.data.options import DataOptions
-from diffoseg.io.dicom import read_stack
+from diffoseg.data.reading.images import Source, assemble
+from diffoseg.io.dicom import Stack, order_slices, read_stack, refuse_gaps, stack
 from diffoseg.io.dicom_headers import Slice
-from diffoseg.io.dicom_stacks import Stack, order_slices, refuse_gaps, stack
 from diffoseg.io.geometry import Grid
 from diffoseg.io.raster import Raster
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import case_id
 
 _CROP = 128
 _MARGIN_SLICES = 2

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.assembly import read_files
-from diffoseg.data.identifiers import identity
 from diffoseg.data.layouts.found import Found, Item, MaskFile
-from diffoseg.data.listing import natural
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.files import contents_of, is_slicers
-from diffoseg.data.structures.names import split_off, structure_identity
+from diffoseg.data.reading.images import read_files
+from diffoseg.data.structure_names import split_off, structure_identity
 from diffoseg.io.model_made import has_header_mark, one_each
+from diffoseg.io.structures import contents_of, is_slicers
+from diffoseg.utils.names import identity, natural
 from diffoseg.utils.problems import collect, some
 
 # Stands for all of a file that names no structures.

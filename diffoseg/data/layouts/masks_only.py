@@ -19,11 +19,11 @@ from diffoseg.data.layouts.case_folder import (
     of_rater,
 )
 from diffoseg.data.layouts.dicom_files import Place
-from diffoseg.data.listing import folded
 from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import split_named
-from diffoseg.data.structures.names import is_target, structure_identity
+from diffoseg.data.structure_names import is_target, structure_identity
 from diffoseg.io import read_raster
+from diffoseg.utils.names import folded
 from diffoseg.utils.problems import collect
 
 _MOST_LABELS = 16

@@ -9,29 +9,23 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from diffoseg.data.assembly import folder_of
-from diffoseg.data.identifiers import Spellings, identity
 from diffoseg.data.layouts.found import Found, Item, MaskFile, refuse
 from diffoseg.data.layouts.segment_classes import legend_of
-from diffoseg.data.listing import natural, tidied
 from diffoseg.data.manifest import order_as_prepared
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.files import (
-    Part,
-    contents_of,
-    dicom_kind,
-    is_slicers,
-    read_structures,
-)
-from diffoseg.data.structures.names import (
+from diffoseg.data.reading.images import folder_of
+from diffoseg.data.reading.structures import Part, read_structures
+from diffoseg.data.structure_names import (
     StructureNames,
     crossed_words,
     likely_observers,
     split_off,
     structure_identity,
 )
+from diffoseg.io.structures import contents_of, dicom_kind, is_slicers
 from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.names import Spellings, identity, natural, tidied
 from diffoseg.utils.problems import Problems, collect, some
 
 

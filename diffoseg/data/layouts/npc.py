@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
-from diffoseg.data.layouts.found import Found, Item, case_id, refuse
-from diffoseg.data.listing import full_path, natural
+from diffoseg.data.layouts.found import Found, Item, refuse
+from diffoseg.data.listing import full_path
 from diffoseg.data.options import DataOptions
+from diffoseg.data.reading.images import Source, assemble
 from diffoseg.data.splits import split_named
 from diffoseg.io import hdf5
 from diffoseg.io.raster import Raster, bare_raster
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import case_id, natural
 from diffoseg.utils.problems import collect, some
 
 LAYOUT = "NPC-170"

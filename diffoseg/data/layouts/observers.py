@@ -7,12 +7,11 @@ from itertools import combinations
 from operator import attrgetter
 from typing import NamedTuple
 
-from diffoseg.data.identifiers import identity
 from diffoseg.data.layouts.case_folder import is_reserved, without_case
 from diffoseg.data.layouts.dicom_files import Outlines
-from diffoseg.data.listing import composed, tidied
-from diffoseg.data.structures.names import structure_identity
+from diffoseg.data.structure_names import structure_identity
 from diffoseg.io import split_suffix
+from diffoseg.utils.names import composed, identity, tidied
 
 _UID = re.compile(r"(\d+\.){4,}\d+")
 # What exports number their files and folders with: UIDs, hashes, and TCIA's studies and series.

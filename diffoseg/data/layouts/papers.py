@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.assembly import Source, assemble
 from diffoseg.data.case import Case
-from diffoseg.data.layouts.found import Found, Item, case_id
+from diffoseg.data.layouts.found import Found, Item
 from diffoseg.data.options import DataOptions
+from diffoseg.data.reading.images import Source, assemble
 from diffoseg.data.splits import split_named
 from diffoseg.io import hdf5
 from diffoseg.io.pickles import load_arrays
 from diffoseg.io.raster import Raster, bare_raster, decoding
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import case_id
 
 _KEYS = ("image", "masks", "series_uid")
 _LIDC_READERS = 4

@@ -4,13 +4,13 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from diffoseg.data.assembly import SeriesFiles
-from diffoseg.data.identifiers import identity, is_placeholder
 from diffoseg.data.layouts.found import Found, Item
-from diffoseg.data.structures.files import dicom_kind
+from diffoseg.data.reading.images import SeriesFiles
 from diffoseg.io import file_kind
+from diffoseg.io.structures import dicom_kind
 from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import identity, is_placeholder
 from diffoseg.utils.problems import collect, some
 
 _SHARED = "If cases share a patient, find it in their ids, as with --set 'data.patient=^[^_]+'."
@@ -55,7 +55,7 @@ def _patient_ids(item: Item) -> list[str]:
             files += image.files[:1] if isinstance(image, SeriesFiles) else _first_dicom(image)
     if not files:
         return []
-    from diffoseg.io.dicom_identity import identify
+    from diffoseg.io.dicom_headers import identify
 
     return [header.patient for header in map(identify, files) if header.series or header.outlines]
 

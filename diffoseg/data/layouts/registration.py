@@ -6,13 +6,13 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
-from diffoseg.data.assembly import read_files
 from diffoseg.data.layouts.discovery import LAYOUTS
-from diffoseg.data.layouts.found import Found, Item, MaskFile, Search, case_id
-from diffoseg.data.listing import natural
+from diffoseg.data.layouts.found import Found, Item, MaskFile, Search
+from diffoseg.data.reading.images import read_files
 from diffoseg.data.splits import SPLITS, split_named
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.names import case_id, natural
 
 
 @dataclass(frozen=True)

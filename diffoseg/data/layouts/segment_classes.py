@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import count
 
 from diffoseg.data.layouts.found import MaskFile
-from diffoseg.data.legends import Legend, is_default_name
-from diffoseg.data.structures import slicer
-from diffoseg.data.structures.files import is_slicers
-from diffoseg.data.structures.names import StructureNames
+from diffoseg.data.reading.legends import Legend, is_default_name
+from diffoseg.data.structure_names import StructureNames
+from diffoseg.io import slicer
+from diffoseg.io.structures import is_slicers
 from diffoseg.utils.problems import collect
 
 

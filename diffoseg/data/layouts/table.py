@@ -6,15 +6,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.assembly import read_files
-from diffoseg.data.identifiers import Spellings, identity
-from diffoseg.data.layouts.found import Found, Item, MaskFile, case_id, refuse
-from diffoseg.data.listing import folded, natural
+from diffoseg.data.layouts.found import Found, Item, MaskFile, refuse
+from diffoseg.data.reading.images import read_files
 from diffoseg.data.splits import SPLITS_FILE, parse_split, split_named
 from diffoseg.data.tables import TABLE_SUFFIXES, NearHeader, NoHeader, Row, read_table
 from diffoseg.io.model_made import MaskFiles, is_marked, one_each, unmarked
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import Spellings, case_id, folded, identity, natural
 from diffoseg.utils.problems import collect, some
 
 _COLUMNS = ("case", "image", "rater", "mask")

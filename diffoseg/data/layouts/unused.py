@@ -8,8 +8,8 @@ from pathlib import Path
 from diffoseg.data.layouts.case_folder import has_mask_name
 from diffoseg.data.layouts.found import Search
 from diffoseg.data.listing import full_path, list_tree
-from diffoseg.data.structures.files import dicom_kind
 from diffoseg.io import file_kind, other_of_pair
+from diffoseg.io.structures import dicom_kind
 from diffoseg.utils.errors import DiffosegError
 
 # Formats that diffoseg does not read: those made for outlines, and those that may hold anything.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from diffoseg.data.case import Case
-from diffoseg.data.legends import is_default_name
-from diffoseg.data.structures.names import structure_identity
+from diffoseg.data.reading.legends import is_default_name
+from diffoseg.data.structure_names import structure_identity
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from diffoseg.data.case import Case
-from diffoseg.data.structures.regions import Region
+from diffoseg.io.regions import Region
 from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.problems import some
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from diffoseg.data.case import Case
-from diffoseg.data.masks import labels_in
+from diffoseg.data.reading.masks import labels_in
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some

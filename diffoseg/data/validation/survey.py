@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
-from diffoseg.data.case import Case, Entry
-from diffoseg.data.cohort import Cohort
-from diffoseg.data.masks import MAX_CLASSES
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.reading.masks import MAX_CLASSES
 from diffoseg.data.validation.clashes import Clash, Clashes
 from diffoseg.data.validation.copies import Copies
 from diffoseg.data.validation.sanity_checks import LabelUsage
@@ -58,8 +58,8 @@ class Survey:
 
 
 def survey(
-    cohort: Cohort,
-    entries: Sequence[Entry] | None = None,
+    cohort: Dataset,
+    entries: Sequence[CaseFiles] | None = None,
     *,
     check: Callable[[Case], object] | None = None,
     mixed: bool = False,

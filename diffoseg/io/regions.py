@@ -1,7 +1,7 @@
-"""One rater's outline of one structure, kept in its bounding box."""
+"""Named structures: each outline in its bounding box, and what a file of them holds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -147,3 +147,33 @@ def check_combinable(names: Sequence[str]) -> None:
             f"the data has {len(names)} structures, and one model takes up to {MOST_COMBINED}.",
             f"Choose some, as with --set data.structures={names[0]},{names[1]}.",
         )
+
+
+def told_apart(names: Sequence[str], by_machine: Sequence[bool]) -> list[str]:
+    """Namesakes are parts of one structure, but a machine's is no part of a person's."""
+    pairs = list(zip(names, by_machine, strict=True))
+    by_hand = {name for name, made in pairs if not made}
+    return [f"{name} (automatic)" if made and name in by_hand else name for name, made in pairs]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Attributes:
+    drawn: The structures' names, as written. An empty one is here only if a machine made it.
+    skipped: What gives no mask, such as a point, each with the reason.
+    label: What the file calls itself.
+    series: The SeriesInstanceUID of the images that it refers to.
+    images: The SOPInstanceUIDs of those images, as far as it lists them.
+    operator: Who the file says made it.
+    frames_of_reference: Those that its structures are in.
+    machine_made: Those of `drawn` that an algorithm made.
+    """
+
+    drawn: Sequence[str]
+    skipped: Sequence[tuple[str, str]] = field(default_factory=list)
+    label: str = ""
+    series: str = ""
+    operator: str = ""
+    frames_of_reference: frozenset[str] = frozenset()
+    machine_made: frozenset[str] = frozenset()
+    images: frozenset[str] = frozenset()

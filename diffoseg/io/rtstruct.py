@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffoseg.data.structures import marks
-from diffoseg.data.structures.contents import Contents, told_apart
-from diffoseg.data.structures.interpolation import interpolated
-from diffoseg.data.structures.planes import Planes
-from diffoseg.data.structures.polygons import fill, on_centres
-from diffoseg.data.structures.regions import Region, union
+from diffoseg.io.alignment import Planes
+from diffoseg.io.contours import fill, on_centres
 from diffoseg.io.dicom_headers import numbers_of, parsing, read_whole, text_of
 from diffoseg.io.geometry import Geometry
+from diffoseg.io.interpolation import interpolated
+from diffoseg.io.model_made import LABEL, colour, is_signed, names_maker
+from diffoseg.io.regions import Contents, Region, told_apart, union
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
@@ -120,18 +119,18 @@ def _by_diffoseg(content: Any, rois: Sequence[_Roi]) -> list[bool]:
         alone = all(mark for mark, roi in zip(own, rois, strict=True) if roi.closed)
         return [mark or (alone and not roi.closed) for mark, roi in zip(own, rois, strict=True)]
     titles = ("StructureSetName", "StructureSetDescription", "SeriesDescription")
-    if marks.names_maker([text_of(content, name) for name in titles]):
+    if names_maker([text_of(content, name) for name in titles]):
         return [True] * len(rois)
-    labelled = text_of(content, "StructureSetLabel") == marks.LABEL
-    return [labelled and roi.colour == marks.colour(index) for index, roi in enumerate(rois)]
+    labelled = text_of(content, "StructureSetLabel") == LABEL
+    return [labelled and roi.colour == colour(index) for index, roi in enumerate(rois)]
 
 
 def _has_mark(roi: _Roi) -> bool:
     texts = [text_of(roi.header, name) for name in ("ROIDescription", "ROIGenerationDescription")]
-    if marks.names_maker(texts):
+    if names_maker(texts):
         return True
     sampled = roi.closed[:: len(roi.closed) // _SAMPLED + 1]
-    return 2 * sum(marks.is_signed(_points(contour)) for contour in sampled) > len(sampled)
+    return 2 * sum(is_signed(_points(contour)) for contour in sampled) > len(sampled)
 
 
 def read(

@@ -12,15 +12,13 @@ from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import get_decoder, iter_pixels
 from pydicom.uid import RLELossless
 
-from diffoseg.data.alignment import allowed_drift
-from diffoseg.data.structures import marks
-from diffoseg.data.structures.contents import Contents, told_apart
-from diffoseg.data.structures.interpolation import interpolated
-from diffoseg.data.structures.planes import Planes
-from diffoseg.data.structures.regions import Region, union
+from diffoseg.io.alignment import Planes, allowed_drift
 from diffoseg.io.dicom_headers import FrameGroups, parsing, read_whole, text_of
 from diffoseg.io.geometry import Geometry, Grid
+from diffoseg.io.interpolation import interpolated
+from diffoseg.io.model_made import MAKER, names_maker
 from diffoseg.io.raster import check_size
+from diffoseg.io.regions import Contents, Region, told_apart, union
 from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.errors import DiffosegError
 
@@ -115,7 +113,7 @@ def _by_machine(content: Any, segment: Any) -> bool:
 
 def _by_diffoseg(content: Any, segment: Any) -> bool:
     titles = [text_of(content, name) for name in ("ContentDescription", "SeriesDescription")]
-    return text_of(segment, "SegmentAlgorithmName") == marks.MAKER or marks.names_maker(titles)
+    return text_of(segment, "SegmentAlgorithmName") == MAKER or names_maker(titles)
 
 
 def _unpainted(content: Any, segments: set[int]) -> set[int]:

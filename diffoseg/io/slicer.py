@@ -11,18 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diffoseg.data.alignment import align
-from diffoseg.data.listing import tidied
-from diffoseg.data.structures import marks
-from diffoseg.data.structures.contents import Contents
-from diffoseg.data.structures.interpolation import interpolated
-from diffoseg.data.structures.regions import Region, Structures, common_box, nothing
 from diffoseg.io import read_raster
+from diffoseg.io.alignment import align
 from diffoseg.io.geometry import Geometry
+from diffoseg.io.interpolation import interpolated
+from diffoseg.io.model_made import SLICER_TAG, is_slicer_marked, slicer_colour
 from diffoseg.io.raster import decoding
+from diffoseg.io.regions import Contents, Region, Structures, common_box, nothing
 from diffoseg.utils.boxes import bounding_box, box_shape, relative, whole_box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import atomic
+from diffoseg.utils.names import tidied
 
 SUFFIX = ".seg.nrrd"
 # Past this many voxels in all layers, a file is cropped to its segments, as Slicer's own are.
@@ -50,7 +49,7 @@ def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segmen
                 raise ValueError(f"{name} is in layer {layer} of {layers}")
             value = int(tags.get(f"{key}_LabelValue", 1 if layers > 1 else len(segments) + 1))
             segments.append(
-                Segment(tidied(name), layer, value, marks.is_slicer_marked(tags, len(segments)))
+                Segment(tidied(name), layer, value, is_slicer_marked(tags, len(segments)))
             )
 
 
@@ -136,8 +135,8 @@ def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequenc
             "Name": re.sub(r"\s", " ", name),
             "Layer": number,
             "LabelValue": index + 1,
-            "Color": marks.slicer_colour(index),
-            "Tags": marks.SLICER_TAG,
+            "Color": slicer_colour(index),
+            "Tags": SLICER_TAG,
             "Extent": " ".join(f"0 {side - 1}" for side in box_shape(origin)),
         }
         tags |= {f"Segment{index}_{key}": str(value) for key, value in own.items()}

@@ -1,15 +1,51 @@
-"""Writing named structures in the format that the user has chosen."""
+"""Files of named structures, whatever their format: RTSTRUCT, SEG, Slicer's or NIfTI."""
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
-from diffoseg.data.case import Case
-from diffoseg.data.layouts.found import case_id
-from diffoseg.data.structures import slicer
-from diffoseg.data.structures.regions import Structures
+import numpy as np
+
+from diffoseg.io import file_kind, slicer
+from diffoseg.io.geometry import Geometry
+from diffoseg.io.regions import Contents, Structures
 from diffoseg.io.writing import write_mask
 from diffoseg.utils.defaults import FORMATS
 from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.names import case_id
+
+if TYPE_CHECKING:
+    from diffoseg.io.dicom_headers import DicomIdentity
+
+
+def identify_dicom(path: Path) -> "DicomIdentity":
+    from diffoseg.io.dicom_headers import identify
+
+    return identify(path)
+
+
+def dicom_kind(path: Path) -> str | None:
+    """ "RTSTRUCT" or "SEG", if it is one."""
+    if file_kind(path) != "DICOM":
+        return None
+    from diffoseg.io.dicom_headers import identify
+
+    return identify(path).outlines or None
+
+
+def is_slicers(path: Path) -> bool:
+    return path.name.lower().endswith(slicer.SUFFIX)
+
+
+def contents_of(path: Path) -> Contents | None:
+    """None for a file that names no structures."""
+    if is_slicers(path):
+        return slicer.contents(path)
+    if (kind := dicom_kind(path)) is None:
+        return None
+    from diffoseg.io import rtstruct, seg
+
+    return rtstruct.contents(path) if kind == "RTSTRUCT" else seg.contents(path)
 
 
 def check_format(name: str) -> None:
@@ -23,13 +59,24 @@ def check_format(name: str) -> None:
         )
 
 
+class _Placed(Protocol):
+    """What a writer needs of a case."""
+
+    @property
+    def image(self) -> np.ndarray: ...
+    @property
+    def geometry(self) -> Geometry: ...
+    @property
+    def path(self) -> Path: ...
+
+
 class StructureWriter:
     """Writes on the grid of `like`. Making one refuses a format that the case cannot have."""
 
-    def __init__(self, like: Case, format: str) -> None:
+    def __init__(self, like: _Placed, format: str) -> None:
         self.format, self.geometry, self.shape = format, like.geometry, like.image.shape[1:]
         if format in ("seg", "rtstruct"):
-            from diffoseg.data.structures.dicom_writing import DicomSource
+            from diffoseg.io.dicom_writing import DicomSource
 
             self._source = DicomSource(self.geometry, self.shape, like.path)
 

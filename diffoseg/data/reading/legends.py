@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.listing import folded
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures.names import StructureNames
-from diffoseg.data.structures.slicer import segments_in
+from diffoseg.data.structure_names import StructureNames
 from diffoseg.io.raster import Raster
+from diffoseg.io.slicer import segments_in
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import folded
 
 Legend = dict[str, int]
 

@@ -18,11 +18,11 @@ from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage, generate_
 from pydicom.valuerep import DA, TM, validate_value
 
 from diffoseg import __version__
-from diffoseg.data.structures.marks import DESCRIPTION, LABEL, MAKER, TITLE, colour, signed
-from diffoseg.data.structures.regions import Region, Structures
-from diffoseg.data.structures.tracing import trace
+from diffoseg.io.contours import trace
 from diffoseg.io.dicom_headers import numbers_of, parsing
 from diffoseg.io.geometry import Geometry, Grid
+from diffoseg.io.model_made import DESCRIPTION, LABEL, MAKER, TITLE, colour, signed
+from diffoseg.io.regions import Region, Structures
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import atomic
 

@@ -1,4 +1,4 @@
-"""Reading named structures from any kind of file, onto an image's grid."""
+"""Reading named structures onto a case's grid, once they are known to belong to that case."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -6,19 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from diffoseg.data.alignment import CutAtEdge
-from diffoseg.data.assembly import Image, read_files
-from diffoseg.data.blank_image import blank_case, case_on, refuse_cuts
-from diffoseg.data.case import Case
-from diffoseg.data.masks import labels_in, mask_view
+from diffoseg.data.case import Case, DrawnOn
 from diffoseg.data.options import DataOptions
-from diffoseg.data.structures import slicer
-from diffoseg.data.structures.contents import Contents
-from diffoseg.data.structures.regions import Region, union
-from diffoseg.io import file_kind, read_raster
-from diffoseg.io.exif import as_shown
+from diffoseg.data.reading.blank_image import blank_case, case_on, own_grid, refuse_cuts
+from diffoseg.data.reading.images import Image, read_files
+from diffoseg.data.reading.masks import labels_in, mask_view
+from diffoseg.io import read_raster, slicer
+from diffoseg.io.alignment import CutAtEdge
+from diffoseg.io.geometry import Geometry
+from diffoseg.io.raster import as_shown
+from diffoseg.io.regions import Contents, Region, union
+from diffoseg.io.structures import contents_of, dicom_kind, identify_dicom, is_slicers
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import may_be_same, patient_key
 from diffoseg.utils.problems import collect, raise_all, some
+
+_IGNORE = "If an anonymiser broke the link and the positions hold, pass --set data.frame=ignore."
 
 
 class Part(NamedTuple):
@@ -30,30 +33,6 @@ class Part(NamedTuple):
 
 # By rater and structure.
 Parts = Mapping[str, Mapping[str, Sequence[Part]]]
-
-
-def dicom_kind(path: Path) -> str | None:
-    """ "RTSTRUCT" or "SEG", if it is one."""
-    if file_kind(path) != "DICOM":
-        return None
-    from diffoseg.io.dicom_identity import identify
-
-    return identify(path).outlines or None
-
-
-def is_slicers(path: Path) -> bool:
-    return path.name.lower().endswith(slicer.SUFFIX)
-
-
-def contents_of(path: Path) -> Contents | None:
-    """None for a file that names no structures."""
-    if is_slicers(path):
-        return slicer.contents(path)
-    if (kind := dicom_kind(path)) is None:
-        return None
-    from diffoseg.data.structures import rtstruct, seg
-
-    return rtstruct.contents(path) if kind == "RTSTRUCT" else seg.contents(path)
 
 
 def read_structures(
@@ -77,15 +56,11 @@ def read_structures(
     elif masks := [path for path in wanted if path not in dicom]:
         case = blank_case(masks, options)
     else:
-        from diffoseg.data.structures.own_grid import own_grid
-
         case = case_on(own_grid(wanted), files[0][0])
     if not with_masks:
         return case
     warnings = list(case.warnings)
     if files:
-        from diffoseg.data.structures.belonging import drawn_on, other_series
-
         case = replace(case, drawn_on=drawn_on(case, files, options))
         warnings += other_series(case, files) if options.frame == "match" else []
     drawn = _regions(chosen, case, options, warnings)
@@ -99,8 +74,6 @@ def read_parts(
     """A tool's structures, on the grid of the case that they must belong to."""
     for path in _by_file(parts):
         if dicom_kind(path) and (contents := contents_of(path)):
-            from diffoseg.data.structures.belonging import check_saved
-
             check_saved(path, contents, like, options)
     return _regions(parts, like, options, warnings)
 
@@ -155,8 +128,7 @@ def _read(
         return slicer.read(
             path, names, like.geometry, like.image.shape[1:], options.align, warnings
         )
-    from diffoseg.data.structures import rtstruct, seg
-    from diffoseg.data.structures.belonging import to_read_on
+    from diffoseg.io import rtstruct, seg
 
     geometry = to_read_on(like.geometry, options)
     if dicom_kind(path) == "RTSTRUCT":
@@ -178,3 +150,81 @@ def _whole_file(
             path,
         )
     yield None, region
+
+
+def scan_of(case: Case) -> DrawnOn | None:
+    """None unless the image is DICOM."""
+    if case.geometry.grid is None or case.geometry.grid.series is None:
+        return None
+    scan = identify_dicom(case.geometry.grid.series.files[0])
+    return DrawnOn(scan.patient, frozenset([scan.series]), frozenset([scan.frame_of_reference]))
+
+
+def drawn_on(case: Case, files: Iterable[tuple[Path, Contents]], options: DataOptions) -> DrawnOn:
+    """What the raters' files say of the scan. They must fit it, or with no scan each other."""
+    known = scan_of(case) or DrawnOn()
+    problems: list[DiffosegError] = []
+    for path, contents in files:
+        with collect(problems):
+            _check_space(path, contents, known, options)
+        known = DrawnOn(
+            known.patient if patient_key(known.patient) else identify_dicom(path).patient,
+            known.series | {contents.series},
+            known.frames - {""} or contents.frames_of_reference,
+        )
+    raise_all(problems)
+    return known
+
+
+def check_saved(path: Path, contents: Contents, case: Case, options: DataOptions) -> None:
+    """A tool's outlines must be on the scan that the raters' are on."""
+    known = case.drawn_on or scan_of(case) or DrawnOn()
+    _check_space(path, contents, known, options)
+    series = known.series - {""}
+    if options.frame == "match" and contents.series and series and contents.series not in series:
+        raise DiffosegError(
+            f"refers to another series than the case {case.id}, such as another phase.",
+            f"Give the outlines of the series {min(series)}. {_IGNORE}",
+            path,
+        )
+
+
+def _check_space(path: Path, contents: Contents, known: DrawnOn, options: DataOptions) -> None:
+    patient = identify_dicom(path).patient
+    if not may_be_same(patient_key(patient), patient_key(known.patient)):
+        raise DiffosegError(
+            f"is of the patient {patient}, but its case is of {known.patient}.",
+            "Move it to that patient's case.",
+            path,
+        )
+    frames, own = known.frames - {""}, contents.frames_of_reference
+    if options.frame == "match" and frames and own and frames.isdisjoint(own):
+        raise DiffosegError(
+            f"is in another frame of reference ({min(own)}) than its case ({min(frames)}), "
+            f"with {some([repr(name) for name in contents.drawn], 3)}.",
+            f"Give the series that it was drawn on. {_IGNORE}",
+            path,
+        )
+
+
+def other_series(case: Case, files: Iterable[tuple[Path, Contents]]) -> list[DiffosegError]:
+    """A warning for each rater's file that refers to another series than the image."""
+    cause = "refers to another series than the one that it is read on, such as another phase."
+    fix = (
+        "Add that series, and leave out data.image and data.series. If this one is meant, "
+        "pass --set data.frame=ignore."
+    )
+    scan = scan_of(case)
+    return [
+        DiffosegError(cause, fix, path)
+        for path, contents in files
+        if scan and contents.series and contents.series not in scan.series
+    ]
+
+
+def to_read_on(geometry: Geometry, options: DataOptions) -> Geometry:
+    """The readers refuse a structure in another frame of reference than this one's."""
+    grid = geometry.grid
+    if options.frame == "match" or grid is None or grid.series is None:
+        return geometry
+    return replace(geometry, grid=replace(grid, series=replace(grid.series, frame_of_reference="")))

@@ -4,18 +4,15 @@ The signed distances to the two outlines are mixed in proportion to the slice's 
 (Raya and Udupa, IEEE Transactions on Medical Imaging 9:32-42, 1990).
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
-from diffoseg.data.listing import is_prediction
-from diffoseg.data.structures.marks import is_slicer_marked
-from diffoseg.data.structures.regions import Region
 from diffoseg.io.geometry import Geometry
-from diffoseg.io.model_made import has_header_mark, is_marked
-from diffoseg.utils.boxes import Box, bounding_box, shifted
+from diffoseg.io.regions import Region
+from diffoseg.utils.boxes import Box
 from diffoseg.utils.errors import DiffosegError
 
 # Outlines of one object are no further apart than this, or than they are wide.
@@ -50,44 +47,6 @@ def interpolated(
             warnings.append(DiffosegError(cause, fix, path))
             return Region(region.box, np.ascontiguousarray(np.moveaxis(filled, 0, axis)))
     return region
-
-
-def interpolated_labels(
-    labels: np.ndarray,
-    geometry: Geometry,
-    tags: Mapping[str, str],
-    path: Path,
-    warnings: list[DiffosegError],
-) -> np.ndarray:
-    """Likewise for each label of a mask file, unless diffoseg drew it: its gaps are meant."""
-    if labels.ndim < 3 or not (marked := labels[outer := bounding_box(labels)]).size:
-        return labels
-    changed = []
-    notes: list[DiffosegError] = []
-    for label, box in enumerate(ndimage.find_objects(marked), 1):
-        if box is not None:
-            drawn = Region(shifted(box, outer), marked[box] == label)
-            filled = interpolated(drawn, geometry, f"label {label}", path, notes)
-            if filled is not drawn:
-                changed.append((filled, label))
-    if not changed or _is_diffosegs(path, tags):
-        return labels
-    warnings += notes
-    labels = labels.copy()
-    # Where two labels claim a voxel, the smaller has it.
-    for filled, label in sorted(changed, key=lambda each: -each[0].size):
-        labels[filled.box][filled.inside] = label
-    return labels
-
-
-def _is_diffosegs(path: Path, tags: Mapping[str, str]) -> bool:
-    if is_marked(path.name) or is_slicer_marked(tags, 0) or has_header_mark(path):
-        return True
-    # The predictions of earlier releases have no mark, and are known by their folder.
-    return any(
-        (folder / "summary.json").is_file() and is_prediction([p.name for p in folder.iterdir()])
-        for folder in path.parents[:2]
-    )
 
 
 def _real_slices(geometry: Geometry, axis: int, span: slice) -> list[slice]:

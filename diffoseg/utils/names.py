@@ -1,8 +1,11 @@
 """Names of patients, cases, raters and groups, which people type in more than one way."""
 
 import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from diffoseg.data.listing import folded
+from diffoseg.utils.files import safe_name
 from diffoseg.utils.problems import some
 
 # A zero after a digit or a decimal point counts: 100 is not 10, and 1.05 is not 1.5.
@@ -11,6 +14,28 @@ _PLACEHOLDER = re.compile(
     r"(anon|anonym(ous|i[sz]ed)?|deidentified|unknown|removed|redacted|none|null|n/?a|noid"
     r"|patient|id|patientid|dummy|x+|0+)?"
 )
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key that puts slice-2 before slice-10."""
+    parts = re.split(r"(\d+)", name.casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def composed(name: str) -> str:
+    """One spelling of accents: macOS stores them apart from their letters."""
+    # Bytes that are not UTF-8, as old archives leave in names, could not be printed or saved.
+    return unicodedata.normalize("NFC", name.encode(errors="replace").decode())
+
+
+def tidied(name: str) -> str:
+    """`name` with every run of blanks, such as no-break spaces, as one plain space."""
+    return " ".join(composed(name).replace("\0", " ").split())
+
+
+def folded(name: str) -> str:
+    """A key under which spellings that look alike are equal."""
+    return tidied(unicodedata.normalize("NFKC", name)).casefold()
 
 
 def is_placeholder(patient_id: str) -> bool:
@@ -59,3 +84,30 @@ class Spellings:
             f"{self._kind}: {some(joined, 4)}. If they are not, rename them."
         )
         return [warning] if joined else []
+
+
+def case_id(*parts: str) -> str:
+    """`parts` as one visible folder name."""
+    name = safe_name(composed("_".join(parts)))
+    return f"%2E{name[1:]}" if name.startswith(".") else name
+
+
+def shortest_ids(names: Sequence[Sequence[str]]) -> list[str]:
+    """An id for each path: its last part, or all its parts where the last is shared."""
+    counts = Counter(case_id(parts[-1]).casefold() for parts in names)
+    return distinct(
+        case_id(parts[-1]) if counts[case_id(parts[-1]).casefold()] == 1 else case_id(*parts)
+        for parts in names
+    )
+
+
+def distinct(ids: Iterable[str]) -> list[str]:
+    """`ids` with a number after each repeat, in any letter case."""
+    names: dict[str, str] = {}
+    for wanted in ids:
+        name, copy = wanted, 1
+        while name.casefold() in names:
+            copy += 1
+            name = f"{wanted}_{copy}"
+        names[name.casefold()] = name
+    return list(names.values())

@@ -4,8 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from diffoseg.data.identifiers import identity
-from diffoseg.data.listing import folded, natural
+from diffoseg.utils.names import folded, identity, natural
 from diffoseg.utils.problems import some
 
 # Between two digits a separator counts: PTV_5.4 is not PTV54.

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from diffoseg.data.alignment import align
-from diffoseg.data.blank_image import blank_case, refuse_cuts
 from diffoseg.data.case import Case
-from diffoseg.data.masks import place_mask
 from diffoseg.data.options import DataOptions
+from diffoseg.data.reading.blank_image import blank_case, refuse_cuts
+from diffoseg.data.reading.masks import place_mask
 from diffoseg.io import read_grid, read_raster, split_suffix
-from diffoseg.io.exif import as_shown
+from diffoseg.io.alignment import align
 from diffoseg.io.geometry import Grid, standard_geometry
-from diffoseg.io.raster import Raster
+from diffoseg.io.raster import Raster, as_shown
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
 
@@ -221,3 +220,35 @@ def check_intensities(values: np.ndarray, path: Path) -> None:
             "Replace them with the background intensity.",
             path,
         )
+
+
+def series_by_slice(source: Path | Sequence[Path], options: DataOptions) -> Case | None:
+    """None unless each of the case's slices is one grey file of the series."""
+    from diffoseg.io.dicom import Stack, open_stack, read_stack
+
+    volume = open_stack(source, options.series, options.fill_gaps)
+    geometry = standard_geometry(volume.grid)
+    plain = options.channels is None and min(volume.grid.shape) > MAX_STACKED_CHANNELS
+    if not plain or geometry.axes[0] != 2 or len({s.path for s in volume.slices[:2]}) < 2:
+        return None
+    order = (volume.nearest or range(len(volume.slices)))[:: -1 if geometry.flipped[0] else 1]
+
+    @cache
+    def decoded(position: int) -> np.ndarray:
+        values = read_stack(Stack([volume.slices[position]], volume.grid)).values
+        check_intensities(values, volume.slices[position].path)
+        return geometry.from_file(values)[:, 0]
+
+    if len(decoded(order[0])) > 1:
+        return None
+    image = geometry.from_file(np.broadcast_to(np.float32("nan"), (1, *volume.grid.shape)))
+    return Case(
+        "",
+        "",
+        image,
+        {},
+        geometry,
+        source if isinstance(source, Path) else source[0].parent,
+        warnings=volume.warnings(),
+        read_slice=lambda index: decoded(order[index]),
+    )

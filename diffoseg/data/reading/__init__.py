@@ -1,0 +1,1 @@
+"""From a case's files to a `Case`, whichever layout holds them."""

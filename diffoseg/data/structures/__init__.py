@@ -1,1 +1,0 @@
-"""Named structures, which may overlap, and the files that hold them."""
