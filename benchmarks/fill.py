@@ -14,7 +14,7 @@ import torch
 
 import diffoseg
 from diffoseg.data.case import Case
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.metrics.overlap import Overlap

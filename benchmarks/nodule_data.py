@@ -11,7 +11,7 @@ from scipy import ndimage
 from scipy.interpolate import make_interp_spline
 
 from diffoseg.data.case import Case
-from diffoseg.data.dataset import open_data, open_inputs
+from diffoseg.data.opening import open_data, open_inputs
 from diffoseg.data.profiles import LIDC
 from diffoseg.io.geometry import Geometry
 from diffoseg.utils.boxes import bounding_box

@@ -13,7 +13,7 @@ import numpy as np
 
 import diffoseg
 from diffoseg.commands.triage import expected_disagreement
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import resampled_estimates
 from diffoseg.utils.console import progress

@@ -19,7 +19,7 @@ from pydicom.uid import generate_uid
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffoseg
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import make_phantom
 
 WINDOW = (96, 96, 96)

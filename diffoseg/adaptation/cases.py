@@ -10,8 +10,8 @@ from diffoseg.adaptation.examples import Example, example_of
 from diffoseg.bundle.reopening import named_in, reopen, with_own_split
 from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import Dataset
+from diffoseg.data.opening import DataSource
 from diffoseg.data.options import data_options
-from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import survey
 from diffoseg.model import Model
 from diffoseg.training.budget import Budget

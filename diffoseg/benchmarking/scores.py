@@ -14,7 +14,8 @@ from diffoseg.benchmarking.rows import Row, panel_only
 from diffoseg.benchmarking.side_by_side import SAMPLES_SHOWN, figure_row, side_by_side
 from diffoseg.benchmarking.studies import ScoredSplit, every_setting
 from diffoseg.data.case import CaseFiles
-from diffoseg.data.dataset import Dataset, open_data
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.evaluation.locating import locate

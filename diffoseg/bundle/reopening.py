@@ -9,10 +9,10 @@ from typing import cast
 from diffoseg.bundle.patients import Patients, pattern_withheld
 from diffoseg.bundle.private_names import restored
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.data.dataset import Dataset, Keep, open_data
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.layouts.found import Item
+from diffoseg.data.opening import DataSource, Keep, open_data
 from diffoseg.data.options import DataOptions
-from diffoseg.data.source import DataSource
 from diffoseg.data.splits import SPLITS
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError

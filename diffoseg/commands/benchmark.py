@@ -34,8 +34,8 @@ from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.train import train
 from diffoseg.config import Config, preset_config
 from diffoseg.data.case import CaseFiles
-from diffoseg.data.dataset import open_data
 from diffoseg.data.listing import full_path
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
 from diffoseg.evaluation.results import check_options

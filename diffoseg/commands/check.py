@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diffoseg.data.dataset import Dataset, open_data
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import data_options
 from diffoseg.data.splits import SPLITS
 from diffoseg.data.validation.survey import Survey, survey

@@ -6,7 +6,7 @@ from pathlib import Path
 from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.writing import MODEL
 from diffoseg.commands.train import train
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import PHANTOMS, write_phantoms
 from diffoseg.evaluation.results import SCORES
 from diffoseg.model import Model

@@ -17,9 +17,9 @@ from diffoseg.bundle.reopening import named_in, reopen
 from diffoseg.commands.fill_plans import FillRequest, Plan
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.digests import files_digest
+from diffoseg.data.opening import DataSource
 from diffoseg.data.options import data_options
 from diffoseg.data.prepared import PreparedFolder, write_rater
-from diffoseg.data.source import DataSource
 from diffoseg.data.validation.survey import survey
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.io.regions import Region, Structures, members

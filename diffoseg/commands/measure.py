@@ -16,8 +16,8 @@ from diffoseg.bundle.record import WEIGHTS
 from diffoseg.commands.case_results import CaseResults, write_outline
 from diffoseg.commands.prediction_files import image_options
 from diffoseg.data.case import Case
-from diffoseg.data.dataset import open_scan
 from diffoseg.data.digests import case_digest, digest_of, files_digest
+from diffoseg.data.opening import open_scan
 from diffoseg.data.options import DataOptions
 from diffoseg.io.structures import StructureWriter, check_format
 from diffoseg.model import Model, load

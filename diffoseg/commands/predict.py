@@ -9,7 +9,7 @@ from typing import Any
 from diffoseg.commands.case_results import SUMMARY_FORMAT
 from diffoseg.commands.prediction_files import PREDICTIONS, Points, PredictionWriter, image_options
 from diffoseg.data.case import CaseFiles, files_of
-from diffoseg.data.dataset import open_inputs, open_scan
+from diffoseg.data.opening import open_inputs, open_scan
 from diffoseg.model import Model, Rater, load
 from diffoseg.nodules.points import Point, point_text
 from diffoseg.nodules.scan_finding import only_volume

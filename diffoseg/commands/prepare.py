@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.data.prepared import PreparedFolder
 from diffoseg.data.validation.survey import survey

@@ -6,7 +6,7 @@ from diffoseg.benchmarking.protocols import PROTOCOLS, Protocol
 from diffoseg.benchmarking.studies import ScoredSplit, as_published, check_given_once, study
 from diffoseg.commands.train import train
 from diffoseg.config import Config, preset_config
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import data_options
 from diffoseg.evaluation.comparison import Comparison
 from diffoseg.networks.methods import method_named

@@ -18,8 +18,9 @@ from diffoseg.agreement.raters import DICE, patients_with
 from diffoseg.agreement.report import agreement_page
 from diffoseg.agreement.study import Study, label_names
 from diffoseg.data.case import Case, CaseFiles, files_of
-from diffoseg.data.dataset import Dataset, open_data
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions, data_options, data_settings
 from diffoseg.data.reading.masks import labels_in
 from diffoseg.evaluation.results import check_options

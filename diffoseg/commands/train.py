@@ -5,7 +5,7 @@ from typing import Any
 
 from monai.transforms import Compose
 
-from diffoseg.data.source import Data, DataSource
+from diffoseg.data.opening import Data, DataSource
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.training import CurveHandler, GEDValidationHandler

@@ -6,8 +6,8 @@ from typing import Any
 from diffoseg import __version__
 from diffoseg.bundle.pipeline import reading_options
 from diffoseg.data.case import Case, files_of
-from diffoseg.data.dataset import open_inputs
 from diffoseg.data.listing import TRIAGE_MAPS
+from diffoseg.data.opening import open_inputs
 from diffoseg.io.writing import write_map
 from diffoseg.metrics.disagreement import Disagreement, disagreement
 from diffoseg.metrics.packing import PackedMasks, pack

@@ -11,10 +11,10 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from diffoseg.data.case import Case
-from diffoseg.data.dataset import Dataset, open_data
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.opening import DataSource, open_data
 from diffoseg.data.options import data_options
 from diffoseg.data.reading.masks import MAX_CLASSES, labels_in
-from diffoseg.data.source import DataSource
 from diffoseg.io.geometry import LPS_TO_RAS, Geometry
 from diffoseg.utils.console import progress
 from diffoseg.utils.errors import DiffosegError

@@ -7,8 +7,8 @@ from typing import Any
 
 from diffoseg.bundle.patients import pattern_withheld
 from diffoseg.data.dataset import Dataset
+from diffoseg.data.opening import DataSource
 from diffoseg.data.options import data_options, data_settings
-from diffoseg.data.source import DataSource
 from diffoseg.evaluation.authorship import GROUPING, Origin
 from diffoseg.evaluation.matching import class_names_of
 from diffoseg.utils.errors import DiffosegError

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from diffoseg.bundle.patients import Patients
 from diffoseg.data.case import CaseFiles
-from diffoseg.data.dataset import Dataset, open_inputs
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.opening import DataSource, open_inputs
 from diffoseg.data.options import data_options
 from diffoseg.data.profiles import DataProfile
-from diffoseg.data.source import DataSource
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides

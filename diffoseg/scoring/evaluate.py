@@ -8,7 +8,7 @@ from typing import Any
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
-from diffoseg.data.source import Data, DataSource
+from diffoseg.data.opening import Data, DataSource
 from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.leakage import cases_to_score
 from diffoseg.evaluation.per_case import Prediction, ScoringOptions

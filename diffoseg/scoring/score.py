@@ -7,7 +7,7 @@ from typing import Any
 from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
-from diffoseg.data.source import Data, DataSource
+from diffoseg.data.opening import Data, DataSource
 from diffoseg.evaluation.as_trained import cases_for_saved
 from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.copied import CopiedOutlines

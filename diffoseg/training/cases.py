@@ -15,7 +15,7 @@ from diffoseg.config import Config
 from diffoseg.data.case import Case
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import case_digest, digest_of
-from diffoseg.data.source import DataSource
+from diffoseg.data.opening import DataSource
 from diffoseg.data.validation.statistics import CaseStats
 from diffoseg.data.validation.survey import Survey, survey
 from diffoseg.model import Model

@@ -17,7 +17,7 @@ from diffoseg.bundle.shipped import model_folder
 from diffoseg.bundle.writing import MODEL_FILES, versions
 from diffoseg.config import Config
 from diffoseg.data.dataset import Dataset
-from diffoseg.data.source import DataSource
+from diffoseg.data.opening import DataSource
 from diffoseg.data.validation.survey import Survey
 from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory

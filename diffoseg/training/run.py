@@ -12,7 +12,7 @@ from ignite.engine import Events
 
 from diffoseg.bundle.pipeline import new_network
 from diffoseg.data.dataset import Dataset
-from diffoseg.data.source import Data, DataSource
+from diffoseg.data.opening import Data, DataSource
 from diffoseg.model import Model, load
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.training.budget import stage_budget

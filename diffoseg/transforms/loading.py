@@ -9,8 +9,8 @@ from monai.transforms import MapTransform
 from pydantic import PositiveInt
 
 from diffoseg.data.case import Case, CaseFiles
-from diffoseg.data.dataset import open_data, open_inputs
 from diffoseg.data.items import SOURCE, case_item, image_item
+from diffoseg.data.opening import open_data, open_inputs
 from diffoseg.data.options import data_options
 from diffoseg.transforms.base import Keys
 from diffoseg.utils.errors import DiffosegError

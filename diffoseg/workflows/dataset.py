@@ -7,8 +7,8 @@ from typing import Any
 from monai.data import Dataset
 from monai.transforms import Compose
 
-from diffoseg.data.dataset import open_inputs
 from diffoseg.data.items import MultiRaterDataset
+from diffoseg.data.opening import open_inputs
 from diffoseg.transforms import LoadCased
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath

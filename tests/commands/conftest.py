@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import diffoseg
 from diffoseg.cli.main import cli
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.validation.survey import survey
 from tests.data.builders import blob, noise, problems_of, save, save_case, save_cases
 

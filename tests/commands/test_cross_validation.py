@@ -9,7 +9,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.cli.main import cli
 from diffoseg.data import write_phantoms
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 
 OPTIONS = {
     **{"iterations": 2, "num_samples": 2, "folds": 2, "representative": False, "device": "cpu"},

@@ -9,7 +9,7 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.io.model_made import has_header_mark
 from diffoseg.io.writing import write_mask
 from diffoseg.report import pages as report

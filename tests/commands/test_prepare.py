@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from diffoseg import DiffosegError, prepare
 from diffoseg.cli.main import cli
 from diffoseg.data import prepared
-from diffoseg.data.dataset import open_data, open_inputs
+from diffoseg.data.opening import open_data, open_inputs
 from diffoseg.data.options import data_options
 from diffoseg.io import dicom_headers
 from tests.data.builders import (

@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 
 import diffoseg
 from diffoseg.agreement.report import summary
-from diffoseg.data.dataset import open_inputs
+from diffoseg.data.opening import open_inputs
 from diffoseg.io.regions import Region
 from diffoseg.io.structures import StructureWriter
 from diffoseg.utils.errors import DiffosegError

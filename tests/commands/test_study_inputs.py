@@ -9,7 +9,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.benchmarking import scores as benchmark_scores
 from diffoseg.data import write_phantoms
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 
 SMALL = {"train.batch_size": 2, "network.width": 4}
 

@@ -8,7 +8,7 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_data, open_inputs
+from diffoseg.data.opening import open_data, open_inputs
 
 
 def table(folder):

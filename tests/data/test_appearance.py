@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.validation.survey import survey
 from tests.data.builders import blob, itk_image, load_one, noise, save, save_case, save_cases
 

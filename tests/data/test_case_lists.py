@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions
 
 

@@ -16,7 +16,7 @@ from pydicom.uid import (
 )
 
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_inputs, open_scan
+from diffoseg.data.opening import open_inputs, open_scan
 from diffoseg.data.options import DataOptions
 from diffoseg.io.dicom import read_dicom
 from tests.data.builders import noise

@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from diffoseg.data.dataset import open_data
 from diffoseg.data.digests import case_digest, cases_digest, files_digest, rater_digests
+from diffoseg.data.opening import open_data
 from diffoseg.io.regions import Region, nothing
 from tests.data.builders import blob, itk_image, load_one, noise, save, save_case, save_cases
 

@@ -9,7 +9,7 @@ from pydicom.dataset import FileMetaDataset
 from pydicom.uid import generate_uid
 
 import diffoseg
-from diffoseg.data.dataset import open_data, open_inputs, open_scan
+from diffoseg.data.opening import open_data, open_inputs, open_scan
 from diffoseg.data.options import DataOptions
 from diffoseg.data.reading.structures import Part, read_parts
 from diffoseg.io.writing import write_mask

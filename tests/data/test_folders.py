@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_data, open_inputs
+from diffoseg.data.opening import open_data, open_inputs
 from diffoseg.data.options import DataOptions
 from tests.data.builders import (
     blob,

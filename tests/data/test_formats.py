@@ -9,7 +9,7 @@ import SimpleITK as sitk
 import tifffile
 
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_inputs
+from diffoseg.data.opening import open_inputs
 from diffoseg.data.options import DataOptions
 from diffoseg.io import read_raster
 from tests.data.builders import itk_image, noise, save, save_dicom, save_nifti

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import diffoseg
 from diffoseg.bundle.patients import Patients
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.tables import read_table
 from diffoseg.evaluation.leakage import seen_patients
 from diffoseg.utils.names import identity, tidied

@@ -1,7 +1,7 @@
 import pytest
 
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_inputs
+from diffoseg.data.opening import open_inputs
 from tests.data.builders import itk_image, noise, save, save_cases, save_dicom
 
 PLANE = (8, 9)

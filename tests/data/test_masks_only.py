@@ -3,7 +3,7 @@ import pytest
 import SimpleITK as sitk
 
 import diffoseg
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions
 from diffoseg.data.reading.masks import read_mask
 from diffoseg.utils.boxes import bounding_box

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from diffoseg.data.dataset import open_data, open_inputs
+from diffoseg.data.opening import open_data, open_inputs
 from diffoseg.io.writing import write_mask
 from tests.data.builders import load_one, problems_of, save_hdf5, save_npc
 

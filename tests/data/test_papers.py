@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions
 from tests.data.builders import blob, noise, save_hdf5
 

@@ -3,7 +3,7 @@ import pytest
 
 from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import make_phantom
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import diffoseg
-from diffoseg.data.dataset import open_inputs
+from diffoseg.data.opening import open_inputs
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.data.reading.masks import read_mask
 from diffoseg.io.writing import write_map, write_mask

@@ -10,7 +10,7 @@ from matplotlib.path import Path as Polygon
 
 import diffoseg
 from diffoseg.data import MultiRaterDataset
-from diffoseg.data.dataset import open_data, open_inputs
+from diffoseg.data.opening import open_data, open_inputs
 from diffoseg.data.reading.masks import read_mask
 from diffoseg.data.structure_names import likely_observers, structure_identity
 from diffoseg.io.contours import inside_polygons

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from diffoseg import DiffosegError
-from diffoseg.data.dataset import open_data, open_inputs
+from diffoseg.data.opening import open_data, open_inputs
 from tests.data.builders import blob, noise, problems_of, save_case
 
 TABLE = """case,image,rater,mask,patient,split,site

@@ -8,7 +8,7 @@ from PIL import Image
 
 import diffoseg
 from diffoseg.cli.main import cli
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import make_phantom, write_phantoms
 from diffoseg.io.writing import write_mask
 from diffoseg.utils.files import safe_name

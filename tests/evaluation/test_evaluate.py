@@ -15,7 +15,7 @@ import torch
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.bundle.patients import Patients
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import make_phantom, write_phantoms
 from diffoseg.data.profiles import LIDC, profile_for
 from diffoseg.evaluation.leakage import doubt_of_ids

@@ -8,7 +8,7 @@ import pytest
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data import MultiRaterDataset
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions
 from diffoseg.report import pages as report
 from tests.data.builders import noise, save

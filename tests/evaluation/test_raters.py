@@ -10,7 +10,7 @@ import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.agreement import report as agreement
 from diffoseg.agreement import study
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 
 
 def test_the_synthetic_raters_styles_are_found(phantoms, tmp_path, run):

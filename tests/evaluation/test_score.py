@@ -7,7 +7,7 @@ from PIL import Image
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.writing import write_map, write_mask, write_volume
 from diffoseg.report.headline import prompt_verdict

@@ -9,7 +9,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.agreement import report as agreement
 from diffoseg.agreement.candidate import TESTED, overall, verdicts
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from tests.data.builders import save
 from tests.data.structure_builders import Scan, box, save_structures
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from diffoseg.config import preset_config
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import write_phantoms
 from diffoseg.data.validation.survey import survey
 from diffoseg.diffusion import CategoricalScheduler

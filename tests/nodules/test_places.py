@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from diffoseg.data.dataset import open_scan
+from diffoseg.data.opening import open_scan
 from diffoseg.data.options import DataOptions
 from diffoseg.nodules.places import lies_elsewhere, lung_at
 

@@ -17,7 +17,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.cli.main import cli
 from diffoseg.data.case import Case
-from diffoseg.data.dataset import open_scan
+from diffoseg.data.opening import open_scan
 from diffoseg.data.options import DataOptions
 from diffoseg.io.geometry import Geometry
 from diffoseg.named_raters.correction import RaterCorrection

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import diffoseg
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from tests.data.structure_builders import Scan
 
 STORED = Path(__file__).parent / "release4"

@@ -9,7 +9,7 @@ import pytest
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.config import Config, preset_config, read_settings
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.validation.survey import survey
 from diffoseg.training.derived_settings import derive_spec
 from tests.data.builders import save, save_nifti, save_npc

@@ -10,7 +10,7 @@ import pytest
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.bundle import patients
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions
 from tests.data.builders import blob, noise, save, save_case
 from tests.training.handlers import before

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffoseg
 from diffoseg.data import write_phantoms
-from diffoseg.data.dataset import open_data
 from diffoseg.data.loader import Loader
+from diffoseg.data.opening import open_data
 from diffoseg.training.budget import Budget
 from diffoseg.training.cache import read_once
 from tests.training.handlers import On

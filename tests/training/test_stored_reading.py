@@ -7,7 +7,7 @@ import pytest
 import SimpleITK as sitk
 
 import diffoseg
-from diffoseg.data.dataset import open_data
+from diffoseg.data.opening import open_data
 from tests.data.builders import itk_image, noise, save
 from tests.data.structure_builders import Scan, box
 
