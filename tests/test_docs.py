@@ -1,44 +1,111 @@
-"""The manual's Python examples run, and its links lead somewhere."""
+"""The manual's examples run, its commands and settings exist, and its links lead somewhere."""
 
+import json
 import re
+import shlex
 from pathlib import Path
 from unittest.mock import patch
 
+import click
+import numpy as np
 import pytest
+from PIL import Image
 
+from diffoseg.cli.main import cli
+from diffoseg.config import Config
+from diffoseg.data import MultiRaterDataset
 from diffoseg.data.layouts import discovery
 from diffoseg.networks.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{number}")
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S))
-]
+PATTERNS = ("*.md", "docs/*.md", "bundles/*/docs/*.md", "notebooks/*.ipynb")
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs_and_prints_no_nan(code, trained, phantoms, tmp_path, monkeypatch, capsys):
-    (tmp_path / "diffoseg-demo").mkdir()
-    (tmp_path / "diffoseg-demo/run").symlink_to(trained.path)
-    (tmp_path / "diffoseg-demo/phantoms").symlink_to(phantoms)
+def text_of(page):
+    text = page.read_text("utf-8")
+    if page.suffix == ".md":
+        return text
+    cells = json.loads(text)["cells"]
+    return "\n\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+
+
+PAGES = {
+    page.relative_to(ROOT).as_posix(): text_of(page)
+    for pattern in PATTERNS
+    for page in sorted(ROOT.glob(pattern))
+}
+EXAMPLES = {
+    f"{page}-{number}": code
+    for page, text in PAGES.items()
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", text, re.S))
+}
+# A line of a code block, also under torchrun, or a span of code with at least one argument.
+COMMAND = r"^ {4}(?:torchrun .* -m )?diffoseg (.*)|`diffoseg ([a-z]+ [^`]+)`"
+COMMANDS = sorted(
+    {
+        line or span
+        for text in PAGES.values()
+        for line, span in re.findall(COMMAND, text.replace("\\\n", ""), re.M)
+    }
+)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """An empty working folder. What an example registers does not reach other tests."""
     monkeypatch.chdir(tmp_path)
-    # What an example registers must not reach other tests.
+    layouts = list(discovery.LAYOUTS)
     with patch.dict(METHODS):
-        layouts = list(discovery.LAYOUTS)
-        try:
-            exec(code, {})
-        finally:
-            discovery.LAYOUTS[:] = layouts
+        yield tmp_path
+    discovery.LAYOUTS[:] = layouts
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_and_prints_no_nan(name, trained, phantoms, scratch, capsys):
+    (scratch / "diffoseg-demo").mkdir()
+    (scratch / "diffoseg-demo/run").symlink_to(trained.path)
+    (scratch / "diffoseg-demo/phantoms").symlink_to(phantoms)
+    exec(EXAMPLES[name], {})
     assert "nan" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_example_of_a_layout_reads_a_folder_per_rater(scratch):
+    for number, noise in enumerate(np.random.default_rng(0).integers(256, size=(2, 8, 8))):
+        files = {"images": noise, "labels/ana": noise > 99, "labels/bo": noise > 199}
+        for folder, pixels in files.items():
+            (scratch / folder).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).save(f"{folder}/p{number}_visit1.png")
+    (code,) = (code for code in EXAMPLES.values() if "@register_layout" in code)
+    exec(code, {})
+    dataset = MultiRaterDataset(scratch)
+    assert list(dataset.raters) == ["ana", "bo"]
+    assert [item["patient"] for item in dataset] == ["p0", "p1"]
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_command_line_parses(line, scratch):
+    name, *words = shlex.split(line, comments=True)
+    # Inputs must exist, and any plain word may be one.
+    for word in filter(re.compile(r"\w[\w./-]*").fullmatch, words):
+        Path(word).mkdir(parents=True, exist_ok=True)
+    command = cli.get_command(click.Context(cli), name)
+    assert command is not None
+    Config().updated(command.make_context(name, words).params.get("overrides"))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "CHANGELOG.md"])
+def test_the_settings_that_a_page_names_exist(page):
+    known = Config().flat()
+    sections = "|".join({key.partition(".")[0] for key in known if "." in key})
+    named = re.findall(rf"[`' ]((?:{sections})\.(?!json)[a-z_0-9]+)[`=]", PAGES[page])
+    assert set(named) <= set(known)
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_to_files_and_headings(page):
-    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+    prose = re.sub(r"```.*?```", "", PAGES[page], flags=re.S)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        path = page.parent / target if target else page
+        path = (ROOT / page).parent / target if target else ROOT / page
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)

@@ -1,4 +1,4 @@
-"""Scores of a set of sampled masks against a panel of raters. See docs/metrics.md."""
+"""Scores of a set of sampled masks against a panel of raters. See docs/method.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -21,7 +21,7 @@ from tests.nodules.test_points import NODULE, dice, read, synthetic_ct
 
 PYTHON = os.environ.get("DIFFOSEG_MONAILABEL")
 pytestmark = pytest.mark.skipif(
-    not PYTHON, reason="set DIFFOSEG_MONAILABEL to a Python with MONAI Label (see docs/ct.md)"
+    not PYTHON, reason="set DIFFOSEG_MONAILABEL to a Python with MONAI Label (see docs/nodules.md)"
 )
 fetch = build_opener(ProxyHandler({})).open
 

@@ -1,4 +1,3 @@
-from pathlib import Path
 
 import pytest
 import torch
@@ -47,11 +46,3 @@ def test_a_rater_who_read_nothing_scores_nan_and_not_zero():
 def test_lists_of_different_lengths_are_refused():
     with pytest.raises(DiffosegError, match="5 cases and raters has 4"):
         metrics.GEDMetric(3)(list(SAMPLES), list(RATERS[:4]))
-
-
-def test_the_example_in_the_docs_runs():
-    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text(encoding="utf-8")
-    names = {}
-    exec(page.split("```python")[1].split("```")[0], names)
-    expected = metrics.ged(names["samples"], names["raters"]).mean()
-    assert names["metric"].aggregate().item() == pytest.approx(expected.item())

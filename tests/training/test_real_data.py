@@ -1,4 +1,4 @@
-"""Short runs on the public data sets. docs/results.md has the full ones."""
+"""Short runs on the public data sets."""
 
 import shutil
 
