@@ -26,7 +26,7 @@ _HOMES = {
     "protocol": "diffoseg.commands.protocol",
     "raters": "diffoseg.commands.raters",
     "score": "diffoseg.scoring.score",
-    "train": "diffoseg.commands.train",
+    "train": "diffoseg.training.train",
     "triage": "diffoseg.commands.triage",
 }
 _SUBPACKAGES = ("data", "diffusion", "inferers", "losses", "metrics", "networks", "transforms")

@@ -23,7 +23,7 @@ from tests.training.handlers import On
 
 PHASES = ("start-up", "stage 1", "stage 2", "saving", "publishing")
 _PACKAGE = str(Path(diffoseg.__file__).parent)
-_PHASE_DURING = {"Workspace.save": "saving", "write_bundle": "publishing"}
+_PHASE_DURING = {"RunFolder.save": "saving", "write_bundle": "publishing"}
 # In any command: the lines that handle its output folder, and those that move files into it.
 _PHASE_IN = {"outputs.py": "owning", "publishing.py": "moving"}
 

@@ -19,7 +19,7 @@ from diffoseg.evaluation.results import SCORES
 from diffoseg.model import Model
 from diffoseg.scoring.cases import Sampling
 from diffoseg.scoring.evaluate import score_model
-from diffoseg.training.workspace import Workspace
+from diffoseg.training.run_folder import RunFolder
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json
@@ -95,7 +95,7 @@ def study(
         if output.holding:  # Only now, since a replacement that fails must leave them.
             for folder in folders:
                 for run in (output.folder / folder, *(output.folder / folder).glob("seed*/")):
-                    Workspace(run).abandon()
+                    RunFolder(run).abandon()
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from diffoseg.io.model_made import MARK
 from diffoseg.model import Model, load
 from diffoseg.named_raters.prompt import prompt_name, save_prompt
 from diffoseg.training.budget import Budget
-from diffoseg.training.workspace import Workspace
+from diffoseg.training.run_folder import RunFolder
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, whole_number
@@ -147,5 +147,5 @@ def _check_place(out: Path, base: Model) -> None:
     if out.resolve().is_relative_to(base.path.resolve()):
         cause = "is the model that adapting starts from, or lies in it. That is never changed."
         raise DiffosegError(cause, "Choose another --out.", out)
-    if Workspace(out).is_unfinished():
+    if RunFolder(out).is_unfinished():
         raise DiffosegError("holds an unfinished training run.", "Choose another --out.", out)

@@ -31,7 +31,6 @@ from diffoseg.benchmarking.rows import Row, level_sets_of, with_own_level_sets
 from diffoseg.benchmarking.scores import MEASURES, Scorer
 from diffoseg.benchmarking.studies import as_published, check_given_once, started_with, study
 from diffoseg.bundle.record import WEIGHTS
-from diffoseg.commands.train import train
 from diffoseg.config import Config, preset_config
 from diffoseg.data.case import CaseFiles
 from diffoseg.data.listing import full_path
@@ -43,7 +42,8 @@ from diffoseg.evaluation.selection import select_cases
 from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.report.comparison import write_table
-from diffoseg.training.requests import SharedSettings, TrainRequest
+from diffoseg.training.settings import GivenSettings, SharedSettings
+from diffoseg.training.train import train
 from diffoseg.training.unused_settings import refuse_unused, unused_settings
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import BENCHMARK_PRESETS, CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
@@ -119,7 +119,7 @@ def benchmark(
     check_given_once(overrides, minutes=minutes, iterations=iterations, folds=folds, seed=seed)
     listed = _seeds(seeds, seed, overrides)
     overrides = {key: value for key, value in (overrides or {}).items() if key != "seed"}
-    asked = TrainRequest(None, None, overrides, minutes, iterations, listed[0])
+    asked = GivenSettings(None, None, overrides, minutes, iterations, listed[0])
     stored = started_with(out, _RECORD, resume=resume) or {}
     entrants = _entrants(preset, backbones or {}, given, asked, stored if resume else {})
     if not (resume and stored):  # A study that goes on without a row keeps that row's settings.
@@ -204,7 +204,7 @@ def _seeds(
     return seeds_meant(seeds, SEED if seed is None else whole_number("seed", seed, least=0))
 
 
-def _refuse_unused(asked: TrainRequest, entrants: Sequence[Entrant]) -> None:
+def _refuse_unused(asked: GivenSettings, entrants: Sequence[Entrant]) -> None:
     """A setting must act on at least one row."""
     for entrant in entrants:
         refuse_unused(entrant.from_file, unused_settings(entrant.config))
@@ -221,7 +221,7 @@ def _entrants(
     preset: Sequence[StrPath],
     backbones: Mapping[str, BackboneFactory],
     given: Model | None,
-    asked: TrainRequest,
+    asked: GivenSettings,
     stored: Mapping[str, Any],
 ) -> list[Entrant]:
     sources = [preset] if isinstance(preset, str | PathLike) else list(dict.fromkeys(preset))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.writing import MODEL
-from diffoseg.commands.train import train
 from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import PHANTOMS, write_phantoms
 from diffoseg.evaluation.results import SCORES
@@ -13,7 +12,8 @@ from diffoseg.model import Model
 from diffoseg.report.headline import summary
 from diffoseg.report.pictures import CasePicture, draw_cases
 from diffoseg.scoring.evaluate import evaluate
-from diffoseg.training.workspace import Workspace
+from diffoseg.training.run_folder import RunFolder
+from diffoseg.training.train import train
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import DEMO_FOLDER, DEMO_MINUTES, NUM_SAMPLES
 from diffoseg.utils.devices import DeviceName, choose_device
@@ -41,7 +41,7 @@ def demo(
     with Output(_unused_folder() if out is None else out, _DEMO, force=force) as output:
         output.claim(_RESULTS)
         output.retire(_RESULTS)
-        Workspace(output.folder / "run").abandon()
+        RunFolder(output.folder / "run").abandon()
         folder = output.working_folder()
         log.info("Drawing %d phantoms, each outlined by four synthetic raters.", _CASES)
         data = write_phantoms(folder / "phantoms", cases=_CASES)

@@ -4,7 +4,6 @@ from typing import Any
 
 from diffoseg.benchmarking.protocols import PROTOCOLS, Protocol
 from diffoseg.benchmarking.studies import ScoredSplit, as_published, check_given_once, study
-from diffoseg.commands.train import train
 from diffoseg.config import Config, preset_config
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import data_options
@@ -15,7 +14,8 @@ from diffoseg.scoring.cases import Sampling
 from diffoseg.scoring.compare import compare_named
 from diffoseg.scoring.evaluate import steps_without_effect
 from diffoseg.training.budget import stage_budget
-from diffoseg.training.requests import SharedSettings, TrainRequest
+from diffoseg.training.settings import GivenSettings, SharedSettings
+from diffoseg.training.train import train
 from diffoseg.training.unused_settings import refuse_unused, unused_settings
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
@@ -80,10 +80,10 @@ def protocol(
     check_given_once(overrides, minutes=minutes, iterations=iterations, seed=seed)
     preset = preset or chosen.preset
     folds = _fold_settings(chosen, overrides or {}, like_code=like_code)
-    first = TrainRequest(preset, None, folds["fold0"], minutes, iterations, seed).applied_to(None)
+    first = GivenSettings(preset, None, folds["fold0"], minutes, iterations, seed).applied_to(None)
     if steps is not None and not method_named(first.network.kind).diffuses:
         raise steps_without_effect(preset)
-    asked = TrainRequest(preset, None, overrides, minutes, iterations, seed)
+    asked = GivenSettings(preset, None, overrides, minutes, iterations, seed)
     refuse_unused(asked.changes(None), unused_settings(first))
     cohort = open_data(data, first.data)
     if len(cohort.raters) != _RATERS:

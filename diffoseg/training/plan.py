@@ -10,7 +10,7 @@ from diffoseg.bundle.migrations import upgraded_config
 from diffoseg.bundle.record import Record
 from diffoseg.config import Config
 from diffoseg.training.cache import CaseCache
-from diffoseg.training.workspace import Workspace
+from diffoseg.training.run_folder import RunFolder
 from diffoseg.utils.settings import Settings
 
 
@@ -43,7 +43,7 @@ class RunState:
     """
 
     plan: Plan
-    workspace: Workspace
+    workspace: RunFolder
     validation: CaseCache
     started: float = field(default_factory=time.monotonic)
     curve: list[list[Any]] = field(default_factory=list)

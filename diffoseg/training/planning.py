@@ -27,14 +27,14 @@ from diffoseg.training.derived_settings import derive_continued_spec, derive_spe
 from diffoseg.training.objective import DiffusionLoss
 from diffoseg.training.patch_transform import transform_name
 from diffoseg.training.plan import Plan
-from diffoseg.training.requests import TrainRequest
+from diffoseg.training.run_folder import RunFolder
+from diffoseg.training.settings import GivenSettings
 from diffoseg.training.unused_settings import (
     refuse_unused,
     turned_off,
     unused_in_run,
     unused_settings,
 )
-from diffoseg.training.workspace import Workspace
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
@@ -78,8 +78,8 @@ class Job:
 @dataclass(frozen=True)
 class Planner:
     source: DataSource
-    workspace: Workspace
-    request: TrainRequest
+    workspace: RunFolder
+    request: GivenSettings
     parts: UserParts
     stages: tuple[int, ...]
     on_cpu: bool = True

@@ -23,9 +23,9 @@ from diffoseg.training.handlers.curve import read_curve
 from diffoseg.training.handlers.progress import ProgressHandler
 from diffoseg.training.plan import RunState
 from diffoseg.training.planning import Job, Planner, UserParts, Weights
-from diffoseg.training.requests import TrainRequest
+from diffoseg.training.run_folder import RunFolder
+from diffoseg.training.settings import GivenSettings
 from diffoseg.training.trainer import MultiRaterTrainer
-from diffoseg.training.workspace import Workspace
 from diffoseg.utils.console import log
 from diffoseg.utils.devices import DeviceName, advising_on_memory
 from diffoseg.utils.distributed import DistributedContext, distributed_context
@@ -53,7 +53,7 @@ class RunTrainer(MultiRaterTrainer):
         self,
         data: "Data | DataSource",
         out: StrPath,
-        request: TrainRequest,
+        request: GivenSettings,
         parts: UserParts,
         *,
         stages: tuple[int, ...],
@@ -68,7 +68,7 @@ class RunTrainer(MultiRaterTrainer):
             cause = "both resume and force are given."
             raise DiffosegError(cause, "Continue the run, or replace it.")
         with distributed_context(device) as context, ExitStack() as lock:
-            workspace = Workspace(Path(out), force=force, resume=resume)
+            workspace = RunFolder(Path(out), force=force, resume=resume)
             context.on_main(lambda: lock.enter_context(workspace.locked()))
             planner = Planner(
                 source, workspace, request, parts, stages, context.device.type == "cpu"
@@ -84,7 +84,7 @@ class RunTrainer(MultiRaterTrainer):
         self,
         job: Job,
         cohort: Dataset,
-        workspace: Workspace,
+        workspace: RunFolder,
         context: DistributedContext,
         started: float,
     ) -> CaseCache:

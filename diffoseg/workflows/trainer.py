@@ -21,8 +21,8 @@ from diffoseg.losses import CategoricalDiffusionLoss
 from diffoseg.model import has_prompts, read_model
 from diffoseg.networks.methods import method_named
 from diffoseg.training.planning import UserParts
-from diffoseg.training.requests import TrainRequest
 from diffoseg.training.run import RunTrainer
+from diffoseg.training.settings import GivenSettings
 from diffoseg.transforms import RandAugmentd
 from diffoseg.transforms.augmentation import NO_AUGMENTATION
 from diffoseg.utils.errors import DiffosegError
@@ -89,7 +89,7 @@ class Trainer(RunTrainer):
             for name in _FROM_THE_DATA
             if getattr(network.options, name) != spec.network_arguments(prompts=prompts)[name]
         }
-        request = TrainRequest(
+        request = GivenSettings(
             self.preset,
             None if self.preset else root,
             **{key: options[key] for key in ("overrides", "minutes", "iterations", "seed")},

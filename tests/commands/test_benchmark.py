@@ -10,7 +10,7 @@ from diffoseg.benchmarking.conditions import announce
 from diffoseg.cli.main import cli
 from diffoseg.config import preset_config
 from diffoseg.data import write_phantoms
-from diffoseg.training.workspace import Workspace
+from diffoseg.training.run_folder import RunFolder
 
 SMALL = {"train.batch_size": 4, "network.width": 4}
 OPTIONS = {"iterations": 4, "num_samples": 4, "steps": 1, "overrides": SMALL, "device": "cpu"}
@@ -85,7 +85,7 @@ def test_a_study_may_go_on_without_its_slow_preset(data, study, tmp_path):
 def test_a_study_interrupted_before_a_setting_existed_resumes(data, tmp_path, monkeypatch):
     options = OPTIONS | {"preset": ["fast"], "overrides": SMALL | {"train.checkpoint_seconds": 0}}
     del options["steps"]
-    save = Workspace.save
+    save = RunFolder.save
 
     def save_as_format_2_and_stop(workspace, content):
         plan = json.loads(content["plan"])
@@ -96,7 +96,7 @@ def test_a_study_interrupted_before_a_setting_existed_resumes(data, tmp_path, mo
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Workspace, "save", save_as_format_2_and_stop)
+        patch.setattr(RunFolder, "save", save_as_format_2_and_stop)
         diffoseg.benchmark(data, out=tmp_path, **options)
     results = diffoseg.benchmark(data, out=tmp_path, resume=True, **options)
     assert results["models"]["fast"]["iterations"] == 4

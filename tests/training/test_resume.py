@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
-from diffoseg.training import workspace as workspaces
+from diffoseg.training import run_folder as workspaces
 from diffoseg.training.handlers import progress
 from tests.training.handlers import before
 
@@ -101,7 +101,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch, caplog):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    workspace = workspaces.Workspace(tmp_path)
+    workspace = workspaces.RunFolder(tmp_path)
     assert workspace.save({"number": 1})
     monkeypatch.setattr(os, "fsync", full)
     assert not workspace.save({"number": 2})
@@ -123,7 +123,7 @@ def test_an_unfinished_run_is_not_replaced_or_resumed_as_something_else(data, tm
 
 def test_two_runs_cannot_share_a_folder(data, tmp_path):
     with (
-        workspaces.Workspace(tmp_path).locked(),
+        workspaces.RunFolder(tmp_path).locked(),
         pytest.raises(DiffosegError, match="another diffoseg command"),
     ):
         diffoseg.train(data, tmp_path, **OPTIONS)

@@ -16,7 +16,7 @@ from diffoseg.utils.outputs import Output
 _FORMAT = 1
 
 
-class Workspace:
+class RunFolder:
     """Holds RUN/training while a run is unfinished. A finished run has no such folder.
 
     Attributes:

@@ -10,8 +10,8 @@ from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.training import CurveHandler, GEDValidationHandler
 from diffoseg.training.planning import UserParts
-from diffoseg.training.requests import TrainRequest, stages_named
 from diffoseg.training.run import RunTrainer
+from diffoseg.training.settings import GivenSettings, stages_named
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
@@ -69,7 +69,9 @@ def train(
     return RunTrainer([GEDValidationHandler(), CurveHandler(), *own]).fit(
         source,
         out,
-        TrainRequest(preset, config, overrides, minutes, iterations, seed, stored, source.settings),
+        GivenSettings(
+            preset, config, overrides, minutes, iterations, seed, stored, source.settings
+        ),
         UserParts(backbone, transform),
         stages=stages_named(stage),
         init=init,

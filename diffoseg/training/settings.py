@@ -27,7 +27,7 @@ class SharedSettings(dict[str, Any]):
 
 
 @dataclass(frozen=True)
-class TrainRequest:
+class GivenSettings:
     """What the caller said, with None for all that was left unsaid.
 
     Attributes:
@@ -35,12 +35,12 @@ class TrainRequest:
         defaults: Settings that `overrides` may still change, such as a dataset's.
     """
 
-    preset: str | None
-    config: StrPath | None
-    overrides: Overrides | None
-    minutes: float | None
-    iterations: int | None
-    seed: int | None
+    preset: str | None = None
+    config: StrPath | None = None
+    overrides: Overrides | None = None
+    minutes: float | None = None
+    iterations: int | None = None
+    seed: int | None = None
     backbone: tuple[str, dict[str, Any]] | None = None
     defaults: Overrides | None = None
 
