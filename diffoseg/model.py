@@ -21,7 +21,7 @@ from diffoseg.bundle.pipeline import new_network
 from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
 from diffoseg.bundle.shipped import model_folder
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.config import ResolvedConfig
+from diffoseg.config import Config
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.profiles import DataProfile
@@ -116,7 +116,7 @@ class Model:
             )
 
     @property
-    def config(self) -> ResolvedConfig:
+    def config(self) -> Config:
         return self.spec.config
 
     @property
@@ -295,7 +295,7 @@ class Model:
         return [(prompt, weight) for prompt, weight in pairs if weight]
 
     def check_takes_given(self) -> None:
-        if not self.trained_raters or not self.config.prompts.given:
+        if not self.trained_raters or not self.network.options.given:
             raise DiffosegError(
                 "this model has not learnt to draw from a given mask.",
                 "With the fast network and cases that two raters read, run `diffoseg train DATA "

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.config import ResolvedAugment, TrainSettings
+from diffoseg.config.training import TrainSettings
 from diffoseg.named_raters.correction import RaterCorrection, Refiner, WorkingGrid, window_of
 from diffoseg.training.budget import Budget
 from diffoseg.training.optimiser import Optimiser
-from diffoseg.transforms.augmentation import augment
+from diffoseg.transforms.augmentation import AugmentSettings, augment
 from diffoseg.utils.rng import seeded
 
 _PATCH = {2: (32, 32), 3: (16, 20, 20)}
@@ -55,13 +55,13 @@ def lesions_in(
 
 
 def train_refiner(
-    lesions: Sequence[Lesion], grid: WorkingGrid, own: ResolvedAugment, budget: Budget, seed: int
+    lesions: Sequence[Lesion], grid: WorkingGrid, own: AugmentSettings, budget: Budget, seed: int
 ) -> Refiner:
     generator, channels = seeded(seed, "refiner"), grid.channels
     refiner = _fresh(grid, generator)
     optimiser = Optimiser(refiner, TrainSettings(optimiser="muon", weight_decay=_WEIGHT_DECAY))
     # Not zoom or free rotation, which would blur margins of a pixel.
-    settings = ResolvedAugment(
+    settings = AugmentSettings(
         flips=own.flips, turns=own.turns, rotation=0, zoom=0, contrast=_CONTRAST
     )
     random = np.random.default_rng(seed)

@@ -24,13 +24,6 @@ Asked = Callable[[Config], Config]
 _BUDGET = ("train.minutes", "train.iterations")
 _SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width", "network.backbone")
 _STAGES = ("train.stage2_share", "train.freeze_stage1")
-_FORMER_DEFAULTS = {
-    "input.size": None,
-    "consensus.law": "subset",
-    "network.latent": "global",
-    "train.miss_weight": 7.0,
-    "train.noisy_draws": 2,
-}
 
 
 @dataclass(frozen=True)
@@ -44,8 +37,7 @@ class Entrant:
 
     def changes(self) -> Overrides:
         """What differs from the preset. A run older than a default must not be asked for it."""
-        preset = preset_config(self.config.preset).flat()
-        return {key: value for key, value in self.config.flat().items() if value != preset[key]}
+        return self.config.changes_from(preset_config(self.config.preset))
 
 
 @dataclass(frozen=True)
@@ -70,8 +62,7 @@ def from_preset(source: StrPath, given: Model | None, asked: Asked) -> Entrant:
         base = _like(str(settings.get("preset", PRESET)), given)
         config = base.updated(settings, source=source)
         shared = (*_BUDGET, "seed", "data.")
-        before = base.flat()
-        changed = tuple(key for key, value in config.flat().items() if value != before[key])
+        changed = tuple(config.changes_from(base))
         if own := [key for key in changed if key.startswith(shared)]:
             cause = f"sets {own[0]}, which all rows must share."
             raise DiffosegError(cause, "Give it to the benchmark itself.", source)
@@ -107,14 +98,6 @@ def check_names(names: Sequence[str]) -> None:
                 f"two rows would be called {name!r}." if name else "a row has no name.",
                 "A row is named after its file or folder. Rename one.",
             )
-
-
-def as_started(config: Config, stored: Overrides) -> Config:
-    """A study from before these settings came from the data goes on with their fixed defaults."""
-    if "network.latent" in stored:
-        return config
-    asked = config.flat()
-    return config.updated({k: v for k, v in _FORMER_DEFAULTS.items() if asked[k] == "auto"})
 
 
 def _like(preset: str, given: Model | None) -> Config:

@@ -172,11 +172,12 @@ def _kind(name: str, files: Sequence[str]) -> ResultKind:
 
 
 def _differences(stored: Any, wanted: Any, name: str) -> list[str]:
-    """The keys whose values differ. A setting that is newer than the stored record is none."""
+    """The keys whose values differ. A setting that only one of the records has is none."""
     if not (isinstance(stored, dict) and isinstance(wanted, dict)):
         return [] if stored == wanted else [name]
     return [
         found
         for key in stored
+        if key in wanted or "." not in key
         for found in (_differences(stored[key], wanted[key], key) if key in wanted else [key])
     ]

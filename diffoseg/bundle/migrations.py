@@ -5,6 +5,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from diffoseg.bundle.patients import Patients
+from diffoseg.config import Config
+from diffoseg.utils.settings import AUTO, Overrides
 
 FORMAT = 5
 
@@ -18,6 +20,14 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "diffusion": {"sampler": "single"},
         "train": {"foreground_share": 0.7, "first_patch_size": None},
     },
+}
+# The values that a study had for these before they came from the data.
+_FORMER_DEFAULTS = {
+    "input.size": None,
+    "consensus.law": "subset",
+    "network.latent": "global",
+    "train.miss_weight": 7.0,
+    "train.noisy_draws": 2,
 }
 
 
@@ -50,3 +60,11 @@ def upgraded_config(config: Any, version: Any) -> Any:
             if isinstance(stored := config.get(section, {}), dict):
                 config[section] = stored | added
     return config
+
+
+def as_started(config: Config, stored: Overrides) -> Config:
+    """For a benchmark's row that goes on from the `stored` settings, by their dotted keys."""
+    if "train.foreground_share" in stored:  # Format 4 added it.
+        return config
+    asked = config.flat()
+    return config.updated({k: v for k, v in _FORMER_DEFAULTS.items() if asked.get(k) == AUTO})

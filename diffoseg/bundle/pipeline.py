@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from monai.transforms import Compose
 
-from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
-from diffoseg.config import InputSettings
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.diffusion import CategoricalScheduler
 from diffoseg.inferers import CategoricalDiffusionInferer
@@ -77,12 +76,6 @@ def reading_options(spec: ModelSpec, overrides: Overrides | None = None) -> Data
     return options
 
 
-def resampling(settings: InputSettings, fingerprint: DatasetFingerprint) -> Part:
-    sizes = {"spacing": settings.spacing, "size": settings.size}
-    usual = {"assumed_spacing": fingerprint.spacing, "physical": fingerprint.physical}
-    return Part(Resampled, {"keys": "image", **sizes, **usual})
-
-
 def preprocessing(spec: ModelSpec, *, position: bool = True) -> Part:
     """From {"image": path} to the network's input. Training adds the position to each patch."""
     settings, fingerprint, image = spec.config.input, spec.fingerprint, {"keys": "image"}
@@ -104,7 +97,7 @@ def preprocessing(spec: ModelSpec, *, position: bool = True) -> Part:
         Part(NormaliseIntensityd, {**image, **intensities}),
     ]
     if settings.spacing or settings.size:
-        steps.append(resampling(settings, fingerprint))
+        steps.append(Part(Resampled, settings.resampling(fingerprint)))
     if position and settings.position != "none":
         where = {"position": settings.position, "spatial_dims": spec.dims}
         steps.append(Part(AddPositiond, {**image, **where}))

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import AfterValidator, ValidationError, model_validator
 
 from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.migrations import FORMAT, upgraded_record
 from diffoseg.bundle.patients import Patients, naming_patients, spells_an_id, without
 from diffoseg.bundle.private_names import hidden
-from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
-from diffoseg.config import ResolvedConfig
+from diffoseg.bundle.spec import ModelSpec
+from diffoseg.config import Config
+from diffoseg.config.dataset import DatasetFingerprint
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_versioned_json
 from diffoseg.utils.publishing import settle
@@ -34,7 +35,7 @@ class Record(Settings):
     """
 
     format: int = FORMAT
-    config: ResolvedConfig
+    config: Annotated[Config, AfterValidator(Config.without_data)]
     facts: DatasetFingerprint
     patients: Patients
     stages: list[dict[str, Any]]

@@ -3,46 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from diffoseg.config import ResolvedConfig
-from diffoseg.data.profiles import DataProfile, profile_for
+from diffoseg.config import Config
+from diffoseg.config.dataset import DatasetFingerprint
 from diffoseg.transforms.position import position_channels
-from diffoseg.utils.settings import Settings
-
-
-class DatasetFingerprint(Settings):
-    """What the training data was like.
-
-    Attributes:
-        raters: The panel, in the order of the prompts.
-        labels: The user's label value for each class.
-        intensities: The lowest and highest stored intensity.
-        smallest_peak: The least that any image's largest absolute intensity was.
-        spacing: The median pixel size along the model's axes, assumed for input that states none.
-        physical: Whether that size is in millimetres.
-        largest_shape: The largest image along the model's axes.
-    """
-
-    layout: str
-    lidc: bool
-    channels: int
-    raters: tuple[str, ...]
-    labels: tuple[int, ...]
-    intensities: tuple[float, float]
-    smallest_peak: float
-    spacing: tuple[float, ...]
-    physical: bool
-    largest_shape: tuple[int, ...]
-
-    @property
-    def profile(self) -> DataProfile:
-        return profile_for(self.lidc)
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     """A model's settings, and the fingerprint that they were derived from."""
 
-    config: ResolvedConfig
+    config: Config
     fingerprint: DatasetFingerprint
 
     @property

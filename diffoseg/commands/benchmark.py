@@ -18,7 +18,6 @@ from diffoseg.benchmarking.conditions import (
 from diffoseg.benchmarking.entrants import (
     Entrant,
     SavedMasks,
-    as_started,
     check_names,
     folder_of,
     from_backbone,
@@ -30,6 +29,7 @@ from diffoseg.benchmarking.ged_time import ged_against_time
 from diffoseg.benchmarking.rows import Row, level_sets_of, with_own_level_sets
 from diffoseg.benchmarking.scores import MEASURES, Scorer
 from diffoseg.benchmarking.studies import as_published, check_given_once, started_with, study
+from diffoseg.bundle.migrations import as_started
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.config import Config, preset_config
 from diffoseg.data.case import CaseFiles
@@ -44,7 +44,7 @@ from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.report.comparison import write_table
 from diffoseg.training.settings import GivenSettings, SharedSettings
 from diffoseg.training.train import train
-from diffoseg.training.unused_settings import refuse_unused, unused_settings
+from diffoseg.training.unused_settings import refuse_unused
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import BENCHMARK_PRESETS, CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.distributed import distributed_context
@@ -207,8 +207,8 @@ def _seeds(
 def _refuse_unused(asked: GivenSettings, entrants: Sequence[Entrant]) -> None:
     """A setting must act on at least one row."""
     for entrant in entrants:
-        refuse_unused(entrant.from_file, unused_settings(entrant.config))
-    first, *others = (unused_settings(entrant.config) for entrant in entrants)
+        refuse_unused(entrant.from_file, entrant.config.unused())
+    first, *others = (entrant.config.unused() for entrant in entrants)
     unused = {key: needs for key, needs in first.items() if all(key in own for own in others)}
     refuse_unused(asked.changes(preset_config(entrants[0].config.preset)), unused)
 

@@ -16,7 +16,7 @@ from diffoseg.scoring.evaluate import steps_without_effect
 from diffoseg.training.budget import stage_budget
 from diffoseg.training.settings import GivenSettings, SharedSettings
 from diffoseg.training.train import train
-from diffoseg.training.unused_settings import refuse_unused, unused_settings
+from diffoseg.training.unused_settings import refuse_unused
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath
@@ -84,7 +84,7 @@ def protocol(
     if steps is not None and not method_named(first.network.kind).diffuses:
         raise steps_without_effect(preset)
     asked = GivenSettings(preset, None, overrides, minutes, iterations, seed)
-    refuse_unused(asked.changes(None), unused_settings(first))
+    refuse_unused(asked.changes(None), first.unused())
     cohort = open_data(data, first.data)
     if len(cohort.raters) != _RATERS:
         raise DiffosegError(

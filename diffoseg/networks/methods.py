@@ -1,11 +1,12 @@
 """The table of methods, and making a network from plain values, as bundle configs do."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
+from diffoseg.networks import own_settings
 from diffoseg.networks.backbones import is_users, stored_form
 from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
 from diffoseg.networks.baselines.cm_pixel import ConfusionNetwork
@@ -19,17 +20,14 @@ from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast.local import LocalFastNetwork
 from diffoseg.networks.fast.network import FastNetwork
 from diffoseg.networks.paper import PaperNetwork
+from diffoseg.networks.settings import MethodSection, NetworkSettings
 from diffoseg.utils.errors import DiffosegError, suggest
-from diffoseg.utils.settings import checked_arguments
+from diffoseg.utils.settings import AUTO, SpatialDims, checked_arguments
 
 Method = TypeVar("Method", bound=type[MultiRaterNetwork])
-Conditioning = Literal["auto", "one-hot", "block", "both"]
-Latent = Literal["global", "local"]
-Proportion = Annotated[float, Field(ge=0, le=1)]
-Sigma = Annotated[float, Field(ge=1)]
-LOCAL_KINDS = ("fast", "unet")
-Width = Annotated[int, Field(ge=4)]
-Components = Annotated[int, Field(ge=2)]
+_SECTIONS = {"network": "Settings", "prompts": "PromptSettings"}
+# Stored bundles give these to every method.
+_GIVEN_TO_ALL = ("width", "readings", "field_rho", "field_sigma", "conditioning")
 
 METHODS: dict[str, type[MultiRaterNetwork]] = {
     "fast": FastNetwork,
@@ -73,31 +71,59 @@ def method_named(kind: str) -> type[MultiRaterNetwork]:
     return METHODS[kind]
 
 
+def _section(kind: str, section: str) -> type[MethodSection]:
+    return own_settings.of(METHODS[kind], kind, section)
+
+
+def method_keys() -> dict[str, list[str]]:
+    """The key of every method's every setting, with the methods that have it."""
+    keys: dict[str, list[str]] = {}
+    for section in _SECTIONS:
+        for kind in METHODS:
+            for name in _section(kind, section).model_fields:
+                keys.setdefault(f"{section}.{name}", []).append(kind)
+    return keys
+
+
+def method_settings(kind: str, section: str, values: dict[str, Any]) -> Any:
+    """A method's settings. Another method's are left out if they ask for nothing, and else kept."""
+    if kind not in METHODS:
+        return (NetworkSettings if section == "network" else MethodSection).model_validate(values)
+    own, values = _section(kind, section), dict(values)
+    for name in values.keys() - own.model_fields.keys():
+        owners = [_section(each, section) for each in method_keys().get(f"{section}.{name}", ())]
+        if not owners:
+            raise ValueError(f"{name} is not a setting of {kind}")
+        values[name] = value = getattr(owners[0].model_validate({name: values[name]}), name)
+        if value == AUTO or all(value == each.declaration(name).default for each in owners):
+            del values[name]
+    return own.model_validate(values)
+
+
 @checked_arguments
 def build_network(
     *,
     kind: str,
-    spatial_dims: Annotated[int, Field(ge=2, le=3)],
+    spatial_dims: SpatialDims,
     in_channels: PositiveInt,
     num_classes: Annotated[int, Field(ge=2)],
     num_raters: NonNegativeInt,
-    width: Width,
-    readings: Components,
     seed: int = 0,
-    spotter: bool = False,
-    conditioning: Conditioning = "auto",
-    given: bool = False,
     backbone: Any = None,
     backbone_args: dict[str, Any] | None = None,
-    latent: Latent = "global",
-    field_rho: Proportion = 1.0,
-    field_sigma: Sigma = 16.0,
-    loss_weight: NonNegativeFloat | None = None,
+    **settings: Any,
 ) -> MultiRaterNetwork:
     """An untrained network. With `num_raters` of 0 it has no prompt block.
 
-    `backbone` is the name of one of MONAI's networks, or what `train` takes as one. The other
-    arguments are the `network.` and `prompts.` settings of the same names.
+    Args:
+        backbone: The name of one of MONAI's networks, or what `train` takes as one.
+        settings: The method's own `network.` and `prompts.` settings, by their last names.
+
+    Example:
+        >>> from diffoseg.networks import build_network
+        >>> sizes = {"spatial_dims": 2, "in_channels": 1, "num_classes": 2, "num_raters": 4}
+        >>> build_network(kind="unet", width=8, **sizes).width
+        8
     """
     method = method_named(kind)
     name, bound = (None, {}) if backbone is None else stored_form(backbone)
@@ -109,18 +135,12 @@ def build_network(
             "Leave the backbone out, or choose another preset.",
         )
     options = NetworkOptions(
-        *(kind, spatial_dims, in_channels, num_classes, num_raters, width, readings),
-        *(spotter, conditioning, given, name, bound | (backbone_args or {})),
+        *(kind, spatial_dims, in_channels, num_classes, num_raters),
+        **{"width": 16, "readings": 12} | _completed(kind, settings),
+        backbone=name,
+        backbone_args=bound | (backbone_args or {}),
         user_backbone=backbone if is_users(name) and callable(backbone) else None,
-        latent=latent,
-        field_rho=field_rho,
-        field_sigma=field_sigma,
-        loss_weight=loss_weight,
     )
-    if options.local and kind not in LOCAL_KINDS:
-        raise DiffosegError(f"{kind} has no local latent.", "Set network.latent=global.")
-    if loss_weight is not None and method.default_loss_weight is None:
-        raise DiffosegError(f"{kind} has no loss weight.", "Leave network.loss_weight out.")
     if method is FastNetwork and options.local:
         method = LocalFastNetwork
     with torch.random.fork_rng(devices=[]):
@@ -129,3 +149,23 @@ def build_network(
         if num_raters:
             network.add_prompts(num_raters)
     return network
+
+
+def _completed(kind: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Checked, and with defaults for those that are not given."""
+    keys, settings = method_keys(), {}
+    names = dict.fromkeys(key.partition(".")[2] for key in keys)
+    for name in given.keys() - names:
+        raise DiffosegError(f"build_network has no argument {name!r}.", suggest(name, names))
+    for section in _SECTIONS:
+        values = {name: value for name, value in given.items() if f"{section}.{name}" in keys}
+        try:
+            checked = method_settings(kind, section, values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"build_network cannot take {first['input']!r} as {first['loc'][0]}."
+            raise DiffosegError(cause, f"{first['msg']}.") from None
+        for name in checked.model_extra.keys() - _GIVEN_TO_ALL:
+            raise DiffosegError(f"{kind} has no setting {name}.", "Leave it out.")
+        settings |= checked.own().without_data().model_dump(exclude={*NetworkSettings.model_fields})
+    return settings

@@ -125,7 +125,7 @@ class Outliner:
             return [(np.zeros(plane.shape), 0.0) for plane in crop[0]]
         image = self._prepared(crop)
         encoded, presence = None, [1.0] * crop.shape[1]
-        if model.config.network.spotter:
+        if model.network.options.spotter:
             planes = image.inputs.transpose(0, 1)
             encoded = encode_middles(model.network, planes, model.config.train.patch_size)
             presence = presence_probabilities(model.network, *encoded)

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from diffoseg.config import ResolvedTrain, TrainSettings
+from diffoseg.config.training import TrainSettings
 
 _LONGEST_WARMUP_SHARE = 0.1
 _FIRST_PATCH_SHARE = 0.75
@@ -62,7 +62,7 @@ def learning_rate(settings: TrainSettings, budget: Budget) -> float:
     return min(rise, 1) * (final + (settings.learning_rate - final) * fall)
 
 
-def patch_size(settings: ResolvedTrain, budget: Budget) -> tuple[int, ...]:
+def patch_size(settings: TrainSettings, budget: Budget) -> tuple[int, ...]:
     """Small patches buy more iterations, so they are of use only against the clock."""
     first, full = settings.first_patch_size, settings.patch_size
     if first is None or budget.iterations is not None or budget.progress >= _FIRST_PATCH_SHARE:

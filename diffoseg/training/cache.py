@@ -13,7 +13,8 @@ import torch
 from monai.transforms import Compose
 
 from diffoseg.bundle.pipeline import preprocessing, transformed
-from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
+from diffoseg.bundle.spec import ModelSpec
+from diffoseg.config.dataset import DatasetFingerprint
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.training.habits import marked_areas

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.config import ResolvedConfig
+from diffoseg.config import Config
 from diffoseg.consensus.target import draw_mask, draw_soft_targets, mix_masks, present_raters
 from diffoseg.consensus.weights import draw_weights
 from diffoseg.diffusion import CategoricalScheduler
@@ -28,7 +28,7 @@ _PRESENCE_WEIGHT = 0.5
 
 def draw_targets(
     raters: Tensor,
-    config: ResolvedConfig,
+    config: Config,
     num_classes: int,
     stage: int,
     generator: torch.Generator,
@@ -44,7 +44,7 @@ def draw_targets(
     """
     consensus, frozen = config.consensus, config.train.freeze_stage1
     draws = consensus.draws
-    if (stage == 2 and frozen) or config.network.latent == "local":
+    if (stage == 2 and frozen) or config.network.local:
         draws = min(draws, config.train.noisy_draws)
     has_panel = not method_named(config.network.kind).panel_is_raters
     teach_panel = has_panel and (among is not None or not frozen)
@@ -82,7 +82,7 @@ class Objective(nn.Module):
     def __init__(
         self,
         network: MultiRaterNetwork,
-        config: ResolvedConfig,
+        config: Config,
         scheduler: CategoricalScheduler,
         diffusion_loss: DiffusionLoss,
         *,

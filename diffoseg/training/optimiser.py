@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from diffoseg.config import TrainSettings
+from diffoseg.config.training import TrainSettings
 
 _MUON_RATE_FACTOR = 5
 _MUON_MOMENTUM = 0.9

@@ -33,7 +33,6 @@ from diffoseg.training.unused_settings import (
     refuse_unused,
     turned_off,
     unused_in_run,
-    unused_settings,
 )
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
@@ -100,7 +99,7 @@ class Planner:
         if resume:
             log.info("%s: there is no checkpoint, so training starts afresh.", workspace.run)
         earlier = self._starting_model(init, force=force, resume=resume)
-        base = earlier.config.as_request() if earlier else None
+        base = earlier.config if earlier else None
         requested, given = self.request.applied_to(base), self.request.changes(base)
         self._check_network(requested)
         grow = self.on_cpu and self.parts.transform is None
@@ -130,17 +129,17 @@ class Planner:
     def _refuse_other_run(self, record: Record, init: StrPath | Model | None) -> None:
         """A command that was killed as it started has left no trace but what it is asked for."""
         stored, run = record.config.flat(), self.workspace.run
-        asked = self.request.applied_to(record.config.as_request()).flat()
+        asked = self.request.applied_to(record.config).flat()
         fix = "Pass --force in place of --resume to replace it, or choose another --out."
         # Training fits these to the data, so the record need not hold what was asked for.
         fitted = {"train.patch_size", "data.legend", *without(record.patients.withheld)}
         for key, value in asked.items():
-            if value not in ("auto", stored.get(key)) and key not in fitted:
+            if value not in ("auto", stored.get(key, value)) and key not in fitted:
                 cause = f"holds a finished run with {key}={stored.get(key)}, not {value}."
                 raise DiffosegError(cause, fix, run)
         if self._is_other_init(record, init):
             raise DiffosegError("holds a finished run that started from other weights.", fix, run)
-        if not self._reopened(record.config.as_request(), record).is_that_of(record):
+        if not self._reopened(record.config, record).is_that_of(record):
             cause = "holds a finished run on other patients, images or masks."
             raise DiffosegError(cause, fix, run)
 
@@ -202,7 +201,7 @@ class Planner:
         else:
             earlier.check_structures(cohort)
             spec = derive_continued_spec(named, earlier, cohort, findings)
-        refuse_unused(given, unused_settings(spec.config) | turned_off(requested, spec.config))
+        refuse_unused(given, spec.config.unused() | turned_off(requested, spec.config))
         record = Record(
             config=spec.config,
             facts=spec.fingerprint,
@@ -279,7 +278,7 @@ def _announce(requested: Config, record: Record, cohort: Dataset) -> None:
     log.info("From the data: channels=%d, %s", fingerprint.channels, classes)
     resolved = record.config.flat()
     for key, value in requested.flat().items():
-        if value == "auto" and resolved[key] != "auto":
+        if value == "auto" and resolved.get(key, "auto") != "auto":
             log.info("  %s=%s", key, json.dumps(resolved[key], separators=(",", ":")).strip('"'))
     log.info("--set changes any of these. The manual's page on settings gives the rule for each.")
     if absent := [rater for rater in cohort.raters if rater not in fingerprint.raters]:

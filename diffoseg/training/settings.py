@@ -90,8 +90,8 @@ class GivenSettings:
             return []
         asked = self.applied_to(base)
         plain = replace(self, overrides=None, config=None if self._has_file else self.config)
-        before = replace(plain, preset=asked.preset).applied_to(base).flat()
-        return [key for key, value in asked.flat().items() if value not in (before[key], "auto")]
+        before = replace(plain, preset=asked.preset).applied_to(base)
+        return [key for key, value in asked.changes_from(before).items() if value != "auto"]
 
     @property
     def _has_file(self) -> bool:

@@ -2,18 +2,53 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
 import torch
 from monai.transforms import MapTransform, Randomizable
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional
 
-from diffoseg.config import ResolvedAugment
 from diffoseg.networks.layers import over_space
 from diffoseg.utils.rng import seeded, uniform
+from diffoseg.utils.settings import Proportion, Section, setting
 
-NO_AUGMENTATION = ResolvedAugment(flips=False, turns=False, rotation=0, zoom=0, contrast=0)
+_CONTRAST, _FULL_SPREAD = 0.15, 0.15
+
+
+def _symmetric(data: Any, config: Any) -> bool:
+    return config.input.position != "axes"
+
+
+def _contrast(data: Any, config: Any) -> float:
+    """Less for dim images, in which the usual offset would drown the objects' own brightness."""
+    if (window := config.input.window) is None or not data.scarce:
+        return _CONTRAST * data.scarce
+    spread = np.median([max(case.std) for case in data.cases]) / (window[1] - window[0])
+    return round(_CONTRAST * min(spread / _FULL_SPREAD, 1) ** 2, 2)
+
+
+class AugmentSettings(Section):
+    """All in plane. Cases are scarce if there are under 1,000, LIDC aside."""
+
+    flips: bool = setting(False, "On unless `input.position=axes`", auto=_symmetric)
+    turns: bool = setting(False, "Quarter turns, likewise", auto=_symmetric)
+    # Interpolation roughens the masks of tiny lesions, so it pays only where cases are scarce.
+    rotation: Annotated[float, Field(ge=0, le=180)] = setting(
+        0, "Largest angle: 15 degrees if cases are scarce", auto=lambda data, _: 15 * data.scarce
+    )
+    zoom: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0, "Largest change of size: 0.1 if cases are scarce", auto=lambda data, _: 0.1 * data.scarce
+    )
+    contrast: Proportion = setting(
+        0, "Largest change of gain and offset: up to 0.15 if cases are scarce", auto=_contrast
+    )
+    noise: NonNegativeFloat = setting(0.0, "Deviation of Gaussian noise")
+
+
+NO_AUGMENTATION = AugmentSettings().without_data()
 
 
 class RandAugmentd(Randomizable, MapTransform):
@@ -25,7 +60,7 @@ class RandAugmentd(Randomizable, MapTransform):
 
     def __init__(self, **settings: Any) -> None:
         MapTransform.__init__(self, ("image", "raters"))
-        self.settings = NO_AUGMENTATION.updated(settings)
+        self.settings = NO_AUGMENTATION.updated(settings).without_data()
 
     def randomize(self, data: Any = None) -> None:
         self._seed = int(self.R.randint(2**31 - 1))
@@ -46,7 +81,7 @@ class RandAugmentd(Randomizable, MapTransform):
 def augment(
     inputs: Tensor,
     raters: Tensor,
-    settings: ResolvedAugment,
+    settings: AugmentSettings,
     *,
     image_channels: int,
     generator: torch.Generator,
@@ -68,7 +103,7 @@ def augment(
     return inputs, raters
 
 
-def _moved_grid(inputs: Tensor, settings: ResolvedAugment, generator: torch.Generator) -> Tensor:
+def _moved_grid(inputs: Tensor, settings: AugmentSettings, generator: torch.Generator) -> Tensor:
     count, (rows, columns) = len(inputs), inputs.shape[-2:]
     turn, tilt, zoom, flip_x, flip_y = uniform((5, count), generator, inputs.device)
     angle = (2 * tilt - 1) * math.radians(settings.rotation)

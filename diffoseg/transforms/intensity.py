@@ -11,6 +11,8 @@ from diffoseg.transforms.base import Keys, TensorTransform
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import checked_arguments
 
+Normalisation = Literal["8-bit", "ct", "mr"]
+
 # How far an image may stray from the training images before it is taken for another scale.
 _RANGES_OUTSIDE = 3
 _TIMES_FAINTER = 25
@@ -44,7 +46,7 @@ class NormaliseIntensityd(TensorTransform):
     def __init__(
         self,
         keys: Keys,
-        normalisation: Literal["8-bit", "ct", "mr"],
+        normalisation: Normalisation,
         window: tuple[float, float] | None = None,
         *,
         trained_range: tuple[float, float] | None = None,

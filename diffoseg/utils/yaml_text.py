@@ -9,13 +9,15 @@ MAX_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
 
 
-def parse_yaml(text: str, key: str = "") -> Any:
+def parse_yaml(text: str | bytes, key: str = "") -> Any:
     """Raises `yaml.YAMLError`.
 
     Args:
         key: The setting that `text` is the value of, if it is not a whole file.
     """
     loader = yaml.SafeLoader(text)
+    # Editors indent JSON with tabs, which YAML forbids.
+    loader.buffer = loader.buffer.expandtabs(2)
     try:
         if (root := loader.get_single_node()) is None:
             return None

@@ -140,7 +140,7 @@ class Trainer(RunTrainer):
             **({"diffusion.loss": self.loss_def.kind} if self._has_own_loss() else {}),
         }
         own = spec.config.flat()
-        return {key: value for key, value in given.items() if value != own[key]}
+        return {key: value for key, value in given.items() if value != own.get(key, value)}
 
     def _check(self, sizes: Mapping[str, int], own: ModelSpec, record: Record) -> None:
         """Overrides of what the data decides, and of a loss that the network does not use."""
@@ -163,7 +163,7 @@ def _refuse_two_values(changed: Mapping[str, Any], overrides: Mapping[str, Any] 
     asked = Config().updated(changed)
     both = asked.updated(overrides).flat()
     for key, value in asked.flat().items():
-        if key in changed and both[key] != value:
+        if key in changed and both.get(key) != value:
             raise DiffosegError(
                 f"{key} is {value} in the config's parts, but {both[key]} in overrides.",
                 "Give one.",

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from diffoseg import DiffosegError
-from diffoseg.config import TrainSettings
+from diffoseg.config.training import TrainSettings
 from diffoseg.training.optimiser import Optimiser
 from diffoseg.utils import distributed
 from diffoseg.utils.console import log

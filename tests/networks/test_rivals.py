@@ -58,7 +58,7 @@ def test_a_rival_takes_volumes_with_several_classes(tmp_path, preset):
 def test_a_method_without_a_loss_weight_refuses_one():
     sizes = {"spatial_dims": 2, "in_channels": 1, "num_classes": 2, "num_raters": 0, "readings": 2}
     assert build_network(kind="ssn", width=4, loss_weight=0, **sizes).loss_weight == 0
-    with pytest.raises(DiffosegError, match="no loss weight"):
+    with pytest.raises(DiffosegError, match="no setting loss_weight"):
         build_network(kind="unet", width=4, loss_weight=1, **sizes)
 
 

@@ -3,14 +3,15 @@ import copy
 import pytest
 import torch
 
-from diffoseg.config import ResolvedAugment, TrainSettings, preset_config
+from diffoseg.config import preset_config
+from diffoseg.config.training import TrainSettings
 from diffoseg.losses import CategoricalDiffusionLoss
 from diffoseg.training import optimiser
 from diffoseg.training.budget import Budget, learning_rate, stage_budget
 from diffoseg.training.moving_average import MovingAverage
 from diffoseg.training.objective import Objective, draw_targets
 from diffoseg.training.optimiser import Optimiser, orthogonalised
-from diffoseg.transforms.augmentation import augment
+from diffoseg.transforms.augmentation import AugmentSettings, augment
 from diffoseg.utils.devices import has_fast_bfloat16
 from diffoseg.utils.rng import seeded
 
@@ -19,7 +20,7 @@ PLAIN = {"flips": False, "turns": False, "rotation": 0, "zoom": 0, "contrast": 0
 
 def augmented(masks, **settings):
     inputs = masks[:, :2].float()
-    settings = ResolvedAugment(**PLAIN | settings)
+    settings = AugmentSettings(**PLAIN | settings)
     return augment(inputs, masks, settings, image_channels=1, generator=seeded(0))
 
 

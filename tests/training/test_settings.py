@@ -95,7 +95,7 @@ def test_npc_files_train_predict_and_evaluate_with_their_preset(tmp_path):
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n").encode("cp1252"),
+        CLEAN.replace("\n", "\r\n").encode(),
         b"train.batch_size: 3",
         b'{\n\t"train": {\n\t\t"batch_size": 3\n\t}\n}',
     ],
@@ -120,6 +120,12 @@ def test_a_bad_settings_file_is_explained(tmp_path, text, message):
         read_settings(tmp_path / "settings.yaml")
 
 
+def test_the_encoding_of_a_settings_file_is_not_guessed(tmp_path):
+    (tmp_path / "settings.yaml").write_bytes(CLEAN.encode("cp1252"))
+    with pytest.raises(DiffosegError, match="saved as UTF-8"):
+        read_settings(tmp_path / "settings.yaml")
+
+
 def test_an_empty_settings_file_draws_a_warning(tmp_path, caplog):
     (tmp_path / "settings.yaml").write_text("")
     assert read_settings(tmp_path / "settings.yaml") == {}
@@ -137,4 +143,4 @@ def test_the_paper_preset_has_the_papers_two_schedules():
 def test_the_docs_list_every_setting():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^\| `([a-z_.0-9]+)` \|", page, re.MULTILINE))
-    assert listed == {key for key in Config().flat() if not key.startswith("data.")}
+    assert listed == {key for key in Config().known_keys() if not key.startswith("data.")}

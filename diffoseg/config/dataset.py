@@ -1,0 +1,160 @@
+"""What the training data is like: the facts that a model keeps, and those that rules ask for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.profiles import DataProfile, profile_for
+from diffoseg.data.validation.statistics import CaseStats
+from diffoseg.data.validation.survey import Survey
+from diffoseg.networks.backbones import BackboneFactory
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.settings import Settings
+
+_FEW_CASES = 1000
+# A network of vessels is one object, but spans many times its own thickness.
+_SPANS = 20
+_CROWDED = 0.005
+# Raters who add or leave out whole parts cross once at most. Real panels cross 9 times or more.
+_CROSSINGS = 3
+_RARE = 0.1
+
+
+class DatasetFingerprint(Settings):
+    """What the training data was like.
+
+    Attributes:
+        raters: The panel, in the order of the prompts.
+        labels: The user's label value for each class.
+        intensities: The lowest and highest stored intensity.
+        smallest_peak: The least that any image's largest absolute intensity was.
+        spacing: The median pixel size along the model's axes, assumed for input that states none.
+        physical: Whether that size is in millimetres.
+        largest_shape: The largest image along the model's axes.
+    """
+
+    layout: str
+    lidc: bool
+    channels: int
+    raters: tuple[str, ...]
+    labels: tuple[int, ...]
+    intensities: tuple[float, float]
+    smallest_peak: float
+    spacing: tuple[float, ...]
+    physical: bool
+    largest_shape: tuple[int, ...]
+
+    @property
+    def profile(self) -> DataProfile:
+        return profile_for(self.lidc)
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """The `data` of a rule for `auto`. It knows the training cases alone.
+
+    Attributes:
+        cases: Each one's figures, such as its `shape` and its `raters`.
+        dims: The model's spatial axes.
+        backbone: The user's own, which no setting can hold.
+    """
+
+    cases: Sequence[CaseStats]
+    fingerprint: DatasetFingerprint
+    dims: int
+    backbone: BackboneFactory | None = None
+
+    @classmethod
+    def of(
+        cls, cohort: Dataset, survey: Survey, dims: int, backbone: BackboneFactory | None = None
+    ) -> Self:
+        cases = [case for case in survey.cases if case.split == "train"]
+        if not cases:
+            raise DiffosegError(
+                "no patient is in the train split.", "Put some there in splits.csv.", cohort.path
+            )
+        if all(case.box is None for case in cases):
+            raise DiffosegError(
+                "every training mask is empty, so there is nothing to learn.",
+                "Check that the masks were exported with their labels.",
+                cohort.path,
+            )
+        if dims > survey.spatial_dims:
+            raise DiffosegError(
+                "the images are 2-D, but input.spatial_dims is 3.", "Leave it at 2.", cohort.path
+            )
+        scaled = cohort.profile.centred_crops
+        lows = [0.0] if scaled else [min(case.minimum) for case in cases]
+        highs = [255.0] if scaled else [max(case.maximum) for case in cases]
+        measured = [case for case in cases if case.physical]
+        spacing = np.median([case.spacing[-dims:] for case in measured or cases], axis=0)
+        seen = {rater for case in cases for rater in case.raters}
+        fingerprint = DatasetFingerprint(
+            layout=cohort.layout,
+            lidc=cohort.lidc,
+            channels=survey.channels,
+            raters=tuple(rater for rater in cohort.raters if rater in seen),
+            labels=survey.labels,
+            intensities=(min(lows), max(highs)),
+            smallest_peak=min(max(-low, high) for low, high in zip(lows, highs, strict=True)),
+            spacing=tuple(round(float(size), 6) for size in spacing),
+            physical=bool(measured),
+            largest_shape=np.max([case.shape[-dims:] for case in survey.cases], axis=0).tolist(),
+        )
+        return cls(cases, fingerprint, dims, backbone)
+
+    @cached_property
+    def marked(self) -> list[CaseStats]:
+        """The cases in which anyone marked anything."""
+        return [case for case in self.cases if case.box]
+
+    @cached_property
+    def extents(self) -> np.ndarray:
+        """(marked cases, the images' axes): the sides of each lesion's box, in its own pixels."""
+        return np.array([[side.stop - side.start for side in c.box] for c in self.cases if c.box])
+
+    @property
+    def centred_crops(self) -> bool:
+        """Whether each image is a crop around one lesion, as LIDC's are."""
+        return self.fingerprint.profile.centred_crops
+
+    @property
+    def scarce(self) -> bool:
+        return len(self.cases) < _FEW_CASES and not self.centred_crops
+
+    @property
+    def thin_objects(self) -> bool:
+        """Whether in most images a typical object is long and thin."""
+        return _most([c.object_size > _SPANS * c.thickness ** len(c.shape) for c in self.marked])
+
+    @property
+    def many_objects(self) -> bool:
+        """Whether most images hold several objects, or a thin one with many branches."""
+        several = _most([case.objects > 1 for case in self.marked])
+        return not self.centred_crops and (several or self.thin_objects)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether patches from anywhere meet enough objects. Aiming at them would bias the vote."""
+        cover = np.mean([case.union_size / math.prod(case.shape) for case in self.cases])
+        return self.many_objects and bool(cover > _CROWDED)
+
+    @property
+    def misses(self) -> float:
+        """The share of cases in which the model sees an empty mask, as it does among slices."""
+        return float(np.mean([bool(c.empty) or len(c.shape) > self.dims for c in self.cases]))
+
+    @property
+    def differ_locally(self) -> bool:
+        """Whether raters choose object by object, or cross each other's outlines many times."""
+        cross = bool(np.median([case.crossings for case in self.marked]) >= _CROSSINGS)
+        return self.many_objects or (not self.centred_crops and cross and self.misses < _RARE)
+
+
+def _most(flags: Sequence[bool]) -> bool:
+    return bool(np.mean(flags) > 0.5)
