@@ -95,7 +95,7 @@ def test_a_command_line_parses(line, scratch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "CHANGELOG.md"])
 def test_the_settings_that_a_page_names_exist(page):
-    known = Config().flat()
+    known = Config().known_keys()
     sections = "|".join({key.partition(".")[0] for key in known if "." in key})
     named = re.findall(rf"[`' ]((?:{sections})\.(?!json)[a-z_0-9]+)[`=]", PAGES[page])
     assert set(named) <= set(known)

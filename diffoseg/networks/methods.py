@@ -1,7 +1,7 @@
 """The table of methods, and making a network from plain values, as bundle configs do."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
@@ -27,7 +27,15 @@ from diffoseg.utils.settings import AUTO, SpatialDims, checked_arguments
 Method = TypeVar("Method", bound=type[MultiRaterNetwork])
 _SECTIONS = {"network": "Settings", "prompts": "PromptSettings"}
 # Stored bundles give these to every method.
-_GIVEN_TO_ALL = ("width", "readings", "field_rho", "field_sigma", "conditioning")
+_GIVEN_TO_ALL = (
+    "width",
+    "readings",
+    "field_rho",
+    "field_sigma",
+    "conditioning",
+    "spotter",
+    "given",
+)
 
 METHODS: dict[str, type[MultiRaterNetwork]] = {
     "fast": FastNetwork,
@@ -72,7 +80,7 @@ def method_named(kind: str) -> type[MultiRaterNetwork]:
 
 
 def _section(kind: str, section: str) -> type[MethodSection]:
-    return own_settings.of(METHODS[kind], kind, section)
+    return own_settings.of(cast(Any, METHODS[kind]), kind, section)
 
 
 def method_keys() -> dict[str, list[str]]:
@@ -136,7 +144,7 @@ def build_network(
         )
     options = NetworkOptions(
         *(kind, spatial_dims, in_channels, num_classes, num_raters),
-        **{"width": 16, "readings": 12} | _completed(kind, settings),
+        **dict[str, Any](width=16, readings=12) | _completed(kind, settings),
         backbone=name,
         backbone_args=bound | (backbone_args or {}),
         user_backbone=backbone if is_users(name) and callable(backbone) else None,
@@ -153,7 +161,7 @@ def build_network(
 
 def _completed(kind: str, given: dict[str, Any]) -> dict[str, Any]:
     """Checked, and with defaults for those that are not given."""
-    keys, settings = method_keys(), {}
+    keys, settings = method_keys(), dict[str, Any]()
     names = dict.fromkeys(key.partition(".")[2] for key in keys)
     for name in given.keys() - names:
         raise DiffosegError(f"build_network has no argument {name!r}.", suggest(name, names))
