@@ -9,8 +9,9 @@ from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import PHANTOMS, write_phantoms
 from diffoseg.evaluation.results import SCORES
 from diffoseg.model import Model
+from diffoseg.report.closeups import close_up
 from diffoseg.report.headline import summary
-from diffoseg.report.pictures import CasePicture, draw_cases
+from diffoseg.report.pictures import render
 from diffoseg.scoring.evaluate import evaluate
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.training.train import train
@@ -60,13 +61,13 @@ def _unused_folder() -> Path:
 def _draw_test_cases(model: Model, data: Path, path: Path) -> None:
     cases = [entry.load() for entry in open_data(data).select("test")[:_PICTURED]]
     pictures = [
-        CasePicture(
+        close_up(
             title=f"{case.id}, unseen in training, with synthetic raters",
-            image=case.image,
+            image=case.image[0],
             raters=case.masks,
             samples=model.sample_case(case, num_samples=NUM_SAMPLES).numpy(),
             prompted={name: model.segment_case(case, rater=name).numpy() for name in model.raters},
         )
         for case in cases
     ]
-    draw_cases(path, pictures)
+    path.write_bytes(render(pictures))

@@ -109,7 +109,9 @@ def close_ups(
         return with_detail(row(title, channel_to_show(image), slice(None)))
     span = join(list(raters.values())).box()[0]
     span = span if span.stop else slice(0, None)
-    found = disputed_slices((mask.labels(0, span) for mask in raters.values()), slices)
+    # With a sample among them, the slices also show where the model departs from the raters.
+    disputing = [*raters.values(), *([samples] if samples else [])]
+    found = disputed_slices((masks.labels(0, span) for masks in disputing), slices)
     return [
         row(f"{title}, slice {at}", image[0, at], slice(at, at + 1))
         for at in (span.start + at for at in found)
@@ -139,11 +141,25 @@ def close_up(
     raters: Mapping[str, np.ndarray],
     samples: np.ndarray,
     prompted: Mapping[str, np.ndarray],
+    *,
     shown: int = _SAMPLES_SHOWN,
+    around_raters: bool = False,
 ) -> CloseUp:
-    """Crop a slice to what anyone marks. `samples` is (N, row, column), and N may be 0."""
+    """Crop a slice, or a volume's most disputed slice, to what anyone marks.
+
+    Args:
+        image: (*S), as are the masks of class indices. `samples` is (N, *S), and N may be 0.
+        shown: How many samples to keep. All of them give the uncertainty.
+        around_raters: Crop to what the raters mark, so that a stray sample cannot undo the zoom.
+    """
+    if image.ndim == 3:
+        (at,) = disputed_slices(raters.values(), count=1)
+        title, image, samples = f"{title}, slice {at}", image[at], samples[:, at]
+        raters, prompted = ({n: m[at] for n, m in group.items()} for group in (raters, prompted))
     masks = [*raters.values(), *prompted.values(), *samples]
     marked = np.any([mask > 0 for mask in masks], axis=0)
+    if around_raters and (by_raters := np.any([m > 0 for m in raters.values()], axis=0)).any():
+        marked = by_raters
     window = _window(marked)
     classes = max(2, max(int(mask.max()) for mask in masks) + 1)
     raters, prompted = (

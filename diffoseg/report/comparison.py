@@ -1,24 +1,28 @@
 """A comparison as text, and as a table in Markdown, LaTeX or CSV."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from diffoseg.evaluation.comparison import Comparison
+from diffoseg.evaluation.comparison import BEST, TIED, Comparison
 from diffoseg.evaluation.measures import (
     INDEPENDENT,
     LEAK_NOTES,
+    POSSIBLE,
+    YES,
     marked_name,
     measure_named,
     shown,
 )
 from diffoseg.report.headline import conditions, counted
-from diffoseg.report.latex import latex_table
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
-from diffoseg.utils.tables import Cell, as_csv, as_markdown, as_text
+from diffoseg.utils.tables import Cell, as_booktabs, as_csv, as_markdown, as_text, latex_text
+
+TABLE_SUFFIXES = (".md", ".csv", ".tex")
+_ARROWS = {"lower": r" $\downarrow$", "higher": r" $\uparrow$", None: ""}
+_LEAK_MARKS = {YES: r"$^\ddagger$", POSSIBLE: r"$^\S$"}
 
 
 def _label(run: dict[str, Any]) -> str:
@@ -82,22 +86,50 @@ def _long(comparison: Comparison) -> list[list[Cell]]:
     return rows
 
 
-def _markdown(comparison: Comparison, notes: str = "") -> str:
+def _markdown(comparison: Comparison, notes: str) -> str:
     warnings = [[text] for text in comparison["warnings"]]
     # As a table, whose cells are escaped: warnings quote users' names.
     warned = as_markdown([["Warnings"], *warnings]) if warnings else ""
     return "\n".join(filter(None, [as_markdown(_wide(comparison)), notes, warned]))
 
 
-_FORMATS: dict[str, Callable[[Comparison], str]] = {
-    ".md": _markdown,
-    ".tex": latex_table,
-    ".csv": lambda comparison: as_csv(_long(comparison)),
-}
+def _latex(comparison: Comparison) -> str:
+    runs, measures = comparison["runs"], comparison["measures"]
+    titles = [latex_text(m.title) + _ARROWS[m.better] for m in map(measure_named, measures)]
+    rows = []
+    for run in runs:
+        # Intervals go on a line of their own, or the table would be wider than a page.
+        means, intervals = zip(*(_latex_cell(run, name) for name in measures), strict=True)
+        name = latex_text(run["name"]) + _LEAK_MARKS.get(run["leakage"], "")
+        rows += [[name, *means], *[["", *intervals]] * any(intervals)]
+    counts = " or ".join(map(str, sorted({run["samples"] for run in runs})))
+    notes = [
+        f"{counts} {comparison['sampling']} samples, {comparison['convention']} convention, "
+        f"{counted(comparison['cases'], 'case')}.",
+        f"Brackets hold 95% intervals over {counted(comparison['patients'], 'patient')}.",
+    ]
+    notes = [latex_text(note) for note in notes]
+    if len(runs) > 1:
+        notes.append(r"\textbf{Best}. $^\dagger$Its paired interval against the best holds zero.")
+    for leakage, mark in _LEAK_MARKS.items():
+        if any(run["leakage"] == leakage for run in runs):
+            notes.append(f"{mark}This model was {LEAK_NOTES[leakage]}.")
+    # `is_table` knows a table of diffoseg's by these words.
+    comment = "% Needs \\usepackage{booktabs}. States each run, convention, samples, cases.\n"
+    table = as_booktabs([["Method", *titles], *rows], notes)
+    return f"{comment}{{\\small\\setlength{{\\tabcolsep}}{{2pt}}%\n{table}}}\n"
+
+
+def _latex_cell(run: dict[str, Any], measure: str) -> tuple[str, str]:
+    text = shown(run["metrics"].get(measure), measure_named(measure).digits).replace("-", "$-$")
+    mean, _, interval = text.partition(" ")
+    marked = {BEST: rf"\textbf{{{mean}}}", TIED: rf"{mean}$^\dagger$"}
+    mean = marked.get(run["standing"].get(measure), mean)
+    return mean, rf"{{\scriptsize {interval}}}" if interval else ""
 
 
 def check_table_path(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS or path.is_dir():
+    if path.suffix.lower() not in TABLE_SUFFIXES or path.is_dir():
         raise DiffosegError(
             "is not the name of a table.", "Name a file that ends in .md, .csv or .tex.", path
         )
@@ -115,4 +147,4 @@ def write_table(path: Path, comparison: Comparison, markdown_notes: str = "") ->
     if suffix == ".md":
         write_text(path, _markdown(comparison, markdown_notes))
     else:
-        write_text(path, _FORMATS[suffix](comparison))
+        write_text(path, _latex(comparison) if suffix == ".tex" else as_csv(_long(comparison)))

@@ -1,84 +1,123 @@
-"""A figure of cases: the image, the raters' outlines, the model's masks and the uncertainty."""
+"""Pictures of cases: a row of tiles for each, with the image, the raters and the model's masks."""
 
 import io
+import textwrap
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from contourpy import contour_generator  # Matplotlib's own, without an artist for each mask.
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from PIL import Image
 
-from diffoseg.report.closeups import CloseUp, close_up, disputed_slices
+from diffoseg.report.closeups import CloseUp
 from diffoseg.report.colours import INK, PALETTE, PAPER
-from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, atomic
 
 # Yellow and blue come first, as the pair that is easiest to tell apart.
 _CLASS_COLOURS = tuple(PALETTE[index] for index in (4, 6, 5, 2, 3, 0, 1))
 _DASHES = ("solid", "dashed", "dotted")
-_FAINT = "#a5adba"
 _HEAT = "magma"
 # Lengths in tiles.
-_GAP, _GROUP_GAP, _TITLE, _MARGIN, _HEADER, _LEGEND_LINE = 0.03, 0.12, 0.24, 0.14, 0.2, 0.17
+_GAP, _TITLE, _MARGIN, _LINE, _LETTER = 0.04, 0.24, 0.14, 0.14, 0.075
 _TILE_INCHES, _DPI = 1.15, 140
-_MOST_PROMPTS = 8
-_LETTER, _LONGEST_NAME = 0.075, 80
+_MOST_PROMPTS, _LONGEST_NAME = 8, 80
 
 
-@dataclass(frozen=True)
-class CasePicture:
-    """One case to draw. Masks hold class indices, with 0 as the background.
-
-    Attributes:
-        image: (C, *S). The first channel is shown.
-        raters: (*S) masks by rater name.
-        samples: (N, *S). The first few are shown, and all give the uncertainty.
-        prompted: The model's (*S) mask for each rater.
-    """
-
-    title: str
-    image: np.ndarray
-    raters: Mapping[str, np.ndarray]
-    samples: np.ndarray
-    prompted: Mapping[str, np.ndarray] = field(default_factory=dict)
+class _Pen(NamedTuple):
+    colour: str
+    dashes: str = "solid"
+    width: float = 0.8
 
 
-def draw_cases(path: StrPath, cases: Sequence[CasePicture]) -> None:
-    """Write a PNG with a row per case, zoomed to the lesion, on a volume's most disputed slice."""
-    if not cases:
-        raise DiffosegError("there are no cases to draw.", "Pass at least one.", path)
-    png = render([_close_up(case) for case in cases])
-    with atomic(Path(path)) as scratch:
-        scratch.write_bytes(png)
+class _Tile(NamedTuple):
+    """(rows, columns, 3) bytes, the masks to outline on them, and a few words to print below."""
+
+    pixels: np.ndarray
+    outlines: Sequence[tuple[np.ndarray, _Pen]] = ()
+    note: str = ""
 
 
-def _close_up(case: CasePicture) -> CloseUp:
-    title, image, samples = case.title, np.asarray(case.image[0]), np.asarray(case.samples)
-    raters, prompted = (
-        {name: np.asarray(mask) for name, mask in masks.items()}
-        for masks in (case.raters, case.prompted)
-    )
-    if image.ndim == 3:
-        (at,) = disputed_slices(list(raters.values()) or list(samples), count=1)
-        title, image, samples = f"{title}, slice {at}", image[at], samples[:, at]
-        raters, prompted = (
-            {name: mask[at] for name, mask in masks.items()} for masks in (raters, prompted)
-        )
-    return close_up(title, image, raters, samples, prompted)
+_Row = tuple[str, Iterable[_Tile | None]]
+_SAMPLE = _Pen(_CLASS_COLOURS[0])
 
 
 def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
-    """The figure as PNG bytes. `raters` fixes the order of colours across several figures."""
-    return as_png(lambda: _Montage(rows, raters).figure)
+    """A PNG with a tile for each prompt and sample, and maps of the doubt.
+
+    Args:
+        raters: Fixes the order of colours across several figures.
+    """
+    prompts = list(dict.fromkeys(name for row in rows for name in row.prompted))[:_MOST_PROMPTS]
+    pens = _pens([*(name for row in rows for name in row.raters), *prompts], raters)
+    drawn, classes = max(len(row.samples) for row in rows), max(row.classes for row in rows)
+
+    def filled(image: np.ndarray, mask: np.ndarray, colour: str) -> _Tile:
+        pixels = _dimmed(image, 0.7)
+        for label in range(1, classes):
+            tint = np.array(to_rgb(colour if classes == 2 else _class_colour(label)))
+            pixels[mask == label] = 0.35 * pixels[mask == label] + 0.65 * 255 * tint
+        return _Tile(pixels, note="" if mask.any() else "empty")
+
+    def tiles(row: CloseUp) -> Iterator[_Tile | None]:
+        yield from _image_and_raters(row, pens)
+        for name in prompts:
+            own = [(row.raters[name], _Pen("white", "dashed"))] if name in row.raters else []
+            if name in row.prompted:
+                yield filled(row.image, row.prompted[name], pens[name].colour)._replace(
+                    outlines=own
+                )
+            else:
+                yield None
+        yield from (filled(row.image, mask, _SAMPLE.colour) for mask in row.samples)
+        yield from [None] * (drawn - len(row.samples))
+        for doubt in [row.uncertainty] * (drawn > 0) + [row.disagreement]:
+            heat = matplotlib.colormaps[_HEAT]
+            yield None if doubt is None else _Tile(heat(doubt, bytes=True)[..., :3])
+
+    columns = [f"As {_short(name, 12)}" for name in prompts]
+    columns += [f"Sample {number + 1}" for number in range(drawn)]
+    columns += ["Uncertainty"] * (drawn > 0) + ["Disagreement"]
+    keys = list(pens.items())
+    if classes > 2 and drawn:
+        keys += [(f"Class {k}", _Pen(_class_colour(k), width=7)) for k in range(1, classes)]
+    note = "As a rater: the model's mask, under that rater's own outline in dashes. " * bool(
+        prompts
+    )
+    note += "The maps run from black, where all agree, to pale yellow at an even split."
+    return as_png(lambda: _sheet(columns, [(r.title, tiles(r)) for r in rows], keys, note))
 
 
-def as_png(make: Callable[[], Figure]) -> bytes:
-    return as_file(make, format="png", dpi=_DPI, facecolor=PAPER)
+def side_by_side(
+    rows: Sequence[CloseUp],
+    methods: Mapping[str, int],
+    raters: Sequence[str] = (),
+    *,
+    note: str = "",
+    ink: str = INK,
+) -> Figure:
+    """The raters' outlines beside each method's.
+
+    Args:
+        methods: How many of a row's samples, in turn, are each method's.
+    """
+    pens = _pens((name for row in rows for name in row.raters), raters)
+
+    def tiles(row: CloseUp) -> Iterator[_Tile]:
+        yield from _image_and_raters(row, pens)
+        for masks in np.split(row.samples, np.cumsum(list(methods.values()))[:-1]):
+            yield _outlined(row.image, [(mask, _SAMPLE) for mask in masks])
+
+    keys = [*pens.items(), ("One sample", _SAMPLE)]
+    return _sheet(list(methods), [(row.title, tiles(row)) for row in rows], keys, note, ink)
+
+
+def as_png(make: Callable[[], Figure], dpi: int = _DPI) -> bytes:
+    return as_file(make, format="png", dpi=dpi, facecolor=PAPER)
 
 
 def as_file(make: Callable[[], Figure], **options: Any) -> bytes:
@@ -94,154 +133,108 @@ def as_file(make: Callable[[], Figure], **options: Any) -> bytes:
     return file.getvalue()
 
 
+def _pens(shown: Iterable[str], order: Sequence[str]) -> dict[str, _Pen]:
+    names, count = dict.fromkeys(shown), len(PALETTE)
+    return {
+        name: _Pen(PALETTE[number % count], _DASHES[number // count % len(_DASHES)])
+        for number, name in enumerate(dict.fromkeys([*order, *names]))
+        if name in names
+    }
+
+
+def _image_and_raters(row: CloseUp, pens: Mapping[str, _Pen]) -> list[_Tile]:
+    # Later outlines are thinner, so that outlines that coincide all stay visible.
+    count = len(row.raters)
+    widths = np.linspace(1.1, min(0.7 + 0.4 * count, 2.6), count)[::-1]
+    outlines = [
+        (mask, pens[name]._replace(width=width))
+        for (name, mask), width in zip(row.raters.items(), widths, strict=True)
+    ]
+    return [_Tile(_dimmed(row.image, 1)), _outlined(row.image, outlines)]
+
+
+def _outlined(image: np.ndarray, outlines: Sequence[tuple[np.ndarray, _Pen]]) -> _Tile:
+    empty = sum(not mask.any() for mask, _ in outlines)
+    return _Tile(_dimmed(image, 0.6), outlines, f"{empty} of {len(outlines)} empty" * (empty > 0))
+
+
+def _dimmed(image: np.ndarray, brightness: float) -> np.ndarray:
+    return np.repeat(brightness * np.arange(256)[:, None], 3, axis=1).astype(np.uint8)[image]
+
+
+def _sheet(
+    columns: Sequence[str],
+    rows: Sequence[_Row],
+    keys: Sequence[tuple[str, _Pen]],
+    note: str,
+    ink: str = INK,
+) -> Figure:
+    """Tiles of side 1 on a single pair of axes, which draws far faster than axes for each."""
+    headers = [textwrap.fill(name, 15) for name in ("Image", "Raters", *columns)]
+    keys = [(_short(name, _LONGEST_NAME), pen) for name, pen in keys]
+    key_width = 0.3 + _LETTER * max((len(name) for name, _ in keys), default=0)
+    width = max(len(headers) * (1 + _GAP) - _GAP, key_width)
+    per_line, letters = int(width / key_width), int(width / _LETTER)
+    below = textwrap.wrap(note, letters + 10)
+    top = _MARGIN + _LINE * max(header.count("\n") + 1 for header in headers)
+    legend = top + len(rows) * (1 + _TITLE) + 1.2 * _LINE
+    notes = legend + -(-len(keys) // per_line) * _LINE
+    height = notes + len(below) * _LINE + _MARGIN / 2
+
+    figure = Figure(figsize=((width + 2 * _MARGIN) * _TILE_INCHES, height * _TILE_INCHES))
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.set(xlim=(-_MARGIN, width + _MARGIN), ylim=(height, 0), autoscale_on=False)
+    axes.set_axis_off()
+    style: dict[str, Any] = {"color": ink, "size": 8, "va": "center"}
+    for column, header in enumerate(headers):
+        axes.text(column * (1 + _GAP) + 0.5, top / 2 + 0.05, header, style, ha="center", weight=700)
+    for number, (title, tiles) in enumerate(rows):
+        y = top + _TITLE + number * (1 + _TITLE)
+        axes.text(0, y - 0.09, _short(title, letters + 10), style, alpha=0.75)
+        for column, tile in enumerate(tiles):
+            if tile is not None:
+                _draw(axes, tile, column * (1 + _GAP), y)
+    for number, (name, pen) in enumerate(keys):
+        line, place = divmod(number, per_line)
+        x, y = place * key_width, legend + line * _LINE
+        swatch = {"c": pen.colour, "ls": pen.dashes, "lw": max(pen.width, 2.4)}
+        axes.plot([x, x + 0.16], [y, y], solid_capstyle="butt", **swatch)
+        axes.text(x + 0.21, y, name, style)
+    for line, text in enumerate(below):
+        axes.text(0, notes + line * _LINE, text, style, alpha=0.75)
+    return figure
+
+
+def _draw(axes: Axes, tile: _Tile, left: float, top: float) -> None:
+    side = max(tile.pixels.shape[:2])
+    tall, wide = np.array(tile.pixels.shape[:2]) / side
+    x, y = left + (1 - wide) / 2, top + (1 - tall) / 2
+    # Skipping pixels would break thin structures.
+    smooth = "antialiased" if side > _TILE_INCHES * _DPI else "nearest"
+    box = (x, x + wide, y + tall, y)
+    axes.imshow(_reduced(tile.pixels), extent=box, aspect="auto", interpolation=smooth)
+    for mask, pen in tile.outlines:
+        lines = [(x, y) + line * (wide, tall) for line in _contours(mask)]
+        width = pen.width * (0.3 if side > 2 * _TILE_INCHES * _DPI else 1)
+        axes.add_collection(LineCollection(lines, color=pen.colour, ls=pen.dashes, lw=width), False)
+    if tile.note:
+        plate = {"color": PAPER, "pad": 1}
+        axes.text(left + 0.5, top + 0.95, tile.note, ha="center", size=6.5, color=INK, bbox=plate)
+
+
+def _contours(mask: np.ndarray) -> Iterator[Any]:
+    """(points, 2) lines around each class, as shares of the mask's width and height."""
+    for label in np.unique(mask[mask > 0]):
+        inside = _reduced((mask == label) * np.uint8(255)) > 63
+        # Pixel centres, and a ring of background on the tile's edge that closes the outlines.
+        y, x = (np.clip((np.arange(size + 2) - 0.5) / size, 0, 1) for size in inside.shape)
+        yield from contour_generator(x, y, np.pad(inside, 1)).lines(0.5)
+
+
 def _reduced(pixels: np.ndarray) -> np.ndarray:
     """Bytes, near to the size that shows. At full size a large image's tiles take gigabytes."""
     factor = int(max(pixels.shape) / (2 * _TILE_INCHES * _DPI))
     return np.asarray(Image.fromarray(pixels).reduce(factor)) if factor > 1 else pixels
-
-
-def _greys(brightness: float) -> np.ndarray:
-    """(256, 3): the bytes of each grey."""
-    return np.repeat(brightness * np.arange(256)[:, None], 3, axis=1).astype(np.uint8)
-
-
-class _Montage:
-    """Tiles of side 1 on a single pair of axes, which draws far faster than axes for each."""
-
-    def __init__(self, rows: Sequence[CloseUp], raters: Sequence[str]) -> None:
-        self.prompts = list(dict.fromkeys(n for row in rows for n in row.prompted))[:_MOST_PROMPTS]
-        shown = dict.fromkeys([*(name for row in rows for name in row.raters), *self.prompts])
-        self.index = {name: i for i, name in enumerate(dict.fromkeys([*raters, *shown]))}
-        self.classes = max(row.classes for row in rows)
-        drawn = max(len(row.samples) for row in rows)
-        groups = [
-            ["Image", "Raters"],
-            [f"As {_short(name, 12)}" for name in self.prompts],
-            [f"Sample {i + 1}" for i in range(drawn)],
-            ["Uncertainty"] * (drawn > 0) + ["Disagreement"],
-        ]
-        self.lefts: list[float] = []
-        right = _MARGIN
-        for group in filter(None, groups):
-            self.lefts += [right + i * (1 + _GAP) for i in range(len(group))]
-            right = self.lefts[-1] + 1 + _GROUP_GAP
-        self.width = self.lefts[-1] + 1 + _MARGIN
-        legend = [
-            (_short(n, _LONGEST_NAME), self._colour(n), self._dashes(n), 2.4)
-            for n in self.index
-            if n in shown
-        ]
-        if self.classes > 2 and drawn:
-            legend += [(f"Class {k}", _class_colour(k), "solid", 7) for k in range(1, self.classes)]
-        self.key_width = max(1, 0.35 + _LETTER * max((len(key[0]) for key in legend), default=0))
-        self.per_line = max(1, int((self.width - 1.3) / self.key_width))
-        self.width = max(self.width, self.key_width + 1.3) if self.key_width > 1 else self.width
-        bottom = _MARGIN + _HEADER + len(rows) * (1 + _TITLE)
-        height = bottom + (-(-len(legend) // self.per_line) + 1) * _LEGEND_LINE + _MARGIN
-
-        self.figure = Figure(figsize=(self.width * _TILE_INCHES, height * _TILE_INCHES))
-        self.axes = self.figure.add_axes((0, 0, 1, 1))
-        self.axes.set(xlim=(0, self.width), ylim=(height, 0), autoscale_on=False)
-        self.axes.set_axis_off()
-        for left, name in zip(self.lefts, (n for group in groups for n in group), strict=True):
-            self._text(left + 0.5, _MARGIN + 0.07, name, ha="center", weight="bold", size=8)
-        for number, row in enumerate(rows):
-            self._row(row, _MARGIN + _HEADER + _TITLE + number * (1 + _TITLE))
-        self._legend(legend, bottom + _LEGEND_LINE)
-
-    def _row(self, row: CloseUp, top: float) -> None:
-        self._text(_MARGIN, top - 0.09, _short(row.title, int(13 * self.width)), color=_FAINT)
-        grey = row.image.astype(np.uint8)
-        lefts = iter(self.lefts)
-        self._tile(_greys(1)[grey], next(lefts), top)
-        box = self._tile(_greys(0.55)[grey], next(lefts), top)
-        # Later outlines are thinner, so that outlines that coincide all stay visible.
-        marked = {name: mask for name, mask in row.raters.items() if mask.any()}
-        widths = np.linspace(1.1, min(0.7 + 0.4 * len(marked), 2.6), len(marked))[::-1]
-        widths = widths * (0.3 if max(row.image.shape) > 2 * _TILE_INCHES * _DPI else 1)
-        for (name, mask), width in zip(marked.items(), widths, strict=True):
-            self._outline(mask, box, self._colour(name), width, self._dashes(name))
-        for name in self.prompts:
-            left = next(lefts)
-            if name in row.prompted:
-                box = self._mask(grey, row.prompted[name], left, top, self._colour(name))
-                if name in row.raters:
-                    self._outline(row.raters[name], box, "white", 0.8, "dashed")
-        *rest, last = lefts
-        for left, mask in zip(rest, row.samples, strict=False):
-            self._mask(grey, mask, left, top, _class_colour(1))
-        heat = matplotlib.colormaps[_HEAT]
-        if row.uncertainty is not None:
-            self._tile(heat(row.uncertainty, bytes=True)[..., :3], rest[-1], top)
-        self._tile(heat(row.disagreement, bytes=True)[..., :3], last, top)
-
-    def _tile(self, pixels: np.ndarray, left: float, top: float) -> tuple[float, ...]:
-        tall, wide = np.array(pixels.shape[:2]) / max(pixels.shape[:2])
-        x, y = left + (1 - wide) / 2, top + (1 - tall) / 2
-        box = (x, x + wide, y + tall, y)
-        # Skipping pixels would break thin structures.
-        smooth = "antialiased" if max(pixels.shape) > _TILE_INCHES * _DPI else "nearest"
-        self.axes.imshow(_reduced(pixels), extent=box, aspect="auto", interpolation=smooth)
-        return box
-
-    def _mask(
-        self, grey: np.ndarray, mask: np.ndarray, left: float, top: float, colour: str
-    ) -> tuple[float, ...]:
-        pixels = _greys(0.7)[grey]
-        for label in range(1, self.classes):
-            tint = to_rgb(colour if self.classes == 2 else _class_colour(label))
-            pixels[mask == label] = 0.35 * pixels[mask == label] + 0.65 * 255 * np.array(tint)
-        box = self._tile(pixels, left, top)
-        if not mask.any():
-            self._text(left + 0.5, top + 0.9, "empty", ha="center", size=7, backgroundcolor=PAPER)
-        return box
-
-    def _outline(
-        self, mask: np.ndarray, box: tuple[float, ...], colour: str, width: float, dashes: str
-    ) -> None:
-        left, right, bottom, top = box
-        for label in np.unique(mask[mask > 0]):
-            inside = _reduced((mask == label) * np.uint8(255)) > 63
-            if not inside.any():
-                continue
-            # Pixel centres, and a ring of background on the tile's edge that closes the outlines.
-            y, x = (np.clip((np.arange(size + 2) - 0.5) / size, 0, 1) for size in inside.shape)
-            self.axes.contour(
-                left + x * (right - left),
-                top + y * (bottom - top),
-                np.pad(inside, 1).astype(float),
-                levels=[0.5],
-                colors=colour,
-                linewidths=width,
-                linestyles=dashes,
-            )
-
-    def _legend(self, keys: Sequence[tuple[str, str, str, float]], top: float) -> None:
-        for number, (name, colour, dashes, width) in enumerate(keys):
-            line, place = divmod(number, self.per_line)
-            x, y = _MARGIN + place * self.key_width, top + line * _LEGEND_LINE
-            self.axes.plot(
-                [x, x + 0.16], [y, y], c=colour, ls=dashes, lw=width, solid_capstyle="butt"
-            )
-            self._text(x + 0.21, y, name)
-        if self.prompts:
-            below = top + -(-len(keys) // self.per_line) * _LEGEND_LINE
-            note = "As a rater: the model's mask, under that rater's own outline in dashes."
-            self._text(_MARGIN, below, note, color=_FAINT, size=8)
-        left = self.lefts[-1]
-        ramp = np.linspace(0, 1, 64)[None]
-        self.axes.imshow(ramp, _HEAT, extent=(left, left + 1, top, top - 0.07), aspect="auto")
-        self._text(left, top + 0.09, "agreed", color=_FAINT, size=8)
-        self._text(left + 1, top + 0.09, "split", ha="right", color=_FAINT, size=8)
-
-    def _colour(self, name: str) -> str:
-        return PALETTE[self.index[name] % len(PALETTE)]
-
-    def _dashes(self, name: str) -> str:
-        return _DASHES[self.index[name] // len(PALETTE) % len(_DASHES)]
-
-    def _text(self, x: float, y: float, text: str, **style: str | float) -> None:
-        self.axes.text(x, y, text).set(**{"color": INK, "size": 9, "va": "center", **style})
 
 
 def _class_colour(label: int) -> str:

@@ -15,7 +15,7 @@ from PIL import Image
 import diffoseg
 from diffoseg.evaluation.results import telling_name
 from diffoseg.report.closeups import close_up, disputed_slices
-from diffoseg.report.pictures import PALETTE, CasePicture, draw_cases
+from diffoseg.report.pictures import PALETTE, render
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -87,9 +87,9 @@ def test_a_sheet_shows_each_raters_colour_whatever_their_names(tmp_path, shape):
     mask = np.zeros(shape, np.uint8)
     mask[..., 5:12, 5:12] = 1
     raters = {r"$\oops{$": mask, "王": np.roll(mask, 4, -1)}
-    case = CasePicture("$x_$", np.zeros((1, *shape)), raters, np.stack([mask, 0 * mask]), raters)
+    row = close_up("$x_$", np.zeros(shape), raters, np.stack([mask, 0 * mask]), raters)
     with matplotlib.rc_context({"text.usetex": True}):
-        draw_cases(tmp_path / "sheet.png", [case])
+        (tmp_path / "sheet.png").write_bytes(render([row]))
     pixels = np.asarray(Image.open(tmp_path / "sheet.png").convert("RGB"))
     above_legend = pixels[: int(0.75 * len(pixels))]
     for colour in PALETTE[:2]:
