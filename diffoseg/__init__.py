@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `diffoseg --help` does not wait for PyTorch.
 _HOMES = {
     "Model": "diffoseg.model",
-    "benchmark": "diffoseg.commands.benchmark",
+    "benchmark": "diffoseg.benchmarking.benchmark",
     "adapt": "diffoseg.commands.adapt",
     "check": "diffoseg.commands.check",
     "compare": "diffoseg.scoring.compare",
@@ -23,7 +23,7 @@ _HOMES = {
     "measure": "diffoseg.commands.measure",
     "predict": "diffoseg.commands.predict",
     "prepare": "diffoseg.commands.prepare",
-    "protocol": "diffoseg.commands.protocol",
+    "protocol": "diffoseg.benchmarking.protocol",
     "raters": "diffoseg.commands.raters",
     "score": "diffoseg.scoring.score",
     "train": "diffoseg.training.train",

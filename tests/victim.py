@@ -31,7 +31,8 @@ _PHASE_IN = {"outputs.py": "owning", "publishing.py": "moving"}
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [__name__, "torch._dynamo", "matplotlib.backends.backend_agg"]
-    + [f"diffoseg.commands.{name}" for name in ("adapt", "benchmark", "fill", "predict", "triage")]
+    + [f"diffoseg.commands.{name}" for name in ("adapt", "fill", "predict", "triage")]
+    + ["diffoseg.benchmarking.benchmark"]
 )
 
 

@@ -1,1 +1,1 @@
-"""Every kind of model at one budget, in one table."""
+"""`benchmark` and `protocol`: methods trained and scored alike over folds, in one table."""

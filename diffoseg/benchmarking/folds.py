@@ -1,56 +1,202 @@
-"""The folds and seeds over which each row of a benchmark is trained again."""
+"""Training and scoring a method fold by fold, keeping whatever an earlier call has finished."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
-from diffoseg.utils.errors import DiffosegError, whole_number
+from diffoseg import __version__
+from diffoseg.benchmarking.methods import Method
+from diffoseg.bundle.writing import PROMPTS
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.digests import cases_digest, digest_of, files_digest
+from diffoseg.data.opening import open_data
+from diffoseg.data.options import DataOptions, data_options
+from diffoseg.evaluation.measures import FORMAT, SCORES_FILE
+from diffoseg.evaluation.selection import select_cases
+from diffoseg.evaluation.user_metrics import UserMetrics
+from diffoseg.model import Model
+from diffoseg.scoring.cases import Sampling
+from diffoseg.scoring.evaluate import score_model
+from diffoseg.training.settings import SharedSettings
+from diffoseg.training.train import train
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath, read_versioned_json
+from diffoseg.utils.publishing import settle
+from diffoseg.utils.settings import Overrides
 
-MOST_SEEDS = 100
+Transform = Callable | Sequence[Callable]
 
 
 @dataclass(frozen=True)
-class Repeat:
-    """Attributes:
-    folder: Its place below a row's own folder. Empty if the row has no other.
-    settings: What it changes.
+class Fold:
+    """One training run of each method, and the cases that it holds out.
+
+    Attributes:
+        folder: Its place below a method's own folder. Empty if there is no other fold.
+        shared: How all folds read the data.
+        settings: The `data.` settings that make this fold.
+        split: The cases to score. None stands for test, or val if there is no test split.
     """
 
     folder: str
-    settings: dict[str, Any]
+    seed: int
+    data: StrPath
+    shared: DataOptions
+    settings: Overrides
+    split: str | None
 
     @property
-    def seed(self) -> int:
-        return self.settings["seed"]
+    def options(self) -> DataOptions:
+        return data_options(self.settings, self.shared)
 
-    @property
-    def data_settings(self) -> dict[str, Any]:
-        return {key: value for key, value in self.settings.items() if key != "seed"}
+    def held_out(self) -> tuple[str, list[CaseFiles]]:
+        dataset = open_data(self.data, self.options, real_only=True)
+        split = self.split or ("test" if dataset.select("test") else "val")
+        return split, select_cases(dataset, split)
 
-    def title(self, row: str) -> str:
-        return f"{row}, {self.folder}" if self.folder else row
+    @cached_property
+    def split_and_digest(self) -> tuple[str, str]:
+        split, cases = self.held_out()
+        attributes = [sorted(case.attributes.items()) for case in cases]
+        return split, digest_of(cases_digest(cases), attributes, self.options)
+
+    def title(self, method: str) -> str:
+        return f"{method}, {self.folder}" if self.folder else method
 
 
-def seeds_meant(seeds: int | Sequence[int] | None, first: int) -> list[int]:
-    """A count stands for that many seeds from `first` on."""
-    if isinstance(seeds, Sequence):
-        listed: Sequence[int] = list(
-            dict.fromkeys(whole_number("seeds", s, least=0) for s in seeds)
+@dataclass(frozen=True)
+class FoldRunner:
+    """The conditions that all methods share."""
+
+    folds: Sequence[Fold]
+    num_samples: int
+    convention: str
+    device: str | None
+    transform: Transform | None = None
+    metrics: UserMetrics = field(default_factory=dict)
+
+    def train(
+        self, method: Method, runs: Path, *, stage: int | str = "both", init: Path | None = None
+    ) -> Iterator[Model]:
+        """A model for each fold, trained only when it is asked for.
+
+        Args:
+            init: The `runs` of an earlier call, whose models these start from.
+        """
+        for fold in self.folds:
+            log.info(f"Training {fold.title(method.name)}.")
+            run = runs / fold.folder
+            yield train(
+                fold.data,
+                run,
+                preset=method.config.preset,
+                overrides=SharedSettings({**method.changes(), **fold.settings, "seed": fold.seed}),
+                backbone=method.backbone,
+                transform=self.transform,
+                stage=stage,
+                init=None if init is None or run.exists() else init / fold.folder,
+                resume=run.exists(),
+                device=self.device,
+            )
+
+    def score(
+        self,
+        name: str,
+        models: Iterable[Model],
+        scores: Path,
+        steps: int | None,
+        *,
+        representative: bool = False,
+    ) -> list[Path]:
+        """Score each model on the cases that its fold held out. Returns the folders."""
+        metrics = {title: description(metric) for title, metric in self.metrics.items()}
+        for fold, trained in zip(self.folds, models, strict=True):
+            model = _without_raters(trained) if representative else trained
+            sampling = Sampling(self.num_samples, representative, steps, fold.seed)
+            (split, cases), out = fold.split_and_digest, scores / fold.folder
+            terms = (FORMAT, __version__, self.convention, sampling, metrics)
+            inputs = digest_of(cases, _model_digest(model), *terms)
+            if _scored_from(out) == inputs:
+                log.info(f"{fold.title(name)} is already scored.")
+                continue
+            log.info(f"Scoring the {sampling.kind} samples of {fold.title(name)}.")
+            score_model(
+                model,
+                fold.data,
+                out,
+                sampling,
+                split=split,
+                metrics=self.metrics,
+                device=None,
+                force=True,
+                overrides=every_setting(fold.options),
+                convention=self.convention,
+                inputs=inputs,
+            )
+        return [scores / fold.folder for fold in self.folds]
+
+
+def every_setting(options: DataOptions) -> dict[str, Any]:
+    """Defaults too, so that no model's own settings choose other cases."""
+    return {f"data.{key}": value for key, value in options.flat().items()}
+
+
+def description(part: Any, depth: int = 12) -> str:
+    """A user's transform or metric as text, by which a resume notices that it has changed.
+
+    A function counts by its code, defaults and closure, but not by the globals that it reads.
+    An object counts by its class, the constructor's arguments that it keeps, and the callables
+    that it holds. Its other attributes may be the state of its last call.
+    """
+    inner: Iterable[Any] = ()
+    if part is None or isinstance(part, str | bytes | int | float):
+        return repr(part)
+    if isinstance(part, list | tuple):
+        inner = part
+    elif isinstance(part, dict):
+        inner = part.items()
+    elif isinstance(part, partial):
+        inner = (part.func, part.args, part.keywords)
+    elif isinstance(part, CodeType):
+        inner = (part.co_code, part.co_consts, part.co_names)
+    elif inspect.isfunction(part):
+        closure = [cell.cell_contents for cell in part.__closure__ or ()]
+        inner = (part.__code__, part.__defaults__, part.__kwdefaults__, closure)
+    elif callable(part):
+        arguments, kept = (
+            inspect.signature(type(part).__init__).parameters,
+            getattr(part, "__dict__", {}),
         )
-    else:
-        count = 1 if seeds is None else whole_number("seeds", seeds, least=1)
-        listed = range(first, first + min(count, MOST_SEEDS + 1))
-    if not 0 < len(listed) <= MOST_SEEDS:
-        raise DiffosegError(f"seeds is {seeds}.", f"Give from 1 to {MOST_SEEDS} seeds.")
-    return list(listed)
+        inner = [(key, value) for key, value in kept.items() if key in arguments or callable(value)]
+    name = getattr(part, "__name__", type(part).__name__)
+    return f"{name}({', '.join(description(each, depth - 1) for each in inner if depth)})"
 
 
-def repeats_of(folds: int | None, seeds: Sequence[int]) -> list[Repeat]:
-    """All seeds share the folds, so that a case's scores can be averaged."""
-    if folds is None:
-        return [Repeat(f"seed{seed}" * (len(seeds) > 1), {"seed": seed}) for seed in seeds]
-    return [
-        Repeat(f"seed{seed}-fold{fold}", {"seed": seed, "data.fold": fold, "data.folds": folds})
-        for seed in seeds
-        for fold in range(folds)
-    ]
+def _scored_from(folder: Path) -> str | None:
+    """The digest of the model, cases and settings that gave the scores in `folder`."""
+    settle(folder)
+    with suppress(DiffosegError):
+        stored = read_versioned_json(folder / SCORES_FILE, newest=FORMAT)
+        return stored.get("source", {}).get("inputs")
+    return None
+
+
+def _model_digest(model: Model) -> str:
+    weights = (tensor.cpu().numpy() for tensor in model.network.state_dict().values())
+    adapted = files_digest([model.path / PROMPTS])
+    about = (model.raters, model.config.model_dump_json(), model.training_patients.trained)
+    return digest_of(*weights, adapted, *about)
+
+
+def _without_raters(model: Model) -> Model:
+    """The same samples for less work: no rater's mask is drawn beside them."""
+    alone = copy.copy(model)
+    alone.trained_raters, alone.adapted = (), {}
+    return alone

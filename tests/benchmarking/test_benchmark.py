@@ -6,7 +6,8 @@ from click.testing import CliRunner
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.benchmarking.conditions import announce
+from diffoseg.benchmarking.benchmark import _warn_of_slow_sampling
+from diffoseg.benchmarking.methods import Method
 from diffoseg.cli.main import cli
 from diffoseg.config import preset_config
 from diffoseg.data import write_phantoms
@@ -104,11 +105,11 @@ def test_a_study_interrupted_before_a_setting_existed_resumes(data, tmp_path, mo
 
 
 def test_the_papers_steps_are_warned_of_on_a_cpu_alone(caplog):
-    configs = {"paper": preset_config("paper")}
-    announce(configs, None, 10, cpu=False)
-    announce(configs, 5, 10, cpu=True)
+    methods = [Method("paper", preset_config("paper"))]
+    _warn_of_slow_sampling(methods, None, cpu=False)
+    _warn_of_slow_sampling(methods, 5, cpu=True)
     assert "--steps" not in caplog.text
-    announce(configs, None, 10, cpu=True)
+    _warn_of_slow_sampling(methods, None, cpu=True)
     assert "250 steps" in caplog.text
 
 

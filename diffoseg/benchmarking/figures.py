@@ -1,0 +1,116 @@
+"""A benchmark's two figures: each method's masks beside the raters', and GED against time."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib import style
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from diffoseg.benchmarking.methods import Row, SavedMasks
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import Dataset
+from diffoseg.evaluation.locating import locate
+from diffoseg.evaluation.measures import marked_name
+from diffoseg.evaluation.predictions import list_cases, predicted_cases
+from diffoseg.evaluation.selection import check_cases
+from diffoseg.io.regions import members
+from diffoseg.report.closeups import channel_to_show, close_up, with_detail
+from diffoseg.report.pictures import as_file, as_png, side_by_side
+
+_CASES, _SAMPLES = 5, 6
+_NOTE = "Zoomed to the raters' outlines. What a sample marks farther away is not shown."
+
+
+def masks_figure(
+    dataset: Dataset,
+    cases: Sequence[CaseFiles],
+    fold_of: Mapping[str, int],
+    rows: Sequence[Row],
+    saved: Sequence[SavedMasks],
+    leakage: Mapping[str, str],
+    seed: int,
+) -> bytes:
+    """A PDF of cases that are evenly spaced in the data's order, so that none is picked."""
+    count, labels = min(_CASES, len(cases)), rows[0].models[0].labels
+    chosen = [cases[(2 * number + 1) * len(cases) // (2 * count)] for number in range(count)]
+    files = {}
+    for each in saved:
+        places = locate(each.folder, predicted_cases(each.folder), dataset).places
+        scored = {entry.id: places[entry.id] for entry in cases if entry.id in places}
+        files[each.name] = list_cases(scored, dataset, labels, check_cases(dataset, cases).legend)
+    pictured = []
+    for entry in chosen:
+        case, title = entry.load(), entry.id
+        samples = {
+            row.name: row.models[fold_of[entry.id]]
+            .sample_case(case, steps=row.steps, num_samples=_SAMPLES, seed=seed)
+            .numpy()
+            for row in rows
+        }
+        if case.structures:  # Outlines of several would be too many for one tile.
+            structure = next(n for n in case.structure_names if case.regions(n))
+            inside = members(labels, case.structure_names)[structure]
+            samples = {name: inside[masks].view(np.uint8) for name, masks in samples.items()}
+        for name, own in files.items():
+            if case.structures:
+                masks = own[entry.id].read_structures(case, dataset.options)[structure].samples
+            else:
+                masks = own[entry.id].read(case, labels, dataset.options).samples
+            samples[name] = np.stack([masks.labels(i) for i in range(min(_SAMPLES, len(masks)))])
+        if case.structures:
+            alone = {r: {structure: region} for r, region in case.regions(structure).items()}
+            case, title = case.with_structures(alone, (structure,)), f"{title}, {structure}"
+        stack = case.stack(list(case.masks), (0, 1) if case.structures else labels)
+        raters, drawn = (
+            dict(zip(case.masks, stack, strict=True)),
+            np.concatenate([*samples.values()]),
+        )
+        image = channel_to_show(case.image)
+        row = close_up(title, image, raters, drawn, {}, shown=len(drawn), around_raters=True)
+        pictured.append(with_detail(row)[-1])
+    methods = {marked_name(name, leakage[name]): len(own) for name, own in samples.items()}
+    return as_file(
+        lambda: side_by_side(pictured, methods, dataset.raters, note=_NOTE, ink="black"),
+        format="pdf",
+        dpi=300,
+        metadata={"CreationDate": None},
+    )
+
+
+def ged_against_time(
+    comparisons: Mapping[str, Any], seconds: Mapping[str, Mapping[str, float]]
+) -> bytes:
+    """A panel for each kind of sampling, so that the two are not read against each other."""
+
+    def figure() -> Figure:
+        style.use("dark_background")  # For this figure alone, as `as_png` restores the settings.
+        figure = Figure((9, 3.8), layout="constrained")
+        panels = figure.subplots(1, len(comparisons), sharey=True, squeeze=False)[0]
+        for axes, (sampling, comparison) in zip(panels, comparisons.items(), strict=True):
+            times = seconds[sampling]
+            narrow = max(times.values()) < 100 * min(times.values())
+            for run, marker in zip(comparison["runs"], cycle("osD^vPX*h")):
+                if run["name"] not in times:
+                    continue
+                ged, name = run["metrics"]["ged"], run["name"]
+                label = textwrap.fill(marked_name(name, run["leakage"]), 24)
+                reach = None
+                if ged["low"] is not None:
+                    reach = [[ged["mean"] - ged["low"]], [ged["high"] - ged["mean"]]]
+                axes.errorbar(1000 * times[name], ged["mean"], reach, fmt=marker, label=label)
+            samples = comparison["runs"][0]["samples"]
+            axes.set(xscale="log", xlabel="Milliseconds per mask")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,)))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter(NullFormatter())
+            axes.set_title(f"{samples} {sampling} samples")
+            axes.grid(alpha=0.3)
+        panels[0].set_ylabel("GED with its 95% interval (lower is better)")
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+        return figure
+
+    return as_png(figure)
