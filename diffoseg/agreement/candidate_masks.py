@@ -10,12 +10,11 @@ from diffoseg.agreement.study import Study
 from diffoseg.data.case import Case
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
-from diffoseg.evaluation.authorship import Leakage
-from diffoseg.evaluation.locating import Place, locate
-from diffoseg.evaluation.masks import packed
-from diffoseg.evaluation.predictions import LAYOUT, SavedCase, list_cases, predicted_cases
-from diffoseg.evaluation.saved_structures import Legend
-from diffoseg.evaluation.widening import widened
+from diffoseg.evaluation.leakage import Leakage
+from diffoseg.evaluation.locating import LAYOUT, predicted_cases
+from diffoseg.evaluation.masks import by_class, packed
+from diffoseg.evaluation.outlines import Legend
+from diffoseg.evaluation.saved import SavedCase, SavedPredictions
 from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
@@ -26,14 +25,12 @@ from diffoseg.utils.problems import some
 @dataclass
 class Candidate:
     """Attributes:
-    saved: A folder's predictions, by case id. None for a rater.
-    strays: The names of those of its predictions that are of no case in the data.
+    saved: A folder's predictions. None for a rater.
     """
 
     name: str
     cohort: Dataset
-    saved: Mapping[str, Place] | None = None
-    strays: Sequence[str] = ()
+    saved: SavedPredictions | None = None
     leakage: Leakage = field(default_factory=Leakage)
     _listed: Mapping[str, SavedCase] = field(default_factory=dict)
 
@@ -46,21 +43,20 @@ class Candidate:
         if not (folder := Path(given)).exists():
             cause = f"the candidate {str(given)!r} is neither a rater nor a folder."
             raise DiffosegError(cause, suggest(str(given), cohort.raters), cohort.path)
-        found = predicted_cases(folder)
-        places, strays = locate(folder, found, cohort)
-        if not (saved := {case: place for case, place in places.items() if case in cases}):
+        if not (saved := SavedPredictions.find(folder, cohort).only(cases)).places:
+            found = predicted_cases(folder)
             cause = f"none of its cases ({some(list(found), 3)}) is among {some(list(cases), 3)}."
             raise DiffosegError(cause, LAYOUT, folder)
         name = full_path(folder).name
-        return cls(f"{name} (folder)" if name in cohort.raters else name, cohort, saved, strays)
+        return cls(f"{name} (folder)" if name in cohort.raters else name, cohort, saved)
 
     def list_files(self, labels: Sequence[int], legend: Legend) -> None:
         """Find a folder's structures and who made them, before any case is judged."""
-        self._listed = list_cases(self.saved or {}, self.cohort, labels, legend)
+        self._listed = self.saved.listed(labels, legend) if self.saved else {}
         self.leakage.check_saved({c: own.origin for c, own in self._listed.items()}, self.cohort)
 
     def files(self) -> Iterator[Path]:
-        for place in (self.saved or {}).values():
+        for place in self.saved.places.values() if self.saved else ():
             yield from (place.path, *place.dicom)
             yield from place.path.rglob("*")
 
@@ -77,14 +73,14 @@ class Candidate:
             f"{self.name} gives nothing for {'; '.join(failed)}. That counts against it. If it had "
             "only a part to do, choose that part with --split, data.cases or data.structures."
         )
-        if self.strays:
-            warning += f" Its folder also holds {some(self.strays, 3)}, matched to no case."
+        if self.saved and self.saved.strays:
+            warning += f" Its folder also holds {some(self.saved.strays, 3)}, matched to no case."
         return [warning, *self.leakage.warnings]
 
     def with_room(self, case: Case, own: Sequence[Path]) -> Case:
         """`case`, read from `own`, on a grid that holds the candidate's outlines too."""
         saved = self._listed.get(case.id)
-        return widened(case, own, saved.files, self.cohort.options) if saved else case
+        return saved.widened(case, own, self.cohort.options) if saved else case
 
     def masks(self, case: Case, study: Study) -> dict[str, PackedMasks]:
         """Its binary mask of each structure that it has. Of samples, their consensus."""
@@ -93,11 +89,8 @@ class Candidate:
         if case.id not in self._listed:
             return {}
         files, options = replace(self._listed[case.id], prompted={}), self.cohort.options
-        if case.structures:
-            found = files.read_structures(case, options)
-            return {name: own.unprompted for name, own in found.items()}
-        mask = files.read(case, study.labels, options).unprompted
-        return {name: replace(mask, bits=mask.bits[[k]]) for k, name in enumerate(study.names)}
+        found = files.read(case, study.labels, options)
+        return by_class({name: own.unprompted for name, own in found.items()}, study.names)
 
     def _as_rater(self, case: Case, study: Study) -> dict[str, PackedMasks]:
         if case.structures:

@@ -21,10 +21,8 @@ from diffoseg.agreement.raters import (
     report_largest_bias,
 )
 from diffoseg.data.case import Case, CaseFiles
-from diffoseg.evaluation.copied import CopiedOutlines
-from diffoseg.evaluation.masks import packed
-from diffoseg.evaluation.scored_case import case_info, packed_raters
-from diffoseg.evaluation.table import BINARY, CaseScores, Key, ScoreTable
+from diffoseg.evaluation.masks import CopiedOutlines, packed, raters_masks
+from diffoseg.evaluation.table import BINARY, CaseScores, Key, ScoreTable, case_info
 from diffoseg.io.regions import label_name, nothing
 from diffoseg.metrics.packing import PackedMasks, join
 from diffoseg.metrics.staple import Staple, staple
@@ -82,15 +80,8 @@ class Study:
 
     def panels(self, case: Case) -> dict[str, Panel]:
         """By structure. Data with labels has one panel, under no name."""
-        if not case.structures:
-            is_read = any(rater in case.masks for rater in self.raters)
-            return {"": Panel.of(packed_raters(case, self.raters, self.labels))} if is_read else {}
-        shape, panels = case.image.shape[1:], {}
-        for name in case.structure_names:
-            regions = case.regions(name)
-            if masks := {r: packed([regions[r]], shape) for r in self.raters if r in regions}:
-                panels[name] = Panel.of(masks)
-        return panels
+        observed = case.with_raters({rater: rater for rater in self.raters if rater in case.raters})
+        return {name: Panel.of(own) for name, own in raters_masks(observed, self.labels).items()}
 
     def add(
         self,

@@ -24,8 +24,7 @@ from diffoseg.data.digests import digest_of
 from diffoseg.data.listing import full_path
 from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
-from diffoseg.evaluation.results import check_options
-from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
+from diffoseg.evaluation.per_case import UserMetrics, check_options
 from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.training.settings import GivenSettings
@@ -103,7 +102,7 @@ def benchmark(
     """
     num_samples = whole_number("num_samples", num_samples, least=1)
     steps = None if steps is None else whole_number("steps", steps, least=1)
-    check_options(convention, TOLERANCE)
+    check_options(convention, TOLERANCE, metrics)
     with distributed_context(device) as context:
         if context.size > 1:
             raise DiffosegError("benchmark times one process.", "Run it without torchrun.")
@@ -135,9 +134,7 @@ def benchmark(
             "Leave out --folds, or give its settings as a file with --preset.",
         )
     each_fold = _folds(data, methods[0].config.data, split, folds, listed)
-    runner = FoldRunner(
-        each_fold, num_samples, convention, device, transform, checked_metrics(metrics)
-    )
+    runner = FoldRunner(each_fold, num_samples, convention, device, transform, metrics or {})
     tables = Tables(runner, list(MEASURES) if representative else [INDEPENDENT])
     record = {
         "model": given and _fingerprint(given),

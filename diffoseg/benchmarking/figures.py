@@ -13,9 +13,9 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from diffoseg.benchmarking.methods import Row, SavedMasks
 from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import Dataset
-from diffoseg.evaluation.locating import locate
+from diffoseg.evaluation.masks import LABEL_MAP
 from diffoseg.evaluation.measures import marked_name
-from diffoseg.evaluation.predictions import list_cases, predicted_cases
+from diffoseg.evaluation.saved import SavedPredictions
 from diffoseg.evaluation.selection import check_cases
 from diffoseg.io.regions import members
 from diffoseg.report.closeups import channel_to_show, close_up, with_detail
@@ -39,12 +39,11 @@ def masks_figure(
     chosen = [cases[(2 * number + 1) * len(cases) // (2 * count)] for number in range(count)]
     files = {}
     for each in saved:
-        places = locate(each.folder, predicted_cases(each.folder), dataset).places
-        scored = {entry.id: places[entry.id] for entry in cases if entry.id in places}
-        files[each.name] = list_cases(scored, dataset, labels, check_cases(dataset, cases).legend)
+        found = SavedPredictions.find(each.folder, dataset).only({entry.id for entry in cases})
+        files[each.name] = found.listed(labels, check_cases(dataset, cases).legend)
     pictured = []
     for entry in chosen:
-        case, title = entry.load(), entry.id
+        case, title, structure = entry.load(), entry.id, LABEL_MAP
         samples = {
             row.name: row.models[fold_of[entry.id]]
             .sample_case(case, steps=row.steps, num_samples=_SAMPLES, seed=seed)
@@ -56,10 +55,7 @@ def masks_figure(
             inside = members(labels, case.structure_names)[structure]
             samples = {name: inside[masks].view(np.uint8) for name, masks in samples.items()}
         for name, own in files.items():
-            if case.structures:
-                masks = own[entry.id].read_structures(case, dataset.options)[structure].samples
-            else:
-                masks = own[entry.id].read(case, labels, dataset.options).samples
+            masks = own[entry.id].read(case, labels, dataset.options)[structure].samples
             samples[name] = np.stack([masks.labels(i) for i in range(min(_SAMPLES, len(masks)))])
         if case.structures:
             alone = {r: {structure: region} for r, region in case.regions(structure).items()}

@@ -8,7 +8,7 @@ from typing import Any
 
 from diffoseg.bundle.writing import MODEL
 from diffoseg.evaluation.comparison import Comparison
-from diffoseg.evaluation.results import SCORES
+from diffoseg.scoring.results import SCORES
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json

@@ -18,8 +18,8 @@ from diffoseg.data.digests import cases_digest, digest_of, files_digest
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.evaluation.measures import FORMAT, SCORES_FILE
+from diffoseg.evaluation.per_case import UserMetrics
 from diffoseg.evaluation.selection import select_cases
-from diffoseg.evaluation.user_metrics import UserMetrics
 from diffoseg.model import Model
 from diffoseg.scoring.cases import Sampling
 from diffoseg.scoring.evaluate import score_model

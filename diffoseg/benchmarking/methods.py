@@ -10,7 +10,7 @@ from diffoseg.bundle.migrations import as_started
 from diffoseg.config import Config, preset_config, read_settings
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.authorship import Origin
-from diffoseg.evaluation.predictions import predicted_cases
+from diffoseg.evaluation.locating import predicted_cases
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.networks.baselines.unet import OwnLevelSets

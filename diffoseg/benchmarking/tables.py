@@ -17,12 +17,12 @@ from diffoseg.bundle.record import read_record
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.opening import open_data
 from diffoseg.evaluation.comparison import Comparison
-from diffoseg.evaluation.masks import packed
+from diffoseg.evaluation.masks import raters_masks
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, Estimate, shown
 from diffoseg.evaluation.runs import read_run
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.metrics.overlap import Energy
-from diffoseg.metrics.packing import pack
+from diffoseg.metrics.mask_sets import MaskSets
+from diffoseg.metrics.packing import join
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.methods import method_named
 from diffoseg.report.comparison import TABLE_SUFFIXES, write_table
@@ -189,12 +189,10 @@ def _conditions(row: Row) -> dict[str, Any]:
 
 def _ged_of_nothing(cases: Sequence[CaseFiles], labels: Sequence[int], convention: str) -> Estimate:
     def of(case: Case) -> tuple[float, int]:
-        drawn = filter(None, map(case.regions, case.structure_names))
-        panels = [packed(regions.values(), case.image.shape[1:]) for regions in drawn]
-        panels = panels or [pack(case.stack(case.raters, labels), len(labels))]
+        panels = [join(list(own.values())) for own in raters_masks(case, labels).values()]
         empty = (replace(panel, bits=0 * panel.bits[:, :1]) for panel in panels)
         pairs = zip(empty, panels, strict=True)
-        return sum(Energy.of(*pair, convention).ged().mean() for pair in pairs), len(panels)
+        return sum(MaskSets(*pair, convention).ged().mean() for pair in pairs), len(panels)
 
     totals, counts = np.array([of(case.load()) for case in cases]).T[..., None]
     return Bootstrap([case.patient for case in cases], totals, counts).estimate(0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from diffoseg.commands.sizes import size_of, size_unit, spread
 from diffoseg.data.case import Case
-from diffoseg.evaluation.saved_structures import SLICER_FILE
+from diffoseg.evaluation.outlines import SLICER_FILE
 from diffoseg.io import slicer
 from diffoseg.io.regions import Region, members
 from diffoseg.io.structures import StructureWriter, file_for

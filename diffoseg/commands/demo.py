@@ -7,12 +7,12 @@ from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.writing import MODEL
 from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import PHANTOMS, write_phantoms
-from diffoseg.evaluation.results import SCORES
 from diffoseg.model import Model
 from diffoseg.report.closeups import close_up
 from diffoseg.report.headline import summary
 from diffoseg.report.pictures import render
 from diffoseg.scoring.evaluate import evaluate
+from diffoseg.scoring.results import SCORES
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.training.train import train
 from diffoseg.utils.console import log

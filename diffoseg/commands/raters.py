@@ -23,7 +23,7 @@ from diffoseg.data.listing import full_path
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions, data_options, data_settings
 from diffoseg.data.reading.masks import labels_in
-from diffoseg.evaluation.results import check_options
+from diffoseg.evaluation.per_case import check_options
 from diffoseg.evaluation.selection import Checked, check_cases, select_cases
 from diffoseg.evaluation.statistics import few_patients
 from diffoseg.io.structures import check_format

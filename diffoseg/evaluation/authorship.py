@@ -1,32 +1,21 @@
-"""Which model drew a mask, and whether it was trained on that patient."""
+"""Which model drew a saved mask: what `predict` notes in summary.json, and `score` reads."""
 
 import json
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from diffoseg.bundle.patients import Patients, image_digest, patient_in
+from diffoseg.bundle.patients import image_digest, patient_in
 from diffoseg.data.case import Case, CaseFiles
-from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import digest_of
 from diffoseg.data.listing import full_path
-from diffoseg.data.profiles import DataProfile
-from diffoseg.evaluation.leakage import doubt_of_ids, seen_patients, seen_warning
 from diffoseg.evaluation.measures import (
     INDEPENDENT,
-    LEAKAGES,
-    NO,
-    POSSIBLE,
     REPRESENTATIVE,
-    UNKNOWN,
-    YES,
 )
-from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import identity
-from diffoseg.utils.problems import some
 
 if TYPE_CHECKING:
     from diffoseg.bundle.record import Record
@@ -49,7 +38,7 @@ def authorship(model: "Model", case: Case) -> dict[str, Any]:
         "model": str(full_path(model.path)),
         "training_patients": digest_of(trained.trained),
         "trained_on_patient": bool(seen or trained.seen_by_id([as_read])),
-        "patient_checksum": _checksum(patient),
+        "patient_checksum": patient_checksum(patient),
         "image": _channel_digests(case),
         "legend": data.legend,
         "grouping": data.model_dump(include=set(GROUPING)),
@@ -65,7 +54,7 @@ def _channel_digests(case: Case) -> list[str]:
     return list(filter(None, digests))
 
 
-def _checksum(patient: str) -> str:
+def patient_checksum(patient: str) -> str:
     """Too short to name anyone, but it shows if the data gives the case to another patient."""
     return digest_of(identity(patient))[:4]
 
@@ -153,118 +142,3 @@ class Origin:
 def _typed(content: Any, key: str, kind: type) -> Any:
     value = content.get(key) if isinstance(content, dict) else None
     return value if isinstance(value, kind) else None
-
-
-@dataclass
-class Leakage:
-    """Whether each case's patient was in the training of the model that drew its masks.
-
-    Attributes:
-        cases: One of LEAKAGES by case id. A case that is not here is UNKNOWN.
-    """
-
-    cases: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    def of(self, case: str) -> str:
-        return self.cases.get(case, UNKNOWN)
-
-    @property
-    def overall(self) -> str:
-        return min(self.cases.values(), key=LEAKAGES.index, default=UNKNOWN)
-
-    def check(
-        self, trained: Patients, profile: DataProfile, cohort: Dataset, entries: Sequence[CaseFiles]
-    ) -> Self:
-        """Add `entries`, as drawn by a model with these training patients."""
-        self._look_up(trained, profile, cohort, entries)
-        return self._with_seen(entries)
-
-    def check_saved(self, origins: Mapping[str, Origin], cohort: Dataset) -> Self:
-        """Add the cases whose saved masks have these origins. Each fold has its own model."""
-        scored = [entry for entry in cohort.entries if entry.id in origins]
-        by_model: dict[object, list[CaseFiles]] = defaultdict(list)
-        for entry in scored:
-            if origins[entry.id].model:
-                by_model[origins[entry.id].author].append(entry)
-        models = []
-        for entries in by_model.values():
-            places = {origins[entry.id].model: origins[entry.id] for entry in entries}
-            record = next(filter(None, map(Origin.record, places.values())), None)
-            if record:
-                self._look_up(record.patients, record.facts.profile, cohort, entries)
-            else:
-                self._recall(entries, origins, cohort)
-            # `predict` saw the image and its header, which this data may lack.
-            seen = {entry.patient for entry in entries if origins[entry.id].trained_on_patient}
-            self.cases |= {entry.id: YES for entry in entries if entry.patient in seen}
-            models.append(_Share(origins[entries[0].id], record, entries))
-        if len(models) > 1:
-            self.warnings.append(self._of_folds(models, scored))
-        return self._with_seen(scored)
-
-    def _look_up(
-        self, trained: Patients, profile: DataProfile, cohort: Dataset, entries: Sequence[CaseFiles]
-    ) -> None:
-        seen = seen_patients(trained, cohort, entries)
-        doubt = None if seen else doubt_of_ids(trained, profile, cohort, entries)
-        if doubt and doubt not in self.warnings:
-            self.warnings.append(doubt)
-        rest = POSSIBLE if doubt else NO
-        self.cases |= {entry.id: YES if entry.patient in seen else rest for entry in entries}
-
-    def _recall(
-        self, entries: Sequence[CaseFiles], origins: Mapping[str, Origin], cohort: Dataset
-    ) -> None:
-        """With the model gone, what `predict` noted holds only for the patient that it named."""
-        is_sure = all(origins[e.id].patient_checksum == _checksum(e.patient) for e in entries)
-        is_sure &= not cohort.lidc  # Its copies name their patients in different ways.
-        self.cases |= {entry.id: NO if is_sure else POSSIBLE for entry in entries}
-        if not (is_sure or any(origins[entry.id].trained_on_patient for entry in entries)):
-            self.warnings.append(
-                f"The model that made these masks is no longer at {origins[entries[0].id].model}, "
-                "so it is not known whether it was trained on these patients. Put it back, or use "
-                "`diffoseg evaluate`."
-            )
-
-    def _with_seen(self, scored: Sequence[CaseFiles]) -> Self:
-        if seen := {entry.patient for entry in scored if self.of(entry.id) == YES}:
-            self.warnings.insert(0, seen_warning(seen, scored))
-        return self
-
-    def _of_folds(self, models: Sequence["_Share"], scored: Sequence[CaseFiles]) -> str:
-        """What to say of several models' masks. Only a cross-validation's make one row."""
-        listed = [f"{each.name} ({counted(len(each.entries), 'case')})" for each in models]
-        whose = f"{len(models)} models: {some(listed, 10)}"
-        folds = {each.origin.grouping.get("fold") for each in models} - {None}
-
-        def is_fold(model: _Share) -> bool:
-            """It has learnt from the others' patients, and not from most of its own."""
-            own = {entry.patient for entry in model.entries}
-            leaked = {entry.patient for entry in model.entries if self.of(entry.id) == YES}
-            others = [entry for entry in scored if entry.patient not in own]
-            learnt = model.record and model.record.patients.seen_by_id(others)
-            return bool(learnt or len(folds) == len(models)) and 2 * len(leaked) < len(own)
-
-        if all(map(is_fold, models)):
-            return f"The masks are those of a cross-validation, by {whose}."
-        if not all(each.record or each.origin.weights for each in models):
-            return f"The masks are by {whose}. They pool only as a cross-validation's folds."
-        raise DiffosegError(
-            f"the masks are by {whose}. Nothing shows those to be a cross-validation's folds.",
-            "Run `diffoseg predict` with one model on all cases, with --force. Or give each model "
-            "its own --out, and score each.",
-        )
-
-
-class _Share(NamedTuple):
-    """The cases that one model drew."""
-
-    origin: Origin
-    record: "Record | None"
-    entries: Sequence[CaseFiles]
-
-    @property
-    def name(self) -> str:
-        """Folds' folders may differ in either part. A report has no need of the whole path."""
-        return Path(*(self.origin.model or Path()).parts[-2:]).as_posix()

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from diffoseg.evaluation.measures import (
-    DISTANCES,
     LEAK_NOTES,
     MEASURES,
     NO,
+    OF_SETS,
     POSSIBLE,
-    SURFACE_DICE,
     Estimate,
     measure_named,
 )
 from diffoseg.evaluation.runs import Run, check_comparable, joined_patients, unlike_measures
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap, few_patients
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.problems import some
 
@@ -30,7 +30,11 @@ Comparison = dict[str, Any]
 
 
 def paired_comparison(runs: dict[str, Run], measures: Sequence[str] | None) -> Comparison:
-    baseline, first = next(iter(runs.items()))
+    """Each later run against the first. The warnings are logged too."""
+    (baseline, first), *others = runs.items()
+    for _, other in others:
+        check_comparable(first, other, ("convention", "labels"))
+        _check_same_cases(first, other)
     names, warnings = _chosen(list(runs.values()), measures)
     columns = [(label, n) for label, run in runs.items() for n in names if n in run.values]
     place = {column: index for index, column in enumerate(columns)}
@@ -68,15 +72,31 @@ def paired_comparison(runs: dict[str, Run], measures: Sequence[str] | None) -> C
         if scored and not _counts_matter([runs[label] for label in scored], name):
             for label, standing in _standings(bootstrap, scored, name).items():
                 rows[label]["standing"][name] = standing
+    warnings = [*_warnings(runs, len(set(patients))), *warnings]
+    for warning in warnings:
+        log.warning(warning)
     return {
         "cases": len(patients),
         "patients": len(set(patients)),
         "convention": first.convention,
         "sampling": first.sampling,
         "measures": names,
-        "warnings": [*_warnings(runs, len(set(patients))), *warnings],
+        "warnings": warnings,
         "runs": list(rows.values()),
     }
+
+
+def _check_same_cases(first: Run, other: Run) -> None:
+    lone = [
+        f"{len(only)} only in {run.files[0]} ({some(only, 3)})"
+        for run, rest in ((first, other), (other, first))
+        if (only := [case for case in run.cases if case not in rest.cases])
+    ]
+    if lone:
+        raise DiffosegError(
+            f"the runs have different cases: {' and '.join(lone)}.",
+            "Score both on the same split. To pool folds, pass the folder that holds them.",
+        )
 
 
 def _among(run: Run, patients: int) -> Run:
@@ -140,15 +160,17 @@ def _check_measure(runs: list[Run], name: str, known: list[str], unlike: list[st
             "Run `diffoseg evaluate` or `diffoseg score` again for it, or leave that measure out.",
             next(run for run in runs if name in run.outdated).files[0],
         )
-    for other in runs[1:] if name in DISTANCES else ():
-        settings = ("unit", "tolerance") if name in SURFACE_DICE else ("unit",)
-        check_comparable(runs[0], other, settings)
+    unit = measure_named(name).unit
+    for other in runs[1:] if unit else ():
+        check_comparable(
+            runs[0], other, ("unit", "tolerance") if unit == "tolerance" else ("unit",)
+        )
 
 
 def _counts_matter(runs: Sequence[Run], measure: str) -> bool:
-    """A lone mask is all that its tool has to give, so it may be set against any count."""
+    """More samples of one model score better as a set. But a lone mask is all that a tool has."""
     counts = {run.samples for run in runs} - {1}
-    return len(counts) > 1 and measure_named(measure).depends_on_count
+    return len(counts) > 1 and measure in OF_SETS and not OF_SETS[measure].draws
 
 
 def _standings(bootstrap: Bootstrap, columns: dict[str, int], measure: str) -> dict[str, str]:

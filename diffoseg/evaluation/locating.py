@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import Dataset
+from diffoseg.data.listing import existing
 from diffoseg.evaluation.measures import SCORES_FILE
-from diffoseg.io import file_kind
+from diffoseg.io import file_kind, split_suffix
 from diffoseg.io.structures import contents_of, dicom_kind
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import composed, identity, natural, patient_key
 from diffoseg.utils.problems import some
+from diffoseg.utils.publishing import settle
+
+LAYOUT = "Save <case>/sample_00.nii.gz and so on, or one <case>.nii.gz. PNG, NRRD and MHA work too."
 
 
 class Place(NamedTuple):
@@ -29,20 +33,23 @@ class Place(NamedTuple):
     is_named: bool = True
 
 
-class Located(NamedTuple):
-    """Attributes:
-    places: By case id.
-    strays: The names of the predictions that are of no case.
-    """
+def predicted_cases(folder: Path) -> dict[str, Path]:
+    """Each case's folder or file, by the case id that its name gives."""
+    if not existing(folder).is_dir():
+        raise DiffosegError("is a file, not a folder of predictions.", LAYOUT, folder)
+    settle(folder)
+    found = masks_in(folder)
+    for path in visible(folder):
+        if path.is_dir() and not (path / SCORES_FILE).exists():
+            _add_once(found, composed(path.name), path)
+    if not found:
+        raise DiffosegError("holds no predictions.", LAYOUT, folder)
+    return found
 
-    places: dict[str, Place]
-    strays: list[str]
 
-
-def locate(folder: Path, saved: Mapping[str, Path], cohort: Dataset) -> Located:
-    """Args:
-    saved: The files and folders in `folder`, by the case id that each name gives.
-    """
+def locate(folder: Path, cohort: Dataset) -> tuple[dict[str, Place], list[str]]:
+    """The predictions by case id, and the names of those that are of no case."""
+    saved = predicted_cases(folder)
     named = _by_name(saved, cohort.entries)
     owners = {named[entry.id]: entry for entry in cohort.entries if entry.id in named}
     within = {path: list(_dicom_outlines(path, set())) for path in saved.values()}
@@ -68,12 +75,26 @@ def locate(folder: Path, saved: Mapping[str, Path], cohort: Dataset) -> Located:
             strays += [name if f == path else f.relative_to(folder).as_posix() for f in left]
         elif not (within[path] or path in owners or (used and file_kind(path) == "DICOM")):
             strays.append(name)
-    return Located(places, strays)
+    return places, strays
 
 
 def visible(folder: Path) -> list[Path]:
     paths = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
     return sorted(paths, key=lambda path: natural(path.name))
+
+
+def masks_in(folder: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in visible(folder):
+        stem, kind = split_suffix(path.name)
+        if not path.is_dir() and (kind or dicom_kind(path)):
+            _add_once(found, composed(stem), path)
+    return found
+
+
+def _add_once(found: dict[str, Path], name: str, path: Path) -> None:
+    if found.setdefault(name, path) != path:
+        raise DiffosegError(f"has the same name as {found[name].name}.", "Remove one.", path)
 
 
 def _by_name(saved: Mapping[str, Path], entries: Sequence[CaseFiles]) -> dict[str, Path]:

@@ -1,12 +1,18 @@
-"""The table of measures. `compare` reads it, so it imports nothing heavy."""
+"""The table of measures. `compare` reads it, so it imports nothing heavy.
+
+To add a measure, add an entry to OF_SETS or OF_PAIRS. Every command, file and report then has it.
+"""
 
 from collections.abc import Callable
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
 
 if TYPE_CHECKING:
-    from diffoseg.metrics.mask_sets import MaskSets
+    from diffoseg.metrics.mask_sets import MaskPairs, MaskSets
 
+Masks = TypeVar("Masks")
 # "mean", "low" and "high". With one patient there is no interval, and the last two are None.
 Estimate = dict[str, Any]
 
@@ -21,165 +27,200 @@ YES, POSSIBLE, UNKNOWN, NO = LEAKAGES = ("yes", "possible", "unknown", "no")
 LEAK_NOTES = {YES: "trained on scored patients", POSSIBLE: "perhaps trained on scored patients"}
 
 
-class Measure(NamedTuple):
-    """Attributes:
-    compute: A value for each class, a `Matched`, or None where it is undefined. Measures of
-        single masks have none: they come from tables over pairs of masks.
-    for_references: The reference rows, such as the raters' majority, get it too.
-    independent_only: It takes any few of the samples for a fair draw.
+class Measure(NamedTuple, Generic[Masks]):
+    """A score, and how to compute it for each class. NaN stands where it is undefined.
+
+    Attributes:
+        unit: What it is in or depends on, if the size of a pixel matters.
+        draws: The independent samples that it needs, where it takes any few for a fair draw.
     """
 
     title: str
     better: Literal["lower", "higher"] | None
     meaning: str
-    compute: Callable[["MaskSets"], Any] | None = None
+    compute: Callable[[Masks], Any] | None = None
     digits: int = 3
-    for_references: bool = False
-    independent_only: bool = False
-
-    @property
-    def depends_on_count(self) -> bool:
-        """Whether more samples of the same model score better."""
-        return self.compute is not None and not self.independent_only
+    unit: Literal["length", "volume", "tolerance"] | None = None
+    draws: int = 0
 
 
-def _of_first(method: str, title: str, better: Literal["lower", "higher"]) -> dict[str, Measure]:
+def _of_first(name: str, title: str, better: Literal["lower", "higher"]) -> dict[str, Measure]:
     return {
-        f"{method}_{count}": Measure(
+        f"{name}_{count}": Measure(
             f"{title}, {count} samples",
             better,
             f"From the first {count} samples.",
-            methodcaller(f"first_{method}", count),
-            independent_only=True,
+            methodcaller(name, count),
+            draws=count,
         )
         for count in SAMPLE_COUNTS
     }
 
 
-MEASURES = {
+def _by_prompt(measure: Measure) -> Measure:
+    title, is_name = measure.title, measure.title.startswith(("Dice", "HD", "Hausdorff"))
+    return measure._replace(
+        title=f"Rater {title if is_name else title[0].lower() + title[1:]}",
+        meaning=f"{title}, for each prompt's mask against its own rater.",
+    )
+
+
+# Of all the samples against all the raters. Each gives (F, ...) values to average, or a `Matched`.
+OF_SETS: dict[str, Measure["MaskSets"]] = {
     "ged": Measure(
         "GED",
         "lower",
         "Distance between the set of samples and the set of raters.",
-        lambda sets: sets.energy.ged(),
-        for_references=True,
+        lambda s: s.ged(),
     ),
     "ged_unbiased": Measure(
         "Unbiased GED",
         "lower",
         "Without the samples' self-pairs. For independent draws only.",
-        lambda sets: sets.energy.unbiased_ged(),
-        independent_only=True,
+        lambda s: s.unbiased_ged(),
+        draws=2,
     ),
     "ged_cross": Measure(
-        "GED: samples to raters",
-        None,
-        "Mean of 1 - IoU. Counts twice.",
-        lambda sets: sets.energy.terms()[0],
+        "GED: samples to raters", None, "Mean of 1 - IoU. Counts twice.", lambda s: s.ged_terms()[0]
     ),
     "ged_samples": Measure(
-        "GED: among samples", None, "The samples' diversity.", lambda sets: sets.energy.terms()[1]
+        "GED: among samples", None, "The samples' diversity.", lambda s: s.ged_terms()[1]
     ),
     "ged_raters": Measure(
-        "GED: among raters", None, "The raters' diversity.", lambda sets: sets.energy.terms()[2]
+        "GED: among raters", None, "The raters' diversity.", lambda s: s.ged_terms()[2]
     ),
     **_of_first("ged", "GED", "lower"),
     "soft_dice": Measure(
         "Soft Dice",
         "higher",
         "Samples' vote against raters', 5 thresholds.",
-        lambda sets: sets.votes.soft_dice(),
-        for_references=True,
+        lambda s: s.soft_dice(),
     ),
     "soft_dice_qubiq": Measure(
         "Soft Dice, QUBIQ",
         "higher",
         "The same at 9 thresholds.",
-        lambda sets: sets.votes.soft_dice(QUBIQ_THRESHOLDS),
+        lambda s: s.votes.soft_dice(QUBIQ_THRESHOLDS),
     ),
     **_of_first("soft_dice", "Soft Dice", "higher"),
     "hm_iou": Measure(
-        "HM-IoU",
-        "higher",
-        "IoU of the best matching of samples and raters.",
-        lambda sets: sets.hm_iou(),
-        for_references=True,
+        "HM-IoU", "higher", "IoU of the best matching of samples and raters.", lambda s: s.hm_iou()
     ),
-    "dice_max": Measure(
-        "Dice max", "higher", "Each rater's best sample.", lambda sets: sets.dice_max()
-    ),
+    "dice_max": Measure("Dice max", "higher", "Each rater's best sample.", lambda s: s.dice_max()),
     "dice_match": Measure(
         "Dice match",
         "higher",
         "Each rater paired with a distinct sample.",
-        lambda sets: sets.dice_match(),
+        lambda s: s.dice_match(),
     ),
-    "pieces": Measure("Pieces", None, "Connected components per non-empty mask.", digits=2),
-    "objects": Measure("Objects", None, "The same per mask, empty ones included.", digits=2),
+    "pieces": Measure(
+        "Pieces",
+        None,
+        "Connected components per non-empty mask.",
+        lambda s: np.where(s.objects > 0, s.objects, np.nan),
+        digits=2,
+    ),
+    "objects": Measure(
+        "Objects", None, "The same per mask, empty ones included.", lambda s: s.objects, digits=2
+    ),
     "brier": Measure(
         "Brier score",
         "lower",
         "Squared error of the vote, over all pixels.",
-        lambda sets: sets.votes.brier(),
+        lambda s: s.votes.brier() * s.widening,
         digits=5,
-        for_references=True,
     ),
     "uncertainty_correlation": Measure(
         "Uncertainty correlation",
         "higher",
         "With the raters' disagreement, on marked pixels.",
-        lambda sets: sets.votes.uncertainty_correlation(),
+        lambda s: s.votes.uncertainty_correlation(),
     ),
     "volume_crps": Measure(
         "Volume CRPS",
         "lower",
         "Samples' sizes against the raters'.",
-        lambda sets: sets.volume_crps(),
+        lambda s: s.volume_crps(),
         digits=1,
-        for_references=True,
+        unit="volume",
     ),
-    "dice": Measure("Dice", "higher", "The samples' consensus against each rater."),
-    "dice_nonempty": Measure("Dice, non-empty", "higher", "On non-empty references alone."),
-    "presence": Measure("Presence accuracy", "higher", "Both masks empty, or neither."),
-    "surface_dice": Measure("Surface Dice", "higher", "Share of surface within the tolerance."),
+}
+# Of one mask against one rater. Each gives an (F, masks, raters) table. It is reported for the
+# samples' consensus, for the reference rows, and as `rater_<name>` for each rater's own prompt.
+OF_PAIRS: dict[str, Measure["MaskPairs"]] = {
+    "dice": Measure(
+        "Dice", "higher", "The samples' consensus against each rater.", lambda p: p.dice
+    ),
+    "dice_nonempty": Measure(
+        "Dice, non-empty", "higher", "On non-empty references alone.", lambda p: p.if_drawn(p.dice)
+    ),
+    "presence": Measure(
+        "Presence accuracy", "higher", "Both masks empty, or neither.", lambda p: p.both_or_neither
+    ),
+    "surface_dice": Measure(
+        "Surface Dice",
+        "higher",
+        "Share of surface within the tolerance.",
+        lambda p: p.surface_dice,
+        unit="tolerance",
+    ),
     "hd95": Measure(
-        "HD95", "lower", "95% Hausdorff distance. The diagonal if one mask is empty.", digits=2
+        "HD95",
+        "lower",
+        "95% Hausdorff distance. The diagonal if one mask is empty.",
+        lambda p: p.hd95,
+        digits=2,
+        unit="length",
     ),
-    "hausdorff": Measure("Hausdorff", "lower", "The largest distance, likewise.", digits=2),
-    # It leaves failures out, so a lower value need not be a better model.
-    "hd95_detected": Measure("HD95, detected", None, "Where neither mask is empty.", digits=2),
-    "missed": Measure("Missed", "lower", "Share of non-empty references that got an empty mask."),
-    "object_f1": Measure("Object F1", "higher", "Objects that match at an IoU above 0.5."),
-    "count_error": Measure("Count error", "lower", "Difference in the count of objects.", digits=2),
-    "cl_dice": Measure("clDice", "higher", "Centre lines inside the other mask."),
-    "rater_dice": Measure("Rater Dice", "higher", "Each prompt's mask against its own rater."),
-    "rater_dice_nonempty": Measure(
-        "Rater Dice, non-empty", "higher", "On non-empty references alone."
+    "hausdorff": Measure(
+        "Hausdorff",
+        "lower",
+        "The largest distance, likewise.",
+        lambda p: p.hausdorff,
+        digits=2,
+        unit="length",
     ),
-    "rater_presence": Measure("Rater presence accuracy", "higher", "Both masks empty, or neither."),
-    "rater_surface_dice": Measure(
-        "Rater surface Dice", "higher", "Share of surface within the tolerance."
+    "hd95_detected": Measure(
+        "HD95, detected",
+        None,  # It leaves failures out, so a lower value need not be a better model.
+        "Where neither mask is empty.",
+        lambda p: p.hd95_detected,
+        digits=2,
+        unit="length",
     ),
-    "rater_hd95": Measure("Rater HD95", "lower", "The diagonal if one mask is empty.", digits=2),
-    "rater_hausdorff": Measure("Rater Hausdorff", "lower", "The largest, likewise.", digits=2),
-    "rater_hd95_detected": Measure(
-        "Rater HD95, detected", None, "Where neither mask is empty.", digits=2
+    "missed": Measure(
+        "Missed",
+        "lower",
+        "Share of non-empty references that got an empty mask.",
+        lambda p: p.if_drawn(p.volumes == 0),
     ),
-    "rater_missed": Measure("Rater missed", "lower", "The same share for each prompt's mask."),
-    "rater_object_f1": Measure(
-        "Rater object F1", "higher", "Objects that match at an IoU above 0.5."
+    "object_f1": Measure(
+        "Object F1", "higher", "Objects that match at an IoU above 0.5.", lambda p: p.object_f1
     ),
-    "rater_count_error": Measure(
-        "Rater count error", "lower", "Difference in the count of objects.", digits=2
+    "count_error": Measure(
+        "Count error",
+        "lower",
+        "Difference in the count of objects.",
+        lambda p: p.count_error,
+        digits=2,
     ),
-    "rater_cl_dice": Measure("Rater clDice", "higher", "Centre lines inside the other mask."),
+    "cl_dice": Measure(
+        "clDice", "higher", "Centre lines inside the other mask.", lambda p: p.cl_dice
+    ),
+}
+MEASURES: dict[str, Measure] = {
+    **OF_SETS,
+    **OF_PAIRS,
+    **{f"rater_{name}": _by_prompt(measure) for name, measure in OF_PAIRS.items()},
     "prompt_gain": Measure("Prompt gain", "higher", "Rater Dice minus the consensus's."),
     "own_prompt_gain": Measure("Own prompt gain", "higher", "Rater Dice minus the other prompts'."),
 }
-# These depend on the pixel size, and surface Dice on the tolerance too.
-SURFACE_DICE = ("surface_dice", "rater_surface_dice")
-LENGTHS = tuple(name for name in MEASURES if "hd95" in name or "hausdorff" in name)
-DISTANCES = (*SURFACE_DICE, *LENGTHS, "volume_crps")
+LENGTHS = tuple(name for name, measure in MEASURES.items() if measure.unit == "length")
+# The set measures that the reference rows, such as the raters' majority, get too.
+FOR_REFERENCES = ("ged", "soft_dice", "hm_iou", "brier", "volume_crps", "pieces", "objects")
+# Those that are given for every prompt against every rater, and for every group of cases.
+CROSS_RATER = ("dice", "dice_nonempty", "presence", "object_f1", "count_error", "cl_dice")
+GROUPED = ("ged", "soft_dice", "hm_iou", "dice", "rater_dice", "surface_dice", "hd95", "brier")
 
 
 def measure_named(name: str) -> Measure:

@@ -1,45 +1,43 @@
-"""Every score of one case."""
+"""Every score of one case. It needs no other case, so any process can work it out."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
 
 import numpy as np
 
-from diffoseg.evaluation.measures import INDEPENDENT, MEASURES
-from diffoseg.evaluation.table import CaseScores, Key
-from diffoseg.evaluation.user_metrics import UserMetrics, user_scores
-from diffoseg.metrics.components import count_pieces
-from diffoseg.metrics.distance import diagonal, surface_scores
-from diffoseg.metrics.fusion import majority, most_frequent
-from diffoseg.metrics.mask_sets import MaskSets, Matched
-from diffoseg.metrics.objects import object_scores
-from diffoseg.metrics.overlap import Overlap
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.digests import digest_of
+from diffoseg.evaluation.masks import LABEL_MAP, Panel, Prediction
+from diffoseg.evaluation.measures import (
+    CROSS_RATER,
+    FOR_REFERENCES,
+    INDEPENDENT,
+    MEASURES,
+    OF_PAIRS,
+    OF_SETS,
+)
+from diffoseg.evaluation.table import CaseInfo, CaseScores, Key, case_info
+from diffoseg.metrics.distance import diagonal
+from diffoseg.metrics.fusion import majority
+from diffoseg.metrics.mask_sets import MaskPairs, MaskSets, Matched
+from diffoseg.metrics.overlap import check_convention
 from diffoseg.metrics.packing import PackedMasks, align, join
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import identity
 
+GED = ("metrics", "ged")
+# The user's own, by name: metric(samples, raters) -> (B,), on tensors.
+UserMetrics = Mapping[str, Callable[[Any, Any], Any]]
 
-@dataclass(frozen=True)
-class Prediction:
-    """A model's answer for one case: its samples, and a mask for each prompt."""
-
-    samples: PackedMasks
-    prompted: Mapping[str, PackedMasks]
-
-    @cached_property
-    def unprompted(self) -> PackedMasks:
-        """The samples' consensus. Taken from them, it is the same for a model and for its files."""
-        return most_frequent(self.samples)
-
-    def of_classes(self, chosen: np.ndarray) -> "Prediction":
-        """As binary masks of the classes that the (K,) booleans choose."""
-
-        def merged(masks: PackedMasks) -> PackedMasks:
-            return replace(masks, bits=np.bitwise_or.reduce(masks.bits[chosen[1:]], keepdims=True))
-
-        prompted = {name: merged(mask) for name, mask in self.prompted.items()}
-        return Prediction(merged(self.samples), prompted)
+_COLUMNS = ("case", "patient", "convention", "samples", "sampling", "leakage")
+_CONTRACT = (
+    "A metric takes samples (B, N, *S) and raters (B, M, *S), and returns one number for each "
+    "case: (B,). NaN leaves a case out."
+)
 
 
 @dataclass(frozen=True)
@@ -51,141 +49,220 @@ class ScoringOptions:
     user_metrics: UserMetrics = field(default_factory=dict)
 
 
-def measure_case(
-    prediction: Prediction,
-    raters: Mapping[str, PackedMasks],
-    spacing: Sequence[float],
+def check_options(convention: str, tolerance: float, metrics: UserMetrics | None = None) -> None:
+    check_convention(convention)
+    if not 0 <= tolerance < math.inf:
+        raise DiffosegError(f"the tolerance is {tolerance}.", "Pass a distance of 0 or more.")
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise DiffosegError("metrics has no names.", 'Write metrics={"mine": my_metric}.')
+    for name, metric in (metrics or {}).items():
+        if not isinstance(name, str) or not name.strip() or name in (*MEASURES, *_COLUMNS):
+            cause = f"a metric cannot be called {name!r}, which is empty or taken."
+            raise DiffosegError(cause, "Give it another name.")
+        if isinstance(metric, type) or not callable(metric):
+            raise DiffosegError(f"the metric {name!r} is not a function.", _CONTRACT)
+
+
+@dataclass(frozen=True)
+class ScoredCase:
+    """All that is kept of a case.
+
+    Attributes:
+        geds: By structure.
+        unit: That of lengths, and the count of axes.
+        fingerprint: Of the raters' masks, in any order of raters, classes and structures. It tells
+            apart cases that share an id, such as two tasks on one image.
+        sizes: Of their sizes alone. It is all that scores of format 1 hold.
+    """
+
+    info: CaseInfo
+    scores: CaseScores
+    geds: Mapping[str, float]
+    samples: int
+    prompts: tuple[str, ...]
+    unit: tuple[str, int]
+    fingerprint: str
+    sizes: str
+
+
+def score_case(
+    entry: CaseFiles,
+    case: Case,
+    raters: Mapping[str, Panel],
+    predictions: Mapping[str, Prediction],
     scoring: ScoringOptions,
-    shape: Sequence[int],
-) -> CaseScores:
-    """Score `prediction`, and the reference rows, against the raters who read the case.
+    as_read: Mapping[str, Panel] | None = None,
+) -> ScoredCase:
+    """Score each structure, and the reference rows, against those who drew it.
+
+    Args:
+        as_read: `raters` on the data's own grid, if the case was widened for the predictions.
+    """
+    if not raters:
+        raise DiffosegError(
+            "no rater's mask was found.", "Add a mask, or remove the case.", case.path
+        )
+    as_read, scores, geds = as_read or raters, CaseScores(), {}
+    for name, panel in raters.items():
+        prediction, shape = predictions[name], next(iter(as_read[name].values())).shape
+        own = _Structure(prediction, panel, case.geometry.spacing, scoring, shape).scores
+        scores.include(own, name)
+        geds[name] = own.mean(GED)
+    sizes = {name: _sizes(panel) for name, panel in as_read.items()}
+    return ScoredCase(
+        case_info(entry, *raters.values()),
+        scores,
+        geds,
+        len(prediction.samples),
+        tuple(prediction.prompted),
+        ("mm" if case.geometry.physical else "px", case.image.ndim - 1),
+        digest_of(sorted(map(_fingerprint, as_read.values())))[:16],
+        sizes.get(LABEL_MAP) or f"{zlib.crc32(''.join(sizes.values()).encode()):08x}",
+    )
+
+
+class _Structure:
+    """Works out `scores`. Single masks are named by their place in `singles`, raters first.
 
     Args:
         shape: The data's own, which is the same for every tool, though the masks may be larger.
     """
-    case = _Case(prediction, raters, spacing, scoring, shape)
-    case.score_samples()
-    case.score_prompts()
-    case.score_references()
-    return case.scores
-
-
-class _Case:
-    """Single masks are named by their place in `singles`, where the raters come first."""
 
     def __init__(
         self,
         prediction: Prediction,
-        raters: Mapping[str, PackedMasks],
+        raters: Panel,
         spacing: Sequence[float],
         scoring: ScoringOptions,
         shape: Sequence[int],
     ) -> None:
-        self.scores = CaseScores(scoring.labels)
-        self.scoring, self.spacing = scoring, spacing
+        self.scores, self.scoring = CaseScores(scoring.labels), scoring
         panel = join(list(raters.values()))
-        self.widening = panel.pixels / math.prod(shape)
+        self.pixel_volume, self.widening = math.prod(spacing), panel.pixels / math.prod(shape)
         nothing = PackedMasks(panel.bits[:, :1, :0], panel.words[:0], panel.shape)
         singles = [panel, majority(panel), nothing, prediction.unprompted]
-        self.samples, self.singles = align(
+        samples, self.singles = align(
             [prediction.samples, join([*singles, *prediction.prompted.values()])]
         )
         self.raters = {name: index for index, name in enumerate(raters)}
         self.majority, self.nothing, self.unprompted = range(len(raters), len(raters) + 3)
         self.prompts = {n: i for i, n in enumerate(prediction.prompted, self.unprompted + 1)}
         self.everyone = list(self.raters.values())
-        self.panel = self.singles[: len(raters)]
         spelt = {identity(name): index for name, index in self.raters.items()}
         prompts = {identity(name): index for name, index in self.prompts.items()}
         self.own = [(index, spelt[name]) for name, index in prompts.items() if name in spelt]
 
-        # (F, singles, raters) tables.
-        dice = Overlap.of(self.singles, self.panel).dice()
-        marked = self.singles.volumes() > 0
-        rater_marked = marked[:, None, : len(raters)]
-        pairs = [(i, j) for i in range(self.unprompted + 1) for j in self.everyone if i != j]
-        surfaces = surface_scores(self.singles, pairs + self.own, spacing, scoring.tolerance)
-        surface_dice, hd95, hausdorff = surfaces[..., : len(raters)]
-        own_marked = marked[:, :, None]
-        # A failure gets the worst distance. Left out, it would improve the mean.
-        failed, worst = own_marked != rater_marked, diagonal(shape, spacing)
-        self.surfaces = {
-            "surface_dice": surface_dice,
-            "hd95": np.where(failed, worst, hd95),
-            "hausdorff": np.where(failed, worst, hausdorff),
-            "hd95_detected": np.where(own_marked & rater_marked, hd95, np.nan),
-            "missed": np.where(rater_marked, ~own_marked, np.nan),
-        }
-        self.tables = {
-            "dice": dice,
-            "dice_nonempty": np.where(rater_marked, dice, np.nan),
-            "presence": own_marked == rater_marked,
-            **object_scores(self.singles, len(raters)),
-        }
+        wanted = [(i, j) for i in range(self.unprompted + 1) for j in self.everyone if i != j]
+        worst = diagonal(shape, spacing)
+        pairs = MaskPairs(
+            self.singles, len(raters), wanted + self.own, spacing, scoring.tolerance, worst
+        )
+        self.tables = {name: each.compute(pairs) for name, each in OF_PAIRS.items() if each.compute}
+        ged = self._score_samples(samples)
+        self._score_prompts()
+        self._score_references(ged)
 
-    def score_samples(self) -> None:
-        sets = self._put_set(("metrics",), self.samples, self.panel)
-        self._put_pieces(("metrics",), count_pieces(self.samples))
+    def _score_samples(self, samples: PackedMasks) -> np.ndarray:
+        """Returns their GED."""
+        draws = len(samples) if self.scoring.sampling == INDEPENDENT else 0
+        names = [name for name, measure in OF_SETS.items() if measure.draws <= draws]
+        sets = self._put_sets(("metrics",), samples, self.everyone, names)
         for number, (pixels, predicted, observed) in enumerate(sets.votes.reliability().T):
             self.scores.put_ratio(("reliability", str(number), "predicted"), predicted, pixels)
             self.scores.put_ratio(("reliability", str(number), "observed"), observed, pixels)
         self._put_pairs(("metrics",), [(self.unprompted, rater) for rater in self.everyone])
-        for name, value in user_scores(self.scoring.user_metrics, self.samples, self.panel):
-            self.scores.put_overall(("metrics", name), value)
+        for name, metric in self.scoring.user_metrics.items():
+            self.scores.put_overall(("metrics", name), _user_score(name, metric, sets))
+        return sets.ged()
 
-    def score_prompts(self) -> None:
+    def _score_prompts(self) -> None:
         if self.own:
             self._put_pairs(("metrics",), self.own, prefix="rater_")
             (masks, raters), dice = np.transpose(self.own), self.tables["dice"]
-            gain = dice[:, masks, raters] - dice[:, self.unprompted, raters]
-            self.scores.put(("metrics", "prompt_gain"), gain)
+            own = dice[:, masks, raters]
+            self.scores.put(("metrics", "prompt_gain"), own - dice[:, self.unprompted, raters])
             if len(self.prompts) > 1:
-                own = dice[:, masks, raters]
                 others = dice[:, list(self.prompts.values())].sum(1)[:, raters] - own
                 gain = own - others / (len(self.prompts) - 1)
                 self.scores.put(("metrics", "own_prompt_gain"), gain)
         rows: dict[Key, int] = {("prompts", name): mask for name, mask in self.prompts.items()}
         rows |= {("unprompted",): self.unprompted, ("nothing",): self.nothing}
-        for measure, table in self.tables.items():
-            for row, mask in rows.items():
-                for name, rater in self.raters.items():
-                    self.scores.put(("cross_rater", measure, *row, name), table[:, mask, rater])
+        for measure, (row, mask), (name, rater) in product(
+            CROSS_RATER, rows.items(), self.raters.items()
+        ):
+            self.scores.put(
+                ("cross_rater", measure, *row, name), self.tables[measure][:, mask, rater]
+            )
 
-    def score_references(self) -> None:
-        rows: dict[Key, tuple[int, list[int]]] = {
-            ("majority",): (self.majority, self.everyone),
-            ("nothing",): (self.nothing, self.everyone),
-        }
+    def _score_references(self, ged: np.ndarray) -> None:
+        """What the scores mean: the same for the majority, for nothing, and for each rater."""
+        for row, mask in (("majority", self.majority), ("nothing", self.nothing)):
+            sets = self._put_reference(("references", row), mask, self.everyone)
+            self.scores.put(("differences", row, "ged"), ged - sets.ged())
+        if (count := len(self.raters)) < 2:
+            return
         for name, rater in self.raters.items():
-            if others := [other for other in self.everyone if other != rater]:
-                rows["raters", name] = (rater, others)
-        pieces = count_pieces(self.singles[: self.unprompted])
-        for row, (mask, panel) in rows.items():
-            key = ("references", *row)
-            self._put_set(key, self.singles[[mask]], self.singles[panel])
-            self._put_pieces(key, pieces[:, [mask]])
-            self._put_pairs(key, [(mask, rater) for rater in panel])
+            others = [other for other in self.everyone if other != rater]
+            self._put_reference(("references", "raters", name), rater, others)
+        for name in ("dice", "missed"):
+            table = self.tables[name]
+            # For each rater, the mean of the others against them.
+            usual = table[:, :count].mean(1, where=~np.eye(count, dtype=bool))
+            self.scores.put(("references", "between_raters", name), usual)
+            self.scores.put(
+                ("differences", "between_raters", name), table[:, self.unprompted] - usual
+            )
 
-    def _put_set(self, key: Key, masks: PackedMasks, panel: PackedMasks) -> MaskSets:
-        sets = MaskSets(masks, panel, self.scoring.convention, math.prod(self.spacing))
-        independent = self.scoring.sampling == INDEPENDENT
-        for name, measure in MEASURES.items():
-            wanted = key == ("metrics",) or measure.for_references
-            if measure.compute and wanted and (independent or not measure.independent_only):
-                value = measure.compute(sets)
-                if name == "brier":  # It is a mean over the pixels.
-                    value = value * self.widening
-                if value is not None:
-                    self.scores.put(
-                        (*key, name), *(value if isinstance(value, Matched) else [value])
-                    )
+    def _put_reference(self, key: Key, mask: int, raters: list[int]) -> MaskSets:
+        sets = self._put_sets(key, self.singles[[mask]], raters, FOR_REFERENCES)
+        self._put_pairs(key, [(mask, rater) for rater in raters])
         return sets
 
-    def _put_pieces(self, key: Key, pieces: np.ndarray) -> None:
-        self.scores.put_ratio((*key, "pieces"), pieces.sum(1), (pieces > 0).sum(1))
-        self.scores.put((*key, "objects"), pieces)
+    def _put_sets(
+        self, key: Key, masks: PackedMasks, raters: list[int], names: Sequence[str]
+    ) -> MaskSets:
+        panel = self.singles[raters]
+        sets = MaskSets(masks, panel, self.scoring.convention, self.pixel_volume, self.widening)
+        for name in names:
+            if compute := OF_SETS[name].compute:
+                value = compute(sets)
+                self.scores.put((*key, name), *(value if isinstance(value, Matched) else [value]))
+        return sets
 
     def _put_pairs(self, key: Key, pairs: list[tuple[int, int]], prefix: str = "") -> None:
         masks, raters = np.transpose(pairs)
-        for name, table in (self.tables | self.surfaces).items():
+        for name, table in self.tables.items():
             self.scores.put((*key, prefix + name), table[:, masks, raters])
+
+
+def _user_score(name: str, metric: Callable[[Any, Any], Any], sets: MaskSets) -> float:
+    """Each metric gets its own int8 batches of one case, with the raters who read that case."""
+    import torch  # Saved masks are otherwise scored without it.
+
+    def batch(masks: PackedMasks) -> torch.Tensor:
+        labels = np.empty((1, len(masks), *masks.shape), np.int8)
+        for index, mask in enumerate(labels[0]):
+            mask[...] = masks.labels(index)
+        return torch.from_numpy(labels)
+
+    result = metric(batch(sets.samples), batch(sets.raters))
+    try:
+        value = torch.as_tensor(result).detach().double()
+    except (TypeError, ValueError, RuntimeError):
+        cause = f"the metric {name!r} returned a {type(result).__name__}."
+        raise DiffosegError(cause, _CONTRACT) from None
+    if value.numel() != 1 or value.isinf().any():
+        got = "an infinite value" if value.numel() == 1 else f"the shape {tuple(value.shape)}"
+        raise DiffosegError(f"the metric {name!r} returned {got} for one case.", _CONTRACT)
+    return float(value)
+
+
+def _fingerprint(raters: Panel) -> str:
+    drawn = ((mask.words, bits) for mask in raters.values() for bits in mask.bits[:, 0])
+    each = [digest_of(words[bits > 0].astype("<i8"), bits[bits > 0]) for words, bits in drawn]
+    return digest_of(sorted(each))
+
+
+def _sizes(raters: Panel) -> str:
+    sizes = np.sort([mask.volumes().sum() for mask in raters.values()])
+    return f"{zlib.crc32(sizes.astype('<i8').tobytes()):08x}"

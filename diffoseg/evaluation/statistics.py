@@ -54,11 +54,14 @@ class Bootstrap:
             patients,
             tail=0.025 / among,
         )
-        estimate["detectable"] = bool(
-            patients >= FEWEST_FOR_VERDICT
-            and (estimate["low"] > _ROUNDING or estimate["high"] < -_ROUNDING)
-        )
-        return estimate
+        return with_verdict(estimate, patients)
+
+
+def with_verdict(difference: Estimate, patients: int) -> Estimate:
+    """With "detectable": enough patients define it, and zero lies outside its interval."""
+    low, high = difference["low"], difference["high"]
+    is_detectable = patients >= FEWEST_FOR_VERDICT and (low > _ROUNDING or high < -_ROUNDING)
+    return {**difference, "detectable": bool(is_detectable)}
 
 
 def resampled_estimates(

@@ -1,4 +1,4 @@
-"""Each case's scores as a row of numbers: all that is kept of a case once it is scored."""
+"""Each case's scores as a row of numbers, and their means over all cases and over groups."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.data.case import CaseFiles
+from diffoseg.evaluation.masks import LABEL_MAP, Panel
+from diffoseg.evaluation.statistics import Bootstrap, with_verdict
 from diffoseg.utils.files import safe_name
+from diffoseg.utils.names import natural
 from diffoseg.utils.tables import Cell
 
 # Where a score goes in the JSON file, such as ("metrics", "ged").
 Key = tuple[str, ...]
 BINARY = (0, 1)
+# The grouping that every case has: how many raters marked anything in it.
+MARKED_BY = "marked_by"
 
 
 class CaseScores:
@@ -46,7 +51,8 @@ class CaseScores:
     def include(self, scores: "CaseScores", structure: str, *, pooled: bool = True) -> None:
         """Keep one structure's scores under its name, and count them in the overall ones."""
         for key, (total, count) in scores.values.items():
-            self.values["structures", structure, *key] = (total, count)
+            if structure != LABEL_MAP:
+                self.values["structures", structure, *key] = (total, count)
             if pooled:
                 earlier = self.values.get(key, (0, 0))
                 self.values[key] = (earlier[0] + total, earlier[1] + count)
@@ -63,6 +69,12 @@ class CaseInfo:
     id: str
     patient: str
     groups: Mapping[str, str]
+
+
+def case_info(entry: CaseFiles, *panels: Panel) -> CaseInfo:
+    marked = max(sum(bool(mask.bits.any()) for mask in panel.values()) for panel in panels)
+    extra = {f"table/{k}" if k == MARKED_BY else k: v for k, v in entry.attributes.items()}
+    return CaseInfo(entry.id, entry.patient, {MARKED_BY: str(marked), **extra})
 
 
 class ScoreTable:
@@ -82,6 +94,12 @@ class ScoreTable:
     def patients(self) -> list[str]:
         return [case.patient for case in self.cases]
 
+    @property
+    def groupings(self) -> dict[str, list[str]]:
+        """For each way of splitting the cases, the group that each is in. It may be blank."""
+        names = dict.fromkeys(name for case in self.cases for name in case.groups)
+        return {name: [case.groups.get(name, "") for case in self.cases] for name in names}
+
     def values(self, keys: Sequence[Key]) -> tuple[np.ndarray, np.ndarray]:
         """(cases, keys) totals and counts."""
         places = np.array([self.columns[key] for key in keys], dtype=int)
@@ -95,18 +113,50 @@ class ScoreTable:
         """The mean and interval of each key that any case defines, nested as the keys say."""
         bootstrap = Bootstrap(self.patients, *self.values(keys))
         nested: dict[str, Any] = {}
-        for column, (*parents, name) in enumerate(keys):
-            if bootstrap.patients[column]:
-                section = nested
-                for parent in parents:
+        for column, key in enumerate(keys):
+            if patients := bootstrap.patients[column]:
+                section, estimate = nested, bootstrap.estimate(column)
+                for parent in key[:-1]:
                     section = section.setdefault(parent, {})
-                section[name] = bootstrap.estimate(column)
+                is_difference = section_of(key) == "differences"
+                section[key[-1]] = with_verdict(estimate, patients) if is_difference else estimate
         return nested
+
+    def split(self, groups: Sequence[str], measures: Sequence[str]) -> dict[str, Any]:
+        """The `measures` in each of the cases' `groups`, and the gap from lowest to highest."""
+        values, patients = np.array([name or "(blank)" for name in groups]), np.array(self.patients)
+        members = {name: values == name for name in sorted(set(values.tolist()), key=natural)}
+        sums = self.values([("metrics", name) for name in measures])
+        # One bootstrap for all groups, since a patient can have cases in several.
+        bootstrap = Bootstrap(
+            self.patients, *(np.hstack([t * m[:, None] for m in members.values()]) for t in sums)
+        )
+        found: dict[str, Any] = {
+            name: {
+                "cases": int(inside.sum()),
+                "patients": len(set(patients[inside])),
+                "metrics": {},
+            }
+            for name, inside in members.items()
+        }
+        gaps = {}
+        for offset, measure in enumerate(measures):
+            places = {name: i * len(measures) + offset for i, name in enumerate(members)}
+            places = {name: place for name, place in places.items() if bootstrap.patients[place]}
+            for name, place in places.items():
+                found[name]["metrics"][measure] = bootstrap.estimate(place)
+            if len(places) > 1:
+                lowest, *_, highest = sorted(places, key=lambda n: bootstrap.means[places[n]])
+                gap = bootstrap.difference(
+                    places[highest], places[lowest], among=math.comb(len(places), 2)
+                )
+                gaps[measure] = {**gap, "highest": highest, "lowest": lowest}
+        return {"values": found, "gap": gaps}
 
     def table(self, keys: Sequence[Key], constants: Mapping[str, Cell]) -> list[list[Cell]]:
         """A header, then a row per case. An undefined score is left blank."""
         names = ["/".join(safe_name(part) for part in k).removeprefix("metrics/") for k in keys]
-        groups = list(dict.fromkeys(name for case in self.cases for name in case.groups))
+        groups = self.groupings
         taken = {"case", "patient", "leakage", *constants, *names}
         headers = [f"table/{name}" if name in taken else name for name in groups]
         rows: list[list[Cell]] = [["case", "patient", *headers, *constants, *names]]
@@ -122,6 +172,11 @@ class ScoreTable:
                 ]
             )
         return rows
+
+
+def section_of(key: Key) -> str:
+    """Such as "metrics", whether the score is of all classes and structures, or of one."""
+    return key[2 if key[0] in ("classes", "structures") else 0]
 
 
 def rounded(value: float) -> float:

@@ -62,7 +62,14 @@ def _tensors(masks: Any) -> Any:
 
 
 class GEDMetric(_PanelMetric):
-    """`diffoseg.metrics.ged`, accumulated. Lower is better."""
+    """`diffoseg.metrics.ged`, accumulated. Lower is better.
+
+    Example:
+        >>> metric = GEDMetric()
+        >>> _ = metric(torch.ones(3, 8, 4, 4), torch.ones(3, 2, 4, 4))
+        >>> metric.aggregate()
+        tensor([0.])
+    """
 
     def __init__(
         self,
@@ -82,7 +89,12 @@ class GEDMetric(_PanelMetric):
 
 
 class SoftDiceMetric(_PanelMetric):
-    """`diffoseg.metrics.soft_dice`, accumulated."""
+    """`diffoseg.metrics.soft_dice`, accumulated.
+
+    Example:
+        >>> SoftDiceMetric(thresholds=[0.5])(torch.ones(1, 8, 4, 4), torch.ones(1, 2, 4, 4))
+        tensor([[1.]])
+    """
 
     def __init__(
         self,
@@ -100,14 +112,24 @@ class SoftDiceMetric(_PanelMetric):
 
 
 class HMIoUMetric(_PanelMetric):
-    """`diffoseg.metrics.hm_iou`, accumulated."""
+    """`diffoseg.metrics.hm_iou`, accumulated.
+
+    Example:
+        >>> HMIoUMetric()(torch.zeros(1, 8, 4, 4), torch.ones(1, 2, 4, 4))
+        tensor([[0.]])
+    """
 
     def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
         return functional.hm_iou(samples, raters, self.num_classes, self.convention)
 
 
 class RaterDiceMetric(_PanelMetric):
-    """`diffoseg.metrics.rater_dice`, accumulated. `reduction="mean_batch"` keeps raters apart."""
+    """`diffoseg.metrics.rater_dice`, accumulated. `reduction="mean_batch"` keeps raters apart.
+
+    Example:
+        >>> RaterDiceMetric()(torch.ones(1, 2, 4, 4), torch.ones(1, 2, 4, 4))
+        tensor([[1., 1.]])
+    """
 
     def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
         return functional.rater_dice(samples, raters, self.num_classes)

@@ -1,6 +1,7 @@
 """One mask, or one map, from many masks."""
 
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 from scipy.special import entr
@@ -50,9 +51,7 @@ class VoteMaps:
         """
         self._votes = [votes_for(samples, label) for label in range(num_classes)]
         if inside is not None:
-            marked = (
-                sum(self._votes[label] for label in np.flatnonzero(inside)) + 0 * self._votes[0]
-            )
+            marked = sum(compress(self._votes, inside), np.zeros_like(self._votes[0]))
             self._votes = [len(samples) - marked, marked]
         self._frequencies = np.arange(len(samples) + 1) / len(samples)
 

@@ -14,6 +14,17 @@ from diffoseg.utils.boxes import bounding_box
 _THIN_FILL = 0.1
 
 
+def count_pieces(masks: PackedMasks) -> np.ndarray:
+    """(F, n) connected components, with diagonal neighbours joined. An empty mask has 0."""
+    rows, *rest = masks.box()
+    neighbours = np.ones((3,) * len(masks.shape), bool)
+    counts = np.zeros(masks.bits.shape[:2], np.int64)
+    for foreground_class, index in np.argwhere(masks.volumes()):
+        region = masks.region(foreground_class, index, rows)[:, *rest]
+        counts[foreground_class, index] = ndimage.label(region, neighbours)[1]
+    return counts
+
+
 @dataclass
 class _Mask:
     """One class of one mask, in a box that all masks of the case share."""
@@ -56,14 +67,13 @@ def _cl_dice(one: _Mask, other: _Mask) -> float:
     return 2 * precision * recall / (precision + recall) if precision and recall else 0
 
 
-def object_scores(masks: PackedMasks, references: int) -> dict[str, np.ndarray]:
-    """(F, n, references) tables of every mask against the first few.
+def object_scores(masks: PackedMasks, references: int) -> np.ndarray:
+    """Object F1, the count error and clDice of every mask against the first few, (3, F, n, few).
 
     Two empty masks score 1, and one empty mask 0. Solid volumes get no clDice.
     """
     rows, *rest = masks.box()
-    shape = (len(masks.bits), len(masks), references)
-    f1, cl_dice, count_error = np.zeros((3, *shape))
+    f1, count_error, cl_dice = scores = np.zeros((3, len(masks.bits), len(masks), references))
     for index, volumes in enumerate(masks.volumes()):
         f1[index] = cl_dice[index] = (volumes[:, None] + volumes[:references]) == 0
         each = {
@@ -83,4 +93,4 @@ def object_scores(masks: PackedMasks, references: int) -> dict[str, np.ndarray]:
                 cl_dice[index, one, other] = _cl_dice(each[one], each[other])
         if solid:
             cl_dice[index] = np.nan
-    return {"object_f1": f1, "count_error": count_error, "cl_dice": cl_dice}
+    return scores

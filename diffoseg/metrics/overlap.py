@@ -1,4 +1,4 @@
-"""IoU and Dice between all pairs of masks, and the set measures made of them."""
+"""IoU and Dice between all pairs of masks, and the matchings made of them."""
 
 import math
 from typing import NamedTuple
@@ -47,39 +47,6 @@ class Overlap(NamedTuple):
     def dice(self) -> np.ndarray:
         """Dice = 2 |a & b| / (|a| + |b|), and 1 for two empty masks."""
         return ratio(2 * self.shared, self.total, empty=1.0)
-
-
-class Energy(NamedTuple):
-    """Distances d = 1 - IoU: (F, N, M) to raters, (F, N, N) in samples, (F, M, M) in raters."""
-
-    cross: np.ndarray
-    samples: np.ndarray
-    raters: np.ndarray
-
-    @classmethod
-    def of(cls, samples: PackedMasks, raters: PackedMasks, convention: str) -> "Energy":
-        pairs = ((samples, raters), (samples, samples), (raters, raters))
-        return cls(*(1 - Overlap.of(a, b).iou(convention) for a, b in pairs))
-
-    def first(self, count: int) -> "Energy":
-        """As if only the first `count` samples had been drawn."""
-        return Energy(self.cross[:, :count], self.samples[:, :count, :count], self.raters)
-
-    def terms(self) -> list[np.ndarray]:
-        """mean d(s, y), mean d(s, s') and mean d(y, y'), self-pairs included, each (F,)."""
-        return [distances.mean((1, 2)) for distances in self]
-
-    def ged(self) -> np.ndarray:
-        """GED = 2 mean d(s, y) - mean d(s, s') - mean d(y, y'), (F,)."""
-        cross, samples, raters = self.terms()
-        return 2 * cross - samples - raters
-
-    def unbiased_ged(self) -> np.ndarray:
-        """GED with the samples' term over pairs s != s' alone, (F,). NaN for one sample."""
-        cross, _, raters = self.terms()
-        count = self.samples.shape[1]
-        others = self.samples.sum((1, 2)) - np.trace(self.samples, axis1=1, axis2=2)
-        return 2 * cross - ratio(others, np.array(count * (count - 1)), empty=np.nan) - raters
 
 
 def matched_iou(iou: np.ndarray) -> float:

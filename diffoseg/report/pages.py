@@ -8,8 +8,8 @@ import matplotlib
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from diffoseg.evaluation.groups import GROUPED, MARKED_BY
-from diffoseg.evaluation.measures import LEAK_NOTES, measure_named, shown
+from diffoseg.evaluation.measures import GROUPED, LEAK_NOTES, measure_named, shown
+from diffoseg.evaluation.table import MARKED_BY
 from diffoseg.report import headline
 from diffoseg.report.closeups import GalleryCase
 from diffoseg.report.colours import PALETTE

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from diffoseg.evaluation.comparison import Comparison, paired_comparison
-from diffoseg.evaluation.runs import Run, RunPaths, check_comparable, read_run
+from diffoseg.evaluation.runs import Run, RunPaths, read_run
 from diffoseg.report.comparison import check_table_path, is_table, write_table
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.outputs import Output, ResultKind
-from diffoseg.utils.problems import some
 
 
 def compare(
@@ -31,6 +30,13 @@ def compare(
         `cases`, `patients`, `convention`, `sampling`, `warnings` and `runs`. Each run has its
         `name`, `files`, `samples`, `leakage` and `metrics`. Each later run has `differences` from
         the first, with a `verdict`.
+
+    Example:
+        >>> run, data = "diffoseg-demo/run", "diffoseg-demo/phantoms"
+        >>> for seed in (0, 1):
+        ...     _ = diffoseg.evaluate(run, data, out=f"seed{seed}", seed=seed, num_samples=2)
+        >>> "verdict" in diffoseg.compare("seed0", "seed1")["runs"][1]["differences"]["ged"]
+        True
     """
     if not runs:
         raise DiffosegError("there is nothing to compare.", "Pass one or more scored runs.")
@@ -40,7 +46,7 @@ def compare(
     if len(scored) == 1 and len(scored[0].files) > 1:
         count = len(scored[0].files)
         log.info(f"Pooling {count} runs as one. To compare them, give each as its own argument.")
-    comparison = _compared(dict(zip(_names(scored), scored, strict=True)), measures)
+    comparison = paired_comparison(dict(zip(_names(scored), scored, strict=True)), measures)
     if out is not None:
         _write(Path(out), comparison, force)
     return comparison
@@ -48,18 +54,7 @@ def compare(
 
 def compare_named(runs: Mapping[str, RunPaths], measures: Sequence[str]) -> Comparison:
     """For a study, whose verdicts and warnings must name its rows, and not their folders."""
-    return _compared({name: read_run(paths) for name, paths in runs.items()}, measures)
-
-
-def _compared(runs: dict[str, Run], measures: Sequence[str] | None) -> Comparison:
-    first, *others = runs.values()
-    for other in others:
-        check_comparable(first, other, ("convention", "labels"))
-        _check_same_cases(first, other)
-    comparison = paired_comparison(runs, measures)
-    for warning in comparison["warnings"]:
-        log.warning(warning)
-    return comparison
+    return paired_comparison({name: read_run(paths) for name, paths in runs.items()}, measures)
 
 
 def _write(path: Path, comparison: Comparison, force: bool) -> None:
@@ -72,19 +67,6 @@ def _write(path: Path, comparison: Comparison, force: bool) -> None:
         output.claim([path.name])
         with output.writing() as folder:
             write_table(folder / path.name, comparison)
-
-
-def _check_same_cases(first: Run, other: Run) -> None:
-    lone = [
-        f"{len(only)} only in {run.files[0]} ({some(only, 3)})"
-        for run, rest in ((first, other), (other, first))
-        if (only := [case for case in run.cases if case not in rest.cases])
-    ]
-    if lone:
-        raise DiffosegError(
-            f"the runs have different cases: {' and '.join(lone)}.",
-            "Score both on the same split. To pool folds, pass the folder that holds them.",
-        )
 
 
 def _names(runs: list[Run]) -> list[str]:

@@ -5,24 +5,32 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from diffoseg.data.case import Case, CaseFiles
+import numpy as np
+
+from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
 from diffoseg.data.opening import Data, DataSource
-from diffoseg.evaluation.authorship import Leakage
-from diffoseg.evaluation.leakage import cases_to_score
-from diffoseg.evaluation.per_case import Prediction, ScoringOptions
-from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
-from diffoseg.evaluation.scored_case import GED, ScoredCase, packed_raters
-from diffoseg.evaluation.selection import check_cases, select_cases
+from diffoseg.evaluation.files import ScoreFiles
+from diffoseg.evaluation.leakage import Leakage
+from diffoseg.evaluation.masks import LABEL_MAP, Prediction, raters_masks
+from diffoseg.evaluation.per_case import (
+    GED,
+    ScoredCase,
+    ScoringOptions,
+    UserMetrics,
+    check_options,
+    score_case,
+)
+from diffoseg.evaluation.selection import cases_to_score, check_cases, select_cases
 from diffoseg.evaluation.table import BINARY
-from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
 from diffoseg.inference.prepared import PreparedImage
 from diffoseg.io.regions import members
-from diffoseg.metrics.inputs import pack_checked
+from diffoseg.metrics.functional import pack_checked
 from diffoseg.metrics.packing import PackedMasks
 from diffoseg.model import Model, load
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
+from diffoseg.scoring.results import RESULTS, SCORES, Draw, Results, picture_of, telling_name
 from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
@@ -65,7 +73,20 @@ def evaluate(
         overrides: `data.` settings, over those that the model was trained with.
 
     Returns:
-        The content of scores.json.
+        The content of scores.json. Each score has its `mean`, and `low` and `high` over patients.
+
+        - `metrics`: the model's. `groups` splits some by each extra column of the data's table.
+        - `references`: the same for the raters' `majority`, for `nothing`, and for each of the
+          `raters` against the rest. `between_raters` is the mean of the rest against each.
+        - `differences`: the model's minus those, case by case, and whether each is `detectable`.
+        - `cross_rater`: each prompt against each rater. `reliability`: the calibration curve.
+        - `classes`, `structures`: all but `groups` again, for each label or named structure.
+        - `leakage`: whether the model learnt from these patients. `per_case`: for `compare`.
+
+    Example:
+        >>> scores = diffoseg.evaluate("diffoseg-demo/run", "diffoseg-demo/phantoms", out="scores")
+        >>> sorted(scores["metrics"]["ged"])
+        ['high', 'low', 'mean']
     """
     return score_model(
         model,
@@ -101,8 +122,8 @@ def score_model(
     """Args:
     inputs: A digest of all that decides the scores, which is kept with them.
     """
-    check_options(convention, tolerance)
-    metrics, source = checked_metrics(metrics), DataSource.of(data)
+    check_options(convention, tolerance, metrics)
+    source = DataSource.of(data)
     with distributed_context(device) as context, ExitStack() as lock:
         output = Output(out, SCORES, force=force)
         context.on_main(lambda: lock.enter_context(output).claim(RESULTS))
@@ -117,29 +138,30 @@ def score_model(
         fallback = "val" if source.cases is None else "train"
         split, entries = context.each(lambda: _chosen_cases(cohort, split, fallback))
         _check_same_cases(context, entries, cohort)
+        classes = _structures_classes(loaded, cohort)
+        labels = BINARY if classes else loaded.labels
         # Every bad file is found now, and not one at a time after hours of sampling.
-        fits = partial(packed_raters, raters=cohort.raters, labels=loaded.labels)
-        if not (cohort.structures and set(cohort.structures) <= set(loaded.structures)):
-            loaded.check_structures(cohort)
-        checked = context.on_main(
-            lambda: check_cases(cohort, entries, None if cohort.structures else fits)
-        )
-
-        labels = BINARY if cohort.structures else loaded.labels
-        scoring = ScoringOptions(labels, convention, float(tolerance), sampling.kind, metrics)
+        fits = partial(raters_masks, labels=labels)
+        checked = context.on_main(lambda: check_cases(cohort, entries, fits))
+        scoring = ScoringOptions(labels, convention, float(tolerance), sampling.kind, metrics or {})
         leakage = context.on_main(
             lambda: Leakage().check(loaded.training_patients, loaded.profile, cohort, entries)
         )
-        results = Results(cohort.raters, scoring, leakage, checked.warnings)
+        results = Results(ScoreFiles(cohort.raters, scoring, leakage, checked.warnings))
 
-        def add(case: ScoredCase) -> dict[str, Any]:
+        def add(pictured: tuple[ScoredCase, Draw]) -> dict[str, Any]:
             if context.is_main:
-                results.add(case)
-            return {"id": case.info.id, "ged": case.scores.mean(GED)}
+                results.add(*pictured)
+            return {"id": pictured[0].info.id, "ged": pictured[0].scores.mean(GED)}
 
-        def score_each(some: Iterable[CaseFiles]) -> Iterator[ScoredCase]:
+        def score_each(some: Iterable[CaseFiles]) -> Iterator[tuple[ScoredCase, Draw]]:
             for entry, case, image in loaded.batched_cases(some):
-                yield _scored(loaded, sampling, cohort, scoring, entry, case, image)
+                whole, raters = _prediction(loaded, sampling, image), raters_masks(case, labels)
+                masks = {name: whole.of_classes(own) for name, own in classes.items()}
+                masks = masks or {LABEL_MAP: whole}
+                scored = score_case(entry, case, raters, masks, scoring)
+                # Drawn now, because close-ups are cheaper to send than the whole image.
+                yield scored, partial(list, picture_of(scored, case, raters, masks)())
 
         scored = context.map_stream(score_each, entries)
         loop(add, progress(scored, "Evaluating", len(entries)), len(entries))
@@ -152,7 +174,7 @@ def score_model(
             "steps": sampling.steps,
             **({"inputs": inputs} if inputs else {}),
         }
-        scores = context.on_main(lambda: results.finish(output, about))
+        scores = context.on_main(lambda: results.write(output, about))
         context.on_main(lock.close)
         return scores
 
@@ -187,15 +209,17 @@ def _check_same_cases(
         )
 
 
-def _scored(
-    model: Model,
-    sampling: Sampling,
-    cohort: Dataset,
-    scoring: ScoringOptions,
-    entry: CaseFiles,
-    case: Case,
-    image: PreparedImage,
-) -> ScoredCase:
+def _structures_classes(model: Model, cohort: Dataset) -> dict[str, np.ndarray]:
+    """Which of the model's classes lie in each of the data's named structures, if it has any."""
+    classes = members(model.labels, model.structures)
+    if cohort.structures and set(cohort.structures) <= set(model.structures):
+        return {name: classes[name] for name in cohort.structures}
+    model.check_structures(cohort)
+    # If any is left, the data and the model each have just one, under two names.
+    return dict(zip(cohort.structures, classes.values(), strict=False))
+
+
+def _prediction(model: Model, sampling: Sampling, image: PreparedImage) -> Prediction:
     """A case's draws depend on its image and the seed alone, so any process gives the same."""
 
     def packed(masks: Any) -> PackedMasks:
@@ -207,11 +231,4 @@ def _scored(
         )
 
     samples = packed(model.sample_case(image, **vars(sampling)))
-    prediction = Prediction(samples, {rater: best(rater) for rater in model.raters})
-    if not cohort.structures:
-        return ScoredCase.of(entry, case, prediction, cohort.raters, scoring).light()
-    tables = members(model.labels, model.structures)
-    if not set(cohort.structures) <= set(tables):  # Each has just one, under two names.
-        tables = dict(zip(cohort.structures, tables.values(), strict=True))
-    predictions = {name: prediction.of_classes(tables[name]) for name in cohort.structures}
-    return ScoredCase.of_structures(entry, case, predictions, scoring).light()
+    return Prediction(samples, {rater: best(rater) for rater in model.raters})

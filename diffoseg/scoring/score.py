@@ -5,25 +5,24 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.data.case import CaseFiles
-from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
 from diffoseg.data.opening import Data, DataSource
-from diffoseg.evaluation.as_trained import cases_for_saved
-from diffoseg.evaluation.authorship import Leakage
-from diffoseg.evaluation.copied import CopiedOutlines
-from diffoseg.evaluation.matching import Matching
-from diffoseg.evaluation.per_case import ScoringOptions
-from diffoseg.evaluation.predictions import SavedCase, check_alike, list_cases, predicted_cases
-from diffoseg.evaluation.results import RESULTS, SCORES, Results, check_options, telling_name
-from diffoseg.evaluation.scored_case import ScoredCase, packed_raters, packed_structure
-from diffoseg.evaluation.selection import check_cases
-from diffoseg.evaluation.user_metrics import UserMetrics, checked_metrics
-from diffoseg.evaluation.widening import widened
-from diffoseg.utils.console import progress
+from diffoseg.data.splits import SPLITS
+from diffoseg.evaluation.files import ScoreFiles
+from diffoseg.evaluation.leakage import Leakage
+from diffoseg.evaluation.locating import LAYOUT
+from diffoseg.evaluation.masks import CopiedOutlines, raters_masks
+from diffoseg.evaluation.per_case import ScoringOptions, UserMetrics, check_options, score_case
+from diffoseg.evaluation.saved import SavedCase, SavedPredictions, no_prediction
+from diffoseg.evaluation.selection import cases_for_saved, check_cases, select_cases
+from diffoseg.scoring.results import RESULTS, SCORES, Results, picture_of, telling_name
+from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import CONVENTION, TOLERANCE
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.ledger import Ledger
 from diffoseg.utils.outputs import Output
-from diffoseg.utils.problems import some
+from diffoseg.utils.problems import raise_all, some
 from diffoseg.utils.settings import Overrides
 
 
@@ -43,7 +42,9 @@ def score(
 
     Args:
         predictions: A folder with `<case>/sample_*` files, or with one mask per case.
-            `<case>/rater_<name>` files are scored as that rater's prompt.
+            `<case>/rater_<name>` files are scored as that rater's prompt. Samples count as
+            independent, unless `<case>/summary.json` holds
+            `{"settings": {"sampling": "representative"}}`.
         split: "train", "val", "test" or "all": every case in it must be predicted. By default,
             the splits that hold predictions. A case there for which the tool saved nothing has
             failed, and is scored as empty.
@@ -53,70 +54,126 @@ def score(
         overrides: `data.` settings. For `predict`'s masks, patients and splits are the model's.
 
     Returns:
-        The content of scores.json.
+        The content of scores.json, as `evaluate` gives it.
+
+    Example:
+        >>> data = "diffoseg-demo/phantoms"
+        >>> _ = diffoseg.predict("diffoseg-demo/run", data, out="masks", num_samples=2)
+        >>> diffoseg.score("masks", data, out="scores", split="test")["samples"]
+        2
     """
-    check_options(convention, tolerance)
-    metrics = checked_metrics(metrics)
+    check_options(convention, tolerance, metrics)
+    folder, name = Path(predictions), telling_name(Path(predictions))
     with Output(out, SCORES, force=force) as output:
         output.claim(RESULTS)
-        predictions = Path(predictions)
-        paths = predicted_cases(predictions)
-        cohort = cases_for_saved(predictions, paths, DataSource.of(data), split, overrides)
-        matching = Matching.of(predictions, paths, cohort, split)
-        labels, told, legend = check_cases(cohort, matching.entries)
-        labels = labels if cohort.structures else matching.with_models_labels(labels)
-        saved = _with_failures(list_cases(matching.places, cohort, labels, legend), matching)
-        origins = {case: files.origin for case, files in saved.items()}
-        sampling = next(iter(origins.values())).sampling
-        scoring = ScoringOptions(labels, convention, float(tolerance), sampling, metrics)
-        leakage = Leakage().check_saved(origins, cohort)
-        results = Results(cohort.raters, scoring, leakage, told)
-        for warning in [*matching.warnings, *_failures(saved, matching.entries)]:
-            results.warn(warning)
-        copied = CopiedOutlines(telling_name(predictions))
-        for entry in progress(matching.entries, "Scoring"):
-            results.add(_scored(entry, saved[entry.id], cohort, scoring, copied))
-        for line in copied.found():
-            results.warn(f"{line} Its scores there are too good.")
-        source = {
-            "name": telling_name(predictions),
-            "data": full_path(cohort.path).name,
-            "split": matching.split,
-            "absent": [case for case, files in saved.items() if files.absent],
-        }
-        return results.finish(output, source)
+        cohort = cases_for_saved(folder, DataSource.of(data), split, overrides)
+        raise_all(cohort.problems)
+        saved = SavedPredictions.find(folder, cohort)
+        split, entries, warnings = _cases_to_answer(saved, split)
+        saved = saved.only({entry.id for entry in entries})
+        labels, told, legend = check_cases(cohort, entries)
+        if (
+            not cohort.structures
+        ):  # As in `evaluate`, a model's classes count if the data lacks them.
+            labels = tuple(sorted({*labels, *(n for each in saved.origins for n in each.labels)}))
+        listed = _with_failures(saved.listed(labels, legend), entries, folder)
+        origins = {case: own.origin for case, own in listed.items()}
+        sampling = origins[entries[0].id].sampling
+        scoring = ScoringOptions(labels, convention, float(tolerance), sampling, metrics or {})
+        files = ScoreFiles(cohort.raters, scoring, Leakage().check_saved(origins, cohort), told)
+        files.warn(*warnings, *_failures(listed, entries))
+        results, copied = Results(files), CopiedOutlines(name)
+
+        def add(entry: CaseFiles, own: SavedCase) -> None:
+            read = entry.load()
+            case = own.widened(read, entry.files, cohort.options)
+            masks, raters = own.read(case, labels, cohort.options), raters_masks(case, labels)
+            for structure, panel in raters.items() if own.origin.model is None else ():
+                copied.add(case.id, structure, masks[structure].unprompted, panel)
+            as_read = None if case is read else raters_masks(read, labels)
+            scored = score_case(entry, case, raters, masks, scoring, as_read)
+            results.add(scored, picture_of(scored, case, raters, masks))
+
+        for entry in progress(entries, "Scoring"):
+            add(entry, listed[entry.id])
+        files.warn(*(f"{line} Its scores there are too good." for line in copied.found()))
+        absent = [case for case, own in listed.items() if own.absent]
+        source = {"name": name, "data": full_path(cohort.path).name, "split": split}
+        return results.write(output, source | {"absent": absent})
 
 
-def _with_failures(listed: Mapping[str, SavedCase], matching: Matching) -> dict[str, SavedCase]:
+def _cases_to_answer(
+    saved: SavedPredictions, split: str | None
+) -> tuple[str, list[CaseFiles], list[str]]:
+    """Their splits in words, the cases whether or not the folder holds them, and warnings."""
+    cohort, places, warnings = saved.cohort, saved.places, []
+    if not places:
+        raise DiffosegError(
+            f"none of its cases ({some(saved.strays, 3)}) is in {cohort.path}, "
+            f"whose cases are {some([entry.id for entry in cohort.entries], 3)}.",
+            LAYOUT,
+            saved.folder,
+        )
+    if saved.strays:
+        warnings.append(f"Extra cases, not in the data and not scored: {some(saved.strays, 20)}.")
+    if split is not None:
+        entries = select_cases(cohort, split)
+        if missing := [entry.id for entry in entries if entry.id not in places]:
+            raise DiffosegError(
+                f"predictions are missing for {len(missing)} of the {len(entries)} cases in the "
+                f"split {split!r}: {some(missing, 20)}. {' '.join(warnings)}".strip(),
+                "Predict them. Where the tool found nothing, save an empty mask or folder.",
+                saved.folder,
+            )
+        if outside := len(places) - len(entries):
+            log.info(f"Leaving out {outside:,} predicted cases that are not in the {split} split.")
+        return split, entries, warnings
+    splits = {entry.split for entry in cohort.entries if entry.id in places}
+    # A tool that was run on training cases knows nothing of a split that diffoseg drew.
+    is_drawn = cohort.split_origin.startswith("drawn") and "train" in splits
+    entries = [entry for entry in cohort.entries if is_drawn or entry.split in splits]
+    is_all = len(entries) == len(cohort.entries)
+    split = "all" if is_all else " and ".join(name for name in SPLITS if name in splits)
+    if all(origin.model for origin in saved.origins):
+        # `predict` saves empty masks too, so a case that it never wrote is missing, and not failed.
+        asked = {*places, *(name.partition("/")[0] for name in Ledger(saved.folder).files)}
+        if unasked := sorted(entry.id for entry in entries if entry.id not in asked):
+            warnings.append(
+                f"`predict` was not run on {len(unasked)} of the {len(entries)} cases in the "
+                f"same splits, so they are not scored: {some(unasked, 20)}."
+            )
+            return f"part of {split}", [entry for entry in entries if entry.id in asked], warnings
+    return split, entries, warnings
+
+
+def _with_failures(
+    listed: Mapping[str, SavedCase], entries: Sequence[CaseFiles], folder: Path
+) -> dict[str, SavedCase]:
     """Every case to score. One with nothing saved gets as many empty masks as the others have."""
-    present = {case: files for case, files in listed.items() if not files.absent}
-    if present:
-        check_alike(list(present.values()))
-    nothing = SavedCase.of_nothing(matching.folder, next(iter(present.values()), None))
-    return {entry.id: present.get(entry.id, nothing) for entry in matching.entries}
-
-
-def _scored(
-    entry: CaseFiles,
-    files: SavedCase,
-    cohort: Dataset,
-    scoring: ScoringOptions,
-    copied: CopiedOutlines,
-) -> ScoredCase:
-    read = entry.load()
-    case = widened(read, entry.files, files.files, cohort.options)
-    as_read = None if case is read else read
-    may_be_copy = files.origin.model is None
-    if cohort.structures:
-        predictions = files.read_structures(case, cohort.options)
-        for name, own in predictions.items() if may_be_copy else ():
-            copied.add(case.id, name, own.unprompted, packed_structure(case, name))
-        return ScoredCase.of_structures(entry, case, predictions, scoring, as_read)
-    prediction = files.read(case, scoring.labels, cohort.options)
-    if may_be_copy:
-        raters = packed_raters(case, cohort.raters, scoring.labels)
-        copied.add(case.id, "", prediction.unprompted, raters)
-    return ScoredCase.of(entry, case, prediction, cohort.raters, scoring, as_read)
+    present = {case: own for case, own in listed.items() if not own.absent}
+    first = next(iter(present.values()), no_prediction(folder))
+    # Scores depend on the samples' count and kind, so a mean over unlike cases means nothing.
+    for case in present.values():
+        if len(case.samples) != len(first.samples):
+            raise DiffosegError(
+                f"holds {len(case.samples)} samples, but {first.path} holds {len(first.samples)}.",
+                "Save the same number of samples for every case.",
+                case.path,
+            )
+        if (own := case.origin.sampling) != first.origin.sampling:
+            raise DiffosegError(
+                f"holds {own} samples, but {first.path} holds {first.origin.sampling} ones.",
+                "Predict every case with --representative, or every case without. "
+                "Samples with no summary.json count as independent.",
+                case.path,
+            )
+        if odd := sorted(set(case.prompted) ^ set(first.prompted)):
+            raise DiffosegError(
+                f"only one of this and {first.path} holds rater_{odd[0]}.",
+                "Save the same raters' masks for every case.",
+                case.path,
+            )
+    return {entry.id: present.get(entry.id) or first.emptied(folder) for entry in entries}
 
 
 def _failures(saved: Mapping[str, SavedCase], entries: Sequence[CaseFiles]) -> list[str]:
@@ -130,9 +187,9 @@ def _failures(saved: Mapping[str, SavedCase], entries: Sequence[CaseFiles]) -> l
     lacking = [
         f"{name} in {entry.id}"
         for entry in entries
-        if (files := saved[entry.id]).parts and not files.absent
+        if not saved[entry.id].absent
         for name in sorted({name for drawn in entry.drawn.values() for name in drawn})
-        if not any(name in own for own in files.parts.values())
+        if not any(isinstance(own, Path) or name in own for own in saved[entry.id].sources)
     ]
     if lacking:
         warnings.append(f"Not predicted, and so scored as empty: {some(lacking)}.")

@@ -17,7 +17,7 @@ SMALL = {"train.batch_size": 2, "network.width": 4}
 
 @pytest.fixture
 def study(tmp_path, monkeypatch):
-    monkeypatch.setattr("diffoseg.evaluation.results.scores_page", lambda *_: "")
+    monkeypatch.setattr("diffoseg.scoring.results.scores_page", lambda *_: "")
     monkeypatch.setattr(figures, "side_by_side", lambda *_, **__: Figure())
     monkeypatch.setattr(tables, "ged_against_time", lambda *_: b"")
     data = write_phantoms(tmp_path / "data", cases=6, shape=(16, 16), raters=("tight", "generous"))

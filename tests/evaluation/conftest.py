@@ -28,7 +28,7 @@ def run():
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing takes most of a small run's time, and has its own tests."""
-    monkeypatch.setattr("diffoseg.evaluation.results.scores_page", lambda *_: "")
+    monkeypatch.setattr("diffoseg.scoring.results.scores_page", lambda *_: "")
 
 
 @pytest.fixture(scope="session")

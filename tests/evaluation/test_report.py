@@ -13,9 +13,9 @@ import pytest
 from PIL import Image
 
 import diffoseg
-from diffoseg.evaluation.results import telling_name
 from diffoseg.report.closeups import close_up, disputed_slices
 from diffoseg.report.pictures import PALETTE, render
+from diffoseg.scoring.results import telling_name
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None

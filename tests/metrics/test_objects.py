@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from diffoseg.metrics.inputs import pack_checked
+from diffoseg.metrics.functional import pack_checked
 from diffoseg.metrics.objects import object_scores
 
 
 def scores(*masks):
     packed = pack_checked(np.stack(masks).astype(np.uint8), "masks", 2)
-    return {name: table[0, 1, 0] for name, table in object_scores(packed, 1).items()}
+    names = ("object_f1", "count_error", "cl_dice")
+    return dict(zip(names, object_scores(packed, 1)[:, 0, 1, 0], strict=True))
 
 
 def objects(mask):

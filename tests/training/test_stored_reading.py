@@ -62,7 +62,7 @@ def test_an_observer_in_the_structures_names_is_adapted_to_and_scored(tmp_path):
 
 @pytest.mark.parametrize("setting", ["rename", "legend"])
 def test_names_that_hold_ids_are_not_stored_and_still_read(tmp_path, setting, monkeypatch):
-    monkeypatch.setattr("diffoseg.evaluation.results.scores_page", lambda *_: "")
+    monkeypatch.setattr("diffoseg.scoring.results.scores_page", lambda *_: "")
     data, run = tmp_path / "data", tmp_path / "run"
     data.mkdir()
     for number in (0, 1):

@@ -1,0 +1,141 @@
+"""What scores.json and cases.csv hold. Cases go in one at a time. `runs` reads scores back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from diffoseg import __version__
+from diffoseg.evaluation.leakage import Leakage
+from diffoseg.evaluation.measures import FORMAT, GROUPED, LEAK_NOTES, MEASURES, measure_named
+from diffoseg.evaluation.per_case import ScoredCase, ScoringOptions
+from diffoseg.evaluation.statistics import few_patients
+from diffoseg.evaluation.table import MARKED_BY, Key, ScoreTable, rounded, section_of
+from diffoseg.utils.console import log
+from diffoseg.utils.defaults import TOLERANCE
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import some
+from diffoseg.utils.tables import as_csv
+
+# Beyond this a column is an id or a measurement, not a grouping.
+MOST_GROUPS = 50
+_SECTIONS = ("references", "differences", "cross_rater", "reliability", "classes", "structures")
+
+
+class ScoreFiles:
+    """Args:
+    warnings: Those that have been logged already.
+    """
+
+    def __init__(
+        self,
+        raters: Sequence[str],
+        scoring: ScoringOptions,
+        leakage: Leakage,
+        warnings: Sequence[str],
+    ) -> None:
+        self.raters, self.scoring, self.leakage = raters, scoring, leakage
+        self.warnings = list(warnings)
+        self.warn(*leakage.warnings)
+        self._table, self._samples = ScoreTable(), 0
+        self._prompts: dict[str, None] = {}
+        self._units: set[tuple[str, int]] = set()
+        self._fingerprints: list[str] = []
+        self._sizes: list[str] = []
+
+    def warn(self, *messages: str) -> None:
+        """Say it now, and keep it for the report."""
+        for message in messages:
+            log.warning(message)
+        self.warnings += messages
+
+    def add(self, case: ScoredCase) -> None:
+        self._table.add(case.info, case.scores)
+        self._samples = case.samples
+        self._prompts |= dict.fromkeys(case.prompts)
+        self._units.add(case.unit)
+        if len(self._units) > 1 and self.scoring.tolerance != TOLERANCE:
+            raise DiffosegError(
+                f"with {case.info.id}, the cases mix millimetres with pixels, or slices with "
+                "volumes, so no tolerance fits all.",
+                "Leave --tolerance out, or score each kind of case alone.",
+            )
+        self._fingerprints.append(case.fingerprint)
+        self._sizes.append(case.sizes)
+
+    def contents(self, source: dict[str, Any]) -> tuple[dict[str, Any], str]:
+        """scores.json's, and the text of cases.csv. `source` says what was scored."""
+        table, keys = self._table, self._keys()
+        estimates = table.estimates(keys)
+        own = list(self.scoring.user_metrics)
+        measures = [name for name in (*MEASURES, *own) if name in estimates["metrics"]]
+        if undefined := [name for name in own if name not in measures]:
+            self.warn(f"These metrics were NaN in every case: {some(undefined)}.")
+        self.warn(*few_patients(len(set(table.patients))))
+        groups = self._groups([name for name in GROUPED if name in measures])
+        if self._prompts and "rater_dice" not in measures:
+            self.warn(
+                f"The prompts ({some(list(self._prompts))}) are not among the data's raters "
+                f"({some(list(self.raters))}), so there is no Dice by identity."
+            )
+        unit, dims = next(iter(self._units)) if len(self._units) == 1 else (None, None)
+        scores = {
+            "format": FORMAT,
+            "cases": len(table.cases),
+            "patients": len(set(table.patients)),
+            "samples": self._samples,
+            "sampling": self.scoring.sampling,
+            "convention": self.scoring.convention,
+            "leakage": self.leakage.overall,
+            "warnings": self.warnings,
+            "metrics": {name: estimates["metrics"][name] for name in measures},
+            "source": {**source, "diffoseg": __version__},
+            "raters": list(self.raters),
+            "prompts": list(self._prompts),
+            "labels": [int(label) for label in self.scoring.labels],
+            "unit": unit,
+            "spatial_dims": dims,
+            "tolerance": self.scoring.tolerance,
+            **{name: estimates.get(name, {}) for name in _SECTIONS},
+            "groups": groups,
+            "per_case": self._per_case(measures),
+        }
+        columns: list[Key] = [("metrics", name) for name in measures]
+        columns += [key for key in keys if key[0] != "metrics" and section_of(key) != "reliability"]
+        constants = {name: scores[name] for name in ("convention", "samples", "sampling")}
+        rows = table.table(columns, constants)
+        notes = [LEAK_NOTES.get(self.leakage.of(case.id), "") for case in table.cases]
+        noted = zip(rows, ["leakage", *notes], strict=True)
+        return scores, as_csv([[*row, note] for row, note in noted])
+
+    def _keys(self) -> list[Key]:
+        if len(self._units) == 1:
+            return list(self._table.columns)
+        self.warn(
+            "The cases mix millimetres with pixels, or slices with volumes, "
+            "so surface distances and volume CRPS are left out."
+        )
+        return [
+            k for k in self._table.columns if "cross_rater" in k or not measure_named(k[-1]).unit
+        ]
+
+    def _groups(self, measures: list[str]) -> dict[str, Any]:
+        ways = self._table.groupings
+        skipped = [n for n, own in ways.items() if len(set(own)) > MOST_GROUPS and n != MARKED_BY]
+        if skipped:
+            self.warn(
+                f"Scores are not split by {some(skipped)}: there are over {MOST_GROUPS} values. "
+                "Put them into bands."
+            )
+        return {n: self._table.split(own, measures) for n, own in ways.items() if n not in skipped}
+
+    def _per_case(self, measures: list[str]) -> dict[str, Any]:
+        """What `compare` needs, so that scores.json can travel alone."""
+        compared = [name for name in measures if name not in MEASURES or MEASURES[name].better]
+        totals, counts = self._table.values([("metrics", name) for name in compared])
+        return {
+            "case": [case.id for case in self._table.cases],
+            "patient": self._table.patients,
+            "fingerprint": self._fingerprints,
+            "sizes": self._sizes,
+            "total": {n: [rounded(v) for v in t] for n, t in zip(compared, totals.T, strict=True)},
+            "count": dict(zip(compared, counts.T.astype(int).tolist(), strict=True)),
+        }

@@ -1,0 +1,69 @@
+"""The folder that `evaluate` and `score` write: the scores, and a report that pictures cases."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from diffoseg.data.case import Case
+from diffoseg.data.listing import full_path
+from diffoseg.evaluation.files import ScoreFiles
+from diffoseg.evaluation.masks import Panel, Prediction
+from diffoseg.evaluation.measures import SCORES_FILE
+from diffoseg.evaluation.per_case import GED, ScoredCase
+from diffoseg.evaluation.table import MARKED_BY
+from diffoseg.report.closeups import CloseUp, Gallery, close_ups
+from diffoseg.report.pages import scores_page
+from diffoseg.utils.files import write_json, write_text
+from diffoseg.utils.outputs import Output, ResultKind, beside
+
+RESULTS = [SCORES_FILE, "cases.csv", "report.html"]
+SCORES = ResultKind("scores", beside(*RESULTS))
+
+Draw = Callable[[], Sequence[CloseUp]]
+
+
+def picture_of(
+    scored: ScoredCase,
+    case: Case,
+    raters: Mapping[str, Panel],
+    predictions: Mapping[str, Prediction],
+) -> Draw:
+    """Of the case's worst structure."""
+    name = max(scored.geds, key=scored.geds.__getitem__)
+    title = ", ".join(filter(None, [scored.info.id, name, f"GED {scored.geds[name]:.3f}"]))
+    worst = predictions[name]
+    return partial(close_ups, title, case.image, raters[name], worst.samples, worst.prompted)
+
+
+class Results:
+    def __init__(self, files: ScoreFiles) -> None:
+        self._files = files
+        # A case that nobody marked is too easy to be a best case, so those are only a fallback.
+        self._gallery, self._unmarked = Gallery(), Gallery()
+
+    def add(self, case: ScoredCase, draw: Draw) -> None:
+        """`draw` is called only if the gallery wants the case."""
+        self._files.add(case)
+        gallery = self._unmarked if case.info.groups[MARKED_BY] == "0" else self._gallery
+        gallery.offer(case.info.id, case.scores.mean(GED), draw)
+
+    def write(self, output: Output, source: dict[str, Any]) -> dict[str, Any]:
+        """Returns the content of scores.json."""
+        scores, table = self._files.contents(source)
+        page = scores_page(scores, (self._gallery or self._unmarked).thirds())
+        with output.writing() as folder:
+            write_text(folder / "cases.csv", table)
+            write_text(folder / "report.html", page)
+            write_json(folder / SCORES_FILE, scores)
+        return scores
+
+
+def telling_name(path: Path) -> str:
+    """The folder's name, after its parents' where it only counts folds or seeds, as "0" does."""
+    parts = list(full_path(path).parts[1:])
+    name = parts[-1:]
+    while len(name) < len(parts) and re.fullmatch(r"(?i)(fold|seed|run|[-_ \d])*\d", name[0]):
+        name = parts[-len(name) - 1 :]
+    return "/".join(name)
