@@ -36,13 +36,13 @@ from diffoseg.named_raters.inferer import Blend, RaterInferer
 from diffoseg.named_raters.prompt import Prompt, load_prompts
 from diffoseg.networks.backbones import BackboneFactory, is_users, stored_form
 from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.outputs import finish_commit
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.devices import DeviceName, batch_factor, choose_device
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.installed import shipped_bundles
-from diffoseg.utils.publishing import settle
 
 Rater = str | Mapping[str, float] | None
 
@@ -379,7 +379,7 @@ def _moved(model: Model, device: torch.device) -> Model:
 
 
 def read_model(folder: Path) -> tuple[Record, dict]:
-    settle(folder)
+    finish_commit(folder)
     if not (folder / RECORD).is_file():
         raise _not_a_model(folder)
     return read_record(folder), load_tensors(folder / WEIGHTS, _RESTORE)

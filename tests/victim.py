@@ -25,7 +25,7 @@ PHASES = ("start-up", "stage 1", "stage 2", "saving", "publishing")
 _PACKAGE = str(Path(diffoseg.__file__).parent)
 _PHASE_DURING = {"RunFolder.save": "saving", "write_bundle": "publishing"}
 # In any command: the lines that handle its output folder, and those that move files into it.
-_PHASE_IN = {"outputs.py": "owning", "publishing.py": "moving"}
+_PHASE_IN = {"folder.py": "owning", "staging.py": "moving"}
 
 # Forking from a server that has done the imports saves several seconds a process.
 _context = multiprocessing.get_context("forkserver")

@@ -27,13 +27,13 @@ from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
 from diffoseg.evaluation.per_case import UserMetrics, check_options
 from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory
+from diffoseg.outputs.manifest import MANIFEST
 from diffoseg.training.settings import GivenSettings
 from diffoseg.utils.console import counted, log
 from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.distributed import distributed_context
 from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.ledger import LEDGER
 from diffoseg.utils.names import case_id
 from diffoseg.utils.settings import Overrides
 
@@ -243,7 +243,7 @@ def _check_names(names: Sequence[str]) -> None:
 def _check_saved(saved: Sequence[SavedMasks], data: StrPath, *, representative: bool) -> None:
     for each in saved:
         is_inside = full_path(each.folder).is_relative_to(full_path(Path(data)))
-        if is_inside and not (each.folder / LEDGER).exists():
+        if is_inside and not (each.folder / MANIFEST).exists():
             cause = "lies inside the data, so training could take its masks for a rater's."
             raise DiffosegError(cause, "Move it out of the data's folder.", each.folder)
         if each.sampling == REPRESENTATIVE and not representative:

@@ -8,11 +8,11 @@ from typing import Any
 
 from diffoseg.bundle.writing import MODEL
 from diffoseg.evaluation.comparison import Comparison
+from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.scoring.results import SCORES
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json
-from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import some
 
 _FORMAT = 1
@@ -20,7 +20,7 @@ _FORMAT = 1
 
 def started_with(out: StrPath, name: str, *, resume: bool) -> dict[str, Any] | None:
     """The record in `out`. When resuming, that of an unfinished replacement comes first."""
-    places = [Output(out, _kind(name, ())).pending] * resume + [Path(out)]
+    places = [Output(out, _kind(name, ())).staging] * resume + [Path(out)]
     path = next((place / name for place in places if (place / name).is_file()), None)
     return read_versioned_json(path, newest=_FORMAT) if path else None
 
@@ -50,8 +50,7 @@ def resumable(
     if resume and force:
         raise DiffosegError("both resume and force are given.", "Continue the run, or replace it.")
     record = json.loads(json.dumps({"format": _FORMAT, **record}))
-    with Output(out, _kind(name, files), force=force, resume=resume) as output:
-        output.protect(inputs)
+    with Output(out, _kind(name, files), force=force, resumable=True, resume=resume) as output:
         stored = started_with(out, name, resume=resume)
         if resume and stored:
             fixed = {k: v for k, v in {**(assumed or {}), **stored}.items() if k not in may_grow}
@@ -61,7 +60,11 @@ def resumable(
                     "Resume it as it was, or start again with --force.",
                     Path(out) / name,
                 )
-            output.holding = (output.pending / name).is_file()
+            if (output.staging / name).is_file():
+                results = [*files, *filter(output.earlier, folders)]
+                output.replace(results, inputs=inputs, force=True, staged=True)
+            else:
+                output.update((), inputs=inputs)
             if any(record[key] != stored.get(key, []) for key in may_grow):
                 with output.writing() as scratch:
                     write_json(scratch / name, record)
@@ -72,14 +75,12 @@ def resumable(
                 Path(out) / name,
             )
         else:
-            output.claim([name, *files, *filter(output.earlier, folders)])
+            output.replace([name, *files, *filter(output.earlier, folders)], inputs=inputs)
             with output.writing() as scratch:
                 write_json(scratch / name, record)
-        if output.holding:
-            output.resumable = True
-            output.retire([*files, *folders])
         yield output
-        if output.holding:  # Only now, since a replacement that fails must leave them.
+        # Only now, since a replacement that fails must leave them.
+        if output.working_folder() != output.folder:
             for folder in folders:
                 for run in (output.folder / folder, *(output.folder / folder).glob("seed*/")):
                     RunFolder(run).abandon()
@@ -88,7 +89,7 @@ def resumable(
 def as_published(comparison: Comparison, output: Output) -> Comparison:
     """The comparison with the paths that its files have once the folder is whole."""
     for run in comparison["runs"]:
-        run["files"] = [f.replace(str(output.pending), str(output.folder), 1) for f in run["files"]]
+        run["files"] = [f.replace(str(output.staging), str(output.folder), 1) for f in run["files"]]
     return comparison
 
 

@@ -21,6 +21,7 @@ from diffoseg.evaluation.measures import FORMAT, SCORES_FILE
 from diffoseg.evaluation.per_case import UserMetrics
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.model import Model
+from diffoseg.outputs import finish_commit
 from diffoseg.scoring.cases import Sampling
 from diffoseg.scoring.evaluate import score_model
 from diffoseg.training.settings import SharedSettings
@@ -28,7 +29,6 @@ from diffoseg.training.train import train
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json
-from diffoseg.utils.publishing import settle
 from diffoseg.utils.settings import Overrides
 
 Transform = Callable | Sequence[Callable]
@@ -181,7 +181,7 @@ def description(part: Any, depth: int = 12) -> str:
 
 def _scored_from(folder: Path) -> str | None:
     """The digest of the model, cases and settings that gave the scores in `folder`."""
-    settle(folder)
+    finish_commit(folder)
     with suppress(DiffosegError):
         stored = read_versioned_json(folder / SCORES_FILE, newest=FORMAT)
         return stored.get("source", {}).get("inputs")

@@ -25,13 +25,13 @@ from diffoseg.metrics.mask_sets import MaskSets
 from diffoseg.metrics.packing import join
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.methods import method_named
+from diffoseg.outputs import Output
 from diffoseg.report.comparison import TABLE_SUFFIXES, write_table
 from diffoseg.scoring.compare import compare_named
 from diffoseg.scoring.score import score
 from diffoseg.utils.console import counted, log
 from diffoseg.utils.files import write_json
 from diffoseg.utils.names import case_id
-from diffoseg.utils.outputs import Output
 from diffoseg.utils.tables import as_markdown
 
 MEASURES = {
@@ -110,8 +110,7 @@ class Tables:
         content = {"format": _FORMAT, **comparisons, "models": models, "ged_of_nothing": nothing}
         content |= {_SECONDS[kind]: own for kind, own in seconds.items()}
         leakage = {run["name"]: run["leakage"] for c in comparisons.values() for run in c["runs"]}
-        output.retire(_TABLES[REPRESENTATIVE])
-        with output.writing() as scratch:
+        with output.writing(*_TABLES[REPRESENTATIVE]) as scratch:
             for kind, comparison in comparisons.items():
                 for table in _TABLES[kind]:
                     write_table(

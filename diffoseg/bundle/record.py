@@ -10,12 +10,12 @@ from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.migrations import FORMAT, upgraded_record
 from diffoseg.bundle.patients import Patients, naming_patients, spells_an_id, without
 from diffoseg.bundle.private_names import hidden
-from diffoseg.bundle.spec import ModelSpec
+from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
 from diffoseg.config import Config
 from diffoseg.config.dataset import DatasetFingerprint
+from diffoseg.outputs import finish_commit
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_versioned_json
-from diffoseg.utils.publishing import settle
 from diffoseg.utils.settings import Settings
 
 RECORD = "configs/diffoseg.json"
@@ -71,7 +71,7 @@ class Record(Settings):
 
 
 def read_record(folder: Path) -> Record:
-    settle(folder)
+    finish_commit(folder)
     try:
         return Record.model_validate(read_versioned_json(folder / RECORD, newest=FORMAT))
     except ValidationError as error:

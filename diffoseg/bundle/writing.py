@@ -10,8 +10,8 @@ from diffoseg.bundle.checkpoint import save_tensors
 from diffoseg.bundle.configs import CONFIGS, workflow_configs
 from diffoseg.bundle.record import RECORD, WEIGHTS, Record
 from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.utils.files import write_json, write_text
-from diffoseg.utils.outputs import Output, ResultKind, beside
 
 CURVE, ADAPTATION = "curve.csv", "adaptation.json"
 # Runs of format 4 or earlier have this picture of patients. Training on in the folder removes it.
@@ -39,7 +39,7 @@ def _unlisted(run: Path) -> list[Path]:
     return files
 
 
-MODEL = ResultKind("model", _unlisted)
+MODEL = ResultKind("model", _unlisted, editable=(CARD, LICENCE, CURVE, PICTURE, "tensorboard/"))
 
 
 def write_bundle(folder: Path, record: Record, network: MultiRaterNetwork, output: Output) -> None:

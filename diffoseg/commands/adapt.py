@@ -23,6 +23,7 @@ from diffoseg.bundle.writing import ADAPTATION, MODEL, MODEL_FILES, PROMPTS, wri
 from diffoseg.io.model_made import MARK
 from diffoseg.model import Model, load
 from diffoseg.named_raters.prompt import prompt_name, save_prompt
+from diffoseg.outputs import Output
 from diffoseg.training.budget import Budget
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.utils.defaults import SEED
@@ -35,7 +36,6 @@ from diffoseg.utils.files import (
     write_json,
 )
 from diffoseg.utils.names import folded, identity
-from diffoseg.utils.outputs import Output
 from diffoseg.utils.settings import Overrides
 
 _MINUTES = 1
@@ -75,7 +75,7 @@ def adapt(
     record = read_record(base.path).shareable()
     _check_place(Path(out), base)
     with Output(out, MODEL, force=force) as output:
-        output.claim([*MODEL_FILES, PROMPTS])
+        output.replace([*MODEL_FILES, PROMPTS])
         cohort = open_cases(data, base, overrides, rater)
         base.check_structures(cohort)
         masks = masks_named(cohort, rater)
@@ -100,7 +100,7 @@ def adapt(
             config = config.updated({"data.observers": observers})
         record = record.model_copy(update=changes | {"config": config})
         record = record.shareable(name for e in cohort.entries for name in (e.id, e.patient))
-        with output.writing(*output.earlier()) as folder:
+        with output.writing() as folder:
             write_json(folder / ADAPTATION, report | {"seconds": round(budget.elapsed, 1)})
             for position, prompt in enumerate(prompts.values()):
                 save_prompt(folder / PROMPTS / prompt_name(position), prompt)

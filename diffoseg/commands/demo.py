@@ -8,6 +8,8 @@ from diffoseg.bundle.writing import MODEL
 from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import PHANTOMS, write_phantoms
 from diffoseg.model import Model
+from diffoseg.outputs import Output, ResultKind, beside
+from diffoseg.outputs.manifest import DEMO
 from diffoseg.report.closeups import close_up
 from diffoseg.report.headline import summary
 from diffoseg.report.pictures import render
@@ -19,8 +21,6 @@ from diffoseg.utils.console import log
 from diffoseg.utils.defaults import DEMO_FOLDER, DEMO_MINUTES, NUM_SAMPLES
 from diffoseg.utils.devices import DeviceName, choose_device
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.ledger import DEMO
-from diffoseg.utils.outputs import Output, ResultKind, beside
 
 PICTURE = "samples.png"
 
@@ -40,8 +40,7 @@ def demo(
     """Write phantoms, train on them, score the test patients and draw some. Returns the folder."""
     device = choose_device(device)
     with Output(_unused_folder() if out is None else out, _DEMO, force=force) as output:
-        output.claim(_RESULTS)
-        output.retire(_RESULTS)
+        output.replace(_RESULTS)
         RunFolder(output.folder / "run").abandon()
         folder = output.working_folder()
         log.info("Drawing %d phantoms, each outlined by four synthetic raters.", _CASES)

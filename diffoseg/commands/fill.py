@@ -95,7 +95,7 @@ def fill(
         data, out, options, force=force, recipe=ascii(settings), model=drawn_by
     ) as prepared:
         if not prepared.resuming:
-            prepared.output.claim([_SUMMARY])
+            prepared.output.update([_SUMMARY])
         _refuse_if_nothing_to_draw(request, entries, cohort.path)
         survey(cohort, entries, mixed=True).raise_if_cases_clash()
         everyone = request.everyone(cohort.raters)

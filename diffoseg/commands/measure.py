@@ -38,14 +38,14 @@ from diffoseg.nodules.points import index_in
 from diffoseg.nodules.scan_finding import ScanPlace, only_volume
 from diffoseg.nodules.sizes import in_words
 from diffoseg.nodules.visits import header_of
+from diffoseg.outputs import Output, ResultKind
+from diffoseg.outputs.manifest import digest
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json
-from diffoseg.utils.ledger import digest
 from diffoseg.utils.names import case_id, distinct
-from diffoseg.utils.outputs import Output, ResultKind
 from diffoseg.utils.problems import collect, raise_all
 from diffoseg.utils.settings import Overrides
 
@@ -116,11 +116,11 @@ def measure_points(
     names = distinct([*TABLES, *(case_id(p.id[:_LONGEST_FOLDER]) for p in listed)])[len(TABLES) :]
     lesions = [Lesion(point, folder=name) for point, name in zip(listed, names, strict=True)]
     options = image_options(loaded, overrides, at_points=True)
-    measurer = _Measurer(loaded, options, format, num_samples, seed)
+    measurer = _Measurer(loaded, options, format, num_samples, seed, force)
     with Output(out, MEASUREMENTS, force=force) as output:
-        output.protect([path], (point.scan.path for point in listed if point.scan))
+        output.update((), inputs=[path, *(point.scan.path for point in listed if point.scan)])
         if force:
-            output.replace_whole([*TABLES, *names])
+            output.replace([*TABLES, *names])
         else:
             _resume(output, lesions, measurer, path)
         waiting = [each for each in lesions if not (each.listed.problem or each.result)]
@@ -128,8 +128,8 @@ def measure_points(
             pass
         growth = growth_rows(lesions, loaded, measurer.read)
         with output.writing(*TABLES) as scratch:
-            rows = write_tables(scratch, lesions, growth, [output.pending, output.folder], loaded)
-        output.raise_if_losing(_problems([e for e in lesions if e.result is None], path))
+            rows = write_tables(scratch, lesions, growth, [output.staging, output.folder], loaded)
+        output.commit(_problems([e for e in lesions if e.result is None], path))
     measured = sum(lesion.result is not None for lesion in lesions)
     warned = sum(bool(row["warning"]) for row in rows) - (len(rows) - measured)
     grown = f"Growth: {growth_counts(growth)}. " if growth else ""
@@ -156,6 +156,7 @@ class _Measurer:
     format: str
     num_samples: int
     seed: int
+    force: bool
 
     def __post_init__(self) -> None:
         # Of the model in memory, which a caller may have changed since it was loaded.
@@ -231,12 +232,11 @@ class _Measurer:
             "part_missing": found.part_missing,
             "request": self.request(point),
         }
-        earlier = {} if output.force else _stored(output, folder)
+        earlier = {} if self.force else _stored(output, folder)
         if earlier and self.may_be_same(point, earlier):
             if all(earlier[key] == result[key] for key in _FIGURES):
                 return result
-            output.claim([folder], force=True)
-            output.holding = False
+            output.update([folder], force=True, staged=False)
             shutil.copytree(output.folder / folder, copy := output.folder / self._copies / folder)
             log.info(f"{point.id} measures differently now. The earlier result is kept in {copy}.")
         with output.writing(folder) as scratch:
@@ -344,12 +344,11 @@ def _resume(output: Output, lesions: Sequence[Lesion], measurer: _Measurer, tabl
         usable[name].result = stored[name]
     if kept:
         log.info(f"Keeping {counted(len(kept), 'point')} from before.")
-    output.claim(TABLES, force=True)
     for name, lesion in usable.items():
         if lesion.result is None and name not in unsure:
-            output.claim([name], force=name in earlier)
+            output.update([name], force=name in earlier)
     # The tables are made from the lesions' folders, so each lesion can be moved in when it is done.
-    output.holding = False
+    output.update(TABLES, force=True, staged=False)
 
 
 def _keep_ids(

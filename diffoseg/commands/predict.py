@@ -13,13 +13,13 @@ from diffoseg.data.opening import open_inputs, open_scan
 from diffoseg.model import Model, Rater, load
 from diffoseg.nodules.points import Point, point_text
 from diffoseg.nodules.scan_finding import only_volume
+from diffoseg.outputs import Output
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json
-from diffoseg.utils.outputs import Output
 from diffoseg.utils.problems import collect, raise_all
 from diffoseg.utils.settings import Overrides
 
@@ -85,9 +85,8 @@ def write_predictions(
         folder = output.folder
         if not force and len(entries) == 1:
             _refuse_other_results(Path(inputs), jobs[0][1], folder / ids[0])
-        output.protect(files_of(entries))
         superseded = _earlier_of(Path(inputs), output, ids) if force else []
-        output.claim([*ids, *superseded])
+        output.update([*ids, *superseded], inputs=files_of(entries))
 
         def write(job: tuple[CaseFiles, Point | None]) -> dict[str, Any]:
             entry, at = job
@@ -96,8 +95,9 @@ def write_predictions(
             return {"id": entry.id, "folder": folder / entry.id}
 
         loop(write, progress(jobs, "Predicting"), len(jobs))
-        if not problems:
-            output.retire(superseded)
+        if superseded and not problems:
+            with output.writing(*superseded):
+                pass
     if problems and len(jobs) > 1:
         log.info("Wrote %d of %d cases to %s.", len(jobs) - len(problems), len(jobs), folder)
     raise_all(problems)

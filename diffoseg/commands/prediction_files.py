@@ -23,10 +23,10 @@ from diffoseg.nodules.outlining import Outliner, check_takes_points
 from diffoseg.nodules.overlay import BOLD, RATER_COLOURS, THIN, Outlines, draw_overlay
 from diffoseg.nodules.points import Point, parse_points, point_text
 from diffoseg.nodules.sizes import headline
+from diffoseg.outputs import ResultKind, beside
 from diffoseg.scoring.cases import Sampling
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.outputs import ResultKind, beside
 from diffoseg.utils.settings import Overrides
 
 Points = str | Sequence[float] | Sequence[str | Sequence[float]]

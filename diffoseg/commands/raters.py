@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -27,12 +28,12 @@ from diffoseg.evaluation.per_case import check_options
 from diffoseg.evaluation.selection import Checked, check_cases, select_cases
 from diffoseg.evaluation.statistics import few_patients
 from diffoseg.io.structures import check_format
+from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, FUSIONS, MARGIN, TOLERANCE
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath, write_text
 from diffoseg.utils.names import identity
-from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
 from diffoseg.utils.tables import as_csv
@@ -81,9 +82,9 @@ def raters(
         cohort = open_data(data, options, real_only=True, need_images=False, candidate=given)
         entries = {entry.id: entry for entry in select_cases(cohort, split)}
         judged = None if candidate is None else Candidate.named(candidate, cohort, entries)
-        output.protect(files_of(cohort.entries), judged.files() if judged else ())
-        output.replace_whole([*_RESULTS, _PAIRS, *fusions])
-        output.holding = True  # Fused masks of only some cases are no result.
+        inputs = chain(files_of(cohort.entries), judged.files() if judged else ())
+        # Staged, since fused masks of only some cases are no result.
+        output.replace([*_RESULTS, _PAIRS, *fusions], inputs=inputs, staged=True)
         name = judged.name if judged else None
         observers = [rater for rater in cohort.raters if rater != name]
         scratch = stack.enter_context(TemporaryFile(dir=output.folder))

@@ -12,12 +12,12 @@ from diffoseg.io.writing import write_map
 from diffoseg.metrics.disagreement import Disagreement, disagreement
 from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.model import Model, load
+from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED, TRIAGE_ORDERS, TRIAGE_TABLE
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath, write_json, write_text
-from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import collect, raise_all
 from diffoseg.utils.settings import Overrides
 from diffoseg.utils.tables import as_csv
@@ -74,8 +74,7 @@ def triage(
     rows: list[dict[str, Any]] = []
     problems: list[DiffosegError] = []
     with Output(out, _TRIAGE, force=force) as output:
-        output.protect(files_of(entries))
-        output.replace_whole([TRIAGE_TABLE, _RECORD, *(entry.id for entry in entries)])
+        output.replace([TRIAGE_TABLE, _RECORD, *(e.id for e in entries)], inputs=files_of(entries))
         for entry in progress(entries, "Looking for disagreement"):
             with collect(problems), output.writing(entry.id) as folder:
                 rows.append(_write_maps(model, entry.load(), folder, drawing))
@@ -91,7 +90,7 @@ def triage(
                 write_text(
                     folder / TRIAGE_TABLE, as_csv([[*rows[0]], *([*r.values()] for r in rows)])
                 )
-        output.raise_if_losing(problems)
+        output.commit(problems)
     if rows and problems:
         log.info("Ranked %d of %d cases in %s.", len(rows), len(entries), Path(out, TRIAGE_TABLE))
     raise_all(problems)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from diffoseg.data.case import Case, CaseFiles
+from diffoseg.outputs.manifest import digest
 from diffoseg.utils.boxes import bounding_box, whole_box
-from diffoseg.utils.ledger import digest
 
 
 def digest_of(*parts: Any) -> str:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from diffoseg.outputs import finish_commit
+from diffoseg.outputs.manifest import DATA_KINDS, MANIFEST, Manifest
 from diffoseg.utils.defaults import FUSIONS
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.ledger import DATA_KINDS, LEDGER, Ledger
 from diffoseg.utils.names import natural
-from diffoseg.utils.publishing import settle
 
 # File names by folder, each folder given as its parts below the root.
 Listing = dict[tuple[str, ...], list[str]]
@@ -57,8 +57,8 @@ def _list_into(
     try:
         items = _scan(folder)
         children = {name: item for name, item in items.items() if item.is_dir()}
-        if LEDGER in items:
-            written = Ledger(folder).files.items()
+        if MANIFEST in items:
+            written = Manifest(folder).files.items()
             results |= {
                 "/".join((*parts, name)) for name, file in written if file.kind not in DATA_KINDS
             }
@@ -69,7 +69,7 @@ def _list_into(
     names = {name for name in items if name[0] != "." and name.lower() not in _LITTER}
     if parts and (is_prediction(names) or is_triage(names)):
         return
-    if LEDGER not in items:
+    if MANIFEST not in items:
         names -= _unlisted_results(folder, names)
     files = names - set(children)
     listing[parts] = sorted(name for name in files if "/".join((*parts, name)) not in results)
@@ -84,7 +84,7 @@ def _list_into(
 
 
 def _scan(folder: Path) -> dict[str, os.DirEntry]:
-    settle(folder)
+    finish_commit(folder)
     with os.scandir(folder) as found:
         return {item.name: item for item in found}
 

@@ -10,11 +10,11 @@ from diffoseg.data.case import Case
 from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.writing import write_mask, write_volume
+from diffoseg.outputs import Output, ResultKind
+from diffoseg.outputs.manifest import SYNTHETIC_DATA_SET
 from diffoseg.utils.console import progress
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.ledger import SYNTHETIC_DATA_SET
-from diffoseg.utils.outputs import Output, ResultKind
 
 RATERS = ("tight", "generous", "forgetful", "halo")
 # With `halo`, these make a panel whose styles are independent, so its masks are not nested.
@@ -117,9 +117,8 @@ def write_phantoms(
     splits = ["train"] * (cases - len(splits)) + splits
     names = []
     with Output(out, PHANTOMS, force=force) as output:
-        output.claim([SPLITS_FILE, *output.earlier()])
-        output.retire(output.earlier())
-        output.holding = True  # Without its splits, a part would read as a whole data set.
+        # Staged, since without its splits a part would read as a whole data set.
+        output.replace([SPLITS_FILE], staged=True)
         for index in progress(range(cases), "Drawing phantoms"):
             case = make_phantom(
                 index, seed=seed, shape=shape, num_classes=num_classes, raters=raters

@@ -31,12 +31,12 @@ from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.io.model_made import header_mark, marked
 from diffoseg.io.regions import Structures
 from diffoseg.io.writing import write_volume
+from diffoseg.outputs import Output, ResultKind, beside
+from diffoseg.outputs.manifest import DATA_SET
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json
-from diffoseg.utils.ledger import DATA_SET
 from diffoseg.utils.names import case_id
-from diffoseg.utils.outputs import Output, ResultKind, beside
 from diffoseg.utils.problems import collect, raise_all, warn_of
 
 Details = Mapping[str, Any] | None
@@ -76,7 +76,7 @@ class PreparedFolder:
     ) -> None:
         _refuse_overlap(Path(data), Path(out))
         self.folder, self._options = Path(out), options
-        self._data, self._model = Path(data), model
+        self._data, self._model, self._force = Path(data), model, force
         self.output = Output(out, ResultKind(DATA_SET, _unlisted), force=force)
         request = f"{Path(data).resolve()!a} {options.model_dump_json(exclude_defaults=True)}"
         self._manifest = Manifest(source=hashlib.sha256((request + recipe).encode()).hexdigest())
@@ -87,10 +87,10 @@ class PreparedFolder:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             output, earlier = stack.enter_context(self.output), read_manifest(self.folder)
-            if earlier and earlier.source == self._manifest.source and not output.force:
+            if earlier and earlier.source == self._manifest.source and not self._force:
                 self._manifest, self.resuming = earlier, True
             else:
-                output.replace_whole([MANIFEST, SPLITS_FILE])
+                output.replace([MANIFEST, SPLITS_FILE])
             self._stack = stack.pop_all()
         return self
 
@@ -104,7 +104,7 @@ class PreparedFolder:
 
     def case_folder(self, name: str) -> Path | None:
         """Where a case of this data set lies for now, if it has been written."""
-        folder = (self.output.pending if self.output.holding else self.folder) / name
+        folder = self.output.working_folder() / name
         return folder if folder.is_dir() else None
 
     def recall(self, scan: str) -> Found | None:
@@ -151,9 +151,9 @@ class PreparedFolder:
 
     def begin(self, cohort: Dataset) -> list[CaseFiles]:
         """Record the cohort, and return the cases still to write."""
-        self.output.protect(files_of(cohort.entries))
+        self.output.update((), inputs=files_of(cohort.entries))
         if not self.resuming:  # Again, now that the inputs are known.
-            self.output.claim(self.output.earlier(), force=True)
+            self.output.update(self.output.earlier(), force=True)
         elif lost := sorted(_case_ids(self._manifest) - {entry.id for entry in cohort.entries}):
             for name in filter(self.case_folder, lost):
                 raise_all(cohort.problems)
@@ -167,7 +167,7 @@ class PreparedFolder:
         ]
         is_whole = all(self.case_folder(entry.id) for entry in pending) and not self._written
         if self._manifest.complete and is_whole and not cohort.problems:
-            self.output.claim([MANIFEST])
+            self.output.update([MANIFEST])
         if kept := len(cohort.entries) - len(pending) - len(self._written):
             log.info(f"Resuming: {kept} unchanged cases are kept.")
         self._manifest.rater_names = {
@@ -191,12 +191,12 @@ class PreparedFolder:
     def finish(self, problems: Sequence[DiffosegError]) -> None:
         """Raises `problems` at once if they would cost a case that the earlier data set has."""
         self._save(complete=True)
-        self.output.raise_if_losing(problems)
+        self.output.commit(problems)
 
     def _is_due(self, name: str, load: Callable[[], Case], details: Details) -> bool:
         """Whether to write a case now. One that is there stays only if its source is the same."""
         if not self.resuming:
-            self.output.claim([name])
+            self.output.update([name])
             return True
         stored = self._note_of(name).get("case")
         if stored is not None and stored != self._digest(load(), details):

@@ -12,10 +12,10 @@ from diffoseg.data.listing import existing
 from diffoseg.evaluation.measures import SCORES_FILE
 from diffoseg.io import file_kind, split_suffix
 from diffoseg.io.structures import contents_of, dicom_kind
+from diffoseg.outputs import finish_commit
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import composed, identity, natural, patient_key
 from diffoseg.utils.problems import some
-from diffoseg.utils.publishing import settle
 
 LAYOUT = "Save <case>/sample_00.nii.gz and so on, or one <case>.nii.gz. PNG, NRRD and MHA work too."
 
@@ -37,7 +37,7 @@ def predicted_cases(folder: Path) -> dict[str, Path]:
     """Each case's folder or file, by the case id that its name gives."""
     if not existing(folder).is_dir():
         raise DiffosegError("is a file, not a folder of predictions.", LAYOUT, folder)
-    settle(folder)
+    finish_commit(folder)
     found = masks_in(folder)
     for path in visible(folder):
         if path.is_dir() and not (path / SCORES_FILE).exists():

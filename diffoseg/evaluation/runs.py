@@ -22,10 +22,10 @@ from diffoseg.evaluation.measures import (
     YES,
 )
 from diffoseg.evaluation.statistics import few_patients
+from diffoseg.outputs import finish_commit
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json
 from diffoseg.utils.problems import some
-from diffoseg.utils.publishing import settle
 
 RunPaths = StrPath | Sequence[StrPath]
 _RESCORE = "Pass the folder that `diffoseg evaluate` or `diffoseg score` wrote."
@@ -145,7 +145,7 @@ def unlike_measures(runs: Sequence[Run]) -> list[str]:
 def _find(path: Path) -> list[Path]:
     if not path.exists():
         raise DiffosegError("there is no such file or folder.", _RESCORE, path)
-    settle(path if path.is_dir() else path.parent)
+    finish_commit(path if path.is_dir() else path.parent)
     if not path.is_dir():
         return [path]
     if (path / SCORES_FILE).exists():

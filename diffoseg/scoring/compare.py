@@ -5,11 +5,11 @@ from pathlib import Path
 
 from diffoseg.evaluation.comparison import Comparison, paired_comparison
 from diffoseg.evaluation.runs import Run, RunPaths, read_run
+from diffoseg.outputs import Output, ResultKind
 from diffoseg.report.comparison import check_table_path, is_table, write_table
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.outputs import Output, ResultKind
 
 
 def compare(
@@ -64,7 +64,7 @@ def _write(path: Path, comparison: Comparison, force: bool) -> None:
         ]
 
     with Output(path.parent, ResultKind("table", tables), force=force) as output:
-        output.claim([path.name])
+        output.update([path.name])
         with output.writing() as folder:
             write_table(folder / path.name, comparison)
 

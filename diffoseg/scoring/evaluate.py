@@ -29,6 +29,7 @@ from diffoseg.io.regions import members
 from diffoseg.metrics.functional import pack_checked
 from diffoseg.metrics.packing import PackedMasks
 from diffoseg.model import Model, load
+from diffoseg.outputs import Output
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.scoring.results import RESULTS, SCORES, Draw, Results, picture_of, telling_name
 from diffoseg.transforms.lesion_crops import as_lesion_crops
@@ -37,7 +38,6 @@ from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.distributed import DistributedContext, distributed_context
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.outputs import Output
 from diffoseg.utils.settings import Overrides
 
 
@@ -126,7 +126,7 @@ def score_model(
     source = DataSource.of(data)
     with distributed_context(device) as context, ExitStack() as lock:
         output = Output(out, SCORES, force=force)
-        context.on_main(lambda: lock.enter_context(output).claim(RESULTS))
+        context.on_main(lambda: lock.enter_context(output).replace(RESULTS))
         loaded = context.each(
             lambda: load(model, device=context.device if context.size > 1 else device)
         )

@@ -13,10 +13,10 @@ from diffoseg.evaluation.masks import Panel, Prediction
 from diffoseg.evaluation.measures import SCORES_FILE
 from diffoseg.evaluation.per_case import GED, ScoredCase
 from diffoseg.evaluation.table import MARKED_BY
+from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.report.closeups import CloseUp, Gallery, close_ups
 from diffoseg.report.pages import scores_page
 from diffoseg.utils.files import write_json, write_text
-from diffoseg.utils.outputs import Output, ResultKind, beside
 
 RESULTS = [SCORES_FILE, "cases.csv", "report.html"]
 SCORES = ResultKind("scores", beside(*RESULTS))

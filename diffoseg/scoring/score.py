@@ -15,13 +15,13 @@ from diffoseg.evaluation.masks import CopiedOutlines, raters_masks
 from diffoseg.evaluation.per_case import ScoringOptions, UserMetrics, check_options, score_case
 from diffoseg.evaluation.saved import SavedCase, SavedPredictions, no_prediction
 from diffoseg.evaluation.selection import cases_for_saved, check_cases, select_cases
+from diffoseg.outputs import Output
+from diffoseg.outputs.manifest import Manifest
 from diffoseg.scoring.results import RESULTS, SCORES, Results, picture_of, telling_name
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import CONVENTION, TOLERANCE
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.ledger import Ledger
-from diffoseg.utils.outputs import Output
 from diffoseg.utils.problems import raise_all, some
 from diffoseg.utils.settings import Overrides
 
@@ -65,7 +65,7 @@ def score(
     check_options(convention, tolerance, metrics)
     folder, name = Path(predictions), telling_name(Path(predictions))
     with Output(out, SCORES, force=force) as output:
-        output.claim(RESULTS)
+        output.replace(RESULTS)
         cohort = cases_for_saved(folder, DataSource.of(data), split, overrides)
         raise_all(cohort.problems)
         saved = SavedPredictions.find(folder, cohort)
@@ -136,7 +136,7 @@ def _cases_to_answer(
     split = "all" if is_all else " and ".join(name for name in SPLITS if name in splits)
     if all(origin.model for origin in saved.origins):
         # `predict` saves empty masks too, so a case that it never wrote is missing, and not failed.
-        asked = {*places, *(name.partition("/")[0] for name in Ledger(saved.folder).files)}
+        asked = {*places, *(name.partition("/")[0] for name in Manifest(saved.folder).files)}
         if unasked := sorted(entry.id for entry in entries if entry.id not in asked):
             warnings.append(
                 f"`predict` was not run on {len(unasked)} of the {len(entries)} cases in the "

@@ -89,7 +89,7 @@ class Planner:
         if resume and workspace.has_checkpoint():
             checkpoint = workspace.load()
             plan = Plan.model_validate_json(checkpoint["plan"])
-            workspace.output.claim([WEIGHTS, RECORD, *CONFIGS.values(), METADATA], force=True)
+            workspace.output.update([WEIGHTS, RECORD, *CONFIGS.values(), METADATA], force=True)
             return self._resumed(plan, checkpoint, init)
         if resume and self._is_finished():
             workspace.refuse_stale_model()
@@ -158,7 +158,7 @@ class Planner:
         """The model that training continues, once it is sure that nothing will be lost."""
         run, output, backbone = self.workspace.run, self.workspace.output, self.parts.backbone
         if self.request.config is not None:
-            output.protect([self.request.config])
+            output.update((), inputs=[self.request.config])
         if self.workspace.has_checkpoint() and not force:
             raise DiffosegError(
                 "holds an unfinished run.",
@@ -168,10 +168,10 @@ class Planner:
         if init is not None or self.stages != (2,):
             earlier = None if init is None else load(init, device="cpu", backbone=backbone)
             if earlier is not None and self.stages != (2,):
-                output.protect([earlier.path / WEIGHTS])
-            output.claim([WEIGHTS, RECORD])
+                output.update((), inputs=[earlier.path / WEIGHTS])
+            output.update([WEIGHTS, RECORD])
             # A run killed before its first checkpoint has left only a curve.
-            output.claim(MODEL_FILES, force=force or resume)
+            output.update(MODEL_FILES, force=force or resume)
             return earlier
         if not (run / RECORD).is_file():
             raise DiffosegError(
@@ -186,7 +186,7 @@ class Planner:
                 "Pass --force to train it again, or name it with --init and choose another --out.",
                 run,
             )
-        output.claim(MODEL_FILES, force=True)
+        output.update(MODEL_FILES, force=True)
         return earlier
 
     def _plan(

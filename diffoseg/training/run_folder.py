@@ -9,9 +9,9 @@ from typing import Any
 from diffoseg.bundle.checkpoint import load_tensors, save_tensors
 from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.writing import CURVE, MODEL
+from diffoseg.outputs import Output
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.outputs import Output
 
 _FORMAT = 1
 
@@ -25,7 +25,8 @@ class RunFolder:
 
     def __init__(self, run: Path, *, force: bool = False, resume: bool = False) -> None:
         self.run = run
-        self.output = Output(run, MODEL, force=force, resume=resume)
+        self.output = Output(run, MODEL, force=force, resumable=True, resume=resume)
+        self._force = force
         self._folder = run / "training"
         self._latest = self._folder / "checkpoint.pt"
         self._previous = self._folder / "checkpoint-previous.pt"
@@ -36,10 +37,10 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other commands out, and note whether an earlier model is to be replaced."""
-        with self.output as output:
+        with self.output:
             self._refuse_other_checkpoints()
             self._remove_leftovers()
-            is_noted = output.force and (self.run / RECORD).exists() and not self.is_replacing
+            is_noted = self._force and (self.run / RECORD).exists() and not self.is_replacing
             if is_noted:
                 self._folder.mkdir(exist_ok=True)
                 self._replacing.touch()
@@ -60,14 +61,15 @@ class RunFolder:
         output, self._has_begun = self.output, True
         if not resumed:
             self.discard_checkpoints()
-        output.holding = output.resumable = self.is_replacing
-        if output.holding:
+        if self.is_replacing:
             kept = () if 1 in stages else ("tensorboard/stage1/", CURVE)
-            output.retire(name for name in output.earlier() if not name.startswith(kept))
+            output.replace((), keep=kept, force=True, staged=True)
+        else:
+            output.update((), staged=False)
 
     def finish(self) -> None:
         """In this order, so that a kill leaves a run that resumes."""
-        self.output.publish()
+        self.output.commit()
         self._replacing.unlink(missing_ok=True)
         self.discard_checkpoints()
 

@@ -12,8 +12,8 @@ import diffoseg
 from diffoseg.cli.main import cli
 from diffoseg.commands import demo
 from diffoseg.data import write_phantoms
-from diffoseg.utils.ledger import digest
-from diffoseg.utils.publishing import locked, settle
+from diffoseg.outputs.manifest import digest
+from diffoseg.outputs.staging import finish_commit, locked
 from tests.data.builders import save_npc
 from tests.nodules.test_measure import lung, save, table
 
@@ -142,7 +142,7 @@ def test_a_kill_or_a_full_disk_leaves_the_earlier_results_or_the_new_ones(earlie
         else:
             assert status in (0, 2)
             assert "Traceback" not in victim.messages
-        settle(out)
+        finish_commit(out)
         left = files(out)
         replaced = {name for name in changing if left.get(name) != old[name]}
         assert replaced in (set(), changing), (phase, line)

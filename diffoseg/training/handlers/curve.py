@@ -32,7 +32,8 @@ class CurveHandler:
     def _start(self, engine: MultiRaterTrainer) -> None:
         run = engine.run_state
         if engine.context.is_main and not any(int(row[0]) == engine.stage for row in run.curve):
-            run.workspace.output.retire(map(tensorboard.folder_of, range(engine.stage, 3)))
+            with run.workspace.output.writing(*map(tensorboard.folder_of, range(engine.stage, 3))):
+                pass
 
     def _add_point(self, engine: MultiRaterTrainer) -> None:
         run, budget, metrics = engine.run_state, engine.budget, engine.state.metrics

@@ -14,12 +14,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+from diffoseg.outputs.manifest import MANIFEST, Manifest, Written, digest, is_below
+from diffoseg.outputs.staging import commit, files_under, locked, merge, recover
 from diffoseg.utils.console import counted, log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, read_versioned_json, refuse_shipped
-from diffoseg.utils.ledger import LEDGER, Ledger, Written, digest, is_below
 from diffoseg.utils.problems import raise_all
-from diffoseg.utils.publishing import files_under, finish_publishing, locked, merge, publish
 
 _SCRATCH = ".partial-writing"
 _ELSEWHERE = "Choose another --out."
@@ -30,13 +30,15 @@ class ResultKind:
     """What a command writes. Commands of one kind may replace each other's results.
 
     Attributes:
-        unlisted: Finds such results in a folder that has no ledger, as releases before it left.
+        unlisted: Finds such results in a folder that has no manifest, as releases before it left.
         parts: The kinds of the output folders inside it, which other commands write for it.
+        editable: How the names begin that users may edit. Those stay, and stop no replacement.
     """
 
     name: str
     unlisted: Callable[[Path], Iterable[Path]]
     parts: Sequence["ResultKind"] = ()
+    editable: tuple[str, ...] = ()
 
 
 def beside(record: str, *patterns: str) -> Callable[[Path], list[Path]]:
@@ -53,27 +55,35 @@ def beside(record: str, *patterns: str) -> Callable[[Path], list[Path]]:
 
 
 class Output:
-    """A context that holds the folder's lock. Held-back results are published when it ends well.
+    """A context that holds the folder's lock, and commits what is staged when it ends well.
+
+    A command first says what it will write: `replace` for one whole result, or `update` for some
+    cases among others. Either refuses at once, and not after the work, if something is in the way.
+    The command then writes each part inside `writing`. Where earlier results are in the way, the
+    parts wait in `staging` until the end. Otherwise each appears as soon as it is written.
 
     Args:
-        resume: Keep what an interrupted command has held back.
-
-    Attributes:
-        holding: Earlier results are being replaced, so new ones wait in `pending` until the end.
-        resumable: Leave `pending` on disk after a failure.
+        resumable: Leave `staging` on disk after a failure.
+        resume: Keep what an interrupted command has left there.
     """
 
     def __init__(
-        self, out: StrPath, kind: ResultKind, *, force: bool = False, resume: bool = False
+        self,
+        out: StrPath,
+        kind: ResultKind,
+        *,
+        force: bool = False,
+        resumable: bool = False,
+        resume: bool = False,
     ) -> None:
-        self.folder, self.force, self.holding, self.resumable = Path(out), force, False, False
-        self.pending = self.folder / f".partial-{kind.name.replace(' ', '-')}"
-        self._kind, self._resume = kind, resume
+        self.folder = Path(out)
+        self.staging = self.folder / f".partial-{kind.name.replace(' ', '-')}"
+        self._kind, self._force, self._resumable, self._resume = kind, force, resumable, resume
+        self._staged = self._changed = False
         self._inputs: list[Iterable[StrPath]] = []
         self._protected: set[str] = set()
-        self._retired: set[str] = set()
+        self._obsolete: set[str] = set()
         self._by_result: dict[str, list[str]] = {}
-        self._changed = False
 
     def __enter__(self) -> Self:
         refuse_shipped(self.folder)
@@ -89,9 +99,9 @@ class Output:
             except OSError as error:
                 cause = f"cannot write here ({error.strerror})."
                 raise DiffosegError(cause, _ELSEWHERE, existing) from error
-            finish_publishing(self.folder)
+            recover(self.folder)
             shutil.rmtree(self.folder / _SCRATCH, ignore_errors=True)
-            self._ledger = Ledger(self.folder)
+            self._manifest = Manifest(self.folder)
             self._adopted = self._find_earlier()
             self._stack = stack.pop_all()
         return self
@@ -100,47 +110,64 @@ class Output:
         with self._stack:
             try:
                 if failure is None:
-                    self.publish()
+                    self.commit()
             finally:
                 if self._changed:
-                    if not self.resumable:
-                        self.discard()
+                    if not (self._resumable and self._staged):
+                        self._discard()
                     with suppress(OSError):
-                        if self._ledger.files:
-                            self._ledger.compact()
+                        if self._manifest.files:
+                            self._manifest.compact()
 
-    def protect(self, *inputs: Iterable[StrPath]) -> None:
-        """Never replace these files. They are only looked at if something is to be replaced."""
-        self._inputs += inputs
+    def replace(
+        self,
+        results: Iterable[str],
+        *,
+        inputs: Iterable[StrPath] = (),
+        keep: tuple[str, ...] = (),
+        force: bool | None = None,
+        staged: bool | None = None,
+    ) -> None:
+        """As `update`, for one whole result: no earlier file outlasts the new ones.
 
-    def claim(self, results: Iterable[str], *, force: bool | None = None) -> None:
-        """Refuse now, and not after the work, unless these files or folders may be written."""
+        Args:
+            keep: How the names begin that do stay.
+        """
         results = list(results)
+        # Parts that are not among the results are the user's own runs and scores.
+        tops = results if self._kind.parts else [""]
+        earlier = [name for top in tops for name in self.earlier(top) if not name.startswith(keep)]
+        fixed = (name for name in earlier if not name.startswith(self._kind.editable))
+        self.update([*results, *fixed], inputs=inputs, force=force, staged=staged)
+        self._obsolete.update(earlier)
+
+    def update(
+        self,
+        results: Iterable[str],
+        *,
+        inputs: Iterable[StrPath] = (),
+        force: bool | None = None,
+        staged: bool | None = None,
+    ) -> None:
+        """Get ready to write these files or folders, and leave all others alone.
+
+        Args:
+            inputs: Files never to replace. They are only looked at if something is in the way.
+            force: In place of the command's own.
+            staged: Whether parts wait until the end, whatever is in the way.
+        """
+        self._inputs.append(inputs)
         taken = [name for name in results if self._is_taken(name)]
         for name in taken:
-            own = self.earlier(name)
-            for file in own or [name]:
+            for file in self.earlier(name) or [name]:
                 self._check_replaceable(file)
-        if taken and not (self.force if force is None else force):
+        if taken and not (self._force if force is None else force):
             raise DiffosegError(
                 "is there already, from earlier results.",
                 "Choose another --out, or pass --force to replace them.",
                 self.folder / taken[0],
             )
-        self.holding |= bool(taken)
-
-    def replace_whole(self, results: Iterable[str]) -> None:
-        """As `claim`, for results that belong together: no earlier file outlasts the new ones."""
-        earlier = self.earlier()
-        self.claim([*results, *earlier])
-        self.retire(earlier)
-
-    def raise_if_losing(self, problems: Sequence[DiffosegError]) -> None:
-        """Raise `problems` now if an earlier result would go without a new one in its place."""
-        earlier = {name.partition("/")[0] for name in self._retired}
-        if problems and not all((self.pending / name).exists() for name in earlier):
-            log.info(f"The earlier results in {self.folder} are kept as they were.")
-            raise_all(problems)
+        self._staged = (self._staged or bool(taken)) if staged is None else staged
 
     def earlier(self, result: str = "") -> list[str]:
         """The files that this kind of command left at or under `result`, or in all the folder."""
@@ -152,80 +179,84 @@ class Output:
     def may_write(self, name: str) -> bool:
         return not os.path.lexists(self.folder / name) or self._is_own(name)
 
-    def retire(self, results: Iterable[str]) -> None:
-        """At the next publishing, remove the earlier files under `results` that get no new one."""
-        self._retired.update(file for name in results for file in self.earlier(name))
-
     @contextmanager
     def writing(self, *replaced: str) -> Iterator[Path]:
-        """Yield an empty folder to write into, as if it were the output folder."""
+        """Yield an empty folder to write into, as if it were the output folder.
+
+        Args:
+            replaced: Files or folders whose earlier files go, even if they get no new one.
+        """
         self._begin()
         scratch = self.folder / _SCRATCH
         try:
             scratch.mkdir()
             yield scratch
-            merge(scratch, self.pending)
-            self.retire(replaced)
-            if not self.holding:
-                self.publish()
+            merge(scratch, self.staging)
+            self._obsolete.update(file for name in replaced for file in self.earlier(name))
+            if not self._staged:
+                self.commit()
         except OSError as error:
             if error.filename is None or ".partial-" in str(error.filename):
                 error.filename, error.filename2 = str(self.folder), None
             raise
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-            if not self.holding:
-                self.discard()
+            if not self._staged:
+                self._discard()
 
     def working_folder(self) -> Path:
-        """Where the commands that write this one's `parts` are to put their output folders."""
+        """Where what is written lies for now, and where the commands for `parts` are to write."""
         self._begin()
-        if self.holding:
-            self.pending.mkdir(exist_ok=True)
-        return self.pending if self.holding else self.folder
+        if self._staged:
+            self.staging.mkdir(exist_ok=True)
+        return self.staging if self._staged else self.folder
 
-    def discard(self) -> None:
-        """Give up what is held back."""
-        shutil.rmtree(self.pending, ignore_errors=True)
-        self._retired.clear()
-
-    def publish(self) -> None:
-        if not (self._changed and self.pending.is_dir()):
+    def commit(self, problems: Sequence[DiffosegError] = ()) -> None:
+        """Move in what is staged. Raises `problems` instead, if they cost an earlier result."""
+        earlier = {name.partition("/")[0] for name in self._obsolete}
+        if problems and not all((self.staging / name).exists() for name in earlier):
+            log.info(f"The earlier results in {self.folder} are kept as they were.")
+            raise_all(problems)
+        if not (self._changed and self.staging.is_dir()):
             return
-        new = {name: digest(self.pending / name) for name in files_under(self.pending)}
+        new = {name: digest(self.staging / name) for name in files_under(self.staging)}
         replaced = [name for name in new if os.path.lexists(self.folder / name)]
-        replaced = [name for name in replaced if Path(name).name != LEDGER]
-        removed = sorted(name for name in self._retired - set(new) if self._is_own(name))
+        replaced = [name for name in replaced if Path(name).name != MANIFEST]
+        removed = sorted(name for name in self._obsolete - set(new) if self._is_own(name))
         for name in replaced + removed:
             self._check_replaceable(name)
         for name in new:
             self._check_place(name)
-        self._ledger.add(self._kind.name, self._adopted, adopted=True)
+        self._manifest.add(self._kind.name, self._adopted, adopted=True)
         self._adopted = {}
-        lost = [n for n in replaced + removed if new.get(n) not in self._ledger.files[n].digests]
-        self._keep_copies([name for name in lost if self._ledger.files[name].adopted])
-        if self._kind.parts:  # Their earlier files are only in their own ledgers so far.
+        lost = [n for n in replaced + removed if new.get(n) not in self._manifest.files[n].digests]
+        self._keep_copies([name for name in lost if self._manifest.files[name].adopted])
+        if self._kind.parts:  # Their earlier files are only in their own manifests so far.
             earlier = {name: digest(self.folder / name) for name in replaced + removed}
-            self._ledger.add(self._kind.name, earlier)
-        self._ledger.add(self._kind.name, new)
-        publish(self.pending, self.folder, removed)
-        self._retired.clear()
+            self._manifest.add(self._kind.name, earlier)
+        self._manifest.add(self._kind.name, new)
+        commit(self.staging, self.folder, removed)
+        self._obsolete.clear()
         self._index(new)
+
+    def _discard(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self._obsolete.clear()
 
     def _begin(self) -> None:
         if not (self._changed or self._resume):
-            shutil.rmtree(self.pending, ignore_errors=True)
+            shutil.rmtree(self.staging, ignore_errors=True)
         self._changed = True
 
     def _find_earlier(self) -> dict[str, str]:
-        """Index this kind's files. Returns the digests of those that no ledger lists."""
-        files, name = self._ledger.files, self._kind.name
-        unlisted = self._unlisted(self._kind, self._ledger)
+        """Index this kind's files. Returns the digests of those that no manifest lists."""
+        files, name = self._manifest.files, self._kind.name
+        unlisted = self._unlisted(self._kind, self._manifest)
         for part in self._kind.parts:
             depths = ("*", "*/*", "*/*/*")
             folders = (p for depth in depths for p in self.folder.glob(depth) if p.is_dir())
             for folder in folders:
-                prefix, inner = folder.relative_to(self.folder).as_posix(), Ledger(folder)
+                prefix, inner = folder.relative_to(self.folder).as_posix(), Manifest(folder)
                 if not prefix.startswith("."):
                     unlisted += self._unlisted(part, inner)
                     files |= {
@@ -234,7 +265,7 @@ class Output:
                         if written.kind == part.name
                     }
                     if {written.kind for written in inner.files.values()} == {part.name}:
-                        files[f"{prefix}/{LEDGER}"] = Written(name)
+                        files[f"{prefix}/{MANIFEST}"] = Written(name)
         names = [path.relative_to(self.folder).as_posix() for path in unlisted]
         adopted = {file: digest(self.folder / file) for file in names if file not in files}
         files |= {file: Written(name, [content], True) for file, content in adopted.items()}
@@ -242,11 +273,11 @@ class Output:
         return adopted
 
     @staticmethod
-    def _unlisted(kind: ResultKind, ledger: Ledger) -> list[Path]:
-        if any(written.kind == kind.name for written in ledger.files.values()):
+    def _unlisted(kind: ResultKind, manifest: Manifest) -> list[Path]:
+        if any(written.kind == kind.name for written in manifest.files.values()):
             return []
-        paths = (path for path in kind.unlisted(ledger.folder) if path.is_file())
-        return [path for path in paths if is_below(os.path.relpath(path, ledger.folder))]
+        paths = (path for path in kind.unlisted(manifest.folder) if path.is_file())
+        return [path for path in paths if is_below(os.path.relpath(path, manifest.folder))]
 
     def _index(self, names: Iterable[str]) -> None:
         for name in names:
@@ -259,13 +290,13 @@ class Output:
         return any(not file.is_dir() for file in path.rglob("[!.]*"))
 
     def _is_own(self, name: str) -> bool:
-        written = self._ledger.files.get(name)
+        written = self._manifest.files.get(name)
         if written is None or written.kind != self._kind.name:
             return False
-        return Path(name).name == LEDGER or self._ledger.is_unchanged(name)
+        return Path(name).name == MANIFEST or self._manifest.is_unchanged(name)
 
     def _check_replaceable(self, name: str) -> None:
-        path, written = self.folder / name, self._ledger.files.get(name)
+        path, written = self.folder / name, self._manifest.files.get(name)
         while self._inputs:
             self._protected.update(map(os.path.realpath, self._inputs.pop()))
         if os.path.realpath(path) in self._protected:

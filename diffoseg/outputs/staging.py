@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from diffoseg.outputs.manifest import MANIFEST, Manifest, is_below
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_versioned_json
-from diffoseg.utils.ledger import LEDGER, Ledger, is_below
 
 _LOCK, _READY, _PLAN = ".diffoseg-lock", ".partial-ready", ".diffoseg-plan.json"
 _FORMAT = 1
@@ -49,7 +49,7 @@ def merge(source: Path, target: Path) -> None:
             merge(child, target / child.name)
 
 
-def publish(finished: Path, folder: Path, removed: Sequence[str]) -> None:
+def commit(finished: Path, folder: Path, removed: Sequence[str]) -> None:
     """Move the files in `finished` into `folder`, and delete those in `removed`."""
     (finished / _PLAN).write_text(json.dumps({"format": _FORMAT, "removed": list(removed)}))
     # From here on the new results count, and whoever next opens the folder can finish the job.
@@ -57,27 +57,27 @@ def publish(finished: Path, folder: Path, removed: Sequence[str]) -> None:
     _carry_out(folder, removed)
 
 
-def finish_publishing(folder: Path) -> None:
+def recover(folder: Path) -> None:
     """For a command that holds the lock. A file that has been changed since the kill stays."""
     ready = folder / _READY
     if not (ready / _PLAN).is_file():
         shutil.rmtree(ready, ignore_errors=True)
         return
-    ledger = Ledger(folder)
+    manifest = Manifest(folder)
     for name in files_under(ready):
-        is_own = Path(name).name in (LEDGER, _PLAN) or ledger.is_unchanged(name)
+        is_own = Path(name).name in (MANIFEST, _PLAN) or manifest.is_unchanged(name)
         if (folder / name).exists() and not is_own:
             (ready / name).unlink()
     removed = read_versioned_json(ready / _PLAN, newest=_FORMAT)["removed"]
-    _carry_out(folder, [name for name in removed if is_below(name) and ledger.is_unchanged(name)])
+    _carry_out(folder, [name for name in removed if is_below(name) and manifest.is_unchanged(name)])
 
 
-def settle(folder: Path) -> None:
+def finish_commit(folder: Path) -> None:
     """Before reading results: never let a killed command's files mix with the earlier ones."""
     if (folder / _READY).is_dir():
         try:
             with locked(folder, _READERS_PATIENCE_SECONDS):
-                finish_publishing(folder)
+                recover(folder)
         except DiffosegError:
             if (folder / _READY).is_dir():
                 raise

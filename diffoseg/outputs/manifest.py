@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
 
-LEDGER = ".diffoseg-files.jsonl"
+MANIFEST = ".diffoseg-files.jsonl"
 # The kinds of result that are themselves data, and that listing a folder must not hide.
 DATA_SET, SYNTHETIC_DATA_SET, DEMO = DATA_KINDS = ("data set", "phantom data set", "demo")
 _FORMAT = 1
@@ -31,7 +31,7 @@ class Written:
 
     Attributes:
         digests: Of each version written, the latest last. A kill may leave an earlier one in place.
-        adopted: It was there before the ledger, so it may have been edited unnoticed.
+        adopted: It was there before the manifest, so it may have been edited unnoticed.
     """
 
     kind: str
@@ -44,7 +44,7 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-class Ledger:
+class Manifest:
     """Lines are only added, so that a case costs the same however many came before it.
 
     Attributes:
@@ -52,7 +52,7 @@ class Ledger:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._path = folder, folder / LEDGER
+        self.folder, self._path = folder, folder / MANIFEST
         self.files: dict[str, Written] = {}
         for text in self._path.read_bytes().splitlines() if self._path.is_file() else ():
             with suppress(ValidationError):  # A full disk cuts a line short.
