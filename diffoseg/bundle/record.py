@@ -10,7 +10,7 @@ from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.migrations import FORMAT, upgraded_record
 from diffoseg.bundle.patients import Patients, naming_patients, spells_an_id, without
 from diffoseg.bundle.private_names import hidden
-from diffoseg.bundle.spec import DatasetFingerprint, ModelSpec
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config
 from diffoseg.config.dataset import DatasetFingerprint
 from diffoseg.outputs import finish_commit
