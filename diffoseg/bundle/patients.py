@@ -12,9 +12,9 @@ from typing import Annotated, Any, Protocol, Self, TypeVar
 from pydantic import Field
 
 from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import SPLITS
 from diffoseg.data.options import DataOptions
 from diffoseg.data.profiles import LIDC
-from diffoseg.data.splits import SPLITS
 from diffoseg.data.structure_names import structure_identity
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import identity

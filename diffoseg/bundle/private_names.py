@@ -7,7 +7,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from diffoseg.bundle.patients import Patients, spells_an_id
+from diffoseg.data.identity.raters import name_raters
 from diffoseg.data.layouts.discovery import discover
+from diffoseg.data.layouts.search import Search
 from diffoseg.data.options import DataOptions
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect
@@ -76,9 +78,10 @@ def restored(
 
 def _names_at(path: Path, options: DataOptions) -> list[str]:
     plain = options.updated({"structures": (), "rename": {}, "legend": {}})
-    found = discover(path, plain, need_images=False)
-    names = {name for own in found.structures.values() for name in own}
-    for file in (file for item in found.items for file in item.mask_files):
+    found = discover(Search(path, plain, need_images=False))
+    name_raters(found)
+    names = {name for own in found.spellings.values() for name in own}
+    for file in (file for item in found.entries for file in item.mask_files):
         with collect([]):  # A damaged file is reported when it is read.
             names.update(file.contents.drawn if file.contents else ())
     return sorted(names)

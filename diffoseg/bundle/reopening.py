@@ -9,11 +9,10 @@ from typing import cast
 from diffoseg.bundle.patients import Patients, pattern_withheld
 from diffoseg.bundle.private_names import restored
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.data.dataset import Dataset
-from diffoseg.data.layouts.found import Item
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import SPLITS, Dataset
 from diffoseg.data.opening import DataSource, Keep, open_data
 from diffoseg.data.options import DataOptions
-from diffoseg.data.splits import SPLITS
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
@@ -58,7 +57,7 @@ def reopen(
 
 
 def listed_cases(patients: Patients) -> Keep:
-    def listed(cases: list[Item]) -> list[Item]:
+    def listed(cases: list[CaseFiles]) -> list[CaseFiles]:
         if kept := patients.listed_among(cases):
             log.info("The model's data.cases keeps %d cases. data.cases=null reads all.", len(kept))
         return kept or cases

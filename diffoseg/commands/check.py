@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diffoseg.data.dataset import Dataset
+from diffoseg.data.dataset import SPLITS, Dataset
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import data_options
-from diffoseg.data.splits import SPLITS
 from diffoseg.data.validation.survey import Survey, survey
 from diffoseg.utils.console import counted
 from diffoseg.utils.files import StrPath

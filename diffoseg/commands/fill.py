@@ -104,7 +104,7 @@ def fill(
         ):
             with collect(problems):
                 case = entry.load()
-                prepared.write(case, cohort.details.get(case.id), partial(job.write, case))
+                prepared.write(case, entry.details, partial(job.write, case))
         summary = _summary(prepared, entries, settings)
         with prepared.output.writing() as folder:
             write_json(folder / _SUMMARY, summary)

@@ -35,7 +35,7 @@ def prepare(
             survey(cohort).raise_if_cases_clash()
         for entry in progress(prepared.begin(cohort), "Preparing"):
             with collect(problems):
-                prepared.write(entry.load(), cohort.details.get(entry.id))
+                prepared.write(entry.load(), entry.details)
         prepared.finish(problems)
         written = sum(bool(prepared.case_folder(entry.id)) for entry in cohort.entries)
     log.info(f"{written} of {len(cohort.entries)} cases are in {prepared.folder}.")

@@ -5,8 +5,8 @@ from typing import Any
 
 # Imported on first use, so that reading files does not wait for PyTorch.
 _HOMES = {
-    "CaseFiles": "diffoseg.data.layouts.registration",
-    "register_layout": "diffoseg.data.layouts.registration",
+    "CaseFiles": "diffoseg.data.case",
+    "register_layout": "diffoseg.data.layouts.discovery",
     "MultiRaterDataset": "diffoseg.data.items",
     "write_phantoms": "diffoseg.data.phantoms",
 }

@@ -1,17 +1,20 @@
-"""What every reader yields, so that nothing after it knows the layout."""
+"""A case before it is read, as `CaseFiles`, and after, as a `Case`, whatever its layout."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from diffoseg.io.geometry import Geometry
-from diffoseg.io.regions import Combinations, Region, Structures, label_name
+from diffoseg.io.raster import Raster
+from diffoseg.io.regions import Combinations, Contents, Region, Structures, label_name
 from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath
 from diffoseg.utils.labels import MISSING
 
 
@@ -153,35 +156,147 @@ class Case:
         return stacked
 
 
-@dataclass(frozen=True)
-class CaseFiles:
-    """A case that has been found but not read.
+class MaskFile(NamedTuple):
+    """A file of one rater's, or one of the structures in it.
 
     Attributes:
-        id: Unique in its data set, and safe as one folder name.
-        split: "train", "val" or "test".
+        structure: What it shows, as its folder, its row of a table or its content says.
+        contents: What a file of named structures holds.
+        written: The name under which such a file keeps `structure`.
+    """
+
+    rater: str
+    path: Path
+    model_made: bool = False
+    structure: str | None = None
+    contents: Contents | None = None
+    written: str | None = None
+
+
+class SeriesFiles(NamedTuple):
+    """The files of a DICOM series, which may share `folder` with others.
+
+    `uid` is empty if they are of several series, among which the settings must choose.
+    """
+
+    folder: Path
+    files: tuple[Path, ...]
+    uid: str = ""
+
+
+class Source(NamedTuple):
+    """Pixels not yet read, and the name that errors give them."""
+
+    path: Path
+    read: Callable[[], Raster]
+
+
+Image = Path | SeriesFiles
+# An image's channels, and each rater's mask.
+Sources = tuple[Sequence[Source], Mapping[str, Source]]
+
+
+def _not_opened() -> Case:
+    raise RuntimeError("only the cases of an opened data set can be loaded")
+
+
+@dataclass(slots=True)
+class CaseFiles:
+    """A case that has been found but not read. A layout gives the first five fields.
+
+    Attributes:
+        id: Unique in its data set.
+        image: A file or a DICOM series' folder, or one for each channel.
+        masks: Each rater's file, by name.
+        patient: By default the DICOM PatientID, and else the case itself.
+        split: "train", "val" or "test", if the data set has splits of its own.
         attributes: Extra columns of the user's table, such as site or sex.
-        files: What it reads, where the layout is one of loose files.
-        drawn: The named structures that each rater drew.
-        series: The UIDs of its DICOM scan, and of those that its raters' outlines refer to.
+        details: Facts that `prepare` keeps beside the case, such as LIDC's characteristics.
+        files: The files and series' folders that it takes up, where they are loose files.
+        mask_files: `masks`, for a layout that knows more of them.
+        sources: Stands for `image` and `masks` where their pixels have no files of their own. It is
+            told whether the masks are wanted, and can be pickled, for workers.
+        own_patient: Nothing has named the patient yet, so the case stands for one.
+        problems: What is known to be wrong. Loading raises it, so that only this case fails.
+        outlines: What is read of `mask_files`, once it is settled who drew what.
+        load: Reads and checks it, once its data set is open.
+
+    Example:
+        >>> from diffoseg.data import CaseFiles
+        >>> CaseFiles("p1_visit2", "ct.nii.gz", {"ana": "ana.nii.gz"}, patient="p1").patient
+        'p1'
     """
 
     id: str
-    patient: str
-    split: str
-    load: Callable[[], Case]
+    image: StrPath | Sequence[StrPath | SeriesFiles] = ()
+    masks: Mapping[str, StrPath] = field(default_factory=dict)
+    patient: str = ""
+    split: str = ""
+    _: KW_ONLY
     attributes: Mapping[str, str] = field(default_factory=dict)
+    details: Mapping[str, Any] | None = None
     files: tuple[Path, ...] = ()
-    drawn: Mapping[str, Collection[str]] = field(default_factory=dict)
-    series: frozenset[str] = frozenset()
+    mask_files: Sequence[MaskFile] = ()
+    sources: Callable[[bool], Sources] | None = None
+    own_patient: bool = False
+    problems: tuple[DiffosegError, ...] = ()
+    outlines: Sequence[MaskFile] = ()
+    load: Callable[[], Case] = _not_opened
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.masks, Mapping) and all(isinstance(n, str) for n in self.masks)):
+            raise DiffosegError(
+                f"the masks of the case {self.id} are not named by rater.",
+                'Give a dict with names as text, such as {"ana": path}.',
+            )
+        if self.masks and not self.mask_files:
+            self.mask_files = [MaskFile(rater, Path(path)) for rater, path in self.masks.items()]
+        if self.image and not self.files:
+            self.files = (*map(folder_of, self.images), *(file.path for file in self.mask_files))
+        if not self.patient:
+            self.patient, self.own_patient = self.id, True
+
+    @property
+    def images(self) -> list[Image]:
+        """The channels. There are none where the case has only masks."""
+        given = [self.image] if isinstance(self.image, str | PathLike) else self.image
+        return [each if isinstance(each, SeriesFiles) else Path(each) for each in given]
+
+    @property
+    def series(self) -> frozenset[str]:
+        """The UIDs of its DICOM scan, and of those that its raters' outlines refer to."""
+        uids = {file.contents.series for file in self.mask_files if file.contents}
+        uids |= {image.uid for image in self.images if isinstance(image, SeriesFiles)}
+        return frozenset(uids - {""})
+
+    @property
+    def drawn(self) -> dict[str, tuple[str, ...]]:
+        """The named structures that each rater drew."""
+        drawn: dict[str, tuple[str, ...]] = {}
+        for rater, name in dict.fromkeys((e.rater, e.structure) for e in self.used if e.structure):
+            drawn[rater] = (*drawn.get(rater, ()), name)
+        return drawn
+
+    @property
+    def used(self) -> list[MaskFile]:
+        """A rater's real outlines take the place of those that a model drew for them."""
+        real = self.raters(model_made=False)
+        return [each for each in self.outlines if not (each.model_made and each.rater in real)]
+
+    def raters(self, *, model_made: bool) -> set[str]:
+        return {each.rater for each in self.outlines if each.model_made == model_made}
 
     def real(self) -> Self:
-        """An entry that loads as `Case.real`, with the same raters' names."""
+        """One that loads as `Case.real`, with the same raters' names."""
         return replace(self, load=partial(_load_real, self.load))
 
 
 def _load_real(load: Callable[[], Case]) -> Case:
     return load().real()
+
+
+def folder_of(image: Image) -> Path:
+    return image.folder if isinstance(image, SeriesFiles) else image
 
 
 def files_of(entries: Iterable[CaseFiles]) -> Iterator[Path]:

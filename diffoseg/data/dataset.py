@@ -1,59 +1,78 @@
 """A data set that has been found but not read."""
 
-import json
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from diffoseg.data.case import CaseFiles, files_of
-from diffoseg.data.options import DataOptions
+from diffoseg.data.options import DataOptions, set_flag
 from diffoseg.data.profiles import DataProfile, profile_for
-from diffoseg.data.splits import SPLITS, split_named
 from diffoseg.io.regions import check_combinable, label_name
 from diffoseg.io.structures import is_slicers
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.names import folded
 from diffoseg.utils.problems import raise_all, some
 
+SPLITS = ("train", "val", "test")
+_SPELLINGS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
-@dataclass(frozen=True)
+
+def split_named(name: str) -> str:
+    """Empty if `name` is no spelling of one."""
+    return _SPELLINGS.get(folded(name), "")
+
+
+@dataclass
 class Dataset:
-    """A data set that has been found but not read.
+    """A layout gives the first few fields, and `open_data` settles the rest.
 
     Attributes:
-        ranked: The raters are ranks by mask size, smallest first, and not people.
+        folder: Where a splits.csv would lie.
+        raters: In order. A layout of loose files leaves them to be found in `entries`.
         lidc: The images are LIDC crops.
+        ranked: The raters are ranks by mask size, smallest first, and not people.
         labels: The label values, where they are known without reading the masks.
-        split_origin: Where the splits came from, in words.
+        nested: Cases lie in folders that may be patients'.
+        names_raters: The user has named each file's rater, as in a table.
+        notes: What was decided, to tell the user.
+        warnings: What was decided and may be wrong, for a report to repeat.
         problems: What is wrong beyond any one case. `select` raises them; `survey` lists them.
         has_split_problems: Some of `problems` concern the cases' ids or splits.
-        details: Further facts by case id, such as LIDC's characteristics.
-        warnings: Which names were joined and what `real_only` has left out, for a report to repeat.
+        split_origin: Where the splits came from, in words.
         unused: Finds the files that look like masks and that no case reads.
         spellings: The named structures, in order, each with how the files write it.
         skipped: What the files hold beside them, such as points.
-        observers_fix: The setting that would make raters of words in the structures' names.
+        observers_fix, machines_fix: How to make raters of words in the structures' names, and of
+            what a machine made.
     """
 
-    path: Path
     layout: str
-    raters: tuple[str, ...]
+    folder: Path
     entries: list[CaseFiles]
-    ranked: bool = False
+    raters: tuple[str, ...] = ()
     lidc: bool = False
+    ranked: bool = False
     labels: tuple[int, ...] | None = None
-    split_origin: str = ""
+    nested: bool = False
+    names_raters: bool = False
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    problems: list[DiffosegError] = field(default_factory=list)
+    path: Path = Path()
     options: DataOptions = field(default_factory=DataOptions)
-    problems: tuple[DiffosegError, ...] = ()
     has_split_problems: bool = False
-    details: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-    unused: Callable[[], list[Path]] = list
+    split_origin: str = ""
+    unused: Callable[[], list[Path]] | None = None
     spellings: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    skipped: Sequence[str] = ()
+    skipped: list[str] = field(default_factory=list)
     observers_fix: str = ""
+    machines_fix: str = ""
 
     @property
     def structures(self) -> tuple[str, ...]:
@@ -77,9 +96,8 @@ class Dataset:
         whole = {entry.id for entry, _, own in drawn if len(own) == len(self.structures)}
         fix = "Choose the structures that they share with --set data.structures=A,B."
         if any(is_slicers(file) for file in files_of(self.entries)):
-            legend = json.dumps({name: label for label, name in enumerate(self.structures, 1)})
-            setting = shlex.quote(f"data.legend={legend}")
-            fix += f" If an unpainted segment means that there is none, pass --set {setting}."
+            flag = set_flag("legend", {name: n for n, name in enumerate(self.structures, 1)})
+            fix += f" If an unpainted segment means that there is none, pass {flag}."
         if drawn and not whole:
             cause = f"no rater drew every structure in any case. Missing: {some(lacking, 4)}."
             raise DiffosegError(cause, fix, self.path)
@@ -99,7 +117,6 @@ class Dataset:
         raise_all(self.problems)
         if split is None or split == "all":
             return list(self.entries)
-        wanted = split_named(split)
-        if wanted is None:
+        if not (wanted := split_named(split)):
             raise DiffosegError(f"{split!r} is not a split.", suggest(split, (*SPLITS, "all")))
         return [entry for entry in self.entries if entry.split == wanted]

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from diffoseg.data.layouts.found import Found
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_versioned_json, write_json
@@ -67,40 +68,27 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_json(folder / MANIFEST, manifest.model_dump())
 
 
-def manifest_over(folder: Path, ids: list[str]) -> Manifest | None:
+def manifest_over(folder: Path, cases: list[CaseFiles]) -> Manifest | None:
     """The manifest of a prepared folder, also when `folder` is just one of its cases."""
-    alone = ids == [case_id(full_path(folder).name)]
+    alone = [case.id for case in cases] == [case_id(full_path(folder).name)]
     return read_manifest(folder) or (read_manifest(full_path(folder).parent) if alone else None)
 
 
-def order_as_prepared(found: Found) -> None:
-    if manifest := manifest_over(found.folder, [item.id for item in found.items]):
-        _order_raters(found, manifest)
-
-
-def _order_raters(found: Found, manifest: Manifest) -> None:
-    order = {manifest.rater_names.get(s, s): index for index, s in enumerate(manifest.raters)}
-    found.raters = sorted(found.raters, key=lambda rater: order.get(rater, len(order)))
-
-
-def apply_manifest(found: Found) -> None:
-    manifest = manifest_over(found.folder, [item.id for item in found.items])
+def as_prepared(dataset: Dataset, manifest: Manifest | None) -> Dataset:
+    """`dataset`, with what the manifest keeps of its raters and patients."""
     if manifest is None:
-        return
+        return dataset
     if not manifest.complete:
-        found.problems.append(
-            DiffosegError(
-                "`diffoseg prepare` or `fill` was interrupted here, so cases are missing.",
-                "Run the same command again to finish it.",
-                found.folder,
-            )
-        )
-    _order_raters(found, manifest)
-    found.lidc, found.ranked = manifest.lidc, manifest.ranked
+        cause = "`diffoseg prepare` or `fill` was interrupted here, so cases are missing."
+        fix = "Run the same command again to finish it."
+        dataset.problems.append(DiffosegError(cause, fix, dataset.folder))
+    dataset.raters = tuple(manifest.rater_names.get(stem, stem) for stem in manifest.raters)
+    dataset.lidc, dataset.ranked = manifest.lidc, manifest.ranked
     # A prepared case's folder is named by its id, which must not be escaped a second time.
     ids = {case_id(name): name for name in manifest.cases}
-    for item in found.items:
-        item.id = ids.get(item.id, item.id)
-        if record := manifest.cases.get(item.id):
-            item.patient, item.attributes = record.patient, record.attributes
-            item.own_patient = False
+    for case in dataset.entries:
+        case.id = ids.get(case.id, case.id)
+        if record := manifest.cases.get(case.id):
+            case.patient, case.attributes = record.patient, record.attributes
+            case.own_patient = False
+    return dataset

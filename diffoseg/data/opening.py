@@ -1,6 +1,5 @@
 """Opening a data set of any layout: its cases, their patients and splits, and how each is read."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,25 +7,23 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from diffoseg.data.case import Case, CaseFiles
-from diffoseg.data.case_lists import keep_listed
+from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import Dataset
+from diffoseg.data.identity.patients import join_spellings, name_patients
+from diffoseg.data.identity.raters import name_raters
 from diffoseg.data.layouts.discovery import discover
-from diffoseg.data.layouts.found import Found, Item, Journal, refuse
-from diffoseg.data.layouts.patients import name_patients
-from diffoseg.data.loader import Loader, count_model_made, leave_out_model_made
+from diffoseg.data.layouts.search import Journal, Search
 from diffoseg.data.options import DataOptions, data_options, data_settings
-from diffoseg.data.profiles import DataProfile, profile_for
-from diffoseg.data.reading.images import SeriesFiles, folder_of
-from diffoseg.data.splits import assign_splits
+from diffoseg.data.reading.cases import choose_raters, read_image
+from diffoseg.data.splits import assign_splits, keep_listed
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.names import Spellings, case_id, distinct
-from diffoseg.utils.problems import raise_all, some, warn_of
+from diffoseg.utils.names import case_id, distinct
+from diffoseg.utils.problems import raise_all, some
 from diffoseg.utils.settings import Overrides
 
-Keep = Callable[[list[Item]], list[Item]]
+Keep = Callable[[list[CaseFiles]], list[CaseFiles]]
 if TYPE_CHECKING:
     from torch.utils.data import Dataset as TorchDataset
 
@@ -55,77 +52,27 @@ def open_data(
         leave_out: A folder of predictions, which holds no rater's masks even if it lies in `path`.
         keep: Chooses among the cases, before they are split.
     """
-    path, options = Path(path), options or DataOptions()
     if leave_out is None and candidate and Path(candidate).is_dir():
         leave_out = candidate
-    found = discover(
-        path,
-        options,
-        journal=journal,
-        need_images=need_images,
-        candidate=candidate,
-        leave_out=None if leave_out is None else Path(leave_out),
+    dataset = discover(
+        Search(Path(path), options or DataOptions(), journal, leave_out, need_images=need_images)
     )
-    if found.legend:
-        options = options.model_copy(update={"legend": {**options.legend, **found.legend}})
-    if not found.items:
-        raise_all(found.problems)
+    name_raters(dataset, candidate)
+    if not dataset.entries:
+        raise_all(dataset.problems)
         raise DiffosegError("holds no cases.", "Check the path.", path)
-    name_patients(found, options.patient)
-    _join_spellings(found)
-    if options.cases is not None:
-        keep_listed(found, Path(options.cases))
+    name_patients(dataset, dataset.options.patient)
+    join_spellings(dataset)
+    keep_listed(dataset)
     if keep is not None:
-        found.items[:] = keep(found.items)
-    unreadable = len(found.problems)
-    _report_repeated_ids(found, path)
-    splits, origin = assign_splits(found, path, options)
-    loader = Loader.of(found, options, path)
-    for note in found.notes:
+        dataset.entries = keep(dataset.entries)
+    assign_splits(dataset)
+    choose_raters(dataset, real_only=real_only)
+    for note in dataset.notes:
         log.info(note)
-    warnings = tuple(found.warnings)
-    if any(item.model_made for item in found.items):
-        if real_only:
-            loader, warning = leave_out_model_made(found, options, path)
-            warnings += (warning,)
-        else:
-            log.info(
-                f"The data holds {count_model_made(found)}. Each is used where its rater has no "
-                "real mask, but none is ever scored against."
-            )
-    for warning in warnings:
+    for warning in dataset.warnings:
         log.warning(warning)
-    return Dataset(
-        path,
-        found.layout,
-        loader.raters,
-        [
-            CaseFiles(
-                item.id,
-                item.patient,
-                splits[item.patient],
-                partial(loader, item),
-                item.attributes,
-                item.files,
-                loader.drawn(item),
-                item.series,
-            )
-            for item in found.items
-        ],
-        ranked=loader.ranked,
-        lidc=loader.lidc,
-        labels=found.labels,
-        split_origin=origin,
-        options=options,
-        problems=tuple(found.problems),
-        has_split_problems=len(found.problems) > unreadable,
-        details={item.id: item.details for item in found.items if item.details},
-        warnings=warnings,
-        unused=found.unused,
-        spellings=found.structures,
-        skipped=found.skipped,
-        observers_fix=found.observers_fix,
-    )
+    return dataset
 
 
 def open_inputs(
@@ -142,28 +89,20 @@ def open_inputs(
             A series' own folder is always given whole.
         by_slice: The caller reads pixels through `Case.block` alone.
     """
-    path, options = Path(path), options or DataOptions()
-    found = discover(path, options, need_masks=False, whole_scans=whole_scans)
-    name_patients(found, None)
+    options = options or DataOptions()
+    dataset = discover(Search(Path(path), options, need_masks=False, whole_scans=whole_scans))
+    name_patients(dataset, None)
     # What the layout could not open fails as one more case, so that the rest are written.
-    broken = [
-        Item(case_id(Path(problem.path or path).name), "", partial(refuse, problem))
-        for problem in found.problems
+    cases = dataset.entries + [
+        CaseFiles(case_id(Path(problem.path or path).name), problems=(problem,))
+        for problem in dataset.problems
     ]
-    if not (items := found.items + broken):
+    if not cases:
         raise DiffosegError("holds no images that diffoseg reads.", "Check the path.", path)
-    profile = profile_for(found.lidc if options.lidc is None else options.lidc)
-    return [
-        CaseFiles(
-            name,
-            item.patient,
-            "test",
-            partial(_image, item, name, options, profile, by_slice),
-            item.attributes,
-            item.files,
-        )
-        for name, item in zip(distinct(item.id for item in items), items, strict=True)
-    ]
+    centred = dataset.profile.centred_crops
+    for case, name in zip(cases, distinct(case.id for case in cases), strict=True):
+        case.id, case.split, case.outlines = name, "test", case.mask_files
+    return [replace(c, load=partial(read_image, c, options, centred, by_slice)) for c in cases]
 
 
 def open_scan(path: StrPath, options: DataOptions) -> CaseFiles:
@@ -177,36 +116,6 @@ def open_scan(path: StrPath, options: DataOptions) -> CaseFiles:
             path,
         )
     return scan
-
-
-def _image(
-    item: Item, name: str, options: DataOptions, profile: DataProfile, by_slice: bool
-) -> Case:
-    case = None
-    image = item.images[0] if item.images and len(item.images) == 1 else None
-    if by_slice and image and folder_of(image).is_dir():
-        from diffoseg.data.reading.images import series_by_slice
-
-        case = series_by_slice(image.files if isinstance(image, SeriesFiles) else image, options)
-    case = case or item.read(options, False)
-    warn_of(case.warnings)
-    return replace(case, id=name, patient=item.patient, centred_crop=profile.centred_crops)
-
-
-def _join_spellings(found: Found) -> None:
-    patients, groups = Spellings("patient"), Spellings("group")
-    for item in found.items:
-        item.patient = patients.first(item.patient)
-        item.attributes = {k: groups.first(v, within=k) for k, v in item.attributes.items()}
-    found.warnings += patients.warnings() + groups.warnings()
-
-
-def _report_repeated_ids(found: Found, path: Path) -> None:
-    counts = Counter(item.id.casefold() for item in found.items)
-    for name in dict.fromkeys(i.id for i in found.items if counts[i.id.casefold()] > 1):
-        found.problems.append(
-            DiffosegError(f"holds a duplicate of the case {name}.", "Remove or rename one.", path)
-        )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The settings that decide what a data set leaves open."""
 
+import json
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -115,3 +117,9 @@ def data_options(overrides: Overrides | None, base: DataOptions | None = None) -
 def data_settings(options: DataOptions) -> dict[str, Any]:
     """The overrides that give `options`."""
     return {f"data.{k}": v for k, v in options.model_dump(exclude_defaults=True).items()}
+
+
+def set_flag(key: str, value: object) -> str:
+    """What to type to give a setting its value, for a message."""
+    text = json.dumps(value) if isinstance(value, dict) else value
+    return f"--set {shlex.quote(f'data.{key}={text}')}"

@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +14,9 @@ from numpy.typing import DTypeLike
 from diffoseg.data.case import Case, CaseFiles, files_of
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import case_digest, digest_of, files_digest
-from diffoseg.data.layouts.case_folder import is_reserved
-from diffoseg.data.layouts.found import Found, Item, refuse
-from diffoseg.data.layouts.lidc_xml import series_of
+from diffoseg.data.layouts.folders.members import is_reserved
+from diffoseg.data.layouts.lidc_dicom.readings import series_of
 from diffoseg.data.listing import full_path
-from diffoseg.data.loader import Loader
 from diffoseg.data.manifest import (
     MANIFEST,
     CaseRecord,
@@ -27,6 +26,7 @@ from diffoseg.data.manifest import (
     write_manifest,
 )
 from diffoseg.data.options import DataOptions
+from diffoseg.data.reading.cases import choose_raters
 from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.io.model_made import header_mark, marked
 from diffoseg.io.regions import Structures
@@ -107,7 +107,7 @@ class PreparedFolder:
         folder = self.output.working_folder() / name
         return folder if folder.is_dir() else None
 
-    def recall(self, scan: str) -> Found | None:
+    def recall(self, scan: str) -> Dataset | None:
         record = self._manifest.scans.get(scan)
         if record is None or not all((self.folder / name).is_dir() for name in record.patients):
             return None
@@ -116,26 +116,27 @@ class PreparedFolder:
         if any(note.get("scan") != files for note in notes):
             return None
         self._recalled.update(record.patients)
-        gone = partial(refuse, DiffosegError("lost a case meanwhile.", "Run again.", self.folder))
-        items = [Item(name, patient, gone) for name, patient in record.patients.items()]
-        return Found("", self.folder, items, record.raters)
+        gone = (DiffosegError("lost a case meanwhile.", "Run again.", self.folder),)
+        cases = [CaseFiles(n, patient=who, problems=gone) for n, who in record.patients.items()]
+        return Dataset("", self.folder, cases, tuple(record.raters))
 
-    def keep(self, scan: str, part: Found) -> None:
-        load = Loader.of(part, self._options, part.folder)
-        patients = {item.id: item.patient for item in part.items}
-        series = sorted({(item.details or {}).get("series", "") for item in part.items})
+    def keep(self, scan: str, part: Dataset) -> None:
+        patients = {entry.id: entry.patient for entry in part.entries}
+        record = ScanRecord(patients=patients, raters=list(part.raters))
+        part = replace(part, entries=[*part.entries], path=part.folder, options=self._options)
+        part.lidc = self._options.lidc is not False
+        choose_raters(part)
+        series = sorted({(entry.details or {}).get("series", "") for entry in part.entries})
         about = {"series": series, "scan": self._scan_digest(scan, series)}
-        pending = [
-            item for item in part.items if self._is_due(item.id, partial(load, item), item.details)
-        ]
-        self._manifest.scans[scan] = ScanRecord(patients=patients, raters=list(part.raters))
+        pending = list(filter(self._is_due, part.entries))
+        self._manifest.scans[scan] = record
         self._save()
-        for item in pending:
+        for entry in pending:
             # A case that fails is tried again, and reported, at the end.
             with collect([]):
-                case = load(item)
+                case = entry.load()
                 warn_of(case.warnings)
-                self.write(case, item.details, None, **about)
+                self.write(case, entry.details, None, **about)
 
     def write(
         self, case: Case, details: Details, more: Callable[[Path], None] | None = None, **about: Any
@@ -163,7 +164,7 @@ class PreparedFolder:
             for entry in progress(cohort.entries, "Looking for changes")
             if entry.id not in self._written
             and entry.id not in self._recalled
-            and self._is_due(entry.id, entry.load, cohort.details.get(entry.id))
+            and self._is_due(entry)
         ]
         is_whole = all(self.case_folder(entry.id) for entry in pending) and not self._written
         if self._manifest.complete and is_whole and not cohort.problems:
@@ -193,15 +194,15 @@ class PreparedFolder:
         self._save(complete=True)
         self.output.commit(problems)
 
-    def _is_due(self, name: str, load: Callable[[], Case], details: Details) -> bool:
+    def _is_due(self, entry: CaseFiles) -> bool:
         """Whether to write a case now. One that is there stays only if its source is the same."""
         if not self.resuming:
-            self.output.update([name])
+            self.output.update([entry.id])
             return True
-        stored = self._note_of(name).get("case")
-        if stored is not None and stored != self._digest(load(), details):
+        stored = self._note_of(entry.id).get("case")
+        if stored is not None and stored != self._digest(entry.load(), entry.details):
             cause = "was made from an image, masks or a model that have changed since."
-            raise DiffosegError(cause, _REDO, self.folder / name)
+            raise DiffosegError(cause, _REDO, self.folder / entry.id)
         return stored is None
 
     def _note_of(self, name: str) -> dict[str, Any]:

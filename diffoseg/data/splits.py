@@ -1,43 +1,35 @@
-"""Dividing patients, never slices, into training, validation and test."""
+"""Which cases are read, and dividing their patients, never slices, into train, val and test."""
 
 import csv
 import hashlib
 import io
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from diffoseg.data.layouts.found import Found
+from diffoseg.data.dataset import Dataset, split_named
 from diffoseg.data.options import DataOptions
-from diffoseg.data.tables import read_table
+from diffoseg.data.tables import NoHeader, Row, read_table
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
-from diffoseg.utils.names import case_id, folded, identity
-from diffoseg.utils.problems import some
+from diffoseg.utils.names import case_id, identity
+from diffoseg.utils.problems import collect, some
 from diffoseg.utils.tables import inert
 
-SPLITS = ("train", "val", "test")
 SPLITS_FILE = "splits.csv"
-_SPELLINGS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _HELD_OUT_SHARE = 0.1
 _FEWEST_WITH_TEST = 5
 _DPERSONA_SEED = 1337
 _DPERSONA_FOLDS = 4
-
-
-def split_named(name: str) -> str | None:
-    return _SPELLINGS.get(folded(name))
+_LIST_FIX = "List the ids that `diffoseg check` shows, or set data.cases=null to read all cases."
 
 
 def parse_split(name: str, line: int, path: Path) -> str:
-    split = split_named(name)
-    if split is None:
+    if not (split := split_named(name)):
         raise DiffosegError(f"line {line} has the split {name!r}.", "Use train, val or test.", path)
     return split
 
@@ -52,29 +44,36 @@ def write_splits(folder: Path, splits: Mapping[str, str]) -> None:
     write_text(folder / SPLITS_FILE, text.getvalue())
 
 
-def assign_splits(found: Found, path: Path, options: DataOptions) -> tuple[dict[str, str], str]:
-    """Each patient's split, and where it came from. Faults are added to `found.problems`."""
-    patients = list(dict.fromkeys(item.patient for item in found.items))
+def assign_splits(dataset: Dataset) -> None:
+    """Give each case its patient's split. Faults are added to the data set's problems."""
+    cases, options, unreadable = dataset.entries, dataset.options, len(dataset.problems)
+    counts = Counter(case.id.casefold() for case in cases)
+    for name in dict.fromkeys(case.id for case in cases if counts[case.id.casefold()] > 1):
+        cause = f"holds a duplicate of the case {name}."
+        dataset.problems.append(DiffosegError(cause, "Remove or rename one.", dataset.path))
+    patients = list(dict.fromkeys(case.patient for case in cases))
     shuffled = _shuffled(patients, options.split_seed)
+    splits = dict.fromkeys(patients, "train")
     if options.fold is not None:
         test, origin = _fold(patients, shuffled, options)
-        splits = dict.fromkeys(patients, "train") | dict.fromkeys(test, "test")
-    elif listed := _listed_splits(found, path, patients):
-        splits, origin = listed, SPLITS_FILE
-    elif any(item.split for item in found.items):
-        pairs = ((item.patient, item.split) for item in found.items if item.split)
-        splits = _complete(_one_split_each(pairs, found, path), patients, found, path)
+        splits |= dict.fromkeys(test, "test")
+    elif (listed := _listed_splits(dataset, patients)) is not None:
+        splits, origin = splits | listed, SPLITS_FILE
+    elif pairs := [(case.patient, case.split) for case in cases if case.split]:
+        splits |= _one_split_each(pairs, patients, dataset.problems, dataset.path)
         origin = "the data's own split"
     else:
         test = _held_out(shuffled) if len(patients) >= _FEWEST_WITH_TEST else []
-        splits = dict.fromkeys(patients, "train") | dict.fromkeys(test, "test")
+        splits |= dict.fromkeys(test, "test")
         origin = f"drawn by patient with seed {options.split_seed}"
     training = [patient for patient in shuffled if splits[patient] == "train"]
     if "val" not in splits.values() and len(training) > 1:
         splits |= dict.fromkeys(_held_out(training), "val")
         if not origin.startswith("drawn"):
             origin += ", with validation patients drawn from training"
-    return splits, origin
+    for case in cases:
+        case.split = splits[case.patient]
+    dataset.split_origin, dataset.has_split_problems = origin, len(dataset.problems) > unreadable
 
 
 def _shuffled(patients: Sequence[str], seed: int) -> list[str]:
@@ -108,61 +107,94 @@ def _fold(patients: list[str], shuffled: list[str], options: DataOptions) -> tup
     return [order[i] for i in np.array_split(np.arange(len(order)), folds)[fold]], origin
 
 
-def _listed_splits(found: Found, path: Path, patients: list[str]) -> dict[str, str] | None:
-    folders = [found.folder] if path.is_file() else [path, found.folder]
+def _listed_splits(dataset: Dataset, patients: list[str]) -> dict[str, str] | None:
+    folders = [dataset.folder] if dataset.path.is_file() else [dataset.path, dataset.folder]
     files = (file for folder in folders for file in sorted(folder.iterdir()))
-    file = next((file for file in files if file.name.lower() == SPLITS_FILE), None)
-    if file is None:
+    if (file := next((file for file in files if file.name.lower() == SPLITS_FILE), None)) is None:
         return None
     # A case's folder stands for its patient, whose DICOM id few users know.
-    names = {item.id: item.patient for item in found.items} | {name: name for name in patients}
+    names = {case.id: case.patient for case in dataset.entries} | {name: name for name in patients}
     known = {identity(spelled(name)): names[name] for spelled in (inert, str) for name in names}
-    pairs = []
     try:
         rows = read_table(file, ("patient", "split"))
     except DiffosegError as error:
-        found.problems.append(error)
-        return dict.fromkeys(patients, "train")
+        dataset.problems.append(error)
+        return {}
+    pairs = []
     for row in rows:
         # A folder's name is escaped in its case's id, but people type it as they see it.
-        typed = row.cells["patient"]
+        typed, split = row.cells["patient"], "train"
         if name := known.get(identity(typed)) or known.get(identity(case_id(typed))):
-            try:
-                pairs.append((name, parse_split(row.cells["split"], row.line, file)))
-            except DiffosegError as error:
-                found.problems.append(error)
-                pairs.append((name, "train"))
-    if not pairs and path.is_file():
-        found.notes.append(f"{file} names none of these patients, so it is not used.")
+            with collect(dataset.problems):
+                split = parse_split(row.cells["split"], row.line, file)
+            pairs.append((name, split))
+    if not pairs and dataset.path.is_file():
+        dataset.notes.append(f"{file} names none of these patients, so it is not used.")
         return None
-    return _complete(_one_split_each(pairs, found, file), patients, found, file)
+    return _one_split_each(pairs, patients, dataset.problems, file)
 
 
-def _one_split_each(pairs: Iterable[tuple[str, str]], found: Found, path: Path) -> dict[str, str]:
+def _one_split_each(
+    pairs: Iterable[tuple[str, str]], patients: list[str], problems: list[DiffosegError], path: Path
+) -> dict[str, str]:
     splits: dict[str, str] = {}
     for patient, split in dict.fromkeys(pairs):
         if splits.setdefault(patient, split) != split:
-            found.problems.append(
-                DiffosegError(
-                    f"the patient {patient} is in two splits, {splits[patient]} and {split}.",
-                    "Put all of a patient's cases in one split, or scores will flatter the model. "
-                    "Letter case, spaces and leading zeros do not tell patients apart.",
-                    path,
-                )
+            cause = f"the patient {patient} is in two splits, {splits[patient]} and {split}."
+            fix = (
+                "Put all of a patient's cases in one split, or scores will flatter the model. "
+                "Letter case, spaces and leading zeros do not tell patients apart."
             )
+            problems.append(DiffosegError(cause, fix, path))
+    if missing := [patient for patient in patients if patient not in splits]:
+        fix = "Put every patient in train, val or test."
+        problems.append(DiffosegError(f"gives no split for {some(missing)}.", fix, path))
     return splits
 
 
-def _complete(
-    splits: dict[str, str], patients: list[str], found: Found, path: Path
-) -> dict[str, str]:
-    missing = [patient for patient in patients if patient not in splits]
-    if missing:
-        found.problems.append(
-            DiffosegError(
-                f"gives no split for {some(missing)}.",
-                "Put every patient in train, val or test.",
-                path,
-            )
-        )
-    return {patient: splits.get(patient, "train") for patient in patients}
+def keep_listed(dataset: Dataset) -> None:
+    """A row of data.cases names a case, a patient, or for LIDC a nodule or one slice of it."""
+    if dataset.options.cases is None:
+        return
+    if not (path := Path(dataset.options.cases)).is_file():
+        raise DiffosegError("data.cases names this, but there is no such file.", _LIST_FIX, path)
+    groups: dict[tuple[str, str], list[str]] = {}
+    for case in dataset.entries:
+        nodule = case.id.rpartition("_slice-")[0]
+        for key in (("case", case.id), ("nodule", nodule), ("patient", case.patient)):
+            groups.setdefault((key[0], identity(key[1])), []).append(case.id)
+    for case in dataset.entries:  # A case's folder stands for its patient, as above.
+        groups.setdefault(("patient", identity(case.id)), groups["patient", identity(case.patient)])
+    kept, unknown = set(), []
+    for row in _rows(path):
+        kind, parts = _named(row)
+        # A folder's name is escaped in its case's id, but people type it as they see it.
+        spellings = ("_".join(parts), case_id(*parts))
+        listed = [each for name in spellings for each in groups.get((kind, identity(name)), ())]
+        kept.update(listed)
+        if not listed or not any(parts):
+            unknown.append(f"{spellings[0]!r} (line {row.line})")
+    if unknown or not kept:
+        cause = f"lists {some(unknown, 3)}, which the data lacks." if unknown else "lists no case."
+        raise DiffosegError(cause, _LIST_FIX, path)
+    dataset.notes.append(f"{path.name} keeps {len(kept):,} of the {len(dataset.entries):,} cases.")
+    dataset.entries = [case for case in dataset.entries if case.id in kept]
+
+
+def _rows(path: Path) -> list[Row]:
+    for column in ("case", "patient"):
+        with suppress(NoHeader):
+            return read_table(path, [column])
+    raise DiffosegError("has no column named case or patient.", "Give it such a header.", path)
+
+
+def _named(row: Row) -> tuple[str, list[str]]:
+    cells = row.cells
+    if "case" in cells:
+        return "case", [cells["case"]]
+    below = [
+        cells[name] if cells[name].casefold().startswith(name) else f"{name}-{cells[name]}"
+        for name in ("nodule", "slice")
+        if cells.get(name)
+    ]
+    return ("patient", "nodule", "case")[len(below)], [cells["patient"], *below]

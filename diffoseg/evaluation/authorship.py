@@ -30,7 +30,7 @@ def authorship(model: "Model", case: Case) -> dict[str, Any]:
     """For a case's summary.json, so that `score` knows the model after it has moved or changed."""
     trained, data = model.training_patients, model.config.data
     patient = patient_in(case.id, data.patient) or case.patient
-    entry = CaseFiles(case.id, patient, "test", lambda: case)
+    entry = CaseFiles(case.id, patient=patient, split="test", load=lambda: case)
     as_read = replace(entry, patient=case.patient)
     # A scan that is read by slice has no whole image to be known by.
     seen = trained.seen_by_id([entry]) if case.read_slice else trained.seen([entry])

@@ -1,6 +1,7 @@
 """Image file formats, chosen by suffix. Each library is imported only when a file needs it."""
 
 import re
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +53,13 @@ def _is_dicom(start: bytes) -> bool:
     """Some planning systems write no preamble. The first tags then give the standard's UID."""
     is_bare = start[:2] in (b"\2\0", b"\10\0") and b"1.2.840.10008." in start
     return is_bare or start[128:132] == b"DICM"
+
+
+def dicom_files(path: Path) -> Iterator[Path]:
+    """Those in a folder, or the file itself if it is one."""
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    visible = (file for file in files if file.name[:1] != "." and file.name != "DICOMDIR")
+    return (file for file in visible if file_kind(file) == "DICOM")
 
 
 def other_of_pair(path: Path, suffix: str) -> Path | None:

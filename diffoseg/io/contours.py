@@ -29,7 +29,7 @@ def fill(polygons: Sequence[np.ndarray], shape: np.ndarray) -> np.ndarray:
     copies = _copies(polygons, shape)
     plane = inside_polygons([each for n, each in enumerate(polygons) if n not in copies], shape)
     for polygon in (each for each, on in zip(polygons, traced, strict=True) if on):
-        centres = _centres_on(polygon.astype(int))
+        centres = centres_on(polygon.astype(int))
         plane[*centres[((centres >= 0) & (centres < shape)).all(axis=1)].T] = True
     return plane
 
@@ -62,7 +62,7 @@ def _edges(polygon: np.ndarray) -> np.ndarray:
     return np.roll(polygon, -1, axis=0) - polygon
 
 
-def _centres_on(polygon: np.ndarray) -> np.ndarray:
+def centres_on(polygon: np.ndarray) -> np.ndarray:
     edges = _edges(polygon)
     counts = np.maximum(np.gcd(*edges.T), 1)
     edge, passed = _numbered(counts)
@@ -83,7 +83,7 @@ def _copies(polygons: Sequence[np.ndarray], shape: np.ndarray) -> set[int]:
 
 def _is_copy(first: np.ndarray, second: np.ndarray, shape: np.ndarray) -> bool:
     if on_centres(first) and on_centres(second):
-        one, other = (np.unique(_centres_on(each.astype(int)), axis=0) for each in (first, second))
+        one, other = (np.unique(centres_on(each.astype(int)), axis=0) for each in (first, second))
         return np.array_equal(one, other) and not _is_thin_wall(first, second)
     start = np.floor(first.min(axis=0)).clip(0, shape)
     size = (np.ceil(first.max(axis=0) + 1).clip(0, shape) - start).astype(int)

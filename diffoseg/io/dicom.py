@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pydicom.pixels import apply_modality_lut
 
-from diffoseg.io import file_kind
+from diffoseg.io import dicom_files
 from diffoseg.io.dicom_headers import (
     FrameGroups,
     Slice,
@@ -76,8 +76,7 @@ def open_stack(source: Path | Sequence[Path], series: str | None, fill_gaps: boo
     if not isinstance(source, Path):
         path, slices = source[0], read_slice_headers(source)
     elif (path := source).is_dir():
-        visible = (p for p in sorted(path.iterdir()) if p.name[0] != "." and p.name != "DICOMDIR")
-        if not (files := [file for file in visible if file_kind(file) == "DICOM"]):
+        if not (files := list(dicom_files(path))):
             fix = "Name an image file or a series' folder."
             raise DiffosegError("is a folder with no DICOM files.", fix, path)
         slices = read_slice_headers(files)

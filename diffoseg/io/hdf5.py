@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from diffoseg.io.raster import check_size, decoding
@@ -15,12 +14,16 @@ from diffoseg.utils.problems import some
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
+    import h5py
+
     with decoding(path, "HDF5"), h5py.File(path, "r") as file:
         yield file
 
 
 def dataset(file: Any, key: str, path: Path) -> Any:
     """The array `key`, unread. It must lie in the file itself."""
+    import h5py
+
     if key not in file:
         raise DiffosegError(
             f"has no array {key!r}, only {some(list(file)) or 'an empty root'}.",

@@ -24,8 +24,6 @@ _MARKED = re.compile(r"[-_. ]*model[-_ ]made", re.IGNORECASE)
 _IN_HEADER = re.compile(rb"diffoseg model-made (\d+)")
 _HEADER_BYTES = 1024
 
-# One case's mask files, by rater and by whether the file is model-made.
-MaskFiles = Mapping[tuple[str, bool], Path]
 MAKER = "diffoseg"
 LABEL = "RESEARCH"
 DESCRIPTION = "Made by an algorithm, for research only"
@@ -59,11 +57,6 @@ def unmarked(name: str) -> str:
     if not is_marked(name):
         return name
     return _MARKED.sub("", name).strip("-_. ") or "model"
-
-
-def one_each(files: MaskFiles) -> dict[str, Path]:
-    """Each rater's file. A real mask takes the place of a model-made one."""
-    return {rater: files.get((rater, False), path) for (rater, _), path in files.items()}
 
 
 def header_mark(mask: np.ndarray) -> str:

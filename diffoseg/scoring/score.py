@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import SPLITS
 from diffoseg.data.listing import full_path
 from diffoseg.data.opening import Data, DataSource
-from diffoseg.data.splits import SPLITS
 from diffoseg.evaluation.files import ScoreFiles
 from diffoseg.evaluation.leakage import Leakage
 from diffoseg.evaluation.locating import LAYOUT

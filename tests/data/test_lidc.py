@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from diffoseg import DiffosegError
-from diffoseg.data.layouts.lidc_xml import MAX_XML_BYTES, is_lidc_xml, read_reading
+from diffoseg.data.layouts.lidc_dicom.readings import MAX_XML_BYTES, is_lidc_xml, read_reading
 from diffoseg.data.opening import open_data, open_inputs
 from tests.data.builders import (
     load_one,

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffoseg
 from diffoseg.data import write_phantoms
-from diffoseg.data.loader import Loader
 from diffoseg.data.opening import open_data
+from diffoseg.data.reading import cases
 from diffoseg.training.budget import Budget
 from diffoseg.training.cache import read_once
 from tests.training.handlers import On
@@ -24,9 +24,9 @@ def data(tmp_path_factory):
 
 
 def test_each_case_is_read_once(data, tmp_path, monkeypatch):
-    plain, reads = Loader.__call__, Counter()
+    plain, reads = cases.read_case, Counter()
     monkeypatch.setattr(
-        Loader, "__call__", lambda s, item: reads.update([item.id]) or plain(s, item)
+        cases, "read_case", lambda files, *rest: reads.update([files.id]) or plain(files, *rest)
     )
     diffoseg.train(data, tmp_path, stage=1, iterations=1, device="cpu")
     assert {reads[entry.id] for entry in open_data(data).select("train")} == {1}

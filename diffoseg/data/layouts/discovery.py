@@ -1,132 +1,85 @@
-"""Telling which layout a path holds. A layout's libraries are imported only when it is met."""
+"""Telling which layout a path holds."""
 
-from collections.abc import Callable
-from functools import partial
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache, partial
+from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
 
-from diffoseg.data.layouts import folders, images, lidc_png, table
-from diffoseg.data.layouts.found import Found, Item, Journal, Search
-from diffoseg.data.layouts.lidc_xml import is_lidc_xml
-from diffoseg.data.layouts.machines import leave_out_machines
-from diffoseg.data.layouts.named_structures import name_structures
-from diffoseg.data.layouts.unused import unused_masks
-from diffoseg.data.listing import existing, full_path, list_tree
-from diffoseg.data.options import DataOptions
-from diffoseg.data.tables import TABLE_SUFFIXES
+from diffoseg.data import layouts
+from diffoseg.data.case import CaseFiles
+from diffoseg.data.dataset import SPLITS, Dataset, split_named
+from diffoseg.data.layouts.search import Search, unused_masks
+from diffoseg.data.listing import existing
 from diffoseg.io import file_kind
-from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.problems import some
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.names import case_id
 
-_PICKLES = (".pkl", ".pickle")
-_HDF5 = (".h5", ".hdf5")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
-
-def _table(search: Search) -> Found | None:
-    files = search.files(TABLE_SUFFIXES) if search.path.is_file() else []
-    names, need_images = search.listing.get((), []), search.need_images
-    listed = files[0] if files else table.table_in(search.path, names, need_images=need_images)
-    if listed is None:
-        return None
-    return table.find(listed, need_masks=search.need_masks, need_images=need_images)
+FindCases = Callable[[Path], Iterable[CaseFiles] | None]
+_Layout = Callable[[Search], Dataset | None]
+# The user's own, which are asked first.
+LAYOUTS: list[FindCases] = []
 
 
-def _lidc_png(search: Search) -> Found | None:
-    found = lidc_png.find(search.path, search.listing)
-    if found and (_lidc_xml(search) or search.files(_PICKLES + _HDF5)):
-        found.notes.append(f"{search.path} holds other data too. Only {found.folder} is read.")
-    return found
+def register_layout(find: FindCases) -> FindCases:
+    """A decorator. `find(path)` gives the cases under a path, or none if the layout is another.
+
+    It is asked before diffoseg's own layouts are. Its files are read and checked as theirs are.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from diffoseg.data import CaseFiles, register_layout
+        >>> @register_layout
+        ... def listed_folders(path):
+        ...     for folder in map(Path, path.read_text().split() if path.suffix == ".list" else ()):
+        ...         masks = {"ana": folder / "tight.nii.gz", "bo": folder / "generous.nii.gz"}
+        ...         yield CaseFiles(folder.name, folder / "image.nii.gz", masks)
+        >>> _ = Path("study.list").write_text("diffoseg-demo/phantoms/phantom0000")
+        >>> diffoseg.data.MultiRaterDataset("study.list").raters
+        ('ana', 'bo')
+    """
+    LAYOUTS.insert(0, find)
+    return find
 
 
-def _lidc_dicom(search: Search) -> Found | None:
-    if not (xml_files := _lidc_xml(search)):
-        return None
-    from diffoseg.data.layouts import lidc_dicom
-
-    return lidc_dicom.find(search, xml_files)
-
-
-def _lidc_xml(search: Search) -> list[Path]:
-    if search.whole_scans or search.path.is_file():
-        return []
-    return [file for file in search.files((".xml",)) if is_lidc_xml(file)]
-
-
-def _npc(search: Search) -> Found | None:
-    if not (files := search.files(_HDF5)):
-        return None
-    from diffoseg.data.layouts import npc
-
-    volumes = [file for file in files if npc.is_npc(file)]
-    return npc.find(volumes) if volumes else None
+def discover(search: Search) -> Dataset:
+    """What the first layout that finds anything reports."""
+    existing(search.path)
+    own: list[_Layout] = [partial(_registered, each) for each in LAYOUTS]
+    for find in own + _built_in():
+        if (dataset := find(search)) is not None:
+            dataset.path, dataset.options = search.path, search.options
+            if search.options.lidc is not None:
+                dataset.lidc = search.options.lidc
+            if dataset.unused is None:
+                dataset.unused = partial(unused_masks, search, [*dataset.entries])
+            return dataset
+    raise _nothing_found(search.path, search.need_masks)
 
 
-def _papers(search: Search) -> Found | None:
-    files, root = search.files(_PICKLES + _HDF5), search.path
-    if not files or any(file_kind(file) for file in search.files()):
-        return None
-    if len(files) > 1:
-        names = some([file.relative_to(root) for file in files])
-        raise DiffosegError(f"holds several data files: {names}.", "Give the path of one.", root)
-    from diffoseg.data.layouts import papers
-
-    find = papers.find_pickle if files[0].name.lower().endswith(_PICKLES) else papers.find_hdf5
-    found = find(files[0], search.options)
-    for item in found.items:
-        item.files = (files[0],)
-    return found
+@cache
+def _built_in() -> list[_Layout]:
+    names = (each.name for each in pkgutil.iter_modules(layouts.__path__, f"{layouts.__name__}."))
+    modules = [module for module in map(import_module, names) if hasattr(module, "ORDER")]
+    return [module.find for module in sorted(modules, key=attrgetter("ORDER"))]
 
 
-# The first that finds anything is the layout.
-LAYOUTS: list[Callable[[Search], Found | None]] = [
-    _table,
-    _lidc_png,
-    _lidc_dicom,
-    _npc,
-    _papers,
-    folders.find,
-    images.find,
-]
-_BUILT_IN = tuple(LAYOUTS)
-
-
-def discover(
-    path: Path,
-    options: DataOptions,
-    *,
-    need_masks: bool = True,
-    whole_scans: bool = False,
-    journal: Journal | None = None,
-    need_images: bool = True,
-    candidate: str | None = None,
-    leave_out: Path | None = None,
-) -> Found:
-    listing = list_tree(path) if existing(path).is_dir() else {}
-    if leave_out is not None and full_path(path) in full_path(leave_out).parents:
-        inner = full_path(leave_out).relative_to(full_path(path)).parts
-        listing = {place: names for place, names in listing.items() if place[: len(inner)] != inner}
-    if not need_masks and any(file_kind(path / name) == "DICOM" for name in listing.get((), ())):
-        whole_scans = True
-    search = Search(path, listing, options, need_masks, whole_scans, journal, need_images)
-    for layout in LAYOUTS:
-        if (found := layout(search)) is not None:
-            if need_masks:
-                if candidate and options.observers:
-                    options = options.model_copy(
-                        update={"observers": (*options.observers, candidate)}
-                    )
-                leave_out_machines(found, options, candidate)
-                name_structures(found, options, candidate)
-            if layout in _BUILT_IN:  # A user's layout does not say which files it reads.
-                found.unused = partial(_unused, search, [*found.items], layout is _lidc_png)
-            return found
-    raise _nothing_found(path, need_masks)
-
-
-def _unused(search: Search, items: list[Item], reads_every_png: bool) -> list[Path]:
-    used = [file for item in items for file in item.files]
-    return unused_masks(search, used, (".png",) if reads_every_png else ())
+def _registered(find: FindCases, search: Search) -> Dataset | None:
+    cases = []
+    for case in find(search.path) or ():
+        if not (split := split_named(case.split or "")) and case.split:
+            cause = f"the case {case.id} has the split {case.split!r}."
+            raise DiffosegError(cause, suggest(case.split, SPLITS))
+        cases.append(replace(case, id=case_id(case.id), split=split))
+    name = getattr(find, "__name__", "registered")
+    folder = search.path if search.path.is_dir() else search.path.parent
+    # The function may have its reasons for passing over a mask.
+    return Dataset(name, folder, cases, names_raters=True, unused=list) if cases else None
 
 
 def _nothing_found(path: Path, need_masks: bool) -> DiffosegError:

@@ -4,20 +4,23 @@ import re
 from functools import partial
 from pathlib import Path
 
-from diffoseg.data.case import Case
-from diffoseg.data.layouts.found import Found, Item
-from diffoseg.data.listing import Listing, full_path
-from diffoseg.data.options import DataOptions
-from diffoseg.data.reading.images import read_files
+from diffoseg.data.case import CaseFiles, Sources
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.layouts import lidc_dicom, papers
+from diffoseg.data.layouts.search import Search, unused_masks
+from diffoseg.data.listing import full_path
+from diffoseg.data.reading.images import file_source
 from diffoseg.utils.names import case_id, natural
+
+ORDER = 20
 
 _MASK_FOLDER = re.compile(r"mask-\d+", re.IGNORECASE)
 _NODULE_FOLDER = re.compile(r"nodule-\d+", re.IGNORECASE)
 _READERS = 4
 
 
-def find(root: Path, listing: Listing) -> Found | None:
-    top = full_path(root).parts
+def find(search: Search) -> Dataset | None:
+    root, listing, top = search.path, search.listing, full_path(search.path).parts
     nodules: dict[tuple[str, ...], dict[str, str]] = {}
     for parts in listing:
         if parts and (parts[-1].lower() == "images" or _MASK_FOLDER.fullmatch(parts[-1])):
@@ -28,8 +31,8 @@ def find(root: Path, listing: Listing) -> Found | None:
         if _NODULE_FOLDER.fullmatch((*top, *parts)[-1]) or {"images", "mask-0"} <= set(folders)
     }
     named = {name for folders in nodules.values() for name in folders} - {"images"}
-    raters = sorted(named | {f"mask-{index}" for index in range(_READERS)}, key=natural)
-    items = []
+    raters = tuple(sorted(named | {f"mask-{index}" for index in range(_READERS)}, key=natural))
+    cases = []
     for parts, folders in nodules.items():
         patient, nodule = (*top, *parts)[-2:]
         base = root.joinpath(*parts)
@@ -41,12 +44,20 @@ def find(root: Path, listing: Listing) -> Found | None:
         # Masks count too, so that a lost image is reported and not passed over.
         for stem in sorted(set().union(*pictures.values()), key=natural):
             files = tuple(pictures[name].get(stem, f"{stem}.png") for name in spelled)
-            read = partial(_read, base, spelled, files)
-            items.append(Item(case_id(patient, nodule, stem), patient, read))
-    if not items:
+            sources = partial(_sources, base, spelled, files)
+            cases.append(
+                CaseFiles(case_id(patient, nodule, stem), patient=patient, sources=sources)
+            )
+    if not cases:
         return None
     folder = root.joinpath(*next(iter(nodules))[:-2])
-    return Found("LIDC PNG slices", folder, items, raters, lidc=True, ranked=True, labels=(0, 1))
+    dataset = Dataset(
+        "LIDC PNG slices", folder, cases, raters, lidc=True, ranked=True, labels=(0, 1)
+    )
+    dataset.unused = partial(unused_masks, search, (), (".png",))
+    if lidc_dicom.xml_files(search) or search.files(papers.PICKLES + papers.HDF5):
+        dataset.notes.append(f"{root} holds other data too. Only {folder} is read.")
+    return dataset
 
 
 def slice_id(path: Path) -> str | None:
@@ -61,11 +72,8 @@ def _is_png(name: str) -> bool:
     return name[-4:].lower() == ".png"
 
 
-def _read(
-    base: Path, folders: dict[str, str], files: tuple[str, ...], options: DataOptions, masks: bool
-) -> Case:
-    paths = {
-        name: base.joinpath(folder, file)
-        for (name, folder), file in zip(folders.items(), files, strict=True)
-    }
-    return read_files([paths.pop("images")], paths, options, masks)
+def _sources(base: Path, folders: dict[str, str], files: tuple[str, ...], _: bool) -> Sources:
+    """Paths are made only now, as there are over 75,000."""
+    pairs = zip(folders.items(), files, strict=True)
+    sources = {name: file_source(base.joinpath(folder, file)) for (name, folder), file in pairs}
+    return [sources.pop("images")], sources

@@ -7,25 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.case import Case
-from diffoseg.data.layouts.found import Found, Item, refuse
+from diffoseg.data.case import CaseFiles, Source, Sources
+from diffoseg.data.dataset import Dataset, split_named
+from diffoseg.data.layouts.papers import HDF5
+from diffoseg.data.layouts.search import Search
 from diffoseg.data.listing import full_path
-from diffoseg.data.options import DataOptions
-from diffoseg.data.reading.images import Source, assemble
-from diffoseg.data.splits import split_named
 from diffoseg.io import hdf5
 from diffoseg.io.raster import Raster, bare_raster
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import case_id, natural
 from diffoseg.utils.problems import collect, some
 
-LAYOUT = "NPC-170"
+ORDER = 40
 CHANNELS = ("t1", "t1c", "t2")
 RATERS = ("label_a1", "label_a2", "label_a3", "label_a4")
 _SAMPLE = re.compile(r"(sample_\d+)(?:_slice_(\d+))?", re.IGNORECASE)
 
 
-def is_npc(path: Path) -> bool:
+def _is_npc(path: Path) -> bool:
     if _SAMPLE.fullmatch(path.stem):
         return True
     with collect([]), hdf5.opened(path) as file:
@@ -33,7 +32,9 @@ def is_npc(path: Path) -> bool:
     return False
 
 
-def find(files: list[Path]) -> Found:
+def find(search: Search) -> Dataset | None:
+    if not (files := list(filter(_is_npc, search.files(HDF5)))):
+        return None
     volumes: dict[tuple[Path, str], Path] = {}
     slices: dict[tuple[Path, str], dict[int, Path]] = {}
     for file in files:
@@ -45,33 +46,29 @@ def find(files: list[Path]) -> Found:
         else:
             volumes[home, file.stem] = file
     stacked = slices.keys() - volumes.keys()
-    items = []
+    cases = []
     for key in sorted(volumes.keys() | stacked, key=lambda key: natural(f"{key[0]}/{key[1]}")):
-        name = case_id(key[0].name, key[1])
-        read = partial(_read, [volumes[key]]) if key in volumes else _stack_reader(slices[key])
-        own = (*slices.get(key, {}).values(), *([volumes[key]] if key in volumes else ()))
-        items.append(Item(name, name, read, split_named(key[0].name), files=own))
-    parent = files[0].parent
-    found = Found(LAYOUT, parent.parent if items[0].split else parent, items, RATERS, labels=(0, 1))
+        own = slices.get(key, {})
+        read = [volumes[key]] if key in volumes else [own[index] for index in sorted(own)]
+        case = CaseFiles(case_id(key[0].name, key[1]), split=split_named(key[0].name))
+        case.files, case.sources = (*own.values(), *read), partial(_sources, read)
+        if key in stacked and (missing := sorted(set(range(min(own), max(own))) - set(own))):
+            fix = "Copy the missing slice files, or the volume file."
+            cause = f"its volume lacks the slices {some(missing)}."
+            case.problems = (DiffosegError(cause, fix, read[0]),)
+        cases.append(case)
+    folder = files[0].parent.parent if cases[0].split else files[0].parent
+    dataset = Dataset("NPC-170", folder, cases, RATERS, labels=(0, 1))
     if len(stacked) < len(slices):
-        found.notes.append("Slice files that repeat a volume file are left out.")
+        dataset.notes.append("Slice files that repeat a volume file are left out.")
     if stacked:
-        found.notes.append(f"{len(stacked)} volumes are stacked from slice files, without spacing.")
-    return found
-
-
-def _stack_reader(files: dict[int, Path]) -> "partial[Case]":
-    missing = sorted(set(range(min(files), max(files))) - set(files))
-    if missing:
-        fix = "Copy the missing slice files, or the volume file."
-        error = DiffosegError(
-            f"its volume lacks the slices {some(missing)}.", fix, files[min(files)]
+        dataset.notes.append(
+            f"{len(stacked)} volumes are stacked from slice files, without spacing."
         )
-        return partial(refuse, error)
-    return partial(_read, [files[index] for index in sorted(files)])
+    return dataset
 
 
-def _read(files: list[Path], options: DataOptions, with_masks: bool) -> Case:
+def _sources(files: list[Path], with_masks: bool) -> Sources:
     with hdf5.opened(files[0]) as file:
         present = [rater for rater in RATERS if rater in file]
         spacing = _spacing(file, files[0])
@@ -81,7 +78,7 @@ def _read(files: list[Path], options: DataOptions, with_masks: bool) -> Case:
         return Source(place, partial(_raster, files, key, spacing, place))
 
     masks = {rater: source(rater) for rater in present if with_masks}
-    return assemble([source(key) for key in CHANNELS], masks, options, with_masks)
+    return [source(key) for key in CHANNELS], masks
 
 
 def _spacing(file: Any, path: Path) -> tuple[float, ...] | None:

@@ -1,23 +1,25 @@
 """The pickles and the HDF5 file in which papers hand on LIDC, and data saved like them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from diffoseg.data.case import Case
-from diffoseg.data.layouts.found import Found, Item
-from diffoseg.data.options import DataOptions
-from diffoseg.data.reading.images import Source, assemble
-from diffoseg.data.splits import split_named
-from diffoseg.io import hdf5
+from diffoseg.data.case import CaseFiles, Source, Sources
+from diffoseg.data.dataset import Dataset, split_named
+from diffoseg.data.layouts.search import Search
+from diffoseg.io import file_kind, hdf5
 from diffoseg.io.pickles import load_arrays
 from diffoseg.io.raster import Raster, bare_raster, decoding
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import case_id
+from diffoseg.utils.problems import some
+
+ORDER = 50
+PICKLES, HDF5 = (".pkl", ".pickle"), (".h5", ".hdf5")
 
 _KEYS = ("image", "masks", "series_uid")
 _LIDC_READERS = 4
@@ -25,25 +27,60 @@ _LIDC_READERS = 4
 _LIDC_SIGNS = re.compile(r"1\.3\.6\.1\.4\.1\.14519\.|lidc|_slice\d+$", re.IGNORECASE)
 
 
-def find_pickle(path: Path, options: DataOptions) -> Found:
-    content = load_arrays(path)
-    items, counts, uids = [], set(), []
-    for key, record in _records(content, path).items():
+# A case, its count of masks, and its UID as the file has it.
+_Slice = tuple[CaseFiles, int, str]
+
+
+def find(search: Search) -> Dataset | None:
+    files, root = search.files(PICKLES + HDF5), search.path
+    if not files or any(file_kind(file) for file in search.files()):
+        return None
+    if len(files) > 1:
+        names = some([file.relative_to(root) for file in files])
+        raise DiffosegError(f"holds several data files: {names}.", "Give the path of one.", root)
+    path, is_pickle = files[0], files[0].name.lower().endswith(PICKLES)
+    slices = list(_in_pickle(path) if is_pickle else _in_hdf5(path))
+    for case, *_ in slices:
+        case.files = (path,)
+    counts = {count for _, count, _ in slices}
+    raters = tuple(map(_rater, range(max(counts, default=0))))
+    layout = "a pickle of slices" if is_pickle else "HDF5 slices"
+    dataset = Dataset(layout, path.parent, [case for case, *_ in slices], raters)
+    if (lidc := search.options.lidc) is None:
+        signs = any(map(_LIDC_SIGNS.search, (path.name, *(uid for *_, uid in slices[:1]))))
+        lidc = counts == {_LIDC_READERS} and signs
+        dataset.notes.append(
+            f"{path.name} is read as LIDC, by its four masks a slice and its names: centred crops, "
+            "with masks ranked by area. If it is other data, pass --set data.lidc=false."
+            if lidc
+            else f"{path.name} is not read as LIDC: its {len(raters)} masks a slice are taken as "
+            "the same raters throughout. If it is LIDC, pass --set data.lidc=true."
+        )
+    dataset.lidc = dataset.ranked = lidc
+    return dataset
+
+
+def _in_pickle(path: Path) -> Iterator[_Slice]:
+    if not isinstance(content := load_arrays(path), dict | list):
+        raise DiffosegError(
+            f"holds a {type(content).__name__}, not a dict of cases.",
+            f"Save a dict with a dict of {', '.join(_KEYS)} for each slice.",
+            path,
+        )
+    for key, record in content.items() if isinstance(content, dict) else enumerate(content):
         if not _is_record(record):
             raise DiffosegError(
                 f"its entry {key!r} is not a dict of {', '.join(_KEYS)}.",
                 "Give each entry an image, a list of masks and a series_uid.",
                 path,
             )
-        uids.append(_text(record["series_uid"]))
-        counts.add(len(record["masks"]))
-        patient = uids[-1].partition("_")[0] if "_slice" in uids[-1] else uids[-1]
-        items.append(Item(case_id(_text(key)), patient, partial(_read_record, path, key)))
-    return _found("a pickle of slices", path, items, counts, uids, options)
+        uid = _text(record["series_uid"])
+        patient = uid.partition("_")[0] if "_slice" in uid else uid
+        case = CaseFiles(case_id(_text(key)), patient=patient, sources=partial(_record, path, key))
+        yield case, len(record["masks"]), uid
 
 
-def find_hdf5(path: Path, options: DataOptions) -> Found:
-    items, counts, uids = [], set(), []
+def _in_hdf5(path: Path) -> Iterator[_Slice]:
     with hdf5.opened(path) as file:
         groups = [name for name in file if split_named(name)]
         if not groups:
@@ -65,40 +102,10 @@ def find_hdf5(path: Path, options: DataOptions) -> Found:
             if not len(images):
                 continue
             axis = _rater_axis(images.shape[1:], labels.shape[1:], path)
-            counts.add(labels.shape[1 + axis])
             for index, uid in enumerate(hdf5.read_array(file, f"{group}/uids", path)):
-                uids.append(_text(uid))
-                read = partial(_read_row, path, group, index, axis)
-                items.append(Item(case_id(group, str(index)), uids[-1], read, split_named(group)))
-    return _found("HDF5 slices", path, items, counts, uids, options)
-
-
-def _found(
-    layout: str,
-    path: Path,
-    items: list[Item],
-    counts: set[int],
-    uids: list[str],
-    options: DataOptions,
-) -> Found:
-    most = max(counts, default=0)
-    found = Found(layout, path.parent, items, [_rater(index) for index in range(most)])
-    if options.lidc is not None:
-        found.lidc = found.ranked = options.lidc
-        return found
-    signs = any(_LIDC_SIGNS.search(text) for text in (path.name, *uids[:1]))
-    found.lidc = found.ranked = counts == {_LIDC_READERS} and signs
-    if found.lidc:
-        found.notes.append(
-            f"{path.name} is read as LIDC, by its four masks a slice and its names: centred crops, "
-            "with masks ranked by area. If it is other data, pass --set data.lidc=false."
-        )
-    else:
-        found.notes.append(
-            f"{path.name} is not read as LIDC: its {most} masks a slice are taken as the same "
-            "raters throughout. If it is LIDC, pass --set data.lidc=true."
-        )
-    return found
+                case = CaseFiles(case_id(group, str(index)), (), {}, _text(uid), split_named(group))
+                case.sources = partial(_row, path, group, index, axis)
+                yield case, labels.shape[1 + axis], case.patient
 
 
 def _rater(index: int) -> str:
@@ -107,16 +114,6 @@ def _rater(index: int) -> str:
 
 def _text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
-def _records(content: Any, path: Path) -> dict[Any, Any]:
-    if not isinstance(content, dict | list):
-        raise DiffosegError(
-            f"holds a {type(content).__name__}, not a dict of cases.",
-            f"Save a dict with a dict of {', '.join(_KEYS)} for each slice.",
-            path,
-        )
-    return content if isinstance(content, dict) else dict(enumerate(content))
 
 
 def _is_record(record: Any) -> bool:
@@ -136,34 +133,25 @@ def _rater_axis(image: tuple[int, ...], labels: tuple[int, ...], path: Path) -> 
     )
 
 
-def _read_record(path: Path, key: Any, options: DataOptions, with_masks: bool) -> Case:
+def _record(path: Path, key: Any, _: bool) -> Sources:
     content = load_arrays(path)
     with decoding(path, "the file that was opened"):
-        image, masks = content[key]["image"], list(content[key]["masks"])
-    return _case(f"{path}[{key!r}]", image, masks, options, with_masks)
+        return _sources(f"{path}[{key!r}]", content[key]["image"], content[key]["masks"])
 
 
-def _read_row(
-    path: Path, group: str, index: int, axis: int, options: DataOptions, with_masks: bool
-) -> Case:
+def _row(path: Path, group: str, index: int, axis: int, with_masks: bool) -> Sources:
     with hdf5.opened(path) as file:
-        image = hdf5.read_array(file, f"{group}/images", path, index)
-        masks = []
-        if with_masks:
-            masks = list(
-                np.moveaxis(hdf5.read_array(file, f"{group}/labels", path, index), axis, 0)
-            )
-    return _case(f"{path}[{group} {index}]", image, masks, options, with_masks)
+        read = partial(hdf5.read_array, file, path=path, index=index)
+        masks = np.moveaxis(read(f"{group}/labels"), axis, 0) if with_masks else ()
+        return _sources(f"{path}[{group} {index}]", read(f"{group}/images"), masks)
 
 
-def _case(
-    place: str, image: Any, masks: Sequence[Any], options: DataOptions, with_masks: bool
-) -> Case:
+def _sources(place: str, image: Any, masks: Iterable[Any]) -> Sources:
     def source(name: str, array: Any) -> Source:
         return Source(Path(place + name), partial(_plane, array, Path(place + name)))
 
     by_rater = {_rater(index): source(f" mask {index}", mask) for index, mask in enumerate(masks)}
-    return assemble([source("", image)], by_rater, options, with_masks)
+    return [source("", image)], by_rater
 
 
 def _plane(array: Any, place: Path) -> Raster:

@@ -1,14 +1,13 @@
 """Building a Case from an image's and its masks' pixels, whichever layout holds them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from diffoseg.data.case import Case
+from diffoseg.data.case import Case, Image, SeriesFiles, Source
 from diffoseg.data.options import DataOptions
 from diffoseg.data.reading.blank_image import blank_case, refuse_cuts
 from diffoseg.data.reading.masks import place_mask
@@ -21,32 +20,6 @@ from diffoseg.utils.problems import collect, raise_all
 
 # More planes than this beside a 2-D mask are a volume with a wrong mask, not channels.
 MAX_STACKED_CHANNELS = 4
-
-
-@dataclass(frozen=True)
-class Source:
-    """Pixels not yet read, and the name that errors give them."""
-
-    path: Path
-    read: Callable[[], Raster]
-
-
-class SeriesFiles(NamedTuple):
-    """The files of a DICOM series, which may share `folder` with others.
-
-    `uid` is empty if they are of several series, among which the settings must choose.
-    """
-
-    folder: Path
-    files: tuple[Path, ...]
-    uid: str = ""
-
-
-Image = Path | SeriesFiles
-
-
-def folder_of(image: Image) -> Path:
-    return image.folder if isinstance(image, SeriesFiles) else image
 
 
 def file_source(path: Image, series: str | None = None, *, fill_gaps: bool = False) -> Source:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from diffoseg.data.case import Case, DrawnOn
+from diffoseg.data.case import Case, CaseFiles, DrawnOn, MaskFile
 from diffoseg.data.options import DataOptions
 from diffoseg.data.reading.blank_image import blank_case, case_on, own_grid, refuse_cuts
-from diffoseg.data.reading.images import Image, read_files
+from diffoseg.data.reading.images import read_files
 from diffoseg.data.reading.masks import labels_in, mask_view
 from diffoseg.io import read_raster, slicer
 from diffoseg.io.alignment import CutAtEdge
@@ -35,37 +35,32 @@ class Part(NamedTuple):
 Parts = Mapping[str, Mapping[str, Sequence[Part]]]
 
 
-def read_structures(
-    images: Sequence[Image],
-    parts: Parts,
-    names: tuple[str, ...],
-    dicom: Mapping[Path, Contents],
-    options: DataOptions,
-    with_masks: bool,
-) -> Case:
-    """Args:
-    names: Every structure of the data set.
-    dicom: What each RTSTRUCT and SEG holds. Its series decides where a folder holds several.
-    """
-    chosen = {r: own for r, own in parts.items() if not options.raters or r in options.raters}
-    wanted = _by_file(chosen or parts)
-    files = [(path, dicom[path]) for path in wanted if path in dicom]
-    if images:
-        series = options.series or next((each.series for _, each in files if each.series), None)
-        case = read_files(images, {}, options.model_copy(update={"series": series}), False)
-    elif masks := [path for path in wanted if path not in dicom]:
+def read_structures(files: CaseFiles, names: tuple[str, ...], options: DataOptions) -> Case:
+    """`names` are all the structures of the data set."""
+    chosen = [each for each in files.used if not options.raters or each.rater in options.raters]
+    wanted = _by_file(_parts(chosen or files.used))
+    held = {each.path: each.contents for each in files.used if not is_slicers(each.path)}
+    dicom = [(path, contents) for path in wanted if (contents := held.get(path))]
+    if files.images:  # The outlines' series decides where a folder holds several.
+        series = options.series or next((each.series for _, each in dicom if each.series), None)
+        case = read_files(files.images, {}, options.model_copy(update={"series": series}), False)
+    elif masks := [path for path in wanted if not held.get(path)]:
         case = blank_case(masks, options)
     else:
-        case = case_on(own_grid(wanted), files[0][0])
-    if not with_masks:
-        return case
+        case = case_on(own_grid(wanted), dicom[0][0])
     warnings = list(case.warnings)
-    if files:
-        case = replace(case, drawn_on=drawn_on(case, files, options))
-        warnings += other_series(case, files) if options.frame == "match" else []
-    drawn = _regions(chosen, case, options, warnings)
+    if dicom:
+        case = replace(case, drawn_on=_drawn_on(case, dicom, options, warnings))
+    drawn = _regions(_parts(chosen), case, options, warnings)
     distinct = tuple({str(warning): warning for warning in warnings}.values())
     return replace(case, warnings=distinct).with_structures(drawn, names)
+
+
+def _parts(outlines: Iterable[MaskFile]) -> Parts:
+    parts: dict[str, dict[str, list[Part]]] = defaultdict(lambda: defaultdict(list))
+    for each in outlines:
+        parts[each.rater][each.structure or ""].append(Part(each.path, each.written))
+    return parts
 
 
 def read_parts(
@@ -74,7 +69,7 @@ def read_parts(
     """A tool's structures, on the grid of the case that they must belong to."""
     for path in _by_file(parts):
         if dicom_kind(path) and (contents := contents_of(path)):
-            check_saved(path, contents, like, options)
+            _check_saved(path, contents, like, options)
     return _regions(parts, like, options, warnings)
 
 
@@ -130,7 +125,7 @@ def _read(
         )
     from diffoseg.io import rtstruct, seg
 
-    geometry = to_read_on(like.geometry, options)
+    geometry = _to_read_on(like.geometry, options)
     if dicom_kind(path) == "RTSTRUCT":
         return rtstruct.read(path, names, geometry, warnings)
     return seg.read(path, names, geometry, warnings, options.threshold)
@@ -152,7 +147,7 @@ def _whole_file(
     yield None, region
 
 
-def scan_of(case: Case) -> DrawnOn | None:
+def _scan_of(case: Case) -> DrawnOn | None:
     """None unless the image is DICOM."""
     if case.geometry.grid is None or case.geometry.grid.series is None:
         return None
@@ -160,13 +155,28 @@ def scan_of(case: Case) -> DrawnOn | None:
     return DrawnOn(scan.patient, frozenset([scan.series]), frozenset([scan.frame_of_reference]))
 
 
-def drawn_on(case: Case, files: Iterable[tuple[Path, Contents]], options: DataOptions) -> DrawnOn:
+def _drawn_on(
+    case: Case,
+    files: Iterable[tuple[Path, Contents]],
+    options: DataOptions,
+    warnings: list[DiffosegError],
+) -> DrawnOn:
     """What the raters' files say of the scan. They must fit it, or with no scan each other."""
-    known = scan_of(case) or DrawnOn()
+    scan = _scan_of(case)
+    known = scan or DrawnOn()
     problems: list[DiffosegError] = []
     for path, contents in files:
         with collect(problems):
             _check_space(path, contents, known, options)
+        if scan and options.frame == "match" and contents.series not in {"", *scan.series}:
+            cause = (
+                "refers to another series than the one that it is read on, such as another phase."
+            )
+            fix = (
+                "Add that series, and leave out data.image and data.series. If this one is meant, "
+                "pass --set data.frame=ignore."
+            )
+            warnings.append(DiffosegError(cause, fix, path))
         known = DrawnOn(
             known.patient if patient_key(known.patient) else identify_dicom(path).patient,
             known.series | {contents.series},
@@ -176,9 +186,9 @@ def drawn_on(case: Case, files: Iterable[tuple[Path, Contents]], options: DataOp
     return known
 
 
-def check_saved(path: Path, contents: Contents, case: Case, options: DataOptions) -> None:
+def _check_saved(path: Path, contents: Contents, case: Case, options: DataOptions) -> None:
     """A tool's outlines must be on the scan that the raters' are on."""
-    known = case.drawn_on or scan_of(case) or DrawnOn()
+    known = case.drawn_on or _scan_of(case) or DrawnOn()
     _check_space(path, contents, known, options)
     series = known.series - {""}
     if options.frame == "match" and contents.series and series and contents.series not in series:
@@ -207,22 +217,7 @@ def _check_space(path: Path, contents: Contents, known: DrawnOn, options: DataOp
         )
 
 
-def other_series(case: Case, files: Iterable[tuple[Path, Contents]]) -> list[DiffosegError]:
-    """A warning for each rater's file that refers to another series than the image."""
-    cause = "refers to another series than the one that it is read on, such as another phase."
-    fix = (
-        "Add that series, and leave out data.image and data.series. If this one is meant, "
-        "pass --set data.frame=ignore."
-    )
-    scan = scan_of(case)
-    return [
-        DiffosegError(cause, fix, path)
-        for path, contents in files
-        if scan and contents.series and contents.series not in scan.series
-    ]
-
-
-def to_read_on(geometry: Geometry, options: DataOptions) -> Geometry:
+def _to_read_on(geometry: Geometry, options: DataOptions) -> Geometry:
     """The readers refuse a structure in another frame of reference than this one's."""
     grid = geometry.grid
     if options.frame == "match" or grid is None or grid.series is None:

@@ -121,7 +121,7 @@ def survey(
     if cases and not problems and values == (0,) and entries is None:
         problems.append(DiffosegError("every mask is empty.", "Export them again.", cohort.path))
     usage.warn(of_labels=not cohort.structures)
-    unused = cohort.unused()
+    unused = cohort.unused() if cohort.unused else []
     cause = "looks like a mask, but is not used."
     fix = "`diffoseg check` lists all such files. To use one, save it as the other masks are."
     told = warn_of([*warnings, *(DiffosegError(cause, fix, path) for path in unused)])

@@ -1,6 +1,5 @@
 """From LIDC's outlines to masks, and from readers' separate annotations to nodules."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,8 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from diffoseg.data.layouts.lidc_xml import Annotation
+from diffoseg.data.layouts.lidc_dicom.readings import Annotation
+from diffoseg.io.contours import centres_on, inside_polygons
 
 _SHRINK = 0.9
 _SMALLEST_TOLERANCE = 0.1
@@ -36,24 +36,9 @@ class Placed:
         for index, outline in sorted(pairs, key=lambda pair: not pair[1].inclusion):
             plane = mask[index - start[0]]
             points = outline.points.astype(int) - start[1:]
-            inside, on_outline = _polygon(points, plane.shape)
-            plane[inside] = outline.inclusion
-            plane[on_outline] = False
+            plane[inside_polygons([points], np.array(plane.shape))] = outline.inclusion
+            plane[*centres_on(points).T] = False  # An outline lies just outside what it marks.
         return mask
-
-
-def _polygon(points: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels with an odd number of edges to their left, and those exactly on an edge."""
-    crossings = np.zeros((shape[0], shape[1] + 1), int)
-    on_outline = np.zeros(shape, bool)
-    steps = np.roll(points, -1, axis=0) - points
-    for (row, column), (down, across) in zip(points.tolist(), steps.tolist(), strict=True):
-        for crossed in range(min(row, row + down), max(row, row + down)):
-            crossings[crossed, column + (crossed - row) * across // down + 1] += 1
-        pieces = math.gcd(down, across) or 1
-        for piece in range(pieces):
-            on_outline[row + piece * down // pieces, column + piece * across // pieces] = True
-    return crossings.cumsum(axis=1)[:, :-1] % 2 == 1, on_outline
 
 
 def group_annotations(placed: Sequence[Placed], tolerance: float, most: int) -> list[list[Placed]]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from diffoseg.data.layouts.dicom_files import Outlines, Place, Scan
-from diffoseg.data.layouts.found import no_image
+from diffoseg.data.case import Image, SeriesFiles
+from diffoseg.data.layouts.folders.dicom_files import Outlines, Place, Scan
+from diffoseg.data.layouts.search import has_mask_name
 from diffoseg.data.listing import full_path
-from diffoseg.data.reading.images import Image, SeriesFiles
 from diffoseg.io import split_suffix
 from diffoseg.io.model_made import is_marked, unmarked
 from diffoseg.io.structures import is_slicers
@@ -23,7 +23,6 @@ _IMAGE_NAME = re.compile(
     r"(image|img|imaging|ct|mri?|scan|volume|pet|t[12](c|ce|w|gd)?|flair|adc|dwi)([-_ ]?\d+)?"
     r"|(image|img)[-_ ].*"
 )
-_MASK_NAME = re.compile(r"seg|mask|label|annot|rater|reader|expert|observer|contour|^gt")
 SERIES_FOLDER = re.compile(r"dicom|dcm|images?|series|ct|mri?", re.IGNORECASE)
 _MASK_FOLDER = re.compile(
     r"(mask|label|seg|segmentation|annotation|rater|observer|structure|contour|rtstruct)s?|rs",
@@ -172,10 +171,6 @@ def is_visit(name: str) -> bool:
     return bool(_VISIT.fullmatch(folded(name)))
 
 
-def has_mask_name(name: str) -> bool:
-    return bool(_MASK_NAME.search(name.lower()))
-
-
 def _is_one_case(files: list[Member]) -> bool:
     # At the top, files beside a series may be other inputs and not its masks.
     return all(member.mask_like or member.series for member in files)
@@ -210,8 +205,7 @@ def is_reserved(stem: str) -> bool:
 
 def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path) -> list[Member]:
     """The members that hold the image's channels, in order."""
-    paths = [member.path for member in members]
-    choices = some([path.name for path in paths], 20)
+    choices = some([member.path.name for member in members], 20)
     members = [member for member in members if not member.is_named]
     if patterns:
         matches = [[member for member in members if member.matches(p)] for p in patterns]
@@ -241,7 +235,12 @@ def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path
                 "different cases, give each a folder, or list them in a table.",
                 folder,
             )
-    raise no_image(folder, paths)
+    raise DiffosegError(
+        f"has no image, only {choices}.",
+        "Add the image, or name it with --set data.image=NAME. Only check, raters and score "
+        "work on masks alone.",
+        folder,
+    )
 
 
 def looks_like_image(member: Member) -> bool:

@@ -4,23 +4,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
-from diffoseg.data.layouts.case_folder import (
-    PLAIN_IMAGE_NAMES,
-    Groups,
-    Member,
-    is_image,
-    members_by_folder,
-)
-from diffoseg.data.layouts.dicom_files import (
+from diffoseg.data.layouts.folders.dicom_files import (
     Outlines,
     Place,
     Scan,
     shared_place,
     sort_files,
 )
-from diffoseg.data.layouts.observers import Reading, is_serial, name_observers
+from diffoseg.data.layouts.folders.members import (
+    PLAIN_IMAGE_NAMES,
+    Groups,
+    Member,
+    is_image,
+    members_by_folder,
+)
+from diffoseg.data.layouts.folders.observers import Reading, is_serial, name_observers
 from diffoseg.data.listing import Listing, full_path
 from diffoseg.data.options import DataOptions
 from diffoseg.io import file_kind
@@ -29,13 +28,6 @@ from diffoseg.io.regions import Contents
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import distinct, folded, may_be_same, natural
 from diffoseg.utils.problems import collect, some
-
-
-class Sorted(NamedTuple):
-    """`strays` has an error for each file of outlines that belongs to no case."""
-
-    groups: Groups
-    strays: list[DiffosegError]
 
 
 @dataclass(eq=False)
@@ -63,8 +55,10 @@ class _Case:
         return all(member.series for member in self.members)
 
 
-def sort_into_cases(root: Path, listing: Listing, options: DataOptions) -> Sorted:
-    """The images under `root`, each with the masks and outlines that belong to it."""
+def sort_into_cases(
+    root: Path, listing: Listing, options: DataOptions
+) -> tuple[Groups, list[DiffosegError]]:
+    """The images under `root` with their masks and outlines, and an error for outlines of none."""
     files = {place: [root.joinpath(*place, n) for n in names] for place, names in listing.items()}
     kinds = {path: file_kind(path) for paths in files.values() for path in paths}
     dicom = {place: [p for p in paths if kinds[p] == "DICOM"] for place, paths in files.items()}
@@ -86,7 +80,7 @@ def sort_into_cases(root: Path, listing: Listing, options: DataOptions) -> Sorte
     # A UID names one series in all the data, where a number names one in each case.
     if wanted := [c for c in cases if any(s.header.series == options.series for s in c.scans)]:
         cases = wanted
-    return Sorted(_named(root, cases), strays if scans else [])
+    return _named(root, cases), strays if scans else []
 
 
 def _without_scans(outlines: Sequence[Outlines], options: DataOptions) -> list[_Case]:

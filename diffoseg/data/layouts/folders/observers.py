@@ -7,8 +7,8 @@ from itertools import combinations
 from operator import attrgetter
 from typing import NamedTuple
 
-from diffoseg.data.layouts.case_folder import is_reserved, without_case
-from diffoseg.data.layouts.dicom_files import Outlines
+from diffoseg.data.layouts.folders.dicom_files import Outlines
+from diffoseg.data.layouts.folders.members import is_reserved, without_case
 from diffoseg.data.structure_names import structure_identity
 from diffoseg.io import split_suffix
 from diffoseg.utils.names import composed, identity, tidied

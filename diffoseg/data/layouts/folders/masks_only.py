@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.layouts.case_folder import (
+from diffoseg.data.dataset import split_named
+from diffoseg.data.layouts.folders.dicom_files import Place
+from diffoseg.data.layouts.folders.members import (
     Groups,
     Member,
     case_above,
-    has_mask_name,
     is_image,
     is_visit,
     of_rater,
 )
-from diffoseg.data.layouts.dicom_files import Place
+from diffoseg.data.layouts.search import has_mask_name
 from diffoseg.data.options import DataOptions
-from diffoseg.data.splits import split_named
 from diffoseg.data.structure_names import is_target, structure_identity
 from diffoseg.io import read_raster
 from diffoseg.utils.names import folded

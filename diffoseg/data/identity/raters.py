@@ -1,0 +1,296 @@
+"""Who drew what, as labels or as named structures, in the files that a layout has listed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+
+from diffoseg.data.case import CaseFiles, MaskFile, files_of, folder_of
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.identity.machines import leave_out_machines
+from diffoseg.data.options import DataOptions, set_flag
+from diffoseg.data.reading.legends import legend_of
+from diffoseg.data.structure_names import (
+    StructureNames,
+    crossed_words,
+    likely_observers,
+    split_off,
+    structure_identity,
+)
+from diffoseg.io.structures import contents_of, dicom_kind, is_slicers
+from diffoseg.utils.console import counted
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.names import Spellings, identity, natural, tidied
+from diffoseg.utils.problems import collect, some
+
+
+def name_raters(dataset: Dataset, candidate: str | None = None) -> None:
+    """Settle each case's `outlines`, and the data set's raters and structures.
+
+    Args:
+        candidate: A rater to read even if a machine made its outlines.
+    """
+    options = dataset.options
+    if candidate and options.observers:
+        options = options.model_copy(update={"observers": (*options.observers, candidate)})
+    if not any(case.mask_files for case in dataset.entries):
+        return
+    for case in dataset.entries:
+        case.mask_files = [*map(_with_contents, case.mask_files)]
+    leave_out_machines(dataset, options, candidate)
+    for case in dataset.entries:
+        case.outlines = case.mask_files
+    if _has_names(dataset, options):
+        _name_structures(dataset, options, candidate)
+    else:
+        _join_raters(dataset)
+        _refuse_crossed_names(dataset, options)
+        _note_legend(dataset)
+
+
+def _with_contents(file: MaskFile) -> MaskFile:
+    with collect([]):  # A damaged file is reported when it is read.
+        return file._replace(contents=file.contents or contents_of(file.path))
+    return file
+
+
+def _has_names(dataset: Dataset, options: DataOptions) -> bool:
+    """Slicer's segments are read as labels where that loses nothing, and then get a legend."""
+    files = [file for case in dataset.entries for file in case.mask_files]
+    if options.structures or options.rename or _observers(options):
+        return bool(files)
+    if any(file.structure or dicom_kind(file.path) for file in files):
+        return True
+    if options.legend or options.overlap != "error":
+        return False
+    if legend := legend_of(files):
+        dataset.options = dataset.options.model_copy(update={"legend": legend})
+    return legend is None
+
+
+def _join_raters(dataset: Dataset, names: StructureNames | None = None) -> None:
+    """Give each rater one spelling, and refuse two outlines of one thing by one rater."""
+    raters = Spellings("rater")
+    for case in dataset.entries:
+        case.outlines = [each._replace(rater=raters.first(each.rater)) for each in case.outlines]
+        firsts: dict[tuple[str, bool, str | None], MaskFile] = {}
+        for each in case.outlines:
+            first = firsts.setdefault((each.rater, each.model_made, each.structure), each)
+            if first is not each and (problem := _repeated(first, each, names)):
+                case.problems += (problem,)
+    # A prepared folder has given their order.
+    order = {name: place for place, name in enumerate(dataset.raters)}
+    by_name = sorted(raters.names, key=natural)
+    dataset.raters = tuple(sorted(by_name, key=lambda name: order.get(name, len(order))))
+    dataset.warnings += raters.warnings()
+
+
+def _repeated(
+    first: MaskFile, last: MaskFile, names: StructureNames | None
+) -> DiffosegError | None:
+    rater, name = last.rater, last.structure or ""
+    if names is None:
+        cause = f"is a second mask by {rater}, beside {first.path.name}."
+        return DiffosegError(cause, "Remove or rename one of them.", last.path)
+    if last.path != first.path:
+        cause = f"is a second outline of {name} by {rater}, beside {first.path.name}."
+        fix = "If two observers drew them, put each file in a folder named after its observer. "
+        return DiffosegError(cause, fix + "If not, remove one.", last.path)
+    if names.is_renamed(name):  # The user has made them parts of one structure.
+        return None
+    cause = f"holds {first.written!r} and {last.written!r}, which are both {name} by {rater}."
+    return DiffosegError(cause, "Rename one of them, and export again.", last.path)
+
+
+def _name_structures(dataset: Dataset, options: DataOptions, candidate: str | None) -> None:
+    cases = [case for case in dataset.entries if not case.problems]
+    skipped = [line for case in cases for line in _list_structures(case, options)]
+    if not options.observers:
+        _suggest_observers(cases, dataset)
+    skipped += _split_observers(cases, dataset, _observers(options), candidate)
+    names = StructureNames(chain(*map(_names_by_rater, cases)), options.rename, options.structures)
+    if _leaves_sets_unused(cases, len(names.spellings), options):
+        dataset.warnings.append(
+            "Beside the masks lie DICOM structures, which are not read: "
+            f"{some(list(names.spellings))}. To read one, name it with --set data.structures=NAME."
+        )
+        for case in cases:
+            plain = [f for f in case.mask_files if not (f.structure or dicom_kind(f.path))]
+            case.outlines, case.problems = plain, ()
+        return _join_raters(dataset)
+    chosen = _chosen(names, cases, dataset.folder, options)
+    dataset.spellings = {name: names.spellings.get(name, []) for name in chosen}
+    dataset.warnings += names.warnings(chosen)
+    dataset.skipped += skipped
+    if unmatched := names.unmatched():
+        dataset.notes.append(f"data.rename has names that no rater's file has: {unmatched}.")
+    for case in cases:
+        _keep_chosen(case, names, chosen)
+    if lost := [case.id for case in cases if not (case.outlines or case.problems)]:
+        dataset.entries = [case for case in dataset.entries if case.outlines or case.problems]
+        dataset.warnings.append(
+            f"Left out: {counted(len(lost), 'case')} in which nobody drew {some(chosen)}: "
+            f"{some(lost)}."
+        )
+    _join_raters(dataset, names)
+    if dataset.observers_fix and len(dataset.raters) == 1:
+        dataset.warnings.append(
+            "A structure set is one observer's. If its structures' names hold several, pass "
+            f"{dataset.observers_fix}."
+        )
+
+
+def _list_structures(case: CaseFiles, options: DataOptions) -> list[str]:
+    """Make an outline of each structure in the case's files, and say what gives no mask."""
+    outlines: list[MaskFile] = []
+    problems: list[DiffosegError] = []
+    skipped = []
+    for file in case.mask_files:
+        with collect(problems):
+            contents = file.contents or contents_of(file.path)
+            if contents is None or (file.structure and is_slicers(file.path)):
+                outlines.append(_whole_file(file, options))
+                continue
+            outlines += [
+                file._replace(structure=tidied(name), written=name)
+                for name in dict.fromkeys(contents.drawn)
+                if not file.structure
+                or structure_identity(name) == structure_identity(file.structure)
+            ]
+            skipped += [f"{name} in {file.path}: {why}" for name, why in contents.skipped]
+    case.outlines, case.problems = outlines, tuple(problems)
+    return skipped
+
+
+def _whole_file(file: MaskFile, options: DataOptions) -> MaskFile:
+    """Its name may hold both its rater and its structure, as GTV_ana does."""
+    if file.structure is None and (split := split_off(file.rater, _observers(options))):
+        return file._replace(rater=split[0], structure=split[1])
+    known = [*options.structures, *options.rename]
+    if file.structure is None and (split := split_off(file.rater, known)):
+        return file._replace(structure=split[0], rater=split[1])
+    return file
+
+
+def _suggest_observers(cases: list[CaseFiles], dataset: Dataset) -> None:
+    lone = [case for case in cases if len({each.rater for each in case.outlines}) == 1]
+    files = (file.contents for case in lone for file in case.mask_files)
+    if words := likely_observers([[*c.drawn, *c.machine_made] for c in files if c]):
+        dataset.observers_fix = set_flag("observers", ",".join(words))
+
+
+def _split_observers(
+    cases: list[CaseFiles], dataset: Dataset, observers: Sequence[str], candidate: str | None
+) -> list[str]:
+    """Make raters of the observers in a set that holds GTV_ana and GTV_bo. Says what is left."""
+    skipped = []
+    for case in cases if observers else ():
+        splits = [split_off(each.structure or "", observers) for each in case.outlines]
+        # Beside GTV-1vis-1 and GTV-1vis-2, GTV-1 is no GTV of observer 1's.
+        stems = {split[1] for split in splits if split}
+        for at, each in enumerate(case.outlines):
+            if any(re.match(rf"{re.escape(each.structure or '')}(?!\d)", stem) for stem in stems):
+                splits[at] = None
+        pairs, outlines = list(zip(case.outlines, splits, strict=True)), []
+        shared = {each.rater for each, split in pairs if split}
+        for each, split in pairs:
+            if split:
+                outlines.append(each._replace(rater=split[0], structure=split[1]))
+            elif each.rater in shared and identity(each.rater) not in map(identity, observers):
+                skipped.append(f"{each.structure} in {each.path}: no observer in its name")
+            else:
+                outlines.append(each)
+        case.outlines = outlines
+    met = {identity(each.rater) for case in cases for each in case.outlines}
+    if absent := [name for name in observers if identity(name) not in met and name != candidate]:
+        cause = f"has no outline by {some(absent)} (data.observers)."
+        if skipped:
+            fix = f"Check the spelling. These would be left out: {some(skipped, 3)}."
+            raise DiffosegError(cause, fix, dataset.folder)
+        dataset.warnings.append(f"{dataset.folder} {cause}")
+    return skipped
+
+
+def _keep_chosen(case: CaseFiles, names: StructureNames, chosen: tuple[str, ...]) -> None:
+    outlines = []
+    for each in case.outlines:
+        if each.structure is None and len(chosen) != 1:
+            cause = f"does not say which of the structures {some(chosen)} it shows."
+            fix = f"Move it to {each.rater}/STRUCTURE, or choose one with data.structures."
+            case.problems += (DiffosegError(cause, fix, each.path),)
+        elif (name := names(each.structure) if each.structure else chosen[0]) in chosen:
+            outlines.append(each._replace(structure=name))
+    case.outlines = outlines
+    case.files += tuple(file.path for file in case.mask_files)
+
+
+def _leaves_sets_unused(cases: list[CaseFiles], structures: int, options: DataOptions) -> bool:
+    """An archive's own structure set often lies among the slices of data that has other masks."""
+    named = [(case, each) for case in cases for each in case.outlines if each.structure]
+    if options.structures or not named:
+        return False
+    return all(
+        any(other.structure is None or is_slicers(other.path) for other in case.outlines)
+        and (is_slicers(each.path) or dicom_kind(each.path))
+        and (structures > 1 or each.path.parent in map(folder_of, case.images))
+        for case, each in named
+    ) and any(each.structure is None for case in cases for each in case.outlines)
+
+
+def _chosen(
+    names: StructureNames, cases: list[CaseFiles], path: Path, options: DataOptions
+) -> tuple[str, ...]:
+    present = list(names.spellings)
+    if not options.structures:
+        if not present and not any(case.problems for case in cases):
+            fix = "Export the structures with their closed contours, or check data.observers."
+            raise DiffosegError("holds no named structure that anyone drew.", fix, path)
+        return tuple(present)
+    chosen = tuple(dict.fromkeys(map(names, options.structures)))
+    plain = any(each.structure is None for case in cases for each in case.outlines)
+    for name in chosen:
+        if name not in present and not (plain and len(chosen) == 1):
+            fix = f"{suggest(name, present)} data.rename maps the files' names to yours."
+            cause = f"has no structure {name!r} (data.structures)."
+            if not present:
+                fix = "Its masks name no structures. Save a file per rater and structure."
+            raise DiffosegError(cause, fix, path)
+    return chosen
+
+
+def _names_by_rater(case: CaseFiles) -> Iterable[list[str]]:
+    names: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for each in case.outlines:
+        names[each.rater, each.model_made] += [each.structure] if each.structure else []
+    return names.values()
+
+
+def _observers(options: DataOptions) -> Sequence[str]:
+    return () if _says_none(options) else options.observers
+
+
+def _says_none(options: DataOptions) -> bool:
+    return [name.lower() for name in options.observers[:1]] == ["none"]
+
+
+def _refuse_crossed_names(dataset: Dataset, options: DataOptions) -> None:
+    if options.raters or _says_none(options) or not (words := crossed_words(dataset.raters)):
+        return
+    heads, tails = (set_flag("structures", ",".join(each)) for each in words)
+    cause = (
+        f"{some(dataset.raters, 4)} may be {len(dataset.raters)} raters, or fewer raters of "
+        "several structures."
+    )
+    fix = (
+        f"If the names hold structures, pass {tails} or {heads}. "
+        "If each is a rater, pass --set data.observers=none."
+    )
+    dataset.problems.append(DiffosegError(cause, fix, dataset.folder))
+
+
+def _note_legend(dataset: Dataset) -> None:
+    legend = dataset.options.legend
+    if len(set(legend.values())) > 1 and any(map(is_slicers, files_of(dataset.entries))):
+        labels = some([f"{name} is {label}" for name, label in legend.items()])
+        dataset.notes.append(f"Each segment has its label by its name (data.legend): {labels}.")

@@ -1,0 +1,270 @@
+"""Each DICOM series with its reading, wherever that lies, cut into a block around each nodule."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from diffoseg.data.case import CaseFiles, Source, Sources
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.layouts.lidc_dicom.nodules import Placed, group_annotations
+from diffoseg.data.layouts.lidc_dicom.readings import Annotation, Reading, read_reading, series_of
+from diffoseg.data.layouts.search import Search
+from diffoseg.data.listing import full_path
+from diffoseg.io import file_kind
+from diffoseg.io.dicom import (
+    Stack,
+    order_slices,
+    read_stack,
+    refuse_gaps,
+    stack,
+    without_localisers,
+)
+from diffoseg.io.dicom_headers import Slice, read_slice_headers
+from diffoseg.io.geometry import Grid
+from diffoseg.io.raster import Raster
+from diffoseg.utils.console import log, progress
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import case_id
+from diffoseg.utils.problems import collect, some
+
+_PATIENT = re.compile(r"LIDC-IDRI-\d+")
+_CROP = 128
+_MARGIN_SLICES = 2
+_USUAL_SESSIONS = 4
+
+
+def open_scans(search: Search, xml_files: list[Path]) -> Dataset:
+    root, listing, journal = search.path, search.listing, search.journal
+    if not search.need_masks:
+        log.info(
+            "This is LIDC data with its XML, so each nodule that the readers outlined is a case. "
+            "Nothing is searched for. For a point of your own, use `diffoseg predict --at`."
+        )
+    dataset = _nothing(root)
+    scans = _Scans(xml_files, dataset.problems)
+    for parts, names in progress(listing.items(), "Reading scans", len(listing)):
+        key = "/".join(parts)
+        part = journal.recall(key) if journal else None
+        if part is not None:
+            scans.count(part)
+        else:
+            part = scans.open(root.joinpath(*parts), names)
+            if journal and part.entries and not part.problems:
+                journal.keep(key, part)
+        dataset.entries += part.entries
+        dataset.notes += part.notes
+        dataset.problems += part.problems
+        dataset.raters = max(dataset.raters, part.raters, key=len)
+    if not dataset.entries and not dataset.problems:
+        if scans.opened:
+            raise DiffosegError("no nodule in it is outlined.", "Add scans with nodules.", root)
+        raise DiffosegError(
+            "holds LIDC XML files, but not the DICOM series that they describe.",
+            "Give a folder that holds both the scans and their XML files.",
+            root,
+        )
+    if scans.unread:
+        dataset.notes.append(f"Left out, having no CT reading in XML: {some(scans.unread)}.")
+    return dataset
+
+
+def _nothing(folder: Path) -> Dataset:
+    return Dataset("LIDC DICOM and XML", folder, [], lidc=True, labels=(0, 1))
+
+
+class _Scans:
+    """Opens one folder at a time, and numbers the scans of patients who have several."""
+
+    def __init__(self, xml_files: list[Path], problems: list[DiffosegError]) -> None:
+        self.opened: set[str] = set()
+        self.unread: list[str] = []
+        self._by_patient: Counter[str] = Counter()
+        self._readings: dict[str, list[Path]] = {}
+        for path in xml_files:
+            with collect(problems):
+                self._readings.setdefault(series_of(path), []).append(path)
+
+    def count(self, part: Dataset) -> None:
+        scans = {case.id.rpartition("_")[0]: case.patient for case in part.entries}
+        self._by_patient.update(scans.values())
+
+    def open(self, folder: Path, names: list[str]) -> Dataset:
+        part = _nothing(folder)
+        series: dict[str, list[Slice]] = {}
+        with collect(part.problems):
+            files = [folder / name for name in names if file_kind(folder / name) == "DICOM"]
+            for header in read_slice_headers(files):
+                series.setdefault(header.series, []).append(header)
+        for uid, slices in series.items():
+            named = _PATIENT.search(str(full_path(folder)))
+            patient = slices[0].patient or (named[0] if named else uid)
+            if uid not in self._readings:
+                self.unread.append(f"a series of {patient}")
+                continue
+            self._by_patient[patient] += 1
+            number, before = self._by_patient[patient], len(part.entries)
+            with collect(part.problems):
+                if uid in self.opened:
+                    raise DiffosegError("is a duplicate of another series.", "Remove it.", folder)
+                self.opened.add(uid)
+                scan = patient if number == 1 else f"{patient}_scan-{number}"
+                _add_nodules(
+                    part, scan, patient, self._reading(uid, part), without_localisers(slices)
+                )
+                if len(part.entries) == before:
+                    self._by_patient[patient] -= 1
+        return part
+
+    def _reading(self, uid: str, part: Dataset) -> Reading:
+        """Of several, the one beside the scan, else the one with most outlined nodules."""
+        paths = self._readings[uid]
+        chosen = max(
+            map(read_reading, paths),
+            key=lambda each: (each.path.parent == part.folder, len(each.annotations), each.path),
+        )
+        if len({path.read_bytes() for path in paths}) > 1:
+            part.notes.append(
+                f"{some(paths)} describe one series, and {chosen.path} is used. "
+                "Move it away to use another."
+            )
+        return chosen
+
+
+@dataclass(frozen=True)
+class _Nodule:
+    """A block of a scan: its slices, its first (slice, row, column) in the scan, and its grid."""
+
+    slab: Stack
+    start: tuple[int, ...]
+    grid: Grid
+    xml: Path
+    sessions: int
+    members: tuple[Placed, ...]
+
+
+def _session(index: int) -> str:
+    return f"session{index}"
+
+
+def _add_nodules(
+    dataset: Dataset, scan: str, patient: str, reading: Reading, slices: list[Slice]
+) -> None:
+    """Add a case named `scan`_nodule-N to `dataset` for each outlined nodule."""
+    if not reading.annotations:
+        return
+    if reading.sessions > len(dataset.raters):
+        dataset.raters = tuple(map(_session, range(reading.sessions)))
+    ordered = order_slices(slices, drop_repeats=True)
+    try:
+        refuse_gaps(ordered)
+    except DiffosegError as gap:
+        # A slice that is lost matters only within a nodule, where an outline shows that it is.
+        dataset.notes.append(
+            f"{scan}: {gap.cause} Its nodules are read from the slices that it has."
+        )
+    volume = stack(ordered)
+    grid = volume.grid
+    placed = [_place(annotation, ordered, grid, reading.path) for annotation in reading.annotations]
+    tolerance = ordered[0].thickness or float(grid.spacing[2])
+    groups = group_annotations(placed, tolerance, max(_USUAL_SESSIONS, reading.sessions))
+    for number, group in enumerate(groups):
+        name = case_id(scan, f"nodule-{number}")
+        counts = Counter(each.annotation.session for each in group)
+        if len(counts) < len(group):
+            dataset.notes.append(
+                f"{name}: {len(group)} annotations by {len(counts)} sessions outline one "
+                "nodule or could not be separated, so each session's are merged into one mask."
+            )
+        details = {
+            "series": reading.series,
+            "annotations": [
+                {
+                    "rater": _session(each.annotation.session),
+                    "nodule_id": each.annotation.nodule_id,
+                    "characteristics": each.annotation.characteristics,
+                }
+                for each in group
+            ],
+        }
+        sources = partial(_sources, _block(group, volume, reading))
+        dataset.entries.append(CaseFiles(name, patient=patient, details=details, sources=sources))
+
+
+def _place(annotation: Annotation, ordered: list[Slice], grid: Grid, xml: Path) -> Placed:
+    by_uid = {each.uid: index for index, each in enumerate(ordered)}
+    heights = np.array([each.position[2] for each in ordered])
+    indices = []
+    for outline in annotation.outlines:
+        index = by_uid.get(outline.uid)
+        if index is None and outline.z is not None:
+            nearest = int(np.abs(heights - outline.z).argmin())
+            index = nearest if abs(heights[nearest] - outline.z) < grid.spacing[2] / 2 else None
+        if index is None:
+            raise DiffosegError(
+                f"the slice at z = {outline.z} is missing, but {xml.name} has an outline on it.",
+                "Download the series again.",
+                ordered[0].path.parent,
+            )
+        if (outline.points >= grid.shape[1::-1]).any():
+            raise DiffosegError(
+                f"an outline of {annotation.nodule_id!r} lies outside the scan's "
+                f"{grid.shape[0]} x {grid.shape[1]} pixels.",
+                "Use the scan and the file as LIDC-IDRI publishes them.",
+                xml,
+            )
+        indices.append(index)
+    return Placed(annotation, tuple(indices))
+
+
+def _block(group: list[Placed], scan: Stack, reading: Reading) -> _Nodule:
+    points = np.concatenate([each.points for each in group])
+    low, high = points.min(axis=0), points.max(axis=0)
+    centre = np.rint(points[:, 1:].mean(axis=0)).astype(int)
+    sides = np.maximum(_CROP, 2 * np.maximum(centre - low[1:], high[1:] + 1 - centre))
+    row, column = (centre - sides // 2).tolist()
+    first = max(int(low[0]) - _MARGIN_SLICES, 0)
+    slices = scan.slices[first : high[0] + 1 + _MARGIN_SLICES]
+    if scan.nearest is None:
+        # The whole scan's step is less rounded than that of a few slices.
+        affine = scan.grid.affine.copy()
+        affine[:, 3] = affine @ [0, 0, first, 1]
+        slab = Stack(slices, Grid((*scan.grid.shape[:2], len(slices)), affine))
+    else:
+        slab = stack(slices)
+    affine = slab.grid.affine.copy()
+    affine[:, 3] = affine @ [column, row, 0, 1]
+    grid = Grid((int(sides[1]), int(sides[0]), slab.grid.shape[2]), affine)
+    return _Nodule(slab, (first, row, column), grid, reading.path, reading.sessions, tuple(group))
+
+
+def _sources(nodule: _Nodule, with_masks: bool) -> Sources:
+    masks = {
+        _session(index): Source(nodule.xml, partial(_mask, nodule, index))
+        for index in range(nodule.sessions if with_masks else 0)
+    }
+    return [Source(nodule.slab.slices[0].path.parent, partial(_image, nodule))], masks
+
+
+def _image(nodule: _Nodule) -> Raster:
+    slab = read_stack(nodule.slab)
+    # Beyond the scan's edge its last pixel repeats, which keeps the nodule in the centre.
+    columns, rows = (
+        np.clip(np.arange(side) + first, 0, limit - 1)
+        for side, first, limit in zip(
+            nodule.grid.shape[:2], nodule.start[:0:-1], slab.grid.shape[:2], strict=True
+        )
+    )
+    return Raster(slab.values[:, columns][:, :, rows], nodule.grid, warnings=slab.warnings)
+
+
+def _mask(nodule: _Nodule, session: int) -> Raster:
+    mask = np.zeros((len(nodule.slab.slices), *nodule.grid.shape[1::-1]), bool)
+    for member in nodule.members:
+        if member.annotation.session == session:
+            mask |= member.draw(nodule.start, mask.shape)
+    nearest = nodule.slab.nearest
+    return Raster((mask[list(nearest)] if nearest else mask).T[None], nodule.grid)
