@@ -1,11 +1,13 @@
-"""A trained model: images in, masks out."""
+"""A trained model: images in, masks out. And opening one from a run folder or a bundle.
+
+A batch moves in a line: preprocessing, network and inferer, a rater's correction, postprocessing.
+"""
 
 import copy
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,11 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
+from diffoseg.batches import Batch, Transform, batched, checked_given, each_image
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.checkpoint import load_tensors
 from diffoseg.bundle.patients import Patients
-from diffoseg.bundle.pipeline import new_network
 from diffoseg.bundle.record import RECORD, WEIGHTS, Record, read_record
 from diffoseg.bundle.shipped import model_folder
 from diffoseg.bundle.spec import ModelSpec
@@ -25,26 +27,27 @@ from diffoseg.config import Config
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.profiles import DataProfile
-from diffoseg.inference.batches import as_array, each_image, given_masks
-from diffoseg.inference.prepared import PreparedImage, Transform
-from diffoseg.inference.shared_batch import SharedBatch
 from diffoseg.inferers.diffusion import CategoricalDiffusionInferer, batch_like
-from diffoseg.inferers.windows import ReferenceMask
+from diffoseg.inferers.representative import pool_size, representative_set
+from diffoseg.inferers.windows import EncodedImages, GivenMasks
 from diffoseg.io.regions import members
+from diffoseg.named_raters.blending import Rater as Rater
+from diffoseg.named_raters.blending import blend_masks, blend_samples, rater_weights
 from diffoseg.named_raters.correction import WorkingGrid
-from diffoseg.named_raters.inferer import Blend, RaterInferer
-from diffoseg.named_raters.prompt import Prompt, load_prompts
+from diffoseg.named_raters.misses import marks, with_misses
+from diffoseg.named_raters.rater import NamedRater, load_raters
 from diffoseg.networks.backbones import BackboneFactory, is_users, stored_form
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.outputs import finish_commit
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.devices import DeviceName, batch_factor, choose_device
-from diffoseg.utils.errors import DiffosegError, suggest, whole_number
+from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.installed import shipped_bundles
 
-Rater = str | Mapping[str, float] | None
+# How many level sets vote on a best mask.
+VOTES = 16
 
 _BATCH_PIXELS = 2**20
 _RESTORE = "Restore it from a copy, or train again."
@@ -55,6 +58,14 @@ class Model:
 
     Attributes:
         preprocessing, network, inferer, postprocessing: The parts that an image passes through.
+
+    Example:
+        >>> model = diffoseg.load("diffoseg-demo/run")
+        >>> images = diffoseg.data.MultiRaterDataset("diffoseg-demo/phantoms")[0]["image"][None]
+        >>> tuple(model.sample(images, num_samples=4).shape)
+        (1, 4, 32, 32)
+        >>> bool(model.segment(images, "tight").sum() <= model.segment(images, "generous").sum())
+        True
     """
 
     def __init__(
@@ -63,7 +74,7 @@ class Model:
         spec: ModelSpec,
         path: Path,
         training_patients: Patients,
-        adapted: Mapping[str, Prompt] | None = None,
+        adapted: Mapping[str, NamedRater] | None = None,
         calibration: Calibration | None = None,
     ) -> None:
         self.calibration = calibration
@@ -85,8 +96,8 @@ class Model:
         return [*self.trained_raters, *self.adapted]
 
     @property
-    def prompts(self) -> dict[str, Prompt]:
-        return {name: Prompt(n) for n, name in enumerate(self.trained_raters)} | self.adapted
+    def named_raters(self) -> dict[str, NamedRater]:
+        return {name: NamedRater(n) for n, name in enumerate(self.trained_raters)} | self.adapted
 
     @property
     def labels(self) -> tuple[int, ...]:
@@ -158,10 +169,10 @@ class Model:
             given_by: Who drew `given`, if it was one of `raters`.
         """
         options: dict[str, Any] = {"rater": rater, "steps": steps, "seed": seed}
-        masks = [
-            self.sample_case(one, num_samples=num_samples, representative=representative, **options)
-            for one in self.batched(self._prepare_batch(images, spacing, given, given_by, rater))
-        ]
+        options |= {"num_samples": num_samples, "representative": representative}
+        masks: list[Tensor] = []
+        for batch in self._batched(self._prepare_each(images, spacing, given, given_by, rater)):
+            masks += self.sample_batch(batch, **options)
         return batch_like(masks, images)
 
     def segment(
@@ -176,123 +187,157 @@ class Model:
         given_by: str | None = None,
     ) -> Tensor:
         """The mask with the best expected Dice, which may be empty: (B, C, *S) -> (B, *S)."""
-        batch = self.batched(self._prepare_batch(images, spacing, given, given_by, rater))
-        masks = [self.segment_case(one, rater=rater, steps=steps, seed=seed) for one in batch]
+        masks: list[Tensor] = []
+        for batch in self._batched(self._prepare_each(images, spacing, given, given_by, rater)):
+            masks += self.segment_batch(batch, rater=rater, steps=steps, seed=seed)
         return batch_like(masks, images)
 
-    def sample_case(
+    def sample_batch(
         self,
-        case: Case | PreparedImage,
+        batch: Batch,
         *,
         num_samples: int,
         rater: Rater = None,
         steps: int | None = None,
         seed: int = SEED,
         representative: bool = False,
-    ) -> Tensor:
-        count = whole_number("num_samples", num_samples, least=1)
-        inferer = self.inferer_for(case, steps, seed)
-        draw = inferer.representatives if representative else inferer.samples
-        masks = draw(self.blend_for(rater), count)
-        return inferer.image.postprocessed(masks, self.postprocessing, len(self.labels))
+        stratified: bool = False,
+        level_sets: bool = False,
+    ) -> list[Tensor]:
+        """Each image's (N, *S) masks. All raters share the randomness, so their samples correspond.
 
-    def segment_case(
-        self,
-        case: Case | PreparedImage,
-        *,
-        rater: Rater = None,
-        steps: int | None = None,
-        seed: int = SEED,
-    ) -> Tensor:
-        inferer = self.inferer_for(case, steps, seed)
-        mask = inferer.best(self.blend_for(rater))
-        return inferer.image.postprocessed(mask[None], self.postprocessing, len(self.labels))[0]
-
-    def prepare(self, source: Case | MetaTensor) -> PreparedImage:
-        image = PreparedImage.of(source, self.preprocessing)
-        return replace(image, identity=(self.inferer.digest(image.inputs), 0))
-
-    def batched(self, images: Iterable[PreparedImage]) -> Iterator[PreparedImage]:
-        """The same images, but each is encoded only once, and small ones are sampled together.
-
-        Their masks stay the same. Do not keep them while the network trains.
+        `stratified` and `level_sets` are as in `SamplingNoise`, and the others as in `sample`.
         """
-        most = _BATCH_PIXELS * batch_factor(self.device)
-        waiting: list[PreparedImage] = []
-        for image in images:
-            if waiting and _sizes(image) != _sizes(waiting[0]):
-                yield from _shared(waiting)
-            waiting.append(image)
-            if (len(waiting) + 1) * max(map(math.prod, _sizes(image))) > most:
-                del image
-                yield from _shared(waiting)
-        yield from _shared(waiting)
+        count = wanted = whole_number("num_samples", num_samples, least=1)
+        steps, keys = self.steps_or_default(steps), batch.keys(whole_number("seed", seed, least=0))
+        if representative:
+            count = pool_size(wanted, math.prod(batch.output_size), self.network.pool_factor)
+            stratified = True
+        options: dict[str, Any] = {"stratified": stratified, "level_sets": level_sets}
+        (raters, weights), by_rater = self.blend_for(rater), []
+        for named in raters:
+            drawn = extra = self.draw(batch, named, count, steps, keys, **options)
+            if named.misses < 0 and not marks(drawn.flatten(0, 1)).all():
+                other_keys = [(key, "spares") for key in keys]
+                extra = self.draw(batch, named, max(count, VOTES), steps, other_keys, **options)
+            for own, more, key in zip(drawn, extra, keys, strict=True) if named.misses else ():
+                with_misses(own, named.misses, more, key, stratified=stratified)
+            by_rater.append(named.corrected(drawn, batch.inputs, batch.output_size, self.grid))
+        classes, results = len(self.labels), []
+        for row, key in enumerate(keys):
+            each = [drawn[row] for drawn in by_rater]
+            masks = blend_samples(each, weights, classes, key, stratified=stratified)
+            masks = representative_set(masks, wanted, classes)
+            results.append(batch.postprocessed(row, masks, self.postprocessing, classes))
+        return results
+
+    def segment_batch(
+        self, batch: Batch, *, rater: Rater = None, steps: int | None = None, seed: int = SEED
+    ) -> list[Tensor]:
+        """Each image's (*S) mask: a rater's with the best expected Dice, or a blend of those."""
+        steps, keys = self.steps_or_default(steps), batch.keys(whole_number("seed", seed, least=0))
+        (raters, weights), classes, by_rater = self.blend_for(rater), len(self.labels), []
+        for named in raters:
+            drawn = self.draw(batch, named, VOTES, steps, keys, stratified=True, level_sets=True)
+            best = batch_like([named.best_mask(votes, classes)[None] for votes in drawn], None)
+            by_rater.append(named.corrected(best, batch.inputs, batch.output_size, self.grid))
+        blended = (
+            blend_masks([best[row, 0] for best in by_rater], weights, classes)
+            for row in range(len(keys))
+        )
+        return [
+            batch.postprocessed(row, mask[None], self.postprocessing, classes)[0]
+            for row, mask in enumerate(blended)
+        ]
+
+    def draw(
+        self,
+        batch: Batch,
+        rater: NamedRater,
+        count: int,
+        steps: int,
+        keys: Sequence[object],
+        **options: Any,
+    ) -> Tensor:
+        """The inferer's (B, N, *S) masks for the trained rater or panel at `rater.start`."""
+        start, given = rater.start, batch.given
+        if given is not None and start is not None and given.rater[start]:
+            # The network has never drawn a rater from that rater's own mask.
+            given = replace(given, rater=torch.zeros_like(given.rater))
+        prompt = None if start is None else torch.eye(self.network.options.num_raters)[start]
+        # A correction works on the model's grid, and then moves the mask to the image's own.
+        size = batch.working_size if rater.is_corrected else batch.output_size
+        options |= {"output_size": size, "given": given, "encoded": self._encoded(batch)}
+        if self.config.diffusion.sampler == "single" and not self.network.options.local:
+            options["level_sets"] = False
+        inferer = self.inferer.replace(num_samples=count, steps=steps, representative=False)
+        return inferer(batch.inputs, self.network, prompt, keys=keys, **options)
+
+    def sample_case(self, case: Case | Batch, **options: Any) -> Tensor:
+        """`sample_batch` for one image."""
+        return self.sample_batch(
+            case if isinstance(case, Batch) else self.prepare(case), **options
+        )[0]
+
+    def segment_case(self, case: Case | Batch, **options: Any) -> Tensor:
+        """`segment_batch` for one image."""
+        return self.segment_batch(
+            case if isinstance(case, Batch) else self.prepare(case), **options
+        )[0]
+
+    def presence(self, batch: Batch) -> list[float]:
+        """For each slice, how likely a lesion is at its centre. It needs `network.spotter`."""
+        return self._encoded(batch).presence()
+
+    def prepare(self, source: Case | MetaTensor, *, own_noise: bool = True) -> Batch:
+        """A batch of one, which is encoded only once however often it is sampled.
+
+        Args:
+            own_noise: Without it, the seed alone decides the draws, and not the pixels too.
+        """
+        batch = Batch.of_one(source, self.preprocessing)
+        if own_noise:
+            batch.identities = [(self.inferer.digest(batch.inputs[0]), 0)]
+        return batch
+
+    def with_given(self, image: Batch, mask: Tensor, given_by: str | None) -> Batch:
+        """A batch of one, with the (*S) classes that someone drew on it."""
+        # To the network, an adapted rater is a stranger.
+        weights, known = rater_weights(given_by, self.raters, self.path), len(self.trained_raters)
+        rater = torch.zeros(known) if weights is None else weights[:known]
+        return replace(
+            image, given=GivenMasks(resample_masks(mask[None], image.working_size), rater)
+        )
 
     def batched_cases(
         self, entries: Iterable[CaseFiles]
-    ) -> Iterator[tuple[CaseFiles, Case, PreparedImage]]:
-        """Reads only as far ahead as one batch needs."""
+    ) -> Iterator[tuple[list[tuple[CaseFiles, Case]], Batch]]:
+        """Batches, each with the cases in it."""
         read: deque[tuple[CaseFiles, Case]] = deque()
 
-        def prepared(entry: CaseFiles) -> PreparedImage:
+        def prepared(entry: CaseFiles) -> Batch:
             read.append((entry, entry.load()))
             return self.prepare(read[-1][1])
 
-        return ((*read.popleft(), image) for image in self.batched(map(prepared, entries)))
-
-    def with_given(self, image: PreparedImage, mask: Tensor, given_by: str | None) -> PreparedImage:
-        """`image`, with the (*S) classes that someone drew on it."""
-        # To the network, an adapted rater is a stranger.
-        weights, known = self.prompt_for(given_by), len(self.trained_raters)
-        rater = torch.zeros(known) if weights is None else weights[:known]
-        mask = resample_masks(mask[None], image.inputs.shape[1:])[0]
-        return replace(image, reference=ReferenceMask(mask, rater))
-
-    def inferer_for(self, case: Case | PreparedImage, steps: int | None, seed: int) -> RaterInferer:
-        image = self.prepare(case) if isinstance(case, Case) else case
-        batched = self.config.diffusion.sampler == "batched"
-        inferer = self.inferer.replace(steps=self.steps_or_default(steps), _batched=batched)
-        seed = whole_number("seed", seed, least=0)
-        return RaterInferer(inferer, self.network, self.grid, image, seed)
+        for batch in self._batched(map(prepared, entries)):
+            yield [read.popleft() for _ in batch.items], batch
 
     def steps_or_default(self, steps: int | None) -> int:
-        if steps is None:
-            return self.config.diffusion.steps
-        steps = whole_number("steps", steps, least=1)
-        if steps not in (1, self.config.diffusion.steps) and not self.network.diffuses:
+        own = self.config.diffusion.steps
+        steps = whole_number(
+            "steps", (self.inferer.steps or own) if steps is None else steps, least=1
+        )
+        if steps not in (1, own) and not self.network.diffuses:
             cause = f"steps is {steps}, but the {self.config.network.kind} network takes no steps."
             raise DiffosegError(cause, "Leave steps out.", self.path)
         return steps
 
-    def prompt_for(self, rater: Rater) -> Tensor | None:
-        """Weights on `raters` that sum to 1, or None for the panel."""
-        if rater is None:
-            return None
-        if not self.raters:
-            raise DiffosegError(
-                "this model has Stage I only, so it cannot draw as one rater.",
-                "Leave the rater out, or run `diffoseg train` on it with --stage 2.",
-                self.path,
-            )
-        blend = rater if isinstance(rater, Mapping) else {rater: 1.0}
-        for name in blend:
-            if name not in self.raters:
-                fix = suggest(str(name), self.raters)
-                raise DiffosegError(f"the model has no rater {name!r}.", fix, self.path)
-        weights = [blend.get(name, 0.0) for name in self.raters]
-        if not all(isinstance(w, Real) and 0 <= w < math.inf for w in weights) or not any(weights):
-            raise DiffosegError(
-                f"{dict(blend)} is not a blend.", "Give weights of 0 or more, not all of them 0."
-            )
-        scaled = torch.tensor([float(weight / max(weights)) for weight in weights])
-        return scaled / scaled.sum()
-
-    def blend_for(self, rater: Rater) -> Blend:
-        weights = self.prompt_for(rater)
-        if weights is None:
-            return [(Prompt(None), 1.0)]
-        pairs = zip(self.prompts.values(), weights.tolist(), strict=True)
-        return [(prompt, weight) for prompt, weight in pairs if weight]
+    def blend_for(self, rater: Rater) -> tuple[list[NamedRater], list[float]]:
+        """Whom to draw, and their positive weights that sum to 1."""
+        if (weights := rater_weights(rater, self.raters, self.path)) is None:
+            return [NamedRater(None)], [1.0]
+        pairs = zip(self.named_raters.values(), weights.tolist(), strict=True)
+        return [named for named, weight in pairs if weight], list(filter(None, weights.tolist()))
 
     def check_takes_given(self) -> None:
         if not self.trained_raters or not self.network.options.given:
@@ -303,14 +348,21 @@ class Model:
                 self.path,
             )
 
-    def _prepare_batch(
+    def _encoded(self, batch: Batch) -> EncodedImages:
+        batch.encoded = batch.encoded or self.inferer.encoded(batch.inputs, self.network)
+        return batch.encoded
+
+    def _batched(self, images: Iterable[Batch]) -> Iterator[Batch]:
+        return batched(images, _BATCH_PIXELS * batch_factor(self.device))
+
+    def _prepare_each(
         self,
         images: Any,
         spacing: Sequence[float] | None,
         given: Any,
         given_by: str | None,
         rater: Rater,
-    ) -> Iterator[PreparedImage]:
+    ) -> Iterator[Batch]:
         if given is None and given_by is not None:
             raise DiffosegError("given_by is set, but given is not.", "Pass that rater's mask.")
         if given is not None:
@@ -318,27 +370,15 @@ class Model:
             if given_by is not None and given_by == rater:
                 cause = f"the mask of {rater!r} is the given one."
                 raise DiffosegError(cause, "Ask for another rater.")
-            shape = as_array(images).shape
-            given = given_masks(given, (*shape[:1], *shape[2:]), len(self.labels))
+            given = checked_given(given, images, len(self.labels))
         copies: Counter[object] = Counter()
         for index, source in enumerate(each_image(images, spacing)):
             image = self.prepare(source)
-            digest = image.identity[0]
+            digest = image.identities[0][0]
             # Copies of one image in a batch are independent draws too.
-            image = replace(image, identity=(digest, copies[digest]))
+            image.identities = [(digest, copies[digest])]
             copies[digest] += 1
             yield image if given is None else self.with_given(image, given[index], given_by)
-
-
-def _sizes(image: PreparedImage) -> tuple[tuple[int, ...], ...]:
-    return tuple(image.inputs.shape[1:]), image.output_size
-
-
-def _shared(images: list[PreparedImage]) -> Iterator[PreparedImage]:
-    """Empties `images` as it goes, so that none is held for longer than its user needs it."""
-    batch = SharedBatch([image.inputs for image in images], [image.identity for image in images])
-    for index in range(len(images)):
-        yield replace(images.pop(0), batch=(batch, index))
 
 
 def load(
@@ -350,6 +390,10 @@ def load(
 
     Args:
         backbone: What `train` was given, if that was not one of MONAI's networks.
+
+    Example:
+        >>> diffoseg.load("lidc", device="cpu").raters
+        ['rank1', 'rank2', 'rank3', 'rank4']
     """
     if isinstance(model, Model):
         return model if device is None else _moved(model, choose_device(device))
@@ -363,7 +407,7 @@ def load(
             folder,
         )
     try:
-        network = new_network(record.spec, backbone, prompts=has_prompts(weights))
+        network = pipeline.new_network(record.spec, backbone, prompts=has_prompts(weights))
     except DiffosegError as error:
         raise DiffosegError(error.cause, error.fix, folder) from error.__cause__
     return with_weights(network, weights, record, folder, device)
@@ -405,7 +449,7 @@ def with_weights(
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise DiffosegError("holds NaN or infinite weights.", _RESTORE, folder / WEIGHTS)
     network.place(choose_device(device))
-    adapted = load_prompts(folder, record, network.options.num_raters)
+    adapted = load_raters(folder, record, network.options.num_raters)
     return Model(network, record.spec, folder, record.patients, adapted, record.calibration)
 
 

@@ -10,10 +10,10 @@ from diffoseg.adaptation.centring import centred_on_outline
 from diffoseg.bundle.patients import image_digest
 from diffoseg.data.case import Case
 from diffoseg.metrics.functional import dice_matrix
-from diffoseg.model import Model
+from diffoseg.model import VOTES, Model
 from diffoseg.named_raters.correction import WorkingGrid, window_of
 from diffoseg.named_raters.misses import Outline
-from diffoseg.named_raters.prompt import Prompt
+from diffoseg.named_raters.rater import NamedRater
 from diffoseg.transforms.resampling import resample_masks
 
 _MOST_SLICES = 8
@@ -35,7 +35,7 @@ class Example:
     outlines: dict[int | None, Outline]
     digest: str | None = None
 
-    def dice(self, prompt: Prompt, grid: WorkingGrid) -> float:
+    def dice(self, prompt: NamedRater, grid: WorkingGrid) -> float:
         """Of the mask that `segment` gives for `prompt`."""
         known, mask = self.outlines[prompt.start].best(prompt.misses), torch.zeros_like(self.truth)
         prompt.correction.paint(mask, known, self.image, grid)
@@ -46,16 +46,20 @@ def example_of(case: Case, rater: str, model: Model, seed: int) -> Example:
     digest = image_digest(case)
     grid, case = model.grid, centred_on_outline(case, rater, model.spec)
     prepared = model.prepare(case)
-    inputs = prepared.inputs
+    inputs = prepared.inputs[0]
     truth = torch.from_numpy(case.stack([rater], model.labels))
     truth = resample_masks(truth, inputs.shape[1:])[0].to(torch.uint8)
     if truth.ndim > grid.dims:
         slices = _telling_slices(truth)
         inputs, truth = inputs[:, slices], truth[slices]
-    prepared = replace(prepared, inputs=inputs, identity=(model.inferer.digest(inputs), 0))
-    inferer, image = model.inferer_for(prepared, None, seed), inputs[: grid.channels]
-    starts = [*range(len(model.trained_raters)), None]
-    outlines = {start: inferer.outline(start, truth.shape) for start in starts}
+    prepared = replace(prepared, inputs=inputs[None], output_size=truth.shape)
+    steps, keys = model.steps_or_default(None), [(seed, model.inferer.digest(inputs), 0)]
+    image, outlines = inputs[: grid.channels], {}
+    for start in (*range(len(model.trained_raters)), None):
+        (votes,) = model.draw(
+            prepared, NamedRater(start), VOTES, steps, keys, stratified=True, level_sets=True
+        )
+        outlines[start] = Outline.of(votes, grid.num_classes)
     masks = [truth, *(outline.mask for outline in outlines.values())]
     marked = np.logical_or.reduce([mask.numpy() > 0 for mask in masks])
     marked = marked.reshape(-1, *marked.shape[-grid.dims :]).any(0)

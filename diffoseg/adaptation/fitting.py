@@ -11,8 +11,13 @@ from itertools import product
 import numpy as np
 from scipy import special
 
-from diffoseg.named_raters.correction import REACH, RaterCorrection, WorkingGrid, smoothed
-from diffoseg.named_raters.distances import class_distances
+from diffoseg.named_raters.correction import (
+    REACH,
+    RaterCorrection,
+    WorkingGrid,
+    class_distances,
+    smoothed,
+)
 from diffoseg.named_raters.misses import Outline, empty_probability
 
 SMOOTHINGS = np.array([0, 1, 1.5, 2, 3, 4.5])

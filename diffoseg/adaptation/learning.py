@@ -12,7 +12,7 @@ from diffoseg.adaptation.examples import Example
 from diffoseg.adaptation.fitting import evidence, fit
 from diffoseg.adaptation.refining import lesions_in, train_refiner
 from diffoseg.model import Model
-from diffoseg.named_raters.prompt import Prompt
+from diffoseg.named_raters.rater import NamedRater
 from diffoseg.training.budget import Budget
 from diffoseg.utils.console import progress
 
@@ -32,7 +32,7 @@ class Learnt:
             out. It is empty if there is only one example.
     """
 
-    prompt: Prompt
+    prompt: NamedRater
     kept: str
     nearest: str | None
     held_out: dict[str, np.ndarray]
@@ -64,10 +64,12 @@ class Learner:
         budget: Budget,
         seed: int,
     ) -> None:
-        grid, known = model.grid, model.prompts
+        grid, known = model.grid, model.named_raters
         self._examples, self._grid, self._augment = examples, grid, model.config.augment
         self._budget, self._seed = budget, seed
-        self._known: list[tuple[str | None, Prompt]] = [*known.items()] or [(None, Prompt(None))]
+        self._known: list[tuple[str | None, NamedRater]] = [*known.items()] or [
+            (None, NamedRater(None))
+        ]
         self._starts = list(examples[0].outlines)
         self._known_dice = np.array(
             [[e.dice(prompt, grid) for _, prompt in self._known] for e in examples]
@@ -96,7 +98,7 @@ class Learner:
             each = (1 - _FINAL_SHARE) / len(folds)
             outline = self._outline(rest)
             prompts = {
-                "panel": Prompt(None),
+                "panel": NamedRater(None),
                 "nearest": self._nearest(rest)[1],
                 "outline": outline,
                 "refined": self._refined(outline, rest, share=each / (1 - done * each)),
@@ -106,18 +108,18 @@ class Learner:
                 dice.setdefault(name, np.zeros(count))[fold] = scores
         return dice
 
-    def _nearest(self, chosen: list[int]) -> tuple[str | None, Prompt]:
+    def _nearest(self, chosen: list[int]) -> tuple[str | None, NamedRater]:
         return self._known[int(self._known_dice[chosen].mean(0).argmax())]
 
-    def _outline(self, chosen: list[int]) -> Prompt:
+    def _outline(self, chosen: list[int]) -> NamedRater:
         by_start = zip(*(self._evidence[index] for index in chosen), strict=True)
         start, correction, misses = fit([reduce(add, own) for own in by_start], self._grid)
         if all(self._examples[index].truth.any() for index in chosen):
             # Clear lesions do not show who misses faint ones, so their shapes must not decide it.
             misses = min(misses, _NEVER_SEEN_TO_MISS)
-        return Prompt(self._starts[start], correction, misses)
+        return NamedRater(self._starts[start], correction, misses)
 
-    def _refined(self, outline: Prompt, chosen: list[int], *, share: float) -> Prompt:
+    def _refined(self, outline: NamedRater, chosen: list[int], *, share: float) -> NamedRater:
         """`outline` with a refiner, trained on a `share` of what is left of the budget."""
         # The refiner learns from flipped patches, in which a shift has no one direction.
         correction, whole = replace(outline.correction, shift=()), self._budget

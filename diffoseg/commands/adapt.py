@@ -22,7 +22,7 @@ from diffoseg.bundle.record import read_record
 from diffoseg.bundle.writing import ADAPTATION, MODEL, MODEL_FILES, PROMPTS, write_bundle
 from diffoseg.io.model_made import MARK
 from diffoseg.model import Model, load
-from diffoseg.named_raters.prompt import prompt_name, save_prompt
+from diffoseg.named_raters.rater import save_raters
 from diffoseg.outputs import Output
 from diffoseg.training.budget import Budget
 from diffoseg.training.run_folder import RunFolder
@@ -102,8 +102,7 @@ def adapt(
         record = record.shareable(name for e in cohort.entries for name in (e.id, e.patient))
         with output.writing() as folder:
             write_json(folder / ADAPTATION, report | {"seconds": round(budget.elapsed, 1)})
-            for position, prompt in enumerate(prompts.values()):
-                save_prompt(folder / PROMPTS / prompt_name(position), prompt)
+            save_raters(folder, prompts.values())
             write_bundle(folder, record, base.network, output)
             if (base.path / LICENCE).is_file() and output.may_write(LICENCE):
                 shutil.copyfile(base.path / LICENCE, folder / LICENCE)

@@ -50,7 +50,7 @@ class FillRequest:
         if "all" in wanted and known and "all" not in known:
             wanted = tuple(name for name in wanted if name != "all") + tuple(known)
         for name in wanted:
-            model.prompt_for(known.get(name, name))
+            model.blend_for(known.get(name, name))
         for name in _listed(given):
             if name not in cohort.raters:
                 cause = f"has no real mask by {name!r} to start from."

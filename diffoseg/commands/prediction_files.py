@@ -16,7 +16,7 @@ from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.authorship import authorship
 from diffoseg.io.structures import check_format
 from diffoseg.model import Model, Rater
-from diffoseg.named_raters.names import raters_by_name
+from diffoseg.named_raters.blending import raters_by_name
 from diffoseg.networks.methods import is_built_in, method_named
 from diffoseg.nodules.measuring import measure_lesion
 from diffoseg.nodules.outlining import Outliner, check_takes_points
@@ -79,7 +79,10 @@ class PredictionWriter:
             cause = f"--steps would have no effect, because {kind} draws a mask in one pass."
             raise DiffosegError(cause, "Leave --steps out.", model.path)
         sampling = replace(sampling, steps=model.steps_or_default(sampling.steps))
-        raters, points = raters_by_name(model, rater), () if at is None else parse_points(at)
+        raters, points = (
+            raters_by_name(rater, model.raters, model.path),
+            () if at is None else parse_points(at),
+        )
         if points:
             check_takes_points(model)
         return cls(model, sampling, raters, points, format)
@@ -93,7 +96,7 @@ class PredictionWriter:
 
     def _whole_image(self, case: Case, results: CaseResults) -> None:
         model, sampling = self.model, self.sampling
-        (image,) = model.batched([model.prepare(case)])
+        image = model.prepare(case)
         samples = [model.sample_case(image, **vars(sampling)).numpy()]
         for name, rater in self.raters.items():
             mask = model.segment_case(image, rater=rater, steps=sampling.steps, seed=sampling.seed)

@@ -105,11 +105,13 @@ def expected_disagreement(
     steps: int | None = None,
     seed: int = SEED,
 ) -> Disagreement:
-    inferer = model.inferer_for(case, steps, seed)
+    image = model.prepare(case)
 
     def samples(rater: str | None) -> PackedMasks:
         # An even spread estimates these means with less noise than independent draws.
-        masks = inferer.samples(model.blend_for(rater), num_samples, stratified=True)
+        masks = model.sample_case(
+            image, num_samples=num_samples, rater=rater, steps=steps, seed=seed, stratified=True
+        )
         return pack(masks.numpy(), len(model.labels))
 
     return disagreement(samples(None), {rater: samples(rater) for rater in model.raters})

@@ -35,6 +35,11 @@ def noisy_marginal(p_0: Tensor, *, alpha_bar: AlphaBar) -> Tensor:
     return a * p_0 + (1 - a) / p_0.shape[1]
 
 
+def expected_noisy(scores: Tensor, *, alpha_bar: float) -> Tensor:
+    """E[x_a | x_0], where x_0 has the most likely labels of `scores`."""
+    return noisy_marginal(one_hot(most_likely(scores), scores.shape[1]), alpha_bar=alpha_bar)
+
+
 def add_noise(
     x_0: Tensor, *, alpha_bar: AlphaBar, num_classes: int, generator: torch.Generator
 ) -> Tensor:

@@ -1,5 +1,6 @@
 """The scheduler: a noise schedule joined to the categorical process."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import torch
@@ -23,6 +24,16 @@ ScheduleName = Literal["geometric", "cosine"]
 StartingLevel = Annotated[float, Field(gt=0, le=0.5)]
 
 
+class BatchGenerator(torch.Generator):
+    """What the reverse chain gives to `step`, so that each image of a batch keeps its own noise.
+
+    Attributes:
+        uniforms: The (R, *S) numbers of each step. None asks for steps without any noise.
+    """
+
+    uniforms: Iterator[Tensor] | None = None
+
+
 class CategoricalScheduler:
     """q(x_t | x_0) = Cat(alpha_bar_t * onehot(x_0) + (1 - alpha_bar_t) / K), and its reverse steps.
 
@@ -34,6 +45,14 @@ class CategoricalScheduler:
         schedule: "cosine", as in the paper, or "geometric", which is even in log(alpha_bar).
         lowest_level: The geometric schedule's smallest alpha_bar. By default 0.03.
         first_level: Where geometric sampling starts, if not at `lowest_level`.
+
+    Example:
+        >>> import torch
+        >>> scheduler = diffoseg.diffusion.CategoricalScheduler(num_classes=3)
+        >>> noisy = scheduler.add_noise(torch.zeros(1, 1, 8, 8), timesteps=torch.tensor([249]))
+        >>> first, second = scheduler.sampling_alpha_bars(steps=2)
+        >>> scheduler.step(torch.zeros(1, 3, 8, 8), noisy, first, second).shape
+        torch.Size([1, 3, 8, 8])
     """
 
     @checked_arguments
@@ -99,8 +118,18 @@ class CategoricalScheduler:
         next_alpha_bar: float,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """One reverse step between any two noise levels, from the network's logits of x_0."""
-        uniforms = uniform(noisy[:, 0].shape, generator or torch.default_generator, noisy.device)
+        """One reverse step between any two noise levels, from the network's logits of x_0.
+
+        Every diffusion sample goes through this, so a subclass changes how they are all drawn.
+        It should pass `generator` on, or draw from it.
+        """
+        if not isinstance(generator, BatchGenerator):
+            generator = generator or torch.default_generator
+            uniforms = uniform(noisy[:, 0].shape, generator, noisy.device)
+        elif generator.uniforms is None:
+            return process.expected_noisy(logits, alpha_bar=next_alpha_bar)
+        else:
+            uniforms = next(generator.uniforms)
         return process.step_back(noisy, logits, uniforms, a=alpha_bar, b=next_alpha_bar)
 
     def checked(self, label: Tensor, timesteps: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,24 +15,17 @@ from monai.inferers import Inferer
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from diffoseg.diffusion.process import most_likely
+from diffoseg.diffusion.noise import OneImageOnlyError
 from diffoseg.diffusion.scheduler import CategoricalScheduler
+from diffoseg.inferers.batching import SampleGroup, WindowBatch, sample_groups, window_batches
 from diffoseg.inferers.plain import PlainDenoiser
 from diffoseg.inferers.representative import pool_size, representative_set
-from diffoseg.inferers.sampling import Drawn, Sampler, groups_of
-from diffoseg.inferers.tiling import labels_on_own_grid
-from diffoseg.inferers.windows import ReferenceMask, WindowCache, WindowFinder, Windows
+from diffoseg.inferers.windows import EncodedImages, GivenMasks
 from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.networks.fast.network import FastNetwork
-from diffoseg.utils.boxes import intersection, relative
 from diffoseg.utils.defaults import NUM_SAMPLES
-from diffoseg.utils.devices import advising_on_memory
+from diffoseg.utils.devices import advising_on_memory, batch_factor
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import checked_arguments
-
-
-class KeyForEach(tuple):
-    """As the inferer's `key`: one for each image of the batch."""
 
 
 class CategoricalDiffusionInferer(Inferer):
@@ -47,15 +40,16 @@ class CategoricalDiffusionInferer(Inferer):
             each image by itself then encodes through a sliding window of this size.
         centred: The lesion is at the image's centre, so look at a patch of the middle first.
         image_channels: How many of the input's channels are the image, if positions follow them.
-    """
 
-    # Leave out the local noise and the denoiser, where the network can.
-    _level_sets = False
-    # Without it, each window has its own size and its own calls, as `diffusion.sampler` says.
-    _batched = True
-    # Set on a copy that only ever sees one batch of images.
-    _cache: WindowCache | None = None
-    _encoded: tuple[Tensor, Tensor] | None = None
+    Example:
+        >>> import torch
+        >>> def network(inputs, timesteps):  # Marks the image's bright pixels, whatever the noise.
+        ...     return torch.cat([-inputs[:, 2:], inputs[:, 2:]], 1)
+        >>> scheduler = diffoseg.diffusion.CategoricalScheduler(num_classes=2)
+        >>> inferer = diffoseg.inferers.CategoricalDiffusionInferer(scheduler, 3, steps=4, seed=0)
+        >>> inferer(torch.tensor([[[[-9.0, 9.0]]]]), network).tolist()
+        [[[[0, 1]], [[0, 1]], [[0, 1]]]]
+    """
 
     @checked_arguments
     def __init__(
@@ -89,9 +83,11 @@ class CategoricalDiffusionInferer(Inferer):
         rater: Tensor | None = None,
         *,
         output_size: Sequence[int] | None = None,
-        key: object = None,
+        keys: Sequence[object] | None = None,
         stratified: bool = False,
-        reference: ReferenceMask | None = None,
+        level_sets: bool = False,
+        given: GivenMasks | None = None,
+        encoded: EncodedImages | None = None,
     ) -> Tensor:
         """Images (B, C, *S) -> uint8 classes (B, N, *S).
 
@@ -100,24 +96,62 @@ class CategoricalDiffusionInferer(Inferer):
                 logits, and takes `rater` third if that is given. It runs in evaluation mode.
             rater: Weights over the raters, (B, M) or (M,). None asks for the panel.
             output_size: Give the masks at this size, cut from resampled probabilities.
-            key: Decides all randomness, in place of the seed and the image.
-            stratified: Take evenly spaced latent quantiles, which estimates averages better.
-            reference: A mask that one rater drew, for a batch of one.
+            keys: For each image, what decides its randomness in place of the seed and its pixels.
+            stratified, level_sets: As in `SamplingNoise`. Both estimate averages better.
+            given: Masks that one rater drew on these images.
+            encoded: From `self.encoded`, if these same `inputs` are sampled more than once.
         """
-        images = torch.as_tensor(inputs).as_subclass(Tensor)
-        model = self._checked(images, network, rater)
-        size = tuple(output_size or images.shape[2:])
-        if not isinstance(key, KeyForEach):
-            key = KeyForEach(self._keys(images) if key is None else [key] * len(images))
-        count = self.num_samples
+        if encoded is None or encoded.images is not inputs or encoded.network is not network:
+            encoded = self.encoded(torch.as_tensor(inputs).as_subclass(Tensor), network)
+        model, images = encoded.network, encoded.images
+        if rater is not None and model is network and model.prompt_block is None:
+            raise DiffosegError("the network has no prompt block.", "Leave the rater out.")
+        prompt = None if rater is None else _for_each_image(rater, len(images))
+        size, count = tuple(output_size or images.shape[2:]), self.num_samples
         if self.representative:
             count, stratified = pool_size(count, math.prod(size), model.pool_factor), True
-        with _evaluating(network):
-            masks = self._draw(model, images, rater, key, (count, *size), stratified, reference)
+        keys = keys or list(self._keys(images))
+        groups = _groups(encoded, keys, prompt, count, stratified, given is not None)
+        levels = self.scheduler.sampling_alpha_bars(self.steps or self.scheduler.default_steps)
+        noise: dict[str, Any] = {"scheduler": self.scheduler, "alpha_bars": levels}
+        noise |= {"stratified": stratified, "level_sets": level_sets}
+        most_pixels = model.pixels_at_once * batch_factor(encoded.device)
+        fix = "Lower the number of samples, or give --device cpu."
+        with _evaluating(network), advising_on_memory(encoded.device, fix), torch.inference_mode():
+            # NumPy's zeros take no memory until written, and most of a volume never is.
+            shape = (len(images), count, encoded.planes.shape[2], *size[-model.dims :])
+            painted = np.zeros(shape, np.uint8)
+            for windows, features in encoded.windows(given, prompt):
+                for batch in window_batches(windows, features, groups, most_pixels, **noise):
+                    try:
+                        drawn = model.sample(batch.features, batch.prompt, batch.noise)
+                    except OneImageOnlyError:
+                        drawn = torch.cat([model.sample(*one) for one in batch.one_by_one()])
+                    _check_sampled(drawn, model, batch)
+                    batch.paint(drawn, painted, encoded.shape)
+        # Wrapped only now, because a caller could not change a tensor made in inference mode.
+        masks = torch.from_numpy(painted.reshape(len(images), count, *size))
         if self.representative:
-            chosen = [representative_set(pool, self.num_samples, model) for pool in masks]
-            return batch_like(chosen, inputs)
+            sets = [representative_set(pool, self.num_samples, model.num_classes) for pool in masks]
+            return batch_like(sets, inputs)
         return batch_like(masks, inputs)
+
+    def encoded(self, images: Tensor, network: Callable[..., Tensor]) -> EncodedImages:
+        """(B, C, *S) images, which `network` encodes when they are first sampled."""
+        if images.ndim not in (4, 5) or images.numel() == 0:
+            cause = f"the images have the shape {tuple(images.shape)}."
+            raise DiffosegError(cause, "Pass (batch, channels, *spatial).")
+        if not isinstance(network, MultiRaterNetwork):
+            network = PlainDenoiser(network, self.scheduler, images)
+        wanted = (network.options.in_channels, network.num_classes)
+        if (images.shape[1], self.scheduler.num_classes) != wanted:
+            raise DiffosegError(
+                f"the images have {images.shape[1]} channel(s) and the scheduler "
+                f"{self.scheduler.num_classes} classes, but the network has {wanted[0]} and "
+                f"{wanted[1]}.",
+                "Use the preprocessing and the scheduler of the network's own bundle.",
+            )
+        return EncodedImages(network, images, self.patch_size, self.centred)
 
     def digest(self, image: Tensor) -> bytes:
         """Seeding by a (C, *S) image keeps draws independent across cases, however batched."""
@@ -134,99 +168,44 @@ class CategoricalDiffusionInferer(Inferer):
                 yield self.seed, digest, copies[digest]
                 copies[digest] += 1
 
-    def _checked(self, images: Tensor, network: Any, rater: Tensor | None) -> MultiRaterNetwork:
-        if images.ndim not in (4, 5) or images.numel() == 0:
-            cause = f"the images have the shape {tuple(images.shape)}."
-            raise DiffosegError(cause, "Pass (batch, channels, *spatial).")
-        if rater is not None and not (
-            isinstance(rater, Tensor) and rater.shape[:-1] in ((), (1,), images.shape[:1])
-        ):
-            raise DiffosegError(
-                f"rater is {rater!r}.", "Pass a tensor of weights over the raters: (B, M) or (M,)."
-            )
-        if not isinstance(network, MultiRaterNetwork):
-            return PlainDenoiser(network, self.scheduler, images)
-        if rater is not None and network.prompt_block is None:
-            raise DiffosegError("the network has no prompt block.", "Leave the rater out.")
-        wanted = (network.options.in_channels, network.num_classes)
-        if (images.shape[1], self.scheduler.num_classes) != wanted:
-            raise DiffosegError(
-                f"the images have {images.shape[1]} channel(s) and the scheduler "
-                f"{self.scheduler.num_classes} classes, but the network has {wanted[0]} and "
-                f"{wanted[1]}.",
-                "Use the preprocessing and the scheduler of the network's own bundle.",
-            )
-        return network
 
-    def _draw(
-        self,
-        network: MultiRaterNetwork,
-        images: Tensor,
-        rater: Tensor | None,
-        keys: Sequence[object],
-        shape: tuple[int, ...],
-        stratified: bool,
-        reference: ReferenceMask | None,
-    ) -> Tensor:
-        """(B, C, *S) -> (B, *shape) on the CPU. A 2-D network takes a volume by slices."""
-        working, own = images.shape[-network.dims :], shape[-network.dims :]
-        planes = images.reshape(*images.shape[:2], -1, *working)
-        rater = None if rater is None else rater.float().expand(len(images), -1)
-        first = None if rater is None else rater[0]
-        # A scheduler of the user's own may draw its noise in any way.
-        batched = isinstance(network, FastNetwork) and (
-            network.options.local
-            or (self._batched and type(self.scheduler) is CategoricalScheduler)
-        )
-        finder = WindowFinder(
-            network, planes, self.patch_size, self.centred, batched, self._batched, reference, first
-        )
-        finder.encoded = self._encoded
-        # A local latent is the same in every tile, so tiles need no rater to hold them together.
-        in_parts = planes.shape[2] > 1 or (len(finder.tiles) > 1 and not network.options.local)
-        by_rater = reference is None and (network.panel_is_raters or (in_parts and not stratified))
-        prompts = [None] * len(images) if rater is None else rater.numpy(force=True)
-        groups = [
-            groups_of(network, key, prompt, shape[0], stratified=stratified, by_rater=by_rater)
-            for key, prompt in zip(keys, prompts, strict=True)
-        ]
-        steps = self.steps or self.scheduler.default_steps
-        sampler = Sampler(
-            network, self.scheduler, steps, groups, stratified, self._level_sets, batched
-        )
-        device = next(network.parameters(), images).device
-        fix = "Lower the number of samples, or give --device cpu."
-        with advising_on_memory(device, fix), torch.inference_mode():
-            # NumPy's zeros take no memory until written, and most of a volume never is.
-            masks = np.zeros((len(images), shape[0], planes.shape[2], *own), np.uint8)
-            cache = self._cache if reference is None else None
-            for windows in cache.through(finder) if cache else finder:
-                for drawn in sampler(windows):
-                    _paint(masks, windows, drawn, working)
-        # Wrapped anew, because a caller could not change a tensor made in inference mode.
-        return torch.from_numpy(masks.reshape(len(images), *shape))
+def _for_each_image(rater: object, count: int) -> Tensor:
+    if not isinstance(rater, Tensor) or rater.shape[:-1] not in ((), (1,), (count,)):
+        fix = "Pass a tensor of weights over the raters: (B, M) or (M,)."
+        raise DiffosegError(f"rater is {rater!r}.", fix)
+    return rater.float().expand(count, -1)
 
 
-def _paint(masks: np.ndarray, windows: Windows, drawn: Drawn, working: Sequence[int]) -> None:
-    """Write the most likely labels into (B, N, planes, *S), which may be another grid."""
-    own, probabilities = masks.shape[3:], drawn.probabilities
-    resampled = own != tuple(working)
-    labels = np.empty(0) if resampled else most_likely(probabilities).byte().cpu().numpy()
-    for row in np.unique(drawn.windows).tolist():
-        part, region = windows.parts[row], windows.regions[row]
-        which, box = np.flatnonzero(drawn.windows == row), intersection(region.box, part.tile) or ()
-        if resampled:
-            chosen = probabilities[which]
-            if region.own is not None:
-                chosen[:, 1:] *= torch.from_numpy(region.own).to(chosen.device)
-            box, moved = labels_on_own_grid(chosen, region.box, box, working, own)
-            found = moved.cpu().numpy()
-        else:
-            found = labels[which] if region.own is None else labels[which] * region.own
-            found = found[:, *relative(box, region.box)]
-        for sample, mask in zip(drawn.samples[which].tolist(), found, strict=True):
-            target = masks[part.image, sample, part.plane][box]
-            np.maximum(target, mask, out=target)
+def _groups(
+    encoded: EncodedImages,
+    keys: Sequence[object],
+    prompt: Tensor | None,
+    count: int,
+    stratified: bool,
+    given: bool,
+) -> list[list[SampleGroup]]:
+    """Those of each image. A sample that is drawn in parts keeps to one rater throughout."""
+    network = encoded.network
+    # A local latent is the same in every tile, so tiles need no rater to hold them together.
+    in_parts = encoded.planes.shape[2] > 1 or (len(encoded.tiles) > 1 and not network.options.local)
+    by_rater = not given and (network.panel_is_raters or (in_parts and not stratified))
+    raters = network.options.num_raters if by_rater and network.prompt_block is not None else 0
+    prompts = [None] * len(encoded.images) if prompt is None else prompt.numpy(force=True)
+    return [
+        sample_groups(key, own, count, stratified=stratified, raters=raters)
+        for key, own in zip(keys, prompts, strict=True)
+    ]
+
+
+def _check_sampled(drawn: object, network: MultiRaterNetwork, batch: WindowBatch) -> None:
+    """One mask would otherwise be broadcast to all the samples."""
+    count = batch.noise.rater_quantiles.numel()
+    wanted = (count, network.num_classes, *batch.features.shape[2:])
+    if (got := tuple(getattr(drawn, "shape", ()))) != wanted:
+        raise DiffosegError(
+            f"{type(network).__name__}.sample returned {got}, but {wanted} was expected.",
+            "Return (B * N, K, *S) probabilities, with N = noise.count.",
+        )
 
 
 def batch_like(masks: Sequence[Tensor] | Tensor, images: Any) -> Tensor:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from diffoseg.diffusion.chain import reverse_chain
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.scheduler import CategoricalScheduler
-from diffoseg.networks.base import Denoiser, MultiRaterNetwork, NetworkOptions
+from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
 from diffoseg.utils.errors import DiffosegError
 
 
@@ -24,10 +26,9 @@ class PlainDenoiser(MultiRaterNetwork):
         super().__init__(NetworkOptions("plain", *sizes, num_raters=0, width=0, readings=0))
         self.network, self.scheduler = network, scheduler
 
-    def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
-        count = len(quantiles)
-        images = features.repeat_interleave(count, 0)
-        rater = () if prompt is None else (prompt.repeat_interleave(count, 0),)
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        images = features.repeat_interleave(noise.count, 0)
+        rater = () if prompt is None else (prompt.repeat_interleave(noise.count, 0),)
 
         def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
             timesteps = self.scheduler.timesteps_at(alpha_bar).round().long().clamp_min(0)
@@ -40,4 +41,4 @@ class PlainDenoiser(MultiRaterNetwork):
                 )
             return logits.as_subclass(Tensor)
 
-        return denoise
+        return reverse_chain(denoise, noise)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -15,8 +15,7 @@ _SIDE_STEP = 16
 _MARGIN = 4
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """A box. Where it may overlap another region's, `own` tells which of its pixels it draws."""
 
     box: Box
@@ -37,8 +36,8 @@ def window_around(candidates: np.ndarray, grid: int = 2, cells: int = 2) -> Box 
     )
 
 
-def standard_size(box: Box, shape: Sequence[int]) -> Box:
-    """A box with even edges, grown in 2-D to one of a few sizes, so that many share a batch."""
+def standard_size(box: Box, shape: Sequence[int], grid: int = 2) -> Box:
+    """A box on the `grid`, grown in 2-D to one of a few sizes, so that many share a batch."""
     if len(box) != 2:
         return box
     sides = box_shape(box)
@@ -46,7 +45,7 @@ def standard_size(box: Box, shape: Sequence[int]) -> Box:
     grown = []
     for side, own, length in zip(box, sides, shape, strict=True):
         size = min(square or round_up(own, _SIDE_STEP), length)
-        start = min(max(side.start - (size - own) // 4 * 2, 0), length - size)
+        start = min(max(side.start - (size - own) // (2 * grid) * grid, 0), length - size)
         grown.append(slice(start, start + size))
     return tuple(grown)
 

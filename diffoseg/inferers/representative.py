@@ -5,18 +5,17 @@ from torch import Tensor
 
 from diffoseg.metrics.overlap import Overlap
 from diffoseg.metrics.packing import pack
-from diffoseg.networks.base import MultiRaterNetwork
 
 _LARGEST_POOL = 256
 _POOL_PIXELS = 2**26
 _MOST_ROUNDS = 20
 
 
-def representative_set(pool: Tensor, count: int, network: MultiRaterNetwork) -> Tensor:
+def representative_set(pool: Tensor, count: int, num_classes: int) -> Tensor:
     """`count` masks that stand for a `pool` of stratified samples."""
     if len(pool) == count:
         return pool
-    return pool[representatives(pool.numpy(), count, network.num_classes)]
+    return pool[representatives(pool.numpy(), count, num_classes)]
 
 
 def pool_size(count: int, pixels: int, times: int) -> int:

@@ -1,9 +1,9 @@
-"""Encoding images part by part, and finding the windows in them where a lesion can be."""
+"""Encoding images tile by tile, and cutting out the windows where a rater might mark something."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import product
 from typing import cast
 
@@ -14,210 +14,206 @@ from torch import Tensor
 
 from diffoseg.inferers.regions import Region, regions_around, standard_size, window_around
 from diffoseg.inferers.tiling import AROUND_PATCH, centre_view, pad_to, tiles
-from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.networks.fast.local import LocalFastNetwork
+from diffoseg.networks.base import ClassifiesPresence, ConditionsOnMask, MultiRaterNetwork
 from diffoseg.utils.boxes import Box, box_shape, intersection, round_up, shifted, whole_box
-from diffoseg.utils.devices import batch_factor, in_few_sizes, sent
+from diffoseg.utils.devices import batch_factor, sent
 
 _PATCHES_AT_ONCE = 4
 _PIXELS_AT_ONCE = 2**19
-_MOST_CACHED_BYTES = 2**28
+_MOST_KEPT_BYTES = 2**28
 # In training patches: the longest side of a window that is drawn as one.
 _LONGEST_WINDOW = 1.5
 
 
 @dataclass(frozen=True)
-class ReferenceMask:
-    """One rater's classes on the input's grid, and that rater's (M,) weights: zeros if unknown."""
+class GivenMasks:
+    """One rater's (B, *S) classes on the inputs' grid, and their (M,) weights: zeros if unknown."""
 
-    mask: Tensor
+    masks: Tensor
     rater: Tensor
 
 
 @dataclass(frozen=True)
-class Part:
-    """A tile of one plane of one image, and the larger box around it that the network may see."""
+class Tile:
+    """A box of one plane of one image, and the larger box around it that the network may see."""
 
     image: int
     plane: int
-    tile: Box
+    box: Box
     seen: Box
 
 
 @dataclass(frozen=True)
-class Windows:
-    """Regions of one shape, in their planes' coordinates, and their (B, D, *S) features."""
+class Window:
+    """A `Region` that was found in a tile, in the coordinates of the tile's plane."""
 
-    parts: Sequence[Part]
-    regions: Sequence[Region]
-    features: Tensor
-
-
-@dataclass
-class WindowCache:
-    """The windows of one batch of images, so that it is encoded once for all raters."""
-
-    windows: list[Windows] | None = None
-
-    def through(self, found: Iterable[Windows]) -> Iterator[Windows]:
-        if self.windows is not None:
-            yield from self.windows
-            return
-        kept: list[Windows] = []
-        size = 0
-        for windows in found:
-            size += windows.features.nbytes
-            kept.append(windows)
-            if size > _MOST_CACHED_BYTES:
-                kept.clear()
-            yield windows
-        self.windows = kept if size <= _MOST_CACHED_BYTES else None
+    tile: Tile
+    box: Box
+    own: np.ndarray | None
 
 
-def encode_planes(
-    network: MultiRaterNetwork,
-    planes: Tensor,
-    patch: Sequence[int] | None = None,
-    extend: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The network's input for (B, C, *S) planes, and its features.
-
-    Args:
-        extend: Repeat the edge, along the axes on which training patches needed no padding. Zeros
-            beside a dark image would be outlined as a bright line.
-    """
-    sides = planes.shape[2:]
-    size = [round_up(side, network.size_multiple) for side in sides]
-    inputs = sent(planes.float(), next(network.parameters(), planes).device)
-    if extend and patch is not None:
-        full = [
-            new if old >= own else old for old, new, own in zip(sides, size, patch, strict=False)
-        ]
-        inputs = pad_to(inputs, full, "replicate")
-    inputs = pad_to(inputs, size)
-    if patch is None or not network.normalises_per_image:
-        return inputs, network.encode(in_few_sizes(inputs))[: len(inputs)]
-    # Over more than a training patch, such a network would meet statistics that it never saw.
-    windows: dict = {"sw_batch_size": _PATCHES_AT_ONCE, "overlap": 0.5, "mode": "gaussian"}
-    features = sliding_window_inference(inputs, patch, predictor=network.encode, **windows)
-    return inputs, cast(Tensor, features)
+# Windows of one shape, and their (B, D, *S) features.
+Found = tuple[list[Window], Tensor]
 
 
 @dataclass
-class WindowFinder:
-    """Works through (B, C, planes, *S) images in bounded memory, waiting once for each batch.
+class EncodedImages:
+    """Works through (B, C, *S) images in bounded memory. A 2-D network takes a volume by slices.
+
+    It keeps the windows if they are small, so that the images are encoded once for all raters.
+    The network must not change meanwhile.
 
     Attributes:
+        patch: The size of the training patches.
         centred: Try the middle of a plane first, and all of it if that is too small.
-        batched: Give windows one of a few sizes.
-        extend: As for `encode_planes`.
-        reference, prompt: A given mask and whom to draw from it, for a batch of one.
-        encoded: What `encode_planes` gave the caller. It is used if the same input comes up.
     """
 
     network: MultiRaterNetwork
     images: Tensor
     patch: Sequence[int] | None
     centred: bool
-    batched: bool
-    extend: bool
-    reference: ReferenceMask | None = None
-    prompt: Tensor | None = None
-    encoded: tuple[Tensor, Tensor] | None = None
-    tiles: list[tuple[Box, Box]] = field(init=False)
+    _kept: list[Found] | None = field(default=None, init=False)
+    _middles: tuple[Box, Tensor] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self._shape = self.images.shape[3:]
-        whole = whole_box(self._shape)
-        self.tiles = list(tiles(self._shape)) if self.network.tiled else [(whole, whole)]
+        self.shape = tuple(self.images.shape[-self.network.dims :])
+        self.planes = self.images.reshape(*self.images.shape[:2], -1, *self.shape)
+        self.device = next(self.network.parameters(), self.images).device
+        whole = whole_box(self.shape)
+        self.tiles = list(tiles(self.shape)) if self.network.tiled else [(whole, whole)]
 
-    def __iter__(self) -> Iterator[Windows]:
-        places = list(product(range(len(self.images)), range(self.images.shape[2])))
-        for tile, seen in self.tiles:
-            waiting = [Part(image, plane, tile, seen) for image, plane in places]
+    @torch.inference_mode()
+    def presence(self) -> list[float]:
+        """For each plane, the probability that anyone would mark a lesion at its centre.
+
+        Samples cannot tell this: their network has met hardly a crop that nobody marked.
+        """
+        view = centre_view(self.shape, self.patch or self.shape)
+        inputs = self._padded(self.planes[:, :, :, *view].transpose(1, 2).flatten(0, 1))
+        self._middles = view, self._encode(inputs)  # Sampling looks there first too.
+        network = cast(ClassifiesPresence, self.network)
+        return network.presence_logit(self._middles[1], inputs).sigmoid().tolist()
+
+    def windows(
+        self, given: GivenMasks | None = None, prompt: Tensor | None = None
+    ) -> Iterator[Found]:
+        """With `given` masks, the features also depend on those and on the (B, M) `prompt`."""
+        if given is None and self._kept is not None:
+            yield from self._kept
+            return
+        kept, size = [], 0 if given is None else math.inf
+        for found in self._search(given, prompt):
+            size += found[1].nbytes
+            kept.append(found)
+            if size > _MOST_KEPT_BYTES:
+                kept.clear()
+            yield found
+        if size <= _MOST_KEPT_BYTES:
+            self._kept = kept
+
+    def _search(self, given: GivenMasks | None, prompt: Tensor | None) -> Iterator[Found]:
+        places = list(product(range(len(self.planes)), range(self.planes.shape[2])))
+        for box, seen in self.tiles:
+            waiting = [Tile(image, plane, box, seen) for image, plane in places]
             for view in self._views(seen):
-                left: list[Part] = []
-                parts: list[Part] = []
-                for part in waiting:
-                    fits = view == seen or self._holds_reference(part, view)
-                    (parts if fits else left).append(part)
-                yield from self._search(parts, view, too_large=left)
-                waiting = left
+                too_large: list[Tile] = []
+                fitting: list[Tile] = []
+                for tile in waiting:
+                    fits = view == seen or given is None or self._holds(given, tile, view)
+                    (fitting if fits else too_large).append(tile)
+                pixels = math.prod(box_shape(view))
+                at_once = max(batch_factor(self.device) * _PIXELS_AT_ONCE // pixels, 1)
+                for start in range(0, len(fitting), at_once):
+                    some = fitting[start : start + at_once]
+                    features = self._features(some, view, given, prompt)
+                    yield from self._windows_in(features, some, view, too_large)
+                    del features
+                waiting = too_large
 
     def _views(self, seen: Box) -> list[Box]:
         """Ever more of a tile, ending with all of it."""
         middles = []
         if self.centred and self.patch is not None:
-            margins = AROUND_PATCH if self.batched else AROUND_PATCH[:1]
-            middles = [centre_view(self._shape, self.patch, margin) for margin in margins]
+            middles = [centre_view(self.shape, self.patch, margin) for margin in AROUND_PATCH]
         inside = [view for view in middles if view != seen and intersection(view, seen) == view]
         return [*inside, seen]
 
-    def _holds_reference(self, part: Part, view: Box) -> bool:
-        if self.reference is None:
-            return True
-        mask = self.reference.mask.reshape(-1, *self._shape)[part.plane]
+    def _holds(self, given: GivenMasks, tile: Tile, view: Box) -> bool:
+        mask = given.masks[tile.image].reshape(-1, *self.shape)[tile.plane]
         return bool(mask[view].count_nonzero() == mask.count_nonzero())
 
-    def _search(self, parts: list[Part], view: Box, too_large: list[Part]) -> Iterator[Windows]:
-        device = next(self.network.parameters(), self.images).device
-        at_once = max(batch_factor(device) * _PIXELS_AT_ONCE // math.prod(box_shape(view)), 1)
-        for start in range(0, len(parts), at_once):
-            some = parts[start : start + at_once]
-            features = self._encoded(some, view)
-            candidates = self.network.candidates(features).cpu().numpy()
-            by_shape = defaultdict(list)
-            for row, (part, marked) in enumerate(zip(some, candidates, strict=True)):
-                if view != part.seen and _reaches_edge(marked, self._grid):
-                    too_large.append(part)
-                    continue
-                for region in self._regions(marked):
-                    if intersection(shifted(region.box, view), part.tile):
-                        by_shape[box_shape(region.box)].append((row, region))
-            for found in by_shape.values():
-                yield Windows(
-                    [some[row] for row, _ in found],
-                    [replace(region, box=shifted(region.box, view)) for _, region in found],
-                    _cut(features, [(row, region.box) for row, region in found]),
-                )
-            del features
-
-    def _encoded(self, parts: list[Part], view: Box) -> Tensor:
-        images, planes = ([part.image for part in parts], [part.plane for part in parts])
-        seen = self.images[:, :, :, *view][images, :, planes]
-        if self.encoded and torch.equal(self.encoded[0], seen.to(self.encoded[0])):
-            inputs, features = self.encoded
+    def _features(
+        self, some: list[Tile], view: Box, given: GivenMasks | None, prompt: Tensor | None
+    ) -> Tensor:
+        images, planes = [tile.image for tile in some], [tile.plane for tile in some]
+        if self._middles and self._middles[0] == view and len(self._middles[1]) == len(some):
+            features = self._middles[1]
         else:
-            inputs, features = encode_planes(self.network, seen, self.patch, self.extend)
-        if (reference := self.reference) is None:
+            features = self._encode(self._padded(self.planes[:, :, :, *view][images, :, planes]))
+        if given is None:
             return features
-
-        def for_each(weights: Tensor) -> Tensor:
-            return sent(weights, inputs.device).expand(len(parts), -1)
-
-        masks = pad_to(reference.mask.reshape(-1, *self._shape)[:, *view][planes], inputs.shape[2:])
-        prompt = None if self.prompt is None else for_each(self.prompt)
-        return self.network.condition_on_mask(
-            features, sent(masks, inputs.device), for_each(reference.rater), prompt
+        masks = given.masks.reshape(len(self.planes), -1, *self.shape)[:, :, *view][images, planes]
+        return cast(ConditionsOnMask, self.network).condition_on_mask(
+            features,
+            sent(pad_to(masks, features.shape[2:]), self.device),
+            sent(given.rater, self.device).expand(len(some), -1),
+            None if prompt is None else sent(prompt[images], self.device),
         )
 
-    @property
-    def _grid(self) -> int:
-        return self.network.size_multiple if self.network.pools_features else 2
+    def _padded(self, planes: Tensor) -> Tensor:
+        """(B, C, *S) as the network's input."""
+        sides = planes.shape[2:]
+        size = [round_up(side, self.network.size_multiple) for side in sides]
+        inputs = sent(planes.float(), self.device)
+        if self.patch is not None:
+            # Zeros beside a dark image would be outlined as a bright line. So the edge is repeated,
+            # along the axes on which training patches needed no padding.
+            axes = zip(sides, size, self.patch, strict=False)
+            inputs = pad_to(
+                inputs, [new if old >= own else old for old, new, own in axes], "replicate"
+            )
+        return pad_to(inputs, size)
+
+    def _encode(self, inputs: Tensor) -> Tensor:
+        if self.patch is None or not self.network.normalises_per_image:
+            return self.network.encode(inputs)
+        # Over more than a training patch, such a network would meet statistics that it never saw.
+        features = sliding_window_inference(
+            inputs, self.patch, _PATCHES_AT_ONCE, self.network.encode, overlap=0.5, mode="gaussian"
+        )
+        return cast(Tensor, features)
+
+    def _windows_in(
+        self, features: Tensor, some: list[Tile], view: Box, too_large: list[Tile]
+    ) -> Iterator[Found]:
+        """A tile whose candidates reach the edge of a smaller view is added to `too_large`."""
+        candidates = self.network.candidates(features).cpu().numpy()
+        by_shape = defaultdict(list)
+        for row, (tile, marked) in enumerate(zip(some, candidates, strict=True)):
+            if view != tile.seen and _reaches_edge(marked, self.network.window_multiple):
+                too_large.append(tile)
+                continue
+            for box, own in self._regions(marked):
+                window = Window(tile, shifted(box, view), own)
+                if intersection(window.box, tile.box):
+                    by_shape[box_shape(box)].append((window, (row, box)))
+        for found in by_shape.values():
+            yield [window for window, _ in found], _cut(features, [place for _, place in found])
 
     def _regions(self, candidates: np.ndarray) -> list[Region]:
-        if isinstance(self.network, LocalFastNetwork):
-            return regions_around(candidates, self._grid)
-        # A standard size mostly adds to the margin.
-        if (box := window_around(candidates, self._grid, 1 if self.batched else 2)) is None:
+        network, whole = self.network, whole_box(candidates.shape)
+        if candidates.all():
+            return [Region(whole)]
+        if network.options.local:
+            return regions_around(candidates, network.size_multiple)
+        # The margin is narrow, because a standard size mostly adds to it.
+        if (box := window_around(candidates, network.window_multiple, cells=1)) is None:
             return []
-        if not self.batched:
-            return [Region(box)]
         # A window is summed up as a whole, so only what no training patch could hold is parted.
         apart = self.patch and any(np.divide(box_shape(box), self.patch) > _LONGEST_WINDOW)
         if apart and not self.centred:
-            return regions_around(candidates, self.network.size_multiple)
-        return [Region(standard_size(box, candidates.shape))]
+            return regions_around(candidates, network.size_multiple)
+        return [Region(standard_size(box, candidates.shape, network.window_multiple))]
 
 
 def _reaches_edge(candidates: np.ndarray, grid: int) -> bool:

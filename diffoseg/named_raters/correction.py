@@ -1,6 +1,11 @@
-"""What a new rater does to a known rater's outline. Lengths are in the model's finest pixels."""
+"""What a new rater does to a known rater's outline.
+
+It works on masks as signed distances, in which an outline can be moved, smoothed or mixed with
+another. Lengths are in the model's finest pixels.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,9 +16,8 @@ from torch import Tensor, nn
 
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.inferers.tiling import labels_on_own_grid
-from diffoseg.named_raters.distances import box_around, class_distances
 from diffoseg.networks.layers import conv, zeroed
-from diffoseg.utils.boxes import Box
+from diffoseg.utils.boxes import Box, bounding_box
 
 # No correction marks a pixel further than this from the known rater's mask.
 REACH = 24
@@ -69,6 +73,37 @@ class Refiner(nn.Module):
         for layer in self.layers:
             hidden = hidden + layer(hidden).relu()
         return logits + self.leave(hidden)
+
+
+def signed_distance(region: np.ndarray, pixel: Sequence[float] | None = None) -> np.ndarray:
+    """The distance to the outline, which runs between pixels: positive inside, float32.
+
+    It is infinite where there is no outline.
+    """
+    if region.all() or not region.any():
+        return np.where(region, np.inf, -np.inf).astype(np.float32)
+    inside = ndimage.distance_transform_edt(region, pixel)
+    outside = ndimage.distance_transform_edt(~region, pixel)
+    return np.where(region, inside - 0.5, 0.5 - outside).astype(np.float32)
+
+
+def class_distances(
+    mask: np.ndarray, num_classes: int, limit: float, pixel: Sequence[float] | None = None
+) -> np.ndarray:
+    """(*S) -> (K, *S), each class's signed distance up to `limit`. Their argmax is the mask."""
+    background = signed_distance(mask == 0, pixel)
+    if num_classes == 2:
+        others = [-background]
+    else:
+        others = [signed_distance(mask == label, pixel) for label in range(1, num_classes)]
+    return np.stack([background, *others]).clip(-limit, limit)
+
+
+def box_around(region: np.ndarray, margins: Sequence[int]) -> Box:
+    return tuple(
+        slice(max(side.start - margin, 0), min(side.stop + margin, length))
+        for side, margin, length in zip(bounding_box(region), margins, region.shape, strict=True)
+    )
 
 
 def window_of(marked: np.ndarray, grid: WorkingGrid) -> Box:

@@ -6,7 +6,6 @@ image which is surely clear stays clear.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from diffoseg.metrics.functional import dice_matrix
 from diffoseg.metrics.fusion import best_expected_dice
-from diffoseg.utils.rng import uniform
+from diffoseg.utils.rng import seeded
 
 
 def empty_probability(known: float, misses: float) -> float:
@@ -62,38 +61,26 @@ class Outline:
 
 
 def with_misses(
-    samples: Tensor,
-    misses: float,
-    spares: Callable[[], Tensor],
-    generator: torch.Generator,
-    *,
-    stratified: bool,
+    samples: Tensor, misses: float, extra: Tensor, key: object, *, stratified: bool
 ) -> Tensor:
     """Empty some of the known rater's (N, *S) samples, or fill some empty ones, in place.
 
     Args:
-        spares: Draws N or more further samples, to fill from.
+        extra: N or more further samples, to fill from.
         stratified: Change evenly spaced samples, and not independently drawn ones.
     """
     changeable = (marks(samples) == (misses > 0)).nonzero()[:, 0]
-    if not misses or not len(changeable):
-        return samples
     if misses > 0:
-        samples[_some(changeable, misses, generator, stratified=stratified)] = 0
-        return samples
-    pool = spares()
-    donors = marks(pool).nonzero()[:, 0]
-    if len(donors):
-        known = max(1 - len(donors) / len(pool), 0.5 / len(pool))
-        filled = _some(
-            changeable, 1 - empty_probability(known, misses) / known, generator, stratified
-        )
+        samples[_some(changeable, misses, key, stratified)] = 0
+    elif len(changeable) and len(donors := marks(extra).nonzero()[:, 0]):
+        known = max(1 - len(donors) / len(extra), 0.5 / len(extra))
+        filled = _some(changeable, 1 - empty_probability(known, misses) / known, key, stratified)
         places = (np.arange(len(filled)) + 0.5) * len(donors) // max(len(filled), 1)
-        samples[filled] = pool[donors[places.astype(int)]]
+        samples[filled] = extra[donors[places.astype(int)]]
     return samples
 
 
-def _some(items: Tensor, share: float, generator: torch.Generator, stratified: bool) -> Tensor:
+def _some(items: Tensor, share: float, key: object, stratified: bool) -> Tensor:
     if stratified:
         return items[(torch.arange(len(items) + 1) * share + 0.5).floor().diff() > 0]
-    return items[uniform((len(items),), generator, items.device) < share]
+    return items[torch.rand(len(items), generator=seeded(key, "misses")) < share]

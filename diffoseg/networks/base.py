@@ -4,18 +4,14 @@ import copy
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
+from diffoseg.diffusion.chain import Denoiser
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.utils.devices import in_fast_layout
-from diffoseg.utils.local_noise import LocalNoise
-from diffoseg.utils.rng import seeded
-
-# One-hot noisy masks (B * N, K, *S), N for each of B images, and their alpha_bar (B * N,)
-# -> logits of x_0. The fast networks also take one number as the alpha_bar of all.
-Denoiser = Callable[[Tensor, Any], Tensor]
 
 
 @dataclass(frozen=True)
@@ -87,31 +83,36 @@ class TrainingOutput:
     empty_logit: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class SamplingNoise:
-    """The randomness of N samples.
+@runtime_checkable
+class ClassifiesPresence(Protocol):
+    """A network that can learn whether there is a lesion at a point at all."""
 
-    Attributes:
-        quantiles: (N,) uniform numbers, the latent quantile of each sample: tight at 0 and
-            generous at 1. A sample keeps its own in every slice and tile.
-        stratified: Whether the samples should cover the range evenly. Their quantiles then do.
-        local: Noise that is tied to places in the image, and so is the same in every tile.
-    """
+    def presence_logit(self, features: Tensor, image: Tensor) -> Tensor:
+        """(B,) logits that anyone would mark a lesion where the image's last channel peaks."""
 
-    quantiles: Tensor
-    generator: torch.Generator
-    stratified: bool = False
-    local: LocalNoise | None = None
+
+@runtime_checkable
+class ConditionsOnMask(Protocol):
+    """A network that can learn to draw one rater's mask from another's."""
+
+    def condition_on_mask(
+        self, features: Tensor, mask: Tensor, reference_rater: Tensor, prompt: Tensor | None
+    ) -> Tensor:
+        """The features once it is known that `reference_rater` (B, M) drew `mask` (B, *S).
+
+        A rater of zeros is someone unknown. The result may have more channels.
+        """
 
 
 class MultiRaterNetwork(nn.Module):
     """p(mask | image, prompt) for two or three spatial axes.
 
-    A method defines `training_output`, and either `sample` or, if it diffuses, `denoiser`.
+    A method defines `encode`, `training_output` and `sample`, and may follow either protocol above.
     A prompt is (B, M) weights over the raters. None, or a row of zeros, asks for the panel.
 
     Attributes:
         size_multiple: Every spatial size must be a multiple of this.
+        window_multiple: The edges of the windows that `sample` gets are multiples of this.
         pixels_at_once: Samples times pixels in one call. It bounds memory.
         pool_factor: How many masks to draw for each one of a representative set.
         whole_images: It looks at all of its input at once, so it must not train on small patches.
@@ -119,12 +120,13 @@ class MultiRaterNetwork(nn.Module):
         default_conditioning: What `prompts.conditioning=auto` stands for.
         default_loss_weight: What `network.loss_weight=auto` stands for, if the method has one.
         panel_is_raters: A sample of the panel is a sample of a random rater, once it has prompts.
-        pools_features: It halves the features up to `size_multiple`, so boxes keep to that grid.
+        diffuses: Its `sample` runs the reverse chain, and so takes a number of steps.
         normalises_per_image: Its features depend on how much of the image `encode` sees.
         prompt_block: The Stage II plug-in, or None before `add_prompts`.
     """
 
     size_multiple: ClassVar[int] = 1
+    window_multiple: ClassVar[int] = 2
     pixels_at_once: ClassVar[int] = 2**19
     pool_factor: ClassVar[int] = 5
     whole_images: ClassVar[bool] = False
@@ -132,10 +134,7 @@ class MultiRaterNetwork(nn.Module):
     default_conditioning: ClassVar[str] = "auto"
     default_loss_weight: ClassVar[float | None] = None
     panel_is_raters: ClassVar[bool] = False
-    pools_features: ClassVar[bool] = False
     diffuses: ClassVar[bool] = False
-    can_classify_presence: ClassVar[bool] = False
-    can_condition_on_mask: ClassVar[bool] = False
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__()
@@ -146,6 +145,10 @@ class MultiRaterNetwork(nn.Module):
         self.normalises_per_image = False
         self.prompt_block: Any = None
 
+    def encode(self, image: Tensor) -> Tensor:
+        """(B, C, *S) -> (B, D, *S). Any window of the result can be sampled."""
+        return image
+
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         """For learning `targets`. Costly parts take only the first `count` masks of an image."""
         raise NotImplementedError(f"{type(self).__name__} defines no `training_output`")
@@ -154,38 +157,13 @@ class MultiRaterNetwork(nn.Module):
         """(B * N, K, *S) probabilities, whose most likely labels are N samples of each image."""
         raise NotImplementedError(f"{type(self).__name__} defines no `sample`")
 
-    def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
-        """p(x_0 | x_t) for these images, with all work on the images alone already done."""
-        raise NotImplementedError(f"{type(self).__name__} defines no `denoiser`")
-
     def add_prompts(self, num_raters: int) -> None:
         """Set `prompt_block` to one that changes no output until it is trained."""
         raise NotImplementedError(f"{type(self).__name__} has no Stage II")
 
-    def encode(self, image: Tensor) -> Tensor:
-        """(B, C, *S) -> (B, D, *S). Any box of the result with even edges can be sampled."""
-        return image
-
     def candidates(self, features: Tensor) -> Tensor:
         """(B, *S) booleans: where a mask can be anything but background."""
         return torch.ones_like(features[:, 0], dtype=torch.bool)
-
-    def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        """(B,): a sample with a lower latent quantile is sure to be empty, and is skipped."""
-        return features.new_zeros(len(features))
-
-    def condition_on_mask(
-        self, features: Tensor, mask: Tensor, reference_rater: Tensor, prompt: Tensor | None
-    ) -> Tensor:
-        """The features once it is known that `reference_rater` (B, M) drew `mask` (B, *S).
-
-        A rater of zeros is someone unknown. The result may have more channels.
-        """
-        raise NotImplementedError(f"{type(self).__name__} takes no given mask")
-
-    def presence_logit(self, features: Tensor, image: Tensor) -> Tensor:
-        """(B,) logits that anyone would mark a lesion where the image's last channel peaks."""
-        raise NotImplementedError(f"{type(self).__name__} has no presence classifier")
 
     def compile_core(self) -> None:
         """Put the part that takes most of the time through torch.compile."""
@@ -199,13 +177,7 @@ class MultiRaterNetwork(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """Logits of a typical mask, (B, K, *S). This is what MONAI's exports hold."""
-        features, median = self.encode(image), image.new_full((1,), 0.5)
-        if not self.diffuses:
-            return self.sample(features, None, SamplingNoise(median, seeded(0))).log()
-        # Where alpha_bar is 0 the noisy mask says nothing, so any will do.
-        background = torch.ones_like(image[:, :1])
-        noisy = torch.cat([background, *[0 * background] * (self.num_classes - 1)], 1)
-        return self.denoiser(features, None, median)(noisy, image.new_zeros(image.shape[0]))
+        return self.sample(self.encode(image), None, SamplingNoise.median(image)).log()
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot compile MONAI's attention, or just any backbone. It can trace them."""
@@ -213,3 +185,10 @@ class MultiRaterNetwork(nn.Module):
         example = next(self.parameters()).new_zeros(2, self.options.in_channels, *[32] * self.dims)
         with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
             return nn.Sequential(torch.jit.trace(network, example, check_trace=False))
+
+
+def without_evidence(denoise: Denoiser, image: Tensor, num_classes: int) -> Tensor:
+    """A denoiser's logits where alpha_bar is 0. Any noisy mask will do, as it says nothing."""
+    background = torch.ones_like(image[:, :1])
+    noisy = torch.cat([background, *[0 * background] * (num_classes - 1)], 1)
+    return denoise(noisy, image.new_zeros(image.shape[0]))

@@ -56,27 +56,24 @@ def summed_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return -(target * with_background(logits.float()).log_softmax(1)).flatten(1).sum(1)
 
 
+def all_background(features: Tensor, count: int, num_classes: int) -> Tensor:
+    """(B * count, K, *S) probabilities of empty masks, for (B, D, *S) features."""
+    shape = (len(features) * count, num_classes, *features.shape[2:])
+    probabilities = features.new_zeros(shape, dtype=torch.float32)
+    probabilities[:, 0] = 1
+    return probabilities
+
+
 def level_sets(logits: Tensor, quantiles: Tensor) -> Tensor:
     """Cut the foreground probability at 1 - quantile: (B, K - 1, *S) -> (B * N, K, *S).
 
     Args:
-        quantiles: (N,), or (N, *S) for a threshold that varies over the image.
+        quantiles: (B, N), or (B, N, *S) for a threshold that varies over the image.
     """
-    quantiles = (
-        over_space(quantiles.unsqueeze(1), logits)
-        if quantiles.ndim == 1
-        else quantiles.unsqueeze(1)
-    )
-    count = quantiles.shape[0]
-    return cut_at(
-        logits.repeat_interleave(count, 0),
-        quantiles.repeat(logits.shape[0], *[1] * (logits.ndim - 1)),
-    )
-
-
-def cut_at(logits: Tensor, quantiles: Tensor) -> Tensor:
-    """The same for (B, K - 1, *S) logits that each have their own (B, 1, *S) quantiles."""
-    return with_background(shifted_logits(logits, quantiles.logit(1e-6))).softmax(1)
+    logits = logits.repeat_interleave(quantiles.shape[1], 0)
+    shift = quantiles.flatten(0, 1).unsqueeze(1).logit(1e-6)
+    shift = over_space(shift, logits) if shift.ndim == 2 else shift
+    return with_background(shifted_logits(logits, shift)).softmax(1)
 
 
 def shifted_logits(logits: Tensor, shift: Tensor) -> Tensor:

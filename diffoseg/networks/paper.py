@@ -5,13 +5,15 @@ from monai.networks.nets import DiffusionModelUNet
 from monai.networks.nets.diffusion_model_unet import get_timestep_embedding
 from torch import Tensor, nn
 
+from diffoseg.diffusion.chain import Denoiser, reverse_chain
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.schedules import TIMESTEPS, CosineSchedule
 from diffoseg.networks.base import (
-    Denoiser,
     MultiRaterNetwork,
     NetworkOptions,
     Targets,
     TrainingOutput,
+    without_evidence,
 )
 from diffoseg.networks.layers import conv, over_space, resize, zeroed
 from diffoseg.networks.prompts import (
@@ -94,15 +96,19 @@ class PaperNetwork(MultiRaterNetwork):
         else:
             self.to(device)
 
-    def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
-        return self._repeated(features, prompt, len(quantiles))
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        return reverse_chain(self.denoiser(features, prompt, noise.count), noise)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         # Summed over pixels. The mean's gradients fall below Adam's epsilon in the deep layers.
-        denoise = self._repeated(features, targets.prompt, count)
+        denoise = self.denoiser(features, targets.prompt, count)
         return TrainingOutput(denoise=denoise, weight=targets.x_0[0, 0].numel())
 
-    def _repeated(self, image: Tensor, prompt: Tensor | None, count: int) -> Denoiser:
+    def forward(self, image: Tensor) -> Tensor:
+        return without_evidence(self.denoiser(image, None, 1), image, self.num_classes)
+
+    def denoiser(self, image: Tensor, prompt: Tensor | None, count: int) -> Denoiser:
+        """p(x_0 | x_t) for `count` samples of each image."""
         images = image.repeat_interleave(count, 0)
         prompts = None if prompt is None else prompt.repeat_interleave(count, 0)
 

@@ -1,7 +1,6 @@
 """Drawing the one lesion at a point, in a small box of the scan."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,10 +8,9 @@ import numpy as np
 from scipy import ndimage
 from torch import Tensor
 
+from diffoseg.batches import Batch
 from diffoseg.data.case import Case
 from diffoseg.data.items import placed
-from diffoseg.inference.prepared import PreparedImage
-from diffoseg.inference.presence import encode_middles, presence_probabilities
 from diffoseg.io.geometry import Geometry
 from diffoseg.model import Model, Rater
 from diffoseg.nodules.crowds import Crowd
@@ -95,9 +93,7 @@ class Outliner:
         lesion = Locator(self._crops, self._look).find(click)
         return lesion, Crowd.at(self._crops, click, lesion) if self._crops.has_tissue else None
 
-    def _outline(
-        self, draw: Callable[[PreparedImage], Tensor], count: int
-    ) -> tuple[Box, np.ndarray]:
+    def _outline(self, draw: Callable[[Batch], Tensor], count: int) -> tuple[Box, np.ndarray]:
         if self.lesion is None:
             voxel = tuple(slice(at, at + 1) for at in np.rint(self.index).astype(int).tolist())
             return voxel, np.zeros((count, 1, 1, 1), np.uint8)
@@ -124,27 +120,20 @@ class Outliner:
         if model.profile.scans and crop.max() < _ONLY_AIR:
             return [(np.zeros(plane.shape), 0.0) for plane in crop[0]]
         image = self._prepared(crop)
-        encoded, presence = None, [1.0] * crop.shape[1]
+        presence = [1.0] * crop.shape[1]
         if model.network.options.spotter:
-            planes = image.inputs.transpose(0, 1)
-            encoded = encode_middles(model.network, planes, model.config.train.patch_size)
-            presence = presence_probabilities(model.network, *encoded)
-        masks = self._spread(image, _LOOK_SAMPLES, encoded)
+            presence = model.presence(image)
+        masks = self._spread(image, _LOOK_SAMPLES)
         votes = np.count_nonzero(masks.numpy(), 0) / _LOOK_SAMPLES
         return list(zip(votes, presence, strict=True))
 
-    def _spread(
-        self, image: PreparedImage, count: int, encoded: tuple[Tensor, Tensor] | None = None
-    ) -> Tensor:
-        drawer = self._model.inferer_for(image, None, 0)
-        drawer = replace(drawer, inferer=drawer.inferer.replace(_encoded=encoded))
-        masks = drawer.spread(None, image.output_size, count)
-        return image.postprocessed(masks, self._model.postprocessing, len(self._model.labels))
+    def _spread(self, image: Batch, count: int) -> Tensor:
+        return self._model.sample_case(image, num_samples=count, stratified=True, level_sets=True)
 
-    def _prepared(self, crop: np.ndarray) -> PreparedImage:
+    def _prepared(self, crop: np.ndarray) -> Batch:
         geometry = Geometry(tuple(self._crops.spacing[1 - crop.ndim :].tolist()), physical=True)
         # It gets no identity for its random draws, or another click would get other readers.
-        return PreparedImage.of(placed(crop, geometry), self._model.preprocessing)
+        return self._model.prepare(placed(crop, geometry), own_noise=False)
 
 
 def whole_lesion(mask: np.ndarray, typical: np.ndarray) -> np.ndarray:

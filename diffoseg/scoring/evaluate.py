@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.case import CaseFiles
+from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
 from diffoseg.data.opening import Data, DataSource
@@ -24,7 +24,6 @@ from diffoseg.evaluation.per_case import (
 )
 from diffoseg.evaluation.selection import cases_to_score, check_cases, select_cases
 from diffoseg.evaluation.table import BINARY
-from diffoseg.inference.prepared import PreparedImage
 from diffoseg.io.regions import members
 from diffoseg.metrics.functional import pack_checked
 from diffoseg.metrics.packing import PackedMasks
@@ -155,8 +154,8 @@ def score_model(
             return {"id": pictured[0].info.id, "ged": pictured[0].scores.mean(GED)}
 
         def score_each(some: Iterable[CaseFiles]) -> Iterator[tuple[ScoredCase, Draw]]:
-            for entry, case, image in loaded.batched_cases(some):
-                whole, raters = _prediction(loaded, sampling, image), raters_masks(case, labels)
+            for entry, case, whole in _predictions(loaded, sampling, some):
+                raters = raters_masks(case, labels)
                 masks = {name: whole.of_classes(own) for name, own in classes.items()}
                 masks = masks or {LABEL_MAP: whole}
                 scored = score_case(entry, case, raters, masks, scoring)
@@ -219,16 +218,20 @@ def _structures_classes(model: Model, cohort: Dataset) -> dict[str, np.ndarray]:
     return dict(zip(cohort.structures, classes.values(), strict=False))
 
 
-def _prediction(model: Model, sampling: Sampling, image: PreparedImage) -> Prediction:
+def _predictions(
+    model: Model, sampling: Sampling, entries: Iterable[CaseFiles]
+) -> Iterator[tuple[CaseFiles, Case, Prediction]]:
     """A case's draws depend on its image and the seed alone, so any process gives the same."""
 
-    def packed(masks: Any) -> PackedMasks:
-        return pack_checked(masks.numpy(), "samples", len(model.labels))
+    def packed(each: Iterable[Any]) -> list[PackedMasks]:
+        return [pack_checked(masks.numpy(), "samples", len(model.labels)) for masks in each]
 
-    def best(rater: str) -> PackedMasks:
-        return packed(
-            model.segment_case(image, rater=rater, steps=sampling.steps, seed=sampling.seed)[None]
-        )
-
-    samples = packed(model.sample_case(image, **vars(sampling)))
-    return Prediction(samples, {rater: best(rater) for rater in model.raters})
+    drawing: dict[str, Any] = {"steps": sampling.steps, "seed": sampling.seed}
+    for cases, batch in model.batched_cases(entries):
+        samples = packed(model.sample_batch(batch, **vars(sampling)))
+        best = {
+            rater: packed(mask[None] for mask in model.segment_batch(batch, rater=rater, **drawing))
+            for rater in model.raters
+        }
+        for row, (entry, case) in enumerate(cases):
+            yield entry, case, Prediction(samples[row], {name: best[name][row] for name in best})

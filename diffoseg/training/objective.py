@@ -1,6 +1,7 @@
 """The targets and the loss of one batch, in either stage."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from diffoseg.consensus.target import draw_mask, draw_soft_targets, mix_masks, p
 from diffoseg.consensus.weights import draw_weights
 from diffoseg.diffusion import CategoricalScheduler
 from diffoseg.inferers.tiling import pad_to
-from diffoseg.networks.base import MultiRaterNetwork, Targets
+from diffoseg.networks.base import ClassifiesPresence, ConditionsOnMask, MultiRaterNetwork, Targets
 from diffoseg.networks.layers import over_space
 from diffoseg.networks.methods import method_named
 from diffoseg.utils.rng import uniform
@@ -110,7 +111,7 @@ class Objective(nn.Module):
             loss = self._loss(features[:real], targets, generator)
             if negatives:
                 marked = (raters.flatten(1).amax(1) > 0).float()
-                presence = self.network.presence_logit(features, inputs)
+                presence = cast(ClassifiesPresence, self.network).presence_logit(features, inputs)
                 error = functional.binary_cross_entropy_with_logits(presence, marked)
                 loss = loss + _PRESENCE_WEIGHT * error
         if self._stage == 2 and self.network.options.given:
@@ -147,7 +148,7 @@ class Objective(nn.Module):
         mask = (raters * over_space(reference > 0, raters)).sum(1)
         known = uniform((len(mask), 1), generator, mask.device) >= _UNKNOWN_REFERENCE_SHARE
         with self._precision(features):
-            conditioned = self.network.condition_on_mask(
+            conditioned = cast(ConditionsOnMask, self.network).condition_on_mask(
                 features, mask, reference * known, targets.prompt
             )
             plain = pad_to(features, conditioned.shape[1:])

@@ -65,19 +65,6 @@ def batch_factor(device: torch.device) -> int:
     return min(max(memory // _CPU_BATCH_BYTES, 1), _LARGEST_FACTOR)
 
 
-def has_fixed_batches(device: torch.device) -> bool:
-    """A GPU plans, compiles and records its work anew for each shape, and has room to spare."""
-    return device.type == "cuda"
-
-
-def in_few_sizes(batch: torch.Tensor) -> torch.Tensor:
-    """With `has_fixed_batches`, the last row is repeated until their number is a power of two."""
-    spare = 2 ** (len(batch) - 1).bit_length() - len(batch)
-    if not (has_fixed_batches(batch.device) and len(batch) and spare):
-        return batch
-    return torch.cat([batch, batch[-1:].expand(spare, *batch.shape[1:])])
-
-
 def in_fast_layout(tensor: torch.Tensor) -> torch.Tensor:
     """A batch or a kernel as channels-last, except on MPS, whose batch norm has a fault with it."""
     # Older ONNX exporters cannot trace the 3-D layout.

@@ -1,7 +1,6 @@
 """Seeded randomness that leaves PyTorch's global state as it was."""
 
 import hashlib
-import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,13 +26,6 @@ def seeded(*keys: object, device: torch.device | str = "cpu") -> torch.Generator
 def uniform(shape: tuple[int, ...], generator: torch.Generator, device: torch.device) -> Tensor:
     """Numbers in [0, 1) on `device`, wherever the generator lives."""
     return torch.rand(shape, generator=generator, device=generator.device).to(device)
-
-
-def random_words(shape: tuple[int, ...], *keys: object) -> np.ndarray:
-    """Uniform int16 numbers that depend on `keys` alone, several times quicker than `uniform`."""
-    count = math.prod(shape)
-    bits = np.random.SFC64(seed_of(*keys)).random_raw(-(-count // 4))
-    return bits.view(np.int16)[:count].reshape(shape)
 
 
 def pick(probabilities: Tensor, uniforms: Tensor, *, dim: int) -> Tensor:

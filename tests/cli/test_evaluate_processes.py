@@ -17,15 +17,15 @@ import diffoseg
 from diffoseg.cli.main import cli
 
 model, data, out = sys.argv[1:]
-rank, sample, drawn, full = os.environ["RANK"], diffoseg.Model.sample_case, [], False
+rank, sample, drawn, full = os.environ["RANK"], diffoseg.Model.sample_batch, [], False
 
-def noting(self, case, **options):
+def noting(self, batch, **options):
     if full and rank == "1":
         raise diffoseg.DiffosegError("process 1 is out of memory.")
-    drawn.append(case.item["id"])
-    return sample(self, case, **options)
+    drawn.extend(item["id"] for item in batch.items)
+    return sample(self, batch, **options)
 
-diffoseg.Model.sample_case = noting
+diffoseg.Model.sample_batch = noting
 words = ["evaluate", model, data, "--split", "all", "--samples", "4", "--device", "cpu"]
 cli([*words, "--out", f"{out}/by{rank}"], standalone_mode=False)
 Path(f"{out}/drawn{rank}").write_text(" ".join(drawn))

@@ -53,13 +53,13 @@ def test_evaluate_and_score_agree_on_one_models_masks(model, phantoms, tmp_path,
 
 
 def test_representative_sets_are_drawn_and_labelled(model, phantoms, tmp_path, run, monkeypatch):
-    kinds, sample = [], diffoseg.Model.sample_case
+    kinds, sample = [], diffoseg.Model.sample_batch
 
-    def noting(self, case, **options):
-        kinds.append(options["representative"])
-        return sample(self, case, **options)
+    def noting(self, batch, **options):
+        kinds.extend(options["representative"] for _ in batch.items)
+        return sample(self, batch, **options)
 
-    monkeypatch.setattr(diffoseg.Model, "sample_case", noting)
+    monkeypatch.setattr(diffoseg.Model, "sample_batch", noting)
     result = run("evaluate", model.path, phantoms, "--out", tmp_path, "--representative")
     scores = json.loads((tmp_path / "scores.json").read_bytes())
     assert (kinds, scores["sampling"]) == ([True, True], "representative")
@@ -72,10 +72,10 @@ def test_each_prompt_is_scored_against_its_own_rater(model, phantoms, tmp_path, 
     swapped = {"tight": "generous", "generous": "tight"}
     monkeypatch.setattr(
         model,
-        "segment_case",
-        lambda image, rater=None, **_: torch.tensor(
-            masks[image.item["id"]][swapped.get(rater, rater)]
-        ),
+        "segment_batch",
+        lambda batch, rater=None, **_: [
+            torch.tensor(masks[item["id"]][swapped.get(rater, rater)]) for item in batch.items
+        ],
     )
     scores = diffoseg.evaluate(model, phantoms, out=tmp_path, num_samples=1)
     dice = scores["cross_rater"]["dice"]
@@ -101,7 +101,7 @@ def test_without_a_test_split_validation_is_scored(model, phantoms, tmp_path):
 
 
 def test_bad_requests_are_refused_before_sampling(model, phantoms, tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "sample_case", None)
+    monkeypatch.setattr(model, "sample_batch", None)
     three = write_phantoms(tmp_path / "three", cases=3, shape=(32, 32), num_classes=3)
     for data, options, message in [
         (three, {}, "holds the label 2"),

@@ -14,15 +14,14 @@ from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import write_phantoms
 from diffoseg.data.validation.survey import survey
 from diffoseg.diffusion import CategoricalScheduler
-from diffoseg.inferers.chain import reverse_chain
+from diffoseg.diffusion.chain import reverse_chain
 from diffoseg.networks import build_network
-from diffoseg.networks.base import SamplingNoise
 from diffoseg.training.budget import Budget
 from diffoseg.training.cache import CaseCache
 from diffoseg.training.derived_settings import derive_spec
 from diffoseg.training.trainer import MultiRaterTrainer
 from diffoseg.utils.distributed import DistributedContext
-from diffoseg.utils.rng import seeded
+from tests.diffusion.test_noise import noise_at
 from tests.training.handlers import On
 
 META = torch.device("meta")
@@ -62,12 +61,10 @@ def test_a_step_stays_on_the_device_and_never_waits_for_it(
     shape = (1, spec.network_arguments(prompts=False)["in_channels"], 16, 16)
     features = network.encode(torch.empty(shape, device=META))
     prompt = torch.empty(1, 4, device=META) if prompts else None
-    quantiles = torch.empty(3, device=META)
-    if network.diffuses:
-        denoise, scheduler = network.denoiser(features, prompt, quantiles), CategoricalScheduler()
-        drawn = reverse_chain(
-            denoise, (3, 16, 16), scheduler, [0.1, 0.8], generator=seeded(0), device=META
-        )
+    chain = {"scheduler": CategoricalScheduler(), "alpha_bars": [0.1, 0.8]}
+    noise = noise_at(torch.empty(3, device=META), (16, 16), **chain)
+    if preset == "fast":  # Its `sample` waits once, to leave out the empty samples.
+        drawn = reverse_chain(network.denoiser(features, prompt, noise.rater_quantiles), noise)
     else:
-        drawn = network.sample(features, prompt, SamplingNoise(quantiles, seeded(0)))
+        drawn = network.sample(features, prompt, noise)
     assert drawn.shape == (3, 2, 16, 16)

@@ -9,14 +9,13 @@ from scipy import ndimage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffoseg
-from diffoseg.inference.batches import each_image
-from diffoseg.inferers import sampling
+from diffoseg.batches import batched, each_image
+from diffoseg.diffusion.process import step_back
 from diffoseg.inferers.regions import regions_around, standard_size
-from diffoseg.inferers.windows import WindowFinder, _cut, encode_planes
+from diffoseg.inferers.windows import EncodedImages, _cut
+from diffoseg.networks.fast import network as fast
 from diffoseg.networks.layers import conv_norm_relu, halve
-from diffoseg.utils import devices
 from diffoseg.utils.boxes import box_shape, intersection
-from diffoseg.utils.rng import random_words
 
 WAITS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "item")
 
@@ -51,13 +50,13 @@ def test_a_batch_takes_few_operations_for_each_image(lidc, crops):
 
 
 def test_the_chain_never_waits_for_the_device(lidc, crops, monkeypatch):
-    plain, seen = sampling.chain_from_uniforms, Operations()
+    plain, seen = fast.reverse_chain, Operations()
 
     def counted(*arguments):
         with seen:
             return plain(*arguments)
 
-    monkeypatch.setattr(sampling, "chain_from_uniforms", counted)
+    monkeypatch.setattr(fast, "reverse_chain", counted)
     lidc.sample(crops[:4])
     assert seen.counts["conv2d"]
     assert not any(seen.counts[name] for name in WAITS)
@@ -68,32 +67,21 @@ def test_masks_do_not_depend_on_the_batch(lidc, crops):
         assert torch.equal(draw(crops[:12]), torch.cat([draw(crop[None]) for crop in crops[:12]]))
 
 
-def test_a_gpu_gets_few_shapes_and_the_same_masks(lidc, crops, monkeypatch):
-    expected, sizes = lidc.sample(crops[:11]), set()
-    monkeypatch.setattr(devices, "has_fixed_batches", lambda device: True)
+def test_given_masks_are_batched_too(lidc, crops):
+    given, options = crops[:3, 0] > 100, {"rater": "rank1", "given_by": "rank3"}
+    alone = [lidc.sample(crops[[n]], given=given[[n]], **options) for n in range(3)]
+    assert torch.equal(lidc.sample(crops[:3], given=given, **options), torch.cat(alone))
 
-    def note(module, inputs, output):
-        sizes.add(len(output))
 
+def test_a_step_of_the_chain_compiles_as_one_graph(lidc):
     network = lidc.network
-    with (
-        network.encoder.register_forward_hook(note),
-        network.from_masks.register_forward_hook(note),
-    ):
-        assert torch.equal(lidc.sample(crops[:11]), expected)
-    assert 16 in sizes
-    assert all(size.bit_count() == 1 for size in sizes)
 
-
-def test_the_chain_compiles_as_one_graph(lidc):
-    network, levels = lidc.network, [0.1, 0.8]
-
-    def draw(image, quantiles, uniforms):
+    def draw(image, quantiles, noisy):
         denoise = network.denoiser(network.encode(image), None, quantiles)
-        return sampling.chain_from_uniforms(denoise, uniforms, 2, levels)
+        return step_back(noisy, denoise(noisy, torch.full((4,), 0.1)), noisy[:, 0], a=0.1, b=0.8)
 
     torch.manual_seed(0)
-    inputs = torch.randn(1, 2, 16, 16), torch.rand(4), torch.rand(4, 2, 16, 16)
+    inputs = torch.randn(1, 2, 16, 16), torch.rand(1, 4), torch.rand(4, 2, 16, 16)
     with torch.no_grad():
         compiled = torch.compile(draw, fullgraph=True, backend="eager")
         assert torch.equal(compiled(*inputs), draw(*inputs))
@@ -110,21 +98,14 @@ def test_the_shortcuts_of_sampling_give_what_the_layers_give(dims):
         torch.testing.assert_close((layer(maps), halve(maps)), expected)
 
 
-def test_noise_from_the_host_is_uniform_and_follows_its_key():
-    words = random_words((3, 11111), "a", 1)
-    assert np.array_equal(words, random_words((3, 11111), "a", 1))
-    assert abs(np.corrcoef(words.ravel(), random_words((33333,), "a", 2))[0, 1]) < 0.02
-    assert np.allclose(np.histogram(words, 8, (-(2**15), 2**15))[0], words.size / 8, rtol=0.05)
-
-
 @pytest.mark.parametrize(("gap", "count"), [(20, 1), (150, 2)])
 def test_lesions_that_no_patch_could_hold_together_are_drawn_apart(lidc, monkeypatch, gap, count):
     marked = torch.zeros(1, 256, 256, dtype=torch.bool)
     marked[0, 40:50, 40:50] = marked[0, 40 + gap : 50 + gap, 40 + gap : 50 + gap] = True
     monkeypatch.setattr(lidc.network, "candidates", lambda features: marked)
-    finder = WindowFinder(lidc.network, torch.zeros(1, 2, 1, 256, 256), (48, 48), False, True, True)
+    encoded = EncodedImages(lidc.network, torch.zeros(1, 2, 256, 256), (48, 48), centred=False)
     with torch.inference_mode():
-        boxes = [region.box for windows in finder for region in windows.regions]
+        boxes = [window.box for windows, _ in encoded.windows() for window in windows]
     assert len(boxes) == count
     assert sum(marked[0][box].sum() for box in boxes) == marked.sum()
     assert max(max(box_shape(box)) for box in boxes) <= 48
@@ -133,10 +114,11 @@ def test_lesions_that_no_patch_could_hold_together_are_drawn_apart(lidc, monkeyp
 def test_an_image_is_encoded_once_for_all_raters(lidc, crops):
     encoded = []
     with lidc.network.encoder.register_forward_hook(lambda *call: encoded.append(len(call[2]))):
-        for image in lidc.batched(map(lidc.prepare, each_image(crops[:3], None))):
-            lidc.sample_case(image, num_samples=4)
-            for rater in lidc.raters:
-                lidc.segment_case(image, rater=rater)
+        (batch,) = batched(map(lidc.prepare, each_image(crops[:3], None)), most_pixels=2**20)
+        assert len(lidc.presence(batch)) == 3
+        lidc.sample_batch(batch, num_samples=4)
+        for rater in lidc.raters:
+            lidc.segment_batch(batch, rater=rater)
     assert encoded == [3]
 
 
@@ -169,7 +151,8 @@ def test_windows_cut_together_are_those_cut_apart():
 
 
 def test_a_dark_image_gets_no_bright_edge_unless_training_gave_it_one(lidc):
-    inputs, _ = encode_planes(lidc.network, -torch.ones(1, 2, 67, 21), (56, 56), extend=True)
+    images = -torch.ones(1, 2, 67, 21)
+    inputs = EncodedImages(lidc.network, images, (56, 56), centred=False)._padded(images)
     assert inputs.shape[2:] == (72, 24)
     assert (inputs[..., :21] == -1).all()
     assert not inputs[..., 21:].any()

@@ -45,7 +45,7 @@ def test_the_network_gets_whole_timesteps_from_the_noisiest_and_the_rater_if_the
 
     inferer = CategoricalDiffusionInferer(SCHEDULER, num_samples=1, steps=5)
     inferer(torch.zeros(2, 1, 4, 4), network, torch.eye(2))
-    assert seen == [([t], [r]) for r in ([1, 0], [0, 1]) for t in (249, 199, 149, 99, 49)]
+    assert seen == [([t, t], [[1, 0], [0, 1]]) for t in (249, 199, 149, 99, 49)]
 
 
 def test_a_seed_ties_the_masks_to_the_image_and_none_to_the_global_state():

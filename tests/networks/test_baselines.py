@@ -8,11 +8,11 @@ from torch.distributions import Normal, kl_divergence
 import diffoseg
 from diffoseg import metrics
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.networks.base import SamplingNoise
 from diffoseg.networks.baselines.latent import gaussian_kl
 from diffoseg.networks.baselines.unet import OwnLevelSets, level_sets
 from diffoseg.networks.foreground import with_background
 from diffoseg.utils.rng import seeded
+from tests.diffusion.test_noise import noise_at
 
 EVEN = (torch.arange(200) + 0.5) / 200
 
@@ -20,7 +20,7 @@ EVEN = (torch.arange(200) + 0.5) / 200
 @pytest.mark.parametrize("classes", [2, 4])
 def test_level_sets_are_nested_and_mark_each_pixel_as_often_as_its_map_says(classes):
     logits = 2 * torch.randn(1, classes - 1, 5, 6, generator=seeded(0))
-    masks = level_sets(logits, EVEN).argmax(1)
+    masks = level_sets(logits, EVEN[None]).argmax(1)
     marked = (masks > 0).float()
     assert (marked.diff(dim=0) >= 0).all()
     expected = 1 - with_background(logits).softmax(1)[0, 0]
@@ -33,11 +33,9 @@ def test_a_models_own_level_sets_allow_for_the_raters_who_mark_nothing(trained):
     network = OwnLevelSets(copy.deepcopy(trained.network)).cpu()
     features = network.encode(torch.randn(1, 1, 16, 16, generator=seeded(1)))
     network.fast.head.vote.bias.add_(8)
-    marked = (
-        network.sample(features, None, SamplingNoise(EVEN, seeded(2))).argmax(1).float().mean(0)
-    )
+    marked = network.sample(features, None, noise_at(EVEN)).argmax(1).float().mean(0)
     expected = network.fast.foreground(features)[0, 0] * (
-        1 - network.empty_probability(features, None)
+        1 - network.fast.empty_probability(features, None)
     )
     torch.testing.assert_close(marked, expected, atol=0.003, rtol=0)
     assert trained.network.prompt_block is not None

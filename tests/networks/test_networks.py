@@ -39,7 +39,8 @@ def logits(net, prompt=None, *, dims=2, classes=2):
     generator = seeded(1)
     image = torch.randn(2, 1, *[16] * dims, generator=generator)
     x_a = one_hot(torch.randint(classes, (2, *[16] * dims), generator=generator), classes)
-    denoise = net.denoiser(net.encode(image), prompt, torch.tensor([0.9]))
+    samples = 1 if net.options.kind == "paper" else torch.tensor([[0.9]])
+    denoise = net.denoiser(net.encode(image), prompt, samples)
     return denoise(x_a, torch.tensor([0.1, 0.7]))
 
 
@@ -88,7 +89,7 @@ def test_each_way_of_conditioning_tells_the_raters_apart_in_its_own_way(kind):
 def test_exactly_the_samples_that_skip_denoising_would_have_been_empty():
     net, prompt = network("fast", raters=2, disturbed=True), torch.tensor([[0.0, 1.0]])
     features = net.encode(torch.randn(1, 1, 16, 16, generator=seeded(3)))
-    quantile = net.empty_probability(features, prompt) + torch.tensor([-1e-4, 1e-4])
+    quantile = net.empty_probability(features, prompt) + torch.tensor([[-1e-4, 1e-4]])
     blank = torch.zeros(2, 2, 16, 16)
     below, above = net.denoiser(features, prompt, quantile)(blank, torch.zeros(2)).softmax(1)[:, 1]
     assert below.max() == 0 < above.min()

@@ -8,19 +8,20 @@ from diffoseg import DiffosegError, metrics
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks import build_network
-from diffoseg.networks.base import SamplingNoise, Targets
+from diffoseg.networks.base import Targets
 from diffoseg.networks.baselines.d_persona import bound_loss
 from diffoseg.networks.baselines.pionono import standard_kl
 from diffoseg.networks.baselines.ssn import RANK, log_likelihood
 from diffoseg.networks.foreground import with_background
 from diffoseg.utils.rng import seeded
+from tests.diffusion.test_noise import noise_at
 from tests.networks.test_networks import network
 
 RIVALS = ["ssn", "phiseg", "d-persona", "pionono", "cm-pixel"]
 
 
 def noise(count):
-    return SamplingNoise(torch.rand(count, generator=seeded(0)), seeded(1))
+    return noise_at(torch.rand(count, generator=seeded(0)))
 
 
 @pytest.mark.parametrize("preset", RIVALS)

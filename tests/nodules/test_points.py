@@ -21,7 +21,7 @@ from diffoseg.data.opening import open_scan
 from diffoseg.data.options import DataOptions
 from diffoseg.io.geometry import Geometry
 from diffoseg.named_raters.correction import RaterCorrection
-from diffoseg.named_raters.prompt import Prompt
+from diffoseg.named_raters.rater import NamedRater
 from diffoseg.nodules.outlining import Outliner
 from diffoseg.nodules.points import parse_point
 
@@ -269,7 +269,7 @@ def test_a_centred_model_of_other_data_gets_crops_on_its_own_scale(lidc, tmp_pat
 
 
 def test_an_adapted_rater_outlines_the_lesion_at_a_point(lidc, scan, tmp_path):
-    wider = {"wide": Prompt(lidc.raters.index("rank4"), RaterCorrection(margin=2))}
+    wider = {"wide": NamedRater(lidc.raters.index("rank4"), RaterCorrection(margin=2))}
     model = diffoseg.Model(lidc.network, lidc.spec, lidc.path, lidc.training_patients, wider)
     case = diffoseg.predict(model, scan, tmp_path, at=NODULE, rater=["rank4", "wide"])[0]
     sizes = [read(case / f"rater_{name}.nii.gz").sum() for name in ("rank4", "wide")]

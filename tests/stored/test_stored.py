@@ -2,7 +2,6 @@
 
 import importlib
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from monai import bundle
 
 import diffoseg
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.named_raters.prompt import Prompt
+from diffoseg.named_raters.rater import NamedRater
 from tests.workflows.test_workflows import run as run_workflow
 
 STORED = Path(__file__).parent / "format1"
@@ -194,8 +193,7 @@ def test_weights_in_the_formats_that_can_hold_code_are_never_opened(tmp_path, mo
 def test_an_adapted_rater_who_misses_less_fills_the_samples_that_it_filled():
     """The areas are those that the release of format 3 gave, with the same weights."""
     model = diffoseg.load("lidc", device="cpu")
-    model.spec = replace(model.spec, config=model.config.updated({"diffusion.sampler": "single"}))
-    model.adapted["keen"] = Prompt(0, misses=-0.9)
+    model.adapted["keen"] = NamedRater(0, misses=-0.9)
     image = 30 + 150 * (np.hypot(*(np.indices((128, 128)) - 63.5)) < 1.6)
     areas = model.sample(image[None, None], rater="keen", steps=5)[0].sum((1, 2))
     expected = [0, 0, 12, 0, 0, 0, 0, 11, 15, 0, 10, 0, 12, 14, 0, 14]

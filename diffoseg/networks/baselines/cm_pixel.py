@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from diffoseg.networks.base import NetworkOptions, SamplingNoise, Targets, TrainingOutput
+from diffoseg.diffusion.noise import SamplingNoise
+from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
 from diffoseg.networks.baselines.latent import VotingNetwork
 from diffoseg.networks.foreground import (
     lesion_head,
@@ -57,7 +58,7 @@ class ConfusionNetwork(VotingNetwork):
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         drawn = self._drawn(features, prompt)[0].exp()
-        return drawn.repeat_interleave(len(noise.quantiles), 0)
+        return drawn.repeat_interleave(noise.count, 0)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         vote, (drawn, trace) = self.vote(features), self._drawn(features, targets.prompt)

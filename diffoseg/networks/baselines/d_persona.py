@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from diffoseg.networks.base import SamplingNoise, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import normals
+from diffoseg.diffusion.noise import SamplingNoise
+from diffoseg.networks.base import Targets, TrainingOutput
 from diffoseg.networks.baselines.prob_unet import KL_WEIGHT, LATENT, ProbabilisticUNet
 from diffoseg.networks.foreground import (
     lesion_summary,
@@ -48,12 +48,12 @@ class DPersona(ProbabilisticUNet):
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         if prompt is None:
             return super().sample(features, None, noise)
-        latent = self._personal(features, prompt, normals(noise, _BANK, LATENT))
+        latent = self._personal(features, prompt, noise.normal(_BANK, LATENT))
         return with_background(self._decode(features, latent)).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         if targets.prompt is not None:
-            bank = torch.randn(1, _BANK, LATENT, device=features.device)
+            bank = torch.randn(1, 1, _BANK, LATENT, device=features.device)
             logits = self._decode(features, self._personal(features, targets.prompt, bank))
             loss = summed_cross_entropy(logits, targets.mean)
             return TrainingOutput((pixel_weight(self.vote(features)) * loss).mean())
@@ -66,7 +66,7 @@ class DPersona(ProbabilisticUNet):
         return TrainingOutput(elbo + self.loss_weight * bounds)
 
     def _personal(self, features: Tensor, prompt: Tensor, drawn: Tensor) -> Tensor:
-        """Normal numbers (N, bank, latent) -> (B, N, latent)."""
+        """Normal numbers (B or 1, N, bank, latent) -> (B, N, latent)."""
         mean, log_deviation = self._prior(features, None).unsqueeze(1).chunk(2, 2)
         query = self.prompt_block(features, self.foreground(features), prompt)
         attention = (drawn * query[:, None, None]).sum(3, keepdim=True).softmax(2)

@@ -1,9 +1,8 @@
 """What the methods with a Gaussian latent share."""
 
-import torch
 from torch import Tensor, nn
 
-from diffoseg.networks.base import NetworkOptions, SamplingNoise
+from diffoseg.networks.base import NetworkOptions
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.foreground import lesion_head, lesion_map
 from diffoseg.networks.layers import conv, over_space
@@ -49,12 +48,3 @@ def gaussian_kl(mean: Tensor, log_deviation: Tensor, to_mean: Tensor, to_log: Te
     log_ratio = log_deviation - to_log
     distance = (mean - to_mean) * (-to_log).exp()
     return (((2 * log_ratio).exp() + distance.square() - 1) / 2 - log_ratio).sum(-1)
-
-
-def normals(noise: SamplingNoise, *shape: int) -> Tensor:
-    """(N, *shape). Stratified samples form a Latin hypercube: each axis has every quantile once."""
-    generator = noise.generator
-    drawn = torch.randn(len(noise.quantiles), *shape, generator=generator, device=generator.device)
-    if noise.stratified:
-        drawn = torch.special.ndtri((drawn.argsort(0) + 0.5) / len(drawn))
-    return drawn.to(noise.quantiles.device)

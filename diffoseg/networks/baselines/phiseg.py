@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import NetworkOptions, SamplingNoise, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import VotingNetwork, gaussian_kl, normals
+from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
+from diffoseg.networks.baselines.latent import VotingNetwork, gaussian_kl
 from diffoseg.networks.foreground import (
     lesion_head,
     pixel_weight,
@@ -50,7 +51,7 @@ class PHiSeg(VotingNetwork):
     """
 
     default_loss_weight = 0.1
-    pools_features = True
+    window_multiple = VotingNetwork.size_multiple
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
@@ -61,9 +62,9 @@ class PHiSeg(VotingNetwork):
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         def draw(like: Tensor) -> Tensor:
-            return normals(noise, *like.shape[1:]).repeat(len(features), *[1] * (self.dims + 1))
+            return noise.normal(*like.shape[1:]).flatten(0, 1)
 
-        logits = self._descend(self.prompted(features, prompt), len(noise.quantiles), draw)[0]
+        logits = self._descend(self.prompted(features, prompt), noise.count, draw)[0]
         return with_background(logits[-1]).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from diffoseg.networks.base import NetworkOptions, SamplingNoise, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import LatentDecoderNetwork, normals
+from diffoseg.diffusion.noise import SamplingNoise
+from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
+from diffoseg.networks.baselines.latent import LatentDecoderNetwork
 from diffoseg.networks.foreground import pixel_weight, summed_cross_entropy, with_background
 
 _LATENT = 8
@@ -51,7 +52,7 @@ class Pionono(LatentDecoderNetwork):
         self.prompt_block = RaterGaussians(num_raters)
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        drawn = normals(noise, _LATENT).expand(len(features), -1, -1)
+        drawn = noise.normal(_LATENT)
         return with_background(self._logits(features, prompt, drawn)).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import NetworkOptions, SamplingNoise, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import LatentDecoderNetwork, gaussian_kl, normals
+from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
+from diffoseg.networks.baselines.latent import LatentDecoderNetwork, gaussian_kl
 from diffoseg.networks.foreground import (
     lesion_size,
     lesion_summary,
@@ -54,7 +55,7 @@ class ProbabilisticUNet(LatentDecoderNetwork):
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         mean, log_deviation = self._prior(features, prompt).unsqueeze(1).chunk(2, 2)
-        latent = mean + log_deviation.exp() * normals(noise, LATENT)
+        latent = mean + log_deviation.exp() * noise.normal(LATENT)
         return with_background(self._decode(features, latent)).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import NetworkOptions, SamplingNoise, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import VotingNetwork, normals
+from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
+from diffoseg.networks.baselines.latent import VotingNetwork
 from diffoseg.networks.foreground import (
     any_lesion_logit,
     lesion_head,
@@ -42,8 +43,8 @@ class StochasticSegmentationNetwork(VotingNetwork):
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         features = self.prompted(features, prompt)
-        shared = normals(noise, RANK)
-        own = normals(noise, self.num_classes - 1, *features.shape[2:])
+        shared = noise.normal(RANK)
+        own = noise.normal(self.num_classes - 1, *features.shape[2:])
         logits = self.mean(features).unsqueeze(1) + self._departures(features, shared, own)
         return with_background(logits.flatten(0, 1)).softmax(1)
 
@@ -52,7 +53,8 @@ class StochasticSegmentationNetwork(VotingNetwork):
         features = self.prompted(features, targets.prompt)
         mean = self.mean(features).float()
         shared, own = (
-            torch.randn(_PAIRS, *shape, device=mean.device) for shape in ((RANK,), mean.shape[1:])
+            torch.randn(1, _PAIRS, *shape, device=mean.device)
+            for shape in ((RANK,), mean.shape[1:])
         )
         departures = self._departures(features, shared, own)
         # Opposite pairs lower the estimate's variance.
@@ -69,9 +71,9 @@ class StochasticSegmentationNetwork(VotingNetwork):
         return with_background(self.mean(self.encode(image)))
 
     def _departures(self, features: Tensor, shared: Tensor, own: Tensor) -> Tensor:
-        """Normal numbers (N, RANK) and (N, K - 1, *S) -> (B, N, K - 1, *S)."""
+        """Normal numbers (B or 1, N, RANK) and (B or 1, N, K - 1, *S) -> (B, N, K - 1, *S)."""
         factor = self.factor(features).unflatten(1, (RANK, -1))
-        low_rank = torch.einsum("nr,brk...->bnk...", shared, factor).float()
+        low_rank = torch.einsum("bnr,brk...->bnk...", shared, factor).float()
         return low_rank + self.log_deviation(features).float().exp().unsqueeze(1) * own
 
 

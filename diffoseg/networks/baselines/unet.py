@@ -4,17 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import (
     MultiRaterNetwork,
     NetworkOptions,
-    SamplingNoise,
     Targets,
     TrainingOutput,
 )
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast.network import FastNetwork
 from diffoseg.networks.foreground import (
-    any_lesion_logit,
     lesion_head,
     lesion_map,
     lesion_summary,
@@ -62,10 +61,10 @@ class LevelSetUNet(EncoderNetwork):
         return lesion_map(self.panel(features))
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        quantiles, rho = noise.quantiles, self.options.field_rho
-        if rho < 1 and noise.local is not None:
-            field = noise.local.smooth_normal(self.options.field_sigma)
-            habit = (2 * quantiles.clamp_min(1e-7) - 1).erfinv().view(-1, *[1] * self.dims)
+        quantiles, rho = noise.rater_quantiles, self.options.field_rho
+        if rho < 1 and not noise.level_sets:
+            field = noise.smooth_normal(self.options.field_sigma)
+            habit = over_space((2 * quantiles.clamp_min(1e-7) - 1).erfinv(), field)
             quantiles = (1 + torch.erf(rho**0.5 * habit + ((1 - rho) / 2) ** 0.5 * field)) / 2
         return level_sets(self._logits(features, prompt), quantiles)
 
@@ -99,15 +98,5 @@ class OwnLevelSets(MultiRaterNetwork):
     def candidates(self, features: Tensor) -> Tensor:
         return self.fast.candidates(features)
 
-    def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        return self.fast.empty_probability(features, None)
-
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        if self.options.local:
-            return self.fast.sample(features, None, noise)
-        # The vote is that of the raters who mark anything, so it is scaled by their fraction.
-        logits = self.fast.head.vote(features)
-        foreground = lesion_map(logits)
-        marking = 1 - self.empty_probability(features, None).unsqueeze(1)
-        scaled = (foreground * over_space(marking, foreground)).logit(1e-7)
-        return level_sets(logits - any_lesion_logit(logits, 1) + scaled, noise.quantiles)
+        return self.fast.sample_without_diffusion(features, noise)

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffoseg.diffusion.chain import Denoiser, reverse_chain
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import Denoiser, NetworkOptions, SamplingNoise, Targets, TrainingOutput
+from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
 from diffoseg.networks.fast.network import FastNetwork, noise_level
 from diffoseg.networks.foreground import (
-    cut_at,
+    all_background,
     level_sets,
     pixel_weight,
     shifted_logits,
@@ -22,7 +24,7 @@ from diffoseg.networks.foreground import (
     with_background,
 )
 from diffoseg.networks.layers import conv, for_each_sample, halve, over_space, resize, zeroed
-from diffoseg.utils.devices import in_fast_layout, in_few_sizes
+from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.rng import pick
 
 _WIDTHS = (16, 32, 32)
@@ -92,7 +94,7 @@ class LocalFastNetwork(FastNetwork):
     """
 
     pixels_at_once = 2**19
-    pools_features = True
+    window_multiple = FastNetwork.size_multiple
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
@@ -102,40 +104,32 @@ class LocalFastNetwork(FastNetwork):
         self.objects = ObjectDenoiser(self.dims, self.width, self.num_classes - 1)
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        """Each habit's logits under a random field, or without one the vote's level sets."""
-        if noise.local is None:
-            return self.plain_masks(features, prompt, noise.quantiles.unsqueeze(0))
-        field = noise.local.smooth_normal(self.options.field_sigma)
-        field = torch.special.ndtr(field).repeat(len(features), *[1] * self.dims).unsqueeze(1)
-        return cut_at(self._drawn(features, prompt, noise.quantiles)[1], field)
-
-    def plain_masks(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Tensor:
-        """The vote's level sets. All images must have the same quantiles."""
-        return level_sets(self.head.vote(self._prompted(features, prompt)), quantiles[0])
-
-    def chain_start(
-        self, features: Tensor, prompt: Tensor | None, quantiles: Tensor, fields: Tensor
-    ) -> tuple[Tensor, Tensor, Denoiser | None]:
-        """Where the denoiser starts, for (B, N) quantiles and (B * N, *S) normal fields.
-
-        Returns:
-            Which samples mark anything under their field, their scores, and their denoiser.
-        """
-        features, logits = self._drawn(features, prompt, quantiles)
-        threshold = torch.special.ndtr(fields).unsqueeze(1).logit_(1e-6)
+        if noise.level_sets:
+            vote = self.head.vote(self._prompted(features, prompt))
+            return level_sets(vote, noise.rater_quantiles)
+        features, logits = self._drawn(features, prompt, noise.rater_quantiles)
+        threshold = self._threshold(noise)
         scores = shifted_logits(logits, threshold)
-        rows = in_few_sizes((scores.flatten(1).amax(1) > 0).nonzero()[:, 0])
-        if not len(rows):
-            return rows, scores, None
-        kept = _KEPT_FIELD * threshold[rows]
-        denoise = self.objects.around(features, logits[rows], quantiles.shape[1], kept, rows)
-        return rows, with_background(scores[rows]), denoise
+        probabilities = all_background(features, noise.count, self.num_classes)
+        if len(marked := (scores.flatten(1).amax(1) > 0).nonzero()[:, 0]):
+            kept, start = _KEPT_FIELD * threshold[marked], with_background(scores[marked])
+            denoise = self.objects.around(features, logits[marked], noise.count, kept, marked)
+            probabilities[marked] = reverse_chain(denoise, noise, marked, start)
+        return probabilities
+
+    def sample_without_diffusion(self, features: Tensor, noise: SamplingNoise) -> Tensor:
+        if noise.level_sets:
+            return self.sample(features, None, noise)
+        logits = self._drawn(features, None, noise.rater_quantiles)[1]
+        return with_background(shifted_logits(logits, self._threshold(noise))).softmax(1)
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
-        return self.objects.around(*self._drawn(features, prompt, quantiles), quantiles.shape[0])
+        return self.objects.around(*self._drawn(features, prompt, quantiles), quantiles.shape[1])
 
-    def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        return features.new_zeros(len(features))
+    def _threshold(self, noise: SamplingNoise) -> Tensor:
+        """(B * N, 1, *S) logits of a smooth field that is uniform at each pixel."""
+        fields = noise.smooth_normal(self.options.field_sigma).flatten(0, 1).unsqueeze(1)
+        return torch.special.ndtr(fields).logit_(1e-6)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         habit_logits = self._habit_logits(features, targets.prompt)

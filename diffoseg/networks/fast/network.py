@@ -6,20 +6,26 @@ A sample draws one mixture component, and a denoiser of three convolutions at ha
 turns noise into a mask that varies around it as the raters' masks do.
 """
 
-import math
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from diffoseg.diffusion.chain import Denoiser, reverse_chain
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import Denoiser, NetworkOptions, Targets, TrainingOutput
+from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput, without_evidence
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast.mask_conditioning import MaskConditioningBlock
 from diffoseg.networks.fast.mixture import Mixture, MixtureHead
 from diffoseg.networks.fast.prompts import MixturePromptBlock, OneHotPrompt
-from diffoseg.networks.foreground import lesion_summary, pixel_weight, with_background
+from diffoseg.networks.foreground import (
+    all_background,
+    any_lesion_logit,
+    lesion_map,
+    lesion_summary,
+    level_sets,
+    pixel_weight,
+    with_background,
+)
 from diffoseg.networks.layers import (
     conv,
     for_each_sample,
@@ -30,7 +36,7 @@ from diffoseg.networks.layers import (
     resize,
     zeroed,
 )
-from diffoseg.utils.devices import in_fast_layout, in_few_sizes, sent
+from diffoseg.utils.devices import in_fast_layout
 
 _DENOISER_WIDTH = 16
 _DENOISER_WEIGHT = 0.5
@@ -42,7 +48,7 @@ class FastNetwork(EncoderNetwork):
 
     pixels_at_once = 2**20
     default_conditioning = "block"
-    diffuses = can_classify_presence = can_condition_on_mask = True
+    diffuses = True
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
@@ -103,28 +109,38 @@ class FastNetwork(EncoderNetwork):
         summary = lesion_summary(features, self.foreground(features))
         return self.spotter(torch.cat([at_centre, summary], 1))[:, 0].float()
 
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        features, mixture = self._mixture(features, prompt)
+        chosen = mixture.at(noise.rater_quantiles)
+        if noise.level_sets:
+            logits = mixture.logits_of(chosen).masked_fill_(chosen.view(-1, 1, 1) == 0, _NEVER)
+            return with_background(logits).softmax(1).unflatten(2, features.shape[2:])
+        probabilities = all_background(features, noise.count, self.num_classes)
+        if len(marked := chosen.flatten().nonzero()[:, 0]):
+            denoise = self._around(features, mixture, chosen, marked)
+            probabilities[marked] = reverse_chain(denoise, noise, marked)
+        return probabilities
+
+    def sample_without_diffusion(self, features: Tensor, noise: SamplingNoise) -> Tensor:
+        """The panel's vote, cut like a U-Net's map. A benchmark shows by it what diffusion adds."""
+        # The vote is that of the raters who mark anything, so it is scaled by their fraction.
+        logits = self.head.vote(features)
+        foreground, marking = lesion_map(logits), 1 - self.empty_probability(features, None)
+        scaled = (foreground * over_space(marking.unsqueeze(1), foreground)).logit(1e-7)
+        return level_sets(logits - any_lesion_logit(logits, 1) + scaled, noise.rater_quantiles)
+
     def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        """(B,): a sample with a lower rater quantile is empty."""
         return self._weight_logits(features, self.foreground(features), prompt).softmax(1)[:, 0]
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
+        """p(x_0 | x_t) at (B, N) rater quantiles, with all work on the images alone done."""
         features, mixture = self._mixture(features, prompt)
         return self._around(features, mixture, mixture.at(quantiles))
 
-    def plain_masks(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Tensor:
-        """(B * N, K, *S) probabilities at (B, N) quantiles, with no noise and no denoiser."""
-        mixture = self._mixture(features, prompt)[1]
-        chosen = mixture.at(quantiles)
-        logits = mixture.logits_of(chosen).masked_fill_(chosen.view(-1, 1, 1) == 0, _NEVER)
-        return with_background(logits).softmax(1).unflatten(2, features.shape[2:])
-
-    def marked_samples(
-        self, features: Tensor, prompt: Tensor | None, quantiles: Tensor
-    ) -> tuple[Tensor, Denoiser | None]:
-        """For (B, N) quantiles: which of the B * N samples are not empty, and their denoiser."""
-        features, mixture = self._mixture(features, prompt)
-        chosen = mixture.at(quantiles)
-        rows = in_few_sizes(chosen.flatten().nonzero()[:, 0])
-        return rows, self._around(features, mixture, chosen, rows) if len(rows) else None
+    def forward(self, image: Tensor) -> Tensor:
+        denoise = self.denoiser(self.encode(image), None, image.new_full((1, 1), 0.5))
+        return without_evidence(denoise, image, self.num_classes)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         features, mixture = self._mixture(features, targets.prompt)
@@ -170,7 +186,7 @@ class FastNetwork(EncoderNetwork):
         *hidden_layers, last = self.correct
         background = torch.zeros_like(base[:, :1])
 
-        def denoise(noisy: Tensor, alpha_bar: Tensor | float) -> Tensor:
+        def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
             strength, level = noise_level(alpha_bar, self.num_classes, base)
             evidence = halve(noisy[:, 1:] - noisy[:, :1]) * strength
             hidden = self.from_masks(torch.cat([evidence, outline], 1))
@@ -183,11 +199,8 @@ class FastNetwork(EncoderNetwork):
         return denoise
 
 
-def noise_level(alpha_bar: Tensor | float, num_classes: int, like: Tensor) -> tuple[Any, Tensor]:
+def noise_level(alpha_bar: Tensor, num_classes: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """log q(x_a | class) - log q(x_a | background) where x_a is that class, and (a, sqrt(a))."""
-    if isinstance(alpha_bar, Tensor):
-        a = alpha_bar.unsqueeze(1)
-        strength = over_space(torch.log1p(a * num_classes / (1 - a)), like)
-        return strength, torch.cat([a, a.sqrt()], 1)
-    level = torch.from_numpy(np.array([[alpha_bar, alpha_bar**0.5]], np.float32))
-    return math.log1p(alpha_bar * num_classes / (1 - alpha_bar)), sent(level, like.device)
+    a = alpha_bar.unsqueeze(1)
+    strength = over_space(torch.log1p(a * num_classes / (1 - a)), like)
+    return strength, torch.cat([a, a.sqrt()], 1)

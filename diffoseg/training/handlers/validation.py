@@ -55,7 +55,7 @@ class GEDValidationHandler:
         allowed = max(_SHARE_OF_TIME * engine.budget.elapsed, _LEAST_SECONDS)
         started, scores = time.monotonic(), []
         for name, inputs, raters in islice(_cases(engine), count):
-            samples = self._inferer(inputs[None], network, key=self._key(name))
+            samples = self._inferer(inputs[None], network, keys=[self._key(name)])
             scores.append(float(ged(samples, raters[None], network.num_classes)))
             patience = _PATIENCE_FOR_FEW if len(scores) < _FEW else 1
             if count is None and time.monotonic() - started > patience * allowed:

@@ -13,10 +13,8 @@ from diffoseg.adaptation import fitting
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.metrics.fusion import best_expected_dice
 from diffoseg.named_raters.blending import blend_masks, blend_samples
-from diffoseg.named_raters.correction import RaterCorrection, WorkingGrid
-from diffoseg.named_raters.distances import signed_distance
+from diffoseg.named_raters.correction import RaterCorrection, WorkingGrid, signed_distance
 from diffoseg.named_raters.misses import Outline, empty_probability, marks, with_misses
-from diffoseg.utils.rng import seeded
 
 
 def working_grid(dims=2, classes=2, spacing=None):
@@ -110,7 +108,7 @@ def test_samples_are_empty_as_often_as_the_prompt_says(misses, stratified):
     def known():
         return (torch.arange(4000) % 5 > 1).to(torch.uint8).view(-1, 1)
 
-    changed = with_misses(known(), misses, known, seeded(0), stratified=stratified)
+    changed = with_misses(known(), misses, known(), 0, stratified=stratified)
     assert 1 - marks(changed).float().mean() == pytest.approx(
         empty_probability(0.4, misses), abs=0.02
     )
@@ -141,6 +139,6 @@ def test_each_pixel_of_a_blend_changes_sides_once_and_the_area_is_linear(first, 
 
 def test_a_blended_sample_is_missed_whole_with_the_weight_of_those_who_miss():
     full = phantom(0).expand(10, -1, -1)
-    blended = blend_samples([0 * full, full], [0.3, 0.7], (torch.arange(10) + 0.5) / 10, 2)
-    assert torch.equal(blended[:7], full[:7])
-    assert not blended[7:].any()
+    blended = blend_samples([0 * full, full], [0.3, 0.7], 2, key=0, stratified=True)
+    assert marks(blended).sum() == 7
+    assert torch.equal(blended[marks(blended)], full[:7])

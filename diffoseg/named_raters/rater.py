@@ -1,15 +1,21 @@
-"""An adapted rater's prompt, and its file."""
+"""A rater that a model can draw as, and the file that holds an adapted one."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
+import torch
 from pydantic import Field, NonNegativeInt, ValidationError
+from torch import Tensor
 
 from diffoseg.bundle.checkpoint import load_tensors, save_tensors
 from diffoseg.bundle.record import RECORD, Record
 from diffoseg.bundle.writing import PROMPTS
+from diffoseg.metrics.fusion import best_expected_dice
 from diffoseg.named_raters.correction import REACH, RaterCorrection, Refiner, WorkingGrid
+from diffoseg.named_raters.misses import Outline
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Settings
 
@@ -17,7 +23,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Prompt:
+class NamedRater:
     """A rater as a change to one that the network was trained with.
 
     Attributes:
@@ -29,6 +35,29 @@ class Prompt:
     correction: RaterCorrection = field(default_factory=RaterCorrection)
     misses: float = 0.0
 
+    @property
+    def is_corrected(self) -> bool:
+        return self.correction != RaterCorrection()
+
+    def best_mask(self, votes: Tensor, num_classes: int) -> Tensor:
+        """The start's (N, *S) masks -> the one with the best expected Dice, yet to be corrected."""
+        if self.is_corrected or self.misses:
+            return Outline.of(votes, num_classes).best(self.misses)
+        return torch.from_numpy(best_expected_dice(votes.numpy(), num_classes))
+
+    def corrected(
+        self, masks: Tensor, images: Tensor, size: tuple[int, ...], grid: WorkingGrid
+    ) -> Tensor:
+        """The start's (B, N, *S) masks of (B, C, *S) images -> this rater's, (B, N, *size)."""
+        if not self.is_corrected:
+            return masks
+        # NumPy's zeros take no memory until written, and most of a volume never is.
+        corrected = torch.from_numpy(np.zeros((*masks.shape[:2], *size), np.uint8))
+        for row, sample in np.ndindex(masks.shape[:2]):
+            image = images[row, : grid.channels]
+            self.correction.paint(corrected[row, sample], masks[row, sample], image, grid)
+        return corrected
+
 
 class _Numbers(Settings):
     format: int = FORMAT
@@ -39,37 +68,36 @@ class _Numbers(Settings):
     shift: tuple[int, ...]
 
 
-def prompt_name(position: int) -> str:
+def _file(run: Path, position: int) -> Path:
     """By position among the adapted raters, because a name may not suit a file system."""
-    return f"{position}.pt"
+    return run / PROMPTS / f"{position}.pt"
 
 
-def save_prompt(path: Path, prompt: Prompt) -> None:
-    correction = prompt.correction
-    numbers = _Numbers(
-        start=prompt.start,
-        misses=prompt.misses,
-        smoothing=correction.smoothing,
-        margin=correction.margin,
-        shift=correction.shift,
-    )
-    weights = None if correction.refiner is None else dict(correction.refiner.state_dict())
-    save_tensors(path, numbers.model_dump() | {"refiner": weights})
+def save_raters(run: Path, adapted: Iterable[NamedRater]) -> None:
+    for position, rater in enumerate(adapted):
+        correction = rater.correction
+        numbers = _Numbers(
+            start=rater.start,
+            misses=rater.misses,
+            smoothing=correction.smoothing,
+            margin=correction.margin,
+            shift=correction.shift,
+        )
+        weights = None if correction.refiner is None else dict(correction.refiner.state_dict())
+        save_tensors(_file(run, position), numbers.model_dump() | {"refiner": weights})
 
 
-def load_prompts(run: Path, record: Record, trained_raters: int) -> dict[str, Prompt]:
+def load_raters(run: Path, record: Record, trained_raters: int) -> dict[str, NamedRater]:
     names = [*record.facts.raters[:trained_raters], *record.adapted]
     if len(set(names)) < len(names):
         raise DiffosegError("names a rater twice.", "Restore it from a copy.", run / RECORD)
     return {
-        name: _load(
-            run / PROMPTS / prompt_name(position), WorkingGrid.of(record.spec), trained_raters
-        )
+        name: _load(_file(run, position), WorkingGrid.of(record.spec), trained_raters)
         for position, name in enumerate(record.adapted)
     }
 
 
-def _load(path: Path, grid: WorkingGrid, trained_raters: int) -> Prompt:
+def _load(path: Path, grid: WorkingGrid, trained_raters: int) -> NamedRater:
     restore = "Restore it from a copy, or adapt again."
     content = load_tensors(path, restore)
     if isinstance(version := content.get("format"), int) and version > FORMAT:
@@ -91,4 +119,4 @@ def _load(path: Path, grid: WorkingGrid, trained_raters: int) -> Prompt:
     ):
         raise foreign
     correction = RaterCorrection(numbers.smoothing, numbers.margin, numbers.shift, refiner)
-    return Prompt(numbers.start, correction, numbers.misses)
+    return NamedRater(numbers.start, correction, numbers.misses)

@@ -5,11 +5,10 @@ import torch
 
 from benchmarks.sampler_bias import frequency
 from diffoseg.diffusion import CategoricalScheduler
+from diffoseg.diffusion.chain import reverse_chain
 from diffoseg.diffusion.schedules import default_steps, lowest_level
-from diffoseg.inferers.chain import reverse_chain
-from diffoseg.utils.rng import pick, seeded
-
-CPU = torch.device("cpu")
+from diffoseg.utils.rng import pick
+from tests.diffusion.test_noise import noise_at
 
 
 def exact_denoiser(shares):
@@ -28,13 +27,9 @@ def exact_denoiser(shares):
 def drawn(shares, shape, draws, steps, seed=0):
     lowest = lowest_level(math.prod(shape))
     scheduler = CategoricalScheduler(len(shares), schedule="geometric", lowest_level=lowest)
+    chain = {"scheduler": scheduler, "alpha_bars": scheduler.sampling_alpha_bars(steps)}
     last = reverse_chain(
-        exact_denoiser(shares),
-        (draws, *shape),
-        scheduler,
-        scheduler.sampling_alpha_bars(steps),
-        generator=seeded(seed),
-        device=CPU,
+        exact_denoiser(shares), noise_at(torch.zeros(draws), shape, [seed], **chain)
     )
     return last.flatten(2)[:, :, 0].argmax(1)
 
@@ -83,9 +78,8 @@ def test_the_chain_starts_from_uniform_labels_and_one_step_works():
         seen.append(x_a)
         return x_a
 
-    reverse_chain(
-        denoise, (4, 50, 50), CategoricalScheduler(3), [0.01], generator=seeded(0), device=CPU
-    )
+    chain = {"scheduler": CategoricalScheduler(3), "alpha_bars": [0.01]}
+    reverse_chain(denoise, noise_at(torch.zeros(4), (50, 50), **chain))
     (start,) = seen
     assert start.mean((0, 2, 3)).tolist() == pytest.approx([1 / 3] * 3, abs=0.02)
 

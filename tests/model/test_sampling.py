@@ -7,7 +7,6 @@ import torch
 from diffoseg import DiffosegError, Model, metrics
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.inferers import windows
 from diffoseg.networks import build_network
 
 
@@ -61,15 +60,15 @@ def test_a_centred_model_looks_past_the_middle_only_for_a_lesion_that_leaves_it(
     config = trained.config.updated({"input.position": "centre"})
     spec = ModelSpec(config, trained.spec.fingerprint)
     network = build_network(**spec.network_arguments(prompts=False))
-    sides, plain = [], windows.encode_planes
+    sides = []
 
-    def encode_planes(*arguments):
-        inputs, features = plain(*arguments)
+    def encode(inputs):
         sides.append(inputs.shape[-1])
         # A vote that is high within `radius` of the centre.
-        return inputs, torch.where(inputs[:, 1:] > 2 * np.exp(-radius / 12), 9, -9) + 0 * features
+        vote = torch.where(inputs[:, 1:] > 2 * np.exp(-radius / 12), 9.0, -9.0)
+        return vote.expand(-1, network.width, -1, -1)
 
-    monkeypatch.setattr(windows, "encode_planes", encode_planes)
+    monkeypatch.setattr(network, "encode", encode)
     network.head.vote.weight.data.fill_(1)
     model = Model(network, spec, trained.path, frozenset())
     mask = model.segment(make_phantom(0, shape=(96, 96)).image[None], steps=1)
