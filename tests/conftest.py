@@ -1,6 +1,7 @@
 import os
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from click.testing import CliRunner
@@ -75,3 +76,34 @@ def trained(training_phantoms, tmp_path_factory):
         run(stage=2, iterations=125, overrides={"train.batch_size": 24})
 
     return diffoseg.load(made_once(tmp_path_factory, "trained", train), device="cpu")
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """An empty working folder. What an example registers does not reach other tests."""
+    from diffoseg.data.layouts import discovery
+    from diffoseg.networks.methods import METHODS
+
+    monkeypatch.chdir(tmp_path)
+    layouts = list(discovery.LAYOUTS)
+    with patch.dict(METHODS):
+        yield tmp_path
+    discovery.LAYOUTS[:] = layouts
+
+
+@pytest.fixture
+def after_the_demo(scratch, trained, training_phantoms):
+    """The working folder of someone who has run `diffoseg demo`."""
+    (scratch / "diffoseg-demo").mkdir()
+    (scratch / "diffoseg-demo/run").symlink_to(trained.path)
+    (scratch / "diffoseg-demo/phantoms").symlink_to(training_phantoms)
+    return scratch
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI a missing tool or data set is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("optional"):
+        report.outcome, report.longrepr = "failed", f"CI may not skip: {report.longrepr[-1]}"
+    return report

@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 from pathlib import Path
-from unittest.mock import patch
 
 import click
 import numpy as np
@@ -14,8 +13,6 @@ from PIL import Image
 from diffoseg.cli.main import cli
 from diffoseg.config import Config
 from diffoseg.data import MultiRaterDataset
-from diffoseg.data.layouts import discovery
-from diffoseg.networks.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 PATTERNS = ("*.md", "docs/*.md", "bundles/*/docs/*.md", "notebooks/*.ipynb")
@@ -50,21 +47,8 @@ COMMANDS = sorted(
 )
 
 
-@pytest.fixture
-def scratch(tmp_path, monkeypatch):
-    """An empty working folder. What an example registers does not reach other tests."""
-    monkeypatch.chdir(tmp_path)
-    layouts = list(discovery.LAYOUTS)
-    with patch.dict(METHODS):
-        yield tmp_path
-    discovery.LAYOUTS[:] = layouts
-
-
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_runs_and_prints_no_nan(name, trained, phantoms, scratch, capsys):
-    (scratch / "diffoseg-demo").mkdir()
-    (scratch / "diffoseg-demo/run").symlink_to(trained.path)
-    (scratch / "diffoseg-demo/phantoms").symlink_to(phantoms)
+def test_an_example_runs_and_prints_no_nan(name, after_the_demo, capsys):
     exec(EXAMPLES[name], {})
     assert "nan" not in capsys.readouterr().out
 

@@ -20,9 +20,13 @@ import SimpleITK as sitk
 from tests.nodules.test_points import NODULE, dice, read, synthetic_ct
 
 PYTHON = os.environ.get("DIFFOSEG_MONAILABEL")
-pytestmark = pytest.mark.skipif(
-    not PYTHON, reason="set DIFFOSEG_MONAILABEL to a Python with MONAI Label (see docs/nodules.md)"
-)
+pytestmark = [
+    pytest.mark.optional,
+    pytest.mark.skipif(
+        not PYTHON,
+        reason="set DIFFOSEG_MONAILABEL to a Python with MONAI Label (see docs/nodules.md)",
+    ),
+]
 fetch = build_opener(ProxyHandler({})).open
 
 

@@ -16,7 +16,10 @@ from diffoseg.data import write_phantoms
 from diffoseg.data.phantoms import make_phantom
 from tests.training.handlers import On, before
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [
+    pytest.mark.optional,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.stats import ks_2samp
 
 import diffoseg
 from diffoseg.data.opening import open_data
@@ -106,3 +107,31 @@ def test_prepared_and_filled_folders_read_as_they_did():
     summary = json.loads((STORED / "filled/summary.json").read_text())
     filled = [entry.load() for entry in open_data(STORED / "filled").select("all")]
     assert sum(len(case.model_made) for case in filled) == summary["model_made"] == 6
+
+
+@pytest.mark.parametrize("rater", [None, "tight"])
+@pytest.mark.parametrize("name", ["local", "single-sampler", "prob-unet", "d-persona"])
+def test_a_model_keeps_its_distribution_of_masks(name, rater):
+    """Against 512 masks that the release drew. `single-sampler` is a global `fast` model."""
+    stored = np.load(STORED / "samples.npz")[f"{name}/{rater or 'panel'}"]
+    then, image = np.unpackbits(stored, axis=-1), np.load(STORED / "masks.npz")["image"]
+    model = diffoseg.load(STORED / name, device="cpu")
+    now = model.sample(image[None], num_samples=len(then), rater=rater)[0].numpy()
+    # Four standard errors of the difference between two votes of one half.
+    assert np.abs(now.mean(0) - then.mean(0)).max() < 0.125
+    assert ks_2samp(now.sum((1, 2)), then.sum((1, 2))).pvalue > 0.001
+
+
+def test_a_cross_validated_benchmark_resumes_without_training_again(data, tmp_path):
+    folder = shutil.copytree(STORED / "benchmark", tmp_path / "benchmark")
+    stored = json.loads((folder / "results.json").read_text())["independent"]["runs"][0]
+    pooled = diffoseg.compare(folder / "independent/fast")["runs"][0]
+    assert pooled["metrics"]["ged"]["mean"] == pytest.approx(stored["metrics"]["ged"]["mean"])
+    settings = {"network.width": 4, "train.batch_size": 8, "train.precision": "float32"}
+    options = {"preset": ["fast"], "folds": 2, "iterations": 4, "num_samples": 2}
+    diffoseg.benchmark(
+        data, out=folder, resume=True, representative=False, overrides=settings, **options
+    )
+    for fold in (0, 1):
+        weights = f"runs/fast/seed0-fold{fold}/models/model.pt"
+        assert (folder / weights).read_bytes() == (STORED / "benchmark" / weights).read_bytes()

@@ -1,0 +1,28 @@
+"""Every public function and class has an example in its docstring, and the example runs."""
+
+import doctest
+from importlib import import_module
+
+import pytest
+
+import diffoseg
+
+PACKAGES = ["data", "diffusion", "inferers", "losses", "metrics", "networks", "transforms"]
+MODULES = [diffoseg, *(import_module(f"diffoseg.{name}") for name in PACKAGES)]
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in MODULES
+    for name in module.__all__
+    if callable(getattr(module, name))
+}
+PUBLIC |= {f"Model.{name}": getattr(diffoseg.Model, name) for name in ("sample", "segment")}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_example_runs(name, after_the_demo):
+    text = PUBLIC[name].__doc__ or ""
+    example = doctest.DocTestParser().get_doctest(text, {"diffoseg": diffoseg}, name, None, 0)
+    assert example.examples, f"{name} has no example"
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    failed, attempted = doctest.DocTestRunner(optionflags=flags).run(example)
+    assert (failed, attempted) == (0, len(example.examples))
