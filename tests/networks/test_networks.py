@@ -10,7 +10,7 @@ from diffoseg.networks.foreground import pixel_weight
 from diffoseg.utils.rng import global_seed, seeded
 
 
-def network(kind, *, dims=2, classes=2, raters=0, disturbed=False, conditioning="auto"):
+def network(kind, *, dims=2, classes=2, raters=0, disturbed=False, **settings):
     built = build_network(
         kind=kind,
         spatial_dims=dims,
@@ -19,7 +19,7 @@ def network(kind, *, dims=2, classes=2, raters=0, disturbed=False, conditioning=
         num_raters=raters,
         width=8,
         readings=6,
-        conditioning=conditioning,
+        **settings,
     ).eval()
     if disturbed:
         disturb(built)

@@ -5,6 +5,7 @@ from torch.distributions import MultivariateNormal, kl_divergence
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
+from diffoseg.config import preset_config
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks import build_network
@@ -26,14 +27,10 @@ def noise(count):
 
 @pytest.mark.parametrize("preset", RIVALS)
 def test_a_rival_learns_the_panel_and_its_raters_and_reloads(phantoms, tmp_path, preset):
-    settings = {"train.batch_size": 8, "network.width": 8}
-    iterations = 250
-    # PHiSeg's latent maps take up most of what tells raters apart, so its prompts learn slowly.
-    if preset == "phiseg":
-        iterations, settings["train.stage2_share"] = 400, 0.5
-    model = diffoseg.train(
-        phantoms, tmp_path, preset=preset, iterations=iterations, overrides=settings
-    )
+    # One budget for all. Those that learn in Stage II alone keep their preset's larger share.
+    share = max(preset_config(preset).train.stage2_share, 0.5)
+    settings = {"train.batch_size": 8, "network.width": 8, "train.stage2_share": share}
+    model = diffoseg.train(phantoms, tmp_path, preset=preset, iterations=180, overrides=settings)
     cases = [make_phantom(index, seed=9, shape=(32, 32)) for index in range(12)]
     images = np.stack([case.image for case in cases])
     raters = np.stack([case.stack(model.raters, model.labels) for case in cases])
@@ -116,21 +113,28 @@ def test_piononos_divergence_is_pytorchs():
     torch.testing.assert_close(standard_kl(mean, factor), expected)
 
 
-def test_cm_pixel_recovers_known_confusion_matrices():
+@pytest.mark.parametrize("settings", [{"loss_weight": 0}, {}], ids=["no penalty", "default"])
+def test_cm_pixel_recovers_known_confusion_matrices_up_to_the_traces_penalty(settings):
     # By rater, drawn class and true class.
     known = torch.tensor([[[0.95, 0.3], [0.05, 0.7]], [[0.8, 0.05], [0.2, 0.95]]])
     truth = (torch.arange(16) >= 8).long().expand(2, 16, 16)
     features = 2 * one_hot(truth, 2).repeat(1, 4, 1, 1)
     mean = known[:, :, truth[0]]
     targets = Targets(truth[:, None], mean, mean, torch.zeros(2), torch.eye(2))
-    net = network("cm-pixel", raters=2)
-    net.loss_weight = 0.01  # The trace's penalty biases the matrices by about its weight.
+    net = network("cm-pixel", raters=2, **settings)
     optimiser = torch.optim.Adam(net.parameters(), 0.02)
     warm_up = Targets(truth[:, None], *[one_hot(truth, 2)] * 2, torch.zeros(2), None)
     for step in range(400):
         optimiser.zero_grad()
         net.training_output(features, warm_up if step < 150 else targets, 1).loss.backward()
         optimiser.step()
+        if step == 150:  # The closed form below is for a truth that is known.
+            net.truth.requires_grad_(False)
     found = net.prompt_block(features, torch.eye(2)).exp()[..., 8, :]
+    # A rater who agrees with probability p gets the a that minimises
+    # w * a - p * log(a) - (1 - p) * log(1 - a). That is p itself where w is 0.
+    w = settings.get("loss_weight", 0.1)
     for label, column in enumerate((3, 12)):
-        torch.testing.assert_close(found[:, :, label, column], known[..., label], atol=0.03, rtol=0)
+        p = known[:, label, label]
+        expected = 2 * p / (1 + w + ((1 + w) ** 2 - 4 * w * p).sqrt())
+        torch.testing.assert_close(found[:, label, label, column], expected, atol=0.003, rtol=0)
