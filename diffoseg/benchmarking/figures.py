@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
-import numpy as np
 from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
@@ -13,12 +12,13 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from diffoseg.benchmarking.methods import Row, SavedMasks
 from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import Dataset
-from diffoseg.evaluation.masks import LABEL_MAP
+from diffoseg.evaluation.masks import LABEL_MAP, Prediction, raters_masks
 from diffoseg.evaluation.measures import marked_name
 from diffoseg.evaluation.saved import SavedPredictions
 from diffoseg.evaluation.selection import check_cases
 from diffoseg.io.regions import members
-from diffoseg.report.closeups import channel_to_show, close_up, with_detail
+from diffoseg.metrics.packing import join, pack
+from diffoseg.report.closeups import close_ups
 from diffoseg.report.pictures import as_file, as_png, side_by_side
 
 _CASES, _SAMPLES = 5, 6
@@ -36,38 +36,29 @@ def masks_figure(
 ) -> bytes:
     """A PDF of cases that are evenly spaced in the data's order, so that none is picked."""
     count, labels = min(_CASES, len(cases)), rows[0].models[0].labels
-    chosen = [cases[(2 * number + 1) * len(cases) // (2 * count)] for number in range(count)]
     files = {}
     for each in saved:
-        found = SavedPredictions.find(each.folder, dataset).only({entry.id for entry in cases})
+        found = SavedPredictions.find(each.folder, dataset).only(fold_of)
         files[each.name] = found.listed(labels, check_cases(dataset, cases).legend)
     pictured = []
-    for entry in chosen:
-        case, title, structure = entry.load(), entry.id, LABEL_MAP
-        samples = {
-            row.name: row.models[fold_of[entry.id]]
-            .sample_case(case, steps=row.steps, num_samples=_SAMPLES, seed=seed)
-            .numpy()
-            for row in rows
-        }
-        if case.structures:  # Outlines of several would be too many for one tile.
-            structure = next(n for n in case.structure_names if case.regions(n))
-            inside = members(labels, case.structure_names)[structure]
-            samples = {name: inside[masks].view(np.uint8) for name, masks in samples.items()}
-        for name, own in files.items():
-            masks = own[entry.id].read(case, labels, dataset.options)[structure].samples
-            samples[name] = np.stack([masks.labels(i) for i in range(min(_SAMPLES, len(masks)))])
-        if case.structures:
-            alone = {r: {structure: region} for r, region in case.regions(structure).items()}
-            case, title = case.with_structures(alone, (structure,)), f"{title}, {structure}"
-        stack = case.stack(list(case.masks), (0, 1) if case.structures else labels)
-        raters, drawn = (
-            dict(zip(case.masks, stack, strict=True)),
-            np.concatenate([*samples.values()]),
-        )
-        image = channel_to_show(case.image)
-        row = close_up(title, image, raters, drawn, {}, shown=len(drawn), around_raters=True)
-        pictured.append(with_detail(row)[-1])
+    for number in range(count):
+        case = cases[(2 * number + 1) * len(cases) // (2 * count)].load()
+        panels = list(raters_masks(case, labels).items())
+        # Several structures would be too many for one tile, so they take turns.
+        structure, raters = panels[number % len(panels)]
+        samples = {}
+        for row in rows:
+            model = row.models[fold_of[case.id]]
+            drawn = model.sample_case(case, steps=row.steps, num_samples=_SAMPLES, seed=seed)
+            own = Prediction(pack(drawn.numpy(), len(labels)), {})
+            if structure != LABEL_MAP:
+                own = own.of_classes(members(labels, case.structure_names)[structure])
+            samples[row.name] = own.samples
+        for name, listed in files.items():
+            own = listed[case.id].read(case, labels, dataset.options)[structure]
+            samples[name] = own.samples[:_SAMPLES]
+        title, masks = ", ".join(filter(None, [case.id, structure])), join(list(samples.values()))
+        pictured.append(close_ups(title, case.image, raters, masks, slices=1, of_methods=True)[-1])
     methods = {marked_name(name, leakage[name]): len(own) for name, own in samples.items()}
     return as_file(
         lambda: side_by_side(pictured, methods, dataset.raters, note=_NOTE, ink="black"),

@@ -99,7 +99,7 @@ class FoldRunner:
                 preset=method.config.preset,
                 overrides=SharedSettings({**method.changes(), **fold.settings, "seed": fold.seed}),
                 backbone=method.backbone,
-                transform=self.transform,
+                transform=copy.deepcopy(self.transform),  # Calls can change its `description`.
                 stage=stage,
                 init=None if init is None or run.exists() else init / fold.folder,
                 resume=run.exists(),

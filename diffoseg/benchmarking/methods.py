@@ -14,6 +14,7 @@ from diffoseg.evaluation.locating import predicted_cases
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.networks.baselines.unet import OwnLevelSets
+from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast.network import FastNetwork
 from diffoseg.training.settings import GivenSettings
 from diffoseg.training.unused_settings import refuse_unused
@@ -39,12 +40,13 @@ class Method:
     from_file: tuple[str, ...] = ()
 
     def changes(self) -> Overrides:
-        """The budget, and what else differs from the preset.
+        """The budget, and what else differs from the preset and has an effect.
 
         A run that is older than a default must not be asked for it.
         """
-        budget = {key: self.config.flat()[key] for key in BUDGET}
-        return {**self.config.changes_from(preset_config(self.config.preset)), **budget}
+        changed = self.config.changes_from(preset_config(self.config.preset))
+        keys = [*changed.keys() - self.config.unused().keys(), *BUDGET]
+        return {key: value for key, value in self.config.flat().items() if key in keys}
 
     def resuming(self, stored: Overrides | None) -> "Method":
         return self if stored is None else replace(self, config=as_started(self.config, stored))
@@ -149,10 +151,12 @@ def _like(preset: str, given: Model | None) -> Config:
     config = preset_config(preset)
     conditions = preset_config(PRESET) if given is None else given.config
     shared: tuple[str, ...] = (*BUDGET, "data.")
-    if given is not None and "paper" not in (config.network.kind, conditions.network.kind):
+    if given is not None and all(
+        issubclass(c.method, EncoderNetwork) for c in (config, conditions)
+    ):
         shared += _SHARED_WITH_ENCODER
     taken = {key: value for key, value in conditions.flat().items() if key.startswith(shared)}
-    if not config.train.freeze_stage1 and config.network.kind != "paper":
+    if not config.train.freeze_stage1:
         # Such a method learns in Stage II, so its stages are its own.
         taken = {key: value for key, value in taken.items() if key not in _STAGES}
     return config.updated(taken)

@@ -9,7 +9,6 @@ from diffoseg.benchmarking.methods import Method, check_given_once, check_settin
 from diffoseg.config import Config, preset_config
 from diffoseg.data.opening import open_data
 from diffoseg.evaluation.comparison import Comparison
-from diffoseg.networks.methods import method_named
 from diffoseg.report.comparison import TABLE_SUFFIXES, write_table
 from diffoseg.scoring.compare import compare_named
 from diffoseg.scoring.evaluate import steps_without_effect
@@ -166,7 +165,7 @@ def protocol(
     shared, own = chosen.settings(overrides or {}, like_code=like_code)
     settings = {**shared, **own["fold0"]}
     first = GivenSettings(preset, None, settings, minutes, iterations, seed).applied_to(None)
-    if steps is not None and not method_named(first.network.kind).diffuses:
+    if steps is not None and not first.method.diffuses:
         raise steps_without_effect(preset)
     method = Method(f"{name}, {preset}", first)
     check_settings_used(GivenSettings(preset, None, overrides, minutes, iterations, seed), [method])

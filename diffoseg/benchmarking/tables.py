@@ -24,7 +24,6 @@ from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.metrics.mask_sets import MaskSets
 from diffoseg.metrics.packing import join
 from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.methods import method_named
 from diffoseg.outputs import Output
 from diffoseg.report.comparison import TABLE_SUFFIXES, write_table
 from diffoseg.scoring.compare import compare_named
@@ -176,7 +175,7 @@ def _conditions(row: Row) -> dict[str, Any]:
     """None where the network has no such thing. Iterations are a mean over folds and seeds."""
     model, network = row.models[0], row.models[0].network
     stages = [stage for each in row.models for stage in read_record(each.path).stages]
-    has_encoder = issubclass(method_named(network.options.kind), EncoderNetwork)
+    has_encoder = issubclass(model.config.method, EncoderNetwork)
     return {
         "preset": model.config.preset,
         "iterations": round(sum(stage["iterations"] for stage in stages) / len(row.models)),

@@ -93,24 +93,32 @@ def close_ups(
     samples: PackedMasks | None = None,
     prompted: Mapping[str, PackedMasks] | None = None,
     slices: int = _SLICES_OF_A_VOLUME,
+    of_methods: bool = False,
 ) -> list[CloseUp]:
-    """A row or two for a (C, *S) slice, and a row for each of a volume's most disputed slices."""
+    """A row or two for a (C, *S) slice, and a row for each of a volume's most disputed slices.
+
+    Args:
+        of_methods: The samples are several methods', so all are kept, and none chooses the view.
+    """
     shape = image.shape[-2:]
 
     def row(name: str, pixels: np.ndarray, rows: slice) -> CloseUp:
-        raters_here, prompted_here = (
+        outlines, as_raters = (
             {name: mask.labels(0, rows).reshape(shape) for name, mask in masks.items()}
             for masks in (raters, prompted or {})
         )
         drawn = [samples.labels(i, rows) for i in range(len(samples))] if samples else []
-        return close_up(name, pixels, raters_here, np.reshape(drawn, (-1, *shape)), prompted_here)
+        stack = np.reshape(drawn, (-1, *shape))
+        return close_up(name, pixels, outlines, stack, as_raters, of_methods=of_methods)
 
     if image.ndim == 3:
-        return with_detail(row(title, channel_to_show(image), slice(None)))
+        # The red of a colour photograph alone can hide what was outlined.
+        is_photograph = len(image) == 3 and image.dtype == np.uint8
+        return _with_detail(row(title, image.mean(0) if is_photograph else image[0], slice(None)))
     span = join(list(raters.values())).box()[0]
     span = span if span.stop else slice(0, None)
     # With a sample among them, the slices also show where the model departs from the raters.
-    disputing = [*raters.values(), *([samples] if samples else [])]
+    disputing = [*raters.values(), *([samples] if samples and not of_methods else [])]
     found = disputed_slices((masks.labels(0, span) for masks in disputing), slices)
     return [
         row(f"{title}, slice {at}", image[0, at], slice(at, at + 1))
@@ -130,11 +138,6 @@ def disputed_slices(masks: Iterable[np.ndarray], count: int) -> list[int]:
     return [int(at) for at in order if disputes[at] or marks[at]] or [len(first) // 2]
 
 
-def channel_to_show(image: np.ndarray) -> np.ndarray:
-    """(C, *S) -> (*S). The red of a colour photograph alone can hide what was outlined."""
-    return image.mean(0) if image.shape[:-2] == (3,) and image.dtype == np.uint8 else image[0]
-
-
 def close_up(
     title: str,
     image: np.ndarray,
@@ -142,23 +145,12 @@ def close_up(
     samples: np.ndarray,
     prompted: Mapping[str, np.ndarray],
     *,
-    shown: int = _SAMPLES_SHOWN,
-    around_raters: bool = False,
+    of_methods: bool = False,
 ) -> CloseUp:
-    """Crop a slice, or a volume's most disputed slice, to what anyone marks.
-
-    Args:
-        image: (*S), as are the masks of class indices. `samples` is (N, *S), and N may be 0.
-        shown: How many samples to keep. All of them give the uncertainty.
-        around_raters: Crop to what the raters mark, so that a stray sample cannot undo the zoom.
-    """
-    if image.ndim == 3:
-        (at,) = disputed_slices(raters.values(), count=1)
-        title, image, samples = f"{title}, slice {at}", image[at], samples[:, at]
-        raters, prompted = ({n: m[at] for n, m in group.items()} for group in (raters, prompted))
+    """Crop a slice to what anyone marks. `samples` is (N, row, column), and N may be 0."""
     masks = [*raters.values(), *prompted.values(), *samples]
     marked = np.any([mask > 0 for mask in masks], axis=0)
-    if around_raters and (by_raters := np.any([m > 0 for m in raters.values()], axis=0)).any():
+    if of_methods and (by_raters := np.any([m > 0 for m in raters.values()], axis=0)).any():
         marked = by_raters
     window = _window(marked)
     classes = max(2, max(int(mask.max()) for mask in masks) + 1)
@@ -173,14 +165,14 @@ def close_up(
         image=grey,
         raters=raters,
         prompted=prompted,
-        samples=drawn[:shown].astype(np.uint8),
+        samples=drawn[: None if of_methods else _SAMPLES_SHOWN].astype(np.uint8),
         uncertainty=_entropy(list(drawn), classes, grey.shape) if len(drawn) else None,
         disagreement=_entropy(list(raters.values()), classes, grey.shape),
         classes=classes,
     )
 
 
-def with_detail(row: CloseUp) -> list[CloseUp]:
+def _with_detail(row: CloseUp) -> list[CloseUp]:
     """`row`, and its most disputed part at full size if small objects would not show in it."""
     marked = np.any([mask > 0 for mask in (*row.raters.values(), *row.samples)], axis=0)
     if max(row.image.shape) < 2 * _DETAIL_SIDE or not marked.any():

@@ -1,9 +1,10 @@
-"""The few scores that are read first, as rows for the terminal and for the report."""
+"""A model's scores as rows of text, for the terminal and for the report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from diffoseg.evaluation.measures import (
+    GROUPED,
     INDEPENDENT,
     LENGTHS,
     MEASURES,
@@ -12,10 +13,13 @@ from diffoseg.evaluation.measures import (
     shown,
 )
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
+from diffoseg.evaluation.table import MARKED_BY
 from diffoseg.utils.console import counted
 from diffoseg.utils.tables import as_text
 
 Scores = Mapping[str, Any]
+# The header comes first.
+Rows = list[list[str]]
 
 
 def conditions(scores: Scores) -> str:
@@ -42,27 +46,31 @@ def title(name: str, scores: Scores) -> str:
     return plain
 
 
-def cells(estimates: Scores, names: Sequence[str]) -> list[str]:
-    return [shown(estimates.get(name), measure_named(name).digits) for name in names]
+def table(
+    scores: Scores, corner: str, rows: Iterable[tuple[str, Scores]], names: Sequence[str]
+) -> Rows:
+    """A row for each (label, estimates), and a column for each measure that any of them has."""
+    rows = list(rows)
+    names = [name for name in names if any(own.get(name) for _, own in rows)]
+    body = [[label, *(_cell(own, name) for name in names)] for label, own in rows]
+    return [[corner, *(title(name, scores) for name in names)], *body] if body else []
 
 
-def with_references(scores: Scores, names: Sequence[str]) -> list[list[str]]:
-    """A header, the model's row, and the rows that show what its numbers mean."""
+def _cell(estimates: Scores, name: str) -> str:
+    return shown(estimates.get(name), measure_named(name).digits)
+
+
+def with_references(scores: Scores, *names: str) -> Rows:
+    """The model's row, and the rows that show what its numbers mean."""
     references = scores["references"]
     others = references.get("raters", {})
     rows = [
         (model_label(scores), scores["metrics"]),
         ("Raters' majority", references["majority"]),
-        *(
-            (f"{name} against the rest", others[name])
-            for name in scores["raters"]
-            if name in others
-        ),
+        *((f"{r} against the rest", others[r]) for r in scores["raters"] if r in others),
         ("Predicting nothing", references["nothing"]),
     ]
-    names = [name for name in names if any(name in estimates for _, estimates in rows)]
-    header = ["", *(title(name, scores) for name in names)]
-    return [header, *([label, *cells(estimates, names)] for label, estimates in rows)]
+    return table(scores, "", rows, names)
 
 
 def parts(scores: Scores) -> dict[str, Scores]:
@@ -71,12 +79,24 @@ def parts(scores: Scores) -> dict[str, Scores]:
     return classes or scores.get("structures", {})
 
 
-def by_structure(scores: Scores) -> list[list[str]]:
-    """A header and a row for each named structure, or nothing."""
-    wanted = ("ged", "soft_dice", "dice", "surface_dice", "hd95", "hausdorff", "missed")
-    names = [name for name in wanted if name in scores["metrics"]]
-    rows = [[n, *cells(part["metrics"], names)] for n, part in scores.get("structures", {}).items()]
-    return [["Structure", *(title(name, scores) for name in names)], *rows] if rows else []
+def by_structure(scores: Scores) -> Rows:
+    rows = ((name, part["metrics"]) for name, part in scores.get("structures", {}).items())
+    names = ("ged", "soft_dice", "dice", "surface_dice", "hd95", "hausdorff", "missed")
+    return table(scores, "Structure", rows, names)
+
+
+def by_group(scores: Scores, column: str) -> Rows:
+    split = scores["groups"][column]
+    rows = [
+        (
+            f"{value} ({counted(own['cases'], 'case')}, {counted(own['patients'], 'patient')})",
+            own["metrics"],
+        )
+        for value, own in split["values"].items()
+    ]
+    rows += [("Highest minus lowest", split["gap"])] * bool(split["gap"])
+    heading = "Raters who marked the case" if column == MARKED_BY else column
+    return table(scores, heading, rows, GROUPED[:5])
 
 
 def prompt_verdict(scores: Scores) -> str:
@@ -98,40 +118,47 @@ def prompt_verdict(scores: Scores) -> str:
 
 def by_identity(
     scores: Scores, names: Sequence[str] = ("dice", "dice_nonempty", "presence")
-) -> list[list[str]]:
+) -> Rows:
     """Scores against each rater, with and without that rater's prompt, and for an empty mask."""
-    references = scores["references"]
     own = {name: scores["metrics"].get(f"rater_{name}") for name in names}
     rows = [
         *([("With their prompt", own)] if any(own.values()) else []),
         ("Samples' consensus", scores["metrics"]),
-        ("Predicting nothing", references["nothing"]),
+        ("Predicting nothing", scores["references"]["nothing"]),
     ]
-    header = ["One mask against each rater", *(title(name, scores) for name in names)]
-    return [header, *([label, *cells(estimates, names)] for label, estimates in rows)]
+    return table(scores, "One mask against each rater", rows, names)
 
 
-def user_metrics(scores: Scores) -> list[list[str]]:
-    """A header and a row for each of the user's own, or nothing."""
-    own = [
-        [name, *cells(scores["metrics"], [name])]
-        for name in scores["metrics"]
-        if name not in MEASURES
-    ]
-    return [["Your metrics", model_label(scores)], *own] if own else []
+def by_measure(scores: Scores, corner: str, names: Iterable[str]) -> Rows:
+    metrics = scores["metrics"]
+    rows = [[title(name, scores), _cell(metrics, name)] for name in names if name in metrics]
+    return [[corner, model_label(scores)], *rows] if rows else []
+
+
+def user_metrics(scores: Scores) -> Rows:
+    return by_measure(scores, "Your metrics", (n for n in scores["metrics"] if n not in MEASURES))
+
+
+def every_measure(scores: Scores) -> Rows:
+    columns = {"Overall": scores} | parts(scores)
+    rows = [["Measure", *columns, "Better", "Meaning"]]
+    for name in scores["metrics"]:
+        measure = measure_named(name)
+        values = (_cell(column["metrics"], name) for column in columns.values())
+        rows.append([title(name, scores), *values, measure.better or "", measure.meaning])
+    return rows
 
 
 def summary(scores: Scores) -> str:
     """The headline as text."""
-    return "\n".join(
-        [
-            f"{counted(scores['cases'], 'case')} of {counted(scores['patients'], 'patient')} "
-            f"(split: {scores['source']['split']}), {conditions(scores)}.\n"
-            f"Means{', with 95% intervals over patients' if scores['patients'] > 1 else ''}.\n",
-            as_text(with_references(scores, ("ged", "soft_dice", "hm_iou", "pieces"))),
-            *([as_text(rows)] if (rows := by_structure(scores)) else []),
-            as_text(by_identity(scores)),
-            *([f"{verdict}\n"] if (verdict := prompt_verdict(scores)) else []),
-            *([as_text(own)] if (own := user_metrics(scores)) else []),
-        ]
-    )
+    verdict = prompt_verdict(scores)
+    tables = [with_references(scores, "ged", "soft_dice", "hm_iou", "pieces"), by_structure(scores)]
+    blocks = [
+        f"{counted(scores['cases'], 'case')} of {counted(scores['patients'], 'patient')} "
+        f"(split: {scores['source']['split']}), {conditions(scores)}.\n"
+        f"Means{', with 95% intervals over patients' if scores['patients'] > 1 else ''}.\n",
+        *(as_text(rows) for rows in (*tables, by_identity(scores)) if rows),
+        *([f"{verdict}\n"] if verdict else []),
+        *([as_text(own)] if (own := user_metrics(scores)) else []),
+    ]
+    return "\n".join(blocks)

@@ -2,25 +2,22 @@
 
 import base64
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from diffoseg.evaluation.measures import GROUPED, LEAK_NOTES, measure_named, shown
-from diffoseg.evaluation.table import MARKED_BY
+from diffoseg.evaluation.measures import LEAK_NOTES, shown
 from diffoseg.report import headline
 from diffoseg.report.closeups import GalleryCase
 from diffoseg.report.colours import PALETTE
+from diffoseg.report.findings import findings, verdict
 from diffoseg.report.headline import Scores
-from diffoseg.report.pictures import as_file, render
+from diffoseg.report.pictures import as_file, as_png, render, side_by_side
 from diffoseg.report.templating import template_named
-
-_HEADLINE = ("ged", "soft_dice", "hm_iou", "pieces", "dice")
-_MORE = ("dice_nonempty", "missed", "brier", "volume_crps")
-_SURFACES = ("surface_dice", "hd95", "hausdorff", "hd95_detected")
-_BY_OBJECT = ("object_f1", "count_error", "cl_dice")
 
 
 class HeatCell(NamedTuple):
@@ -57,42 +54,29 @@ def picture(exhibits: Sequence[GalleryCase], raters: Sequence[str]) -> dict[str,
 
 
 def scores_page(scores: Scores, thirds: Sequence[Sequence[GalleryCase]]) -> str:
+    kinds = zip(("Best", "Typical", "Worst"), thirds, strict=True)
+    exhibits = {name: cases for name, cases in kinds if cases}
+    curve = as_file(lambda: _reliability_curve(scores), format="png", dpi=150, facecolor="white")
     return render_page(
         "scores.html",
         scores=scores,
-        conditions=headline.conditions(scores),
-        model=headline.model_label(scores),
+        verdict=verdict(scores),
+        findings=findings(scores),
+        overview=_overview(exhibits, scores["raters"]),
+        rows=headline,
         leak=LEAK_NOTES.get(scores["leakage"], ""),
-        headline=headline.with_references(scores, _HEADLINE),
-        more=headline.with_references(scores, _MORE),
-        surfaces=headline.with_references(scores, _SURFACES),
-        structures=headline.by_structure(scores),
-        own=headline.user_metrics(scores),
-        identity=headline.by_identity(scores),
-        verdict=headline.prompt_verdict(scores),
-        objects=headline.with_references(scores, ("objects", *_BY_OBJECT)),
-        objects_by_identity=headline.by_identity(scores, _BY_OBJECT),
-        object_matrix=_cross_rater(scores, "object_f1"),
-        matrices={
-            "All references": _cross_rater(scores, "dice"),
-            "Non-empty references alone": _cross_rater(scores, "dice_nonempty"),
-        },
-        everything=_every_measure(scores),
-        calibration=_embedded(
-            as_file(lambda: _reliability_curve(scores), format="png", dpi=150, facecolor="white")
-        ),
-        calibration_scores=[
-            [headline.title(name, scores), *headline.cells(scores["metrics"], [name])]
-            for name in ("brier", "uncertainty_correlation", "volume_crps")
-            if name in scores["metrics"]
-        ],
-        groups=[_group_table(scores, column) for column in scores["groups"]],
-        gallery={
-            name: picture(exhibits, scores["raters"])
-            for name, exhibits in zip(("Best", "Typical", "Worst"), thirds, strict=True)
-            if exhibits
-        },
+        cross_rater=partial(_cross_rater, scores),
+        calibration=_embedded(curve),
+        gallery={name: picture(cases, scores["raters"]) for name, cases in exhibits.items()},
     )
+
+
+def _overview(exhibits: Mapping[str, Sequence[GalleryCase]], raters: Sequence[str]) -> str:
+    """The picture of the first screen: one case of each kind."""
+    firsts = {name: cases[0].rows[0] for name, cases in exhibits.items()}
+    rows = [replace(row, title=f"{name}: {row.title}") for name, row in firsts.items()]
+    model = {"Model": len(rows[0].samples)}
+    return _embedded(as_png(lambda: side_by_side(rows, model, raters), dpi=200))
 
 
 def _cross_rater(scores: Scores, measure: str) -> list[tuple[str, list[HeatCell]]]:
@@ -106,30 +90,6 @@ def _cross_rater(scores: Scores, measure: str) -> list[tuple[str, list[HeatCell]
         ],
         scores["raters"],
     )
-
-
-def _every_measure(scores: Scores) -> list[list[str]]:
-    columns = {"Overall": scores["metrics"]}
-    columns |= {name: part["metrics"] for name, part in headline.parts(scores).items()}
-    rows = [["Measure", *columns, "Better", "Meaning"]]
-    for name in scores["metrics"]:
-        measure = measure_named(name)
-        values = (shown(column.get(name), measure.digits) for column in columns.values())
-        rows.append([headline.title(name, scores), *values, measure.better or "", measure.meaning])
-    return rows
-
-
-def _group_table(scores: Scores, column: str) -> list[list[str]]:
-    split = scores["groups"][column]
-    names = [name for name in GROUPED[:5] if name in scores["metrics"]]
-    heading = "Raters who marked the case" if column == MARKED_BY else column
-    rows = [[heading, "Cases", "Patients", *(headline.title(name, scores) for name in names)]]
-    for value, group in split["values"].items():
-        sizes = (f"{group['cases']:,}", f"{group['patients']:,}")
-        rows.append([value, *sizes, *headline.cells(group["metrics"], names)])
-    if split["gap"]:
-        rows.append(["Highest minus lowest", "", "", *headline.cells(split["gap"], names)])
-    return rows
 
 
 def _reliability_curve(scores: Scores) -> Figure:

@@ -23,13 +23,15 @@ _CLASS_COLOURS = tuple(PALETTE[index] for index in (4, 6, 5, 2, 3, 0, 1))
 _DASHES = ("solid", "dashed", "dotted")
 _HEAT = "magma"
 # Lengths in tiles.
-_GAP, _TITLE, _MARGIN, _LINE, _LETTER = 0.04, 0.24, 0.14, 0.14, 0.075
+_GAP, _TITLE, _MARGIN, _LINE, _LETTER = 0.04, 0.24, 0.14, 0.14, 0.065
 _TILE_INCHES, _DPI = 1.15, 140
 _MOST_PROMPTS, _LONGEST_NAME = 8, 80
 
 
 class _Pen(NamedTuple):
-    colour: str
+    """A `colour` of None gives each class its own."""
+
+    colour: str | None
     dashes: str = "solid"
     width: float = 0.8
 
@@ -43,7 +45,6 @@ class _Tile(NamedTuple):
 
 
 _Row = tuple[str, Iterable[_Tile | None]]
-_SAMPLE = _Pen(_CLASS_COLOURS[0])
 
 
 def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
@@ -56,10 +57,10 @@ def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
     pens = _pens([*(name for row in rows for name in row.raters), *prompts], raters)
     drawn, classes = max(len(row.samples) for row in rows), max(row.classes for row in rows)
 
-    def filled(image: np.ndarray, mask: np.ndarray, colour: str) -> _Tile:
+    def filled(image: np.ndarray, mask: np.ndarray, colour: str | None = None) -> _Tile:
         pixels = _dimmed(image, 0.7)
         for label in range(1, classes):
-            tint = np.array(to_rgb(colour if classes == 2 else _class_colour(label)))
+            tint = np.array(to_rgb(colour if colour and classes == 2 else _class_colour(label)))
             pixels[mask == label] = 0.35 * pixels[mask == label] + 0.65 * 255 * tint
         return _Tile(pixels, note="" if mask.any() else "empty")
 
@@ -73,7 +74,7 @@ def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
                 )
             else:
                 yield None
-        yield from (filled(row.image, mask, _SAMPLE.colour) for mask in row.samples)
+        yield from (filled(row.image, mask) for mask in row.samples)
         yield from [None] * (drawn - len(row.samples))
         for doubt in [row.uncertainty] * (drawn > 0) + [row.disagreement]:
             heat = matplotlib.colormaps[_HEAT]
@@ -110,9 +111,11 @@ def side_by_side(
     def tiles(row: CloseUp) -> Iterator[_Tile]:
         yield from _image_and_raters(row, pens)
         for masks in np.split(row.samples, np.cumsum(list(methods.values()))[:-1]):
-            yield _outlined(row.image, [(mask, _SAMPLE) for mask in masks])
+            yield _outlined(row.image, [(mask, _Pen(None)) for mask in masks])
 
-    keys = [*pens.items(), ("One sample", _SAMPLE)]
+    keys, classes = list(pens.items()), max(row.classes for row in rows)
+    for label in range(1, classes):
+        keys.append(("One sample" + f", class {label}" * (classes > 2), _Pen(_class_colour(label))))
     return _sheet(list(methods), [(row.title, tiles(row)) for row in rows], keys, note, ink)
 
 
@@ -145,7 +148,7 @@ def _pens(shown: Iterable[str], order: Sequence[str]) -> dict[str, _Pen]:
 def _image_and_raters(row: CloseUp, pens: Mapping[str, _Pen]) -> list[_Tile]:
     # Later outlines are thinner, so that outlines that coincide all stay visible.
     count = len(row.raters)
-    widths = np.linspace(1.1, min(0.7 + 0.4 * count, 2.6), count)[::-1]
+    widths = np.linspace(0.9, min(0.6 + 0.35 * count, 2.2), count)[::-1]
     outlines = [
         (mask, pens[name]._replace(width=width))
         for (name, mask), width in zip(row.raters.items(), widths, strict=True)
@@ -175,7 +178,7 @@ def _sheet(
     key_width = 0.3 + _LETTER * max((len(name) for name, _ in keys), default=0)
     width = max(len(headers) * (1 + _GAP) - _GAP, key_width)
     per_line, letters = int(width / key_width), int(width / _LETTER)
-    below = textwrap.wrap(note, letters + 10)
+    below = textwrap.wrap(note, letters)
     top = _MARGIN + _LINE * max(header.count("\n") + 1 for header in headers)
     legend = top + len(rows) * (1 + _TITLE) + 1.2 * _LINE
     notes = legend + -(-len(keys) // per_line) * _LINE
@@ -190,7 +193,7 @@ def _sheet(
         axes.text(column * (1 + _GAP) + 0.5, top / 2 + 0.05, header, style, ha="center", weight=700)
     for number, (title, tiles) in enumerate(rows):
         y = top + _TITLE + number * (1 + _TITLE)
-        axes.text(0, y - 0.09, _short(title, letters + 10), style, alpha=0.75)
+        axes.text(0, y - 0.09, _short(title, letters), style, alpha=0.75)
         for column, tile in enumerate(tiles):
             if tile is not None:
                 _draw(axes, tile, column * (1 + _GAP), y)
@@ -213,22 +216,24 @@ def _draw(axes: Axes, tile: _Tile, left: float, top: float) -> None:
     smooth = "antialiased" if side > _TILE_INCHES * _DPI else "nearest"
     box = (x, x + wide, y + tall, y)
     axes.imshow(_reduced(tile.pixels), extent=box, aspect="auto", interpolation=smooth)
+    thinning = 0.3 if side > 2 * _TILE_INCHES * _DPI else 1
     for mask, pen in tile.outlines:
-        lines = [(x, y) + line * (wide, tall) for line in _contours(mask)]
-        width = pen.width * (0.3 if side > 2 * _TILE_INCHES * _DPI else 1)
-        axes.add_collection(LineCollection(lines, color=pen.colour, ls=pen.dashes, lw=width), False)
+        for label in np.unique(mask[mask > 0]):
+            lines = [(x, y) + line * (wide, tall) for line in _contours(mask == label)]
+            style: dict[str, Any] = {"ls": pen.dashes, "lw": pen.width * thinning}
+            colour = pen.colour or _class_colour(int(label))
+            axes.add_collection(LineCollection(lines, color=colour, **style), autolim=False)
     if tile.note:
         plate = {"color": PAPER, "pad": 1}
         axes.text(left + 0.5, top + 0.95, tile.note, ha="center", size=6.5, color=INK, bbox=plate)
 
 
-def _contours(mask: np.ndarray) -> Iterator[Any]:
-    """(points, 2) lines around each class, as shares of the mask's width and height."""
-    for label in np.unique(mask[mask > 0]):
-        inside = _reduced((mask == label) * np.uint8(255)) > 63
-        # Pixel centres, and a ring of background on the tile's edge that closes the outlines.
-        y, x = (np.clip((np.arange(size + 2) - 0.5) / size, 0, 1) for size in inside.shape)
-        yield from contour_generator(x, y, np.pad(inside, 1)).lines(0.5)
+def _contours(mask: np.ndarray) -> Any:
+    """(points, 2) lines around a binary mask, as shares of its width and height."""
+    inside = _reduced(mask * np.uint8(255)) > 63
+    # Pixel centres, and a ring of background on the tile's edge that closes the outlines.
+    y, x = (np.clip((np.arange(size + 2) - 0.5) / size, 0, 1) for size in inside.shape)
+    return contour_generator(x, y, np.pad(inside, 1)).lines(0.5)
 
 
 def _reduced(pixels: np.ndarray) -> np.ndarray:

@@ -13,9 +13,12 @@ import pytest
 from PIL import Image
 
 import diffoseg
-from diffoseg.report.closeups import close_up, disputed_slices
-from diffoseg.report.pictures import PALETTE, render
+from diffoseg.metrics.packing import pack
+from diffoseg.report.closeups import close_up, close_ups, disputed_slices
+from diffoseg.report.findings import verdict
+from diffoseg.report.pictures import PALETTE, render, side_by_side
 from diffoseg.scoring.results import telling_name
+from tests.evaluation.conftest import study  # noqa: F401
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -23,7 +26,7 @@ BROWSER = next(
 
 # The reports forbid scripts, so a page around them does the looking.
 PROBE = """<!DOCTYPE html><meta charset="utf-8">
-<iframe src="out/report.html" width="1280"></iframe>
+<iframe src="out/report.html" width="1280" height="800"></iframe>
 <iframe src="raters/report.html" width="1280"></iframe><pre></pre>
 <script>
 onload = () => document.querySelector("pre").textContent = JSON.stringify(
@@ -31,6 +34,8 @@ onload = () => document.querySelector("pre").textContent = JSON.stringify(
     text: page.body.innerText,
     widths: [...page.images].map(image => image.naturalWidth),
     links: [...page.querySelectorAll("[src], [href]")].map(e => (e.src || e.href).slice(0, 5)),
+    answer: [...page.querySelectorAll("header h1, header li, header img")]
+      .map(e => [e.tagName, e.getBoundingClientRect().bottom]),
     injected: page.querySelectorAll("script, b, [onerror]").length,
     shades: new Set([...page.querySelectorAll(".heat td")].map(e => e.style.background)).size,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
@@ -39,7 +44,7 @@ onload = () => document.querySelector("pre").textContent = JSON.stringify(
 
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome on PATH")
-def test_reports_open_offline_in_a_browser_and_names_stay_text(study, tmp_path):
+def test_reports_open_offline_in_a_browser_and_names_stay_text(study, tmp_path):  # noqa: F811
     shutil.copytree(study.root / "out", tmp_path / "out")
     diffoseg.raters(study.root / "table.csv", out=tmp_path / "raters")
     (tmp_path / "probe.html").write_text(PROBE)
@@ -53,7 +58,7 @@ def test_reports_open_offline_in_a_browser_and_names_stay_text(study, tmp_path):
     command.append((tmp_path / "probe.html").as_uri())
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=180)
     scores, raters = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom.stdout, re.S)[1]))
-    for page, pictures in ((scores, 4), (raters, 1)):
+    for page, pictures in ((scores, 5), (raters, 1)):
         assert [name for name in study.names if name in page["text"]] == study.names
         assert page["links"] == ["data:"] * pictures
         assert min(page["widths"]) > 300
@@ -62,6 +67,31 @@ def test_reports_open_offline_in_a_browser_and_names_stay_text(study, tmp_path):
     ged = "{mean:.3f} ({low:.3f}, {high:.3f})".format(**study.scores["metrics"]["ged"])
     for text in (ged, "10 samples per case, standard convention", "<b>south</b>", "Worst"):
         assert text in scores["text"]
+    # The verdict, every sentence and the whole of the first picture are on the first screen.
+    assert verdict(study.scores) in scores["text"]
+    assert {tag for tag, _ in scores["answer"]} == {"H1", "LI", "IMG"}
+    assert max(bottom for _, bottom in scores["answer"]) <= 800
+
+
+def test_methods_side_by_side_name_the_raters_and_zoom_past_a_stray_sample():
+    mask, stray = np.zeros((2, 200, 200), np.uint8)
+    mask[100:110, 100:110], stray[0, 0] = 1, 1
+    raters, samples = {"ann": mask, "bob": 0 * mask}, np.stack([*[mask] * 5, stray])
+    row = close_up("case", mask, raters, samples, {}, of_methods=True)
+    assert row.samples.shape == (6, 24, 24)
+    texts = [text.get_text() for text in side_by_side([row], {"a": 4, "b": 2}).axes[0].texts]
+    assert texts == [
+        *("Image", "Raters", "a", "b", "case", "1 of 2 empty", "1 of 2 empty"),
+        *("ann", "bob", "One sample"),
+    ]
+
+
+def test_a_volume_is_shown_where_the_model_departs_from_raters_who_agree():
+    mask = np.zeros((1, 5, 8, 8), np.uint8)
+    mask[:, 1], mask[:, 3, :2] = 1, 1
+    missing = mask * (np.arange(5) != 3)[:, None, None]
+    raters = dict.fromkeys("ab", pack(mask, 2))
+    assert close_ups("c", mask, raters, pack(missing, 2), slices=1)[0].title == "c, slice 3"
 
 
 def test_a_close_up_zooms_to_the_lesion_and_maps_the_split():
@@ -87,7 +117,9 @@ def test_a_sheet_shows_each_raters_colour_whatever_their_names(tmp_path, shape):
     mask = np.zeros(shape, np.uint8)
     mask[..., 5:12, 5:12] = 1
     raters = {r"$\oops{$": mask, "王": np.roll(mask, 4, -1)}
-    row = close_up("$x_$", np.zeros(shape), raters, np.stack([mask, 0 * mask]), raters)
+    packed = {name: pack(own[None], 2) for name, own in raters.items()}
+    samples = pack(np.stack([mask, 0 * mask]), 2)
+    (row,) = close_ups("$x_$", np.zeros((1, *shape)), packed, samples, packed, slices=1)
     with matplotlib.rc_context({"text.usetex": True}):
         (tmp_path / "sheet.png").write_bytes(render([row]))
     pixels = np.asarray(Image.open(tmp_path / "sheet.png").convert("RGB"))
