@@ -17,7 +17,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import diffoseg
-from diffoseg.agreement.candidate import (
+from diffoseg.agreement.measures import DISTANCES, FAILED, PairTables
+from diffoseg.agreement.verdicts import (
     OUTSIDE,
     TESTED,
     UNKNOWN,
@@ -26,7 +27,6 @@ from diffoseg.agreement.candidate import (
     overall,
     verdicts,
 )
-from diffoseg.agreement.contours import DISTANCES, FAILED, PairTables
 from diffoseg.metrics.packing import pack
 from diffoseg.utils.defaults import MARGIN, TOLERANCE
 

@@ -28,9 +28,7 @@ SHIFT, AWAY, CLEAR, BASELINE_DEPTH = 2.0, 3.0, 20.0, 20.0
 
 
 def with_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: int) -> tuple:
-    point = point_at(scan, index)
-    steps = model.steps_or_default(None)
-    return Outliner(model, scan, point).sample(NUM_SAMPLES, None, steps, seed, False)
+    return Outliner(model, scan, point_at(scan, index)).sample(NUM_SAMPLES, seed=seed)
 
 
 def without_rules(model: diffoseg.Model, scan: Case, index: np.ndarray, seed: int) -> tuple:
@@ -103,8 +101,8 @@ def inside(model: diffoseg.Model, data: Path, count: int = 24) -> None:
         scan = nodule.scan
         voxels = np.argwhere(nodule.readers.sum(0) >= min(len(nodule.volumes), 2))
         chosen = voxels[np.random.default_rng(0).choice(len(voxels), count, replace=False)]
-        outliners = (Outliner(model, scan, point_at(scan, c)) for c in (nodule.centre, *chosen))
-        first, *found = (measure_lesion(model, scan, each).volume for each in outliners)
+        points = (point_at(scan, c) for c in (nodule.centre, *chosen))
+        first, *found = (measure_lesion(model, scan, each).volume for each in points)
         others = [each and round(each.estimate) for each in found if each != first]
         line(nodule.name, count, count - len(others), others)
 

@@ -35,10 +35,14 @@ from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.record import RECORD, read_record
 from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.nodules.growth import RESIDUAL, Measured, compare
-from diffoseg.nodules.measuring import Measurement, measure_lesion
-from diffoseg.nodules.outlining import Outliner
-from diffoseg.nodules.volumes import LEVEL, Growth, Volume, calibration_features
+from diffoseg.nodules.growth import RESIDUAL, Growth, Measured, compare
+from diffoseg.nodules.measuring import (
+    LEVEL,
+    Measurement,
+    Volume,
+    calibration_features,
+    measure_lesion,
+)
 from diffoseg.utils.files import write_json
 
 # How the later scan is reconstructed, and the true ratio of volumes.
@@ -50,7 +54,7 @@ SCENARIOS = (
 
 
 def measured(model: diffoseg.Model, scan: Case, index: np.ndarray) -> Measurement:
-    return measure_lesion(model, scan, Outliner(model, scan, point_at(scan, index)))
+    return measure_lesion(model, scan, point_at(scan, index))
 
 
 def outline_volumes(found: Measurement, scan: Case) -> np.ndarray:
@@ -185,7 +189,7 @@ def comparisons(model: diffoseg.Model, nodules: list[Nodule]) -> dict[tuple, lis
 
     def visit(scan: Case, index: np.ndarray) -> Measured | None:
         own = measured(model, scan, index)
-        return own.volume and Measured(scan, own.middle(scan), own.diameter, own.volume)
+        return own.volume and Measured(scan, own.middle, own.diameter, own.volume)
 
     for nodule in nodules:
         earlier = visit(*rescanned(nodule, 1, random))

@@ -1,1 +1,6 @@
-"""An inter-observer study: how raters agree with each other, and with a candidate."""
+"""Inter-observer studies: `raters`.
+
+Each case's masks are scored by `measures`, and joined into a consensus by `fusing`.
+The `study` sums the scores up over patients, with `verdicts` on a `candidate`, for the `report`.
+A label of a label map is a structure like any named one.
+"""

@@ -1,131 +1,98 @@
-"""Whether a tool or a trainee is as near to the observers as they are to each other."""
+"""Where the masks of `raters --candidate` come from: a rater of the data, or a folder."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from scipy import special
+from diffoseg.data.case import Case
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.listing import full_path
+from diffoseg.evaluation.leakage import Leakage
+from diffoseg.evaluation.locating import LAYOUT, predicted_cases
+from diffoseg.evaluation.masks import CopiedOutlines, by_class, packed
+from diffoseg.evaluation.outlines import Legend
+from diffoseg.evaluation.saved import SavedCase, SavedPredictions
+from diffoseg.io.regions import nothing
+from diffoseg.metrics.packing import PackedMasks, pack
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.files import StrPath
+from diffoseg.utils.names import identity
+from diffoseg.utils.problems import some
 
-from diffoseg.agreement.contours import DISTANCES, FAILED, MEASURES
-from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
-from diffoseg.evaluation.table import ScoreTable
-from diffoseg.metrics.overlap import ratio
 
-LEVEL = 0.05
-TESTED = ("dice", *DISTANCES, FAILED)
-WITHIN, OUTSIDE, UNKNOWN = "within", "outside", "cannot tell"
-
-
-def disagreements(
-    measure: str, patients: Sequence[str], values: np.ndarray, failed: np.ndarray, tolerance: float
-) -> np.ndarray:
-    """What is tested: (patients, 2) means of the candidate and of the observers.
-
-    Args:
-        values: (cases, 2) of the measure, NaN where it is undefined.
-        failed: (cases,) where the candidate has failed.
+class Candidate:
+    """Args:
+    cases: The ids of those to study.
     """
-    kept = ~np.isnan(values).any(1)
-    if measure in DISTANCES:
-        # Failures have a test of their own, against the observers'. Those have no distance.
-        kept &= ~failed
-    names, owner = np.unique(np.asarray(patients)[kept], return_inverse=True)
-    sums = np.zeros((len(names), 2))
-    np.add.at(sums, owner, values[kept])
-    means = sums / np.bincount(owner)[:, None]
-    if measure in DISTANCES:
-        # Or observers who agree to the voxel would rule out a distance that does not matter.
-        return np.maximum(means, [0, tolerance])
-    return 1 - means if measure == "dice" else means
 
+    def __init__(self, given: StrPath, cohort: Dataset, cases: Collection[str]) -> None:
+        self._cohort, self._saved, folder = cohort, None, Path(given)
+        same = [rater for rater in cohort.raters if identity(rater) == identity(str(given))]
+        if same and not isinstance(given, PathLike):
+            self.name = same[0]
+        elif not folder.exists():
+            cause = f"the candidate {str(given)!r} is neither a rater nor a folder."
+            raise DiffosegError(cause, suggest(str(given), cohort.raters), cohort.path)
+        else:
+            self._saved, name = (
+                SavedPredictions.find(folder, cohort).only(cases),
+                full_path(folder).name,
+            )
+            self.name = f"{name} (folder)" if name in cohort.raters else name
+            if not self._saved.places:
+                found = some(list(predicted_cases(folder)), 3)
+                cause = f"none of its cases ({found}) is among {some(list(cases), 3)}."
+                raise DiffosegError(cause, LAYOUT, folder)
+        self.leakage, self.copied = Leakage(), CopiedOutlines(self.name)
+        self._listed: Mapping[str, SavedCase] = {}
 
-def verdicts(tested: Mapping[str, np.ndarray], margin: float) -> dict[str, str]:
-    """For each of TESTED, one-sided paired t-tests of candidate against (1 + margin) x observers.
+    def files(self) -> Iterator[Path]:
+        for place in self._saved.places.values() if self._saved else ():
+            yield from (place.path, *place.dicom, *place.path.rglob("*"))
 
-    Any one measure can make a candidate outside, so those tests share the level among them.
+    def list_files(self, labels: Sequence[int], legend: Legend) -> None:
+        """Find a folder's structures and who made them, before any case is judged."""
+        self._listed = self._saved.listed(labels, legend) if self._saved else {}
+        self.leakage.check_saved({c: own.origin for c, own in self._listed.items()}, self._cohort)
 
-    Args:
-        tested: The `disagreements` of each measure that has any.
-    """
-    found = dict.fromkeys(TESTED, UNKNOWN)
-    for measure, values in tested.items():
-        excess = values[:, 0] - (1 + margin) * values[:, 1]
-        if len(excess) < FEWEST_FOR_VERDICT:
-            continue
-        quantiles = special.stdtrit(len(excess) - 1, [1 - LEVEL, 1 - LEVEL / len(TESTED)])
-        above, below = quantiles * excess.std(ddof=1) / np.sqrt(len(excess))
-        if excess.mean() + above <= 0:
-            found[measure] = WITHIN
-        elif excess.mean() - below > 0:
-            found[measure] = OUTSIDE
-    return found
+    def with_room(self, case: Case, own: Sequence[Path]) -> Case:
+        """`case`, read from `own`, on a grid that holds the candidate's outlines too."""
+        saved = self._listed.get(case.id)
+        return saved.widened(case, own, self._cohort.options) if saved else case
 
-
-def overall(by_measure: Mapping[str, str]) -> str:
-    found = set(by_measure.values())
-    if OUTSIDE in found:
-        return OUTSIDE
-    return WITHIN if found == {WITHIN} else UNKNOWN
-
-
-def judged(
-    table: ScoreTable,
-    structure: str,
-    margin: float,
-    tolerance: float,
-    left_out: Collection[str],
-    copied: Mapping[str, float],
-) -> dict[str, Any]:
-    """The verdict on one structure, where it failed, and each measure's paired difference.
-
-    Args:
-        copied: By case, the share of the observers whose outline the candidate's is a copy of.
-    """
-    values = {
-        name: _both_sides(table, structure, name)
-        for name in (*MEASURES, FAILED)
-        if name not in left_out
-    }
-    patients, failed = np.array(table.patients), values[FAILED][:, 0] > 0
-    shares = np.array([copied.get(case.id, 0) for case in table.cases])
-    tested = {
-        name: disagreements(
-            name, table.patients, _without_copies(name, values[name], shares), failed, tolerance
+    def masks(
+        self, case: Case, structures: Sequence[str], labels: Sequence[int]
+    ) -> dict[str, PackedMasks]:
+        """Its binary mask of each structure, if only an empty one. Of samples, their consensus."""
+        shape, found = case.image.shape[1:], {}
+        if saved := self._listed.get(case.id):
+            read = replace(saved, prompted={}).read(case, labels, self._cohort.options)
+            found = {name: own.unprompted for name, own in read.items()}
+        elif drawn := case.structures.get(self.name):
+            found = {name: packed([region], shape) for name, region in drawn.items()}
+        elif not case.structures and self.name in case.masks:
+            # Label by label, because one that it alone uses is not judged.
+            classes = zip(structures, labels[1:], strict=True)
+            found = {name: pack(case.masks[self.name][None] == label, 2) for name, label in classes}
+        return dict.fromkeys(structures, packed([nothing(len(shape))], shape)) | by_class(
+            found, structures
         )
-        for name in TESTED
-        if name in values
-    }
-    differences = {}
-    for name, own in values.items():
-        if len(both := np.flatnonzero(~np.isnan(own).any(1))):
-            bootstrap = Bootstrap(patients[both].tolist(), own[both], np.ones((len(both), 2)))
-            differences[name] = bootstrap.difference(0, 1)
-    by_measure = verdicts(tested, margin)
-    candidate, observers = tested["dice"].sum(0)
-    return {
-        "verdict": overall(by_measure),
-        "verdicts": by_measure,
-        "patients": len(tested["dice"]),
-        "patients_with_distances": len(tested.get("hausdorff", ())),
-        "failed_patients": len(set(patients[failed])),
-        "failed_cases": [table.cases[row].id for row in np.flatnonzero(failed)],
-        "copied_cases": [case.id for case in table.cases if case.id in copied],
-        "difference": differences,
-        "disagreement_ratio": float(candidate / observers) if observers else None,
-    }
 
-
-def _without_copies(measure: str, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """The candidate's mean over the other observers: its match with the copied one flatters."""
-    if measure == FAILED:
-        return values
-    best, others = float(measure == "dice"), np.where(shares < 1, 1 - shares, 1)
-    return np.column_stack([best + (values[:, 0] - best) / others, values[:, 1]])
-
-
-def _both_sides(table: ScoreTable, structure: str, measure: str) -> np.ndarray:
-    """(cases, 2): the candidate's and the observers', NaN where either is undefined."""
-    keys = [("structures", structure, "candidate", s, measure) for s in ("metrics", "observers")]
-    if not all(key in table.columns for key in keys):
-        return np.full((len(table.cases), 2), np.nan)
-    return ratio(*table.values(keys), empty=np.nan)
+    def warnings(self, structures: Mapping[str, Any]) -> list[str]:
+        """Where it has failed in a study's `structures`, was trained on them, or is a copy."""
+        failed = [
+            f"{name} in {some(cases, 3)}"
+            for name, part in structures.items()
+            if (cases := part["candidate"]["failed_cases"])
+        ]
+        warning = (
+            f"{self.name} gives nothing for {'; '.join(failed)}. That counts against it. If it had "
+            "only a part to do, choose that part with --split, data.cases or data.structures."
+        )
+        if self._saved and self._saved.strays:
+            warning += f" Its folder also holds {some(self._saved.strays, 3)}, matched to no case."
+        against = "It is judged against the other observers there."
+        copies = (f"{line} {against}" for line in self.copied.found())
+        return [*[warning] * bool(failed), *self.leakage.warnings, *copies]

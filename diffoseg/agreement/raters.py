@@ -1,128 +1,250 @@
-"""How the raters agree with each other, by case and over a data set."""
+"""`raters`: how the raters agree, with no model."""
 
+import json
+import math
 from collections.abc import Sequence
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
-import numpy as np
+from diffoseg import __version__
+from diffoseg.agreement.candidate import Candidate
+from diffoseg.agreement.fusing import write_fused
+from diffoseg.agreement.measures import DICE
+from diffoseg.agreement.report import page
+from diffoseg.agreement.study import MOST_PAIRED, Study
+from diffoseg.agreement.verdicts import LEVEL, TESTED
+from diffoseg.data.case import Case, CaseFiles, files_of
+from diffoseg.data.dataset import Dataset
+from diffoseg.data.listing import full_path
+from diffoseg.data.opening import open_data
+from diffoseg.data.options import DataOptions, data_options, data_settings
+from diffoseg.data.reading.masks import labels_in
+from diffoseg.evaluation.per_case import check_options
+from diffoseg.evaluation.selection import Checked, check_cases, select_cases
+from diffoseg.evaluation.statistics import few_patients
+from diffoseg.evaluation.table import BINARY
+from diffoseg.io.regions import label_name
+from diffoseg.io.structures import check_format
+from diffoseg.outputs import Output, ResultKind, beside
+from diffoseg.utils.console import counted, log, progress
+from diffoseg.utils.defaults import CONVENTION, FUSIONS, MARGIN, TOLERANCE
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.files import StrPath, write_text
+from diffoseg.utils.names import folded, identity
+from diffoseg.utils.problems import some
+from diffoseg.utils.settings import Overrides
+from diffoseg.utils.tables import as_csv
 
-from diffoseg.evaluation.measures import Estimate
-from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
-from diffoseg.evaluation.table import CaseScores, Key, ScoreTable
-from diffoseg.metrics.agreement import fleiss_kappa
-from diffoseg.metrics.overlap import Overlap
-from diffoseg.metrics.packing import PackedMasks
-from diffoseg.metrics.staple import Staple
-from diffoseg.report.closeups import Gallery
-
-DICE = ("metrics", "dice")
-
-_DISPUTED_LISTED = 20
+_FORMAT = 2
+_RESULTS = ["raters.json", "cases.csv", "report.html"]
+_PAIRS = "pairs.csv"
+_MIXED = "the cases mix millimetres with pixels, or slices with volumes"
+_AGREEMENT = ResultKind("agreement report", beside(*_RESULTS, *(f"{name}/*" for name in FUSIONS)))
 
 
-def agreement_scores(
-    panel: PackedMasks, names: Sequence[str], estimate: Staple, labels: Sequence[int], pixel: float
-) -> CaseScores:
-    """Args:
-    pixel: Its volume, so that a patient's weight in the volume bias does not depend on the grid.
+def raters(
+    data: StrPath,
+    *,
+    out: StrPath,
+    split: str = "all",
+    write: Sequence[str] = (),
+    format: str = "nifti",
+    candidate: StrPath | None = None,
+    margin: float = MARGIN,
+    tolerance: float = TOLERANCE,
+    force: bool = False,
+    overrides: Overrides | None = None,
+) -> dict[str, Any]:
+    """Measure the raters' agreement. Writes report.html, raters.json and two tables into `out`.
+
+    Args:
+        write: Any of "majority", "staple" and "mean". Each gives `out/<name>/<case>` files.
+        format: Of the first two: "nifti", "seg", "rtstruct" or "slicer".
+        candidate: A rater's name, or a folder of masks, to judge against the other raters.
+        margin: By what share the candidate may disagree more than they do, and still be within.
+            The default is about the range among real experts.
+        tolerance: The distance that does not matter, for surface Dice, added path length and the
+            verdict. In millimetres, or in pixels where the files give no size.
+        overrides: `data.` settings.
+
+    Returns:
+        The content of raters.json.
+
+    Example:
+        >>> study = diffoseg.raters("diffoseg-demo/phantoms", out="agreement", split="test")
+        >>> bias = {name: own["volume_bias"]["mean"] for name, own in study["by_rater"].items()}
+        >>> bias["tight"] < 0 < bias["generous"]
+        True
     """
-    scores = CaseScores(labels)
-    if len(panel) < 2:
-        return scores
-    overlap, volumes = Overlap.of(panel, panel), panel.volumes()
-    dice = overlap.dice()
-    marked_dice = np.where(overlap.total > 0, dice, np.nan)
-    others = ~np.eye(len(panel), dtype=bool)
-    scores.put(DICE, dice[:, others].mean(1))
-    scores.put(("metrics", "dice_marked"), marked_dice[:, others])
-    scores.put(("metrics", "fleiss_kappa"), *fleiss_kappa(panel))
-    sizes = np.log1p(volumes.sum(0))
-    for own, name in enumerate(names):
-        scores.put_overall(("log_size", name), sizes[own] - sizes.mean())
-        usual = pixel * volumes[:, others[own]].mean(1)
-        scores.put(("by_rater", name, "dice"), dice[:, own, others[own]].mean(1))
-        scores.put_ratio(("by_rater", name, "volume_bias"), pixel * volumes[:, own] - usual, usual)
-        scores.put(("by_rater", name, "sensitivity"), estimate.sensitivity[:, own])
-        scores.put(("by_rater", name, "specificity"), estimate.specificity[:, own])
-    return scores
+    fusions = _checked(write, format, margin, tolerance)
+    options = _with_candidate(data_options(overrides), candidate)
+    _refuse_unused(options, split, candidate, margin)
+    # In full, so that a folder is never taken for a rater of its name.
+    given = str(full_path(Path(candidate))) if isinstance(candidate, PathLike) else candidate
+    with Output(out, _AGREEMENT, force=force) as output, TemporaryFile(dir=out) as scratch:
+        cohort = open_data(data, options, real_only=True, need_images=False, candidate=given)
+        entries = {entry.id: entry for entry in select_cases(cohort, split)}
+        judged = None if candidate is None else Candidate(candidate, cohort, entries)
+        inputs = chain(files_of(cohort.entries), judged.files() if judged else ())
+        # Staged, since fused masks of only some cases are no result.
+        output.replace([*_RESULTS, _PAIRS, *fusions], inputs=inputs, staged=True)
+        name, chosen = judged.name if judged else None, list(entries.values())
+        # Labels are known only once every case has been read. Names need no such first reading.
+        checked = Checked(BINARY, (), {}) if cohort.structures else _labels(cohort, chosen, name)
+        structures = cohort.structures or _label_names(checked, cohort.options)
+        observers = [rater for rater in cohort.raters if rater != name]
+        study = Study(observers, structures, checked.labels, float(tolerance), judged, scratch)
+        if judged:
+            judged.list_files(checked.labels, checked.legend)
+
+        def add(case: Case) -> None:
+            case = judged.with_room(case, entries[case.id].files) if judged else case
+            if panels := study.panels(case):
+                with output.writing() as folder:
+                    write_fused(folder, fusions, format, case, panels, study.labels)
+                study.add(entries[case.id], case, panels)
+
+        if cohort.structures:
+            checked = check_cases(cohort, chosen, add)
+        else:
+            for entry in progress(chosen, "Comparing raters"):
+                add(entry.load())
+        if DICE not in study.table.columns:
+            raise _no_pairs(cohort, name)
+        if study.left_out and tolerance != TOLERANCE:
+            fix = "Leave --tolerance out, or study each kind of case alone."
+            raise DiffosegError(f"{_MIXED}, so no tolerance applies to all.", fix, cohort.path)
+        results = study.results(margin)
+        test = {"name": name, "measures": list(TESTED), "margin": margin, "level": LEVEL}
+        content = {
+            "format": _FORMAT,
+            "cases": len(study.table.cases),
+            "patients": len(set(study.table.patients)),
+            "warnings": [*checked.warnings, *_warnings(study, results)],
+            "source": {
+                "data": full_path(cohort.path).name,
+                "split": split,
+                "diffoseg": __version__,
+            },
+            "raters": observers,
+            "ranked": cohort.ranked,
+            "labels": list(study.labels),
+            "unit": study.unit[0],
+            "spatial_dims": study.unit[1],
+            "tolerance": study.tolerance,
+            "candidate": test | {"leakage": judged.leakage.overall} if judged else None,
+            **results,
+        }
+        with output.writing() as folder:
+            write_text(folder / "report.html", page(content, study, cohort.skipped))
+            _write_figures(folder, content, study)
+    return content
 
 
-def keep_largest_bias(scores: CaseScores, raters: Sequence[str]) -> None:
-    """Pooled, a large structure's volume would hide a small one's bias."""
-    for key in (("by_rater", name, "volume_bias") for name in raters):
-        parts = [own for own in scores.values if own[2:] == key and scores.values[own][1]]
-        if parts:
-            scores.values[key] = scores.values[max(parts, key=lambda own: abs(scores.mean(own)))]
+def _labels(cohort: Dataset, entries: Sequence[CaseFiles], candidate: str | None) -> Checked:
+    """A label that only the candidate uses is left out: the observers would agree on it fully."""
+    own, theirs = set[int](), set[int]()
+
+    def note(case: Case) -> None:
+        for rater, mask in case.masks.items():
+            (own if rater == candidate else theirs).update(labels_in(mask))
+
+    checked = check_cases(cohort, entries, note if candidate in cohort.raters else None)
+    if not (theirs and (extra := sorted(own - theirs))):
+        return checked
+    warning = f"Only {candidate} uses the labels {extra}, so they are not judged."
+    log.warning(warning)
+    labels = tuple(label for label in checked.labels if label not in extra)
+    return checked._replace(labels=labels, warnings=(*checked.warnings, warning))
 
 
-def report_largest_bias(content: dict[str, Any]) -> None:
-    """The overall volume bias is that of the structure where it is largest, which it names."""
-    for rater, overall in content.get("by_rater", {}).items():
-        biases = [
-            own | {"structure": name}
-            for name, part in content["structures"].items()
-            if (own := part.get("by_rater", {}).get(rater, {}).get("volume_bias"))
-        ]
-        if len(biases) > 1:
-            overall["volume_bias"] = max(biases, key=lambda bias: abs(bias["mean"]))
-
-
-def dispute(dice: float, panel: PackedMasks) -> float:
-    # Many cases tie, as when one rater alone marks something. Then the larger lesion comes first.
-    return 1 - dice - 1e-9 / (1 + panel.volumes().sum())
-
-
-def most_disputed(score_table: ScoreTable, gallery: Gallery) -> list[dict[str, Any]]:
-    totals, counts = score_table.values([DICE])
-    row = {case.id: index for index, case in enumerate(score_table.cases)}
+def _label_names(checked: Checked, options: DataOptions) -> list[str]:
+    """Each label's segment name as the files or the settings spell it, if it has just one."""
+    spelt = {folded(name): name for name in reversed(list(options.legend))}
+    named = {label: min(own) for label, own in checked.legend.items() if len(own) == 1}
     return [
-        {"case": case, "dice": float(totals[row[case], 0] / counts[row[case], 0])}
-        for case in gallery.ranking()[:_DISPUTED_LISTED]
+        spelt.get(named[n], named[n]) if n in named else label_name(n) for n in checked.labels[1:]
     ]
 
 
-def patients_with(score_table: ScoreTable, key: Key) -> int:
-    """How many patients have that score in any of their cases."""
-    counts = score_table.values([key])[1][:, 0]
-    return len({score_table.cases[row].patient for row in np.flatnonzero(counts)})
+def _write_figures(folder: Path, content: dict[str, Any], study: Study) -> None:
+    write_text(folder / "cases.csv", as_csv(study.case_rows()))
+    # These two hold every pair of raters, so their text is never in memory whole.
+    with (folder / _PAIRS).open("w", encoding="utf-8", newline="") as file:
+        file.writelines(as_csv([row]) for row in study.pair_rows())
+    with (folder / "raters.json").open("w", encoding="utf-8", newline="") as file:
+        json.dump(content, file, indent=2, ensure_ascii=False, allow_nan=False)
+        file.write("\n")
 
 
-def outlier(
-    score_table: ScoreTable, raters: Sequence[str], within: Key = ()
-) -> dict[str, Any] | None:
-    """Who agrees least with the others, and how far below the next. Two raters have no outlier."""
-    keys = {
-        n: key for n in raters if (key := (*within, "by_rater", n, "dice")) in score_table.columns
-    }
-    if len(keys) < 3:
-        return None
-    names, bootstrap = (
-        list(keys),
-        Bootstrap(score_table.patients, *score_table.values([*keys.values()])),
-    )
-    lowest, following, *_ = np.argsort(bootstrap.means, kind="stable")
-    gap = bootstrap.difference(following, lowest)
-    verdict = "outlier" if gap["detectable"] else "not shown"
-    if bootstrap.patients[[lowest, following]].min() < FEWEST_FOR_VERDICT:
-        verdict = "cannot tell"
-    return {"rater": names[lowest], "next": names[following], "gap": gap, "verdict": verdict}
+def _checked(write: Sequence[str], format: str, margin: float, tolerance: float) -> list[str]:
+    fusions = list(dict.fromkeys([write] if isinstance(write, str) else write))
+    for name in fusions:
+        if name not in FUSIONS:
+            raise DiffosegError(f"{name!r} is not a kind of fused mask.", suggest(name, FUSIONS))
+    check_format(format)
+    if format != "nifti" and not set(fusions) - {"mean"}:
+        cause = f"--format {format} is for fused masks, and none is asked for."
+        raise DiffosegError(cause, "Add --write majority or --write staple.")
+    check_options(CONVENTION, tolerance)
+    if not 0 <= margin < math.inf:
+        raise DiffosegError(f"the margin is {margin}.", "Pass a share of 0 or more, such as 0.25.")
+    return fusions
 
 
-def personal_style(score_table: ScoreTable, raters: Sequence[str]) -> Estimate | None:
-    """The share of the variance in log size, within cases, that the rater's identity predicts.
+def _with_candidate(options: DataOptions, candidate: StrPath | None) -> DataOptions:
+    """`data.raters` chooses the observers, and need not repeat the candidate's name."""
+    if not options.raters or candidate is None or isinstance(candidate, PathLike):
+        return options
+    if Path(candidate).exists() or identity(candidate) in map(identity, options.raters):
+        return options
+    return options.model_copy(update={"raters": (*options.raters, candidate)})
 
-    Each patient is predicted from the others, so raters without a steady bias give about zero.
-    None unless sizes differ in enough patients.
-    """
-    keys = [key for name in raters if (key := ("log_size", name)) in score_table.columns]
-    sizes, read = score_table.values(keys)
-    if not sizes.any():
-        return None
-    patient = np.unique(score_table.patients, return_inverse=True)[1]
-    own = np.zeros((patient.max() + 1, 2, len(keys)))
-    np.add.at(own, patient, np.stack([sizes, read], 1))
-    others = (own.sum(0) - own)[patient]
-    bias = read * others[:, 0] / np.maximum(others[:, 1], 1)
-    bias -= read * bias.sum(1, keepdims=True) / np.maximum(read.sum(1, keepdims=True), 1)
-    total, left = ((each**2).sum(1, keepdims=True) for each in (sizes, sizes - bias))
-    bootstrap = Bootstrap(score_table.patients, total - left, total)
-    return bootstrap.estimate(0) if bootstrap.patients[0] >= FEWEST_FOR_VERDICT else None
+
+def _refuse_unused(
+    options: DataOptions, split: str, candidate: StrPath | None, margin: float
+) -> None:
+    if candidate is None and margin != MARGIN:
+        cause = "--margin is for judging a candidate, and none is given."
+        raise DiffosegError(cause, "Name one with --candidate, or leave --margin out.")
+    for key in ("data.fold", "data.folds", "data.split_seed"):
+        if split == "all" and key in data_settings(options):
+            cause = f"{key} decides the splits, but the study takes all cases."
+            raise DiffosegError(cause, f"Add --split test, or leave {key} out.")
+
+
+def _no_pairs(cohort: Dataset, candidate: str | None) -> DiffosegError:
+    fix = "Add a second rater's masks."
+    if cohort.structures:
+        fix += (
+            f" The raters are {some(cohort.raters)}, and the structures {some(cohort.structures)}."
+            " data.rename joins the structures' names, and data.observers finds raters in them."
+        )
+    fix = cohort.observers_fix or fix
+    beside = f" beside {candidate}" if candidate else ""
+    cause = f"no case has masks by two raters{beside}, so there is no agreement to measure."
+    return DiffosegError(cause, fix, cohort.path)
+
+
+def _warnings(study: Study, results: dict[str, Any]) -> list[str]:
+    warnings = few_patients(study.patients_with(DICE))
+    if alone := [name for name in study.structures if name not in results["structures"]]:
+        warnings.append(
+            f"No case has two raters' outlines of {some(alone, 20)}. If a name is another "
+            "structure's, join them with data.rename."
+        )
+    if study.candidate:
+        warnings += study.candidate.warnings(results["structures"])
+    if study.left_out:
+        warnings.append(f"Lengths are left out, because {_MIXED}.")
+    if len(study.raters) > MOST_PAIRED:
+        warnings.append(
+            f"With {counted(len(study.raters), 'rater')}, over {MOST_PAIRED}, the figures of "
+            f"single pairs are in {_PAIRS} alone."
+        )
+    for warning in warnings:
+        log.warning(warning)
+    return warnings

@@ -1,133 +1,103 @@
 """An inter-observer study: cases go in one at a time, and only their scores are kept."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import IO, Any
 
-from diffoseg.agreement.candidate import judged
-from diffoseg.agreement.contours import LENGTHS, PairTables
-from diffoseg.agreement.pair_scores import MOST_PAIRED, PairScores
-from diffoseg.agreement.raters import (
-    DICE,
-    agreement_scores,
-    dispute,
-    keep_largest_bias,
-    most_disputed,
-    outlier,
-    patients_with,
-    personal_style,
-    report_largest_bias,
-)
+import numpy as np
+
+from diffoseg.agreement.candidate import Candidate
+from diffoseg.agreement.measures import DICE, LENGTHS, PAIR_MEASURES, PairTables, RaterMasks
+from diffoseg.agreement.pairs import PairScores
+from diffoseg.agreement.verdicts import judged
 from diffoseg.data.case import Case, CaseFiles
-from diffoseg.evaluation.masks import CopiedOutlines, packed, raters_masks
-from diffoseg.evaluation.table import BINARY, CaseScores, Key, ScoreTable, case_info
-from diffoseg.io.regions import label_name, nothing
+from diffoseg.evaluation.masks import LABEL_MAP, raters_masks
+from diffoseg.evaluation.measures import Estimate
+from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
+from diffoseg.evaluation.table import CaseScores, Key, ScoreTable, case_info
 from diffoseg.metrics.packing import PackedMasks, join
-from diffoseg.metrics.staple import Staple, staple
 from diffoseg.report.closeups import Gallery, GalleryCase, close_ups
-from diffoseg.utils.names import folded
 from diffoseg.utils.tables import Cell
 
-_DISPUTED_DRAWN = 6
-
-
-@dataclass(frozen=True)
-class Panel:
-    """The raters' masks of one named structure, or of all the labels of a case."""
-
-    raters: Sequence[str]
-    masks: PackedMasks
-    estimate: Staple
-
-    @classmethod
-    def of(cls, masks: Mapping[str, PackedMasks]) -> "Panel":
-        joined = join(list(masks.values()))
-        return cls(list(masks), joined, staple(joined))
-
-    def by_rater(self) -> dict[str, PackedMasks]:
-        return {name: self.masks[[index]] for index, name in enumerate(self.raters)}
-
-    def of_class(self, index: int) -> "Panel":
-        fused, *rates = self.estimate
-        own = Staple(replace(fused, bits=fused.bits[[index]]), *(r[[index]] for r in rates))
-        return Panel(self.raters, replace(self.masks, bits=self.masks.bits[[index]]), own)
+# With more raters than this, raters.json leaves the pairs to pairs.csv.
+MOST_PAIRED = 64
+_DISPUTED_DRAWN, _DISPUTED_LISTED = 6, 20
 
 
 class Study:
     """Args:
     raters: The observers, without the candidate.
-    labels: Those of data with no named structures, by the name to report each under.
+    structures: The named ones, or a name for each of `labels` but the background.
     scratch: An empty file, for the pairs' scores.
     """
 
     def __init__(
         self,
         raters: Sequence[str],
-        labels: Mapping[str, int],
+        structures: Sequence[str],
+        labels: Sequence[int],
         tolerance: float,
-        candidate: str | None,
+        candidate: Candidate | None,
         scratch: IO[bytes],
     ) -> None:
-        self.raters, self.tolerance, self.candidate = raters, tolerance, candidate
-        self.names, self.labels = list(labels), (0, *labels.values()) if labels else BINARY
+        self.raters, self.structures, self.labels = raters, structures, labels
+        self.tolerance, self.candidate = tolerance, candidate
         self.table, self.gallery = ScoreTable(), Gallery(_DISPUTED_DRAWN)
         self.worst: dict[str, GalleryCase] = {}
-        self.copied = CopiedOutlines(candidate or "")
         self._pairs = PairScores(scratch)
         self._units: set[tuple[str, int]] = set()
 
-    def panels(self, case: Case) -> dict[str, Panel]:
-        """By structure. Data with labels has one panel, under no name."""
-        observed = case.with_raters({rater: rater for rater in self.raters if rater in case.raters})
-        return {name: Panel.of(own) for name, own in raters_masks(observed, self.labels).items()}
+    def panels(self, case: Case) -> list[RaterMasks]:
+        case = case.with_raters({rater: rater for rater in self.raters if rater in case.raters})
+        return [
+            RaterMasks.of(self.structures if name == LABEL_MAP else [name], panel)
+            for name, panel in raters_masks(case, self.labels).items()
+        ]
 
-    def add(
-        self,
-        entry: CaseFiles,
-        case: Case,
-        panels: Mapping[str, Panel],
-        candidate: Mapping[str, PackedMasks],
-    ) -> None:
-        """Args:
-        candidate: Its binary mask of each structure that it has. The rest count as empty.
-        """
+    def add(self, entry: CaseFiles, case: Case, panels: Sequence[RaterMasks]) -> None:
         pixel, scores = math.prod(case.geometry.spacing), CaseScores()
         self._units.add(("mm" if case.geometry.physical else "px", case.image.ndim - 1))
-        if whole := panels.get(""):
-            scores = agreement_scores(whole.masks, whole.raters, whole.estimate, self.labels, pixel)
-            panels = {name: whole.of_class(index) for index, name in enumerate(self.names)}
-        for name, panel in panels.items():
-            own = agreement_scores(panel.masks, panel.raters, panel.estimate, BINARY, pixel)
-            scores.include(own, name, pooled=not whole)
-            if len(panel.raters) > 1:
-                scores.include(self._contours(case, name, panel, candidate), name, pooled=False)
-        keep_largest_bias(scores, self.raters)
-        shown = whole or min(panels.values(), key=lambda each: -each.masks.volumes().sum())
-        self.table.add(case_info(entry, shown.by_rater()), scores)
-        if DICE in scores.values:
-            title = f"{entry.id}, Dice {scores.mean(DICE):.3f}"
-            # Named structures each have a picture of their own.
-            draw = partial(close_ups, title, case.image, shown.by_rater()) if whole else list
-            self.gallery.offer(entry.id, dispute(scores.mean(DICE), shown.masks), draw)
-
-    def _contours(
-        self, case: Case, name: str, panel: Panel, candidate: Mapping[str, PackedMasks]
-    ) -> CaseScores:
-        masks = panel.by_rater()
-        if self.candidate is not None:
-            shape = panel.masks.shape
-            own = candidate.get(name) or packed([nothing(len(shape))], shape)
-            self.copied.add(case.id, name, own, masks)
-            masks[self.candidate] = own
-        tables = PairTables(
-            join(list(masks.values())), panel.raters, case.geometry.spacing, self.tolerance
+        candidate = (
+            self.candidate.masks(case, self.structures, self.labels) if self.candidate else {}
         )
+        for panel in (panel for panel in panels if len(panel.raters) > 1):
+            # The overall kappa and sizes of a label map are not the means of its labels'.
+            if is_whole := len(panel.structures) > 1:
+                scores = panel.scores(pixel, self.labels)
+            for index, name in enumerate(panel.structures):
+                own = panel.only(index)
+                scores.include(own.scores(pixel), name, pooled=not is_whole)
+                scores.include(self._contours(case, own, candidate.get(name)), name, pooled=False)
+        # Pooled, a large structure's volume would hide a small one's bias.
+        for key in (("by_rater", rater, "volume_bias") for rater in self.raters):
+            keys = [("structures", name, *key) for name in self.structures]
+            if keys := [own for own in keys if not math.isnan(scores.mean(own))]:
+                scores.values[key] = scores.values[max(keys, key=lambda k: abs(scores.mean(k)))]
+        largest = max(panels, key=lambda panel: panel.masks.volumes().sum())
+        self.table.add(case_info(entry, largest.by_rater()), scores)
+        if DICE in scores.values:
+            dice, size = scores.mean(DICE), largest.masks.volumes().sum()
+            draw = partial(
+                close_ups, f"{entry.id}, Dice {dice:.3f}", case.image, largest.by_rater()
+            )
+            # Many cases tie, as when one rater alone marks something. Then the larger comes first.
+            # Named structures may overlap, so each has a picture of its own.
+            self.gallery.offer(
+                entry.id, 1 - dice - 1e-9 / (1 + size), list if case.structures else draw
+            )
+
+    def _contours(self, case: Case, panel: RaterMasks, candidate: PackedMasks | None) -> CaseScores:
+        masks, (name,) = panel.by_rater(), panel.structures
+        if self.candidate and candidate:
+            self.candidate.copied.add(case.id, name, candidate, masks)
+            masks[self.candidate.name] = candidate
+        joined = join(list(masks.values()))
+        tables = PairTables(joined, panel.raters, case.geometry.spacing, self.tolerance)
         self._pairs.add(len(self.table.cases), name, tables)
         scores = tables.scores()
         dice = scores.mean(DICE)
-        is_pictured = case.structures or self.candidate is not None
+        is_pictured = case.structures or self.candidate
         if is_pictured and (name not in self.worst or dice < self.worst[name].score):
             rows = close_ups(f"{name} in {case.id}, Dice {dice:.3f}", case.image, masks, slices=1)
             self.worst[name] = GalleryCase(case.id, dice, rows)
@@ -147,65 +117,101 @@ class Study:
     def keys(self) -> list[Key]:
         return [key for key in self.table.columns if key[-1] not in self.left_out]
 
-    def results(self, order: Sequence[str], margin: float) -> dict[str, Any]:
+    def results(self, margin: float) -> dict[str, Any]:
+        """The figures of raters.json. Its "classes" repeat some of those of "structures"."""
         content = {"classes": {}, **self.table.estimates(self.keys)}
         found = content["structures"]
-        content["structures"] = {name: found[name] for name in order or self.names if name in found}
-        report_largest_bias(content)
-        for name, part in content["structures"].items():
+        parts = content["structures"] = {n: found[n] for n in self.structures if n in found}
+        for name, part in parts.items():
             dice = ("structures", name, *DICE)
             part["cases"] = int((self.table.values([dice])[1] > 0).sum())
-            part["patients"] = patients_with(self.table, dice)
-            part["outlier"] = outlier(self.table, self.raters, ("structures", name))
-            if self.candidate is not None:
-                part["candidate"] |= judged(
-                    self.table,
-                    name,
-                    margin,
-                    self.tolerance,
-                    self.left_out,
-                    self.copied.shares(name),
-                )
-        self._add_pairs(content)
+            part["patients"] = self.patients_with(dice)
+            part["outlier"] = self._outlier("structures", name)
+            if self.candidate:
+                copied = self.candidate.copied.shares(name)
+                own = judged(self.table, name, margin, self.tolerance, self.left_out, copied)
+                part["candidate"] |= own
+            part["pairs"] = self._of_pairs(name, set(PAIR_MEASURES) - set(self.left_out))
+            part["pairwise_dice"] = _dice_of(part["pairs"])
+        for part, name in zip(content["classes"].values(), self.structures, strict=False):
+            part["pairwise_dice"] = parts[name]["pairwise_dice"]
+        # The overall volume bias is that of the structure where it is largest, which it names.
+        for rater, overall in content["by_rater"].items():
+            biases = [
+                own | {"structure": name}
+                for name, part in parts.items()
+                if (own := part["by_rater"].get(rater, {}).get("volume_bias"))
+            ]
+            if len(biases) > 1:
+                overall["volume_bias"] = max(biases, key=lambda bias: abs(bias["mean"]))
         return content | {
-            "outlier": outlier(self.table, self.raters),
-            "personal_style": personal_style(self.table, self.raters),
-            "most_disputed": most_disputed(self.table, self.gallery),
+            "pairwise_dice": _dice_of(self._of_pairs(None, {"dice"})),
+            "outlier": self._outlier(),
+            "personal_style": self._personal_style(),
+            "most_disputed": self._most_disputed(),
         }
 
-    def _add_pairs(self, content: dict[str, Any]) -> None:
-        raters, patients = (
-            self.raters if len(self.raters) <= MOST_PAIRED else (),
-            self.table.patients,
-        )
-        content["pairwise_dice"] = self._pairs.pooled_dice(raters, patients)
-        for name, part in content["structures"].items():
-            part["pairs"] = self._pairs.estimates(name, raters, patients, self.left_out)
-            part["pairwise_dice"] = {
-                rater: {other: pair["dice"] for other, pair in own.items()}
-                for rater, own in part["pairs"].items()
-            }
-        for label, part in content["classes"].items():
-            name = self.names[self.labels.index(int(label)) - 1]
-            part["pairwise_dice"] = content["structures"][name]["pairwise_dice"]
+    def patients_with(self, key: Key) -> int:
+        """How many patients have that score in any of their cases."""
+        counts = self.table.values([key])[1][:, 0]
+        return len({self.table.cases[row].patient for row in np.flatnonzero(counts)})
 
     def case_rows(self) -> list[list[Cell]]:
         keys = [key for key in self.keys if key[0] != "structures" or key[2] != "log_size"]
-        return self.table.table(keys, {})
+        return self.table.table(sorted(keys, key=lambda key: key[0] == "structures"), {})
 
     def pair_rows(self) -> Iterator[list[Cell]]:
         return self._pairs.rows(self.table.cases, self.left_out)
 
+    def _of_pairs(self, structure: str | None, measures: set[str]) -> dict[str, Any]:
+        raters = self.raters if len(self.raters) <= MOST_PAIRED else ()
+        return self._pairs.estimates(structure, measures, raters, self.table.patients)
 
-def label_names(
-    labels: Sequence[int], legend: Mapping[int, set[str]], written: Collection[str]
-) -> dict[str, int]:
-    """Each label under its segment's name, where the files give it just one.
+    def _most_disputed(self) -> list[dict[str, Any]]:
+        totals, counts = self.table.values([DICE])
+        row = {case.id: index for index, case in enumerate(self.table.cases)}
+        return [
+            {"case": case, "dice": float(totals[row[case], 0] / counts[row[case], 0])}
+            for case in self.gallery.ranking()[:_DISPUTED_LISTED]
+        ]
 
-    Args:
-        legend: The names that each label has, in lower case.
-        written: Those names as the files or the settings spell them.
-    """
-    spelt = {folded(name): name for name in reversed(list(written))}
-    named = {label: min(own) for label in labels[1:] if len(own := legend.get(label, set())) == 1}
-    return {spelt.get(named[n], named[n]) if n in named else label_name(n): n for n in labels[1:]}
+    def _outlier(self, *within: str) -> dict[str, Any] | None:
+        """Who agrees least with the others, and how far below the next. Of two, neither does."""
+        table = self.table
+        names = [
+            name for name in self.raters if (*within, "by_rater", name, "dice") in table.columns
+        ]
+        if len(names) < 3:
+            return None
+        keys = [(*within, "by_rater", name, "dice") for name in names]
+        bootstrap = Bootstrap(table.patients, *table.values(keys))
+        lowest, following, *_ = np.argsort(bootstrap.means, kind="stable")
+        gap = bootstrap.difference(following, lowest)
+        verdict = "outlier" if gap["detectable"] else "not shown"
+        if bootstrap.patients[[lowest, following]].min() < FEWEST_FOR_VERDICT:
+            verdict = "cannot tell"
+        return {"rater": names[lowest], "next": names[following], "gap": gap, "verdict": verdict}
+
+    def _personal_style(self) -> Estimate | None:
+        """The share of the variance in log size, within cases, that the rater's identity predicts.
+
+        Each patient is predicted from the others, so raters without a steady bias give about zero.
+        None unless sizes differ in enough patients.
+        """
+        keys = [key for name in self.raters if (key := ("log_size", name)) in self.table.columns]
+        sizes, read = self.table.values(keys)
+        if not sizes.any():
+            return None
+        patient = np.unique(self.table.patients, return_inverse=True)[1]
+        own = np.zeros((patient.max() + 1, 2, len(keys)))
+        np.add.at(own, patient, np.stack([sizes, read], 1))
+        others = (own.sum(0) - own)[patient]
+        bias = read * others[:, 0] / np.maximum(others[:, 1], 1)
+        bias -= read * bias.sum(1, keepdims=True) / np.maximum(read.sum(1, keepdims=True), 1)
+        total, left = ((each**2).sum(1, keepdims=True) for each in (sizes, sizes - bias))
+        bootstrap = Bootstrap(self.table.patients, total - left, total)
+        return bootstrap.estimate(0) if bootstrap.patients[0] >= FEWEST_FOR_VERDICT else None
+
+
+def _dice_of(pairs: dict[str, Any]) -> dict[str, Any]:
+    return {rater: {other: own[other]["dice"] for other in own} for rater, own in pairs.items()}

@@ -1,9 +1,9 @@
+from pathlib import Path
 from typing import Any
 
 import click
 
 from diffoseg.cli import options
-from diffoseg.utils.imports import import_quickly
 from diffoseg.utils.problems import raise_all
 from diffoseg.utils.tables import as_text
 
@@ -46,18 +46,29 @@ _COLUMNS = (
 @options.force
 # It always resumes. The flag is for those who know it from `train` and `benchmark`.
 @click.option("--resume", is_flag=True, hidden=True)
-def command(resume: bool, **arguments: Any) -> None:
+def command(
+    model: str,
+    points: Path,
+    scans: Path | None,
+    out: Path,
+    device: str | None,
+    force: bool,
+    resume: bool,
+    **settings: Any,
+) -> None:
     """Measure the nodules at a list of points, and their growth.
 
     POINTS is a table with the columns scan, x, y and z, in LPS millimetres, and optionally id,
     patient, lesion and date. LUNA16's table and 3D Slicer's markups work too.
     """
-    if resume and arguments["force"]:
+    if resume and force:
         raise click.UsageError("--resume keeps what is done, and --force replaces it. Give one.")
-    measure_points = import_quickly("diffoseg.commands.measure").measure_points
+    from diffoseg.model import load
+    from diffoseg.nodules.measure import Measurer
 
+    measurer = Measurer(load(model, device=device), **settings)
     try:
-        rows, growth, problems = measure_points(**arguments)
+        rows, growth, problems = measurer.run(points, scans, out, force)
     except KeyboardInterrupt:
         click.echo("\nRun the same command again to go on from here.", err=True)
         raise
@@ -65,5 +76,5 @@ def command(resume: bool, **arguments: Any) -> None:
         if 0 < len(own) <= _SHOWN:
             cells = [["" if row[key] is None else str(row[key]) for key in columns] for row in own]
             click.echo(as_text([columns, *cells]))
-    click.echo(f"Tables: {arguments['out'] / 'measurements.csv'} and growth.csv")
+    click.echo(f"Tables: {out / 'measurements.csv'} and growth.csv")
     raise_all(problems)

@@ -34,7 +34,7 @@ def command(**arguments: Any) -> None:
     """Draw masks for an image, or for every image in a folder."""
     folders = diffoseg.predict(**arguments | {"at": arguments["at"] or None})
     if arguments["at"]:
-        from diffoseg.nodules.sizes import headline
+        from diffoseg.nodules.predicting import headline
 
         click.echo("\n".join(map(headline, folders)))
     click.echo(

@@ -37,7 +37,7 @@ from diffoseg.utils.defaults import FUSIONS, MARGIN
 @options.force
 def command(data: Path, out: Path, **settings: Any) -> None:
     """Measure how the raters of DATA agree. Needs no model."""
+    from diffoseg.agreement.raters import raters
     from diffoseg.agreement.report import summary
-    from diffoseg.commands.raters import raters
 
     click.echo(f"{summary(raters(data, out=out, **settings))}\nReport: {out / 'report.html'}")

@@ -1,1 +1,5 @@
-"""From a point in a whole scan to masks of the one lesion there."""
+"""Lung nodules in whole scans: `predict --at` and `measure`.
+
+A point goes through `locating` and `outlining` to masks, and through `measuring` to a volume.
+`measure` does that for a list of points, whose `visits` of one lesion give its `growth`.
+"""

@@ -6,13 +6,14 @@ The click only chooses among lesions: how one is outlined should not depend on i
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import product
+from typing import Self
 
 import numpy as np
 from scipy import ndimage
 
-from diffoseg.nodules.haze import Haze
-from diffoseg.nodules.sections import SPECKS, SURE, Lesion, Section
+from diffoseg.nodules.densities import Haze
 from diffoseg.transforms.lesion_crops import Centre, Crops
 
 # A slice and a crop's centre -> the fraction of the panel that marks each pixel of the crop, and
@@ -21,7 +22,7 @@ Look = Callable[[int, Centre], tuple[np.ndarray, float]]
 
 # In millimetres: how far outside a lesion a click may land, how far if it lands in ground glass
 # that goes on to the lesion, and how far a lesion is followed.
-REACH, _REACH_IN_HAZE, _FARTHEST = 2.5, 10.0, 40.0
+_REACH, _REACH_IN_HAZE, _FARTHEST = 2.5, 10.0, 40.0
 # A smaller outline in faint tissue is more often a vessel than the dense part of ground glass.
 _LEAST_RADIUS_IN_HAZE = 5.0
 # Nearly every training slice was marked by one reader in four, so the model draws about that
@@ -31,6 +32,95 @@ _SUPPORT_TO_EXIST, _SUPPORT_TO_CONTINUE = 0.3, 0.15
 # by more the less support it has.
 _JITTER = 0.05
 _MOST_SEEDS, _MOST_CENTRES = 3, 12
+# Two lesions touch where the area falls to this share of what it is on both sides.
+_NECK = 0.5
+# With less support, a lesion may be ground glass, or a speck in some that is so many times larger.
+_SURE, _SPECKS = 0.7, 8
+# The outline of such a lesion is ragged. From this radius in millimetres it has necks by chance.
+_RAGGED, _RAGGED_NECK = 6.0, 0.25
+
+
+@dataclass(frozen=True)
+class Section:
+    """A lesion in one slice.
+
+    Attributes:
+        pixels: (n, 3) working (slice, row, column) within the typical outline.
+        support: The fraction of the panel that marks it, times the probability that it is a lesion.
+        area: The pixels that the panel's mean mask holds.
+    """
+
+    pixels: np.ndarray
+    support: float
+    area: float
+
+    @property
+    def index(self) -> int:
+        return int(self.pixels[0, 0])
+
+
+@dataclass(frozen=True)
+class Lesion:
+    """Sections in consecutive slices, as seen in crops around `centre`."""
+
+    centre: Centre
+    sections: list[Section]
+
+    @property
+    def slices(self) -> range:
+        return range(self.sections[0].index, self.sections[-1].index + 1)
+
+    @property
+    def pixels(self) -> np.ndarray:
+        return np.concatenate([section.pixels for section in self.sections])
+
+    @property
+    def support(self) -> float:
+        return float(max(section.support for section in self.sections))
+
+    @property
+    def size(self) -> float:
+        return float(sum(section.area for section in self.sections))
+
+    @property
+    def widest(self) -> Section:
+        return max(self.sections, key=lambda section: section.area)
+
+    @property
+    def centroid(self) -> np.ndarray:
+        """A fractional (slice, row, column). Training crops are centred on the pixel below it."""
+        weights = np.concatenate([[s.area / len(s.pixels)] * len(s.pixels) for s in self.sections])
+        return np.average(self.pixels, axis=0, weights=weights)
+
+    @property
+    def radius(self) -> float:
+        """Of its widest section, in pixels."""
+        return float(np.sqrt(len(self.widest.pixels) / np.pi))
+
+    def parts(self, pixel: float) -> list[Self]:
+        """The lesions that lie one above the other in it. No slice is in two of them."""
+        is_ragged = self.support < _SURE and self.radius * pixel >= _RAGGED
+        limits = (_RAGGED_NECK, self.size / _SPECKS) if is_ragged else (_NECK, 0)
+        return [type(self)(self.centre, run) for run in _between_necks(self.sections, *limits)]
+
+
+def _between_necks(sections: list[Section], share: float, least: float) -> list[list[Section]]:
+    """Args:
+    least: The size that the lesions on both sides of a neck must have.
+    """
+    areas = np.array([section.area for section in sections])
+    below, above = np.maximum.accumulate(areas), np.maximum.accumulate(areas[::-1])[::-1]
+    before, after = areas.cumsum() - areas, areas.sum() - areas.cumsum()
+    narrowing = np.where(
+        np.minimum(before, after) + areas >= least, areas / np.minimum(below, above), 1
+    )
+    neck = int(narrowing.argmin())
+    if narrowing[neck] > share:
+        return [sections]
+    # The neck goes to the smaller lesion, of which it is the larger share.
+    cut = neck + int(before[neck] < after[neck])
+    sides = sections[:cut], sections[cut:]
+    return [run for side in sides for run in _between_necks(side, share, least)]
 
 
 class Locator:
@@ -39,10 +129,10 @@ class Locator:
 
     def find(self, click: np.ndarray) -> Lesion | None:
         """The lesion at a fractional working (slice, row, column), if there is one."""
-        seeds = self._seeds(click, REACH)
+        seeds = self._seeds(click, _REACH)
         seeds.sort(key=lambda section: (self._distance(section.pixels, click), -section.area))
-        lesion = self._nearest(seeds, click, lambda _, distance: distance <= REACH)
-        if self._crops.has_tissue and (lesion is None or lesion.support < SURE):
+        lesion = self._nearest(seeds, click, lambda _, distance: distance <= _REACH)
+        if self._crops.has_tissue and (lesion is None or lesion.support < _SURE):
             return self._with_haze_at(click, lesion) or lesion
         return lesion
 
@@ -51,14 +141,14 @@ class Locator:
         haze = Haze(self._crops, click, _REACH_IN_HAZE)
         if haze.centroid is None and speck:
             haze = Haze(self._crops, speck.centroid, _REACH_IN_HAZE)
-        if haze.centroid is None or (speck and haze.size < SPECKS * speck.size):
+        if haze.centroid is None or (speck and haze.size < _SPECKS * speck.size):
             return None
 
         def holds_click(lesion: Lesion, distance: float) -> bool:
-            is_faint = lesion.support < SURE
-            if speck and not (is_faint and lesion.size >= SPECKS * speck.size):
+            is_faint = lesion.support < _SURE
+            if speck and not (is_faint and lesion.size >= _SPECKS * speck.size):
                 return False
-            reach = _REACH_IN_HAZE if is_faint else 2 * REACH
+            reach = _REACH_IN_HAZE if is_faint else 2 * _REACH
             radius = lesion.radius * self._crops.spacing[1]
             is_near = radius >= _LEAST_RADIUS_IN_HAZE and distance <= min(reach, radius)
             return is_near and haze.touches(lesion.pixels)

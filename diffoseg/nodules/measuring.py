@@ -1,23 +1,36 @@
-"""The size of the lesion at a point. Nothing in it is random."""
+"""The size of the lesion at a point, and the range of its readers. Nothing in it is random."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import ndimage
+from scipy.spatial import ConvexHull
+from scipy.spatial.distance import pdist
 
+from diffoseg.bundle.calibration import Calibration
 from diffoseg.data.case import Case
+from diffoseg.io.geometry import Geometry
 from diffoseg.io.regions import Region
-from diffoseg.metrics.fusion import most_frequent
-from diffoseg.metrics.packing import pack
 from diffoseg.model import Model
+from diffoseg.nodules.densities import Surroundings
 from diffoseg.nodules.outlining import Outliner
 from diffoseg.nodules.points import Point, from_ras, point_text
-from diffoseg.nodules.sizes import longest_diameter
-from diffoseg.nodules.surroundings import Surroundings
-from diffoseg.nodules.volumes import LEVEL, Volume
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.errors import DiffosegError
+
+LEVEL = 0.9
+# Of the readers who outline a lesion, from tight to generous.
+_PAIRED = np.linspace(0.1, 0.9, 9)
+# For a model without a calibration. It is about the shipped model's.
+_RESCAN = 0.14
+# Readers differ by this much even where the model has no doubt.
+_NARROWEST = 0.15
+# Where few readers would mark a large lesion, its outlines may agree by all missing a part.
+# The range is at least this many times the share who would not, from this diameter in millimetres.
+_DOUBT, _LARGE = 2.4, 12.0
 
 VESSEL = "likely a vessel"
 _READERS = 48
@@ -29,49 +42,87 @@ _GAP = 1.5
 _THICK_SLICE, _MASS = 3.01, 30
 # Smaller solid nodules look as faint, because they fill only a part of each voxel.
 _GROUND_GLASS, _LEAST_GROUND_GLASS = 0.6, 8
+_EDGE_MIDPOINTS = np.array([(-0.5, 0), (0.5, 0), (0, -0.5), (0, 0.5)])
+
+
+@dataclass(frozen=True)
+class Volume:
+    """Given that a reader outlines the lesion at all.
+
+    Attributes:
+        estimate: That of the median reader.
+        low, high: The range that holds `LEVEL` of readers.
+        readers: Those of nine model-made readers, from tight to generous.
+        noise: The standard deviation of its logarithm from one scan to the next.
+    """
+
+    estimate: float
+    low: float
+    high: float
+    readers: Sequence[float]
+    noise: float
+
+    @classmethod
+    def of(
+        cls,
+        volumes: np.ndarray,
+        voxel: float,
+        faintness: float,
+        calibration: Calibration | None,
+        support: float = 1.0,
+    ) -> Self:
+        """From evenly spread outlines. Empty ones must be left out: a larger lesion has fewer of
+        them, so counting them as 0 would overstate growth."""
+        estimate = volumes.mean()
+        low, high = np.quantile(volumes, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
+        if calibration is not None:
+            features = calibration_features(volumes, faintness)
+            diameter = (6 * estimate / math.pi) ** (1 / 3)
+            doubt = _DOUBT * (1 - support) * min(diameter / _LARGE, 1)
+            estimate *= math.exp(features @ calibration.shift)
+            width = math.exp(max(features @ calibration.width, _NARROWEST, doubt))
+            low, high = estimate / width, estimate * width
+        rescan = _RESCAN if calibration is None else calibration.rescan
+        return cls(
+            float(estimate),
+            float(min(low, estimate)),
+            float(max(high, estimate)),
+            np.quantile(volumes, _PAIRED).tolist(),
+            float(rescan * (voxel / estimate) ** (1 / 3)),
+        )
+
+
+def calibration_features(volumes: np.ndarray, faintness: float) -> np.ndarray:
+    return np.array([1, np.log(volumes).std(), faintness])
 
 
 @dataclass(frozen=True)
 class Measurement:
     """Attributes:
+    outliner: What found the lesion. It can draw more masks of it.
+    panel: The outlines that it was estimated from, from tight to generous.
+    outline: The voxels that most readers mark, and as many as make up the volume.
     probability: That a reader would outline a lesion here.
     volume: If they did. None where nothing was found.
-    outline: The voxels that most readers mark, and as many as make up that volume.
-    panel: The outlines that it was estimated from, from tight to generous.
     part_missing: The scan ends where the lesion is still wide, or lacks slices through it.
     """
 
-    probability: float
-    volume: Volume | None
-    diameter: float | None
-    outline: Region
+    outliner: Outliner
     panel: tuple[Box, np.ndarray]
-    warnings: tuple[str, ...]
-    calibrated: bool
+    outline: Region
+    warnings: Sequence[str]
+    probability: float = 0.0
+    volume: Volume | None = None
+    diameter: float | None = None
+    calibrated: bool = False
     faintness: float = 0.0
     part_missing: bool = False
 
-    def consensus(self, box: Box, samples: np.ndarray) -> tuple[Box, np.ndarray]:
-        """The most frequent class among the samples that outline the lesion.
-
-        Like the volume, it is what readers draw if they call it a lesion. It is empty only where
-        nothing was found: if the samples agree on no voxel, it is the measured outline.
-        """
-        marking = samples[samples.any((1, 2, 3))]
-        if len(marking):
-            agreed = most_frequent(pack(marking, int(marking.max()) + 1)).labels(0)
-            if agreed.any():
-                return box, agreed
-        if self.volume is None:
-            return box, np.zeros_like(samples[0])
-        drawn = self.panel[1]
-        commonest = drawn.dtype.type(np.bincount(drawn[drawn > 0]).argmax())
-        return self.outline.box, commonest * self.outline.inside
-
-    def middle(self, scan: Case) -> Point:
+    @property
+    def middle(self) -> Point:
         """The outline's centroid in LPS millimetres."""
         index = np.argwhere(self.outline.inside).mean(0) + [side.start for side in self.outline.box]
-        return tuple((scan.geometry.affine[:3] @ [*index, 1]).tolist())
+        return tuple((self.outliner.scan.geometry.affine[:3] @ [*index, 1]).tolist())
 
     def summary(self) -> dict[str, Any]:
         """The figures as every file and the screen give them."""
@@ -88,18 +139,15 @@ class Measurement:
         }
 
 
-def measure_lesion(model: Model, scan: Case, outliner: Outliner) -> Measurement:
+def measure_lesion(model: Model, scan: Case, point: Point) -> Measurement:
+    outliner = Outliner(model, scan, point)
     box, panel = outliner.panel(_READERS)
     voxel, is_lung = float(np.prod(scan.geometry.spacing)), model.profile.scans is not None
     calibration = model.calibration if scan.image.ndim == 4 else None
     votes, counts = np.count_nonzero(panel, 0), np.count_nonzero(panel.reshape(len(panel), -1), 1)
     if outliner.lesion is None or not votes.any():
-        warnings = (
-            "no nodule was found here",
-            *_if_gap(box, scan),
-            *_if_ras(model, scan, outliner),
-        )
-        return Measurement(0.0, None, None, Region.of(votes, box), (box, panel), warnings, False)
+        warnings = ["no nodule was found here", *_if_gap(box, scan), *_if_ras(model, scan, point)]
+        return Measurement(outliner, (box, panel), Region.of(votes, box), warnings)
     around = Surroundings(scan, _typical(box, panel))
     faintness = around.faintness if is_lung else 0.0
     support = outliner.lesion.support
@@ -120,17 +168,47 @@ def measure_lesion(model: Model, scan: Case, outliner: Outliner) -> Measurement:
         ),
         f"over {_MASS} mm, so it may be outlined too small": is_lung and diameter > _MASS,
     }
-    found = gaps + [text for text, holds in doubts.items() if holds]
+    warnings = gaps + [text for text, holds in doubts.items() if holds]
     return Measurement(
-        support,
-        volume,
-        diameter,
-        outline,
+        outliner,
         (box, panel),
-        (*found, *(_if_ras(model, scan, outliner) if vessel else ())),
-        calibration is not None and not (part_missing or vessel or is_thick),
-        faintness,
-        part_missing,
+        outline,
+        warnings + (_if_ras(model, scan, point) if vessel else []),
+        probability=support,
+        volume=volume,
+        diameter=diameter,
+        calibrated=calibration is not None and not (part_missing or vessel or is_thick),
+        faintness=faintness,
+        part_missing=part_missing,
+    )
+
+
+def longest_diameter(mask: np.ndarray, geometry: Geometry) -> float:
+    """Millimetres across the (slice, row, column) mask's longest chord in any axial plane.
+
+    The axial planes are those of the grid that lie nearest to it, or the only one of a 2-D image.
+    """
+    steps = geometry.affine[:3, :3]
+    axis = int(np.abs(steps[2] / np.linalg.norm(steps, axis=0)).argmax())
+    axis = axis if len(geometry.spacing) == 3 else 0
+    pixel = np.delete(np.linalg.norm(steps, axis=0), axis)
+    longest = 0.0
+    for plane in np.moveaxis(mask, axis, 0):
+        if plane.any():
+            outline = (np.argwhere(plane)[:, None] + _EDGE_MIDPOINTS).reshape(-1, 2) * pixel
+            longest = max(longest, pdist(outline[ConvexHull(outline).vertices]).max())
+    return round(float(longest), 3)
+
+
+def in_words(lesion: dict[str, Any], measure: str = "volume", unit: str = "mm^3") -> str:
+    """A measurement's summary as one line."""
+    if lesion["volume"] is None:
+        return "Nothing was found."
+    kind = "calibrated" if lesion["calibrated"] else "not calibrated"
+    return (
+        f"A reader outlines it with probability {lesion['probability']:.2f}. If so: {measure} "
+        f"{lesion['volume']:,.1f} {unit} ({lesion['level']:.0%} range {lesion['volume_low']:,.1f} "
+        f"to {lesion['volume_high']:,.1f}, {kind}), diameter {lesion['diameter']:.1f} mm."
     )
 
 
@@ -176,9 +254,9 @@ def _if_gap(box: Box, scan: Case) -> list[str]:
     return [f"slices are missing here (a step of {widest:.3g} mm)"]
 
 
-def _if_ras(model: Model, scan: Case, outliner: Outliner) -> list[str]:
+def _if_ras(model: Model, scan: Case, point: Point) -> list[str]:
     """A warning if the same numbers, read as RAS, point at a lesion."""
-    point = from_ras(outliner.point)
+    point = from_ras(point)
     try:
         other = Outliner(model, scan, point)
     except DiffosegError:

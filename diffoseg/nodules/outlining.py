@@ -13,10 +13,9 @@ from diffoseg.data.case import Case
 from diffoseg.data.items import placed
 from diffoseg.io.geometry import Geometry
 from diffoseg.model import Model, Rater
-from diffoseg.nodules.crowds import Crowd
-from diffoseg.nodules.locating import Locator
+from diffoseg.nodules.densities import Crowd
+from diffoseg.nodules.locating import Lesion, Locator
 from diffoseg.nodules.points import Point, index_in
-from diffoseg.nodules.sections import Lesion
 from diffoseg.transforms.lesion_crops import Centre, Crops
 from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.errors import DiffosegError
@@ -25,6 +24,7 @@ from diffoseg.utils.errors import DiffosegError
 _LOOK_SAMPLES, _LOOK_SLICES = 16, 2
 # Of 255. The preprocessing would take so dark a crop for one on another scale.
 _ONLY_AIR = 16
+_EVEN_STEPS: dict[str, Any] = {"stratified": True, "level_sets": True}
 
 
 def check_takes_points(model: Model) -> None:
@@ -52,7 +52,7 @@ class Outliner:
 
     def __init__(self, model: Model, scan: Case, point: Point) -> None:
         check_takes_points(model)
-        self._model, self.point = model, point
+        self.model, self.scan, self.point = model, scan, point
         self.index = index_in(scan, point)
         self._crops = Crops(scan, model.spec.fingerprint)
         self._seen: dict[tuple[int, Centre], list[tuple[np.ndarray, float]]] = {}
@@ -60,19 +60,19 @@ class Outliner:
 
     def panel(self, count: int) -> tuple[Box, np.ndarray]:
         """As `sample`, but from tight to generous in even steps, and with nothing random."""
-        return self._outline(partial(self._spread, count=count), count)
+        return self.sample(count, **_EVEN_STEPS)
 
-    def sample(
-        self, num_samples: int, rater: Rater, steps: int | None, seed: int, representative: bool
-    ) -> tuple[Box, np.ndarray]:
-        """A (slice, row, column) box of the scan, and (N, *box) masks of one piece each."""
-        options: dict[str, Any] = {"rater": rater, "steps": steps, "seed": seed}
-        options |= {"num_samples": num_samples, "representative": representative}
-        return self._outline(partial(self._model.sample_case, **options), num_samples)
+    def sample(self, num_samples: int, **options: Any) -> tuple[Box, np.ndarray]:
+        """A (slice, row, column) box of the scan, and (N, *box) masks of one piece each.
+
+        The options are those of `Model.sample_case`.
+        """
+        draw = partial(self.model.sample_case, num_samples=num_samples, **options)
+        return self._outline(draw, num_samples)
 
     def segment(self, rater: Rater, steps: int | None, seed: int) -> tuple[Box, np.ndarray]:
         """As `Model.segment`: the mask with the best expected Dice."""
-        segment = partial(self._model.segment_case, rater=rater, steps=steps, seed=seed)
+        segment = partial(self.model.segment_case, rater=rater, steps=steps, seed=seed)
         box, (mask,) = self._outline(lambda image: segment(image)[None], 1)
         return box, mask
 
@@ -91,7 +91,8 @@ class Outliner:
 
     def _find(self, click: np.ndarray) -> tuple[Lesion | None, Crowd | None]:
         lesion = Locator(self._crops, self._look).find(click)
-        return lesion, Crowd.at(self._crops, click, lesion) if self._crops.has_tissue else None
+        outlined = lesion.pixels if lesion else None
+        return lesion, Crowd.at(self._crops, click, outlined) if self._crops.has_tissue else None
 
     def _outline(self, draw: Callable[[Batch], Tensor], count: int) -> tuple[Box, np.ndarray]:
         if self.lesion is None:
@@ -116,24 +117,18 @@ class Outliner:
         return self._seen[first, centre][index - first]
 
     def _votes(self, crop: np.ndarray) -> list[tuple[np.ndarray, float]]:
-        model = self._model
+        model = self.model
         if model.profile.scans and crop.max() < _ONLY_AIR:
             return [(np.zeros(plane.shape), 0.0) for plane in crop[0]]
         image = self._prepared(crop)
-        presence = [1.0] * crop.shape[1]
-        if model.network.options.spotter:
-            presence = model.presence(image)
-        masks = self._spread(image, _LOOK_SAMPLES)
-        votes = np.count_nonzero(masks.numpy(), 0) / _LOOK_SAMPLES
-        return list(zip(votes, presence, strict=True))
-
-    def _spread(self, image: Batch, count: int) -> Tensor:
-        return self._model.sample_case(image, num_samples=count, stratified=True, level_sets=True)
+        presence = model.presence(image) if model.network.options.spotter else [1.0] * crop.shape[1]
+        masks = model.sample_case(image, num_samples=_LOOK_SAMPLES, **_EVEN_STEPS).numpy()
+        return list(zip(np.count_nonzero(masks, 0) / _LOOK_SAMPLES, presence, strict=True))
 
     def _prepared(self, crop: np.ndarray) -> Batch:
         geometry = Geometry(tuple(self._crops.spacing[1 - crop.ndim :].tolist()), physical=True)
         # It gets no identity for its random draws, or another click would get other readers.
-        return self._model.prepare(placed(crop, geometry), own_noise=False)
+        return self.model.prepare(placed(crop, geometry), own_noise=False)
 
 
 def whole_lesion(mask: np.ndarray, typical: np.ndarray) -> np.ndarray:

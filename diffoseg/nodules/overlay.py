@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
 from diffoseg.data.case import Case
+from diffoseg.nodules.measuring import Measurement
 from diffoseg.report.colours import INK, PALETTE, PAPER
 from diffoseg.utils.boxes import Box
 
@@ -22,7 +23,7 @@ _PLANES = ("Sagittal", "Coronal", "Axial")
 # The patient's sides at the low and the high end of each LPS axis.
 _SIDES = (("R", "L"), ("A", "P"), ("I", "S"))
 _SCALE_BARS_MM = (1, 2, 5, 10, 20, 50, 100, 200)
-THIN, BOLD, _POINT = PALETTE[0], PALETTE[4], PALETTE[5]
+_THIN, _BOLD, _POINT = PALETTE[0], PALETTE[4], PALETTE[5]
 RATER_COLOURS = (PALETTE[2], PALETTE[3], PALETTE[1], "white")
 # In pixels.
 _PANEL, _GAP, _LINE = 264, 8, 20
@@ -36,20 +37,24 @@ class Outlines:
     name: str
     box: Box
     masks: np.ndarray
-    colour: str
+    colour: str = _THIN
     width: int = 1
 
 
-def draw_overlay(
-    scan: Case,
-    index: np.ndarray,
-    layers: Sequence[Outlines],
-    window: tuple[float, float] | None,
+def save_overlay(
+    folder: Path,
+    found: Measurement,
+    first: Outlines,
+    more: Sequence[Outlines],
     title: str,
     caption: str,
-) -> Image.Image:
-    """The views are centred on the first layer, or else on the point's fractional `index`."""
-    first, lines = layers[0], caption.splitlines()
+) -> None:
+    """The measured outline lies over `first`. The views are centred on that, else on the point."""
+    scan, index = found.outliner.scan, found.outliner.index
+    scans = found.outliner.model.profile.scans
+    measured = Outlines("Measured outline", found.outline.box, found.outline.inside[None], _BOLD, 2)
+    layers, window = [first, measured, *more], scans.display_window if scans else None
+    lines = [*caption.splitlines(), *(f"Warning: {warning}." for warning in found.warnings)]
     spacing = np.linalg.norm(scan.geometry.affine[:3, :3], axis=0)
     votes, middle = np.count_nonzero(first.masks, 0), index
     if votes.any():
@@ -73,7 +78,7 @@ def draw_overlay(
         x += 40 + pen.textlength(" ".join(name.split()), _font(12))
     for number, line in enumerate(lines, start=1):
         pen.text((_GAP, y + number * _LINE), line, INK, _font(12))
-    return picture
+    picture.save(folder / "overlay.png", compress_level=1)
 
 
 class _View:

@@ -1,87 +1,29 @@
 """Which rows of a point list are one lesion of one patient, and on which days it was scanned."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime
 from itertools import accumulate
-from typing import NamedTuple
 
-import pydicom
-
-from diffoseg.data.case import Case
-from diffoseg.io.dicom_headers import parsing, text_of
-from diffoseg.nodules.point_dates import read_dates, readings
-from diffoseg.nodules.point_lists import ListedPoint
+from diffoseg.nodules.points import ListedPoint
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.names import identity, is_placeholder
+from diffoseg.utils.names import identity
 
-_TAGS = (
-    "PatientID",
-    "PatientName",
-    "PatientSex",
-    "PatientBirthDate",
-    "StudyDate",
-    "SliceThickness",
-)
-_THICKEST = 10.0
 _NAME_THEM = "Say whose each scan is in a column `patient`."
 
-
-class ScanHeader(NamedTuple):
-    """What DICOM says of a scan. A text is empty where it is missing, or a placeholder."""
-
-    patient: str = ""
-    name: str = ""
-    sex: str = ""
-    birth: str = ""
-    day: date | None = None
-    thickness: float | None = None
+# For a date with its separators as hyphens.
+_FORMS = (
+    *("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%y-%m-%d"),
+    *("%d-%b-%Y", "%d-%B-%Y", "%b-%d-%Y", "%B-%d-%Y", "%Y-%b-%d", "%d-%b-%y"),
+)
+_WRITE_ISO = "Write it as year-month-day, such as 2024-03-31."
 
 
-def header_of(scan: Case) -> ScanHeader | None:
-    """None for a scan that is not DICOM."""
-    series = scan.geometry.grid and scan.geometry.grid.series
-    if not series:
-        return None
-    with parsing(series.files[0]):
-        tags = pydicom.dcmread(series.files[0], stop_before_pixels=True, force=True)
-        *person, day, thickness = (text_of(tags, name) for name in _TAGS)
-    patient, name, sex, birth = ("" if is_placeholder(text) else text for text in person)
-    sex = sex if sex in ("F", "M") else ""
-    header = ScanHeader(patient, identity(name), sex, birth, readings(day).get("%Y-%m-%d"))
-    with suppress(ValueError):
-        # A case's slices need not be those of its files.
-        if scan.geometry.axes[0] == 2 and 0 < float(thickness) <= _THICKEST:
-            return header._replace(thickness=float(thickness))
-    return header
-
-
-@dataclass
-class Visit:
-    """A row of the list.
-
-    Attributes:
-        notes: Why it has no growth, or what its growth rests on, where that is no error.
-    """
-
-    listed: ListedPoint
-    header: ScanHeader | None = None
-    day: date | None = None
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def patient(self) -> str:
-        return self.listed.patient or (self.header.patient if self.header else "")
-
-    def refuse(self, cause: str, fix: str) -> None:
-        self.listed.problem = self.listed.problem or DiffosegError(cause, fix)
-
-
-def histories(visits: Sequence[Visit]) -> list[list[int]]:
-    """For each lesion that has growth, its rows' positions by date. Sets each row's `day`."""
-    texts = [visit.listed.date for visit in visits]
+def histories(visits: Sequence[ListedPoint]) -> list[list[ListedPoint]]:
+    """For each lesion that has growth, its rows by date. Sets each row's `day`."""
+    texts = [visit.given_date for visit in visits]
     days = read_dates(texts, [visit.header and visit.header.day for visit in visits])
     by_name = defaultdict(list)
     for visit, day in zip(visits, days, strict=True):
@@ -89,15 +31,14 @@ def histories(visits: Sequence[Visit]) -> list[list[int]]:
             visit.refuse(day.cause, day.fix)
         else:
             visit.day = day
-        if visit.listed.lesion:
-            by_name[visit.listed.lesion].append(visit)
-    position = {id(visit): number for number, visit in enumerate(visits)}
+        if visit.lesion:
+            by_name[visit.lesion].append(visit)
     lesions = (own for name, rows in by_name.items() for own in _by_patient(name, rows))
     dated = (_by_date(own) for own in lesions if _is_one_person(own))
-    return [[position[id(visit)] for visit in own] for own in dated if len(own) > 1]
+    return [own for own in dated if len(own) > 1]
 
 
-def _by_patient(name: str, rows: list[Visit]) -> Iterator[list[Visit]]:
+def _by_patient(name: str, rows: list[ListedPoint]) -> Iterator[list[ListedPoint]]:
     """A row with no patient belongs to the only patient who has a lesion of that name."""
     patients = defaultdict(list)
     for visit in rows:
@@ -112,11 +53,11 @@ def _by_patient(name: str, rows: list[Visit]) -> Iterator[list[Visit]]:
     in_headers = Counter(visit.header and visit.header.patient for visit in rows)
     for own in patients.values():
         in_header = own[0].header and own[0].header.patient
-        if len(own) == 1 and own[0].listed.patient and in_header and in_headers[in_header] > 1:
+        if len(own) == 1 and own[0].given_patient and in_header and in_headers[in_header] > 1:
             own[0].notes.append(
                 "no growth: the table gives another patient for the other scans of this PatientID"
             )
-        elif len(own) == 1 and not own[0].listed.patient:
+        elif len(own) == 1 and not own[0].given_patient:
             own[0].notes.append(
                 "no growth: the other scans of this lesion name have another PatientID, which a "
                 "column `patient` would override"
@@ -124,15 +65,15 @@ def _by_patient(name: str, rows: list[Visit]) -> Iterator[list[Visit]]:
         yield own
 
 
-def _is_one_person(rows: list[Visit]) -> bool:
+def _is_one_person(rows: list[ListedPoint]) -> bool:
     """An anonymiser may give everyone one id, so the rest of the headers must not disagree."""
-    if len(rows) < 2 or all(visit.listed.patient for visit in rows):
+    if len(rows) < 2 or all(visit.given_patient for visit in rows):
         return True
-    for column in rows[0].listed.personal:
-        if len({identity(visit.listed.personal[column]) for visit in rows} - {""}) > 1:
+    for column in rows[0].personal:
+        if len({identity(visit.personal[column]) for visit in rows} - {""}) > 1:
             for visit in rows:
                 visit.refuse(
-                    f"the rows of the lesion {visit.listed.lesion!r} differ in the column "
+                    f"the rows of the lesion {visit.lesion!r} differ in the column "
                     f"{column!r}, so they may be of several patients, and it has no growth.",
                     f"If {column!r} names the patient, rename it to `patient`. If not, remove it, "
                     "or add a column `patient`.",
@@ -150,7 +91,7 @@ def _is_one_person(rows: list[Visit]) -> bool:
     for visit in rows:
         if differing:
             visit.refuse(
-                f"the scans of the lesion {visit.listed.lesion!r} differ in {differing[0]}, so "
+                f"the scans of the lesion {visit.lesion!r} differ in {differing[0]}, so "
                 "they may be of several patients, and it has no growth.",
                 _NAME_THEM,
             )
@@ -159,27 +100,27 @@ def _is_one_person(rows: list[Visit]) -> bool:
     return not differing
 
 
-def _by_date(rows: list[Visit]) -> list[Visit]:
+def _by_date(rows: list[ListedPoint]) -> list[ListedPoint]:
     # Anonymisers shift dates, so those of the headers are never mixed with those of the table.
     scanned = {visit.header and visit.header.day for visit in rows} - {None}
-    if len(scanned) == len(rows) and not any(visit.listed.date for visit in rows):
+    if len(scanned) == len(rows) and not any(visit.given_date for visit in rows):
         for visit in rows:
             visit.day = visit.header and visit.header.day
     for visit in rows:
-        if not visit.listed.date and not visit.day:
+        if not visit.given_date and not visit.day:
             visit.notes.append("no date, so no growth")
     dated = sorted((visit for visit in rows if visit.day), key=lambda visit: str(visit.day))
     counts = Counter(visit.day for visit in dated)
     repeated = [visit for visit in dated if counts[visit.day] > 1]
     for visit in repeated:
         visit.refuse(
-            f"the lesion {visit.listed.lesion!r} is listed twice on one date, so it has no growth.",
+            f"the lesion {visit.lesion!r} is listed twice on one date, so it has no growth.",
             f"Give each of a patient's lesions a name of its own. {_NAME_THEM}",
         )
     return [] if repeated else _in_scanned_order(dated)
 
 
-def _in_scanned_order(dated: list[Visit]) -> list[Visit]:
+def _in_scanned_order(dated: list[ListedPoint]) -> list[ListedPoint]:
     """Without the rows whose order the headers contradict. Shifted dates keep their order."""
     known = [(v.header.day, n) for n, v in enumerate(dated) if v.header and v.header.day]
     latest, earliest = accumulate(known, max), list(accumulate(known[::-1], min))[::-1]
@@ -191,8 +132,7 @@ def _in_scanned_order(dated: list[Visit]) -> list[Visit]:
             against[number] = (day, number), after
     for number, pair in against.items():
         first, second = (
-            f"{dated[n].listed.scan_name} as {dated[n].day} (its StudyDate is {day})"
-            for day, n in pair
+            f"{dated[n].scan_name} as {dated[n].day} (its StudyDate is {day})" for day, n in pair
         )
         dated[number].refuse(
             f"the table dates {first} and {second}, which is the opposite order, so they are left "
@@ -201,3 +141,66 @@ def _in_scanned_order(dated: list[Visit]) -> list[Visit]:
             "give the scans as NIfTI.",
         )
     return [visit for number, visit in enumerate(dated) if number not in against]
+
+
+def _readings(text: str) -> dict[str, date]:
+    """Every date that `text` can mean, by the form in which it does."""
+    day = re.split(r"[ T]\d+:", text)[0].strip(" .")
+    day = re.sub(r"^(\d{4})(\d\d)(\d\d)(\.0)?$", r"\1-\2-\3", day)
+    day = re.sub(r"^(\d\d?)([A-Za-z]{3})(\d+)$", r"\1-\2-\3", day)
+    found = {}
+    for form in _FORMS:
+        with suppress(ValueError):
+            found[form] = datetime.strptime(re.sub(r"[-/.,\s]+", "-", day), form).date()
+    return found
+
+
+def read_dates(
+    texts: Sequence[str], scanned: Sequence[date | None]
+) -> list[date | DiffosegError | None]:
+    """A column's dates, None for its blanks, and an error for each that is not clear.
+
+    The order of day and month is never assumed. 03.04.2020 is read only if its scan's own date, or
+    the others that are written like it, show which number is the month.
+
+    Args:
+        scanned: The date in the header of each row's scan.
+    """
+    options = [_readings(text) for text in texts]
+    possible = [
+        {form: day for form, day in own.items() if day == header} or own
+        for own, header in zip(options, scanned, strict=True)
+    ]
+    styles = [_style(text) for text in texts]
+    fitting: dict[str, set[str]] = defaultdict(lambda: set(_FORMS))
+    for style, own in zip(styles, possible, strict=True):
+        if own:
+            fitting[style] &= set(own)
+    return [
+        _chosen(text, own, fitting[style], header) if text else None
+        for text, own, style, header in zip(texts, possible, styles, scanned, strict=True)
+    ]
+
+
+def _style(text: str) -> str:
+    """Such as "n/n/Y". One program wrote the dates of a style, and in one order."""
+    day = re.sub(r"[A-Za-z]+", "b", re.split(r"[ T]\d+:", text)[0])
+    return re.sub(r"\d+", lambda digits: "Y" if len(digits[0]) > 2 else "n", day)
+
+
+def _chosen(
+    text: str, own: dict[str, date], fitting: set[str], header: date | None
+) -> date | DiffosegError:
+    days = sorted({day for form, day in own.items() if form in fitting} or set(own.values()))
+    if len(days) != 1:
+        doubt = f"may be {' or '.join(map(str, days))}" if days else "is not clear"
+        return DiffosegError(
+            f"the date {text!r} {doubt}, so it is left out of growth.csv.", _WRITE_ISO
+        )
+    (day,) = days
+    if header and header != day and (header.year, header.day, header.month) == day.timetuple()[:3]:
+        return DiffosegError(
+            f"the date {text!r} has its day and month swapped: the scan is of {header}.",
+            f"Write it as {header}.",
+        )
+    return day

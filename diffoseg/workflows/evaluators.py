@@ -10,11 +10,11 @@ from diffoseg.bundle.configs import CONFIGS, workflow_configs
 from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.shipped import model_folder
 from diffoseg.commands.predict import write_predictions
-from diffoseg.commands.prediction_files import PredictionWriter
 from diffoseg.data.options import data_settings
 from diffoseg.inferers import CategoricalDiffusionInferer
 from diffoseg.model import Model, has_prompts, read_model, with_weights
 from diffoseg.networks.backbones import is_users
+from diffoseg.prediction.writer import PredictionWriter
 from diffoseg.scoring.cases import Sampling
 from diffoseg.scoring.evaluate import score_model
 from diffoseg.utils.defaults import SEED
@@ -106,8 +106,10 @@ class Predictor(_BundleEvaluator):
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         model, sampling, reading = self._assembled()
-        writer = PredictionWriter.checked(model, sampling, self.rater, self.at)
-        write_predictions(writer, self.dataset.path, self.out, reading, self.force, self._loop)
+        writer = PredictionWriter.checked(model, sampling, self.rater)
+        write_predictions(
+            writer, self.dataset.path, self.at, self.out, reading, self.force, self._loop
+        )
 
 
 class Evaluator(_BundleEvaluator):

@@ -16,8 +16,10 @@ from scipy.special import expit
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.commands import measure as command
 from diffoseg.data.digests import files_digest
+from diffoseg.nodules import measure as command
+from diffoseg.nodules import scans
+from diffoseg.nodules.outlining import Outliner
 from tests.data.builders import itk_image, save_dicom
 
 AT = "56,56,16"
@@ -49,12 +51,10 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
-@pytest.fixture(scope="module")
-def lidc():
-    return diffoseg.load("lidc", device="cpu")
-
-
-def test_the_table_the_mask_and_the_report_agree_whatever_the_seed(lidc, tmp_path):
+def test_the_table_the_mask_and_the_report_agree_whatever_the_seed(
+    lidc, tmp_path, plain_votes, monkeypatch
+):
+    monkeypatch.setattr(Outliner, "_votes", plain_votes)
     save(tmp_path / "a.nii", lung())
     points = table(tmp_path, f"=<b>1,a.nii,{AT}")
     (row,) = diffoseg.measure(lidc, points, tmp_path / "out")
@@ -75,15 +75,15 @@ def test_the_table_the_mask_and_the_report_agree_whatever_the_seed(lidc, tmp_pat
 
 
 def test_dense_things_nearby_leave_the_volume_alone_and_doubts_are_named(lidc, tmp_path):
-    scans = {name: lung() for name in ("clean", "metal", "bone", "clip")}
-    scans["metal"][:, 120:123, 40:43] = 30000
-    scans["bone"][:, 20:50, 40:50] = 1200
-    scans["clip"][8, 80, 94] = 3071
-    for name, values in (scans | {"cut": lung()[:9]}).items():
+    cts = {name: lung() for name in ("clean", "metal", "bone", "clip")}
+    cts["metal"][:, 120:123, 40:43] = 30000
+    cts["bone"][:, 20:50, 40:50] = 1200
+    cts["clip"][8, 80, 94] = 3071
+    for name, values in (cts | {"cut": lung()[:9]}).items():
         save(tmp_path / f"{name}.nii", values)
     save(tmp_path / "thick.nii", lung()[::2], step=4)
     save(tmp_path / "ras.nii", lung(), origin=(-46, -46, 0))
-    lines = [f"{name},{name}.nii,{AT}" for name in (*scans, "cut", "thick")]
+    lines = [f"{name},{name}.nii,{AT}" for name in (*cts, "cut", "thick")]
     points = table(tmp_path, *lines, "ras,ras.nii,-10,-10,16")
     rows = {row["id"]: row for row in diffoseg.measure(lidc, points, tmp_path / "out")}
     for name in ("metal", "bone"):
@@ -265,9 +265,9 @@ def test_it_goes_on_past_bad_rows_reads_a_scan_once_and_resumes(lidc, tmp_path, 
     (tmp_path / "broken.nii").write_text("no scan")
     bad = [f"gone,gone.nii,{AT}", "far,a.nii,900,0,0", "text,a.nii,1,two,3", f"x,broken.nii,{AT}"]
     points = table(tmp_path, f"one,a.nii,{AT}", *bad, "two,a.nii,57,56,16")
-    opened, plain = [], command.open_scan
+    opened, plain = [], scans.open_scan
     monkeypatch.setattr(
-        command, "open_scan", lambda p, *a, **k: opened.append(p.name) or plain(p, *a, **k)
+        scans, "open_scan", lambda p, *a, **k: opened.append(p.name) or plain(p, *a, **k)
     )
     result = run("measure", "lidc", points, "--out", tmp_path / "out")
     assert result.exit_code == 2

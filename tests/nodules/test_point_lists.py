@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffoseg import DiffosegError
-from diffoseg.nodules.point_dates import read_dates
-from diffoseg.nodules.point_lists import read_points
-from diffoseg.nodules.visits import ScanHeader, Visit, histories
+from diffoseg.nodules.points import read_points
+from diffoseg.nodules.scans import ScanHeader
+from diffoseg.nodules.visits import read_dates
+from tests.nodules.test_visits import positions
 
 FCSV = (
     "# Markups fiducial file version = 4.11\n# CoordinateSystem = {}\nv1,{},3,0,0,0,1,1,1,0,n 1,,\n"
@@ -63,34 +64,34 @@ def test_every_form_gives_the_same_point(read, name, text, scans):
 def test_columns_go_by_their_usual_names(read, header):
     (point,) = read("p.csv", f"{header}\n1.3.6,1,2,3,ana,n1,2024-03-01,1950-01-01\n{header}")
     assert (point.scan.path.name, point.point) == ("1.3.6.mhd", (1, 2, 3))
-    assert (point.patient, point.lesion, point.date) == ("ana", "n1", "2024-03-01")
+    assert (point.patient, point.lesion, point.given_date) == ("ana", "n1", "2024-03-01")
 
 
 def two_visits(read, column, first="ana", second="bob"):
     rows = f"1.3.6,1,2,3,n,2020-01-01,{first}\n1.3.6,1,2,3,n,2021-01-01,{second}"
-    return [Visit(point) for point in read("p.csv", f"scan,x,y,z,lesion,date,{column}\n{rows}")]
+    return read("p.csv", f"scan,x,y,z,lesion,date,{column}\n{rows}")
 
 
 @pytest.mark.parametrize("column", ["Patienten-ID", "PatID", "Pat.-Nr.", "Case", "Subj", "pt_id"])
 def test_other_names_of_the_patient_are_read(read, column):
     visits = two_visits(read, column)
-    assert ([visit.patient for visit in visits], histories(visits)) == (["ana", "bob"], [])
+    assert ([visit.patient for visit in visits], positions(visits)) == (["ana", "bob"], [])
 
 
 @pytest.mark.parametrize("column", ["Pseudonym", "Hospital no", "Paciente", "Last name", "DOB"])
 def test_rows_that_differ_in_a_column_that_may_name_patients_have_no_growth(read, column):
     visits = two_visits(read, column)
-    assert histories(visits) == []
-    assert f"{column.lower()!r} names the patient, rename it" in visits[1].listed.problem.fix
-    assert histories(two_visits(read, column, "Ana", "ana")) == [[0, 1]]
-    assert histories(two_visits(read, f"{column},patient", "a,p", "b,p")) == [[0, 1]]
+    assert positions(visits) == []
+    assert f"{column.lower()!r} names the patient, rename it" in visits[1].problem.fix
+    assert positions(two_visits(read, column, "Ana", "ana")) == [[0, 1]]
+    assert positions(two_visits(read, f"{column},patient", "a,p", "b,p")) == [[0, 1]]
 
 
 @pytest.mark.parametrize(
     "column", ["diameter_mm", "Patient age", "Solid", "Slice no", "Reader ID", "Pathology", "No"]
 )
 def test_other_columns_may_differ(read, column):
-    assert histories(two_visits(read, column)) == [[0, 1]]
+    assert positions(two_visits(read, column)) == [[0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -106,8 +107,9 @@ def test_other_columns_may_differ(read, column):
 def test_dates_may_be_shifted_against_the_headers_but_not_reordered(read, scanned, kept):
     rows = "".join(f"1.3.6,1,2,3,n,{2020 + n}-01-01\n" for n in range(len(scanned)))
     points = read("p.csv", f"scan,x,y,z,lesion,date\n{rows}")
-    headers = (ScanHeader("P", day=year and date(year, 1, 1)) for year in scanned)
-    assert histories([*map(Visit, points, headers)]) == kept
+    for point, year in zip(points, scanned, strict=True):
+        point.header = ScanHeader("P", day=year and date(year, 1, 1))
+    assert positions(points) == kept
     causes = [point.problem.cause for point in points if point.problem]
     assert [cause.count("its StudyDate is") for cause in causes] == (
         [] if scanned == tuple(sorted(scanned, key=str)) else [2, 2]

@@ -65,11 +65,6 @@ def summary_of(case):
 
 
 @pytest.fixture(scope="module")
-def lidc():
-    return diffoseg.load("lidc", device="cpu")
-
-
-@pytest.fixture(scope="module")
 def scan(tmp_path_factory):
     path = tmp_path_factory.mktemp("ct") / "scan.nii.gz"
     sitk.WriteImage(synthetic_ct()[0], path)
@@ -296,9 +291,9 @@ def test_a_rater_is_learnt_from_outlines_on_whole_scans(lidc, tmp_path, spacing)
 def test_a_nodule_that_no_sample_outlines_still_has_a_consensus(lidc, scan, tmp_path, monkeypatch):
     plain = Outliner.sample
 
-    def mostly_empty(self, count, *others):
-        box, samples = plain(self, count, *others)
-        samples[count // 3 :] = 0
+    def mostly_empty(self, **options):
+        box, samples = plain(self, **options)
+        samples[len(samples) // 3 :] = 0
         return box, samples
 
     monkeypatch.setattr(Outliner, "sample", mostly_empty)
@@ -340,7 +335,8 @@ def test_a_click_anywhere_in_a_nodule_gives_it_and_not_the_larger_one_beside_it(
     assert volume == pytest.approx(4 / 3 * np.pi * 4.5**3, rel=0.45)
 
 
-def test_finding_a_nodule_encodes_no_crop_twice(lidc, scan):
+def test_finding_a_nodule_encodes_no_crop_twice(lidc, scan, plain_votes, monkeypatch):
+    monkeypatch.setattr(Outliner, "_votes", plain_votes)
     case, seen = open_scan(scan, DataOptions()).load(), []
     with lidc.network.encoder.register_forward_pre_hook(lambda _, x: seen.append(x[0].numpy())):
         assert Outliner(lidc, case, tuple(NODULE)).lesion

@@ -11,14 +11,8 @@ from nodules import measured
 from PIL import Image
 
 import diffoseg
-from diffoseg.nodules.growth import Measured, compare
-from diffoseg.nodules.places import lung_at
+from diffoseg.nodules.growth import Measured, compare, lung_at
 from diffoseg.transforms.lesion_crops import Crops
-
-
-@pytest.fixture(scope="module")
-def lidc():
-    return diffoseg.load("lidc", device="cpu")
 
 
 @pytest.fixture(scope="module")
@@ -36,18 +30,21 @@ def nodules(real_data):
         ("0003_nodule-3", 21, (219, 221)),
     ],
 )
-def test_crops_are_the_training_pictures_in_one_window(
+def test_crops_are_the_training_pictures_voxels_in_one_window(
     lidc, nodules, real_data, name, first, centre
 ):
     folder = real_data / "LIDC-IDRI-slices" / f"LIDC-IDRI-{name.replace('_', '/')}" / "images"
     count = len(list(folder.glob("*.png")))
     pictures = np.stack([Image.open(folder / f"slice-{number}.png") for number in range(count)])
-    crops = Crops(nodules[f"LIDC-IDRI-{name}"].scan, lidc.spec.fingerprint)
-    for crop, picture in zip(
-        crops.cut(range(first, first + count), centre)[0], pictures, strict=True
-    ):
-        within = (crop > 0) & (crop < 255)
-        assert np.corrcoef(crop[within], picture[within])[0, 1] > 0.999
+    scan, (row, column) = nodules[f"LIDC-IDRI-{name}"].scan, centre
+    densities = scan.image[0, first : first + count, row - 64 : row + 64, column - 64 : column + 64]
+    # The training pictures are these very voxels, each slice scaled to its own range and rounded.
+    low, high = (end(densities, (1, 2), keepdims=True).astype(float) for end in (np.min, np.max))
+    np.testing.assert_allclose(
+        pictures, 255 * (densities - low) / (high - low), atol=0.5 + 1e-9, rtol=0
+    )
+    (crop,) = Crops(scan, lidc.spec.fingerprint).cut(range(first, first + count), centre)
+    np.testing.assert_allclose(crop, np.interp(densities, (-1024, 600), (0, 255)), atol=1e-4)
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])
@@ -77,7 +74,9 @@ def test_clear_lung_gives_an_empty_consensus(lidc, nodules):
     assert sum(vote < 0.5 for vote in votes) >= 18
 
 
-def test_ground_glass_gets_a_volume_and_clicks_on_vessels_get_a_warning(lidc, nodules):
+def test_ground_glass_gets_a_volume_and_clicks_on_vessels_get_a_warning(lidc, nodules, monkeypatch):
+    # That second search only ever adds to another warning.
+    monkeypatch.setattr("diffoseg.nodules.measuring._if_ras", lambda *_: [])
     faint = nodules["LIDC-IDRI-0002_nodule-0"]
     found = measured(lidc, faint.scan, faint.centre)
     assert found.volume.low < faint.volumes.min() < found.volume.high
@@ -96,7 +95,7 @@ def test_a_click_in_ground_glass_under_a_solid_nodule_gives_the_ground_glass(lid
     assert high.summary() == central.summary()
     assert central.volume.low < faint.volumes[0] < central.volume.high
     # In slices of 5 mm the two are one.
-    own = Measured(faint.scan, central.middle(faint.scan), central.diameter, central.volume)
+    own = Measured(faint.scan, central.middle, central.diameter, central.volume)
     thick, centre = reconstructed(
         faint.scan, faint.centre, "Slices of 5 mm", np.random.default_rng(1)
     )

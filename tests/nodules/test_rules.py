@@ -11,8 +11,8 @@ import diffoseg
 from diffoseg.data.case import Case
 from diffoseg.io.geometry import Geometry
 from diffoseg.nodules.locating import Locator
+from diffoseg.nodules.measuring import longest_diameter
 from diffoseg.nodules.outlining import whole_lesion
-from diffoseg.nodules.sizes import longest_diameter
 from diffoseg.transforms.lesion_crops import Crops
 
 LUNG = np.random.default_rng(0).integers(-1000, 100, (14, 150, 150))

@@ -4,16 +4,21 @@ from datetime import date
 
 import pytest
 
-from diffoseg.nodules.point_lists import ListedPoint
-from diffoseg.nodules.visits import ScanHeader, Visit, histories
+from diffoseg.nodules.points import ListedPoint
+from diffoseg.nodules.scans import ScanHeader
+from diffoseg.nodules.visits import histories
 
 ANA, BO, NOBODY = ScanHeader("ana"), ScanHeader("bo"), ScanHeader()
+
+
+def positions(rows):
+    return [list(map(rows.index, history)) for history in histories(rows)]
 
 
 def visits(headers, patients=None, dates=None):
     dates = dates or [f"202{n}-01-01" for n in range(len(headers))]
     rows = zip(headers, patients or [""] * len(headers), dates, strict=True)
-    return [Visit(ListedPoint("", "", "", "n", who, day), header) for header, who, day in rows]
+    return [ListedPoint("", "", "", "n", who, day, header=header) for header, who, day in rows]
 
 
 @pytest.mark.parametrize(
@@ -34,8 +39,8 @@ def visits(headers, patients=None, dates=None):
 )
 def test_a_lesion_belongs_to_one_patient(headers, patients, lesions, refused):
     rows = visits(headers, patients)
-    assert histories(rows) == lesions
-    problems = [row.listed.problem for row in rows if row.listed.problem]
+    assert positions(rows) == lesions
+    problems = [row.problem for row in rows if row.problem]
     assert len(problems) == refused
     assert all("column `patient`" in problem.fix for problem in problems)
 
@@ -58,4 +63,4 @@ def test_the_headers_give_the_dates_only_if_they_differ_and_the_table_has_none(
     years, dates, lesions
 ):
     rows = visits([ANA._replace(day=date(year, 1, 1)) for year in years], dates=dates)
-    assert histories(rows) == lesions
+    assert positions(rows) == lesions

@@ -1,23 +1,23 @@
 """One case's predicted masks as files, and their sizes as summary.json."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from diffoseg.commands.sizes import size_of, size_unit, spread
 from diffoseg.data.case import Case
 from diffoseg.evaluation.outlines import SLICER_FILE
 from diffoseg.io import slicer
+from diffoseg.io.geometry import Geometry
 from diffoseg.io.regions import Region, members
 from diffoseg.io.structures import StructureWriter, file_for
 from diffoseg.io.writing import write_map, write_mask
 from diffoseg.metrics.fusion import VoteMaps, most_frequent
 from diffoseg.metrics.packing import pack
 from diffoseg.model import Model
-from diffoseg.nodules.sizes import longest_diameter
+from diffoseg.prediction.sizes import size_of, size_unit, spread
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.files import safe_name, write_json
 from diffoseg.utils.names import case_id
@@ -26,29 +26,29 @@ SUMMARY_FORMAT = 1
 _CONSENSUS = "consensus"
 
 
-def write_outline(
-    writer: StructureWriter, folder: Path, outline: Region, name: str = "lesion"
-) -> None:
-    """The one mask that has a measurement's volume. Its box has three axes, even in one slice."""
-    if len(writer.shape) == 2:
-        outline = Region(outline.box[1:], np.asarray(outline.inside.any(0)))
-    writer.write(folder / "outline", {name: outline}, "outline", several=False)
-
-
 class CaseResults:
     """A mask holds classes, and fills the image or a 3-D box of it.
 
     Its author is "consensus", or such as "sample_00" or "rater_ana".
+
+    Args:
+        diameter: Gives a mask's diameter in millimetres, if the summary is to have those.
     """
 
     def __init__(
-        self, folder: Path, case: Case, model: Model, format: str, *, diameters: bool
+        self,
+        folder: Path,
+        case: Case,
+        model: Model,
+        format: str,
+        *,
+        diameter: Callable[[np.ndarray, Geometry], float] | None = None,
     ) -> None:
-        self.folder, self._case, self._diameters = folder, case, diameters
+        self.folder, self._case, self._diameter = folder, case, diameter
         self._labels, self._named = model.labels, bool(model.structures)
         self._members = members(model.labels, model.structures)
         self._several = len(model.structures) > 1
-        self._writer = StructureWriter(case, format)
+        self.writer = StructureWriter(case, format)
         # By structure and author. Regions wait here only for formats with many to a file.
         self._sizes: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
         self._regions: dict[str, dict[str, Region]] = defaultdict(dict)
@@ -84,18 +84,15 @@ class CaseResults:
     def save_rater(self, name: str, mask: np.ndarray, box: Box | None = None) -> None:
         self._save(f"rater_{name}", mask, box)
 
-    def save_outline(self, outline: Region) -> None:
-        write_outline(self._writer, self.folder, outline)
-
     def save_summary(self, settings: dict[str, Any], **more: Any) -> None:
         """Ends the case."""
         for stem, title, regions in self._sets():
-            self._writer.write(self.folder / stem, regions, title, several=self._several)
+            self.writer.write(self.folder / stem, regions, title, several=self._several)
         keys = self._members if self._named else map(str, self._labels[1:])
         classes = {}
         for key, name in zip(keys, self._members, strict=True):
             classes[key] = self._summary(name, 0)
-            if self._diameters:
+            if self._diameter:
                 classes[key]["diameter"] = {"unit": "mm", **self._summary(name, 1)}
         summary = {
             "format": SUMMARY_FORMAT,
@@ -111,7 +108,7 @@ class CaseResults:
     def _sets(self) -> Iterator[tuple[str, str, dict[str, Region]]]:
         """The files of the formats that hold many masks: each one's stem, title and segments."""
         found = self._regions
-        if self._writer.format == "slicer":
+        if self.writer.format == "slicer":
             segments = {f"{n}_{a}": region for n in found for a, region in found[n].items()}
             first = sorted(segments, key=lambda name: not name.endswith(_CONSENSUS))
             yield SLICER_FILE.removesuffix(slicer.SUFFIX), "", {n: segments[n] for n in first}
@@ -137,7 +134,7 @@ class CaseResults:
             self._save_structure(
                 author, name, mask == own[0] if len(own) == 1 else inside[mask], box
             )
-        if self._writer.format == "nifti" and not self._several:
+        if self.writer.format == "nifti" and not self._several:
             values = np.array(self._labels, dtype=np.min_scalar_type(max(self._labels)))
             labels = mask if self._labels == tuple(range(len(values))) else values[mask]
             stem, whole = self.folder / safe_name(author), self._whole(labels, box)
@@ -145,9 +142,9 @@ class CaseResults:
 
     def _save_structure(self, author: str, name: str, inside: np.ndarray, box: Box | None) -> None:
         geometry = self._case.geometry
-        diameter = longest_diameter(inside, geometry) if self._diameters else 0.0
+        diameter = self._diameter(inside, geometry) if self._diameter else 0.0
         self._sizes[name][author] = (size_of(inside, geometry), diameter)
-        if self._writer.format != "nifti":
+        if self.writer.format != "nifti":
             self._regions[name][author] = Region.of(self._whole(inside, box))
         elif self._several:
             stem = file_for(self.folder / safe_name(author), name, several=True)

@@ -8,16 +8,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from diffoseg.agreement.contours import PAIR_MEASURES, PairTables
+from diffoseg.agreement.measures import PAIR_MEASURES, PairTables
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.evaluation.table import CaseInfo, rounded
 from diffoseg.utils.tables import Cell
 
-# With more raters than this, raters.json leaves the pairs to pairs.csv.
-MOST_PAIRED = 64
-
 _PAIR_BYTES = len(PAIR_MEASURES) * 2 * np.dtype(float).itemsize
-_DICE = PAIR_MEASURES.index("dice")
 
 
 class _Block(NamedTuple):
@@ -60,45 +56,27 @@ class PairScores:
 
     def estimates(
         self,
-        structure: str,
+        structure: str | None,
+        measures: Collection[str],
         raters: Sequence[str],
         patients: Sequence[str],
-        left_out: Collection[str],
     ) -> dict[str, Any]:
-        """By rater, other rater and measure."""
+        """By rater, other rater and measure. With no `structure`, over all of them."""
         found: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
-        blocks = [block for block in self._blocks if block.structure == structure]
+        blocks = [block for block in self._blocks if structure in (None, block.structure)]
+        place = {name: index for index, name in enumerate(raters)}
         for rater in raters:
-            sums = self._by_case(blocks, rater, raters, len(patients))
-            sums[:, :, [name in left_out for name in PAIR_MEASURES]] = 0
-            defined = sums[..., 1].any(0)
+            sums = np.zeros((len(patients), len(raters), len(PAIR_MEASURES), 2))
+            for block in (block for block in blocks if rater in block.raters):
+                sums[block.case, [place[name] for name in block.raters]] += self._read(block, rater)
+            defined = sums[..., 1].any(0) & np.isin(PAIR_MEASURES, list(measures))
             bootstrap = Bootstrap(patients, *np.moveaxis(sums[:, defined], -1, 0))
             for column, (other, measure) in enumerate(np.argwhere(defined).tolist()):
                 found[rater][raters[other]][PAIR_MEASURES[measure]] = bootstrap.estimate(column)
         return {rater: dict(own) for rater, own in found.items()}
 
-    def pooled_dice(self, raters: Sequence[str], patients: Sequence[str]) -> dict[str, Any]:
-        """By rater and other rater, over all structures."""
-        found = {}
-        for rater in raters:
-            sums = self._by_case(self._blocks, rater, raters, len(patients))[:, :, _DICE]
-            bootstrap = Bootstrap(patients, sums[..., 0], sums[..., 1])
-            if others := np.flatnonzero(bootstrap.patients).tolist():
-                found[rater] = {raters[other]: bootstrap.estimate(other) for other in others}
-        return found
-
-    def _by_case(
-        self, blocks: Sequence[_Block], rater: str, raters: Sequence[str], cases: int
-    ) -> np.ndarray:
-        """(cases, raters, PAIR_MEASURES, 2) sums over `blocks`, of `rater` against each."""
-        place = {name: index for index, name in enumerate(raters)}
-        sums = np.zeros((cases, len(raters), len(PAIR_MEASURES), 2))
-        for block in blocks:
-            if rater in block.raters:
-                sums[block.case, [place[name] for name in block.raters]] += self._read(block, rater)
-        return sums
-
     def _read(self, block: _Block, rater: str) -> np.ndarray:
+        """(others, PAIR_MEASURES, 2) totals and counts."""
         size = len(block.raters) * _PAIR_BYTES
         self._file.seek(block.start + block.raters.index(rater) * size)
         return np.frombuffer(self._file.read(size)).reshape(-1, len(PAIR_MEASURES), 2)

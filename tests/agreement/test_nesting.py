@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import diffoseg
-from diffoseg.agreement.nesting import nested_labels, nested_structures
+from diffoseg.agreement.fusing import nested_labels, nested_structures
 from diffoseg.io.regions import Region
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.packing import pack

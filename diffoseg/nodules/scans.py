@@ -1,17 +1,25 @@
-"""Finding the scan that a row of a table names, in folders as LUNA16 and TCIA give them."""
+"""The scan that a row of a table names: found in folders such as LUNA16's and TCIA's, and read."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from datetime import date
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import pydicom
+
+from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.digests import case_digest, files_digest
 from diffoseg.data.listing import Listing, list_tree
+from diffoseg.data.opening import open_scan
+from diffoseg.data.options import DataOptions
 from diffoseg.io import file_kind, split_suffix
-from diffoseg.io.dicom_headers import identify
+from diffoseg.io.dicom_headers import identify, parsing, text_of
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.names import identity, is_placeholder
 from diffoseg.utils.problems import some
 
 _UID = re.compile(r"\d+(\.\d+){3,}")
@@ -19,6 +27,9 @@ _UID = re.compile(r"\d+(\.\d+){3,}")
 _OF_MASKS = re.compile(r"(?<![a-z])(segs?|segmentations?|masks?|labels?)(?![a-z])", re.IGNORECASE)
 # A radiograph, a localiser, a report or a segmentation has fewer files than any scan.
 _FEWEST_SLICES = 5
+_PERSON = ("PatientID", "PatientName", "PatientSex", "PatientBirthDate")
+_TAGS = (*_PERSON, "StudyDate", "SliceThickness")
+_THICKEST = 10.0
 
 
 class ScanPlace(NamedTuple):
@@ -27,10 +38,16 @@ class ScanPlace(NamedTuple):
     path: Path
     series: str | None = None
 
+    def open(self, options: DataOptions) -> CaseFiles:
+        series = self.series or options.series
+        path = self.path if series or options.image else _only_volume(self.path)
+        return open_scan(path, options.model_copy(update={"series": series}))
+
 
 class ScanFinder:
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._by_series = cache(self._folders_by_series)
 
     def has(self, name: str) -> bool:
         return name in self._by_name
@@ -46,7 +63,8 @@ class ScanFinder:
                     return ScanPlace(path)
         found = [ScanPlace(path) for path in self._named(name)]
         if not found and _UID.fullmatch(name):
-            folders = self._by_first_file.get(name) or self._by_every_file.get(name, [])
+            folders = self._by_series(every_file=False).get(name)
+            folders = folders or self._by_series(every_file=True).get(name, [])
             found = [ScanPlace(folder, name) for folder in folders]
         if not found:
             cause = f"there is no scan {name} under {root.absolute()}."
@@ -81,15 +99,7 @@ class ScanFinder:
                     found[stem].append(folder / name)
         return dict(found)
 
-    @cached_property
-    def _by_first_file(self) -> dict[str, list[Path]]:
-        return self._by_series(every_file=False)
-
-    @cached_property
-    def _by_every_file(self) -> dict[str, list[Path]]:
-        return self._by_series(every_file=True)
-
-    def _by_series(self, every_file: bool) -> dict[str, list[Path]]:
+    def _folders_by_series(self, every_file: bool) -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = defaultdict(list)
         for parts, names in self._listing.items():
             folder = self._root.joinpath(*parts)
@@ -101,7 +111,7 @@ class ScanFinder:
         return dict(found)
 
 
-def only_volume(path: Path) -> Path:
+def _only_volume(path: Path) -> Path:
     """For a patient's folder, that of its one DICOM scan, if the others are such as radiographs."""
     listing = list_tree(path) if path.is_dir() else {}
     if len(listing) < 2:
@@ -119,3 +129,41 @@ def only_volume(path: Path) -> Path:
 
 def _dicom_files(folder: Path, names: list[str]) -> Iterator[Path]:
     return (file for file in map(folder.joinpath, names) if file_kind(file) == "DICOM")
+
+
+class ScanHeader(NamedTuple):
+    """What DICOM says of a scan. A text is empty where it is missing, or a placeholder."""
+
+    patient: str = ""
+    name: str = ""
+    sex: str = ""
+    birth: str = ""
+    day: date | None = None
+    thickness: float | None = None
+
+
+def header_of(scan: Case) -> ScanHeader | None:
+    """None for a scan that is not DICOM."""
+    series = scan.geometry.grid and scan.geometry.grid.series
+    if not series:
+        return None
+    with parsing(series.files[0]):
+        tags = pydicom.dcmread(series.files[0], stop_before_pixels=True, force=True)
+        *person, day, thickness = (text_of(tags, name) for name in _TAGS)
+    patient, name, sex, birth = ("" if is_placeholder(text) else text for text in person)
+    sex = sex if sex in ("F", "M") else ""
+    header = ScanHeader(patient, identity(name), sex, birth)
+    with suppress(ValueError):
+        # Old scanners write 2020.03.04.
+        header = header._replace(day=date.fromisoformat(re.sub(r"[-/.]", "", day)))
+    with suppress(ValueError):
+        # A case's slices need not be those of its files.
+        if scan.geometry.axes[0] == 2 and 0 < float(thickness) <= _THICKEST:
+            return header._replace(thickness=float(thickness))
+    return header
+
+
+def scan_digest(scan: Case) -> str:
+    """A DICOM series' bytes are quicker to read than its pixels are to decode."""
+    series = scan.geometry.grid and scan.geometry.grid.series
+    return files_digest(dict.fromkeys(series.files)) if series else case_digest(scan)

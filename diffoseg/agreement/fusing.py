@@ -1,14 +1,76 @@
-"""Keeping, in a consensus, what every observer drew inside something else."""
+"""`raters --write`: consensus masks, in which structures nest as they do for every observer."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
+from diffoseg.agreement.measures import RaterMasks
+from diffoseg.data.case import Case
+from diffoseg.evaluation.masks import region_of
 from diffoseg.io.regions import Region, Structures, union
+from diffoseg.io.structures import StructureWriter, file_for
+from diffoseg.io.writing import write_map, write_mask
+from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.packing import PackedMasks
+from diffoseg.metrics.staple import staple
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import some
+
+
+def write_fused(
+    folder: Path,
+    fusions: Sequence[str],
+    format: str,
+    case: Case,
+    panels: Sequence[RaterMasks],
+    labels: Sequence[int],
+) -> None:
+    if format in ("seg", "rtstruct") and not case.has_image:
+        raise DiffosegError(
+            f"has masks but no scan, and --format {format} must refer to a DICOM series.",
+            "Pass --format nifti or --format slicer, or add the scan.",
+            case.path,
+        )
+    several = len(case.structure_names) > 1
+    drawn = [case.structures[r] for r in case.structures if any(r in p.raters for p in panels)]
+    if drawn and (alone := [panel.structures[0] for panel in panels if len(panel.raters) < 2]):
+        also = " and gets no consensus" if fusions else ""
+        log.warning(f"{case.id}: only one rater drew {some(alone, 4)}, so it is in no pair{also}.")
+        panels = [panel for panel in panels if len(panel.raters) > 1]
+    for fusion in fusions if panels else ():
+        stem, regions = folder / fusion / case.id, dict[str, Region]()
+        for panel in panels:
+            if fusion == "mean":
+                file = file_for(stem, panel.structures[0], several=several)
+                write_map(file, _shares(panel.masks), case.geometry)
+                continue
+            fused = nested_labels(panel.masks, majority if fusion == "majority" else _staple)
+            if drawn or format != "nifti":
+                regions |= {name: region_of(fused, k) for k, name in enumerate(panel.structures)}
+            else:
+                values = np.array(labels, dtype=np.min_scalar_type(max(labels)))
+                write_mask(stem, values[fused.labels(0)], case.geometry, model_made=True)
+        if regions:
+            writer = StructureWriter(case, format)
+            writer.write(stem, nested_structures(regions, drawn), fusion, several=several)
+
+
+def _staple(masks: PackedMasks) -> PackedMasks:
+    return staple(masks).fused
+
+
+def _shares(masks: PackedMasks) -> np.ndarray:
+    """The foreground's share of the votes, or every label's where there are more than two."""
+    shares, rows = np.zeros((len(masks.bits), *masks.shape), np.float32), masks.box()[0]
+    for index, share in enumerate(shares):
+        share[rows] = sum(masks.region(index, n, rows) for n in range(len(masks)))
+        share[rows] /= len(masks)
+    return shares if len(shares) == 1 else np.concatenate([[1 - shares.sum(0)], shares]).clip(0)
 
 
 def nested_structures(

@@ -1,21 +1,73 @@
-"""The measures of an inter-observer study, for one structure of one case."""
+"""What an inter-observer study measures in one case."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 
-from diffoseg.evaluation.table import CaseScores, Key
+from diffoseg.evaluation.masks import Panel
+from diffoseg.evaluation.table import BINARY, CaseScores, Key
+from diffoseg.metrics.agreement import fleiss_kappa
 from diffoseg.metrics.distance import added_path_lengths, diagonal, surface_scores
 from diffoseg.metrics.overlap import Overlap, ratio
-from diffoseg.metrics.packing import PackedMasks
+from diffoseg.metrics.packing import PackedMasks, join
+from diffoseg.metrics.staple import Staple, staple
 
+DICE = ("metrics", "dice")
 DISTANCES = ("hd95", "hausdorff")
 MEASURES = ("dice", "surface_dice", *DISTANCES, "added_path_length", "conformity_index")
 PAIR_MEASURES = (*MEASURES, "volume", "volume_difference", "volume_bias")
 # These depend on the size of a pixel.
 LENGTHS = ("surface_dice", *DISTANCES, "added_path_length", "volume", "volume_difference")
 FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class RaterMasks:
+    """The raters' masks of one named structure, or of a label map's, which exclude each other."""
+
+    structures: Sequence[str]
+    raters: Sequence[str]
+    masks: PackedMasks
+    estimate: Staple
+
+    @classmethod
+    def of(cls, structures: Sequence[str], masks: Panel) -> "RaterMasks":
+        joined = join(list(masks.values()))
+        return cls(structures, list(masks), joined, staple(joined))
+
+    def by_rater(self) -> dict[str, PackedMasks]:
+        return {name: self.masks[[index]] for index, name in enumerate(self.raters)}
+
+    def only(self, index: int) -> "RaterMasks":
+        """That of one of its structures."""
+        fused, *rates = self.estimate
+        own = Staple(fused, *(rate[[index]] for rate in rates))
+        masks = replace(self.masks, bits=self.masks.bits[index : index + 1])
+        return RaterMasks([self.structures[index]], self.raters, masks, own)
+
+    def scores(self, pixel: float, labels: Sequence[int] = BINARY) -> CaseScores:
+        """Those that can be pooled over structures.
+
+        Args:
+            pixel: Its volume, so that a patient's weight in the bias does not depend on the grid.
+        """
+        scores, masks, estimate = CaseScores(labels), self.masks, self.estimate
+        overlap, volumes = Overlap.of(masks, masks), masks.volumes()
+        dice, others = overlap.dice(), ~np.eye(len(masks), dtype=bool)
+        scores.put(DICE, dice[:, others].mean(1))
+        scores.put(("metrics", "dice_marked"), np.where(overlap.total, dice, np.nan)[:, others])
+        scores.put(("metrics", "fleiss_kappa"), *fleiss_kappa(masks))
+        sizes = np.log1p(volumes.sum(0))
+        for own, name in enumerate(self.raters):
+            key, usual = ("by_rater", name), pixel * volumes[:, others[own]].mean(1)
+            scores.put_overall(("log_size", name), sizes[own] - sizes.mean())
+            scores.put((*key, "dice"), dice[:, own, others[own]].mean(1))
+            scores.put_ratio((*key, "volume_bias"), pixel * volumes[:, own] - usual, usual)
+            scores.put((*key, "sensitivity"), estimate.sensitivity[:, own])
+            scores.put((*key, "specificity"), estimate.specificity[:, own])
+        return scores
 
 
 class PairTables:

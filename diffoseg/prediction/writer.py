@@ -1,0 +1,171 @@
+"""Writing one case's folder: the samples, what they say as a whole, and the raters' masks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from diffoseg import __version__
+from diffoseg.bundle.checkpoint import weights_digest
+from diffoseg.bundle.pipeline import reading_options
+from diffoseg.data.case import Case, CaseFiles, files_of
+from diffoseg.data.options import DataOptions
+from diffoseg.evaluation.authorship import authorship
+from diffoseg.io.structures import check_format
+from diffoseg.model import Model, Rater
+from diffoseg.named_raters.blending import raters_by_name
+from diffoseg.networks.methods import is_built_in, method_named
+from diffoseg.outputs import Output, ResultKind, beside
+from diffoseg.prediction.files import SUMMARY_FORMAT, CaseResults
+from diffoseg.scoring.cases import CaseLoop, Sampling
+from diffoseg.utils.console import log, progress
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath, read_versioned_json
+from diffoseg.utils.problems import collect, raise_all
+from diffoseg.utils.settings import Overrides
+
+_ONE_CASE = beside(
+    "summary.json",
+    *("sample_[0-9][0-9].*", "sample_[0-9][0-9][0-9].*", "consensus.*", "rater_*"),
+    *("probability.*", "uncertainty.*", "overlay.png"),
+)
+PREDICTIONS = ResultKind(
+    "predictions", lambda out: [file for case in out.glob("[!.]*/") for file in _ONE_CASE(case)]
+)
+
+
+def image_options(
+    model: Model, overrides: Overrides | None, unused: Mapping[str, str] | None = None
+) -> DataOptions:
+    """How to read the inputs. A setting that could not act on them is an error.
+
+    Args:
+        unused: More such settings, each with the reason.
+    """
+    options = reading_options(model.spec, overrides)
+    of_masks = dict.fromkeys(("raters", "observers", "structures", "task"), "no masks are read")
+    for key, reason in {**of_masks, **(unused or {})}.items():
+        usual = getattr(model.config.data, key), getattr(DataOptions(), key)
+        if getattr(options, key) not in usual:
+            cause = f"data.{key} would have no effect, because {reason}."
+            raise DiffosegError(cause, f"Leave data.{key} out.")
+    return options
+
+
+@dataclass(frozen=True)
+class PredictionWriter:
+    model: Model
+    sampling: Sampling
+    raters: dict[str, Rater]
+    format: str = "nifti"
+
+    @classmethod
+    def checked(
+        cls,
+        model: Model,
+        sampling: Sampling,
+        rater: Rater | Sequence[Rater],
+        format: str = "nifti",
+    ) -> Self:
+        check_format(format)
+        kind = model.config.network.kind
+        is_single = is_built_in(kind) and not method_named(kind).diffuses
+        if is_single and sampling.steps not in (None, 1, model.config.diffusion.steps):
+            cause = f"--steps would have no effect, because {kind} draws a mask in one pass."
+            raise DiffosegError(cause, "Leave --steps out.", model.path)
+        sampling = replace(sampling, steps=model.steps_or_default(sampling.steps))
+        return cls(model, sampling, raters_by_name(rater, model.raters, model.path), format)
+
+    def write(self, entry: CaseFiles, folder: Path) -> None:
+        case = entry.load()
+        results = CaseResults(folder, case, self.model, self.format)
+        model, sampling = self.model, self.sampling
+        image = model.prepare(case)
+        samples = [model.sample_case(image, **vars(sampling)).numpy()]
+        for name, rater in self.raters.items():
+            mask = model.segment_case(image, rater=rater, steps=sampling.steps, seed=sampling.seed)
+            results.save_rater(name, mask.numpy())
+        # Both are let go before the maps are made, which takes the most memory.
+        del image
+        results.save_samples(samples.pop())
+        results.save_summary(self.settings(case))
+
+    @cached_property
+    def _weights(self) -> str:
+        return weights_digest(self.model.network)
+
+    def settings(self, case: Case) -> dict[str, Any]:
+        return {
+            "diffoseg": __version__,
+            **authorship(self.model, case),
+            "weights": self._weights,
+            "input": str(case.path.absolute()),
+            "samples": self.sampling.num_samples,
+            "sampling": self.sampling.kind,
+            "steps": self.sampling.steps,
+            "seed": self.sampling.seed,
+        }
+
+
+def write_cases(
+    entries: Sequence[CaseFiles],
+    write: Callable[[CaseFiles, Path], None],
+    inputs: StrPath,
+    out: StrPath,
+    force: bool,
+    loop: CaseLoop,
+) -> list[Path]:
+    """Have `write` fill a folder for each entry. One that fails does not stop the others."""
+    ids = [entry.id for entry in entries]
+    problems: list[DiffosegError] = []
+    with Output(out, PREDICTIONS, force=force) as output:
+        folder = output.folder
+        if not force and len({entry.load for entry in entries}) == 1:
+            _refuse_other_image(Path(inputs), folder / ids[0])
+        superseded = _earlier_of(Path(inputs), output, ids) if force else []
+        output.update([*ids, *superseded], inputs=files_of(entries))
+
+        def work(entry: CaseFiles) -> dict[str, Any]:
+            with collect(problems), output.writing(entry.id) as scratch:
+                write(entry, scratch / entry.id)
+            return {"id": entry.id, "folder": folder / entry.id}
+
+        loop(work, progress(entries, "Predicting"), len(entries))
+        if superseded and not problems:
+            with output.writing(*superseded):
+                pass
+    if problems and len(entries) > 1:
+        log.info("Wrote %d of %d cases to %s.", len(entries) - len(problems), len(entries), folder)
+    raise_all(problems)
+    return [folder / name for name in ids]
+
+
+def _earlier_of(inputs: Path, output: Output, ids: Sequence[str]) -> list[str]:
+    """The folders from the same input that get no new one, such as that of a third point."""
+    names = {name.partition("/")[0] for name in output.earlier()} - set(ids)
+    sources = {name: settings_in(output.folder / name).get("input") for name in sorted(names)}
+    paths = {name: Path(source) for name, source in sources.items() if source}
+    return [
+        name
+        for name, path in paths.items()
+        # Releases stored the path as it was typed, perhaps in another folder.
+        if (path.is_absolute() or path.exists()) and path.resolve().is_relative_to(inputs.resolve())
+    ]
+
+
+def settings_in(folder: Path) -> dict[str, Any]:
+    summary = folder / "summary.json"
+    found = read_versioned_json(summary, newest=SUMMARY_FORMAT) if summary.is_file() else {}
+    return found.get("settings", {})
+
+
+def _refuse_other_image(image: Path, folder: Path) -> None:
+    """The usual advice, to pass --force, would replace the masks of another image."""
+    earlier = Path(settings_in(folder).get("input", image))
+    if earlier.name == image.name and earlier.resolve() != image.resolve():
+        raise DiffosegError(
+            f"holds the masks of another image of that name, {earlier}.",
+            "Choose another --out, or predict on the folder above both. --force replaces them.",
+            folder,
+        )
