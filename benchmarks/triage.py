@@ -7,6 +7,7 @@ Real disagreement is the mean over pairs of readers, of 1 - IoU or of the pixels
 
 import argparse
 import time
+from collections.abc import Callable, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -14,13 +15,25 @@ import numpy as np
 import diffoseg
 from diffoseg.commands.triage import expected_disagreement
 from diffoseg.data.opening import open_data
-from diffoseg.evaluation.measures import shown
-from diffoseg.evaluation.statistics import resampled_estimates
+from diffoseg.evaluation.measures import Estimate, shown
+from diffoseg.evaluation.statistics import interval, resamples
 from diffoseg.utils.console import progress
 from diffoseg.utils.defaults import NUM_SAMPLES
 from diffoseg.utils.tables import as_markdown
 
 TOP = 0.2
+
+
+def resampled_estimates(
+    patients: Sequence[str], statistics: Callable[[np.ndarray], Sequence[float]]
+) -> list[Estimate]:
+    """For figures that are not means. `statistics` takes how often each case is in a resample."""
+    names, owner = np.unique(np.asarray(patients), return_inverse=True)
+    resampled = np.array(
+        [statistics(row[owner]) for drawn in resamples(len(names)) for row in drawn]
+    )
+    whole = statistics(np.ones(len(owner), int))
+    return [interval(*pair, len(names)) for pair in zip(whole, resampled.T, strict=True)]
 
 
 def real_disagreement(masks: list[np.ndarray]) -> tuple[float, float]:

@@ -18,7 +18,7 @@ from diffoseg.data.digests import cases_digest, digest_of, files_digest
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.evaluation.measures import FORMAT, SCORES_FILE
-from diffoseg.evaluation.per_case import UserMetrics
+from diffoseg.evaluation.per_case import ScoringOptions, UserMetrics
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.model import Model
 from diffoseg.outputs import finish_commit
@@ -127,18 +127,10 @@ class FoldRunner:
                 log.info(f"{fold.title(name)} is already scored.")
                 continue
             log.info(f"Scoring the {sampling.kind} samples of {fold.title(name)}.")
+            scoring = ScoringOptions(self.convention, metrics=self.metrics)
+            reading = every_setting(fold.options)
             score_model(
-                model,
-                fold.data,
-                out,
-                sampling,
-                split=split,
-                metrics=self.metrics,
-                device=None,
-                force=True,
-                overrides=every_setting(fold.options),
-                convention=self.convention,
-                inputs=inputs,
+                model, fold.data, out, sampling, scoring, split, reading, force=True, inputs=inputs
             )
         return [scores / fold.folder for fold in self.folds]
 

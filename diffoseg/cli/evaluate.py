@@ -5,7 +5,6 @@ import click
 
 import diffoseg
 from diffoseg.cli import options, scoring_options
-from diffoseg.report.headline import summary
 
 
 @click.command("evaluate")
@@ -26,6 +25,7 @@ from diffoseg.report.headline import summary
 @options.force
 def command(model: str, data: Path, out: Path, **settings: Any) -> None:
     """Score MODEL against the raters of DATA, and write a report."""
+    from diffoseg.report.headline import summary
     from diffoseg.utils.distributed import distributed_context
 
     with distributed_context(settings["device"]) as context:

@@ -5,7 +5,6 @@ import click
 
 import diffoseg
 from diffoseg.cli import options, scoring_options
-from diffoseg.report.headline import summary
 
 
 @click.command("score")
@@ -26,5 +25,7 @@ def command(predictions: Path, data: Path, out: Path, **settings: Any) -> None:
 
     PREDICTIONS holds <case>/sample_00.nii.gz and so on, or one mask per case.
     """
+    from diffoseg.report.headline import summary
+
     scores = diffoseg.score(predictions, data, out=out, **settings)
     click.echo(f"{summary(scores)}\nReport: {out / 'report.html'}")

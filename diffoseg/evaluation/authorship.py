@@ -2,25 +2,24 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import BaseModel
 
 from diffoseg.bundle.patients import image_digest, patient_in
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.digests import digest_of
 from diffoseg.data.listing import full_path
-from diffoseg.evaluation.measures import (
-    INDEPENDENT,
-    REPRESENTATIVE,
-)
+from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import identity
 
 if TYPE_CHECKING:
     from diffoseg.bundle.record import Record
     from diffoseg.model import Model
-
 
 # The `data.` settings that say whose each case is, and in which split.
 GROUPING = ("patient", "fold", "folds", "split_seed")
@@ -59,8 +58,7 @@ def patient_checksum(patient: str) -> str:
     return digest_of(identity(patient))[:4]
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(BaseModel, frozen=True):
     """What a case's summary.json says. Other tools leave it out, or write it in their own way.
 
     Attributes:
@@ -78,37 +76,25 @@ class Origin:
     trained_on_patient: bool | None = None
     patient_checksum: str | None = None
     labels: tuple[int, ...] = ()
-    legend: Mapping[str, int] = field(default_factory=dict)
+    legend: Mapping[str, int] = {}
     weights: str | None = None
     image: frozenset[str] = frozenset()
-    grouping: Mapping[str, Any] = field(default_factory=dict)
+    grouping: Mapping[str, Any] = {}
     withheld: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, folder: Path) -> Self:
-        try:
+        origin = cls()
+        with suppress(OSError, ValueError, LookupError, TypeError):  # Not as diffoseg writes it.
             summary = json.loads((folder / "summary.json").read_bytes())
-        except (OSError, ValueError):
-            return cls()
-        settings = _typed(summary, "settings", dict)
-        sampling = _typed(settings, "sampling", str)
-        sampling = sampling if sampling == REPRESENTATIVE else INDEPENDENT
-        if not (_typed(settings, "model", str) and _typed(settings, "diffoseg", str)):
-            return cls(sampling=sampling)
-        legend = _typed(settings, "legend", dict) or {}
-        return cls(
-            Path(settings["model"]),
-            sampling,
-            _typed(settings, "training_patients", str),
-            _typed(settings, "trained_on_patient", bool),
-            _typed(settings, "patient_checksum", str),
-            tuple(int(key) for key in _typed(summary, "classes", dict) or () if key.isdecimal()),
-            {name: label for name, label in legend.items() if isinstance(label, int)},
-            _typed(settings, "weights", str),
-            frozenset(map(str, _typed(settings, "image", list) or ())),
-            _typed(settings, "grouping", dict) or {},
-            frozenset(map(str, _typed(settings, "withheld", list) or ())),
-        )
+            settings = dict(summary["settings"])
+            is_representative = settings.pop("sampling", None) == REPRESENTATIVE
+            origin = cls(sampling=REPRESENTATIVE if is_representative else INDEPENDENT)
+            if settings["diffoseg"] and settings["model"]:
+                labels = [key for key in summary.get("classes", ()) if str(key).isdecimal()]
+                noted = {key: value for key, value in settings.items() if value is not None}
+                return cls.model_validate(noted | {"sampling": origin.sampling, "labels": labels})
+        return origin
 
     @property
     def author(self) -> tuple[object, ...]:
@@ -137,8 +123,3 @@ class Origin:
                 "data whose images were predicted.",
                 saved,
             )
-
-
-def _typed(content: Any, key: str, kind: type) -> Any:
-    value = content.get(key) if isinstance(content, dict) else None
-    return value if isinstance(value, kind) else None

@@ -65,7 +65,7 @@ class ScoreFiles:
         """scores.json's, and the text of cases.csv. `source` says what was scored."""
         table, keys = self._table, self._keys()
         estimates = table.estimates(keys)
-        own = list(self.scoring.user_metrics)
+        own = list(self.scoring.metrics or ())
         measures = [name for name in (*MEASURES, *own) if name in estimates["metrics"]]
         if undefined := [name for name in own if name not in measures]:
             self.warn(f"These metrics were NaN in every case: {some(undefined)}.")
@@ -93,7 +93,7 @@ class ScoreFiles:
             "labels": [int(label) for label in self.scoring.labels],
             "unit": unit,
             "spatial_dims": dims,
-            "tolerance": self.scoring.tolerance,
+            "tolerance": float(self.scoring.tolerance),
             **{name: estimates.get(name, {}) for name in _SECTIONS},
             "groups": groups,
             "per_case": self._per_case(measures),

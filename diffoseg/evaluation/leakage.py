@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from diffoseg.bundle.patients import Patients
 from diffoseg.data.case import CaseFiles
@@ -17,9 +17,6 @@ from diffoseg.evaluation.measures import LEAKAGES, NO, POSSIBLE, UNKNOWN, YES
 from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
-
-if TYPE_CHECKING:
-    from diffoseg.bundle.record import Record
 
 
 @dataclass
@@ -50,22 +47,33 @@ class Leakage:
     def check_saved(self, origins: Mapping[str, Origin], cohort: Dataset) -> Self:
         """Add the cases whose saved masks have these origins. Each fold has its own model."""
         scored = [entry for entry in cohort.entries if entry.id in origins]
-        by_model: dict[object, list[CaseFiles]] = defaultdict(list)
+        by_author: dict[object, list[CaseFiles]] = defaultdict(list)
         for entry in scored:
             if origins[entry.id].model:
-                by_model[origins[entry.id].author].append(entry)
+                by_author[origins[entry.id].author].append(entry)
         models = []
-        for entries in by_model.values():
-            places = {origins[entry.id].model: origins[entry.id] for entry in entries}
+        for entries in by_author.values():
+            noted = [origins[entry.id] for entry in entries]
+            places = {origin.model: origin for origin in noted}
             record = next(filter(None, map(Origin.record, places.values())), None)
+            # `predict` saw the image and its header, which this data may lack.
+            seen = {entry.patient for entry in entries if origins[entry.id].trained_on_patient}
             if record:
                 self._look_up(record.patients, record.facts.profile, cohort, entries)
             else:
-                self._recall(entries, origins, cohort)
-            # `predict` saw the image and its header, which this data may lack.
-            seen = {entry.patient for entry in entries if origins[entry.id].trained_on_patient}
+                # What `predict` noted holds only for the patient that it named, and LIDC's copies
+                # name their patients in different ways.
+                checksums = [patient_checksum(entry.patient) for entry in entries]
+                is_sure = checksums == [each.patient_checksum for each in noted] and not cohort.lidc
+                self.cases |= {entry.id: NO if is_sure else POSSIBLE for entry in entries}
+                if not (is_sure or seen):
+                    self.warnings.append(
+                        f"The model that made these masks is no longer at {noted[0].model}, so it "
+                        "is not known whether it was trained on these patients. Put it back, or "
+                        "use `diffoseg evaluate`."
+                    )
             self.cases |= {entry.id: YES for entry in entries if entry.patient in seen}
-            models.append(_Share(origins[entries[0].id], record, entries))
+            models.append(_Share(noted[0], record.patients if record else None, entries))
         if len(models) > 1:
             self.warnings.append(self._of_folds(models, scored))
         return self._with_seen(scored)
@@ -79,22 +87,6 @@ class Leakage:
             self.warnings.append(doubt)
         rest = POSSIBLE if doubt else NO
         self.cases |= {entry.id: YES if entry.patient in seen else rest for entry in entries}
-
-    def _recall(
-        self, entries: Sequence[CaseFiles], origins: Mapping[str, Origin], cohort: Dataset
-    ) -> None:
-        """With the model gone, what `predict` noted holds only for the patient that it named."""
-        is_sure = all(
-            origins[e.id].patient_checksum == patient_checksum(e.patient) for e in entries
-        )
-        is_sure &= not cohort.lidc  # Its copies name their patients in different ways.
-        self.cases |= {entry.id: NO if is_sure else POSSIBLE for entry in entries}
-        if not (is_sure or any(origins[entry.id].trained_on_patient for entry in entries)):
-            self.warnings.append(
-                f"The model that made these masks is no longer at {origins[entries[0].id].model}, "
-                "so it is not known whether it was trained on these patients. Put it back, or use "
-                "`diffoseg evaluate`."
-            )
 
     def _with_seen(self, scored: Sequence[CaseFiles]) -> Self:
         if seen := {entry.patient for entry in scored if self.of(entry.id) == YES}:
@@ -119,12 +111,12 @@ class Leakage:
             own = {entry.patient for entry in model.entries}
             leaked = {entry.patient for entry in model.entries if self.of(entry.id) == YES}
             others = [entry for entry in scored if entry.patient not in own]
-            learnt = model.record and model.record.patients.seen_by_id(others)
+            learnt = model.trained and model.trained.seen_by_id(others)
             return bool(learnt or len(folds) == len(models)) and 2 * len(leaked) < len(own)
 
         if all(map(is_fold, models)):
             return f"The masks are those of a cross-validation, by {whose}."
-        if not all(each.record or each.origin.weights for each in models):
+        if not all(each.trained or each.origin.weights for each in models):
             return f"The masks are by {whose}. They pool only as a cross-validation's folds."
         raise DiffosegError(
             f"the masks are by {whose}. Nothing shows those to be a cross-validation's folds.",
@@ -134,10 +126,10 @@ class Leakage:
 
 
 class _Share(NamedTuple):
-    """The cases that one model drew."""
+    """The cases that one model drew, and whom it learnt from, if it is still there."""
 
     origin: Origin
-    record: "Record | None"
+    trained: Patients | None
     entries: Sequence[CaseFiles]
 
     @property

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -20,12 +20,13 @@ from diffoseg.evaluation.measures import (
     OF_PAIRS,
     OF_SETS,
 )
-from diffoseg.evaluation.table import CaseInfo, CaseScores, Key, case_info
+from diffoseg.evaluation.table import BINARY, CaseInfo, CaseScores, Key, case_info
 from diffoseg.metrics.distance import diagonal
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.mask_sets import MaskPairs, MaskSets, Matched
 from diffoseg.metrics.overlap import check_convention
 from diffoseg.metrics.packing import PackedMasks, align, join
+from diffoseg.utils.defaults import CONVENTION, TOLERANCE
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import identity
 
@@ -42,11 +43,16 @@ _CONTRACT = (
 
 @dataclass(frozen=True)
 class ScoringOptions:
-    labels: Sequence[int]
-    convention: str
-    tolerance: float
+    """What the user asks for, checked at once. The data and the masks then settle the last two."""
+
+    convention: str = CONVENTION
+    tolerance: float = TOLERANCE
+    metrics: UserMetrics | None = None
+    labels: Sequence[int] = BINARY
     sampling: str = INDEPENDENT
-    user_metrics: UserMetrics = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_options(self.convention, self.tolerance, self.metrics)
 
 
 def check_options(convention: str, tolerance: float, metrics: UserMetrics | None = None) -> None:
@@ -171,7 +177,7 @@ class _Structure:
             self.scores.put_ratio(("reliability", str(number), "predicted"), predicted, pixels)
             self.scores.put_ratio(("reliability", str(number), "observed"), observed, pixels)
         self._put_pairs(("metrics",), [(self.unprompted, rater) for rater in self.everyone])
-        for name, metric in self.scoring.user_metrics.items():
+        for name, metric in (self.scoring.metrics or {}).items():
             self.scores.put_overall(("metrics", name), _user_score(name, metric, sets))
         return sets.ged()
 

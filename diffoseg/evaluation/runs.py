@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class StoredCase(NamedTuple):
 
     patient: str
     sizes: str
-    fingerprint: str | None = None
+    fingerprint: str
 
     def has_masks_of(self, other: "StoredCase") -> bool:
         if self.fingerprint and other.fingerprint:
@@ -158,7 +159,7 @@ def _find(path: Path) -> list[Path]:
 def _read(file: Path) -> Run:
     scores = read_versioned_json(file, newest=FORMAT)
     try:
-        return _parse(file, scores)
+        return _parse(file, scores if scores["format"] == FORMAT else _from_format_1(scores))
     except (KeyError, TypeError, ValueError) as error:
         raise DiffosegError(
             f"does not hold whole scores for each case ({type(error).__name__}: {error}).",
@@ -168,9 +169,8 @@ def _read(file: Path) -> Run:
 
 
 def _parse(file: Path, scores: dict[str, Any]) -> Run:
-    table, is_current = scores["per_case"], scores["format"] == FORMAT
-    digests = ("sizes", "fingerprint") if is_current else ("fingerprint",)
-    rows = zip(*(table[key] for key in ("case", "patient", *digests)), strict=True)
+    table = scores["per_case"]
+    rows = zip(*(table[key] for key in ("case", *StoredCase._fields)), strict=True)
     cases = {str(case): StoredCase(*map(str, rest)) for case, *rest in rows}
     values = {
         name: np.array([table["total"][name], table["count"][name]], dtype=float).T
@@ -180,8 +180,7 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
         v.shape != (len(cases), 2) or not np.isfinite(v).all() for v in values.values()
     ):
         raise ValueError("a list is short or holds a blank")
-    warnings = [str(warning) for warning in scores["warnings"]]
-    if is_current and scores["leakage"] not in LEAKAGES:
+    if scores["leakage"] not in LEAKAGES:
         raise ValueError(f"leakage is {scores['leakage']!r}")
     return Run(
         files=[file],
@@ -191,33 +190,26 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
         labels=list(scores["labels"]),
         unit=scores["unit"],
         tolerance=float(scores["tolerance"]),
-        warnings=warnings,
+        warnings=[str(warning) for warning in scores["warnings"]],
         cases=cases,
         values=values,
-        leakage=scores["leakage"] if is_current else _leakage_of_format_1(scores),
-        outdated={} if is_current else _outdated_in_format_1(scores),
+        leakage=scores["leakage"],
+        outdated=scores.get("outdated", {}),
     )
 
 
-def _leakage_of_format_1(scores: dict[str, Any]) -> str:
-    text = "\n".join(map(str, scores["warnings"]))
+def _from_format_1(scores: dict[str, Any]) -> dict[str, Any]:
+    """It told of a leak only in its warnings, and its "fingerprint" was of the masks' sizes."""
+    text, table = "\n".join(map(str, scores["warnings"])), scores["per_case"]
+    leakage, outdated = UNKNOWN, dict.fromkeys(_REDEFINED, "format 1")
+    if "seed" in scores.get("source", {}):  # From `evaluate`.
+        leakage, outdated = NO, outdated | dict.fromkeys(_OF_ONE_MASK, "format 1, evaluate")
     if re.search(r"was trained on \d+ of the \d+ patients", text):
-        return YES
-    doubts = ("has probably seen some", "not known whether it was trained")
-    if any(doubt in text for doubt in doubts):
-        return POSSIBLE
-    return NO if _is_from_evaluate(scores) else UNKNOWN
-
-
-def _is_from_evaluate(scores: dict[str, Any]) -> bool:
-    return "seed" in scores.get("source", {})
-
-
-def _outdated_in_format_1(scores: dict[str, Any]) -> dict[str, str]:
-    outdated = dict.fromkeys(_REDEFINED, "format 1")
-    if _is_from_evaluate(scores):
-        outdated |= dict.fromkeys(_OF_ONE_MASK, "format 1, evaluate")
-    return outdated
+        leakage = YES
+    elif re.search("has probably seen some|not known whether it was trained", text):
+        leakage = POSSIBLE
+    table = table | {"sizes": table["fingerprint"], "fingerprint": [""] * len(table["case"])}
+    return scores | {"per_case": table, "leakage": leakage, "outdated": outdated}
 
 
 def _few_in(cases: dict[str, StoredCase]) -> list[str]:
@@ -225,14 +217,12 @@ def _few_in(cases: dict[str, StoredCase]) -> list[str]:
 
 
 def _pool(parts: list[Run]) -> Run:
-    cases: dict[str, StoredCase] = {}
-    for index, part in enumerate(parts):
-        for earlier in parts[:index]:
-            check_comparable(
-                earlier, part, ("convention", "samples", "labels", "unit", "tolerance")
-            )
-        cases |= part.cases
-    patients = _pooled_patients(parts)
+    for earlier, later in combinations(parts, 2):
+        check_comparable(earlier, later, ("convention", "samples", "labels", "unit", "tolerance"))
+    cases = {name: case for part in parts for name, case in part.cases.items()}
+    # Folds share no case, so they are joined by their patients' names.
+    merged = {name: case.patient for name, case in cases.items()}
+    patients = joined_patients([merged, *(part.patients for part in parts)])
     cases = {name: case._replace(patient=patients[name]) for name, case in cases.items()}
     # A fold may have too few patients where the pool has enough.
     warnings = [w for part in parts for w in part.warnings if w not in _few_in(part.cases)]
@@ -264,9 +254,3 @@ def _pool(parts: list[Run]) -> Run:
         values=values,
         leakage=min((part.leakage for part in parts), key=LEAKAGES.index),
     )
-
-
-def _pooled_patients(parts: list[Run]) -> dict[str, str]:
-    """Folds share no case, so they are joined by their patients' names."""
-    merged = {case: patient for part in parts for case, patient in part.patients.items()}
-    return joined_patients([merged, *(part.patients for part in parts)])

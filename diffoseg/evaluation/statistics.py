@@ -3,7 +3,7 @@
 A patient's slices rise and fall together, so resampling slices would claim too much certainty.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy import special
@@ -36,10 +36,10 @@ class Bootstrap:
         np.add.at(sums[1], owner, counts)
         self.patients = (sums[1] > 0).sum(0)
         self.means = _divide(sums.sum(1))
-        self.resampled = np.concatenate([_divide(drawn @ sums) for drawn in _draws(len(names))])
+        self.resampled = np.concatenate([_divide(drawn @ sums) for drawn in resamples(len(names))])
 
     def estimate(self, column: int) -> Estimate:
-        return _interval(self.means[column], self.resampled[:, column], self.patients[column])
+        return interval(self.means[column], self.resampled[:, column], self.patients[column])
 
     def difference(self, column: int, baseline: int, *, among: int = 1) -> Estimate:
         """`column` minus `baseline`, and whether zero lies outside its interval.
@@ -48,7 +48,7 @@ class Bootstrap:
             among: How many pairs this one was picked from. The interval widens for that choice.
         """
         patients = min(self.patients[column], self.patients[baseline])
-        estimate = _interval(
+        estimate = interval(
             self.means[column] - self.means[baseline],
             self.resampled[:, column] - self.resampled[:, baseline],
             patients,
@@ -64,17 +64,7 @@ def with_verdict(difference: Estimate, patients: int) -> Estimate:
     return {**difference, "detectable": bool(is_detectable)}
 
 
-def resampled_estimates(
-    patients: Sequence[str], statistics: Callable[[np.ndarray], Sequence[float]]
-) -> list[Estimate]:
-    """For figures that are not means. `statistics` takes how often each case is in a resample."""
-    names, owner = np.unique(np.asarray(patients), return_inverse=True)
-    resampled = np.array([statistics(row[owner]) for drawn in _draws(len(names)) for row in drawn])
-    whole = statistics(np.ones(len(owner), int))
-    return [_interval(*pair, len(names)) for pair in zip(whole, resampled.T, strict=True)]
-
-
-def _draws(patients: int) -> Iterator[np.ndarray]:
+def resamples(patients: int) -> Iterator[np.ndarray]:
     """(resamples, patients) blocks of how often each patient is drawn."""
     random, chances = np.random.default_rng(0), np.full(patients, 1 / patients)
     for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
@@ -86,7 +76,7 @@ def _divide(sums: np.ndarray) -> np.ndarray:
     return np.divide(totals, counts, out=np.full(totals.shape, np.nan), where=counts > 0)
 
 
-def _interval(mean: float, resampled: np.ndarray, patients: int, tail: float = 0.025) -> Estimate:
+def interval(mean: float, resampled: np.ndarray, patients: int, tail: float = 0.025) -> Estimate:
     if patients < 2:
         return {"mean": float(mean), "low": None, "high": None}
     # Plain percentiles are too narrow for few patients. Expand them to match Student's t.

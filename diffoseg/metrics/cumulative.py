@@ -65,7 +65,8 @@ class GEDMetric(_PanelMetric):
     """`diffoseg.metrics.ged`, accumulated. Lower is better.
 
     Example:
-        >>> metric = GEDMetric()
+        >>> import torch
+        >>> metric = diffoseg.metrics.GEDMetric()
         >>> _ = metric(torch.ones(3, 8, 4, 4), torch.ones(3, 2, 4, 4))
         >>> metric.aggregate()
         tensor([0.])
@@ -92,7 +93,8 @@ class SoftDiceMetric(_PanelMetric):
     """`diffoseg.metrics.soft_dice`, accumulated.
 
     Example:
-        >>> SoftDiceMetric(thresholds=[0.5])(torch.ones(1, 8, 4, 4), torch.ones(1, 2, 4, 4))
+        >>> import torch
+        >>> diffoseg.metrics.SoftDiceMetric()(torch.ones(1, 8, 4, 4), torch.ones(1, 2, 4, 4))
         tensor([[1.]])
     """
 
@@ -115,7 +117,8 @@ class HMIoUMetric(_PanelMetric):
     """`diffoseg.metrics.hm_iou`, accumulated.
 
     Example:
-        >>> HMIoUMetric()(torch.zeros(1, 8, 4, 4), torch.ones(1, 2, 4, 4))
+        >>> import torch
+        >>> diffoseg.metrics.HMIoUMetric()(torch.zeros(1, 8, 4, 4), torch.ones(1, 2, 4, 4))
         tensor([[0.]])
     """
 
@@ -127,7 +130,8 @@ class RaterDiceMetric(_PanelMetric):
     """`diffoseg.metrics.rater_dice`, accumulated. `reduction="mean_batch"` keeps raters apart.
 
     Example:
-        >>> RaterDiceMetric()(torch.ones(1, 2, 4, 4), torch.ones(1, 2, 4, 4))
+        >>> import torch
+        >>> diffoseg.metrics.RaterDiceMetric()(torch.ones(1, 2, 4, 4), torch.ones(1, 2, 4, 4))
         tensor([[1., 1.]])
     """
 

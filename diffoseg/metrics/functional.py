@@ -41,9 +41,10 @@ def ged(
         unbiased: Leave self-pairs out of the samples' term. Needs two or more independent draws.
 
     Example:
+        >>> import torch
         >>> raters = torch.tensor([[[[1, 1, 0]], [[1, 0, 0]]]])
-        >>> ged(raters, raters), ged(raters[:, :1], raters)
-        (tensor([0.]), tensor([0.2500]))
+        >>> diffoseg.metrics.ged(raters[:, :1], raters)
+        tensor([0.2500])
     """
     check_convention(convention)
     scores = []
@@ -68,8 +69,9 @@ def soft_dice(
     Two empty masks have Dice 1 under both conventions.
 
     Example:
+        >>> import torch
         >>> raters = torch.tensor([[[[1, 1, 0]], [[1, 0, 0]]]])
-        >>> soft_dice(raters[:, :1], raters)
+        >>> diffoseg.metrics.soft_dice(raters[:, :1], raters)
         tensor([0.8000])
     """
     check_convention(convention)
@@ -89,8 +91,9 @@ def hm_iou(
     """HM-IoU = mean IoU of the best one-to-one matching, both sets repeated to lcm(N, M), (B,).
 
     Example:
+        >>> import torch
         >>> raters = torch.tensor([[[[1, 1, 0]], [[1, 0, 0]]]])
-        >>> hm_iou(raters[:, :1], raters)
+        >>> diffoseg.metrics.hm_iou(raters[:, :1], raters)
         tensor([0.7500])
     """
     check_convention(convention)
@@ -103,8 +106,9 @@ def dice_matrix(masks: Masks, raters: Masks, num_classes: int = 2) -> torch.Tens
     """Dice(mask_n, y_m) for every mask and rater, (B, N, M). NaN for a missing rater.
 
     Example:
+        >>> import torch
         >>> raters = torch.tensor([[[[1, 1, 0]], [[1, 0, 0]]]])
-        >>> dice_matrix(raters[:, :1], raters)
+        >>> diffoseg.metrics.dice_matrix(raters[:, :1], raters)
         tensor([[[1.0000, 0.6667]]])
     """
     matrices = []
@@ -119,7 +123,9 @@ def rater_dice(masks: Masks, raters: Masks, num_classes: int = 2) -> torch.Tenso
     """Dice(mask_m, y_m) by identity, (B, M), from one mask per rater. NaN for a missing rater.
 
     Example:
-        >>> rater_dice(torch.ones(1, 2, 1, 2), torch.tensor([[[[1, 0]], [[-1, -1]]]]))
+        >>> import torch
+        >>> raters = torch.tensor([[[[1, 0]], [[-1, -1]]]])
+        >>> diffoseg.metrics.rater_dice(torch.ones(1, 2, 1, 2), raters)
         tensor([[0.6667,    nan]])
     """
     matrix = dice_matrix(masks, raters, num_classes)
@@ -135,7 +141,8 @@ def pieces(samples: Masks, num_classes: int = 2) -> torch.Tensor:
     """Connected components per non-empty mask and class, (B,). NaN if all are empty.
 
     Example:
-        >>> pieces(torch.tensor([[[[1, 0, 1]], [[0, 0, 0]]]]))
+        >>> import torch
+        >>> diffoseg.metrics.pieces(torch.tensor([[[[1, 0, 1]], [[0, 0, 0]]]]))
         tensor([2.])
     """
     cases = _as_batch(samples, "samples")

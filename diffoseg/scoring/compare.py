@@ -32,9 +32,9 @@ def compare(
         the first, with a `verdict`.
 
     Example:
-        >>> run, data = "diffoseg-demo/run", "diffoseg-demo/phantoms"
+        >>> data = diffoseg.data.write_phantoms("few", cases=3, shape=(32, 32))
         >>> for seed in (0, 1):
-        ...     _ = diffoseg.evaluate(run, data, out=f"seed{seed}", seed=seed, num_samples=2)
+        ...     _ = diffoseg.evaluate("diffoseg-demo/run", data, out=f"seed{seed}", seed=seed)
         >>> "verdict" in diffoseg.compare("seed0", "seed1")["runs"][1]["differences"]["ged"]
         True
     """

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,7 @@ from diffoseg.data.opening import Data, DataSource
 from diffoseg.evaluation.files import ScoreFiles
 from diffoseg.evaluation.leakage import Leakage
 from diffoseg.evaluation.masks import LABEL_MAP, Prediction, raters_masks
-from diffoseg.evaluation.per_case import (
-    GED,
-    ScoredCase,
-    ScoringOptions,
-    UserMetrics,
-    check_options,
-    score_case,
-)
+from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, UserMetrics, score_case
 from diffoseg.evaluation.selection import cases_to_score, check_cases, select_cases
 from diffoseg.evaluation.table import BINARY
 from diffoseg.io.regions import members
@@ -34,7 +28,7 @@ from diffoseg.scoring.results import RESULTS, SCORES, Draw, Results, picture_of,
 from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
-from diffoseg.utils.distributed import DistributedContext, distributed_context
+from diffoseg.utils.distributed import distributed_context
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.settings import Overrides
@@ -83,23 +77,14 @@ def evaluate(
         - `leakage`: whether the model learnt from these patients. `per_case`: for `compare`.
 
     Example:
-        >>> scores = diffoseg.evaluate("diffoseg-demo/run", "diffoseg-demo/phantoms", out="scores")
+        >>> data = diffoseg.data.write_phantoms("few", cases=3, shape=(32, 32))
+        >>> scores = diffoseg.evaluate("diffoseg-demo/run", data, out="scores", split="all")
         >>> sorted(scores["metrics"]["ged"])
         ['high', 'low', 'mean']
     """
-    return score_model(
-        model,
-        data,
-        out,
-        Sampling(num_samples, representative, steps, seed),
-        split=split,
-        convention=convention,
-        tolerance=tolerance,
-        metrics=metrics,
-        device=device,
-        force=force,
-        overrides=overrides,
-    )
+    sampling = Sampling(num_samples, representative, steps, seed)
+    scoring = ScoringOptions(convention, tolerance, metrics)
+    return score_model(model, data, out, sampling, scoring, split, overrides, device, force)
 
 
 def score_model(
@@ -107,21 +92,15 @@ def score_model(
     data: Data,
     out: StrPath,
     sampling: Sampling,
-    *,
+    scoring: ScoringOptions,
     split: str | None,
-    metrics: UserMetrics | None,
-    device: str | None,
-    force: bool,
     overrides: Overrides | None,
-    convention: str = CONVENTION,
-    tolerance: float = TOLERANCE,
+    device: str | None = None,
+    force: bool = False,
     loop: CaseLoop = plain_loop,
     inputs: str | None = None,
 ) -> dict[str, Any]:
-    """Args:
-    inputs: A digest of all that decides the scores, which is kept with them.
-    """
-    check_options(convention, tolerance, metrics)
+    """For a bundle's evaluator and for studies. `inputs` digests all that decides the scores."""
     source = DataSource.of(data)
     with distributed_context(device) as context, ExitStack() as lock:
         output = Output(out, SCORES, force=force)
@@ -129,20 +108,24 @@ def score_model(
         loaded = context.each(
             lambda: load(model, device=context.device if context.size > 1 else device)
         )
-        _check_steps(loaded, sampling.steps)
+        # A bundle's config always gives the model's own number.
+        if not (loaded.network.diffuses or sampling.steps in (None, loaded.config.diffusion.steps)):
+            raise steps_without_effect(loaded.config.preset)
         cohort = context.each(lambda: cases_to_score(loaded, source, overrides))
         if not cohort.structures:
             cohort = context.each(lambda: as_lesion_crops(cohort, loaded.spec.fingerprint))
         # A dataset of training cases alone was made so on purpose.
         fallback = "val" if source.cases is None else "train"
         split, entries = context.each(lambda: _chosen_cases(cohort, split, fallback))
-        _check_same_cases(context, entries, cohort)
+        if len(set(context.gather(tuple(entry.id for entry in entries)))) > 1:
+            cause = "holds different cases for different processes."
+            raise DiffosegError(cause, "Give every machine the same data.", cohort.path)
         classes = _structures_classes(loaded, cohort)
         labels = BINARY if classes else loaded.labels
         # Every bad file is found now, and not one at a time after hours of sampling.
         fits = partial(raters_masks, labels=labels)
         checked = context.on_main(lambda: check_cases(cohort, entries, fits))
-        scoring = ScoringOptions(labels, convention, float(tolerance), sampling.kind, metrics or {})
+        scoring = replace(scoring, labels=labels, sampling=sampling.kind)
         leakage = context.on_main(
             lambda: Leakage().check(loaded.training_patients, loaded.profile, cohort, entries)
         )
@@ -178,12 +161,6 @@ def score_model(
         return scores
 
 
-def _check_steps(model: Model, steps: int | None) -> None:
-    # A bundle's config always gives the model's own number.
-    if not model.network.diffuses and steps not in (None, model.config.diffusion.steps):
-        raise steps_without_effect(model.config.preset)
-
-
 def steps_without_effect(preset: str) -> DiffosegError:
     cause = f"{preset} draws a mask in one pass, so the number of steps has no effect."
     return DiffosegError(cause, "Leave out --steps.")
@@ -194,18 +171,6 @@ def _chosen_cases(cohort: Dataset, split: str | None, fallback: str) -> tuple[st
     entries = select_cases(cohort, split)
     log.info(f"Scoring {counted(len(entries), 'case')}. Split: {split} ({cohort.split_origin}).")
     return split, entries
-
-
-def _check_same_cases(
-    context: DistributedContext, entries: list[CaseFiles], cohort: Dataset
-) -> None:
-    """Each machine lists its own copy of the data."""
-    if len(set(context.gather(tuple(entry.id for entry in entries)))) > 1:
-        raise DiffosegError(
-            "holds different cases for different processes.",
-            "Give every machine the same data.",
-            cohort.path,
-        )
 
 
 def _structures_classes(model: Model, cohort: Dataset) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """`score`: score the masks that any tool has saved."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from diffoseg.evaluation.files import ScoreFiles
 from diffoseg.evaluation.leakage import Leakage
 from diffoseg.evaluation.locating import LAYOUT
 from diffoseg.evaluation.masks import CopiedOutlines, raters_masks
-from diffoseg.evaluation.per_case import ScoringOptions, UserMetrics, check_options, score_case
+from diffoseg.evaluation.per_case import ScoringOptions, UserMetrics, score_case
 from diffoseg.evaluation.saved import SavedCase, SavedPredictions, no_prediction
 from diffoseg.evaluation.selection import cases_for_saved, check_cases, select_cases
 from diffoseg.outputs import Output
@@ -57,12 +58,12 @@ def score(
         The content of scores.json, as `evaluate` gives it.
 
     Example:
-        >>> data = "diffoseg-demo/phantoms"
+        >>> data = diffoseg.data.write_phantoms("few", cases=3, shape=(32, 32))
         >>> _ = diffoseg.predict("diffoseg-demo/run", data, out="masks", num_samples=2)
-        >>> diffoseg.score("masks", data, out="scores", split="test")["samples"]
+        >>> diffoseg.score("masks", data, out="scores")["samples"]
         2
     """
-    check_options(convention, tolerance, metrics)
+    scoring = ScoringOptions(convention, tolerance, metrics)
     folder, name = Path(predictions), telling_name(Path(predictions))
     with Output(out, SCORES, force=force) as output:
         output.replace(RESULTS)
@@ -78,8 +79,7 @@ def score(
             labels = tuple(sorted({*labels, *(n for each in saved.origins for n in each.labels)}))
         listed = _with_failures(saved.listed(labels, legend), entries, folder)
         origins = {case: own.origin for case, own in listed.items()}
-        sampling = origins[entries[0].id].sampling
-        scoring = ScoringOptions(labels, convention, float(tolerance), sampling, metrics or {})
+        scoring = replace(scoring, labels=labels, sampling=origins[entries[0].id].sampling)
         files = ScoreFiles(cohort.raters, scoring, Leakage().check_saved(origins, cohort), told)
         files.warn(*warnings, *_failures(listed, entries))
         results, copied = Results(files), CopiedOutlines(name)

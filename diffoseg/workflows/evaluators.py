@@ -11,6 +11,7 @@ from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.shipped import model_folder
 from diffoseg.commands.predict import write_predictions
 from diffoseg.data.options import data_settings
+from diffoseg.evaluation.per_case import ScoringOptions
 from diffoseg.inferers import CategoricalDiffusionInferer
 from diffoseg.model import Model, has_prompts, read_model, with_weights
 from diffoseg.networks.backbones import is_users
@@ -128,8 +129,8 @@ class Evaluator(_BundleEvaluator):
             self.dataset.path,
             self.out,
             sampling,
+            ScoringOptions(metrics=self.user_metrics),
             split=self.split,
-            metrics=self.user_metrics,
             device=self.device,
             force=self.force,
             overrides=reading,
