@@ -268,7 +268,7 @@ class Model:
         # A correction works on the model's grid, and then moves the mask to the image's own.
         size = batch.working_size if rater.is_corrected else batch.output_size
         options |= {"output_size": size, "given": given, "encoded": self._encoded(batch)}
-        if self.config.diffusion.sampler == "single" and not self.network.options.local:
+        if self.config.diffusion.denoise_votes:
             options["level_sets"] = False
         inferer = self.inferer.replace(num_samples=count, steps=steps, representative=False)
         return inferer(batch.inputs, self.network, prompt, keys=keys, **options)

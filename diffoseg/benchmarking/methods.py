@@ -13,9 +13,7 @@ from diffoseg.evaluation.authorship import Origin
 from diffoseg.evaluation.locating import predicted_cases
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
-from diffoseg.networks.baselines.unet import OwnLevelSets
 from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.fast.network import FastNetwork
 from diffoseg.training.settings import GivenSettings
 from diffoseg.training.unused_settings import refuse_unused
 from diffoseg.utils.defaults import BENCHMARK_PRESETS, PRESET
@@ -63,9 +61,9 @@ class Row:
     def level_sets(self) -> list["Row"]:
         """The row of its own encoder's level sets, if it has any. They show what diffusion adds."""
         models = [
-            Model(OwnLevelSets(model.network), model.spec, model.path, model.training_patients)
+            Model(network, model.spec, model.path, model.training_patients)
             for model in self.models
-            if isinstance(model.network, FastNetwork)
+            if (network := model.network.without_diffusion()) is not None
         ]
         return [Row(self.name + LEVEL_SETS, models)] if models else []
 

@@ -1,5 +1,10 @@
-"""Bringing the records of earlier formats up to date."""
+"""Bringing the records and settings of earlier formats up to date.
 
+A new setting needs nothing here: a model that lacks it gets the default in its declaration. Nor
+does one that a method no longer has, as long as another still does.
+"""
+
+from copy import copy
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,8 +20,7 @@ _ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {"network": {"spotter": False}, "prompts": {"given": False}},
     3: {"train": {"miss_weight": 0}},
     4: {
-        "network": {"backbone": None, "backbone_args": {}, "loss_weight": None}
-        | {"latent": "global", "field_rho": 1, "field_sigma": 16},
+        "network": {"latent": "global", "field_rho": 1, "field_sigma": 16},
         "diffusion": {"sampler": "single"},
         "train": {"foreground_share": 0.7, "first_patch_size": None},
     },
@@ -52,13 +56,21 @@ def upgraded_record(content: Any) -> Any:
 
 def upgraded_config(config: Any, version: Any) -> Any:
     """A config stored in format `version`, as today's. A damaged one is left for validation."""
-    if not isinstance(config, dict) or version not in range(1, FORMAT):
+    if version not in range(1, FORMAT):
         return config
-    config = dict(config)
-    for later in range(int(version) + 1, FORMAT + 1):
-        for section, added in _ADDED.get(later, {}).items():
-            if isinstance(stored := config.get(section, {}), dict):
-                config[section] = stored | added
+    try:
+        config = {name: copy(section) for name, section in config.items()}
+        for later in range(int(version) + 1, FORMAT):
+            for section, added in _ADDED[later].items():
+                config[section] = config.get(section, {}) | added
+        # The one sampler leaves the denoiser out of a best mask, which changes these models' masks.
+        if (
+            config["diffusion"].pop("sampler", None) == "single"
+            and config["network"]["kind"] == "fast"
+        ):
+            config["diffusion"]["denoise_votes"] = config["network"]["latent"] != "local"
+    except (AttributeError, KeyError, TypeError):
+        pass
     return config
 
 

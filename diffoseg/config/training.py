@@ -83,7 +83,11 @@ class DiffusionSettings(Section):
         needs=(_DIFFUSION[0], lambda c: c.method.diffuses or c.diffusion.steps in (1, AUTO)),
     )
     loss: LossKind = setting(DEFAULT_LOSS, "Or `kl`", needs=_DIFFUSION)
-    sampler: Literal["batched", "single"] = setting("batched", "Or `single`")
+    denoise_votes: bool = setting(
+        False,
+        "The masks that vote on a rater's best mask go through the denoiser",
+        needs=_DIFFUSION,
+    )
 
 
 def _takes_whole_images(data: DataSummary, config: Any) -> bool:
@@ -155,6 +159,7 @@ class TrainSettings(Section):
     miss_weight: NonNegativeFloat = setting(
         0,
         "Of the loss on how many raters mark nothing: 7 if any do",
+        # On LIDC, nearly half of the GED comes from the share of empty masks.
         auto=lambda data, config: 7 if data.misses and not config.network.local else 0,
         needs=(
             "a method that predicts empty masks apart, and network.latent=global",

@@ -22,8 +22,8 @@ class PlainDenoiser(MultiRaterNetwork):
     def __init__(
         self, network: Callable[..., Tensor], scheduler: CategoricalScheduler, inputs: Tensor
     ) -> None:
-        sizes = (inputs.ndim - 2, inputs.shape[1], scheduler.num_classes)
-        super().__init__(NetworkOptions("plain", *sizes, num_raters=0, width=0, readings=0))
+        sizes = {"spatial_dims": inputs.ndim - 2, "in_channels": inputs.shape[1], "num_raters": 0}
+        super().__init__(NetworkOptions(**sizes, num_classes=scheduler.num_classes))
         self.network, self.scheduler = network, scheduler
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:

@@ -2,47 +2,33 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from diffoseg.diffusion.chain import Denoiser
 from diffoseg.diffusion.noise import SamplingNoise
+from diffoseg.networks.settings import MethodSection, NetworkSettings
 from diffoseg.utils.devices import in_fast_layout
 
+_LEAST_PROBABILITY = 1e-30
 
-@dataclass(frozen=True)
-class NetworkOptions:
-    """The arguments of `build_network`.
+
+class NetworkOptions(SimpleNamespace):
+    """The arguments of `build_network`, which include each of the method's own settings.
 
     Attributes:
+        local: As in `NetworkSettings`.
+        spotter, given: A method that follows `ClassifiesPresence` or `ConditionsOnMask` declares
+            these settings, and the trainer teaches it where they are on.
         user_backbone: What makes the backbone, if `backbone` does not name one of MONAI's.
     """
 
-    kind: str
-    spatial_dims: int
-    in_channels: int
-    num_classes: int
-    num_raters: int
-    width: int
-    readings: int
-    spotter: bool = False
-    conditioning: str = "auto"
-    given: bool = False
-    backbone: str | None = None
-    backbone_args: Mapping[str, Any] = field(default_factory=dict)
-    user_backbone: Callable[..., nn.Module] | None = None
-    latent: str = "global"
-    field_rho: float = 1.0
-    field_sigma: float = 16.0
-    loss_weight: float | None = None
-
-    @property
-    def local(self) -> bool:
-        return self.latent == "local"
+    local = spotter = given = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +41,7 @@ class Targets:
         vote: The same without the masks that miss the lesion. All zeros if that leaves none.
         missed: (B,), the fraction of those raters whose mask is empty.
         prompt: Whose masks they are.
-        habit: (B, T), how generous each mask is outside this patch, as a quantile of the panel.
+        rater_quantiles: (B, T), how generous each mask is outside this patch, from 0 to 1.
     """
 
     x_0: Tensor
@@ -63,7 +49,7 @@ class Targets:
     vote: Tensor
     missed: Tensor
     prompt: Tensor | None
-    habit: Tensor = field(default_factory=lambda: torch.full((1, 1), 0.5))
+    rater_quantiles: Tensor = field(default_factory=lambda: torch.full((1, 1), 0.5))
 
 
 @dataclass(frozen=True)
@@ -75,6 +61,12 @@ class TrainingOutput:
         denoise: Its denoiser, whose diffusion loss the trainer adds.
         weight: Multiplies the diffusion loss of each mask.
         empty_logit: (B,), of an empty mask, if it predicts that apart from the shape.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.networks import TrainingOutput
+        >>> TrainingOutput(loss=torch.tensor(0.5)).loss
+        tensor(0.5000)
     """
 
     loss: Tensor | float = 0.0
@@ -107,32 +99,32 @@ class ConditionsOnMask(Protocol):
 class MultiRaterNetwork(nn.Module):
     """p(mask | image, prompt) for two or three spatial axes.
 
-    A method defines `encode`, `training_output` and `sample`, and may follow either protocol above.
+    A method defines `encode`, `training_output` and `sample`, and may follow the protocols above.
     A prompt is (B, M) weights over the raters. None, or a row of zeros, asks for the panel.
 
     Attributes:
+        Settings, PromptSettings: Its own `network.` and `prompts.` settings. A run that starts
+            from another may change only the second.
         size_multiple: Every spatial size must be a multiple of this.
         window_multiple: The edges of the windows that `sample` gets are multiples of this.
         pixels_at_once: Samples times pixels in one call. It bounds memory.
         pool_factor: How many masks to draw for each one of a representative set.
         whole_images: It looks at all of its input at once, so it must not train on small patches.
         tiled: A large image may be cut into tiles.
-        default_conditioning: What `prompts.conditioning=auto` stands for.
-        default_loss_weight: What `network.loss_weight=auto` stands for, if the method has one.
         panel_is_raters: A sample of the panel is a sample of a random rater, once it has prompts.
         diffuses: Its `sample` runs the reverse chain, and so takes a number of steps.
         normalises_per_image: Its features depend on how much of the image `encode` sees.
         prompt_block: The Stage II plug-in, or None before `add_prompts`.
     """
 
+    Settings: ClassVar[type[NetworkSettings]] = NetworkSettings
+    PromptSettings: ClassVar[type[MethodSection]] = MethodSection
     size_multiple: ClassVar[int] = 1
     window_multiple: ClassVar[int] = 2
     pixels_at_once: ClassVar[int] = 2**19
     pool_factor: ClassVar[int] = 5
     whole_images: ClassVar[bool] = False
     tiled: ClassVar[bool] = True
-    default_conditioning: ClassVar[str] = "auto"
-    default_loss_weight: ClassVar[float | None] = None
     panel_is_raters: ClassVar[bool] = False
     diffuses: ClassVar[bool] = False
 
@@ -140,8 +132,6 @@ class MultiRaterNetwork(nn.Module):
         super().__init__()
         self.options, self.dims = options, options.spatial_dims
         self.num_classes = options.num_classes
-        weight = self.default_loss_weight if options.loss_weight is None else options.loss_weight
-        self.loss_weight = weight or 0.0
         self.normalises_per_image = False
         self.prompt_block: Any = None
 
@@ -165,6 +155,10 @@ class MultiRaterNetwork(nn.Module):
         """(B, *S) booleans: where a mask can be anything but background."""
         return torch.ones_like(features[:, 0], dtype=torch.bool)
 
+    def without_diffusion(self) -> "MultiRaterNetwork | None":
+        """Its own encoder's level sets, if it has any. A benchmark shows what the rest adds."""
+        return None
+
     def compile_core(self) -> None:
         """Put the part that takes most of the time through torch.compile."""
 
@@ -175,9 +169,18 @@ class MultiRaterNetwork(nn.Module):
             if isinstance(module, nn.Conv2d | nn.Conv3d):
                 module.weight.data = in_fast_layout(module.weight.data)
 
+    def typical_logits(self, image: Tensor) -> Tensor:
+        """(B, K, *S), of the panel's median sample."""
+        median = self.sample(self.encode(image), None, SamplingNoise.median(image))
+        return median.clamp_min(_LEAST_PROBABILITY).log()
+
     def forward(self, image: Tensor) -> Tensor:
-        """Logits of a typical mask, (B, K, *S). This is what MONAI's exports hold."""
-        return self.sample(self.encode(image), None, SamplingNoise.median(image)).log()
+        """Logits of a typical mask, for images of any size. This is what MONAI's exports hold."""
+        sides, multiple = image.shape[2:], self.size_multiple
+        # Arithmetic without branches, so that an export holds for any size.
+        missing = [(side + multiple - 1) // multiple * multiple - side for side in sides]
+        padded = functional.pad(image, [n for m in missing[::-1] for n in (0, m)], "replicate")
+        return self.typical_logits(padded)[:, :, *map(slice, sides)]
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot compile MONAI's attention, or just any backbone. It can trace them."""

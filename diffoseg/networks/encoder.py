@@ -1,6 +1,7 @@
-"""The image encoder that the fast network and the baselines share."""
+"""The image encoder that most methods share, and the base class of those."""
 
 from itertools import pairwise
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,9 @@ from diffoseg.networks.backbones import Backbone
 from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
 from diffoseg.networks.layers import conv, conv_norm_relu
 from diffoseg.networks.prompts import ExpertPromptBlock
+from diffoseg.networks.settings import NetworkSettings
 from diffoseg.utils.devices import in_fast_layout
+from diffoseg.utils.settings import setting
 
 LEVELS = 4
 _CANDIDATE_VOTE = 0.02
@@ -49,13 +52,50 @@ class Encoder(nn.Module):
         return features
 
 
+class EncoderSettings(NetworkSettings):
+    width: int = setting(16, "The encoder's channels at full resolution", ge=4)
+
+
+class LatentSettings(EncoderSettings):
+    """For a method that can draw a smooth random threshold."""
+
+    latent: Literal["global", "local"] = setting(
+        "global",
+        "`local` for many or thin objects, or outlines that often cross, else `global`",
+        auto=lambda data, _: "local" if data.differ_locally else "global",
+    )
+    field_sigma: float = setting(
+        16.0,
+        "The smoothness of the random threshold: 16 pixels",
+        ge=1,
+        auto=lambda *_: 16,
+        needs=("a threshold that varies over the image", lambda config: config.network.has_field),
+    )
+
+    @property
+    def local(self) -> bool:
+        return self.latent == "local"
+
+    @property
+    def has_field(self) -> bool:
+        return self.latent != "global"
+
+
 class EncoderNetwork(MultiRaterNetwork):
     """A network that looks at the image once, with `Encoder` or another backbone.
 
     Attributes:
         width: The number of feature channels that `encode` gives.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.networks import EncoderNetwork
+        >>> network = diffoseg.load("diffoseg-demo/run").network
+        >>> isinstance(network, EncoderNetwork), network.encode(torch.zeros(1, 1, 32, 32)).shape[2:]
+        (True, torch.Size([32, 32]))
     """
 
+    Settings: ClassVar[type[EncoderSettings]] = EncoderSettings
     size_multiple = 2 ** (LEVELS - 1)
 
     def __init__(self, options: NetworkOptions) -> None:

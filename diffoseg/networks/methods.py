@@ -1,33 +1,26 @@
-"""The table of methods, and making a network from plain values, as bundle configs do."""
+"""Methods by name, their settings, and making a network from plain values, as bundles do."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from diffoseg.networks import own_settings
 from diffoseg.networks.backbones import is_users, stored_form
 from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
-from diffoseg.networks.baselines.cm_pixel import ConfusionNetwork
-from diffoseg.networks.baselines.d_persona import DPersona
-from diffoseg.networks.baselines.phiseg import PHiSeg
-from diffoseg.networks.baselines.pionono import Pionono
-from diffoseg.networks.baselines.prob_unet import ProbabilisticUNet
-from diffoseg.networks.baselines.ssn import StochasticSegmentationNetwork
-from diffoseg.networks.baselines.unet import LevelSetUNet
 from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.fast.local import LocalFastNetwork
-from diffoseg.networks.fast.network import FastNetwork
-from diffoseg.networks.paper import PaperNetwork
-from diffoseg.networks.settings import MethodSection, NetworkSettings
+from diffoseg.networks.settings import MethodSection
 from diffoseg.utils.errors import DiffosegError, suggest
-from diffoseg.utils.settings import AUTO, SpatialDims, checked_arguments
+from diffoseg.utils.settings import AUTO, SpatialDims, checked_arguments, explained_arguments
 
 Method = TypeVar("Method", bound=type[MultiRaterNetwork])
+
+METHODS: dict[str, type[MultiRaterNetwork]] = {}
+
 _SECTIONS = {"network": "Settings", "prompts": "PromptSettings"}
+_SIZES = ("spatial_dims", "in_channels", "num_classes", "num_raters")
 # Stored bundles give these to every method.
-_GIVEN_TO_ALL = (
+_GIVEN_TO_ALL = {
     "width",
     "readings",
     "field_rho",
@@ -35,31 +28,40 @@ _GIVEN_TO_ALL = (
     "conditioning",
     "spotter",
     "given",
-)
-
-METHODS: dict[str, type[MultiRaterNetwork]] = {
-    "fast": FastNetwork,
-    "paper": PaperNetwork,
-    "unet": LevelSetUNet,
-    "prob-unet": ProbabilisticUNet,
-    "ssn": StochasticSegmentationNetwork,
-    "phiseg": PHiSeg,
-    "d-persona": DPersona,
-    "pionono": Pionono,
-    "cm-pixel": ConfusionNetwork,
 }
-_BUILT_IN = frozenset(METHODS)
 
 
 def register_method(name: str) -> Callable[[Method], Method]:
-    """A class decorator that makes `name` a preset, and a value of `network.kind`."""
-    if name in _BUILT_IN or not (name[:1].isalnum() and name.replace("-", "_").isidentifier()):
+    """A class decorator that makes `name` a preset, and a value of `network.kind`.
+
+    Example:
+        >>> from diffoseg.networks import EncoderNetwork, build_network, register_method, setting
+        >>> @register_method("mine")
+        ... class Mine(EncoderNetwork):
+        ...     class Settings(EncoderNetwork.Settings):
+        ...         rank: int = setting(4, "The rank of the covariance", ge=1)
+        >>> sizes = {"spatial_dims": 2, "in_channels": 1, "num_classes": 2, "num_raters": 0}
+        >>> build_network(kind="mine", rank=8, **sizes).options.rank
+        8
+    """
+    if is_built_in(name) or not (name[:1].isalnum() and name.replace("-", "_").isidentifier()):
+        taken = ", ".join(sorted(filter(is_built_in, METHODS)))
         raise DiffosegError(
             f"a method cannot be called {name!r}.",
-            f"Use letters, digits and hyphens, and none of: {', '.join(sorted(_BUILT_IN))}.",
+            f"Use letters, digits and hyphens, and none of: {taken}.",
         )
 
     def register(method: Method) -> Method:
+        base = EncoderNetwork if issubclass(method, EncoderNetwork) else MultiRaterNetwork
+        if not issubclass(method.Settings, base.Settings):
+            fix = f"Write: class Settings({base.__name__}.Settings)."
+            raise DiffosegError(f"{method.__name__}.Settings lacks the usual settings.", fix)
+        for key, field in (
+            method.Settings.model_fields | method.PromptSettings.model_fields
+        ).items():
+            if key in (*_SIZES, "seed", "user_backbone") or field.is_required():
+                fix = "Give it a default, and a name that is no argument of build_network."
+                raise DiffosegError(f"{method.__name__} cannot have the setting {key}.", fix)
         METHODS[name] = method
         return method
 
@@ -67,7 +69,7 @@ def register_method(name: str) -> Callable[[Method], Method]:
 
 
 def is_built_in(kind: str) -> bool:
-    return kind in _BUILT_IN
+    return kind in METHODS and METHODS[kind].__module__.startswith(f"{__package__}.")
 
 
 def method_named(kind: str) -> type[MultiRaterNetwork]:
@@ -80,7 +82,7 @@ def method_named(kind: str) -> type[MultiRaterNetwork]:
 
 
 def _section(kind: str, section: str) -> type[MethodSection]:
-    return own_settings.of(cast(Any, METHODS[kind]), kind, section)
+    return getattr(METHODS.get(kind, MultiRaterNetwork), _SECTIONS[section])
 
 
 def method_keys() -> dict[str, list[str]]:
@@ -95,10 +97,9 @@ def method_keys() -> dict[str, list[str]]:
 
 def method_settings(kind: str, section: str, values: dict[str, Any]) -> Any:
     """A method's settings. Another method's are left out if they ask for nothing, and else kept."""
-    if kind not in METHODS:
-        return (NetworkSettings if section == "network" else MethodSection).model_validate(values)
     own, values = _section(kind, section), dict(values)
-    for name in values.keys() - own.model_fields.keys():
+    # A record can be read before the file that registers its method is imported.
+    for name in values.keys() - own.model_fields.keys() if kind in METHODS else ():
         owners = [_section(each, section) for each in method_keys().get(f"{section}.{name}", ())]
         if not owners:
             raise ValueError(f"{name} is not a setting of {kind}")
@@ -142,15 +143,12 @@ def build_network(
             f"the {kind} network has no encoder for a backbone to replace.",
             "Leave the backbone out, or choose another preset.",
         )
+    settings |= {"kind": kind, "backbone": name, "backbone_args": bound | (backbone_args or {})}
     options = NetworkOptions(
-        *(kind, spatial_dims, in_channels, num_classes, num_raters),
-        **dict[str, Any](width=16, readings=12) | _completed(kind, settings),
-        backbone=name,
-        backbone_args=bound | (backbone_args or {}),
+        **_completed(kind, settings),
+        **dict(zip(_SIZES, (spatial_dims, in_channels, num_classes, num_raters), strict=True)),
         user_backbone=backbone if is_users(name) and callable(backbone) else None,
     )
-    if method is FastNetwork and options.local:
-        method = LocalFastNetwork
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = method(options)
@@ -161,19 +159,15 @@ def build_network(
 
 def _completed(kind: str, given: dict[str, Any]) -> dict[str, Any]:
     """Checked, and with defaults for those that are not given."""
-    keys, settings = method_keys(), dict[str, Any]()
+    keys, own = method_keys(), {}
     names = dict.fromkeys(key.partition(".")[2] for key in keys)
     for name in given.keys() - names:
         raise DiffosegError(f"build_network has no argument {name!r}.", suggest(name, names))
     for section in _SECTIONS:
         values = {name: value for name, value in given.items() if f"{section}.{name}" in keys}
-        try:
+        with explained_arguments("build_network"):
             checked = method_settings(kind, section, values)
-        except ValidationError as error:
-            first = error.errors()[0]
-            cause = f"build_network cannot take {first['input']!r} as {first['loc'][0]}."
-            raise DiffosegError(cause, f"{first['msg']}.") from None
         for name in checked.model_extra.keys() - _GIVEN_TO_ALL:
             raise DiffosegError(f"{kind} has no setting {name}.", "Leave it out.")
-        settings |= checked.own().without_data().model_dump(exclude={*NetworkSettings.model_fields})
-    return settings
+        own[section] = checked.own().without_data()
+    return {"local": own["network"].local, **dict(own["network"]), **dict(own["prompts"])}

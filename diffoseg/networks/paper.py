@@ -16,12 +16,16 @@ from diffoseg.networks.base import (
     without_evidence,
 )
 from diffoseg.networks.layers import conv, over_space, resize, zeroed
+from diffoseg.networks.methods import register_method
 from diffoseg.networks.prompts import (
     BANK_SIZE,
     CODE_HEIGHT,
     ChannelAttentionBlock,
+    Conditioning,
     ExpertPromptBlock,
+    conditioning,
 )
+from diffoseg.networks.settings import MethodSection
 
 _CHANNELS = (32, 32, 64, 96, 128)
 
@@ -63,12 +67,19 @@ class PaperPromptBlock(ExpertPromptBlock):
         return self.fuse(torch.cat([features, own], 1))
 
 
+class PaperPromptSettings(MethodSection):
+    conditioning: Conditioning = conditioning("both")
+
+
+@register_method("paper")
 class PaperNetwork(MultiRaterNetwork):
+    """Its sizes are fixed. configs/paper.yaml has the paper's schedule of training."""
+
+    PromptSettings = PaperPromptSettings
     size_multiple = 2 ** (len(_CHANNELS) - 1)
     pixels_at_once = 2**16
     pool_factor = 1  # Each mask takes many seconds on a CPU.
     whole_images = True
-    default_conditioning = "both"
     diffuses = True
 
     def __init__(self, options: NetworkOptions) -> None:
@@ -104,7 +115,7 @@ class PaperNetwork(MultiRaterNetwork):
         denoise = self.denoiser(features, targets.prompt, count)
         return TrainingOutput(denoise=denoise, weight=targets.x_0[0, 0].numel())
 
-    def forward(self, image: Tensor) -> Tensor:
+    def typical_logits(self, image: Tensor) -> Tensor:
         return without_evidence(self.denoiser(image, None, 1), image, self.num_classes)
 
     def denoiser(self, image: Tensor, prompt: Tensor | None, count: int) -> Denoiser:

@@ -1,16 +1,18 @@
 """Stage II's plug-in prompt block."""
 
-from typing import Annotated
+from typing import Any, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from diffoseg.networks.foreground import lesion_size
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.settings import checked_arguments
+from diffoseg.utils.settings import SpatialDims, checked_arguments, setting
+
+Conditioning = Literal["one-hot", "block", "both"]
 
 BANK_SIZE = 5
 _CODE_SIZE = 32
@@ -18,6 +20,12 @@ _CODE_SIZE = 32
 CODE_HEIGHT = 10
 _HIDDEN = 24
 STYLE_SIZE = 96
+
+
+def conditioning(default: Conditioning) -> Any:
+    """Declare `prompts.conditioning`."""
+    how = f"How a rater enters, of `one-hot`, `block` and `both`: `{default}`"
+    return setting(default, how, auto=lambda *_: default)
 
 
 class ChannelAttentionBlock(nn.Module):
@@ -47,12 +55,20 @@ class ExpertPromptBlock(nn.Module):
     The features choose a mixture from a learned bank of prompts. With the rater's code, that
     modulates a convolution at half resolution, and channel attention fuses the result. The bank
     holds vectors, so the block suits features of any size.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.networks import ExpertPromptBlock
+        >>> block = ExpertPromptBlock(spatial_dims=2, channels=8, num_raters=4)
+        >>> features, third_rater = torch.randn(1, 8, 16, 16), torch.eye(4)[[2]]
+        >>> torch.equal(block(features, third_rater), features)  # Until it is trained.
+        True
     """
 
     @checked_arguments
     def __init__(
         self,
-        spatial_dims: Annotated[int, Field(ge=2, le=3)],
+        spatial_dims: SpatialDims,
         channels: PositiveInt,
         num_raters: PositiveInt,
     ) -> None:

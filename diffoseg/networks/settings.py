@@ -1,14 +1,12 @@
 """What a method's own settings are built on."""
 
 import json
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import ConfigDict, JsonValue, field_validator
 
 from diffoseg.utils.defaults import PRESET
 from diffoseg.utils.settings import Overrides, Rule, Section, setting
-
-Conditioning = Literal["one-hot", "block", "both"]
 
 
 class MethodSection(Section):
@@ -53,32 +51,3 @@ class NetworkSettings(MethodSection):
     def predicts_misses(self) -> bool:
         """Whether `training_output` gives an `empty_logit`."""
         return False
-
-
-class EncoderSettings(NetworkSettings):
-    width: int = setting(16, "The encoder's channels at full resolution", ge=4)
-
-
-class LatentSettings(EncoderSettings):
-    """For a method that can draw a smooth random threshold."""
-
-    latent: Literal["global", "local"] = setting(
-        "global",
-        "`local` for many or thin objects, or outlines that often cross, else `global`",
-        auto=lambda data, _: "local" if data.differ_locally else "global",
-    )
-    field_sigma: float = setting(
-        16.0,
-        "The smoothness of the random threshold: 16 pixels",
-        ge=1,
-        auto=lambda *_: 16,
-        needs=("a threshold that varies over the image", lambda config: config.network.has_field),
-    )
-
-    @property
-    def local(self) -> bool:
-        return self.latent == "local"
-
-    @property
-    def has_field(self) -> bool:
-        return self.latent != "global"

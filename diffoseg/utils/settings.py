@@ -1,7 +1,8 @@
 """Typed settings, dotted overrides, `auto`, and errors that name the nearest known key."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import wraps
 from typing import Annotated, Any, NamedTuple, Self, TypeVar, cast
@@ -186,17 +187,24 @@ def checked_arguments(function: Function) -> Function:
             known = [name for name in names if name != "self"]
             raise DiffosegError(f"{owner} has no argument {name!r}.", suggest(name, known))
         named = {k: None if isinstance(v, str) and v == "null" else v for k, v in named.items()}
-        try:
+        with explained_arguments(owner, names):
             return validated(*values, **named)
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = first["loc"][0]
-            name = names[min(place, len(names) - 1)] if isinstance(place, int) else place
-            missing = first["type"].startswith("missing")
-            cause = f"needs {name}" if missing else f"cannot take {first['input']!r} as {name}"
-            raise DiffosegError(f"{owner} {cause}.", f"{first['msg']}.") from None
 
     return cast(Function, checked)
+
+
+@contextmanager
+def explained_arguments(owner: str, names: Sequence[str] = ()) -> Iterator[None]:
+    """Word pydantic's error for a call of `owner`, whose positional arguments have `names`."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = first["loc"][0]
+        name = names[min(place, len(names) - 1)] if isinstance(place, int) else place
+        missing = first["type"].startswith("missing")
+        cause = f"needs {name}" if missing else f"cannot take {first['input']!r} as {name}"
+        raise DiffosegError(f"{owner} {cause}.", f"{first['msg']}.") from None
 
 
 def _dotted(values: Overrides, sections: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,7 @@ import diffoseg
 from diffoseg import metrics
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.networks.baselines.latent import gaussian_kl
-from diffoseg.networks.baselines.unet import OwnLevelSets, level_sets
+from diffoseg.networks.baselines.unet import level_sets
 from diffoseg.networks.foreground import with_background
 from diffoseg.utils.rng import seeded
 from tests.diffusion.test_noise import noise_at
@@ -30,7 +30,7 @@ def test_level_sets_are_nested_and_mark_each_pixel_as_often_as_its_map_says(clas
 
 @torch.no_grad()
 def test_a_models_own_level_sets_allow_for_the_raters_who_mark_nothing(trained):
-    network = OwnLevelSets(copy.deepcopy(trained.network)).cpu()
+    network = copy.deepcopy(trained.network).without_diffusion().cpu()
     features = network.encode(torch.randn(1, 1, 16, 16, generator=seeded(1)))
     network.fast.head.vote.bias.add_(8)
     marked = network.sample(features, None, noise_at(EVEN)).argmax(1).float().mean(0)

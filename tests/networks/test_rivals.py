@@ -5,7 +5,6 @@ from torch.distributions import MultivariateNormal, kl_divergence
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
-from diffoseg.config import preset_config
 from diffoseg.data.phantoms import make_phantom
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks import build_network
@@ -27,10 +26,10 @@ def noise(count):
 
 @pytest.mark.parametrize("preset", RIVALS)
 def test_a_rival_learns_the_panel_and_its_raters_and_reloads(phantoms, tmp_path, preset):
-    # One budget for all. Those that learn in Stage II alone keep their preset's larger share.
-    share = max(preset_config(preset).train.stage2_share, 0.5)
-    settings = {"train.batch_size": 8, "network.width": 8, "train.stage2_share": share}
-    model = diffoseg.train(phantoms, tmp_path, preset=preset, iterations=180, overrides=settings)
+    settings = {"train.batch_size": 8, "network.width": 8}
+    # PHiSeg's latent maps take up most of what tells raters apart, so its prompts learn slowly.
+    settings |= {"train.stage2_share": 0.5} if preset == "phiseg" else {}
+    model = diffoseg.train(phantoms, tmp_path, preset=preset, iterations=250, overrides=settings)
     cases = [make_phantom(index, seed=9, shape=(32, 32)) for index in range(12)]
     images = np.stack([case.image for case in cases])
     raters = np.stack([case.stack(model.raters, model.labels) for case in cases])
@@ -55,7 +54,7 @@ def test_a_rival_takes_volumes_with_several_classes(tmp_path, preset):
 
 def test_a_method_without_a_loss_weight_refuses_one():
     sizes = {"spatial_dims": 2, "in_channels": 1, "num_classes": 2, "num_raters": 0, "readings": 2}
-    assert build_network(kind="ssn", width=4, loss_weight=0, **sizes).loss_weight == 0
+    assert build_network(kind="ssn", width=4, loss_weight=0, **sizes).options.loss_weight == 0
     with pytest.raises(DiffosegError, match="no setting loss_weight"):
         build_network(kind="unet", width=4, loss_weight=1, **sizes)
 
@@ -122,14 +121,13 @@ def test_cm_pixel_recovers_known_confusion_matrices_up_to_the_traces_penalty(set
     mean = known[:, :, truth[0]]
     targets = Targets(truth[:, None], mean, mean, torch.zeros(2), torch.eye(2))
     net = network("cm-pixel", raters=2, **settings)
-    optimiser = torch.optim.Adam(net.parameters(), 0.02)
-    warm_up = Targets(truth[:, None], *[one_hot(truth, 2)] * 2, torch.zeros(2), None)
-    for step in range(400):
+    # The truth is known, and only the matrices learn.
+    net.truth.weight.data.zero_()[0, :2, 0, 0] = torch.tensor([-10, 10])
+    optimiser = torch.optim.Adam(net.prompt_block.parameters(), 0.01)
+    for _ in range(200):
         optimiser.zero_grad()
-        net.training_output(features, warm_up if step < 150 else targets, 1).loss.backward()
+        net.training_output(features, targets, 1).loss.backward()
         optimiser.step()
-        if step == 150:  # The closed form below is for a truth that is known.
-            net.truth.requires_grad_(False)
     found = net.prompt_block(features, torch.eye(2)).exp()[..., 8, :]
     # A rater who agrees with probability p gets the a that minimises
     # w * a - p * log(a) - (1 - p) * log(1 - a). That is p itself where w is 0.

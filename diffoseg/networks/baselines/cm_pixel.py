@@ -5,14 +5,13 @@ from torch import Tensor, nn
 
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import VotingNetwork
+from diffoseg.networks.baselines.latent import WARM_UP, RivalSettings, VotingNetwork, loss_weight
 from diffoseg.networks.foreground import (
     lesion_head,
-    pixel_weight,
-    summed_cross_entropy,
     with_background,
 )
 from diffoseg.networks.layers import conv, over_space, zeroed
+from diffoseg.networks.methods import register_method
 
 _HIDDEN = 24
 # The matrices start near the identity, which the paper's theorem needs them to stay near.
@@ -39,14 +38,18 @@ class ConfusionMatrices(nn.Module):
         ).log_softmax(1)
 
 
+@register_method("cm-pixel")
 class ConfusionNetwork(VotingNetwork):
     """One true segmentation, which each rater confuses in their own way at each pixel.
 
-    `loss_weight` is that of the matrices' trace, which keeps the truth from taking on the raters'
-    errors. Stage I is a warm-up with identity matrices. A rater always draws the same mask.
+    A penalty on the trace keeps the truth from taking on the raters' errors. Unlike the paper's,
+    the matrices are full, and the identity during Stage I. A rater always draws the same mask.
     """
 
-    default_loss_weight = 0.1
+    class Settings(RivalSettings):
+        preset = RivalSettings.preset | WARM_UP
+        loss_weight: float = loss_weight(0.1, "the matrices' trace")
+
     panel_is_raters = True
 
     def __init__(self, options: NetworkOptions) -> None:
@@ -61,13 +64,9 @@ class ConfusionNetwork(VotingNetwork):
         return drawn.repeat_interleave(noise.count, 0)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        vote, (drawn, trace) = self.vote(features), self._drawn(features, targets.prompt)
-        loss = self.loss_weight * trace - (targets.mean * drawn).flatten(1).sum(1)
-        loss = loss + summed_cross_entropy(vote, targets.vote)
-        return TrainingOutput((pixel_weight(vote) * loss).mean())
-
-    def forward(self, image: Tensor) -> Tensor:
-        return with_background(self.truth(self.encode(image)))
+        drawn, trace = self._drawn(features, targets.prompt)
+        loss = self.options.loss_weight * trace - (targets.mean * drawn).flatten(1).sum(1)
+        return TrainingOutput(self.with_vote(loss, features, targets))
 
     def _drawn(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Tensor | float]:
         """The (B, K, *S) log probabilities of the rater's mask, and the traces' sum over pixels."""

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import Targets, TrainingOutput
+from diffoseg.networks.baselines.latent import RivalSettings, loss_weight
 from diffoseg.networks.baselines.prob_unet import KL_WEIGHT, LATENT, ProbabilisticUNet
 from diffoseg.networks.foreground import (
     lesion_summary,
@@ -13,6 +14,7 @@ from diffoseg.networks.foreground import (
     with_background,
 )
 from diffoseg.networks.layers import conv, halve, pool_where
+from diffoseg.networks.methods import register_method
 
 _BOUND_SAMPLES, _BANK, _HIDDEN = 4, 100, 32
 
@@ -33,14 +35,17 @@ class ProjectionHeads(nn.Module):
         return (queries.float().unflatten(1, (-1, LATENT)) * prompt.unsqueeze(2)).sum(1)
 
 
+@register_method("d-persona")
 class DPersona(ProbabilisticUNet):
     """A Probabilistic U-Net whose samples' intersection and union are fitted to the raters'.
 
-    `loss_weight` is that of this bound loss. In Stage II a rater's head picks a latent by
-    attention over 100 draws from the prior.
+    In Stage II a rater's head picks a latent by attention over 100 draws from the prior. Unlike in
+    the paper, the bounds are of 4 samples and not 10, and the heads share their first layers. The
+    bound loss has the largest weight that was tried.
     """
 
-    default_loss_weight = 20.0
+    class Settings(RivalSettings):
+        loss_weight: float = loss_weight(20.0, "the bound loss")
 
     def add_prompts(self, num_raters: int) -> None:
         self.prompt_block = ProjectionHeads(self.dims, self.width, num_raters)
@@ -63,7 +68,7 @@ class DPersona(ProbabilisticUNet):
         samples = with_background(logits).softmax(1).unflatten(0, (-1, _BOUND_SAMPLES))
         bounds = bound_loss(samples[:, :, 1:], targets.mean[:, 1:]).mean()
         elbo = self._bound(features, targets, count, KL_WEIGHT)
-        return TrainingOutput(elbo + self.loss_weight * bounds)
+        return TrainingOutput(elbo + self.options.loss_weight * bounds)
 
     def _personal(self, features: Tensor, prompt: Tensor, drawn: Tensor) -> Tensor:
         """Normal numbers (B or 1, N, bank, latent) -> (B, N, latent)."""

@@ -1,12 +1,37 @@
-"""What the methods with a Gaussian latent share."""
+"""What the rivals share: a loss weight, the raters' vote, and a decoder for a latent vector."""
 
+from typing import Any
+
+from pydantic import field_validator
 from torch import Tensor, nn
 
-from diffoseg.networks.base import NetworkOptions
-from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.foreground import lesion_head, lesion_map
+from diffoseg.networks.base import NetworkOptions, Targets
+from diffoseg.networks.encoder import EncoderNetwork, EncoderSettings
+from diffoseg.networks.foreground import lesion_head, lesion_map, pixel_weight, summed_cross_entropy
 from diffoseg.networks.layers import conv, over_space
 from diffoseg.utils.devices import in_fast_layout
+from diffoseg.utils.settings import AUTO, setting
+
+# For a method that learns all its parts together, Stage I is only a warm-up.
+WARM_UP = {"train.stage2_share": 0.85, "train.freeze_stage1": False}
+
+
+def loss_weight(default: float, term: str) -> Any:
+    """Declare `network.loss_weight`.
+
+    Each default is the best of three or more values, by GED on validation patients of LIDC and,
+    but for `prob-unet`, of BU-BIL.
+    """
+    return setting(default, f"Of {term}: {default:g}", ge=0, auto=lambda *_: default)
+
+
+class RivalSettings(EncoderSettings):
+    preset = {"consensus.law": "single", "consensus.draws": 1, "diffusion.steps": 1}
+
+    @field_validator("loss_weight", mode="before", check_fields=False)
+    @classmethod
+    def _null_is_auto(cls, value: Any) -> Any:
+        return AUTO if value is None else value
 
 
 class VotingNetwork(EncoderNetwork):
@@ -18,6 +43,11 @@ class VotingNetwork(EncoderNetwork):
 
     def foreground(self, features: Tensor) -> Tensor:
         return lesion_map(self.vote(features))
+
+    def with_vote(self, loss: Tensor, features: Tensor, targets: Targets) -> Tensor:
+        """The mean of (B,) sums over pixels, with the vote's own loss and weighted by size."""
+        vote = self.vote(features)
+        return (pixel_weight(vote) * (loss + summed_cross_entropy(vote, targets.vote))).mean()
 
 
 class LatentDecoderNetwork(VotingNetwork):

@@ -9,14 +9,19 @@ from torch.nn import functional
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import VotingNetwork, gaussian_kl
+from diffoseg.networks.baselines.latent import (
+    RivalSettings,
+    VotingNetwork,
+    gaussian_kl,
+    loss_weight,
+)
 from diffoseg.networks.foreground import (
     lesion_head,
-    pixel_weight,
     summed_cross_entropy,
     with_background,
 )
 from diffoseg.networks.layers import conv, halve, resize, zeroed
+from diffoseg.networks.methods import register_method
 from diffoseg.utils.devices import in_fast_layout
 
 _LEVELS, _LATENT, _HIDDEN = 3, 2, 24
@@ -43,14 +48,17 @@ class _Level(nn.Module):
         self.leave = zeroed(conv(dims, _HIDDEN, lesions, 1))
 
 
+@register_method("phiseg")
 class PHiSeg(VotingNetwork):
     """Latent maps at an eighth, a quarter and half of the resolution, each given the coarser ones.
 
-    Each adds a residual to the logits. `loss_weight` is that of the finest level's KL term, and
-    each coarser level counts twice as much.
+    Each adds a residual to the logits, and its KL term counts twice as much as the next finer one.
+    The paper has five levels, and separate encoders. Stage II is diffoseg's prompt block.
     """
 
-    default_loss_weight = 0.1
+    class Settings(RivalSettings):
+        loss_weight: float = loss_weight(0.1, "the finest KL term")
+
     window_multiple = VotingNetwork.size_multiple
 
     def __init__(self, options: NetworkOptions) -> None:
@@ -68,17 +76,14 @@ class PHiSeg(VotingNetwork):
         return with_background(logits[-1]).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        vote, masks = self.vote(features), one_hot(targets.x_0[:, 0], self.num_classes)
+        masks = one_hot(targets.x_0[:, 0], self.num_classes)
         given = torch.cat([masks[:, 1:], self.foreground(features)], 1)
-        features = self.prompted(features, targets.prompt)
-        logits, divergence = self._descend(features, 1, torch.randn_like, given)
+        prompted = self.prompted(features, targets.prompt)
+        logits, divergence = self._descend(prompted, 1, torch.randn_like, given)
         # Deep supervision makes the coarse latents explain what they can.
         rebuilt = torch.stack([summed_cross_entropy(each, masks) for each in logits]).mean(0)
-        loss = rebuilt + self.loss_weight * divergence + summed_cross_entropy(vote, targets.vote)
-        return TrainingOutput((pixel_weight(vote) * loss).mean())
-
-    def forward(self, image: Tensor) -> Tensor:
-        return with_background(self._descend(self.encode(image), 1, torch.zeros_like)[0][-1])
+        loss = rebuilt + self.options.loss_weight * divergence
+        return TrainingOutput(self.with_vote(loss, features, targets))
 
     def _descend(
         self,

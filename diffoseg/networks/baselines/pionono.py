@@ -7,8 +7,14 @@ from torch import Tensor, nn
 
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import LatentDecoderNetwork
-from diffoseg.networks.foreground import pixel_weight, summed_cross_entropy, with_background
+from diffoseg.networks.baselines.latent import (
+    WARM_UP,
+    LatentDecoderNetwork,
+    RivalSettings,
+    loss_weight,
+)
+from diffoseg.networks.foreground import summed_cross_entropy, with_background
+from diffoseg.networks.methods import register_method
 
 _LATENT = 8
 _PRIOR_DEVIATION = math.sqrt(2)
@@ -35,13 +41,17 @@ class RaterGaussians(nn.Module):
         return mean, raw.tril(-1) + raw.diagonal(dim1=1, dim2=2).exp().diag_embed()
 
 
+@register_method("pionono")
 class Pionono(LatentDecoderNetwork):
     """Each rater has a learnt Gaussian latent, which does not depend on the image.
 
-    `loss_weight` is that of the latents' KL from their prior. Stage I is a warm-up with the prior.
+    Unlike in the paper, Stage I is a warm-up with the prior, and there is no gold-standard latent.
     """
 
-    default_loss_weight = 0.01
+    class Settings(RivalSettings):
+        preset = RivalSettings.preset | WARM_UP
+        loss_weight: float = loss_weight(0.01, "the latents' KL term")
+
     panel_is_raters = True
 
     def __init__(self, options: NetworkOptions) -> None:
@@ -56,17 +66,13 @@ class Pionono(LatentDecoderNetwork):
         return with_background(self._logits(features, prompt, drawn)).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        vote, prompt = self.vote(features), targets.prompt
+        prompt = targets.prompt
         drawn = torch.randn(len(features), 1, _LATENT, device=features.device)
         loss = summed_cross_entropy(self._logits(features, prompt, drawn), targets.mean)
-        loss = pixel_weight(vote) * (loss + summed_cross_entropy(vote, targets.vote))
+        loss = self.with_vote(loss, features, targets)
         if prompt is not None:
-            loss = loss + self.loss_weight * standard_kl(*self.prompt_block(prompt))
-        return TrainingOutput(loss.mean())
-
-    def forward(self, image: Tensor) -> Tensor:
-        latent = image.new_zeros(image.shape[0], 1, _LATENT)
-        return with_background(self._decode(self.encode(image), latent))
+            loss = loss + self.options.loss_weight * standard_kl(*self.prompt_block(prompt)).mean()
+        return TrainingOutput(loss)
 
     def _logits(self, features: Tensor, prompt: Tensor | None, drawn: Tensor) -> Tensor:
         if prompt is not None:

@@ -6,20 +6,24 @@ from torch import Tensor, nn
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import LatentDecoderNetwork, gaussian_kl
+from diffoseg.networks.baselines.latent import (
+    LatentDecoderNetwork,
+    RivalSettings,
+    gaussian_kl,
+    loss_weight,
+)
 from diffoseg.networks.foreground import (
     lesion_size,
     lesion_summary,
-    pixel_weight,
     summed_cross_entropy,
     with_background,
 )
 from diffoseg.networks.layers import conv, halve, pool_where, zeroed
+from diffoseg.networks.methods import register_method
 from diffoseg.utils.devices import in_fast_layout
 
 _HIDDEN = 32
 LATENT = 6
-# The best of 1, 4, 7, 12 and 30 on LIDC's validation patients.
 KL_WEIGHT = 7.0
 
 
@@ -28,14 +32,16 @@ def _to_gaussian(inputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, 96), nn.SiLU(), zeroed(nn.Linear(96, 2 * LATENT)))
 
 
+@register_method("prob-unet")
 class ProbabilisticUNet(LatentDecoderNetwork):
     """A latent z ~ N(prior(image)) joins the features before three 1 x 1 convolutions.
 
     Training draws z from a posterior that sees the mask, and maximises the evidence lower bound.
-    A rater's prompt moves the prior.
+    A rater's prompt moves the prior. In the paper, prior and posterior have their own encoders.
     """
 
-    default_loss_weight = KL_WEIGHT
+    class Settings(RivalSettings):
+        loss_weight: float = loss_weight(KL_WEIGHT, "the KL term")
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
@@ -59,7 +65,7 @@ class ProbabilisticUNet(LatentDecoderNetwork):
         return with_background(self._decode(features, latent)).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        return TrainingOutput(self._bound(features, targets, count, self.loss_weight))
+        return TrainingOutput(self._bound(features, targets, count, self.options.loss_weight))
 
     def _bound(self, features: Tensor, targets: Targets, count: int, kl_weight: float) -> Tensor:
         masks = one_hot(targets.x_0[:, :count].flatten(0, 1), self.num_classes)
@@ -68,15 +74,7 @@ class ProbabilisticUNet(LatentDecoderNetwork):
         rebuilt = summed_cross_entropy(self._decode(features, latent), masks).view(-1, count)
         prior_mean, prior_log = self._prior(features, targets.prompt).unsqueeze(1).chunk(2, 2)
         divergence = gaussian_kl(mean, log_deviation, prior_mean, prior_log)
-        vote = self.vote(features)
-        loss = (rebuilt + kl_weight * divergence).mean(1)
-        loss = loss + summed_cross_entropy(vote, targets.vote)
-        return (pixel_weight(vote) * loss).mean()
-
-    def forward(self, image: Tensor) -> Tensor:
-        features = self.encode(image)
-        mean = self._prior(features, None)[:, None, :LATENT]
-        return with_background(self._decode(features, mean))
+        return self.with_vote((rebuilt + kl_weight * divergence).mean(1), features, targets)
 
     def _prior(self, features: Tensor, prompt: Tensor | None) -> Tensor:
         summary = lesion_summary(features, self.foreground(features))

@@ -9,29 +9,32 @@ from torch.nn import functional
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import VotingNetwork
+from diffoseg.networks.baselines.latent import RivalSettings, VotingNetwork, loss_weight
 from diffoseg.networks.foreground import (
     any_lesion_logit,
     lesion_head,
-    pixel_weight,
     summed_cross_entropy,
     with_background,
 )
 from diffoseg.networks.layers import conv
+from diffoseg.networks.methods import register_method
 
 RANK = 10
 _PAIRS = 10
 _FIRST_LOG_DEVIATION = -2.0
 
 
+@register_method("ssn")
 class StochasticSegmentationNetwork(VotingNetwork):
     """logits ~ N(mean, P P^T + D), with P of rank 10, fitted by a Monte Carlo likelihood.
 
-    `loss_weight` is that of a cross-entropy on the samples' mean probability. It stands in for
-    pre-training the mean, and punishes the odd wild sample, which the likelihood overlooks.
+    A cross-entropy on the samples' mean probability stands in for the paper's pre-training of the
+    mean, and punishes the odd wild sample. Stage II is diffoseg's prompt block.
     """
 
-    default_loss_weight = 10.0
+    class Settings(RivalSettings):
+        preset = RivalSettings.preset | {"consensus.draws": 4}
+        loss_weight: float = loss_weight(10.0, "the mean's cross-entropy")
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
@@ -49,26 +52,20 @@ class StochasticSegmentationNetwork(VotingNetwork):
         return with_background(logits.flatten(0, 1)).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        vote = self.vote(features)
-        features = self.prompted(features, targets.prompt)
-        mean = self.mean(features).float()
+        prompted = self.prompted(features, targets.prompt)
+        mean = self.mean(prompted).float()
         shared, own = (
             torch.randn(1, _PAIRS, *shape, device=mean.device)
             for shape in ((RANK,), mean.shape[1:])
         )
-        departures = self._departures(features, shared, own)
+        departures = self._departures(prompted, shared, own)
         # Opposite pairs lower the estimate's variance.
         logits = mean.unsqueeze(1) + torch.cat([departures, -departures], 1)
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)[:, 1:]
         with torch.autocast(mean.device.type, enabled=False):
             likelihood = log_likelihood(logits, masks.unflatten(0, targets.x_0.shape[:2]))
-        loss = self.loss_weight * summed_cross_entropy(_marginal(logits), targets.mean)
-        loss = loss - likelihood.mean(1)
-        loss = loss + summed_cross_entropy(vote, targets.vote)
-        return TrainingOutput((pixel_weight(vote) * loss).mean())
-
-    def forward(self, image: Tensor) -> Tensor:
-        return with_background(self.mean(self.encode(image)))
+        loss = self.options.loss_weight * summed_cross_entropy(_marginal(logits), targets.mean)
+        return TrainingOutput(self.with_vote(loss - likelihood.mean(1), features, targets))
 
     def _departures(self, features: Tensor, shared: Tensor, own: Tensor) -> Tensor:
         """Normal numbers (B or 1, N, RANK) and (B or 1, N, K - 1, *S) -> (B, N, K - 1, *S)."""

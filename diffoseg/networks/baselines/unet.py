@@ -1,4 +1,4 @@
-"""Baselines whose samples are thresholds on one probability map."""
+"""A baseline whose samples are thresholds on one probability map."""
 
 import torch
 from torch import Tensor, nn
@@ -6,13 +6,11 @@ from torch.nn import functional
 
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import (
-    MultiRaterNetwork,
     NetworkOptions,
     Targets,
     TrainingOutput,
 )
-from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.fast.network import FastNetwork
+from diffoseg.networks.encoder import EncoderNetwork, LatentSettings
 from diffoseg.networks.foreground import (
     lesion_head,
     lesion_map,
@@ -20,9 +18,10 @@ from diffoseg.networks.foreground import (
     level_sets,
     pixel_weight,
     summed_cross_entropy,
-    with_background,
 )
 from diffoseg.networks.layers import conv, over_space, zeroed
+from diffoseg.networks.methods import register_method
+from diffoseg.utils.settings import Proportion, setting
 
 _HIDDEN = 32
 
@@ -43,12 +42,25 @@ class RaterHeads(nn.Module):
         return (heads * over_space(prompt, heads)).sum(1)
 
 
+@register_method("unet")
 class LevelSetUNet(EncoderNetwork):
     """Predicts the raters' mean mask. A sample is that map cut at a uniform threshold.
 
     The threshold is Phi(sqrt(rho) * g + sqrt(1 - rho) * f), for one normal number g and a smooth
     normal field f. Each pixel keeps its probability whatever rho is.
     """
+
+    class Settings(LatentSettings):
+        preset = {"consensus.draws": 1, "diffusion.steps": 1}
+        field_rho: Proportion = setting(
+            1.0,
+            "The threshold's variance that is the same everywhere: 1, or 0.3 if `local`",
+            auto=lambda _, config: 0.3 if config.network.local else 1,
+        )
+
+        @property
+        def has_field(self) -> bool:
+            return self.field_rho != 1
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
@@ -64,8 +76,8 @@ class LevelSetUNet(EncoderNetwork):
         quantiles, rho = noise.rater_quantiles, self.options.field_rho
         if rho < 1 and not noise.level_sets:
             field = noise.smooth_normal(self.options.field_sigma)
-            habit = over_space((2 * quantiles.clamp_min(1e-7) - 1).erfinv(), field)
-            quantiles = (1 + torch.erf(rho**0.5 * habit + ((1 - rho) / 2) ** 0.5 * field)) / 2
+            overall = over_space((2 * quantiles.clamp_min(1e-7) - 1).erfinv(), field)
+            quantiles = (1 + torch.erf(rho**0.5 * overall + ((1 - rho) / 2) ** 0.5 * field)) / 2
         return level_sets(self._logits(features, prompt), quantiles)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
@@ -73,30 +85,8 @@ class LevelSetUNet(EncoderNetwork):
         weight = pixel_weight(self.panel(features), shared=self.options.local)
         return TrainingOutput((weight * loss).mean())
 
-    def forward(self, image: Tensor) -> Tensor:
-        return with_background(self.panel(self.encode(image)))
-
     def _logits(self, features: Tensor, prompt: Tensor | None) -> Tensor:
         logits = self.panel(features).float()
         if prompt is None or self.prompt_block is None:
             return logits
         return logits + self.prompt_block(features, self.pooling(features), prompt)
-
-
-class OwnLevelSets(MultiRaterNetwork):
-    """A trained fast network's vote, cut like the U-Net's map: no mixture and no diffusion."""
-
-    size_multiple = FastNetwork.size_multiple
-
-    def __init__(self, fast: FastNetwork) -> None:
-        super().__init__(fast.options)
-        self.fast, self.normalises_per_image = fast, fast.normalises_per_image
-
-    def encode(self, image: Tensor) -> Tensor:
-        return self.fast.encode(image)
-
-    def candidates(self, features: Tensor) -> Tensor:
-        return self.fast.candidates(features)
-
-    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        return self.fast.sample_without_diffusion(features, noise)

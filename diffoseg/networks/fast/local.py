@@ -1,7 +1,7 @@
 """The default network for raters who differ from place to place.
 
-A sample draws a habit for the whole image, from tight to generous, and a smooth random threshold
-that decides what it keeps here and drops there. A denoiser then makes that a mask like a rater's.
+A sample draws a component for the whole image, from tight to generous, and a smooth random
+threshold that decides what it keeps here and drops there. A denoiser makes that like a rater's.
 """
 
 import math
@@ -28,15 +28,15 @@ from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.rng import pick
 
 _WIDTHS = (16, 32, 32)
-# Habits start closer together than the level sets of a single lesion do.
-_HABIT_SPREAD = 0.2
+# Components start closer together than the level sets of a single lesion do.
+_COMPONENT_SPREAD = 0.2
 # A denoiser's most likely mask leans to the majority. This much of the threshold undoes that.
 _KEPT_FIELD = 0.35
-_HABIT_WEIGHT = _DENOISER_WEIGHT = 0.5
+_COMPONENT_WEIGHT = _DENOISER_WEIGHT = 0.5
 
 
 class ObjectDenoiser(nn.Module):
-    """A small U-Net from half resolution down, which shifts and scales a habit's logits."""
+    """A small U-Net from half resolution down, which shifts and scales a component's logits."""
 
     def __init__(self, dims: int, width: int, lesions: int) -> None:
         super().__init__()
@@ -89,8 +89,8 @@ class ObjectDenoiser(nn.Module):
 class LocalFastNetwork(FastNetwork):
     """Nothing is pooled over the image, because a patch would pool otherwise than a whole image.
 
-    The mixture's components are habits in rising order, and the empty one has no weight. A mask's
-    habit is known in training, so only that component is computed.
+    The components are ranges of the rater quantile in rising order, and the empty one has no
+    weight. A mask's quantile is known in training, so only its component is computed.
     """
 
     pixels_at_once = 2**19
@@ -98,7 +98,7 @@ class LocalFastNetwork(FastNetwork):
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
-        self.head.departures.get_parameter("bias").data.mul_(_HABIT_SPREAD)
+        self.head.departures.get_parameter("bias").data.mul_(_COMPONENT_SPREAD)
 
     def _add_denoiser(self) -> None:
         self.objects = ObjectDenoiser(self.dims, self.width, self.num_classes - 1)
@@ -132,20 +132,21 @@ class LocalFastNetwork(FastNetwork):
         return torch.special.ndtr(fields).logit_(1e-6)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        habit_logits = self._habit_logits(features, targets.prompt)
-        habits = (targets.habit * habit_logits.shape[1]).long().clamp_max(habit_logits.shape[1] - 1)
+        share_logits = self._share_logits(features, targets.prompt)
+        last = share_logits.shape[1] - 1
+        chosen = (targets.rater_quantiles * (last + 1)).long().clamp_max(last)
         features = self._prompted(features, targets.prompt)
         vote = self.head.vote(features).float()
         # The encoder learns best from the mean alone: one rater's mask is a noisy target. A prompt
-        # must fit the habits too, or its rater's bias would count twice.
+        # must fit the components too, or its rater's bias would count twice.
         features = features.detach() if targets.prompt is None else features
-        own = self._logits(features, habits)
+        own = self._logits(features, chosen)
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)
         per_pixel = pixel_weight(vote, shared=True)[0]
         # Who marks nothing in a patch has not missed the image, so every rater votes.
         loss = summed_cross_entropy(vote, targets.mean).mean()
-        loss = loss + _HABIT_WEIGHT * summed_cross_entropy(own.flatten(0, 1), masks).mean()
-        loss = per_pixel * loss - habit_logits.log_softmax(1).gather(1, habits).mean()
+        loss = loss + _COMPONENT_WEIGHT * summed_cross_entropy(own.flatten(0, 1), masks).mean()
+        loss = per_pixel * loss - share_logits.log_softmax(1).gather(1, chosen).mean()
         if not self.objects.training:
             return TrainingOutput(loss)
         denoise = self.objects.around(features, own[:, :count].flatten(0, 1).detach(), count)
@@ -155,11 +156,11 @@ class LocalFastNetwork(FastNetwork):
     def _drawn(
         self, features: Tensor, prompt: Tensor | None, quantiles: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The prompted features, and the (B * N, K - 1, *S) logits of each quantile's habit."""
-        weights = self._habit_logits(features, prompt).softmax(1)
-        habits = pick(weights.unsqueeze(1), quantiles, dim=2)
+        """The prompted features, and (B * N, K - 1, *S) logits of each quantile's component."""
+        weights = self._share_logits(features, prompt).softmax(1)
+        chosen = pick(weights.unsqueeze(1), quantiles, dim=2)
         features = self._prompted(features, prompt)
-        return features, self._logits(features, habits).flatten(0, 1)
+        return features, self._logits(features, chosen).flatten(0, 1)
 
     def _prompted(self, features: Tensor, prompt: Tensor | None) -> Tensor:
         if features.shape[1] > self.width:
@@ -169,7 +170,7 @@ class LocalFastNetwork(FastNetwork):
             return features
         return self.prompt_block(features, prompt, self.pooling(features))
 
-    def _habit_logits(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+    def _share_logits(self, features: Tensor, prompt: Tensor | None) -> Tensor:
         # With nothing pooled, any one pixel gives the same.
         corner = features.detach()[:, :, *[slice(1)] * self.dims]
         shift = features[:, self.width :, *[slice(1)] * self.dims]
@@ -177,13 +178,13 @@ class LocalFastNetwork(FastNetwork):
             corner = torch.cat([corner[:, : self.width], shift], 1)
         return self._weight_logits(corner, self.pooling(corner), prompt)[:, 1:].float()
 
-    def _logits(self, features: Tensor, habits: Tensor) -> Tensor:
-        """(B, N) habits -> (B, N, K - 1, *S) logits, as departures from the vote's."""
+    def _logits(self, features: Tensor, chosen: Tensor) -> Tensor:
+        """(B, N) components -> (B, N, K - 1, *S) logits, as departures from the vote's."""
         lesions = self.num_classes - 1
         vote, departures = (
             torch.column_stack([weight.flatten(1), bias]).view(-1, lesions, self.width + 1)
             for weight, bias in (self.head.vote.parameters(), self.head.departures.parameters())
         )
-        kernels = (vote.detach() + departures[habits]).flatten(1, 2)
+        kernels = (vote.detach() + departures[chosen]).flatten(1, 2)
         logits = (kernels[..., :-1] @ features.flatten(2)).float() + kernels[..., -1:]
         return logits.unflatten(1, (-1, lesions)).unflatten(3, features.shape[2:])

@@ -12,11 +12,18 @@ from torch import Tensor, nn
 from diffoseg.diffusion.chain import Denoiser, reverse_chain
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
-from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput, without_evidence
+from diffoseg.networks.base import (
+    MultiRaterNetwork,
+    NetworkOptions,
+    Targets,
+    TrainingOutput,
+    without_evidence,
+)
 from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.fast.mask_conditioning import MaskConditioningBlock
 from diffoseg.networks.fast.mixture import Mixture, MixtureHead
 from diffoseg.networks.fast.prompts import MixturePromptBlock, OneHotPrompt
+from diffoseg.networks.fast.settings import FastPromptSettings, FastSettings
 from diffoseg.networks.foreground import (
     all_background,
     any_lesion_logit,
@@ -46,8 +53,8 @@ _NEVER = -1e4
 class FastNetwork(EncoderNetwork):
     """Layers keep the names that stored weights have: `spotter` is the presence classifier."""
 
+    Settings, PromptSettings = FastSettings, FastPromptSettings
     pixels_at_once = 2**20
-    default_conditioning = "block"
     diffuses = True
 
     def __init__(self, options: NetworkOptions) -> None:
@@ -121,8 +128,11 @@ class FastNetwork(EncoderNetwork):
             probabilities[marked] = reverse_chain(denoise, noise, marked)
         return probabilities
 
+    def without_diffusion(self) -> MultiRaterNetwork:
+        return _OwnLevelSets(self)
+
     def sample_without_diffusion(self, features: Tensor, noise: SamplingNoise) -> Tensor:
-        """The panel's vote, cut like a U-Net's map. A benchmark shows by it what diffusion adds."""
+        """The panel's vote, cut like a U-Net's map."""
         # The vote is that of the raters who mark anything, so it is scaled by their fraction.
         logits = self.head.vote(features)
         foreground, marking = lesion_map(logits), 1 - self.empty_probability(features, None)
@@ -138,7 +148,7 @@ class FastNetwork(EncoderNetwork):
         features, mixture = self._mixture(features, prompt)
         return self._around(features, mixture, mixture.at(quantiles))
 
-    def forward(self, image: Tensor) -> Tensor:
+    def typical_logits(self, image: Tensor) -> Tensor:
         denoise = self.denoiser(self.encode(image), None, image.new_full((1, 1), 0.5))
         return without_evidence(denoise, image, self.num_classes)
 
@@ -197,6 +207,23 @@ class FastNetwork(EncoderNetwork):
             return torch.cat([background, logits], 1)
 
         return denoise
+
+
+class _OwnLevelSets(MultiRaterNetwork):
+    size_multiple = FastNetwork.size_multiple
+
+    def __init__(self, fast: FastNetwork) -> None:
+        super().__init__(fast.options)
+        self.fast, self.normalises_per_image = fast, fast.normalises_per_image
+
+    def encode(self, image: Tensor) -> Tensor:
+        return self.fast.encode(image)
+
+    def candidates(self, features: Tensor) -> Tensor:
+        return self.fast.candidates(features)
+
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        return self.fast.sample_without_diffusion(features, noise)
 
 
 def noise_level(alpha_bar: Tensor, num_classes: int, like: Tensor) -> tuple[Tensor, Tensor]:
