@@ -1,7 +1,6 @@
 """`predict` and `evaluate` as MONAI evaluators, on the parts that a bundle's config gives."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, replace
 from typing import Any
 
 from monai import engines
@@ -61,7 +60,7 @@ class _BundleEvaluator(engines.Evaluator):
             self, workflow_configs(record.spec, prompts=prompts)[CONFIGS[self.config_name]]
         )
         network, dataset = checked_network(self.network), checked_dataset(self.dataset)
-        built = asdict(replace(network.options, user_backbone=None))
+        built = vars(network.options)
         for name, stored in record.spec.network_arguments(prompts=prompts).items():
             if built[name] != stored and not (name == "backbone" and is_users(stored)):
                 raise DiffosegError(

@@ -133,8 +133,16 @@ class Trainer(RunTrainer):
         augment = NO_AUGMENTATION if augmentation is None else augmentation.settings
         given = {
             "input.spatial_dims": options.spatial_dims,
-            **{f"network.{name}": getattr(options, name) for name in _NETWORK},
-            **{f"prompts.{name}": getattr(options, name) for name in _PROMPTS if prompts},
+            **{
+                f"network.{name}": getattr(options, name)
+                for name in _NETWORK
+                if hasattr(options, name)
+            },
+            **{
+                f"prompts.{name}": getattr(options, name)
+                for name in _PROMPTS
+                if prompts and name in vars(options)
+            },
             **{f"diffusion.{name}": getattr(scheduler, name) for name in _SCHEDULER},
             **{f"augment.{name}": value for name, value in augment},
             **({"diffusion.loss": self.loss_def.kind} if self._has_own_loss() else {}),
