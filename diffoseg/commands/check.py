@@ -95,6 +95,11 @@ def check(data: StrPath, *, overrides: Overrides | None = None) -> DataReport:
 
     Raises:
         DiffosegError: Listing every problem, each with its file, cause and fix.
+
+    Example:
+        >>> print(diffoseg.check("diffoseg-demo/phantoms"))  # doctest: +ELLIPSIS
+        Layout       a folder per case
+        Cases ...
     """
     report = inspect(data, overrides)
     report.survey.raise_problems()

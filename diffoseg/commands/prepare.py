@@ -22,23 +22,29 @@ def prepare(
 
     Raises:
         DiffosegError: Listing what could not be read, after the rest is written.
+
+    Example:
+        >>> two = {"data.raters": "tight,halo"}
+        >>> out = diffoseg.prepare("diffoseg-demo/phantoms", out="prepared", overrides=two)
+        >>> diffoseg.data.MultiRaterDataset(out).raters
+        ('tight', 'halo')
     """
     options = data_options(overrides)
     with PreparedFolder(data, out, options, force=force) as prepared:
-        cohort = open_data(data, options, journal=prepared)
+        dataset = open_data(data, options, journal=prepared)
         # Writing a guess at the splits would hide the fault from later checks.
-        if cohort.has_split_problems:
-            raise_all(cohort.problems)
-        problems = list(cohort.problems)
+        if dataset.has_split_problems:
+            raise_all(dataset.problems)
+        problems = list(dataset.problems)
         # The copy has no segment names, so it could not show that they clash.
         if not prepared.has_scans:
-            survey(cohort).raise_if_cases_clash()
-        for entry in progress(prepared.begin(cohort), "Preparing"):
+            survey(dataset).raise_if_cases_clash()
+        for entry in progress(prepared.begin(dataset), "Preparing"):
             with collect(problems):
                 prepared.write(entry.load(), entry.details)
         prepared.finish(problems)
-        written = sum(bool(prepared.case_folder(entry.id)) for entry in cohort.entries)
-    log.info(f"{written} of {len(cohort.entries)} cases are in {prepared.folder}.")
+        written = sum(bool(prepared.case_folder(entry.id)) for entry in dataset.entries)
+    log.info(f"{written} of {len(dataset.entries)} cases are in {prepared.folder}.")
     raise_all(problems)
     if prepared.has_scans:
         copy = open_data(prepared.folder, DataOptions(allow_duplicates=options.allow_duplicates))

@@ -11,8 +11,8 @@ import numpy as np
 
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.raster import Raster
-from diffoseg.io.regions import Combinations, Contents, Region, Structures, label_name
-from diffoseg.utils.boxes import Box, bounding_box
+from diffoseg.io.regions import Combinations, Contents, Region, Structures
+from diffoseg.utils.boxes import Box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.labels import MISSING
@@ -113,24 +113,6 @@ class Case:
     def regions(self, name: str) -> dict[str, Region]:
         """One structure, by each rater who drew it."""
         return {rater: own[name] for rater, own in self.structures.items() if name in own}
-
-    def by_structure(self, labels: Sequence[int] = ()) -> dict[str, dict[str, Region]]:
-        """Each structure by each rater who drew it, whether the files hold names or labels.
-
-        Args:
-            labels: The data set's, from 0. Without named structures, each other one is a structure
-                called `label_name(label)`, which every rater of the case drew, if only as nothing.
-        """
-        if self.structures:
-            return {name: self.regions(name) for name in self.structure_names}
-        boxes = {rater: bounding_box(mask) for rater, mask in self.masks.items()}
-        return {
-            label_name(label): {
-                rater: Region.of(self.masks[rater][box] == label, box)
-                for rater, box in boxes.items()
-            }
-            for label in labels[1:]
-        }
 
     def real(self) -> Self:
         """The case without its model-made masks, which may leave none."""

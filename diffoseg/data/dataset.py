@@ -8,7 +8,7 @@ from typing import Self
 from diffoseg.data.case import CaseFiles, files_of
 from diffoseg.data.options import DataOptions, set_flag
 from diffoseg.data.profiles import DataProfile, profile_for
-from diffoseg.io.regions import check_combinable, label_name
+from diffoseg.io.regions import check_combinable
 from diffoseg.io.structures import is_slicers
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -77,10 +77,6 @@ class Dataset:
     @property
     def structures(self) -> tuple[str, ...]:
         return tuple(self.spellings)
-
-    def structure_names(self, labels: Sequence[int] = ()) -> tuple[str, ...]:
-        """The keys of each case's `by_structure`."""
-        return self.structures or tuple(map(label_name, labels[1:]))
 
     def as_classes(self) -> Self:
         """The cases that a model can learn from: those where a rater drew every structure."""

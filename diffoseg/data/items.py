@@ -106,6 +106,11 @@ class MultiRaterDataset(monai.data.Dataset):
         raters: The names along the first axis of an item's "raters".
         labels: The label value that each class index stands for.
         structures: The named structures, if any. Bit n of a label is set inside the n-th.
+
+    Example:
+        >>> cases = diffoseg.data.MultiRaterDataset("diffoseg-demo/phantoms", "test", labels=[0, 1])
+        >>> cases.raters, tuple(cases[0]["raters"].shape)
+        (('forgetful', 'generous', 'halo', 'tight'), (4, 32, 32))
     """
 
     def __init__(
@@ -118,17 +123,17 @@ class MultiRaterDataset(monai.data.Dataset):
         real_only: bool = False,
         overrides: Overrides | None = None,
     ) -> None:
-        cohort = open_data(data, data_options(overrides), real_only=real_only)
-        cohort = cohort.as_classes()
-        entries = cohort.select(split)
+        dataset = open_data(data, data_options(overrides), real_only=real_only)
+        dataset = dataset.as_classes()
+        entries = dataset.select(split)
         if not entries:
             raise DiffosegError(
                 f"has no {split} cases.", "Choose another split, or add a splits.csv.", data
             )
-        self.raters, self.structures = cohort.raters, cohort.structures
-        self.labels = tuple(labels or cohort.labels or _find_labels(cohort))
+        self.raters, self.structures = dataset.raters, dataset.structures
+        self.labels = tuple(labels or dataset.labels or _find_labels(dataset))
         steps = transform if isinstance(transform, Sequence) else [transform] if transform else []
-        self._source = DataSource(cohort.path, cohort.options, real_only)
+        self._source = DataSource(dataset.path, dataset.options, real_only)
         self._has_transform = bool(steps)
         load = partial(_load, raters=self.raters, labels=self.labels)
         super().__init__([{"case": entry} for entry in entries], [load, *steps])
@@ -139,10 +144,10 @@ def _load(item: Mapping[str, Any], raters: Sequence[str], labels: Sequence[int])
     return others | case_item(item["case"].load(), raters, labels)
 
 
-def _find_labels(cohort: Dataset) -> list[int]:
+def _find_labels(dataset: Dataset) -> list[int]:
     # Over every split, so that a class has the same index in all of them.
     labels = {0}
-    for entry in progress(cohort.entries, "Finding labels"):
+    for entry in progress(dataset.entries, "Finding labels"):
         with collect([]):  # A broken case raises when it is asked for.
             labels.update(*(labels_in(mask) for mask in entry.load().masks.values()))
     return sorted(labels)

@@ -140,13 +140,13 @@ class DataSource:
             return data
         if isinstance(data, str | PathLike):
             return cls(Path(data))
-        dataset, items = _items(data)
-        if dataset._has_transform:
+        whole, items = _items(data)
+        if whole._has_transform:
             raise DiffosegError(
                 "the dataset has a transform, which the model would not repeat on other images.",
                 "Pass a dataset without one. To augment, give train the transform as transform=.",
             )
-        return replace(dataset._source, cases=frozenset(item["case"].id for item in items))
+        return replace(whole._source, cases=frozenset(item["case"].id for item in items))
 
     @property
     def settings(self) -> Overrides:
@@ -163,7 +163,7 @@ class DataSource:
     ) -> Dataset:
         """Its cases with their real masks alone. A path is read as the model's data was."""
         options = data_options(overrides, self.options or trained_with)
-        cohort = open_data(
+        dataset = open_data(
             self.path,
             options,
             real_only=True,
@@ -171,8 +171,8 @@ class DataSource:
             leave_out=leave_out,
             keep=self.keep,
         )
-        entries = [e for e in cohort.entries if self.cases is None or e.id in self.cases]
-        return replace(cohort, entries=entries)
+        entries = [e for e in dataset.entries if self.cases is None or e.id in self.cases]
+        return replace(dataset, entries=entries)
 
     def open(self, options: DataOptions) -> Dataset:
         return open_data(self.path, options, real_only=self.real_only, keep=self.keep)

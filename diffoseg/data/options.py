@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from diffoseg.data.tables import read_table
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.settings import Overrides, Settings
+from diffoseg.utils.settings import Overrides, Settings, setting
 
 MAX_LABEL = 65535
 
@@ -42,67 +42,48 @@ def _renaming(value: Any) -> Any:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 NamedFold = Literal["dpersona-0", "dpersona-1", "dpersona-2", "dpersona-3"]
+Label = Annotated[int, Field(ge=0, le=MAX_LABEL)]
 
 
 class DataOptions(Settings):
-    """The `data` section of the settings.
+    """The `data` section of the settings."""
 
-    Attributes:
-        image: Names or patterns of the image files in a case's folder, in channel order.
-        raters: The raters to read, in order. Empty means all.
-        structures: The named structures to read, in order. Empty means all.
-        rename: The name to give each structure's name in the files, or a table of `from` and `to`.
-        observers: The raters whose names are part of the structures' or the files' names, as in
-            GTV_ana or GTV(AB). "none" says that files' names hold no structures either.
-        task: Which of QUBIQ's tasks to read.
-        series: The SeriesInstanceUID or SeriesNumber to read where a folder holds several.
-        channels: The channel count, for files that store channels as slices or grey as RGB.
-        legend: The label of each Slicer segment name or mask colour ("#ff0000").
-        overlap: Which of two overlapping Slicer segments wins.
-        threshold: Make masks binary: values at or above this are foreground.
-        background: The value that stands for background in the masks, or "border" for the
-            commonest value along each mask's border. None takes 0, and refuses white borders.
-        exif: Whether pictures are turned as their EXIF orientation says. None turns them, unless
-            the masks fit only the picture as it is stored.
-        fill_gaps: Accept a DICOM series that lacks slices, repeating the nearest one instead.
-        align: How a mask finds its place. "space" uses its position, "pad" also accepts a smaller
-            mask with the image's origin, and "index" ignores positions.
-        frame: "ignore" matches a structure set or a SEG to the scan by position alone, though
-            its frame of reference differs.
-        lidc: Whether the images are LIDC crops. None leaves it to the layout.
-        rank: Replace the raters by size ranks. None leaves it to the layout.
-        patient: A regular expression that finds the patient in a case's id.
-        cases: A table of the cases or patients to keep.
-        allow_duplicates: Accept cases with identical images.
-        fold: The cross-validation fold, from 0, that serves as the test split.
-        folds: The number of folds.
-        split_seed: Seed of every split that the data does not give.
-    """
-
-    image: Names = ()
-    raters: Names = ()
-    structures: Names = ()
-    rename: Annotated[dict[str, str], BeforeValidator(_renaming)] = Field(default_factory=dict)
-    observers: Names = ()
-    task: Annotated[NonNegativeInt | None, BeforeValidator(_task_number)] = None
-    series: str | None = None
-    channels: PositiveInt | None = None
-    legend: dict[str, Annotated[int, Field(ge=0, le=MAX_LABEL)]] = Field(default_factory=dict)
-    overlap: Literal["error", "first", "last"] = "error"
-    threshold: float | None = None
-    background: Annotated[int, Field(ge=0, le=MAX_LABEL)] | Literal["border"] | None = None
-    exif: bool | None = None
-    fill_gaps: bool = False
-    align: Literal["space", "pad", "index"] = "space"
-    frame: Literal["match", "ignore"] = "match"
-    lidc: bool | None = None
-    rank: bool | None = None
-    patient: str | None = None
-    cases: Annotated[str | None, BeforeValidator(_absolute)] = None
-    allow_duplicates: bool = False
-    fold: NonNegativeInt | NamedFold | None = None
-    folds: int = Field(default=4, ge=2)
-    split_seed: NonNegativeInt = 0
+    image: Names = setting((), "Names or patterns of a case's image files, in channel order")
+    raters: Names = setting((), "The raters to read, in order. Empty means all.")
+    structures: Names = setting((), "The named structures to read, in order. Empty means all.")
+    rename: Annotated[dict[str, str], BeforeValidator(_renaming)] = setting(
+        {}, "New names for structures, or a table with the columns `from` and `to`"
+    )
+    observers: Names = setting((), "Raters named within names such as `GTV_ana`, or `none`")
+    task: Annotated[NonNegativeInt | None, BeforeValidator(_task_number)] = setting(
+        None, "Which of QUBIQ's tasks to read"
+    )
+    series: str | None = setting(None, "The DICOM series to read among several, by UID or number")
+    channels: PositiveInt | None = setting(None, "Their count, if stored as slices or grey as RGB")
+    legend: dict[str, Label] = setting({}, "The label of each Slicer segment or colour (`#ff0000`)")
+    overlap: Literal["error", "first", "last"] = setting("error", "Which Slicer segment wins")
+    threshold: float | None = setting(None, "Make masks binary: values from this up are inside")
+    background: Label | Literal["border"] | None = setting(
+        None, "The masks' background, or `border` for each mask's own. Unset: 0, unless in doubt."
+    )
+    exif: bool | None = setting(None, "Turn pictures as EXIF says. Unset: if masks then fit.")
+    fill_gaps: bool = setting(False, "Accept missing DICOM slices, and repeat the nearest")
+    align: Literal["space", "pad", "index"] = setting(
+        "space", "Place masks by position. `pad` also takes smaller ones; `index` ignores position."
+    )
+    frame: Literal["match", "ignore"] = setting(
+        "match", "`ignore` reads DICOM outlines whatever their frame of reference"
+    )
+    lidc: bool | None = setting(None, "The images are LIDC crops. Unset: the layout decides.")
+    rank: bool | None = setting(None, "Replace raters by ranks of size. Unset: the layout decides.")
+    patient: str | None = setting(None, "A regular expression that finds the patient in a case id")
+    cases: Annotated[str | None, BeforeValidator(_absolute)] = setting(
+        None, "A table of the cases or patients to keep"
+    )
+    allow_duplicates: bool = setting(False, "Accept cases with identical images")
+    fold: NonNegativeInt | NamedFold | None = setting(None, "The fold, from 0, to test on")
+    folds: int = setting(4, "The number of folds", ge=2)
+    split_seed: NonNegativeInt = setting(0, "Seed of every split that the data does not give")
 
 
 class _Sections(Settings):

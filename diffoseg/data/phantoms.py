@@ -41,10 +41,7 @@ def make_phantom(
 ) -> Case:
     """One lesion on a textured background. Further classes are nested cores inside it.
 
-    `tight` stays inside the blurred edge and `generous` outside it. `forgetful` follows the edge
-    but misses a third of the lesions. `halo` follows it and adds the faint glow on one side.
-    `plain` just follows the edge. `vessel` adds a vessel on the other side, which the image has
-    only if a rater adds it, and `halo-vessel` adds both.
+    The image has a vessel only if a rater adds it. `write_phantoms` describes the raters.
     """
     _check_request(shape, num_classes, raters)
     rng = np.random.default_rng([seed, index])
@@ -105,9 +102,15 @@ def write_phantoms(
     Args:
         shape: (rows, columns) or (slices, rows, columns).
         num_classes: Counting the background.
-        raters: Any of "tight", "generous", "forgetful", "halo", "plain", "vessel" and
-            "halo-vessel".
+        raters: "tight" stays inside a lesion's blurred edge, and "generous" outside it. The others
+            follow it: "plain" does just that, "forgetful" misses a third of the lesions, "halo"
+            adds the glow on one side, "vessel" a vessel on the other, and "halo-vessel" both.
         force: Replace the phantoms of an earlier call.
+
+    Example:
+        >>> folder = diffoseg.data.write_phantoms("discs", cases=3, raters=["tight", "halo"])
+        >>> sorted(file.name for file in (folder / "phantom0000").iterdir())
+        ['halo.nii.gz', 'image.nii.gz', 'tight.nii.gz']
     """
     _check_request(shape, num_classes, raters)
     if cases < 1:

@@ -17,15 +17,14 @@ from diffoseg.data.digests import case_digest, digest_of, files_digest
 from diffoseg.data.layouts.folders.members import is_reserved
 from diffoseg.data.layouts.lidc_dicom.readings import series_of
 from diffoseg.data.listing import full_path
-from diffoseg.data.manifest import (
-    MANIFEST,
-    CaseRecord,
-    Manifest,
-    ScanRecord,
-    read_manifest,
-    write_manifest,
-)
 from diffoseg.data.options import DataOptions
+from diffoseg.data.prepared_record import (
+    RECORD_FILE,
+    CaseRecord,
+    FolderRecord,
+    ScanRecord,
+    read_record,
+)
 from diffoseg.data.reading.cases import choose_raters
 from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.io.model_made import header_mark, marked
@@ -47,17 +46,17 @@ _REDO = "Pass --force to write the data set again, or choose another --out."
 
 
 def _unlisted(folder: Path) -> Iterator[Path]:
-    if (manifest := read_manifest(folder)) is None:
+    if (record := read_record(folder)) is None:
         return
-    yield from (folder / MANIFEST, folder / SPLITS_FILE, *beside("summary.json")(folder))
-    stems = {"image", *manifest.raters, *(r for s in manifest.scans.values() for r in s.raters)}
+    yield from (folder / RECORD_FILE, folder / SPLITS_FILE, *beside("summary.json")(folder))
+    stems = {"image", *record.raters, *(r for s in record.scans.values() for r in s.raters)}
     names = [f"{name}.nii.gz" for stem in stems for name in (stem, marked(stem))]
-    for case in _case_ids(manifest):
+    for case in _case_ids(record):
         yield from (folder / case / n for n in (*names, "characteristics.json", "model-made.json"))
 
 
 class PreparedFolder:
-    """A context that owns the output folder and its manifest.
+    """A context that owns the output folder and its record.
 
     Args:
         recipe: The settings that decide the files. A run resumes only one with the same recipe.
@@ -79,18 +78,18 @@ class PreparedFolder:
         self._data, self._model, self._force = Path(data), model, force
         self.output = Output(out, ResultKind(DATA_SET, _unlisted), force=force)
         request = f"{Path(data).resolve()!a} {options.model_dump_json(exclude_defaults=True)}"
-        self._manifest = Manifest(source=hashlib.sha256((request + recipe).encode()).hexdigest())
+        self._record = FolderRecord(source=hashlib.sha256((request + recipe).encode()).hexdigest())
         self._written: set[str] = set()
         self._recalled: set[str] = set()
         self.resuming = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            output, earlier = stack.enter_context(self.output), read_manifest(self.folder)
-            if earlier and earlier.source == self._manifest.source and not self._force:
-                self._manifest, self.resuming = earlier, True
+            output, earlier = stack.enter_context(self.output), read_record(self.folder)
+            if earlier and earlier.source == self._record.source and not self._force:
+                self._record, self.resuming = earlier, True
             else:
-                output.replace([MANIFEST, SPLITS_FILE])
+                output.replace([RECORD_FILE, SPLITS_FILE])
             self._stack = stack.pop_all()
         return self
 
@@ -100,7 +99,7 @@ class PreparedFolder:
     @property
     def has_scans(self) -> bool:
         """Whether cases were written as their scans were opened. Those cannot be read again."""
-        return bool(self._manifest.scans)
+        return bool(self._record.scans)
 
     def case_folder(self, name: str) -> Path | None:
         """Where a case of this data set lies for now, if it has been written."""
@@ -108,7 +107,7 @@ class PreparedFolder:
         return folder if folder.is_dir() else None
 
     def recall(self, scan: str) -> Dataset | None:
-        record = self._manifest.scans.get(scan)
+        record = self._record.scans.get(scan)
         if record is None or not all((self.folder / name).is_dir() for name in record.patients):
             return None
         notes = [self._note_of(name) for name in record.patients]
@@ -129,7 +128,7 @@ class PreparedFolder:
         series = sorted({(entry.details or {}).get("series", "") for entry in part.entries})
         about = {"series": series, "scan": self._scan_digest(scan, series)}
         pending = list(filter(self._is_due, part.entries))
-        self._manifest.scans[scan] = record
+        self._record.scans[scan] = record
         self._save()
         for entry in pending:
             # A case that fails is tried again, and reported, at the end.
@@ -143,48 +142,48 @@ class PreparedFolder:
     ) -> None:
         """A case's folder, whole or not at all. `more` writes further files into it."""
         with self.output.writing(case.id) as scratch:
-            write_case(scratch / case.id, case, details)
+            _write_case(scratch / case.id, case, details)
             note = {"format": _NOTE_FORMAT, "case": self._digest(case, details), **about}
             write_json(scratch / case.id / _NOTE, note)
             if more is not None:
                 more(scratch / case.id)
         self._written.add(case.id)
 
-    def begin(self, cohort: Dataset) -> list[CaseFiles]:
-        """Record the cohort, and return the cases still to write."""
-        self.output.update((), inputs=files_of(cohort.entries))
+    def begin(self, dataset: Dataset) -> list[CaseFiles]:
+        """Record the data set, and return the cases still to write."""
+        self.output.update((), inputs=files_of(dataset.entries))
         if not self.resuming:  # Again, now that the inputs are known.
             self.output.update(self.output.earlier(), force=True)
-        elif lost := sorted(_case_ids(self._manifest) - {entry.id for entry in cohort.entries}):
+        elif lost := sorted(_case_ids(self._record) - {entry.id for entry in dataset.entries}):
             for name in filter(self.case_folder, lost):
-                raise_all(cohort.problems)
+                raise_all(dataset.problems)
                 raise DiffosegError("is no longer in the data.", _REDO, self.folder / name)
         pending = [
             entry
-            for entry in progress(cohort.entries, "Looking for changes")
+            for entry in progress(dataset.entries, "Looking for changes")
             if entry.id not in self._written
             and entry.id not in self._recalled
             and self._is_due(entry)
         ]
         is_whole = all(self.case_folder(entry.id) for entry in pending) and not self._written
-        if self._manifest.complete and is_whole and not cohort.problems:
-            self.output.update([MANIFEST])
-        if kept := len(cohort.entries) - len(pending) - len(self._written):
+        if self._record.complete and is_whole and not dataset.problems:
+            self.output.update([RECORD_FILE])
+        if kept := len(dataset.entries) - len(pending) - len(self._written):
             log.info(f"Resuming: {kept} unchanged cases are kept.")
-        self._manifest.rater_names = {
-            _file_stem(r, len(cohort.structures) > 1): r for r in cohort.raters
+        self._record.rater_names = {
+            _file_stem(r, len(dataset.structures) > 1): r for r in dataset.raters
         }
-        self._manifest.raters = list(self._manifest.rater_names)
-        self._manifest.structures = {structure_stem(name): name for name in cohort.structures}
-        self._manifest.lidc, self._manifest.ranked = cohort.lidc, cohort.ranked
-        self._manifest.cases = {
+        self._record.raters = list(self._record.rater_names)
+        self._record.structures = {_structure_stem(name): name for name in dataset.structures}
+        self._record.lidc, self._record.ranked = dataset.lidc, dataset.ranked
+        self._record.cases = {
             entry.id: CaseRecord(patient=entry.patient, attributes=dict(entry.attributes))
-            for entry in cohort.entries
+            for entry in dataset.entries
         }
         self._save()
         if self.output.may_write(SPLITS_FILE):
             with self.output.writing() as folder:
-                write_splits(folder, {entry.patient: entry.split for entry in cohort.entries})
+                write_splits(folder, {entry.patient: entry.split for entry in dataset.entries})
         else:
             log.info(f"{self.folder / SPLITS_FILE} has been edited, so it is kept as it is.")
         return pending
@@ -226,13 +225,13 @@ class PreparedFolder:
         return readings
 
     def _save(self, *, complete: bool = False) -> None:
-        self._manifest.complete = complete
+        self._record.complete = complete
         with self.output.writing() as folder:
-            write_manifest(folder, self._manifest)
+            write_json(folder / RECORD_FILE, self._record.model_dump())
 
 
-def _case_ids(manifest: Manifest) -> set[str]:
-    return set(manifest.cases).union(*(scan.patients for scan in manifest.scans.values()))
+def _case_ids(record: FolderRecord) -> set[str]:
+    return set(record.cases).union(*(scan.patients for scan in record.scans.values()))
 
 
 def _refuse_overlap(data: Path, out: Path) -> None:
@@ -253,11 +252,11 @@ def _file_stem(rater: str, as_folder: bool) -> str:
     return case_id(f"rater_{rater}" if taken else rater)
 
 
-def structure_stem(name: str) -> str:
+def _structure_stem(name: str) -> str:
     return case_id(f"structure_{name}" if is_reserved(name) else name)
 
 
-def write_case(folder: Path, case: Case, details: Details) -> None:
+def _write_case(folder: Path, case: Case, details: Details) -> None:
     # NIfTI has no 16-bit floats.
     dtype = np.float32 if case.image.dtype == np.float16 else case.image.dtype
     write_volume(folder / "image", case.image, case.geometry, dtype)
@@ -282,6 +281,6 @@ def write_rater(
     if isinstance(mask, np.ndarray):
         return write(stem, mask, mask.dtype)
     for name, region in mask.items():
-        path = stem / structure_stem(name) if several else stem
+        path = stem / _structure_stem(name) if several else stem
         path = write(path, region.whole(like.image.shape[1:]), np.uint8)
     return stem if several else path

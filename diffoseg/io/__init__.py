@@ -1,42 +1,35 @@
-"""Image file formats, chosen by suffix. Each library is imported only when a file needs it."""
+"""Reading and writing files. An image's format is chosen by its suffix, among `formats`."""
 
+import pkgutil
 import re
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
 
 from diffoseg.io.geometry import Grid
-from diffoseg.io.raster import Raster, decoding
+from diffoseg.io.raster import Format, Raster, decoding
 from diffoseg.utils.errors import DiffosegError
 
-
-class Format(NamedTuple):
-    """`reader` is "module.function" in this package. It takes a path and gives a `Raster`."""
-
-    suffixes: tuple[str, ...]
-    reader: str
-
-
-FORMATS = {
-    "picture": Format((".png", ".jpg", ".jpeg", ".bmp", ".gif"), "pictures.read_picture"),
-    "NIfTI": Format((".nii.gz", ".nii"), "nifti.read_nifti"),
-    "Analyze": Format((".hdr", ".hdr.gz"), "nifti.read_nifti"),
-    "NRRD": Format((".seg.nrrd", ".nrrd", ".nhdr"), "itk.read_nrrd"),
-    "MetaImage": Format((".mha", ".mhd"), "itk.read_metaimage"),
-    "TIFF": Format((".tif", ".tiff"), "pictures.read_tiff"),
-    "DICOM": Format((".dcm", ".dicom", ".ima"), "dicom.read_dicom"),
-}
-_KINDS = {suffix: kind for kind, format in FORMATS.items() for suffix in format.suffixes}
 _NEVER_DICOM = (".xml", ".csv", ".tsv", ".json", ".txt", ".md", ".h5", ".raw", ".zraw")
+
+
+@cache
+def _formats() -> dict[str, Format]:
+    """By suffix, with the longest first."""
+    package = import_module(f"{__name__}.formats")
+    modules = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    listed = (each for module in modules for each in import_module(module.name).FORMATS)
+    by_suffix = {suffix: each for each in listed for suffix in each.suffixes}
+    return {suffix: by_suffix[suffix] for suffix in sorted(by_suffix, key=len, reverse=True)}
 
 
 def split_suffix(name: str) -> tuple[str, str | None]:
     """A file name without its image suffix, and the format that the suffix stands for."""
     lower = name.lower()
-    for suffix, kind in _KINDS.items():
+    for suffix, format in _formats().items():
         if lower.endswith(suffix):
-            return name[: -len(suffix)], kind
+            return name[: -len(suffix)], format.name
     return name, None
 
 
@@ -73,26 +66,20 @@ def other_of_pair(path: Path, suffix: str) -> Path | None:
 
 def read_grid(path: Path) -> Grid:
     """From the header alone, where the format allows it."""
-    kind = file_kind(path)
-    if kind in ("NRRD", "MetaImage"):
-        from diffoseg.io.itk import header_grid, read_header
-
-        return header_grid(read_header(path, kind), path)
-    if kind == "NIfTI":
-        from diffoseg.io.nifti import nifti_grid
-
-        return nifti_grid(path)
-    return read_raster(path).grid
+    read = _format_of(other_of_pair(path, ".hdr") or path).read_grid
+    return read(path) if read else read_raster(path).grid
 
 
 def read_raster(path: Path, series: str | None = None, *, fill_gaps: bool = False) -> Raster:
     """Read an image file, or a folder that holds a DICOM series."""
     path = other_of_pair(path, ".hdr") or path
-    kind = "DICOM" if path.is_dir() else file_kind(path)
-    if kind is not None:
-        module, function = FORMATS[kind].reader.split(".")
-        read = getattr(import_module(f"{__name__}.{module}"), function)
-        return read(path, series, fill_gaps) if kind == "DICOM" else read(path)
+    format = _format_of(path)
+    return format.read(path, series, fill_gaps) if format.name == "DICOM" else format.read(path)
+
+
+def _format_of(path: Path) -> Format:
+    if kind := "DICOM" if path.is_dir() else file_kind(path):
+        return next(each for each in _formats().values() if each.name == kind)
     if not path.exists():
         raise DiffosegError("no such file or folder.", "Restore it, or correct its path.", path)
     raise DiffosegError(

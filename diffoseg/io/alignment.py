@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from diffoseg.io.geometry import Geometry, Grid
-from diffoseg.io.regions import Region
-from diffoseg.utils.boxes import intersection, relative, whole_box
+from diffoseg.io.interpolation import interpolated
+from diffoseg.io.regions import Region, union
+from diffoseg.utils.boxes import Box, intersection, relative, whole_box
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.problems import some
+from diffoseg.utils.problems import collect, some
 
 # How far, in pixels, a corner may lie off the image's grid. Headers round their numbers.
 _TOLERANCE = 0.1
@@ -45,33 +45,27 @@ def align(
     """
     if grid is target:
         return values
-    warnings = [] if warnings is None else warnings
-    try:
-        return _align(values, grid, target, path, mode, may_pad, warnings)
-    except DiffosegError:
-        # A mask that was drawn on this very image carries the grid that its program gave the image.
-        for reading in target.readings:
-            with suppress(DiffosegError):
-                placed = _align(values, grid, reading, path, mode, may_pad, warnings)
-                return placed if reading.slices is None else placed[..., reading.slices]
-        raise
+    errors: list[DiffosegError] = []
+    # A mask that was drawn on this very image carries the grid that its program gave the image.
+    for reading in (target, *target.readings):
+        with collect(errors):
+            placed, is_cut = _align(values, grid, reading, path, mode, may_pad)
+            if is_cut and warnings is not None:
+                warnings.append(_cut_at_edge("its outline", path))
+            return placed if reading.slices is None else placed[..., reading.slices]
+    raise errors[0]
 
 
 def _align(
-    values: np.ndarray,
-    grid: Grid,
-    target: Grid,
-    path: Path,
-    mode: str,
-    may_pad: bool,
-    warnings: list[DiffosegError],
-) -> np.ndarray:
+    values: np.ndarray, grid: Grid, target: Grid, path: Path, mode: str, may_pad: bool
+) -> tuple[np.ndarray, bool]:
+    """Also says whether marked pixels were cut off."""
     if mode == "index" or not (grid.placed and (target.placed or _turned_copy(grid, target))):
         if grid.shape != target.shape:
             raise _size_error(grid, target, path)
         if mode != "index":
             _refuse_unknown_axes(grid, target, path)
-        return values
+        return values, False
     mapping = _index_mapping(grid, target)
     steps = np.rint(mapping[:, :3]).astype(int)
     offset = np.rint(mapping[:, 3]).astype(int)
@@ -84,7 +78,7 @@ def _align(
     turned = values.transpose(0, *(axes + 1))[:, *(slice(None, None, s) for s in steps.sum(axis=1))]
     start = np.minimum(offset, offset + steps @ last)
     if turned.shape[1:] == target.shape and not start.any():
-        return turned
+        return turned, False
     if turned.shape[1:] == target.shape and not (may_pad and mode == "pad"):
         raise _placement_error(grid, target, path)
     if not may_pad:
@@ -93,30 +87,28 @@ def _align(
         # The image's header over other pixels is more often a wrong file than a crop.
         hint = " If it does start at the image's first corner, pass --set data.align=pad."
         raise _size_error(grid, target, path, hint)
-    cuts: list[DiffosegError] = []
-    pasted = _pasted(turned, start, target, path, cuts)
+    inside, box, is_cut = _within(turned, start, target.shape)
+    if is_cut and not inside.any():
+        raise _outside_error("its outline", path)
     covers = start.max() <= 0 and (start + turned.shape[1:] >= target.shape).all()
-    if cuts and mode != "pad" and not covers:
+    if is_cut and mode != "pad" and not covers:
         # What neither covers the image nor lies in it is more often a wrong file than a crop.
         hint = " If its outline does reach past the image, pass --set data.align=pad."
         raise _size_error(grid, target, path, hint)
-    warnings += cuts
-    return pasted
-
-
-def _pasted(
-    values: np.ndarray, start: np.ndarray, target: Grid, path: Path, warnings: list[DiffosegError]
-) -> np.ndarray:
-    box = tuple(map(slice, start.tolist(), (start + values.shape[1:]).tolist()))
-    shared = intersection(box, whole_box(target.shape)) or whole_box((0, 0, 0))
-    inside = values[:, *relative(shared, box)]
-    if inside.shape != values.shape and np.count_nonzero(inside) < np.count_nonzero(values):
-        if not inside.any():
-            raise outside_error("its outline", path)
-        warnings.append(cut_at_edge("its outline", path))
     padded = np.zeros((len(values), *target.shape[::-1]), values.dtype).transpose(0, 3, 2, 1)
-    padded[:, *shared] = inside
-    return padded
+    padded[:, *box] = inside
+    return padded, is_cut
+
+
+def _within(
+    values: np.ndarray, start: np.ndarray, shape: Sequence[int]
+) -> tuple[np.ndarray, Box, bool]:
+    """The part of `values`, laid at `start`, inside `shape`; its box; and whether any is lost."""
+    box = tuple(map(slice, start.tolist(), (start + values.shape[-len(shape) :]).tolist()))
+    shared = intersection(box, whole_box(shape)) or whole_box([0] * len(shape))
+    inside = values[*whole_box(values.shape[: -len(shape)]), *relative(shared, box)]
+    is_cut = inside.shape != values.shape and np.count_nonzero(inside) < np.count_nonzero(values)
+    return inside, shared, bool(is_cut)
 
 
 def allowed_drift(steps: np.ndarray, target: Grid) -> float:
@@ -136,12 +128,12 @@ class CutAtEdge(DiffosegError):
     """The warning that a part of an outline lies outside the image."""
 
 
-def cut_at_edge(what: str, path: Path) -> DiffosegError:
+def _cut_at_edge(what: str, path: Path) -> DiffosegError:
     cause = f"{what} reaches past the image, and is cut at its edge."
     return CutAtEdge(cause, "Its volume is of the part inside.", path)
 
 
-def outside_error(what: str, path: Path) -> DiffosegError:
+def _outside_error(what: str, path: Path) -> DiffosegError:
     cause = f"lies outside the image: no slice shows any part of {what}."
     return DiffosegError(cause, "Give the whole scan that it was drawn on.", path)
 
@@ -235,17 +227,6 @@ class Planes:
         """(n, 3) LPS millimetres as fractional (i, j, k)."""
         return points @ self.to_index[:, :3].T + self.to_index[:, 3]
 
-    def check_frame(self, name: str, frame_of_reference: str) -> None:
-        own = self._series.frame_of_reference if self._series else ""
-        if own and frame_of_reference and own != frame_of_reference:
-            raise DiffosegError(
-                f"the structure {name!r} is in another frame of reference ({frame_of_reference}) "
-                f"than the image ({own}).",
-                "Give the series that it was drawn on. If an anonymiser broke the link and the "
-                "positions still hold, pass --set data.frame=ignore.",
-                self.path,
-            )
-
     def by_slice(
         self, name: str, outlines: Sequence[np.ndarray], axis: int
     ) -> dict[int, list[int]]:
@@ -254,10 +235,8 @@ class Planes:
         Args:
             outlines: (n, 3) fractional indices. Those past the first or last slice are left out.
         """
-        real, shown = (
-            np.arange(self.grid.shape[axis], dtype=float),
-            np.arange(self.grid.shape[axis]),
-        )
+        shown = np.arange(self.grid.shape[axis])
+        real = shown.astype(float)
         if self._series and self._series.shown and axis == 2:
             real, shown = self.index(self._series.positions)[:, 2], np.array(self._series.shown)
         gaps = np.diff(real) if len(real) > 1 else np.array([2.0])
@@ -306,23 +285,30 @@ class Planes:
         """Note that a structure reaches past the image."""
         if name not in self._cut:
             self._cut.append(name)
-            self.warnings.append(cut_at_edge(f"the structure {name!r}", self.path))
+            self.warnings.append(_cut_at_edge(f"the structure {name!r}", self.path))
 
     def region(self, name: str, plane: np.ndarray, start: np.ndarray, axis: int, at: int) -> Region:
         """Of `plane`, which starts at `start` along the two other axes."""
-        sizes = np.delete(self.grid.shape, axis).tolist()
-        box = tuple(map(slice, start.tolist(), (start + plane.shape).tolist()))
-        shared = intersection(box, whole_box(sizes)) or whole_box((0, 0))
-        inside = plane[relative(shared, box)]
-        if inside.shape != plane.shape and np.count_nonzero(inside) < np.count_nonzero(plane):
+        inside, shared, is_cut = _within(plane, start, np.delete(self.grid.shape, axis).tolist())
+        if is_cut:
             self.cut(name)
         corner = np.insert([side.start for side in shared], axis, at).tolist()
         return Region.from_file(np.expand_dims(inside, axis), corner, self.geometry)
 
-    def refuse_outside(self, regions: Iterable[Region]) -> None:
-        """A couch may lie beside the scan. If all structures do, it is the wrong scan."""
-        if self._cut and not any(region.inside.size for region in regions):
-            raise outside_error(some([repr(name) for name in self._cut]), self.path)
+    def structures(
+        self, drawn: Iterable[tuple[str, Iterable[Region], bool]]
+    ) -> list[tuple[str, Region]]:
+        """From each one's name, its planes, and whether diffoseg drew it and meant its gaps."""
+        found = []
+        for name, planes, is_own in drawn:
+            region, what = union(planes, len(self.geometry.spacing)), f"the structure {name!r}"
+            if not is_own:
+                region = interpolated(region, self.geometry, what, self.path, self.warnings)
+            found.append((name, region))
+        # A couch may lie beside the scan. If all structures do, it is the wrong scan.
+        if self._cut and not any(region.inside.size for _, region in found):
+            raise _outside_error(some([repr(name) for name in self._cut]), self.path)
+        return found
 
 
 def _fine_step(heights: np.ndarray, within: float) -> float:

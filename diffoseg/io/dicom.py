@@ -20,8 +20,8 @@ from diffoseg.io.dicom_headers import (
     read_slice_headers,
     read_whole,
 )
+from diffoseg.io.formats.itk import read_itk
 from diffoseg.io.geometry import Grid, Series
-from diffoseg.io.itk import read_itk
 from diffoseg.io.raster import Raster, check_size
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all

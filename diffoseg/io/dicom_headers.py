@@ -13,6 +13,7 @@ from pydicom.filereader import read_partial
 from pydicom.tag import BaseTag, Tag
 from pydicom.uid import UID, ExplicitVRBigEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
+from diffoseg.io.formats.itk import read_itk_grid
 from diffoseg.io.geometry import Grid
 from diffoseg.io.raster import check_size, checked_affine, decoding
 from diffoseg.utils.errors import DiffosegError
@@ -206,13 +207,11 @@ def _is_image(header: Any) -> bool:
 
 def _itk_grid(header: Any, path: Path) -> Grid:
     """Radiographs and their like keep their pixel size in tags of their own, which ITK knows."""
-    from diffoseg.io.itk import header_grid, read_header
-
     spacings = (_pixel_spacing(header, name) for name in ("PixelSpacing", "ImagerPixelSpacing"))
     spacing = next(filter(None, spacings), None)
     with suppress(DiffosegError):
         if spacing or not header.get("PixelSpacing"):
-            grid = header_grid(read_header(path, "DICOM"), path)
+            grid = read_itk_grid(path, "DICOM")
             return replace(grid, physical=grid.physical or bool(header.get("PixelSpacing")))
     # ITK refuses a spacing of 0. Whether the file is sound shows when its pixels are read.
     frames = int(_number(header, "NumberOfFrames")) or 1

@@ -1,10 +1,11 @@
 """What every file format is read into, and the checks that all of them share."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,15 @@ class Raster:
     white_is_zero: bool = False
     orientation: int = 1
     warnings: tuple[DiffosegError, ...] = ()
+
+
+class Format(NamedTuple):
+    """`read_grid` needs only the header. Without it, a file is read whole to learn its grid."""
+
+    name: str
+    suffixes: tuple[str, ...]
+    read: Callable[..., Raster]
+    read_grid: Callable[[Path], Grid] | None = None
 
 
 def bare_raster(

@@ -1,7 +1,7 @@
 """Named structures: each outline in its bounding box, and what a file of them holds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -158,22 +158,26 @@ def told_apart(names: Sequence[str], by_machine: Sequence[bool]) -> list[str]:
 
 @dataclass(frozen=True)
 class Contents:
-    """Attributes:
-    drawn: The structures' names, as written. An empty one is here only if a machine made it.
-    skipped: What gives no mask, such as a point, each with the reason.
-    label: What the file calls itself.
-    series: The SeriesInstanceUID of the images that it refers to.
-    images: The SOPInstanceUIDs of those images, as far as it lists them.
-    operator: Who the file says made it.
-    frames_of_reference: Those that its structures are in.
-    machine_made: Those of `drawn` that an algorithm made.
+    """What a file of named structures holds, as far as can be told without its image.
+
+    Attributes:
+        drawn: The structures' names, as written. An empty one is here only if a machine made it.
+        skipped: What gives no mask, such as a point, each with the reason.
+        label, operator: What the file calls itself, and who it says made it.
+        series, images: The UIDs of the series that it refers to, and of the images that it lists.
+        frames: Each structure's name, with its frame of reference if it has one.
+        machine_made: Those of `drawn` that an algorithm made.
     """
 
-    drawn: Sequence[str]
-    skipped: Sequence[tuple[str, str]] = field(default_factory=list)
+    drawn: Sequence[str] = ()
+    skipped: Sequence[tuple[str, str]] = ()
     label: str = ""
-    series: str = ""
     operator: str = ""
-    frames_of_reference: frozenset[str] = frozenset()
-    machine_made: frozenset[str] = frozenset()
+    series: str = ""
     images: frozenset[str] = frozenset()
+    frames: Sequence[tuple[str, str]] = ()
+    machine_made: frozenset[str] = frozenset()
+
+    @property
+    def frames_of_reference(self) -> frozenset[str]:
+        return frozenset(frame for _, frame in self.frames if frame)

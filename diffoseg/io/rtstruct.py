@@ -11,9 +11,8 @@ from diffoseg.io.alignment import Planes
 from diffoseg.io.contours import fill, on_centres
 from diffoseg.io.dicom_headers import numbers_of, parsing, read_whole, text_of
 from diffoseg.io.geometry import Geometry
-from diffoseg.io.interpolation import interpolated
 from diffoseg.io.model_made import LABEL, colour, is_signed, names_maker
-from diffoseg.io.regions import Contents, Region, told_apart, union
+from diffoseg.io.regions import Contents, Region, told_apart
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
@@ -33,10 +32,6 @@ class _Roi(NamedTuple):
     closed: list[Any]
     others: set[str]
     unclosed: list[Any]
-
-    @property
-    def frame_of_reference(self) -> str:
-        return text_of(self.header, "ReferencedFrameOfReferenceUID")
 
 
 def _rois(content: Any) -> list[_Roi]:
@@ -102,7 +97,7 @@ def contents(path: Path) -> Contents:
             series=series.pop() if len(series) == 1 else "",
             images=frozenset(images) - {""},
             operator=text_of(content, "OperatorsName"),
-            frames_of_reference=frozenset(roi.frame_of_reference for roi in rois) - {""},
+            frames=[(r.name, text_of(r.header, "ReferencedFrameOfReferenceUID")) for r in rois],
             machine_made=frozenset(machine_made),
         )
 
@@ -135,8 +130,8 @@ def _has_mark(roi: _Roi) -> bool:
 
 def read(
     path: Path, names: Collection[str], geometry: Geometry, warnings: list[DiffosegError]
-) -> Iterator[tuple[str, Region]]:
-    planes, found = Planes(geometry, path, warnings), []
+) -> list[tuple[str, Region]]:
+    planes = Planes(geometry, path, warnings)
     with parsing(path):
         content = read_whole(path)
         rois = _rois(content)
@@ -152,15 +147,9 @@ def read(
             "Close them in the planning system, or leave the structure out with data.structures.",
             path,
         )
-    for roi, contours, is_own in wanted:
-        planes.check_frame(roi.name, roi.frame_of_reference)
-        polygons = [planes.index(points).round(_DECIMALS) for points in contours]
-        region = union(_filled(roi.name, polygons, planes), len(geometry.spacing))
-        if not is_own:
-            region = interpolated(region, geometry, f"the structure {roi.name!r}", path, warnings)
-        found.append((roi.name, region))
-    planes.refuse_outside(region for _, region in found)
-    return iter(found)
+    return planes.structures(
+        (roi.name, _filled(roi.name, contours, planes), is_own) for roi, contours, is_own in wanted
+    )
 
 
 def _is_partly_open(roi: _Roi) -> bool:
@@ -191,8 +180,8 @@ def _points(contour: Any) -> np.ndarray:
     return points
 
 
-def _filled(name: str, polygons: Sequence[np.ndarray], planes: Planes) -> list[Region]:
-    if not polygons:
+def _filled(name: str, contours: Sequence[np.ndarray], planes: Planes) -> list[Region]:
+    if not (polygons := [planes.index(points).round(_DECIMALS) for points in contours]):
         return []
     # An image in another format may keep its slices along any axis.
     extents = sum(np.ptp(polygon, axis=0) for polygon in polygons)

@@ -15,10 +15,9 @@ from pydicom.uid import RLELossless
 from diffoseg.io.alignment import Planes, allowed_drift
 from diffoseg.io.dicom_headers import FrameGroups, parsing, read_whole, text_of
 from diffoseg.io.geometry import Geometry, Grid
-from diffoseg.io.interpolation import interpolated
 from diffoseg.io.model_made import MAKER, names_maker
 from diffoseg.io.raster import check_size
-from diffoseg.io.regions import Contents, Region, told_apart, union
+from diffoseg.io.regions import Contents, Region, told_apart
 from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.errors import DiffosegError
 
@@ -78,6 +77,7 @@ def contents(path: Path) -> Contents:
         by_machine = {n for n, segment in segments.items() if _by_machine(content, segment)}
         # A tool's empty segment is an answer. One that nobody painted is missing.
         unpainted = _unpainted(content, set(segments) - by_machine)
+        names = [*map(_name, segments.values())]
         drawn = [_name(segment) for n, segment in segments.items() if n not in unpainted]
         series = content.get("ReferencedSeriesSequence") or []
         images = {
@@ -88,16 +88,12 @@ def contents(path: Path) -> Contents:
         creator = text_of(content, "ContentCreatorName")
         return Contents(
             drawn,
-            [
-                (name, "nothing drawn")
-                for name in map(_name, segments.values())
-                if name not in drawn
-            ],
+            [(name, "nothing drawn") for name in names if name not in drawn],
             label=creator or text_of(content, "SeriesDescription"),
             series=text_of(series[0], "SeriesInstanceUID") if len(series) == 1 else "",
             images=frozenset(images) - {""},
             operator=text_of(content, "OperatorsName") or creator,
-            frames_of_reference=frozenset([text_of(content, "FrameOfReferenceUID")]) - {""},
+            frames=[(name, text_of(content, "FrameOfReferenceUID")) for name in names],
             machine_made=frozenset(_name(segments[number]) for number in by_machine),
         )
 
@@ -135,10 +131,8 @@ def read(
     geometry: Geometry,
     warnings: list[DiffosegError],
     threshold: float | None = None,
-) -> Iterator[tuple[str, Region]]:
-    """Args:
-    threshold: The share of the maximum from which a fractional value is inside. By default 1/2.
-    """
+) -> list[tuple[str, Region]]:
+    """A fractional value is inside from the share `threshold` of the maximum, or else from 1/2."""
     planes, parts = Planes(geometry, path, warnings), defaultdict[int, list[_Frame]](list)
     with parsing(path):
         content = read_whole(path)
@@ -146,8 +140,6 @@ def read(
         segments = _segments(content)
         wanted = {n: _name(each) for n, each in segments.items() if _name(each) in names}
         own = {number for number in wanted if _by_diffoseg(content, segments[number])}
-        for name in wanted.values():
-            planes.check_frame(name, text_of(content, "FrameOfReferenceUID"))
         for frame, values in zip(_frames(content), _pixels(content), strict=True):
             for number in _numbers(content, frame, wanted):
                 if content.SegmentationType == "LABELMAP":
@@ -158,14 +150,9 @@ def read(
                     parts[number].append(
                         _turned(wanted[number], inside.T, frame.grid(path), planes)
                     )
-    found = []
-    for number, name in wanted.items():
-        region = union(_placed(name, parts.pop(number, []), planes), len(geometry.spacing))
-        if number not in own:
-            region = interpolated(region, geometry, f"the structure {name!r}", path, warnings)
-        found.append((name, region))
-    planes.refuse_outside(region for _, region in found)
-    return iter(found)
+    return planes.structures(
+        (name, _placed(name, parts.pop(n, []), planes), n in own) for n, name in wanted.items()
+    )
 
 
 def _cut(

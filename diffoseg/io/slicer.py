@@ -13,6 +13,7 @@ import numpy as np
 
 from diffoseg.io import read_raster
 from diffoseg.io.alignment import align
+from diffoseg.io.formats.itk import read_header, tags_of
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.interpolation import interpolated
 from diffoseg.io.model_made import SLICER_TAG, is_slicer_marked, slicer_colour
@@ -54,12 +55,9 @@ def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segmen
 
 
 def segments_of(path: Path) -> list[Segment]:
-    from diffoseg.io.itk import read_header
-
     reader = read_header(path, "NRRD")
-    tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
     layers = reader.GetNumberOfComponents() * int(np.prod(reader.GetSize()[3:]))
-    return segments_in(tags, layers, path)
+    return segments_in(tags_of(reader), layers, path)
 
 
 def contents(path: Path) -> Contents:

@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
+from diffoseg.io.formats.nifti import write_nifti
+from diffoseg.io.formats.pictures import write_png, write_tiff
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.model_made import header_mark
-from diffoseg.io.pictures import write_png, write_tiff
 from diffoseg.utils.files import atomic
 
 
@@ -41,8 +42,6 @@ def write_volume(
     stem: Path, channels: np.ndarray, geometry: Geometry, dtype: DTypeLike, description: str = ""
 ) -> Path:
     """Write (C, *S) as `.nii.gz`, whatever the input's format was."""
-    from diffoseg.io.nifti import write_nifti
-
     grid = geometry.file_grid(channels.shape[1:])
     values = geometry.to_file(channels)
     if values.shape[1:] != grid.shape:

@@ -66,9 +66,7 @@ class Spellings:
         self._met: dict[tuple[str, str], dict[str, None]] = {}
 
     def first(self, name: str, within: str = "") -> str:
-        """Args:
-        within: Only names that share this are joined.
-        """
+        """Only names that are `within` the same thing are joined."""
         met = self._met.setdefault((identity(name), within), {})
         met[name] = None
         return next(iter(met))

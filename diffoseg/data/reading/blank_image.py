@@ -12,7 +12,6 @@ import numpy as np
 from diffoseg.data.case import Case
 from diffoseg.data.options import DataOptions
 from diffoseg.io import file_kind, read_grid, read_raster
-from diffoseg.io.alignment import CutAtEdge
 from diffoseg.io.geometry import Grid, standard_geometry
 from diffoseg.io.raster import as_shown, check_size
 from diffoseg.io.slicer import SUFFIX
@@ -86,14 +85,6 @@ def covering(grid: Grid, points: np.ndarray, margin: float = _MARGIN_MM) -> Grid
     affine[:, 3] = grid.affine @ [*(low - extra), 1]
     shape = tuple(int(side) for side in high - low + 1 + 2 * extra)
     return replace(grid, shape=shape, affine=affine, header=None, readings=())
-
-
-def refuse_cuts(case: Case, warnings: Sequence[DiffosegError]) -> None:
-    """With no image, there is no edge at which an outline could rightly be cut."""
-    cause = "reaches past the other masks' grid, and the case has no image to give a larger one."
-    fix = "Add the image, or save all masks on one grid."
-    cuts = [each for each in warnings if isinstance(each, CutAtEdge) and not case.has_image]
-    raise_all([DiffosegError(cause, fix, each.path) for each in cuts])
 
 
 class _Drawn(NamedTuple):

@@ -9,8 +9,8 @@ import numpy as np
 
 from diffoseg.data.case import Case, Image, SeriesFiles, Source
 from diffoseg.data.options import DataOptions
-from diffoseg.data.reading.blank_image import blank_case, refuse_cuts
-from diffoseg.data.reading.masks import place_mask
+from diffoseg.data.reading.blank_image import blank_case, case_on
+from diffoseg.data.reading.masks import labels_on, refuse_cuts
 from diffoseg.io import read_grid, read_raster, split_suffix
 from diffoseg.io.alignment import align
 from diffoseg.io.geometry import Grid, standard_geometry
@@ -19,7 +19,7 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
 
 # More planes than this beside a 2-D mask are a volume with a wrong mask, not channels.
-MAX_STACKED_CHANNELS = 4
+_MAX_STACKED_CHANNELS = 4
 
 
 def file_source(path: Image, series: str | None = None, *, fill_gaps: bool = False) -> Source:
@@ -61,12 +61,12 @@ def assemble(
             if len(images) == 1:
                 raster = _unstack_channels(raster, masks, options)
             rasters.append(raster)
-            check_intensities(raster.values, source.path)
+            _check_intensities(raster.values, source.path)
     if len(rasters) < len(images):
         for source in masks.values() if with_masks else ():
             with collect(problems):  # With no image, a mask can still be checked on its own grid.
                 raster = source.read()
-                place_mask(raster, standard_geometry(raster.grid), (), source.path, options, [])
+                labels_on(case_on(raster.grid, source.path), raster, source.path, options, [])
         raise_all(problems)
 
     grid = rasters[0].grid
@@ -104,9 +104,9 @@ def _with_masks(
                 if options.exif is None:
                     warnings.append(_turned(source.path))
                 mask = as_shown(mask)
-            labels[rater], names = place_mask(
-                mask, case.geometry, case.image.shape[1:], source.path, options, warnings
-            )
+            placed, names = labels_on(case, mask, source.path, options, warnings)
+            labels[rater] = np.ascontiguousarray(placed)
+            del placed  # Or one more volume would be held while the next mask is read.
             legend.update(names.items())
             if not names and labels[rater].max() == 1 and mask.values.max() == 255:
                 binary.append(rater)
@@ -168,7 +168,7 @@ def _unstack_channels(raster: Raster, masks: Mapping[str, Source], options: Data
     if options.channels is not None:
         stacked = options.channels == depth
     else:
-        stacked = depth <= MAX_STACKED_CHANNELS and _all_planes(masks, plane)
+        stacked = depth <= _MAX_STACKED_CHANNELS and _all_planes(masks, plane)
     if not stacked:
         return raster
     values = np.moveaxis(raster.values[0], axis, 0)[..., None]
@@ -184,7 +184,7 @@ def _all_planes(masks: Mapping[str, Source], plane: tuple[int, ...]) -> bool:
     return bool(grids) and all(grid.shape == plane for grid in grids)
 
 
-def check_intensities(values: np.ndarray, path: Path) -> None:
+def _check_intensities(values: np.ndarray, path: Path) -> None:
     if values.dtype.kind not in "biuf":
         raise DiffosegError(f"holds {values.dtype} values.", "Save real intensities.", path)
     if values.dtype.kind == "f" and not np.isfinite([values.min(), values.max()]).all():
@@ -201,7 +201,7 @@ def series_by_slice(source: Path | Sequence[Path], options: DataOptions) -> Case
 
     volume = open_stack(source, options.series, options.fill_gaps)
     geometry = standard_geometry(volume.grid)
-    plain = options.channels is None and min(volume.grid.shape) > MAX_STACKED_CHANNELS
+    plain = options.channels is None and min(volume.grid.shape) > _MAX_STACKED_CHANNELS
     if not plain or geometry.axes[0] != 2 or len({s.path for s in volume.slices[:2]}) < 2:
         return None
     order = (volume.nearest or range(len(volume.slices)))[:: -1 if geometry.flipped[0] else 1]
@@ -209,19 +209,12 @@ def series_by_slice(source: Path | Sequence[Path], options: DataOptions) -> Case
     @cache
     def decoded(position: int) -> np.ndarray:
         values = read_stack(Stack([volume.slices[position]], volume.grid)).values
-        check_intensities(values, volume.slices[position].path)
+        _check_intensities(values, volume.slices[position].path)
         return geometry.from_file(values)[:, 0]
 
     if len(decoded(order[0])) > 1:
         return None
     image = geometry.from_file(np.broadcast_to(np.float32("nan"), (1, *volume.grid.shape)))
-    return Case(
-        "",
-        "",
-        image,
-        {},
-        geometry,
-        source if isinstance(source, Path) else source[0].parent,
-        warnings=volume.warnings(),
-        read_slice=lambda index: decoded(order[index]),
-    )
+    path = source if isinstance(source, Path) else source[0].parent
+    case = Case("", "", image, {}, geometry, path, warnings=volume.warnings())
+    return replace(case, read_slice=lambda index: decoded(order[index]))

@@ -1,6 +1,5 @@
 """Masks whose classes are colours or named Slicer segments, turned into label numbers."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from diffoseg.data.case import MaskFile
-from diffoseg.data.options import DataOptions
+from diffoseg.data.options import DataOptions, set_flag
 from diffoseg.data.structure_names import StructureNames
 from diffoseg.io import slicer
 from diffoseg.io.raster import Raster
@@ -129,7 +128,7 @@ def _require_names(names: list[str], known: Legend, kind: str, path: Path) -> No
         example = known | {name: label for label, name in enumerate(unknown, first)}
         raise DiffosegError(
             f"nothing says which labels its {kind} {', '.join(unknown)} stand for.",
-            f"Name them, for example with --set 'data.legend={json.dumps(example)}'.",
+            f"Name them, for example with {set_flag('legend', example)}.",
             path,
         )
 

@@ -1,7 +1,7 @@
 """Turning a mask file, however it was saved, into integer labels on its image's grid."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,6 @@ from scipy import ndimage
 from diffoseg.data.case import Case
 from diffoseg.data.listing import is_prediction
 from diffoseg.data.options import MAX_LABEL, DataOptions
-from diffoseg.data.reading.blank_image import refuse_cuts
 from diffoseg.data.reading.legends import (
     Legend,
     colour_labels,
@@ -19,7 +18,7 @@ from diffoseg.data.reading.legends import (
     segment_labels,
 )
 from diffoseg.io import read_raster
-from diffoseg.io.alignment import align
+from diffoseg.io.alignment import CutAtEdge, align
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.interpolation import interpolated
 from diffoseg.io.model_made import has_header_mark, is_marked, is_slicer_marked
@@ -27,7 +26,7 @@ from diffoseg.io.raster import ANALYZE, Raster, as_shown
 from diffoseg.io.regions import Region
 from diffoseg.utils.boxes import bounding_box, shifted
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.problems import some, warn_of
+from diffoseg.utils.problems import raise_all, some, warn_of
 
 MAX_CLASSES = 127
 _NEAR_INTEGER = 0.01
@@ -39,10 +38,9 @@ _FILLS, _MOST = 0.9, 0.75
 def read_mask(path: Path, like: Case, options: DataOptions | None = None) -> np.ndarray:
     """Read any mask file as (*S) label values on the grid of `like`."""
     options = options or DataOptions()
-    raster = read_raster(path)
-    raster = raster if options.exif is False else as_shown(raster)
+    raster = read_shown(path, options)
     warnings: list[DiffosegError] = []
-    mask, _ = place_mask(raster, like.geometry, like.image.shape[1:], path, options, warnings)
+    mask = np.ascontiguousarray(labels_on(like, raster, path, options, warnings)[0])
     refuse_cuts(like, warnings)
     warn_of(warnings)
     # Where 255 is one class among several, a sample that holds only that class is not binary.
@@ -53,28 +51,17 @@ def read_mask(path: Path, like: Case, options: DataOptions | None = None) -> np.
     return mask
 
 
-def place_mask(
-    raster: Raster,
-    geometry: Geometry,
-    shape: tuple[int, ...],
-    path: Path,
-    options: DataOptions,
-    warnings: list[DiffosegError],
-) -> tuple[np.ndarray, Legend]:
-    """The labels of `raster` as an array of `shape`, and the names that the file gives them."""
-    labels, legend = mask_view(raster, geometry, shape, path, options, warnings)
-    return np.ascontiguousarray(labels), legend
+def read_shown(path: Path, options: DataOptions) -> Raster:
+    """As viewers show it, unless the settings say to pass over an EXIF orientation."""
+    raster = read_raster(path, fill_gaps=options.fill_gaps)
+    return raster if options.exif is False else as_shown(raster)
 
 
-def mask_view(
-    raster: Raster,
-    geometry: Geometry,
-    shape: tuple[int, ...],
-    path: Path,
-    options: DataOptions,
-    warnings: list[DiffosegError],
+def labels_on(
+    like: Case, raster: Raster, path: Path, options: DataOptions, warnings: list[DiffosegError]
 ) -> tuple[np.ndarray, Legend]:
-    """As `place_mask`, but in the file's order in memory, which spares a copy."""
+    """The labels on the grid of `like`, in the file's order in memory, and the names they have."""
+    geometry, shape = like.geometry, like.image.shape[1:]
     is_slicers = any(tag.startswith("Segment") for tag in raster.tags)
     if is_slicers and not raster.values.any():  # Slicer saves one voxel, at no place in particular.
         return np.zeros(shape, np.uint8), {}
@@ -84,11 +71,11 @@ def mask_view(
     # A mask that is cropped to its lesion has no telling border.
     if not (is_slicers or legend) and values.dtype.kind in "iuf":
         if values.size >= math.prod(target.shape):
-            background = background_value(values, path, options, warnings)
+            background = _background_value(values, path, options, warnings)
         elif isinstance(options.background, int):
             background = options.background
     if options.threshold is None:
-        labels = _integer_labels(swapped(values, background), path, None)
+        labels = _integer_labels(_swapped(values, background), path, None)
     else:
         labels = _integer_labels(values, path, options.threshold)
         labels = 1 - labels if background and background >= options.threshold else labels
@@ -113,8 +100,8 @@ def _one_channel(
 ) -> tuple[np.ndarray, Legend]:
     if has_segments(raster):
         return segment_labels(raster, path, options, warnings)
-    if is_inverting(raster) and not any(name.startswith("#") for name in options.legend):
-        return uninverted(raster, path, options, warnings), {}
+    if _is_inverting(raster) and not any(name.startswith("#") for name in options.legend):
+        return _uninverted(raster, path, options, warnings), {}
     if raster.palette is not None:
         return palette_labels(raster.values[0], raster.palette, path, options)
     if raster.colour:
@@ -197,14 +184,14 @@ def _looks_blurred(labels: np.ndarray, found: list[int]) -> bool:
     return bool(np.mean(cores < 0.05 * sizes) > 0.5)
 
 
-def border_of(values: np.ndarray) -> np.ndarray:
+def _border_of(values: np.ndarray) -> np.ndarray:
     """The edge pixels of every slice."""
     axes = sorted(range(values.ndim), key=values.shape.__getitem__)[-2:]
     edges = (values[(slice(None),) * axis + (end,)] for axis in axes for end in (0, -1))
     return np.concatenate([edge.ravel() for edge in edges])
 
 
-def is_inverting(raster: Raster) -> bool:
+def _is_inverting(raster: Raster) -> bool:
     """Whether viewers show 0 as white and the highest value as black, as ImageJ does by default."""
     if raster.palette is None:
         return raster.white_is_zero and raster.values.dtype.kind in "bu"
@@ -215,7 +202,7 @@ def is_inverting(raster: Raster) -> bool:
     return bool(is_ramp or (len(used[used > 0]) <= 1 and not raster.palette[used[used > 0]].any()))
 
 
-def uninverted(
+def _uninverted(
     raster: Raster, path: Path, options: DataOptions, warnings: list[DiffosegError]
 ) -> np.ndarray:
     """Either the stored values or those shown: some programs mean the one and some the other."""
@@ -228,7 +215,7 @@ def uninverted(
         shown = ~stored
     if isinstance(options.background, int):
         return shown
-    border = border_of(stored)
+    border = _border_of(stored)
     if np.mean(border == 0) >= _MOST:
         return stored
     white = np.iinfo(stored.dtype).max
@@ -243,13 +230,13 @@ def uninverted(
     return shown
 
 
-def background_value(
+def _background_value(
     values: np.ndarray, path: Path, options: DataOptions, warnings: list[DiffosegError]
 ) -> float:
     """The value that is background in a mask that covers its whole image."""
     if options.background == 0:
         return 0
-    border, given = border_of(values), options.background
+    border, given = _border_of(values), options.background
     if options.threshold is None:
         border = np.rint(border) if border.dtype.kind == "f" else border
     if not (border.any() or isinstance(given, int)):
@@ -277,7 +264,7 @@ def background_value(
     return given or 0
 
 
-def swapped(values: np.ndarray, background: float) -> np.ndarray:
+def _swapped(values: np.ndarray, background: float) -> np.ndarray:
     """`background` as 0, and 0 as `background`."""
     if not background:
         return values
@@ -322,3 +309,11 @@ def _is_diffosegs(path: Path, tags: Mapping[str, str]) -> bool:
         (folder / "summary.json").is_file() and is_prediction([p.name for p in folder.iterdir()])
         for folder in path.parents[:2]
     )
+
+
+def refuse_cuts(case: Case, warnings: Sequence[DiffosegError]) -> None:
+    """With no image, there is no edge at which an outline could rightly be cut."""
+    cause = "reaches past the other masks' grid, and the case has no image to give a larger one."
+    fix = "Add the image, or save all masks on one grid."
+    cuts = [each for each in warnings if isinstance(each, CutAtEdge) and not case.has_image]
+    raise_all([DiffosegError(cause, fix, each.path) for each in cuts])

@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 from diffoseg.data.case import Case, CaseFiles, DrawnOn, MaskFile
 from diffoseg.data.options import DataOptions
-from diffoseg.data.reading.blank_image import blank_case, case_on, own_grid, refuse_cuts
+from diffoseg.data.reading.blank_image import blank_case, case_on, own_grid
 from diffoseg.data.reading.images import read_files
-from diffoseg.data.reading.masks import labels_in, mask_view
-from diffoseg.io import read_raster, slicer
+from diffoseg.data.reading.masks import labels_in, labels_on, read_shown, refuse_cuts
+from diffoseg.io import slicer
 from diffoseg.io.alignment import CutAtEdge
-from diffoseg.io.geometry import Geometry
-from diffoseg.io.raster import as_shown
 from diffoseg.io.regions import Contents, Region, union
 from diffoseg.io.structures import contents_of, dicom_kind, identify_dicom, is_slicers
 from diffoseg.utils.errors import DiffosegError
@@ -40,9 +38,9 @@ def read_structures(files: CaseFiles, names: tuple[str, ...], options: DataOptio
     chosen = [each for each in files.used if not options.raters or each.rater in options.raters]
     wanted = _by_file(_parts(chosen or files.used))
     held = {each.path: each.contents for each in files.used if not is_slicers(each.path)}
-    dicom = [(path, contents) for path in wanted if (contents := held.get(path))]
+    dicom = [(path, own, names) for path, names in wanted.items() if (own := held.get(path))]
     if files.images:  # The outlines' series decides where a folder holds several.
-        series = options.series or next((each.series for _, each in dicom if each.series), None)
+        series = options.series or next((each.series for _, each, _ in dicom if each.series), None)
         case = read_files(files.images, {}, options.model_copy(update={"series": series}), False)
     elif masks := [path for path in wanted if not held.get(path)]:
         case = blank_case(masks, options)
@@ -66,10 +64,18 @@ def _parts(outlines: Iterable[MaskFile]) -> Parts:
 def read_parts(
     parts: Parts, like: Case, options: DataOptions, warnings: list[DiffosegError]
 ) -> dict[str, dict[str, Region]]:
-    """A tool's structures, on the grid of the case that they must belong to."""
-    for path in _by_file(parts):
+    """A tool's structures on the grid of `like`. They must be on the scan that its raters' are."""
+    match = options.frame == "match"
+    for path, names in _by_file(parts).items():
         if dicom_kind(path) and (contents := contents_of(path)):
-            _check_saved(path, contents, like, options)
+            known = like.drawn_on or _scan_of(like) or DrawnOn()
+            _check_space(path, contents, names, known, match)
+            if match and (series := known.series - {""}) and contents.series not in {"", *series}:
+                raise DiffosegError(
+                    f"refers to another series than the case {like.id}, such as another phase.",
+                    f"Give the outlines of the series {min(series)}. {_IGNORE}",
+                    path,
+                )
     return _regions(parts, like, options, warnings)
 
 
@@ -125,18 +131,15 @@ def _read(
         )
     from diffoseg.io import rtstruct, seg
 
-    geometry = _to_read_on(like.geometry, options)
     if dicom_kind(path) == "RTSTRUCT":
-        return rtstruct.read(path, names, geometry, warnings)
-    return seg.read(path, names, geometry, warnings, options.threshold)
+        return rtstruct.read(path, names, like.geometry, warnings)
+    return seg.read(path, names, like.geometry, warnings, options.threshold)
 
 
 def _whole_file(
     path: Path, like: Case, options: DataOptions, warnings: list[DiffosegError]
 ) -> Iterator[tuple[None, Region]]:
-    raster = read_raster(path, fill_gaps=options.fill_gaps)
-    raster = raster if options.exif is False else as_shown(raster)
-    mask, _ = mask_view(raster, like.geometry, like.image.shape[1:], path, options, warnings)
+    mask, _ = labels_on(like, read_shown(path, options), path, options, warnings)
     region = Region.of(mask)
     if region.inside.size and len(labels := labels_in(mask[region.box])) > 1:
         raise DiffosegError(
@@ -157,18 +160,18 @@ def _scan_of(case: Case) -> DrawnOn | None:
 
 def _drawn_on(
     case: Case,
-    files: Iterable[tuple[Path, Contents]],
+    files: Iterable[tuple[Path, Contents, Collection[str | None]]],
     options: DataOptions,
     warnings: list[DiffosegError],
 ) -> DrawnOn:
     """What the raters' files say of the scan. They must fit it, or with no scan each other."""
-    scan = _scan_of(case)
+    scan, match = _scan_of(case), options.frame == "match"
     known = scan or DrawnOn()
     problems: list[DiffosegError] = []
-    for path, contents in files:
+    for path, contents, names in files:
         with collect(problems):
-            _check_space(path, contents, known, options)
-        if scan and options.frame == "match" and contents.series not in {"", *scan.series}:
+            _check_space(path, contents, names, known, match)
+        if scan and match and contents.series not in {"", *scan.series}:
             cause = (
                 "refers to another series than the one that it is read on, such as another phase."
             )
@@ -186,20 +189,10 @@ def _drawn_on(
     return known
 
 
-def _check_saved(path: Path, contents: Contents, case: Case, options: DataOptions) -> None:
-    """A tool's outlines must be on the scan that the raters' are on."""
-    known = case.drawn_on or _scan_of(case) or DrawnOn()
-    _check_space(path, contents, known, options)
-    series = known.series - {""}
-    if options.frame == "match" and contents.series and series and contents.series not in series:
-        raise DiffosegError(
-            f"refers to another series than the case {case.id}, such as another phase.",
-            f"Give the outlines of the series {min(series)}. {_IGNORE}",
-            path,
-        )
-
-
-def _check_space(path: Path, contents: Contents, known: DrawnOn, options: DataOptions) -> None:
+def _check_space(
+    path: Path, contents: Contents, read: Collection[str | None], known: DrawnOn, match: bool
+) -> None:
+    """Unless frames of reference must `match`, only the patient is checked."""
     patient = identify_dicom(path).patient
     if not may_be_same(patient_key(patient), patient_key(known.patient)):
         raise DiffosegError(
@@ -207,19 +200,12 @@ def _check_space(path: Path, contents: Contents, known: DrawnOn, options: DataOp
             "Move it to that patient's case.",
             path,
         )
-    frames, own = known.frames - {""}, contents.frames_of_reference
-    if options.frame == "match" and frames and own and frames.isdisjoint(own):
+    frames = known.frames - {""}
+    astray = {n: frame for n, frame in contents.frames if n in read and frame not in {"", *frames}}
+    if match and frames and astray:
         raise DiffosegError(
-            f"is in another frame of reference ({min(own)}) than its case ({min(frames)}), "
-            f"with {some([repr(name) for name in contents.drawn], 3)}.",
+            f"is in another frame of reference ({min(astray.values())}) than its case "
+            f"({min(frames)}), with {some([repr(name) for name in astray], 3)}.",
             f"Give the series that it was drawn on. {_IGNORE}",
             path,
         )
-
-
-def _to_read_on(geometry: Geometry, options: DataOptions) -> Geometry:
-    """The readers refuse a structure in another frame of reference than this one's."""
-    grid = geometry.grid
-    if options.frame == "match" or grid is None or grid.series is None:
-        return geometry
-    return replace(geometry, grid=replace(grid, series=replace(grid.series, frame_of_reference="")))

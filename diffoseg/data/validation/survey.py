@@ -9,15 +9,22 @@ from pathlib import Path
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.reading.masks import MAX_CLASSES
-from diffoseg.data.validation.clashes import Clash, Clashes
+from diffoseg.data.validation.across_cases import Clash, Clashes, LabelUsage
 from diffoseg.data.validation.copies import Copies
-from diffoseg.data.validation.sanity_checks import LabelUsage
 from diffoseg.data.validation.statistics import CaseStats, measure
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all, warn_of
 
-__all__ = ["CaseStats", "Survey", "survey"]
+_CHANNELS = (
+    "has {} channels, but most cases have {}.",
+    "Give all cases the same channels. For grey pictures among colour ones, save them as RGB and "
+    "pass --set data.channels=3.",
+)
+_DIMENSIONS = (
+    "is {}-D, but most cases are {}-D.",
+    "Keep slices and volumes in separate data sets.",
+)
 
 
 @dataclass(frozen=True)
@@ -58,14 +65,14 @@ class Survey:
 
 
 def survey(
-    cohort: Dataset,
+    dataset: Dataset,
     entries: Sequence[CaseFiles] | None = None,
     *,
     check: Callable[[Case], object] | None = None,
     mixed: bool = False,
     as_classes: bool = False,
 ) -> Survey:
-    """Read `entries`, or the whole cohort, one case at a time.
+    """Read `entries`, or the whole data set, one case at a time.
 
     Args:
         check: Raises a further problem of one case.
@@ -76,9 +83,9 @@ def survey(
     paths: dict[str, Path] = {}
     unreadable: dict[str, list[DiffosegError]] = defaultdict(list)
     warnings: list[DiffosegError] = []
-    usage, clashes = LabelUsage(), Clashes(duplicates=not cohort.options.allow_duplicates)
+    usage, clashes = LabelUsage(), Clashes(duplicates=not dataset.options.allow_duplicates)
     copies = Copies()
-    for entry in progress(cohort.entries if entries is None else entries, "Checking"):
+    for entry in progress(dataset.entries if entries is None else entries, "Checking"):
         with collect(unreadable[entry.id]):
             read = entry.load()
             case = replace(read, masks=dict(read.masks)) if as_classes else read.merged()
@@ -86,7 +93,7 @@ def survey(
             paths[entry.id] = case.path
             warnings += case.warnings
             usage.add(case)
-            if not cohort.ranked:  # Ranks are neighbours in size, and no people.
+            if not dataset.ranked:  # Ranks are neighbours in size, and no people.
                 copies.add(read)
             clashes.add(case, is_blank=cases[-1].minimum == cases[-1].maximum)
             del case  # Or more large volumes would be held than are needed.
@@ -100,9 +107,9 @@ def survey(
         cause, fix = "has no image.", "Only check, raters and score can use it."
         warnings += [DiffosegError(cause, fix, paths[c.id]) for c in cases if not c.has_image]
     spatial_dims, odd_dims = _usual([len(case.shape) for case in cases], cases, paths, _DIMENSIONS)
-    across, values = clashes.found(named=bool(cohort.options.legend)), usage.labels
-    if not cohort.structures:
-        across += [Clash(each, frozenset(paths)) for each in usage.problems(cohort.path)]
+    across, values = clashes.found(named=bool(dataset.options.legend)), usage.labels
+    if not dataset.structures:
+        across += [Clash(each, frozenset(paths)) for each in usage.problems(dataset.path)]
     if mixed:
         warnings += [clash.problem for clash in odd + odd_dims]
     else:
@@ -110,18 +117,18 @@ def survey(
     if len(values) > MAX_CLASSES:
         cause = f"the masks hold {len(values)} labels, over the limit of {MAX_CLASSES}."
         fix = "Label classes, not single objects."
-        if cohort.structures:
+        if dataset.structures:
             cause = (
                 f"the structures overlap in {len(values)} ways, over the limit of {MAX_CLASSES}."
             )
             fix = "Choose fewer with --set data.structures=A,B."
-        problem = DiffosegError(cause, fix, cohort.path)
+        problem = DiffosegError(cause, fix, dataset.path)
         across.append(Clash(problem, frozenset(paths)))
-    problems = [*cohort.problems, *chain(*unreadable.values()), *(each.problem for each in across)]
+    problems = [*dataset.problems, *chain(*unreadable.values()), *(each.problem for each in across)]
     if cases and not problems and values == (0,) and entries is None:
-        problems.append(DiffosegError("every mask is empty.", "Export them again.", cohort.path))
-    usage.warn(of_labels=not cohort.structures)
-    unused = cohort.unused() if cohort.unused else []
+        problems.append(DiffosegError("every mask is empty.", "Export them again.", dataset.path))
+    usage.warn(of_labels=not dataset.structures)
+    unused = dataset.unused() if dataset.unused else []
     cause = "looks like a mask, but is not used."
     fix = "`diffoseg check` lists all such files. To use one, save it as the other masks are."
     told = warn_of([*warnings, *(DiffosegError(cause, fix, path) for path in unused)])
@@ -141,17 +148,6 @@ def survey(
         clashes.legend,
         copies.found(),
     )
-
-
-_CHANNELS = (
-    "has {} channels, but most cases have {}.",
-    "Give all cases the same channels. For grey pictures among colour ones, save them as RGB and "
-    "pass --set data.channels=3.",
-)
-_DIMENSIONS = (
-    "is {}-D, but most cases are {}-D.",
-    "Keep slices and volumes in separate data sets.",
-)
 
 
 def _usual(

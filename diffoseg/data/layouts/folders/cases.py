@@ -8,12 +8,12 @@ from diffoseg.data.case import CaseFiles, MaskFile
 from diffoseg.data.dataset import Dataset, split_named
 from diffoseg.data.layouts.folders.dicom_files import Place, shared_place
 from diffoseg.data.layouts.folders.exports import sort_into_cases
-from diffoseg.data.layouts.folders.masks_only import as_masks
 from diffoseg.data.layouts.folders.members import (
     PLAIN_IMAGE_NAMES,
     SERIES_FOLDER,
     Groups,
     Member,
+    as_masks,
     choose_images,
     is_visit,
     looks_like_image,
@@ -21,8 +21,8 @@ from diffoseg.data.layouts.folders.members import (
 from diffoseg.data.layouts.lidc_png import slice_id
 from diffoseg.data.layouts.search import Search
 from diffoseg.data.listing import full_path
-from diffoseg.data.manifest import Manifest, as_prepared, manifest_over
 from diffoseg.data.options import DataOptions
+from diffoseg.data.prepared_record import FolderRecord, as_prepared, record_over
 from diffoseg.io import split_suffix
 from diffoseg.io.model_made import unmarked
 from diffoseg.utils.console import log
@@ -43,8 +43,8 @@ def cases_with_masks(search: Search) -> Dataset | None:
         groups.pop((), None)  # Pictures beside the case folders belong to no case.
     groups = as_masks(root, groups, options)
     home, cases = _cases_in(root, list(groups))
-    if manifest := manifest_over(home, cases):
-        groups = {parts: [_named(m, manifest) for m in own] for parts, own in groups.items()}
+    if record := record_over(home, cases):
+        groups = {parts: [_named(m, record) for m in own] for parts, own in groups.items()}
     task = _choose_task(groups, options.task, root)
     unread: set[str] = set()
     for case, (parts, members) in zip(cases, groups.items(), strict=True):
@@ -68,7 +68,7 @@ def cases_with_masks(search: Search) -> Dataset | None:
     dataset.nested = _is_nested(list(groups))
     if unread:
         dataset.notes.append(f"Left out, as neither image nor mask: {some(sorted(unread))}.")
-    return as_prepared(dataset, manifest)
+    return as_prepared(dataset, record)
 
 
 def _cases_in(root: Path, folders: list[Place]) -> tuple[Path, list[CaseFiles]]:
@@ -83,23 +83,24 @@ def _cases_in(root: Path, folders: list[Place]) -> tuple[Path, list[CaseFiles]]:
     ]
 
 
-def _named(member: Member, manifest: Manifest) -> Member:
+def _named(member: Member, record: FolderRecord) -> Member:
     """A prepared mask under its own names, which a file's name cannot always hold."""
     stem, structure = composed(split_suffix(member.path.name)[0]), member.structure
     if structure is not None:
         stem, structure = (
             composed(member.path.parent.name),
-            manifest.structures.get(stem, structure),
+            record.structures.get(stem, structure),
         )
-    if not (name := manifest.rater_names.get(unmarked(stem))):
+    if not (name := record.rater_names.get(unmarked(stem))):
         return replace(member, structure=structure)
-    if structure is None and len(manifest.structures) == 1 and not member.outlines:
-        (structure,) = manifest.structures.values()
+    if structure is None and len(record.structures) == 1 and not member.outlines:
+        (structure,) = record.structures.values()
     return replace(member, name=name, mask_like=True, any_task=True, structure=structure)
 
 
 def _mask_file(mask: Member) -> MaskFile:
-    contents = mask.outlines.contents if mask.outlines else None
+    # An empty one is opened again, which reports it if it is damaged.
+    contents = mask.outlines.contents if mask.outlines and mask.outlines.contents.drawn else None
     return MaskFile(mask.name, mask.path, mask.model_made, mask.structure, contents)
 
 
@@ -162,8 +163,8 @@ def one_image(path: Path) -> Dataset:
     beside = sorted(path.parent.glob("*seg*.nii*")) if in_case else []
     cases = [CaseFiles(name, path, {mask.name: mask for mask in beside}, files=(path,))]
     dataset = Dataset("an image", path.parent, cases, lidc=bool(in_lidc))
-    manifest = manifest_over(path.parent, cases) if in_case else None
-    return replace(as_prepared(dataset, manifest), problems=[])
+    record = record_over(path.parent, cases) if in_case else None
+    return replace(as_prepared(dataset, record), problems=[])
 
 
 def images_in(search: Search) -> Dataset | None:
@@ -208,7 +209,7 @@ def images_in(search: Search) -> Dataset | None:
             case.mask_files = [MaskFile(mask.name, mask.path) for mask in masks]
     for name, path in zip(shortest_ids(list(loose.values())), loose, strict=True):
         cases.append(CaseFiles(slice_id(path) or name, path))
-    dataset = as_prepared(Dataset("images", home, cases), manifest_over(home, cases))
+    dataset = as_prepared(Dataset("images", home, cases), record_over(home, cases))
     return dataset if cases or dataset.problems else None
 
 

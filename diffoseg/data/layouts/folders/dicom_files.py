@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from diffoseg.io.regions import Contents
-from diffoseg.io.structures import contents_of
+from diffoseg.io.structures import contents_of, identify_dicom
 from diffoseg.utils.names import may_be_same, patient_key
 from diffoseg.utils.problems import collect
 
@@ -50,12 +50,12 @@ class Scan:
 
 @dataclass(eq=False)
 class Outlines:
-    """An RTSTRUCT or a SEG. `contents` is None if it is damaged, which is reported later."""
+    """An RTSTRUCT or a SEG. `contents` is empty if it is damaged, which is reported later."""
 
     place: Place
     path: Path
     header: "DicomIdentity"
-    contents: Contents | None = None
+    contents: Contents = field(default_factory=Contents)
 
     @property
     def patient(self) -> str:
@@ -67,14 +67,12 @@ def sort_files(files: Mapping[Place, Sequence[Path]]) -> tuple[list[Scan], list[
     scans: list[Scan] = []
     outlines: list[Outlines] = []
     for place, paths in files.items():
-        from diffoseg.io.dicom_headers import identify
-
-        headers = {path: identify(path) for path in paths}
+        headers = {path: identify_dicom(path) for path in paths}
         scans += _scans_in(place, {p: h for p, h in headers.items() if not h.outlines})
         outlines += [Outlines(place, p, h) for p, h in headers.items() if h.outlines]
     for each in outlines:
         with collect([]):
-            each.contents = contents_of(each.path)
+            each.contents = contents_of(each.path) or each.contents
     return _joined(scans), outlines
 
 

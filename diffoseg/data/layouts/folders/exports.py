@@ -24,7 +24,6 @@ from diffoseg.data.listing import Listing, full_path
 from diffoseg.data.options import DataOptions
 from diffoseg.io import file_kind
 from diffoseg.io.model_made import is_marked, unmarked
-from diffoseg.io.regions import Contents
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import distinct, folded, may_be_same, natural
 from diffoseg.utils.problems import collect, some
@@ -32,9 +31,11 @@ from diffoseg.utils.problems import collect, some
 
 @dataclass(eq=False)
 class _Case:
-    """Attributes:
-    outlines: Each file with the scan that it was drawn on, if that is known.
-    copied: Each observer's folder had a copy of the scan.
+    """A case in the making.
+
+    Attributes:
+        outlines: Each file with the scan that it was drawn on, if that is known.
+        copied: Each observer's folder had a copy of the scan.
     """
 
     place: Place
@@ -87,8 +88,8 @@ def _without_scans(outlines: Sequence[Outlines], options: DataOptions) -> list[_
     """Where there is no image at all, the outlines that refer to one scan are a case."""
     scans: dict[tuple[str, object], list[Outlines]] = defaultdict(list)
     in_folder: dict[tuple[str, Place], object] = {}
-    for each in sorted(outlines, key=lambda each: not (each.contents and each.contents.series)):
-        contents = each.contents or Contents(())
+    for each in sorted(outlines, key=lambda each: not each.contents.series):
+        contents = each.contents
         scan = contents.series or contents.frames_of_reference or each.place
         # One that names no series goes with its neighbours.
         beside = in_folder.setdefault((each.patient, each.place), scan)
@@ -189,7 +190,7 @@ class _Index:
     def _referred_to(self, outlines: Outlines) -> list[Scan]:
         """Of several copies, the nearest."""
         contents = outlines.contents
-        for uid in (contents.series, *sorted(contents.images)) if contents else ():
+        for uid in (contents.series, *sorted(contents.images)):
             scans = [
                 scan
                 for scan in self._referred.get(uid, ())
@@ -204,13 +205,12 @@ class _Index:
         scans = [s for s in self._scans[near] if may_be_same(s.patient, outlines.patient)]
         if outlines.place and not near:  # Another case's folder may be all that is at the top.
             scans = [s for s in scans if len(s.place) < 2 or s.patient == outlines.patient != ""]
-        frames = outlines.contents.frames_of_reference if outlines.contents else ()
+        frames = outlines.contents.frames_of_reference
         return [scan for scan in scans if scan.header.frame_of_reference in frames] or scans
 
 
 def _no_scan(outlines: Outlines) -> DiffosegError:
-    series = outlines.contents.series if outlines.contents else ""
-    which = f"the series {series}" if series else "a series"
+    which = f"the series {series}" if (series := outlines.contents.series) else "a series"
     return DiffosegError(
         f"was drawn on {which} that is not found.",
         "Put it in one folder with that scan alone, or move it out of the data.",

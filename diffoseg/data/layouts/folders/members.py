@@ -1,22 +1,29 @@
-"""Telling the image from the masks in one case's folder, by their names."""
+"""Telling the image from the masks in one case's folder: by their names, or else their pixels."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache
+from itertools import combinations
 from pathlib import Path
 
+import numpy as np
+
 from diffoseg.data.case import Image, SeriesFiles
+from diffoseg.data.dataset import split_named
 from diffoseg.data.layouts.folders.dicom_files import Outlines, Place, Scan
 from diffoseg.data.layouts.search import has_mask_name
 from diffoseg.data.listing import full_path
-from diffoseg.io import split_suffix
+from diffoseg.data.options import DataOptions
+from diffoseg.data.structure_names import is_target, structure_identity
+from diffoseg.io import read_raster, split_suffix
 from diffoseg.io.model_made import is_marked, unmarked
 from diffoseg.io.structures import is_slicers
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import composed, folded, natural
-from diffoseg.utils.problems import some
+from diffoseg.utils.problems import collect, some
 
 PLAIN_IMAGE_NAMES = ("image", "img")
 _IMAGE_NAME = re.compile(
@@ -32,6 +39,8 @@ _VISIT = re.compile(
     r"(visit|week|day|month|year|ses|session|fraction|fx|lesion|nodule|slice|timepoint|tp)"
     r"[-_ ]?\d+|baseline|follow[-_ ]?up.*|pre|post|(19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d"
 )
+_MOST_LABELS = 16
+_FILES_COMPARED = 4
 
 
 @dataclass(frozen=True)
@@ -137,22 +146,22 @@ def _join_raters_folders(root: Path, groups: Groups, patterns: Sequence[str]) ->
     }
     series = Counter(p[:-1] for p, own in groups.items() if _is_lone_series(root, p, own))
     for parts in [parts for parts in groups if parts and parts not in imaged]:
-        members, case = groups[parts], case_above(parts)
+        members, case = groups[parts], _case_above(parts)
         beside_series = series[case] == 1 and bool(case)
         # A stray picture at the top does not make raters of the cases below it.
         is_case = not case and len(members) > 2 and sum(not m.mask_like for m in members) == 1
         if (case in imaged or beside_series) and not (is_case or any(m.series for m in members)):
-            groups.setdefault(case, []).extend(of_rater(root, parts, groups.pop(parts)))
+            groups.setdefault(case, []).extend(_of_rater(root, parts, groups.pop(parts)))
 
 
-def case_above(rater: Place) -> Place:
+def _case_above(rater: Place) -> Place:
     case = rater[:-1]
     return case[:-1] if case and _MASK_FOLDER.fullmatch(case[-1]) else case
 
 
-def of_rater(root: Path, folder: Place, members: list[Member]) -> list[Member]:
+def _of_rater(root: Path, folder: Place, members: list[Member]) -> list[Member]:
     """The files of a rater's own folder."""
-    rater = _named(folder[-1], root, full_path(root.joinpath(*case_above(folder))).name, True)
+    rater = _named(folder[-1], root, full_path(root.joinpath(*_case_above(folder))).name, True)
     whole = len(members) == 1 and _MASK_FOLDER.fullmatch(members[0].name)
     return [
         replace(
@@ -245,3 +254,101 @@ def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path
 
 def looks_like_image(member: Member) -> bool:
     return not member.mask_like and bool(_IMAGE_NAME.fullmatch(folded(member.name)))
+
+
+def as_masks(root: Path, groups: Groups, options: DataOptions) -> Groups:
+    """Mark every file as a mask in each folder that has no image, be it a case's or a rater's."""
+    decided: dict[str, bool] = {}
+
+    def lacks_image(place: Place, members: list[Member]) -> bool:
+        if all(each.is_named for each in members):
+            return False
+        if any(is_image(each, root.joinpath(*place), options.image) for each in members):
+            return False
+        # Names do not tell scan7.nii beside ana.nii from bo.nii beside ana.nii.
+        if not (unsure := [each for each in members if not each.mask_like]):
+            return True
+        largest = max(unsure, key=_file_size)  # An image packs worse than its masks.
+        if largest.name not in decided:
+            decided[largest.name] = _holds_labels(largest.path)
+        return decided[largest.name]
+
+    bare = {place: own for place, own in groups.items() if lacks_image(place, own)}
+    readings = _readings({place: own for place, own in bare.items() if place}, options)
+    outlined = {place for place, own in groups.items() if any(each.outlines for each in own)}
+    readings = readings - outlined | {
+        p for p in bare if p and _case_above(p) in outlined - bare.keys()
+    }
+    cases: Groups = {}
+    for place, members in groups.items():
+        if place in readings:
+            cases.setdefault(_case_above(place), []).extend(_of_rater(root, place, members))
+        else:
+            own = [replace(m, mask_like=True) for m in members] if place in bare else members
+            cases.setdefault(place, []).extend(own)
+    return cases
+
+
+def _file_size(member: Member) -> int:
+    return member.path.stat().st_size if member.path.exists() else 0
+
+
+def _holds_labels(path: Path) -> bool:
+    with collect([]):  # A damaged file is reported when it is read.
+        raster = read_raster(path)
+        if raster.values.min() < 0 or (raster.colour and raster.values.any(0).mean() > 0.9):
+            return False
+        values = np.unique(raster.values[raster.values != 0])
+        is_whole = np.allclose(values, np.rint(values), atol=0.01)
+        return len(values) == 0 or (is_whole and (values[-1] <= _MOST_LABELS or values[0] == 255))
+    return True
+
+
+def _readings(folders: Groups, options: DataOptions) -> set[Place]:
+    """Those that are one rater's structures, and not one case's raters."""
+    if not folders:
+        return set()
+    names = {folded(place[-1]) for place in folders}
+    files = {member.name for members in folders.values() for member in members}
+    named = {folded(name) for name in (*options.raters, *options.observers)}
+    wanted = {structure_identity(name) for name in (*options.structures, *options.rename)}
+    if named & names or wanted & set(map(structure_identity, files)):
+        return set(folders)
+    if named & set(map(folded, files)) or all(map(is_visit, names)):
+        return set()
+    below = {place for place in folders if place[1:] and not split_named(place[-2])}
+    counts = Counter(folded(place[-1]) for place in below)
+    if 2 * sum(count for count in counts.values() if count > 1) > counts.total():
+        return below
+    # One case's readings lie as several cases do.
+    if len({place[:-1] for place in folders}) > 1 or len(folders) < 2:
+        return set()
+    is_one_case = (
+        all(map(has_mask_name, names))
+        or all(map(is_target, files))
+        or (len(files) == 1 and bool(below) and not has_mask_name(*files))
+        or _overlap_only_across(*list(folders.values())[:2])
+    )
+    return set(folders) if is_one_case else set()
+
+
+def _overlap_only_across(first: Sequence[Member], second: Sequence[Member]) -> bool:
+    """Raters of one thing overlap, and most organs do not."""
+    others = {member.name: member.path for member in second}
+    pairs = [(m.path, others[m.name]) for m in first if m.name in others]
+    pairs = pairs[:: max(len(pairs) // _FILES_COMPARED, 1)][:_FILES_COMPARED]
+
+    @cache
+    def marked(path: Path) -> np.ndarray:
+        return read_raster(path).values != 0
+
+    def overlap(one: Path, other: Path) -> bool:
+        fits = marked(one).shape == marked(other).shape
+        return fits and bool((marked(one) & marked(other)).any())
+
+    with collect([]):
+        drawn = [one for one, _ in pairs if marked(one).any()]
+        within = [overlap(*pair) for pair in combinations(drawn, 2)]
+        across = (overlap(one, other) for one, other in pairs if one in drawn)
+        return 2 * sum(within) < len(within) and 2 * sum(across) > len(drawn)
+    return False

@@ -46,13 +46,11 @@ class Reading(NamedTuple):
 
     @property
     def label(self) -> str:
-        contents = self.outlines.contents
-        return self.without_case(tidied(contents.label)) if contents else ""
+        return self.without_case(tidied(self.outlines.contents.label))
 
     @property
     def operator(self) -> str:
-        contents = self.outlines.contents
-        return tidied(contents.operator.replace("^", " ")) if contents else ""
+        return tidied(self.outlines.contents.operator.replace("^", " "))
 
     @property
     def description(self) -> str:
@@ -60,13 +58,11 @@ class Reading(NamedTuple):
 
     @property
     def by_hand(self) -> set[str]:
-        contents = self.outlines.contents
-        return set(contents.drawn) - contents.machine_made if contents else set()
+        return set(self.outlines.contents.drawn) - self.outlines.contents.machine_made
 
     @property
     def structures(self) -> set[str]:
-        contents = self.outlines.contents
-        return set(map(structure_identity, self.by_hand or (contents.drawn if contents else ())))
+        return set(map(structure_identity, self.by_hand or self.outlines.contents.drawn))
 
     def without_case(self, name: str) -> str:
         """Eclipse puts the kind of file before the patient, as in RS.case07.ana."""

@@ -20,10 +20,7 @@ _MAX_COORDINATE = 2**15
 
 @dataclass(frozen=True)
 class Outline:
-    """Attributes:
-    points: (n, 2) rows and columns, which lie just outside the nodule.
-    inclusion: False for a hole.
-    """
+    """`points` are (n, 2) rows and columns just outside the nodule. A hole has no `inclusion`."""
 
     uid: str
     z: float | None

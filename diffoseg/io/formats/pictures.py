@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import tifffile
 from PIL import Image, ImageSequence
 from PIL.PngImagePlugin import PngInfo
 
 from diffoseg.io.raster import (
     EXIF_TAG,
+    Format,
     Raster,
     bare_raster,
     check_size,
@@ -26,13 +26,12 @@ from diffoseg.io.raster import (
 from diffoseg.utils.errors import DiffosegError
 
 # Pillow knows formats that start other programs, so it is told which to try.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF")
+_PILLOW_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF")
 MAX_PICTURE_PIXELS = 2**26
 _TINY_BYTES = 128
-_COLOUR_TIFF = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
 
 
-def read_picture(path: Path) -> Raster:
+def _read_picture(path: Path) -> Raster:
     with decoding(path, "a picture"), _within_limit(path), path.open("rb") as file:
         start = file.read(_TINY_BYTES)
         if len(start) < _TINY_BYTES:
@@ -72,7 +71,7 @@ def _decode(file: BinaryIO) -> tuple[np.ndarray, np.ndarray | None, int]:
 
 def _open(file: BinaryIO | Path) -> Image.Image:
     try:
-        picture = Image.open(file, formats=_FORMATS)
+        picture = Image.open(file, formats=_PILLOW_FORMATS)
     except Image.UnidentifiedImageError:
         raise ValueError("no PNG, JPEG, BMP, GIF or TIFF header") from None
     if picture.width * picture.height > MAX_PICTURE_PIXELS:
@@ -93,15 +92,17 @@ def _within_limit(path: Path) -> Iterator[None]:
         ) from None
 
 
-def read_tiff(path: Path) -> Raster:
+def _read_tiff(path: Path) -> Raster:
     """Pages are slices, unless the file calls them channels."""
+    import tifffile
+
     with decoding(path, "TIFF"), tifffile.TiffFile(path) as file:
-        series, page = file.series[0], file.pages.first
+        series, page, kinds = file.series[0], file.pages.first, tifffile.PHOTOMETRIC
         shape, axes = tuple(series.shape), series.axes
         if len(file.series) > 1 and all(each.shape == shape for each in file.series):
             shape, axes = (len(file.series), *shape), "Z" + axes  # Saved page by page.
         check_size(shape, path)
-        white_is_zero = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
+        white_is_zero = page.photometric == kinds.MINISWHITE
         orientation = valid_orientation(page.tags.valueof(EXIF_TAG))
         if page.compression in tifffile.TIFF.DECOMPRESSORS:
             pixels = series.asarray() if shape == series.shape else file.asarray(key=slice(None))
@@ -114,7 +115,7 @@ def read_tiff(path: Path) -> Raster:
         pixels = pixels.reshape(shape)
         palette = None if page.colormap is None else (page.colormap.T >> 8).astype(np.uint8)
         has_alpha = page.samplesperpixel == 2 and any(page.extrasamples)
-        colour = has_alpha or page.photometric in _COLOUR_TIFF
+        colour = has_alpha or page.photometric in (kinds.RGB, kinds.YCBCR)
     channels = [index for index, axis in enumerate(axes) if axis in "CS"]
     space = [index for index, axis in enumerate(axes) if axis not in "CS"]
     sides = [shape[index] for index in space if shape[index] > 1 or axes[index] in "YX"]
@@ -140,6 +141,8 @@ def write_png(path: Path, pixels: np.ndarray, description: str = "") -> None:
 
 def write_tiff(path: Path, pixels: np.ndarray, description: str = "") -> None:
     """Write (C, slice, row, column), leaving out the first two axes where they have length one."""
+    import tifffile
+
     axes = "C" * (pixels.shape[0] > 1) + "Z" * (pixels.shape[1] > 1) + "YX"
     tifffile.imwrite(
         path,
@@ -150,3 +153,9 @@ def write_tiff(path: Path, pixels: np.ndarray, description: str = "") -> None:
         compression="zlib",
         compressionargs={"level": 1},
     )
+
+
+FORMATS = [
+    Format("picture", (".png", ".jpg", ".jpeg", ".bmp", ".gif"), _read_picture),
+    Format("TIFF", (".tif", ".tiff"), _read_tiff),
+]

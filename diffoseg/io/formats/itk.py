@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import SimpleITK as sitk
 
 from diffoseg.io.geometry import Grid
-from diffoseg.io.raster import Raster, check_size, checked_affine, decoding
+from diffoseg.io.raster import Format, Raster, check_size, checked_affine, decoding
 from diffoseg.utils.errors import DiffosegError
 
 _READERS = {"NRRD": "NrrdImageIO", "MetaImage": "MetaImageIO", "DICOM": "GDCMImageIO"}
@@ -16,6 +15,8 @@ _READERS = {"NRRD": "NrrdImageIO", "MetaImage": "MetaImageIO", "DICOM": "GDCMIma
 
 def read_header(path: Path, kind: str) -> Any:
     """A reader that has read the header of `path`, and found its size within the limit."""
+    import SimpleITK as sitk
+
     if str(path).encode(errors="replace").decode() != str(path):  # SimpleITK would abort.
         raise DiffosegError("has a name that is not UTF-8.", "Rename the file or folder.", path)
     with decoding(path, kind):
@@ -28,7 +29,7 @@ def read_header(path: Path, kind: str) -> Any:
     return reader
 
 
-def header_grid(reader: Any, path: Path) -> Grid:
+def _header_grid(reader: Any, path: Path) -> Grid:
     dimension = reader.GetDimension()
     if not 2 <= dimension <= 4:
         raise DiffosegError(f"has {dimension} axes.", "Save a 2-D or 3-D image.", path)
@@ -42,16 +43,30 @@ def header_grid(reader: Any, path: Path) -> Grid:
 
 
 def read_itk(path: Path, kind: str) -> Raster:
+    import SimpleITK as sitk
+
     reader = read_header(path, kind)
-    grid = header_grid(reader, path)
+    grid = _header_grid(reader, path)
     with decoding(path, kind):
         array = sitk.GetArrayFromImage(reader.Execute())
     components = reader.GetNumberOfComponents()
     blocks = array.reshape(-1, *grid.shape[::-1], components)
     values = blocks.transpose(0, 4, 3, 2, 1).reshape(-1, *grid.shape)
-    tags = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
-    return Raster(values, grid, colour=kind == "DICOM" and components == 3, tags=tags)
+    return Raster(values, grid, colour=kind == "DICOM" and components == 3, tags=tags_of(reader))
 
 
-read_nrrd = partial(read_itk, kind="NRRD")
-read_metaimage = partial(read_itk, kind="MetaImage")
+def tags_of(reader: Any) -> dict[str, str]:
+    return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+
+
+def read_itk_grid(path: Path, kind: str) -> Grid:
+    return _header_grid(read_header(path, kind), path)
+
+
+FORMATS = [
+    Format(kind, suffixes, partial(read_itk, kind=kind), partial(read_itk_grid, kind=kind))
+    for kind, suffixes in (
+        ("NRRD", (".seg.nrrd", ".nrrd", ".nhdr")),
+        ("MetaImage", (".mha", ".mhd")),
+    )
+]

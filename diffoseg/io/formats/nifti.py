@@ -8,15 +8,13 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
-import nibabel as nib
 import numpy as np
-from isal import igzip
 from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import DTypeLike
 
 from diffoseg.io import other_of_pair, split_suffix
 from diffoseg.io.geometry import LPS_TO_RAS, Grid
-from diffoseg.io.raster import ANALYZE, Raster, check_size, checked_affine, decoding
+from diffoseg.io.raster import ANALYZE, Format, Raster, check_size, checked_affine, decoding
 from diffoseg.utils.errors import DiffosegError
 
 _MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}
@@ -37,6 +35,8 @@ def _unpacked(path: Path) -> Iterator[BufferedIOBase]:
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, BufferedIOBase]]:
     """The header, and the stream at the first pixel. A .hdr file has its pixels in a .img file."""
+    import nibabel as nib
+
     with _unpacked(path) as stream:
         start = stream.read(nib.Nifti2Header.sizeof_hdr)
         kind: Any = nib.Nifti2Header if start[4:7] in (b"n+2", b"ni2") else nib.Nifti1Header
@@ -65,12 +65,12 @@ def _is_analyze(header: Any) -> bool:
     return header["magic"].item()[:2] not in (b"n+", b"ni")
 
 
-def nifti_grid(path: Path) -> Grid:
+def _read_grid(path: Path) -> Grid:
     with _opened(path) as (header, _):
         return _grid(header, path)
 
 
-def read_nifti(path: Path) -> Raster:
+def _read(path: Path) -> Raster:
     with _opened(path) as (header, stream):
         grid = _grid(header, path)
         if sum(side > 1 for side in header.get_data_shape()[3:]) > 1:
@@ -144,6 +144,9 @@ def write_nifti(
     path: Path, values: np.ndarray, grid: Grid, dtype: DTypeLike, description: str = ""
 ) -> None:
     """Write (C, i, j, k) slice by slice, so that a turned view is never copied whole."""
+    import nibabel as nib
+    from isal import igzip
+
     header: Any = nib.Nifti1Header() if max(values.shape) < 2**15 else nib.Nifti2Header()
     header.set_data_dtype(dtype)
     header.set_data_shape(
@@ -165,3 +168,9 @@ def write_nifti(
         for channel in values:
             for plane in channel.T:
                 stream.write(np.ascontiguousarray(plane, dtype).data)
+
+
+FORMATS = [
+    Format("NIfTI", (".nii.gz", ".nii"), _read, _read_grid),
+    Format("Analyze", (".hdr", ".hdr.gz"), _read),
+]

@@ -8,10 +8,10 @@ from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import read_versioned_json, write_json
+from diffoseg.utils.files import read_versioned_json
 from diffoseg.utils.names import case_id
 
-MANIFEST = "diffoseg-data.json"
+RECORD_FILE = "diffoseg-data.json"
 _FORMAT = 1
 
 
@@ -25,7 +25,7 @@ class ScanRecord(BaseModel):
     raters: list[str]
 
 
-class Manifest(BaseModel):
+class FolderRecord(BaseModel):
     """What a prepared folder holds.
 
     Attributes:
@@ -49,12 +49,12 @@ class Manifest(BaseModel):
     scans: dict[str, ScanRecord] = {}
 
 
-def read_manifest(folder: Path) -> Manifest | None:
-    path = folder / MANIFEST
+def read_record(folder: Path) -> FolderRecord | None:
+    path = folder / RECORD_FILE
     if not path.is_file():
         return None
     try:
-        return Manifest.model_validate(read_versioned_json(path, newest=_FORMAT))
+        return FolderRecord.model_validate(read_versioned_json(path, newest=_FORMAT))
     except ValidationError as error:
         field = ".".join(str(part) for part in error.errors()[0]["loc"])
         raise DiffosegError(
@@ -64,31 +64,27 @@ def read_manifest(folder: Path) -> Manifest | None:
         ) from None
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_json(folder / MANIFEST, manifest.model_dump())
-
-
-def manifest_over(folder: Path, cases: list[CaseFiles]) -> Manifest | None:
-    """The manifest of a prepared folder, also when `folder` is just one of its cases."""
+def record_over(folder: Path, cases: list[CaseFiles]) -> FolderRecord | None:
+    """The record of a prepared folder, also when `folder` is just one of its cases."""
     alone = [case.id for case in cases] == [case_id(full_path(folder).name)]
-    return read_manifest(folder) or (read_manifest(full_path(folder).parent) if alone else None)
+    return read_record(folder) or (read_record(full_path(folder).parent) if alone else None)
 
 
-def as_prepared(dataset: Dataset, manifest: Manifest | None) -> Dataset:
-    """`dataset`, with what the manifest keeps of its raters and patients."""
-    if manifest is None:
+def as_prepared(dataset: Dataset, record: FolderRecord | None) -> Dataset:
+    """`dataset`, with what the record keeps of its raters and patients."""
+    if record is None:
         return dataset
-    if not manifest.complete:
+    if not record.complete:
         cause = "`diffoseg prepare` or `fill` was interrupted here, so cases are missing."
         fix = "Run the same command again to finish it."
         dataset.problems.append(DiffosegError(cause, fix, dataset.folder))
-    dataset.raters = tuple(manifest.rater_names.get(stem, stem) for stem in manifest.raters)
-    dataset.lidc, dataset.ranked = manifest.lidc, manifest.ranked
+    dataset.raters = tuple(record.rater_names.get(stem, stem) for stem in record.raters)
+    dataset.lidc, dataset.ranked = record.lidc, record.ranked
     # A prepared case's folder is named by its id, which must not be escaped a second time.
-    ids = {case_id(name): name for name in manifest.cases}
+    ids = {case_id(name): name for name in record.cases}
     for case in dataset.entries:
         case.id = ids.get(case.id, case.id)
-        if record := manifest.cases.get(case.id):
-            case.patient, case.attributes = record.patient, record.attributes
+        if own := record.cases.get(case.id):
+            case.patient, case.attributes = own.patient, own.attributes
             case.own_patient = False
     return dataset
