@@ -14,8 +14,7 @@ from diffoseg.evaluation.locating import predicted_cases
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.training.settings import GivenSettings
-from diffoseg.training.unused_settings import refuse_unused
+from diffoseg.training.settings import GivenSettings, refuse_unused
 from diffoseg.utils.defaults import BENCHMARK_PRESETS, PRESET
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath

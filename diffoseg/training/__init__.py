@@ -1,6 +1,9 @@
-"""From a data set to a run folder."""
+"""From a data set to a run folder.
 
-from diffoseg.training.handlers.curve import CurveHandler
-from diffoseg.training.handlers.validation import GEDValidationHandler
+`train` makes a `TrainingRun`, which decides what is learnt from what. The `Trainer` runs its
+stages, and keeps checkpoints in its `RunFolder`.
+"""
+
+from diffoseg.training.handlers import CurveHandler, GEDValidationHandler
 
 __all__ = ["CurveHandler", "GEDValidationHandler"]

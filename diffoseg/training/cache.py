@@ -17,10 +17,10 @@ from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config.dataset import DatasetFingerprint
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
-from diffoseg.training.habits import marked_areas
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.boxes import round_up
 from diffoseg.utils.console import progress
+from diffoseg.utils.labels import MISSING
 
 _LESION_POINTS = 64
 _ALIGNMENT = 64
@@ -114,6 +114,11 @@ def _prepared(
     raters = torch.from_numpy(case.stack(fingerprint.raters, fingerprint.labels))
     raters = resample_masks(raters, image.shape[1:])
     return image.half().numpy(), raters.numpy()
+
+
+def marked_areas(raters: np.ndarray) -> np.ndarray:
+    """(M, *S) classes -> (M,) counts of foreground pixels. NaN for a rater who is missing."""
+    return np.array([np.nan if m.flat[0] == MISSING else np.count_nonzero(m) for m in raters])
 
 
 def _lesion_points(raters: np.ndarray) -> np.ndarray:

@@ -1,9 +1,11 @@
 """The cases of a training run: opened, checked, and noted in its record as digests."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +14,7 @@ from diffoseg.bundle.record import Record
 from diffoseg.bundle.reopening import reopen, with_exact_split, with_own_split
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config
+from diffoseg.config.dataset import DataSummary
 from diffoseg.data.case import Case
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import case_digest, digest_of
@@ -19,6 +22,7 @@ from diffoseg.data.opening import DataSource
 from diffoseg.data.validation.statistics import CaseStats
 from diffoseg.data.validation.survey import Survey, survey
 from diffoseg.model import Model
+from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.training.cache import read_once
 from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.errors import DiffosegError
@@ -28,12 +32,12 @@ from diffoseg.utils.errors import DiffosegError
 class TrainingData:
     """Attributes:
     found: The data as it was opened.
-    cohort: Its cases as the model learns from them, or holds them out.
+    dataset: Its cases as the model learns from them, or holds them out.
     named: The `data.` settings that the user gave.
     """
 
     found: Dataset
-    cohort: Dataset
+    dataset: Dataset
     named: Collection[str]
     _contents: dict[str, str] = field(default_factory=dict)
     _images: dict[str, str | None] = field(default_factory=dict)
@@ -60,22 +64,52 @@ class TrainingData:
         found = with_exact_split(found, record.patients)
         return cls(found, _to_learn(found, source, config, record.spec), named)
 
-    def checked(self) -> Survey:
-        training = {entry.id for entry in self.cohort.select("train")}
+    @cached_property
+    def findings(self) -> Survey:
+        """Reads every case, and refuses bad ones."""
+        training = {entry.id for entry in self.dataset.select("train")}
 
         def note(case: Case) -> None:
             if case.id in training:
                 self._contents[case.id] = case_digest(case)
             self._images[case.id] = image_digest(case)
 
-        findings = survey(self.cohort, check=note, as_classes=True)
+        findings = survey(self.dataset, check=note, as_classes=True)
         findings.raise_problems()
-        _refuse_raters_named_after_patients(findings, self.cohort.path)
+        _refuse_raters_named_after_patients(findings, self.dataset.path)
         return findings
 
+    def spec(
+        self, config: Config, earlier: Model | None, backbone: BackboneFactory | None
+    ) -> ModelSpec:
+        """Of the model that learns these cases. One that continues another has their raters."""
+        dataset, findings = self.dataset, self.findings
+        # The model reads all later data as this was read: these structures, in this order.
+        read_with = dataset.options.updated({"structures": dataset.structures})
+        config = config.model_copy(update={"data": read_with})
+        if earlier is None:
+            data = DataSummary.of(dataset, findings, config.input.spatial_dims, backbone)
+        else:
+            earlier.check_structures(dataset)
+            _refuse_other_model(config, earlier, findings, dataset.path)
+            backbone = earlier.network.options.user_backbone
+            data = DataSummary.of(dataset, findings, earlier.spec.dims, backbone)
+            raters = {"raters": data.fingerprint.raters}
+            data = replace(data, fingerprint=earlier.spec.fingerprint.model_copy(update=raters))
+        return ModelSpec(config.derived(data), data.fingerprint)
+
+    def figures(self) -> str:
+        """What a checkpoint of format 4 or earlier knows of its training cases."""
+        cases = [
+            (case.id, case.shape, case.raters, case.union_size, case.disputed_size, case.maximum)
+            for case in self.findings.cases
+            if case.split == "train"
+        ]
+        return hashlib.sha256(repr(cases).encode()).hexdigest()
+
     def noted_in(self, record: Record) -> Record:
-        """`record` with the digests of these cases, once they are `checked`."""
-        found, entries = self.found, self.cohort.entries
+        """`record` with the digests of these cases, once the `findings` have read them."""
+        found, entries = self.found, self.dataset.entries
         withheld = {key for key in record.patients.withheld if key not in self.named}
         is_subset = found.options.cases is not None or "cases" in withheld
         patients = record.patients.with_split(entries, found.entries if is_subset else ())
@@ -94,7 +128,7 @@ class TrainingData:
         if record.cases_digest is not None:
             return record.cases_digest == self._digest()
         # Before format 5, a finished run kept only its patients.
-        training, own = self.cohort.select("train"), record.patients
+        training, own = self.dataset.select("train"), record.patients
         known = own.splits_of(training)
         counts = {len({entry.patient for entry in training}), len(training)}
         return len(own.split["train"]) in counts and all(
@@ -111,8 +145,31 @@ class TrainingData:
         return dict(sorted(splits.items()))
 
     def _digest(self) -> str:
-        entries = self.cohort.select("train")
+        entries = self.dataset.select("train")
         return digest_of(*(self._contents.get(e.id) or case_digest(e.load()) for e in entries))
+
+
+def _refuse_other_model(config: Config, earlier: Model, findings: Survey, path: Path) -> None:
+    had = earlier.config.flat()
+    for section in ("input", "network", "diffusion"):
+        if values := [
+            f"{key} is {value}, not {had.get(key)}"
+            for key, value in config.changes_from(earlier.config).items()
+            if key.startswith(f"{section}.")
+        ]:
+            raise DiffosegError(
+                f"the {section} settings differ from those of the model that training starts from "
+                f"({'; '.join(values)}).",
+                "Leave them out, or train a new model.",
+            )
+    known = earlier.spec.fingerprint
+    if findings.channels != known.channels or not set(findings.labels) <= set(known.labels):
+        raise DiffosegError(
+            f"has {findings.channels} channel(s) and the labels {list(findings.labels)}, but the "
+            f"model that training starts from has {known.channels} and {list(known.labels)}.",
+            "Train a new model on this data.",
+            path,
+        )
 
 
 def _refuse_raters_named_after_patients(findings: Survey, path: Path) -> None:
@@ -135,15 +192,15 @@ def _to_learn(
     found: Dataset, source: DataSource, config: Config, spec: ModelSpec | None
 ) -> Dataset:
     """Of a dataset, only the training cases that it holds. The held-out ones stay as they are."""
-    cohort = found.as_classes()
+    dataset = found.as_classes()
     if source.cases is not None:
-        entries = [e for e in cohort.entries if e.split != "train" or e.id in source.cases]
+        entries = [e for e in dataset.entries if e.split != "train" or e.id in source.cases]
         if not any(entry.split == "train" for entry in entries):
             raise DiffosegError(
                 "the dataset holds no case of the train split, and the others are held out.",
                 'Make it with split="train", or move patients in splits.csv.',
                 source.path,
             )
-        cohort = replace(cohort, entries=entries)
-    cohort = as_lesion_crops(cohort, spec.fingerprint) if spec else cohort
-    return read_once(cohort, config.train.cache_gb * 2**30)
+        dataset = replace(dataset, entries=entries)
+    dataset = as_lesion_crops(dataset, spec.fingerprint) if spec else dataset
+    return read_once(dataset, config.train.cache_gb * 2**30)

@@ -14,7 +14,8 @@ from diffoseg.diffusion import CategoricalScheduler
 from diffoseg.inferers.tiling import pad_to
 from diffoseg.networks.base import ClassifiesPresence, ConditionsOnMask, MultiRaterNetwork, Targets
 from diffoseg.networks.layers import over_space
-from diffoseg.networks.methods import method_named
+from diffoseg.utils.devices import has_fast_bfloat16
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.rng import uniform
 
 # (logits, label, noisy, timesteps) -> a loss for each mask, or their mean.
@@ -47,7 +48,7 @@ def draw_targets(
     draws = consensus.draws
     if (stage == 2 and frozen) or config.network.local:
         draws = min(draws, config.train.noisy_draws)
-    has_panel = not method_named(config.network.kind).panel_is_raters
+    has_panel = not config.method.panel_is_raters
     teach_panel = has_panel and (among is not None or not frozen)
     among = present_raters(raters) if among is None else among
     prompt = None
@@ -75,6 +76,17 @@ def draw_targets(
     habit = (mixing * (0.5 if habits is None else habits.unsqueeze(1))).sum(2)
     x_0 = x_0.unflatten(0, (len(raters), draws))
     return Targets(x_0, means[0::2], means[1::2], missed, prompt, habit)
+
+
+def uses_bfloat16(config: Config, device: torch.device) -> bool:
+    if config.train.precision != "auto":
+        return config.train.precision == "bfloat16"
+    if device.type == "cpu" and config.input.spatial_dims == 3:
+        # oneDNN's bfloat16 gradients are garbage for 3-D maps of two voxels a side.
+        deepest = min(config.train.patch_size) // config.method.size_multiple
+        if deepest <= 2 or config.network.backbone is not None:
+            return False
+    return has_fast_bfloat16(device)
 
 
 class Objective(nn.Module):
@@ -120,6 +132,11 @@ class Objective(nn.Module):
                 features[:again], raters[:again], habits[:again], generator
             )
             loss = torch.lerp(loss, given, again / (real + again))
+        if torch.is_grad_enabled() and not loss.requires_grad:
+            raise DiffosegError(
+                f"the loss of stage {self._stage} depends on no weight that trains.",
+                "In a method of your own, compute it from self.prompted(features, targets.prompt).",
+            )
         return loss
 
     def _precision(self, like: Tensor) -> torch.autocast:

@@ -1,7 +1,7 @@
-"""Adam, with Muon's orthogonal steps for the hidden convolutions if the settings ask for them."""
+"""How weights change: Adam with Muon's orthogonal steps, and the moving average that is kept."""
 
-from collections import defaultdict
-from typing import Any, cast
+import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,44 +15,14 @@ _FEWEST_CHANNELS = 16
 _QUINTIC, _ROUNDS = (3.4445, -4.775, 2.0315), 5
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """About U V^T for each matrix = U S V^T of a stack, by Newton-Schulz iteration.
-
-    Rows and columns of zeros stay zeros and change nothing else, so smaller ones may be padded.
-    """
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """About U V^T for a matrix = U S V^T, by Newton-Schulz iteration."""
     first, third, fifth = _QUINTIC
-    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-7)
+    x = matrix / (matrix.norm() + 1e-7)
     for _ in range(_ROUNDS):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=third, alpha=fifth), x, beta=first)
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=third, alpha=fifth), x, beta=first)
     return x
-
-
-class _Stack:
-    """Kernels as the matrices of one tensor, so that a step is a few operations for them all."""
-
-    def __init__(self, kernels: list[Tensor]) -> None:
-        self.kernels = kernels
-        shape = max(map(len, kernels)), max(kernel[0].numel() for kernel in kernels)
-        self._matrices = kernels[0].new_zeros(len(kernels), *shape)
-        # A kernel's columns may come in any order, and channels last is how they lie in memory.
-        self.views = [
-            matrix[: len(kernel), : kernel[0].numel()]
-            .unflatten(1, (*kernel.shape[2:], kernel.shape[1]))
-            .movedim(-1, 1)
-            for matrix, kernel in zip(self._matrices, kernels, strict=True)
-        ]
-
-    def orthogonalise(self) -> None:
-        self._matrices.copy_(orthogonalised(self._matrices))
-
-
-def _stacks(kernels: list[Tensor]) -> list[_Stack]:
-    """A GPU is better off with the padding of one stack, and a CPU with one for each height."""
-    by_height = defaultdict(list)
-    for kernel in kernels:
-        by_height[len(kernel) if kernel.is_cpu else 0].append(kernel)
-    return [_Stack(own) for own in by_height.values()]
 
 
 def _hidden_kernels(network: nn.Module) -> list[Tensor]:
@@ -67,16 +37,15 @@ def _hidden_kernels(network: nn.Module) -> list[Tensor]:
 
 
 class Optimiser:
-    """PyTorch's own Muon takes no convolutions, and works in bfloat16, which most CPUs emulate."""
+    """AdamW, and Muon for the hidden convolutions if the settings ask for it.
+
+    PyTorch's own Muon takes no convolutions, and works in bfloat16, which most CPUs emulate.
+    """
 
     def __init__(self, network: nn.Module, settings: TrainSettings) -> None:
         self._decay = settings.weight_decay
         self._kernels = _hidden_kernels(network) if settings.optimiser == "muon" else []
         self._momenta = [torch.zeros_like(kernel) for kernel in self._kernels]
-        with torch.no_grad():
-            self._stacks = _stacks(self._kernels)
-        views = {k: v for s in self._stacks for k, v in zip(s.kernels, s.views, strict=True)}
-        self._directions = [views[kernel] for kernel in self._kernels]
         others = [p for p in network.parameters() if all(p is not k for k in self._kernels)]
         # Decay would pull the mixture components' thresholds, which are biases, together.
         groups = [
@@ -97,19 +66,13 @@ class Optimiser:
             group["lr"] = learning_rate
         self._adam.step()
         rate = _MUON_RATE_FACTOR * learning_rate
-        moved = [n for n, kernel in enumerate(self._kernels) if kernel.grad is not None]
-        if not moved:
-            return
-        kernels, momenta, directions = (
-            [each[n] for n in moved] for each in (self._kernels, self._momenta, self._directions)
-        )
-        gradients = [cast(Tensor, kernel.grad) for kernel in kernels]
-        torch._foreach_lerp_(momenta, gradients, 1 - _MUON_MOMENTUM)
-        torch._foreach_copy_(directions, torch._foreach_lerp(gradients, momenta, _MUON_MOMENTUM))
-        for stack in self._stacks:
-            stack.orthogonalise()
-        torch._foreach_mul_(kernels, 1 - rate * self._decay)
-        torch._foreach_sub_(kernels, directions, alpha=rate)
+        for kernel, momentum in zip(self._kernels, self._momenta, strict=True):
+            if kernel.grad is not None:
+                momentum.lerp_(kernel.grad, 1 - _MUON_MOMENTUM)
+                # The columns may come in any order, and channels last is how they lie in memory.
+                direction = kernel.grad.lerp(momentum, _MUON_MOMENTUM).movedim(1, -1)
+                step = orthogonalised(direction.flatten(1)).view(direction.shape).movedim(-1, 1)
+                kernel.mul_(1 - rate * self._decay).sub_(step, alpha=rate)
 
     def state_dict(self) -> dict[str, Any]:
         return {"adam": self._adam.state_dict(), "momenta": self._momenta}
@@ -123,3 +86,23 @@ class Optimiser:
                 moments[name] = torch.empty_like(parameter).copy_(moments[name])
         for own, saved in zip(self._momenta, state["momenta"], strict=True):
             own.copy_(saved)
+
+
+class MovingAverage:
+    """average <- d * average + (1 - d) * weights, with d = min(decay, (1 + t) / (10 + t)).
+
+    The second term averages over about the last tenth of the run so far. With `decay` alone, a
+    short run would keep mostly its random starting weights.
+    """
+
+    def __init__(self, network: nn.Module, decay: float) -> None:
+        self.network = copy.deepcopy(network).eval().requires_grad_(False)
+        self._decay = decay
+        self._own, self._followed = (
+            [tensor for tensor in net.state_dict().values() if tensor.is_floating_point()]
+            for net in (self.network, network)
+        )
+
+    def update(self, iteration: int) -> None:
+        decay = min(self._decay, (1 + iteration) / (10 + iteration))
+        torch._foreach_lerp_(self._own, self._followed, 1 - decay)

@@ -1,16 +1,14 @@
 """Cutting training batches out of the cached cases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from diffoseg.training.cache import CaseCache
-from diffoseg.training.habits import Habits
+from diffoseg.training.cache import CaseCache, marked_areas
 from diffoseg.training.patch_transform import transform_patches
 from diffoseg.transforms.position import Position, pixel_indices, position_maps
 from diffoseg.utils.devices import sent
@@ -39,9 +37,31 @@ def negative_count(count: int) -> int:
     return -(-count // _PATCHES_PER_NEGATIVE)
 
 
+class Habits:
+    """How generous each rater is over a whole image, as a rank by what they marked.
+
+    The patch is left out, so that a habit holds only what distant places share. In its place
+    stands each rater's usual share, which decides where the patch is all of the image.
+    """
+
+    def __init__(self, areas: Sequence[np.ndarray]) -> None:
+        self._areas = np.array(areas)
+        panel = np.nanmean(self._areas, axis=1, keepdims=True) + 0 * self._areas
+        self._usual = (np.nansum(self._areas, axis=0) + 1) / (np.nansum(panel, axis=0) + 1)
+
+    def quantiles(self, case: int, patch: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """(M,) numbers, of which a random present rater's is uniform on [0, 1)."""
+        inside = marked_areas(patch)
+        areas = self._areas[case] - inside + self._usual * np.nanmean(inside)
+        # NaN sorts last, and ties fall at random.
+        ranks = np.lexsort((rng.random(len(areas)), areas)).argsort()
+        present = ~np.isnan(areas)
+        return present * (ranks + rng.random(len(areas))) / present.sum()
+
+
 @dataclass
-class PatchBatches(Dataset):
-    """Item i is the batch of iteration i. It depends on (seed, stage, i, rank) and `size` alone.
+class PatchBatches:
+    """`batches(key, size)` is a batch of patches of that size. `key` decides all its randomness.
 
     A batch has "image" (B, C, *S) and "raters" (B, M, *S), with the negative patches last.
     "boxes" and, after a transform, "affine" say where each patch lies in its image.
@@ -52,27 +72,20 @@ class PatchBatches(Dataset):
     """
 
     cache: CaseCache
-    size: tuple[int, ...]
     centred: bool
     count: int
     negatives: int = 0
-    seed: int = 0
-    stage: int = 1
-    rank: int = 0
     transform: Callable[[Any], Any] | None = None
     size_multiple: int = 1
     foreground_share: float = FOREGROUND_SHARE
     habits: Habits | None = None
 
-    def key(self, iteration: int) -> tuple[int, ...]:
-        return (self.seed, self.stage, iteration, self.rank)
-
-    def __getitem__(self, iteration: int) -> dict[str, Tensor]:
-        rng = np.random.default_rng(self.key(iteration))
+    def __call__(self, key: tuple[int, ...], size: tuple[int, ...]) -> dict[str, Tensor]:
+        rng, patch = np.random.default_rng(key), np.array(size)
         cases = rng.integers(len(self.cache), size=self.count + self.negatives).tolist()
-        cuts = [self._cut(case, rng, negative=n >= self.count) for n, case in enumerate(cases)]
-        images = np.zeros((len(cuts), len(cuts[0].image), *self.size), np.float16)
-        raters = np.zeros((len(cuts), len(cuts[0].raters), *self.size), np.int8)
+        cuts = [self._cut(case, patch, rng, n >= self.count) for n, case in enumerate(cases)]
+        images = np.zeros((len(cuts), len(cuts[0].image), *size), np.float16)
+        raters = np.zeros((len(cuts), len(cuts[0].raters), *size), np.int8)
         for cut, image, masks in zip(cuts, images, raters, strict=True):
             inside = tuple(map(slice, cut.image.shape[1:]))
             image[:, *inside] = cut.image
@@ -84,21 +97,15 @@ class PatchBatches(Dataset):
         )
         batch = {"image": torch.from_numpy(images), "raters": torch.from_numpy(raters)}
         if self.transform is not None:
-            batch = transform_patches(
-                batch, self.transform, self.key(iteration), self.size_multiple
-            )
+            batch = transform_patches(batch, self.transform, key, self.size_multiple)
         if self.habits is not None:
             habits = [self.habits.quantiles(*each, rng) for each in zip(cases, raters, strict=True)]
             batch["habits"] = torch.from_numpy(np.array(habits, np.float32))
         return batch | {"boxes": torch.from_numpy(boxes)}
 
-    def _cut(self, index: int, rng: np.random.Generator, *, negative: bool) -> _Cut:
+    def _cut(self, index: int, patch: np.ndarray, rng: np.random.Generator, negative: bool) -> _Cut:
         image, raters = self.cache.arrays(index)
-        shape, points, patch = (
-            np.array(image.shape[1:]),
-            self.cache.points[index],
-            np.array(self.size),
-        )
+        shape, points = np.array(image.shape[1:]), self.cache.points[index]
         centre = (rng.random(len(shape)) * shape).astype(int)
         origin = (shape - 1) / 2
         if self.centred:

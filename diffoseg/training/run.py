@@ -1,167 +1,308 @@
-"""Running a plan's stages in order."""
+"""A run that trains a segmentation model: what it learns, from what, and whether it may."""
 
-import time
-from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from ignite.engine import Events
+from torch import Generator
 
-from diffoseg.bundle.pipeline import new_network
-from diffoseg.data.dataset import Dataset
-from diffoseg.data.opening import Data, DataSource
+from diffoseg.bundle import pipeline
+from diffoseg.bundle.checkpoint import weights_digest
+from diffoseg.bundle.migrations import upgraded_config
+from diffoseg.bundle.patients import Patients, without
+from diffoseg.bundle.record import WEIGHTS, Record, read_record
+from diffoseg.bundle.shipped import model_folder
+from diffoseg.bundle.writing import PICTURE, versions, write_bundle
+from diffoseg.config import Config
+from diffoseg.data.opening import DataSource
 from diffoseg.model import Model, load
-from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.training.budget import stage_budget
+from diffoseg.networks.backbones import BackboneFactory, backbone_factory
+from diffoseg.networks.methods import method_named
+from diffoseg.training.budget import Budget, patch_size
 from diffoseg.training.cache import CaseCache
-from diffoseg.training.handlers.bundle import BundleHandler
-from diffoseg.training.handlers.checkpoint import CheckpointHandler
-from diffoseg.training.handlers.curve import read_curve
-from diffoseg.training.handlers.progress import ProgressHandler
-from diffoseg.training.plan import RunState
-from diffoseg.training.planning import Job, Planner, UserParts, Weights
+from diffoseg.training.cases import TrainingData
+from diffoseg.training.objective import DiffusionLoss, Objective, uses_bfloat16
+from diffoseg.training.patch_transform import transform_name
+from diffoseg.training.patches import Habits, PatchBatches, negative_count, on_device
 from diffoseg.training.run_folder import RunFolder
-from diffoseg.training.settings import GivenSettings
-from diffoseg.training.trainer import MultiRaterTrainer
+from diffoseg.training.settings import GivenSettings, announce, refuse_unused, turned_off
+from diffoseg.training.trainer import Stage, Weights
+from diffoseg.transforms.augmentation import augment
 from diffoseg.utils.console import log
-from diffoseg.utils.devices import DeviceName, advising_on_memory
-from diffoseg.utils.distributed import DistributedContext, distributed_context
+from diffoseg.utils.devices import sent
+from diffoseg.utils.distributed import DistributedContext
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 
 _MOST_VALIDATION_CASES = 128
-# The most of a time budget that reading the data can use up.
-_READING_SHARE = 0.5
-# Kept back from a time budget, for the last validation and for saving.
-_CLOSING_SHARE, _CLOSING_SECONDS = 0.05, 10
 
 
-class RunTrainer(MultiRaterTrainer):
-    """The trainer of a run folder. After `train_handlers` come those that report and save."""
+@dataclass
+class TrainingRun:
+    """The arguments of `train`, and once it is prepared, the model's record and its cases.
 
-    def __init__(self, train_handlers: Sequence[Any] = ()) -> None:
-        progress = ProgressHandler()
-        super().__init__([*train_handlers, progress, CheckpointHandler()])
-        # A stage's last report takes a while, so it follows the last checkpoint.
-        self.add_event_handler(Events.COMPLETED, progress.report)
-        BundleHandler().attach(self)
+    Attributes:
+        check: May refuse the record of a new run, before anything is trained.
+        requested: The settings, with `auto` still in them. `record` has them derived.
+    """
 
-    def fit(
-        self,
-        data: "Data | DataSource",
-        out: StrPath,
-        request: GivenSettings,
-        parts: UserParts,
-        *,
-        stages: tuple[int, ...],
-        init: StrPath | Model | None,
-        resume: bool,
-        force: bool,
-        device: DeviceName,
-    ) -> Model:
-        """Every process trains. The main one alone plans, validates and writes."""
-        started, source = time.monotonic(), DataSource.of(data)
-        if resume and force:
-            cause = "both resume and force are given."
-            raise DiffosegError(cause, "Continue the run, or replace it.")
-        with distributed_context(device) as context, ExitStack() as lock:
-            workspace = RunFolder(Path(out), force=force, resume=resume)
-            context.on_main(lambda: lock.enter_context(workspace.locked()))
-            planner = Planner(
-                source, workspace, request, parts, stages, context.device.type == "cpu"
+    source: DataSource
+    folder: RunFolder
+    given: GivenSettings
+    stages: tuple[int, ...] = (1, 2)
+    init: StrPath | Model | None = None
+    backbone: BackboneFactory | None = None
+    transform: Callable[[Any], Any] | None = None
+    loss: DiffusionLoss | None = None
+    check: Callable[[Record], None] = lambda record: None
+
+    def __post_init__(self) -> None:
+        parts = {"transform": self.transform, "loss": self.loss}
+        # No checkpoint can hold the user's code, so it keeps the names.
+        self._user_parts = {k: transform_name(v) for k, v in parts.items() if v is not None}
+        self.checkpoint: dict[str, Any] | None = None
+        self._weights: Weights | None = None
+        self._data: TrainingData | None = None
+
+    def prepare(self, context: DistributedContext) -> bool:
+        # A GPU takes as long over small patches, and a user's transform may expect one size.
+        self._patches_grow = context.device.type == "cpu" and self.transform is None
+        if not context.on_main(self._decide):
+            return False
+        plan, self._weights, self.checkpoint = context.on_main(
+            lambda: (self.plan(), self._weights, self.checkpoint)
+        )
+        self._follow(plan)
+        self.settings, self.seed = self.record.config.train, self.record.config.seed
+        context.each(lambda: self._read(validates=context.is_main))
+        return True
+
+    def plan(self) -> str:
+        requested = self.requested.updated(without(self.record.patients.withheld))
+        plan = {"requested": requested, "record": self._record_so_far()}
+        plan = {name: each.model_dump(mode="json") for name, each in plan.items()}
+        return json.dumps({**plan, "stages": self.stages, "user_parts": self._user_parts})
+
+    def stage(
+        self, number: int, earlier: Weights | None, budget: Budget, context: DistributedContext
+    ) -> Stage:
+        """Stage I trains the network. Stage II adds the prompt block, and trains that."""
+        spec, config, device = self.record.spec, self.record.config, context.device
+        network = pipeline.new_network(spec, self.backbone, prompts=number == 2)
+        start = (earlier or self._weights or {}).items()
+        kept = {name: weight for name, weight in start if not name.startswith("prompt_block.")}
+        network.load_state_dict(kept, strict=False)
+        network.place(device)
+        if config.train.compile:
+            network.compile_core()
+        learner = network.prompt_block if number == 2 and config.train.freeze_stage1 else network
+        count = -(-config.train.batch_size // context.size)
+        negatives = negative_count(count) if network.options.spotter and learner is network else 0
+        batches = PatchBatches(
+            self._cache,
+            centred=config.input.position == "centre",
+            count=count,
+            negatives=negatives,
+            transform=self.transform,
+            size_multiple=network.size_multiple,
+            foreground_share=config.train.foreground_share,
+            habits=Habits(self._cache.areas) if config.network.local else None,
+        )
+
+        def batch(key: tuple[int, ...]) -> Any:
+            grows = number == 1 and self._patches_grow
+            return batches(
+                key, patch_size(config.train, budget) if grows else config.train.patch_size
             )
-            job = context.on_main(lambda: planner.job(init, resume=resume, force=force))
-            if job is not None:
-                cohort = context.each(lambda: job.cohort or planner.cohort_of(job.plan))
-                cache = context.each(partial(self._read, job, cohort, workspace, context, started))
-                self._run_stages(job, cache, parts, context)
-        return load(workspace.run, device=context.device, backbone=parts.backbone)
 
-    def _read(
-        self,
-        job: Job,
-        cohort: Dataset,
-        workspace: RunFolder,
-        context: DistributedContext,
-        started: float,
-    ) -> CaseCache:
-        spec = job.plan.record.spec
-        limit, folder = spec.config.train.cache_gb * 2**30, workspace.run
-        cache = CaseCache(cohort.select("train"), spec, folder, limit)
-        held_out = cohort.select("val") if context.is_main else []
+        def arguments(batch: Any, generator: Generator) -> tuple:
+            inputs, raters = augment(
+                *on_device(batch, config.input.position, device),
+                config.augment,
+                image_channels=batch["image"].shape[1],
+                generator=generator,
+            )
+            habits = sent(batch["habits"], device) if "habits" in batch else None
+            return inputs, raters, negatives, generator, habits
+
+        loss, bfloat16 = pipeline.loss(spec).build(), uses_bfloat16(config, device)
+        objective = Objective(network, config, loss.scheduler, self.loss or loss, bfloat16=bfloat16)
+        return Stage(network, learner, batch, arguments, objective, bfloat16)
+
+    def write(self, network: Any) -> None:
+        self.summaries[-1] |= self._user_parts
+        try:
+            with self.folder.output.writing(PICTURE) as folder:
+                write_bundle(folder, self._record_so_far(), network, self.folder.output)
+        except OSError as error:
+            raise DiffosegError(
+                f"the model could not be written ({error.strerror}). Any earlier one is kept.",
+                "Free some space, then run the same command with --resume.",
+                self.folder.path,
+            ) from None
+
+    def _record_so_far(self) -> Record:
+        return self.record.model_copy(update={"stages": self.summaries})
+
+    def _follow(self, plan: str) -> dict[str, Any]:
+        """Take up a `plan`, of any release."""
+        stored = json.loads(plan)
+        requested = upgraded_config(stored["requested"], stored["record"].get("format"))
+        self.requested: Config = Config.model_validate(requested)
+        self.record: Record = Record.model_validate(stored["record"])
+        self.stages, self.summaries = tuple(stored["stages"]), list(self.record.stages)
+        return stored
+
+    def _read(self, *, validates: bool) -> None:
+        dataset = (self._data or self._reopened(self.requested, self.record)).dataset
+        spec, folder, limit = self.record.spec, self.folder.path, self.settings.cache_gb * 2**30
+        self._cache = CaseCache(dataset.select("train"), spec, folder, limit)
+        held_out = dataset.select("val") if validates else []
         order = np.random.default_rng(0).permutation(len(held_out))[:_MOST_VALIDATION_CASES]
         entries = [held_out[index].real() for index in order]
-        validation = CaseCache(entries, spec, folder, limit - cache.bytes_in_memory)
-        self.run_state = RunState(job.plan, workspace, validation, started)
-        return cache
+        self.validation = CaseCache(entries, spec, folder, limit - self._cache.bytes_in_memory)
 
-    def _run_stages(
-        self, job: Job, cache: CaseCache, parts: UserParts, context: DistributedContext
-    ) -> None:
-        run, spec = self.run_state, job.plan.record.spec
-        settings, earlier = spec.config.train, job.earlier
-        snapshot = self._begin(job, context)
-        stages = [s for s in job.plan.stages if snapshot is None or s >= snapshot["stage"]]
-        # A run that resumes in Stage II has its Stage I in the record.
-        iterations = run.plan.record.stages[-1]["iterations"] if stages != [*job.plan.stages] else 0
-        fix = f"Lower train.batch_size, which is {settings.batch_size}, or train.patch_size."
-        self.state.metrics.clear()
-        for stage in stages:
-            network = _from_stage_one(
-                new_network(spec, parts.backbone, prompts=stage == 2), earlier
+    def _decide(self) -> bool:
+        """Resume, start, or find that there is nothing left to do."""
+        folder = self.folder
+        if folder.resume and folder.has_checkpoint():
+            self._resume()
+            return True
+        if folder.resume and folder.has_model():
+            record = read_record(folder.path)
+            if record.stages[-1]["stage"] >= self.stages[-1]:
+                folder.refuse_stale_model()
+                self._refuse_other_run(record)
+                log.info("%s: this run is already finished.", folder.path)
+                return False
+        if folder.resume:
+            log.info("%s: there is no checkpoint, so training starts afresh.", folder.path)
+        self._start(self._starting_model())
+        return True
+
+    def _starting_model(self) -> Model | None:
+        """The model that training continues, once it is sure that nothing will be lost."""
+        folder, inputs = self.folder, [self.given.config] if self.given.config else []
+        if folder.has_checkpoint() and not folder.force:
+            fix = "Pass --resume to continue it, or --force to start again."
+            raise DiffosegError("holds an unfinished run.", fix, folder.path)
+        continues = self.init is None and self.stages == (2,)
+        if continues and not folder.has_model():
+            raise DiffosegError(
+                "holds no Stage I model for Stage II to start from.",
+                "Train --stage 1 here first, or name a model with --init.",
+                folder.path,
             )
-            seconds = context.on_main(self._seconds_left)
-            budget = stage_budget(settings, stage, job.plan.stages, seconds)
-            with advising_on_memory(context.device, fix):
-                self.prepare_stage(
-                    network,
-                    cache,
-                    spec,
-                    budget,
-                    context,
-                    transform=parts.transform,
-                    loss=parts.loss,
-                )
-                if snapshot is not None:
-                    self.restore(snapshot)
-                self.run_stage(iterations)
-            earlier, snapshot = context.on_main(self._averaged_weights), None
-            iterations += budget.done
-        context.on_main(run.workspace.finish)
+        start = folder.path if continues else self.init
+        earlier = None if start is None else load(start, device="cpu", backbone=self.backbone)
+        if earlier and continues and earlier.raters and not folder.force:
+            raise DiffosegError(
+                "already has a Stage II.",
+                "Pass --force to train it again, or name it with --init and choose another --out.",
+                folder.path,
+            )
+        if earlier and self.stages != (2,):
+            inputs.append(earlier.path / WEIGHTS)
+        folder.claim(inputs, continues=continues)
+        return earlier
 
-    def _begin(self, job: Job, context: DistributedContext) -> dict[str, Any] | None:
-        """Take up the curve and the clock, and return the trainer's snapshot if there is one."""
-        run = self.run_state
-        context.on_main(partial(run.workspace.begin, job.plan.stages, resumed=bool(job.checkpoint)))
-        if job.checkpoint is not None:
-            snapshot = job.checkpoint["trainer"]
-            log.info("Resuming stage %d after iteration %d.", snapshot["stage"], snapshot["done"])
-            run.curve = job.checkpoint["curve"]
-            run.started = time.monotonic() - job.checkpoint["spent"]
-            return snapshot
-        if job.plan.stages == (2,):
-            run.curve = read_curve(run.workspace.run, before_stage=2)
-        if minutes := job.plan.record.config.train.minutes:
-            late = time.monotonic() - run.started - 60 * minutes * _READING_SHARE
-            if late > 0:
-                run.started += late
-                log.info("Reading took over half of the budget. Training still gets its half.")
-        return None
+    def _start(self, earlier: Model | None) -> None:
+        base = earlier.config if earlier else None
+        self.requested = requested = self.given.applied_to(base)
+        given, unused = self.given.changes(base), requested.unused()
+        self._check_network()
+        is_timed = requested.train.minutes is not None and 1 in self.stages
+        if requested.train.first_patch_size and not (is_timed and self._patches_grow):
+            needs = "Stage I on a CPU, --minutes, and no transform of yours"
+            unused["train.first_patch_size"] = needs
+        refuse_unused(given, unused)
+        self._data = data = TrainingData.opened(self.source, requested, self.given.named, earlier)
+        spec = data.spec(requested, earlier, self.backbone)
+        refuse_unused(given, spec.config.unused() | turned_off(requested, spec.config))
+        self.summaries = read_record(earlier.path).stages if earlier else []
+        record = Record(
+            config=spec.config,
+            facts=spec.fingerprint,
+            patients=earlier.training_patients if earlier else Patients(),
+            stages=self.summaries,
+            versions=versions(),
+            **self._origin(earlier),
+        )
+        self.record = data.noted_in(record)
+        self.check(self.record)
+        announce(requested, self.record, data.dataset)
+        self._weights = earlier.network.state_dict() if earlier else None
 
-    def _seconds_left(self) -> float:
-        total = 60 * (self.run_state.plan.record.config.train.minutes or 0)
-        closing = min(_CLOSING_SHARE * total, _CLOSING_SECONDS)
-        return total - closing - (time.monotonic() - self.run_state.started)
+    def _origin(self, earlier: Model | None) -> dict[str, Any]:
+        if earlier is None:
+            return {}
+        if earlier.path.resolve() == self.folder.path.resolve():
+            return read_record(earlier.path).model_dump(include={"started_from", "init_digest"})
+        name = earlier.path.absolute().name
+        return {"started_from": name, "init_digest": weights_digest(earlier.network)}
 
-    def _averaged_weights(self) -> Weights:
-        return {name: w.cpu() for name, w in self.average.network.state_dict().items()}
+    def _resume(self) -> None:
+        """Take up the interrupted run, if it is the one that is asked for."""
+        stages, self.checkpoint = self.stages, self.folder.load()
+        plan = self._follow(self.checkpoint["plan"])
+        self.folder.claim_to_resume()
+        fix = "Resume it as it was, or start again with --force."
+        asked = self.given.applied_to(self.requested).flat() | self._user_parts
+        stored = self.requested.flat() | plan.get("user_parts", {})
+        withheld = without(self.record.patients.withheld)
+        for key in asked | stored:
+            if asked.get(key) != stored.get(key) and key not in withheld:
+                cause = f"the interrupted run has {key}={stored.get(key)}, not {asked.get(key)}."
+                raise DiffosegError(cause, fix)
+        if len(stages) == 1 and stages != self.stages:
+            raise DiffosegError(f"the interrupted run is not --stage {stages[0]}.", fix)
+        if self._has_other_init(self.record):
+            raise DiffosegError("the interrupted run started from other weights.", fix)
+        self._check_network()
+        self._data = data = self._reopened(self.requested, self.record)
+        figures, before_format_5 = data.figures(), plan.get("data")
+        if not (figures == before_format_5 if before_format_5 else data.is_that_of(self.record)):
+            raise DiffosegError(
+                "the training cases are not those that the interrupted run had.",
+                "Resume on the same data, or start again with --force.",
+                self.source.path,
+            )
+        if before_format_5:  # From here on it is a run of today's format.
+            self.record = data.noted_in(self.record)
 
+    def _refuse_other_run(self, record: Record) -> None:
+        """A command that was killed as it started has left no trace but what it is asked for."""
+        stored, path = record.config.flat(), self.folder.path
+        fix = "Pass --force in place of --resume to replace it, or choose another --out."
+        # Training fits these to the data, so the record need not hold what was asked for.
+        fitted = {"train.patch_size", "data.legend", *without(record.patients.withheld)}
+        for key, value in self.given.applied_to(record.config).flat().items():
+            if value not in ("auto", stored.get(key, value)) and key not in fitted:
+                cause = f"holds a finished run with {key}={stored[key]}, not {value}."
+                raise DiffosegError(cause, fix, path)
+        if self._has_other_init(record):
+            raise DiffosegError("holds a finished run that started from other weights.", fix, path)
+        if not self._reopened(record.config, record).is_that_of(record):
+            cause = "holds a finished run on other patients, images or masks."
+            raise DiffosegError(cause, fix, path)
 
-def _from_stage_one(network: MultiRaterNetwork, earlier: Weights | None) -> MultiRaterNetwork:
-    if earlier is not None:
-        kept = {name: w for name, w in earlier.items() if not name.startswith("prompt_block.")}
-        network.load_state_dict(kept, strict=False)
-    return network
+    def _has_other_init(self, record: Record) -> bool:
+        if self.init is None or record.cases_digest is None:  # Before format 5, none was noted.
+            return False
+        folder = self.init.path if isinstance(self.init, Model) else model_folder(self.init)
+        if folder.resolve() == self.folder.path.resolve():
+            return False
+        return weights_digest(load(self.init, backbone=self.backbone).network) != record.init_digest
+
+    def _check_network(self) -> None:
+        # Reading the data can take minutes, so a mistyped network is refused first.
+        network = self.requested.network
+        method_named(network.kind)
+        if network.backbone is not None:
+            backbone_factory(network.backbone, self.backbone)
+
+    def _reopened(self, requested: Config, record: Record) -> TrainingData:
+        config = self.given.applied_to(requested)
+        return TrainingData.reopened(self.source, config, self.given.named, record)

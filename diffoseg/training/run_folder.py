@@ -1,4 +1,4 @@
-"""A run's working folder: its lock and its checkpoints."""
+"""A run's folder: its lock, its checkpoints, and when an earlier model is replaced."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from diffoseg.bundle.card import METADATA
 from diffoseg.bundle.checkpoint import load_tensors, save_tensors
-from diffoseg.bundle.record import RECORD
-from diffoseg.bundle.writing import CURVE, MODEL
+from diffoseg.bundle.configs import CONFIGS
+from diffoseg.bundle.record import RECORD, WEIGHTS
+from diffoseg.bundle.writing import CURVE, MODEL, MODEL_FILES
 from diffoseg.outputs import Output
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath
 
 _FORMAT = 1
 
@@ -23,11 +26,13 @@ class RunFolder:
         output: Owns the run folder. While an earlier model is being replaced, it holds back all.
     """
 
-    def __init__(self, run: Path, *, force: bool = False, resume: bool = False) -> None:
-        self.run = run
-        self.output = Output(run, MODEL, force=force, resumable=True, resume=resume)
-        self._force = force
-        self._folder = run / "training"
+    def __init__(self, path: StrPath, *, force: bool = False, resume: bool = False) -> None:
+        if resume and force:
+            cause = "both resume and force are given."
+            raise DiffosegError(cause, "Continue the run, or replace it.")
+        self.path, self.force, self.resume = Path(path), force, resume
+        self.output = Output(path, MODEL, force=force, resumable=True, resume=resume)
+        self._folder = self.path / "training"
         self._latest = self._folder / "checkpoint.pt"
         self._previous = self._folder / "checkpoint-previous.pt"
         self._own = self._folder / ".diffoseg-checkpoints"
@@ -40,7 +45,7 @@ class RunFolder:
         with self.output:
             self._refuse_other_checkpoints()
             self._remove_leftovers()
-            is_noted = self._force and (self.run / RECORD).exists() and not self.is_replacing
+            is_noted = self.force and self.has_model() and not self._replacing.exists()
             if is_noted:
                 self._folder.mkdir(exist_ok=True)
                 self._replacing.touch()
@@ -53,15 +58,20 @@ class RunFolder:
             finally:
                 self._remove_leftovers()
 
-    @property
-    def is_replacing(self) -> bool:
-        return self._replacing.exists()
+    def claim(self, inputs: Sequence[StrPath], *, continues: bool) -> None:
+        """Refuse now, and not after training, unless a new run may write its model."""
+        self.output.update([WEIGHTS, RECORD], inputs=inputs, force=self.force or continues)
+        # A run killed before its first checkpoint has left only a curve.
+        self.output.update(MODEL_FILES, force=self.force or self.resume or continues)
+
+    def claim_to_resume(self) -> None:
+        self.output.update([WEIGHTS, RECORD, *CONFIGS.values(), METADATA], force=True)
 
     def begin(self, stages: Sequence[int], *, resumed: bool) -> None:
         output, self._has_begun = self.output, True
         if not resumed:
             self.discard_checkpoints()
-        if self.is_replacing:
+        if self._replacing.exists():
             kept = () if 1 in stages else ("tensorboard/stage1/", CURVE)
             output.replace((), keep=kept, force=True, staged=True)
         else:
@@ -73,21 +83,16 @@ class RunFolder:
         self._replacing.unlink(missing_ok=True)
         self.discard_checkpoints()
 
-    @contextmanager
-    def writing_aside(self, name: str) -> Iterator[Path]:
-        """As `Output.writing`, for the curve, which is not worth stopping a run for."""
-        try:
-            with self.output.writing() as folder:
-                yield folder
-                if not self.output.may_write(name):
-                    log.warning("%s has been changed, so it is not updated.", self.run / name)
-                    (folder / name).unlink()
-        except OSError as error:
-            log.warning("%s could not be written (%s).", self.run / name, error.strerror or error)
+    def curve(self, *, before_stage: int) -> list[list[Any]]:
+        """The rows of curve.csv that earlier stages left."""
+        path = self.path / CURVE
+        lines = path.read_text(errors="replace").splitlines() if path.is_file() else []
+        earlier = tuple(f"{stage}," for stage in range(1, before_stage))
+        return [line.split(",") for line in lines if line.startswith(earlier)]
 
     def _remove_leftovers(self) -> None:
         """The half-written checkpoint of a killed run, and the cache of an earlier release's."""
-        shutil.rmtree(self.run / ".partial-cache", ignore_errors=True)
+        shutil.rmtree(self.path / ".partial-cache", ignore_errors=True)
         for partial in self._folder.glob(f".partial-*{self._latest.name}"):
             partial.unlink(missing_ok=True)
         with suppress(OSError):  # A folder that still holds something stays.
@@ -103,11 +108,14 @@ class RunFolder:
             cause = "is not a checkpoint of diffoseg's, and training would replace it."
             raise DiffosegError(cause, "Choose another --out, or move it away.", path)
 
+    def has_model(self) -> bool:
+        return (self.path / RECORD).is_file()
+
     def has_checkpoint(self) -> bool:
         return self._latest.exists() or self._previous.exists()
 
     def is_unfinished(self) -> bool:
-        return self.has_checkpoint() or self.is_replacing
+        return self.has_checkpoint() or self._replacing.exists()
 
     def refuse_stale_model(self) -> None:
         """Resuming must not pass off the model that a stopped run was about to replace."""
@@ -116,7 +124,7 @@ class RunFolder:
                 "holds the earlier model: the run that was to replace it stopped before its "
                 "first checkpoint.",
                 "Start that run again with --force.",
-                self.run,
+                self.path,
             )
 
     def save(self, content: dict[str, Any]) -> bool:

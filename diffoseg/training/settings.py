@@ -1,25 +1,21 @@
-"""From the arguments of `train` to one config."""
+"""From the arguments of `train` to one config, in which every given setting acts."""
 
+import json
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from diffoseg.bundle.record import RECORD, read_record
+from diffoseg.bundle.record import RECORD, Record, read_record
 from diffoseg.bundle.reopening import named_in
 from diffoseg.bundle.shipped import model_folder
 from diffoseg.config import Config, preset_config, read_settings
+from diffoseg.data.dataset import Dataset
+from diffoseg.utils.console import log
 from diffoseg.utils.defaults import PRESET
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.settings import Overrides
-
-_STAGES = {"1": (1,), "2": (2,), "both": (1, 2)}
-
-
-def stages_named(stage: int | str) -> tuple[int, ...]:
-    if str(stage) not in _STAGES:
-        raise DiffosegError(f"stage is {stage!r}.", "Choose from: 1, 2, both.")
-    return _STAGES[str(stage)]
 
 
 class SharedSettings(dict[str, Any]):
@@ -117,3 +113,39 @@ def _with_one_budget(config: Config, settings: Overrides, source: StrPath | None
         cause = "both train.minutes and train.iterations are set."
         raise DiffosegError(cause, "Give one budget.", source)
     return config
+
+
+def turned_off(requested: Config, resolved: Config) -> dict[str, str]:
+    """The parts that were asked for, and that the network or the data rules out."""
+    asked, got = requested.flat(), resolved.flat()
+    return {
+        key: declared.only_with
+        for key, declared in resolved.declarations()
+        if declared.only_with and asked[key] is True and not got[key]
+    }
+
+
+def refuse_unused(given: Collection[str], unused: Mapping[str, str]) -> None:
+    for key in given:
+        if key in unused:
+            cause = f"{key} would have no effect, because it needs {unused[key]}."
+            raise DiffosegError(cause, f"Leave {key} out.")
+
+
+def announce(requested: Config, record: Record, dataset: Dataset) -> None:
+    fingerprint = record.facts
+    sizes = ", ".join(f"{len(patients)} {name}" for name, patients in record.patients.split.items())
+    log.info("Patients: %s. Raters: %s.", sizes, ", ".join(fingerprint.raters))
+    classes = f"labels={list(fingerprint.labels)}"
+    if dataset.structures:
+        classes = f"structures={','.join(dataset.structures)}, as {len(fingerprint.labels)} classes"
+    log.info("From the data: channels=%d, %s", fingerprint.channels, classes)
+    resolved = record.config.flat()
+    for key, value in requested.flat().items():
+        if value == "auto" and resolved.get(key, "auto") != "auto":
+            log.info("  %s=%s", key, json.dumps(resolved[key], separators=(",", ":")).strip('"'))
+    log.info("--set changes any of these. The manual's page on settings gives the rule for each.")
+    if absent := [rater for rater in dataset.raters if rater not in fingerprint.raters]:
+        log.warning("no training case has a mask by %s, who gets no prompt.", ", ".join(absent))
+    if not record.patients.split["val"]:
+        log.warning("no patient is in the val split, so training cannot show validation GED.")

@@ -6,16 +6,19 @@ from typing import Any
 from monai.transforms import Compose
 
 from diffoseg.data.opening import Data, DataSource
-from diffoseg.model import Model
+from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory, stored_form
-from diffoseg.training import CurveHandler, GEDValidationHandler
-from diffoseg.training.planning import UserParts
-from diffoseg.training.run import RunTrainer
-from diffoseg.training.settings import GivenSettings, stages_named
+from diffoseg.training.handlers import CurveHandler, GEDValidationHandler
+from diffoseg.training.run import TrainingRun
+from diffoseg.training.run_folder import RunFolder
+from diffoseg.training.settings import GivenSettings
+from diffoseg.training.trainer import Trainer
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.settings import Overrides
+
+_STAGES = {"1": (1,), "2": (2,), "both": (1, 2)}
 
 
 def train(
@@ -55,7 +58,14 @@ def train(
             module that turns images into features, in place of the default encoder.
         transform: A MONAI dictionary transform of one normalised patch, with "image" and "raters".
         handlers: Objects with `attach(engine)`, which see every iteration of both stages.
+
+    Example:
+        >>> model = diffoseg.train("diffoseg-demo/phantoms", "run", iterations=2)
+        >>> "tight" in model.raters
+        True
     """
+    if str(stage) not in _STAGES:
+        raise DiffosegError(f"stage is {stage!r}.", "Choose from: 1, 2, both.")
     source = DataSource.of(data)
     stored = None if backbone is None else stored_form(backbone)
     if isinstance(init, Model):
@@ -66,16 +76,11 @@ def train(
         cause = f"{transform!r} is not a transform."
         raise DiffosegError(cause, "Pass an object such as RandFlipd(['image', 'raters']).")
     own = handlers if isinstance(handlers, Sequence) else [handlers] if handlers else []
-    return RunTrainer([GEDValidationHandler(), CurveHandler(), *own]).fit(
-        source,
-        out,
-        GivenSettings(
-            preset, config, overrides, minutes, iterations, seed, stored, source.settings
-        ),
-        UserParts(backbone, transform),
-        stages=stages_named(stage),
-        init=init,
-        resume=resume,
-        force=force,
-        device=device,
+    trainer = Trainer([GEDValidationHandler(), CurveHandler(), *own])
+    folder = RunFolder(out, force=force, resume=resume)
+    given = GivenSettings(
+        preset, config, overrides, minutes, iterations, seed, stored, source.settings
     )
+    run = TrainingRun(source, folder, given, _STAGES[str(stage)], init, backbone, transform)
+    trainer.fit(run, device)
+    return load(folder.path, device=trainer.context.device, backbone=backbone)

@@ -20,9 +20,8 @@ from diffoseg.scoring.evaluate import score_model
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import choose_device
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.workflows.dataset import checked_dataset
-from diffoseg.workflows.overrides import refuse_unread_keys, typed
-from diffoseg.workflows.parts import checked_network, checked_scheduler
+from diffoseg.workflows import parts
+from diffoseg.workflows.overrides import CallingConfig, typed
 
 
 class _BundleEvaluator(engines.Evaluator):
@@ -49,23 +48,23 @@ class _BundleEvaluator(engines.Evaluator):
         self.dataset, self.network, self.inferer = dataset, network, inferer
         self.postprocessing = postprocessing or dict
         self.overrides, self.force = typed("overrides", overrides), typed("force", force)
-        self.device = typed("device", device)
+        self.device, self._config = typed("device", device), CallingConfig()
 
     def _assembled(self) -> tuple[Model, Sampling, dict[str, Any]]:
         """The bundle's weights in the config's parts, how to sample, and how to read the data."""
         folder = model_folder(self.root)
         record, weights = read_model(folder)
         prompts = has_prompts(weights)
-        refuse_unread_keys(
-            self, workflow_configs(record.spec, prompts=prompts)[CONFIGS[self.config_name]]
-        )
-        network, dataset = checked_network(self.network), checked_dataset(self.dataset)
-        built = vars(network.options)
-        for name, stored in record.spec.network_arguments(prompts=prompts).items():
-            if built[name] != stored and not (name == "backbone" and is_users(stored)):
+        own = workflow_configs(record.spec, prompts=prompts)[CONFIGS[self.config_name]]
+        self._config.refuse_unread(own)
+        network, dataset = self.network, parts.checked_dataset(self.dataset, masks=False)
+        shown = parts.network_settings(network, own["network_def"], self._config)
+        stored = parts.values(record.spec, prompts=prompts)
+        for key, value in parts.changed(shown, stored).items():
+            if not (key == "network.backbone" and is_users(stored[key])):
                 raise DiffosegError(
-                    f"its weights are those of a network with {name}={stored}, but network_def "
-                    f"has {built[name]}.",
+                    f"its weights are those of a network with {key}={stored.get(key)}, but "
+                    f"network_def has {value}.",
                     "To change the network, train one with train.json.",
                     folder / RECORD,
                 )
@@ -74,7 +73,7 @@ class _BundleEvaluator(engines.Evaluator):
                 f"the inferer is a {type(inferer).__name__}, which draws no samples.",
                 "Use diffoseg.inferers.CategoricalDiffusionInferer, or a subclass of it.",
             )
-        checked_scheduler(inferer.scheduler)
+        parts.checked_scheduler(inferer.scheduler)
         self.state.device = choose_device(self.device)
         model = with_weights(network, weights, record, folder, self.state.device)
         model.preprocessing, model.inferer = dataset.transform, inferer
@@ -100,8 +99,8 @@ class Predictor(_BundleEvaluator):
 
     config_name = "inference"
 
-    def __init__(self, *, at: Any = None, rater: Any = None, **parts: Any) -> None:
-        super().__init__(**parts)
+    def __init__(self, *, at: Any = None, rater: Any = None, **others: Any) -> None:
+        super().__init__(**others)
         self.at, self.rater = typed("at", at), typed("rater", rater)
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
@@ -117,8 +116,8 @@ class Evaluator(_BundleEvaluator):
 
     config_name = "evaluate"
 
-    def __init__(self, *, split: Any = None, metrics: Any = None, **parts: Any) -> None:
-        super().__init__(**parts)
+    def __init__(self, *, split: Any = None, metrics: Any = None, **others: Any) -> None:
+        super().__init__(**others)
         self.split, self.user_metrics = typed("split", split), typed("metrics", metrics)
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]

@@ -4,27 +4,38 @@ MONAI accepts any key and ignores those that nothing reads. Its command line han
 and `null` as text, and buries an error's message in a traceback.
 """
 
-import gc
+import inspect
 import sys
+import traceback
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from os import PathLike
-from types import TracebackType
+from types import SimpleNamespace, TracebackType
 from typing import Any
 
-from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ReferenceResolver
+from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigComponent, ReferenceResolver
 from pydantic import TypeAdapter, ValidationError
 
-from diffoseg.utils.errors import BAD_INPUT, DiffosegError, unwrapped
+import diffoseg
+from diffoseg.utils.errors import BAD_INPUT, DiffosegError, suggest, unwrapped
 
 _READ_BY_MONAI = {"_meta_", "_desc_", "imports", "initialize", "run", "finalize"}
 _TRACKING: Any = DEFAULT_MLFLOW_SETTINGS["configs"]
 _PATHS = ("bundle_root", "dataset_dir", "output_dir", "init")
-_FLAGS = ("force", "resume", "representative")
+_FLAGS = ("force", "resume", "representative", "masks")
+_COMMANDS = ("predict", "evaluate", "train")
+# The config key behind each command's argument that is a path.
+_KEYS = {"model": "bundle_root", "config": "bundle_root", "out": "output_dir"}
+_KEYS |= {"inputs": "dataset_dir", "data": "dataset_dir"}
 
 
 def initialize() -> None:
-    """Under `python -m monai.bundle`, report bad input as the `diffoseg` command does."""
+    """Under `python -m monai.bundle`, report bad input as the `diffoseg` command does.
+
+    Example:
+        >>> from diffoseg.workflows import initialize
+        >>> initialize()  # Anywhere else it does nothing.
+    """
     started = getattr(sys.modules["__main__"], "__spec__", None)
     if started is not None and started.name == "monai.bundle.__main__":
         sys.excepthook = _report
@@ -49,7 +60,7 @@ def typed(key: str, value: Any) -> Any:
             return TypeAdapter(bool).validate_python(value)
         except ValidationError:
             raise DiffosegError(f"{key} is {value!r}.", "Write true or false.") from None
-    if key not in _PATHS[:3] and (value is None or (isinstance(value, str) and value == "null")):
+    if key not in _PATHS[:3] and _or_none(value) is None:
         return None
     if key in _PATHS and not isinstance(value, str | PathLike):
         # Turning it back into text would be a guess: 2024_01_05 arrives as 20240105.
@@ -63,7 +74,15 @@ def typed(key: str, value: Any) -> Any:
     return str(value) if key == "rater" and isinstance(value, int) else value
 
 
-def unknown_key(key: str, known: Collection[str]) -> DiffosegError:
+def typed_options(given: Mapping[str, Any], **defaults: Any) -> SimpleNamespace:
+    for key in given.keys() - defaults:
+        raise _unknown_key(key, defaults)
+    return SimpleNamespace(
+        **{key: typed(key, value) for key, value in {**defaults, **given}.items()}
+    )
+
+
+def _unknown_key(key: str, known: Collection[str]) -> DiffosegError:
     by_last_part = {name.rpartition("#")[2]: name for name in known} | {n: n for n in known}
     nearest = by_last_part[get_close_matches(key, by_last_part, n=1, cutoff=0)[0]]
     return DiffosegError(
@@ -72,22 +91,61 @@ def unknown_key(key: str, known: Collection[str]) -> DiffosegError:
     )
 
 
-def refuse_unread_keys(engine: object, own: Mapping[str, Any]) -> None:
-    """Raise if the config that made `engine` has a key that is neither read nor in `own`."""
-    resolver = _resolver_of(engine)
-    if resolver is None:
-        return
-    known = {*own, *(f"train#{key}" for key in own.get("train", ()))}
-    read = {key.replace("::", "#") for key in resolver.resolved_content}
-    for key in (key.replace("::", "#") for key in resolver.items):
-        is_section = key.count("#") == (1 if key.startswith("train#") else 0)
-        is_used = any(name == key or name.startswith(f"{key}#") for name in read)
-        if key and is_section and not is_used and key not in {*known, *_READ_BY_MONAI, *_TRACKING}:
-            raise unknown_key(key, known)
+class CallingConfig:
+    """The config from which MONAI is building an engine. Make it in the engine's constructor.
+
+    A config cannot pass itself to a component, and stored ones pass nothing of the kind. But its
+    resolver is the constructor's caller. An engine that is made in Python gets an empty config.
+    """
+
+    def __init__(self) -> None:
+        frames = traceback.walk_stack(inspect.currentframe())
+        callers = (frame.f_locals.get("self") for frame, _ in frames)
+        resolvers = (each for each in callers if isinstance(each, ReferenceResolver))
+        self._resolver = next(resolvers, ReferenceResolver())
+
+    def arguments(self, part: object) -> dict[str, Any]:
+        """All that the config wrote for `part`, whether or not the part keeps it."""
+        for key, built in self._resolver.resolved_content.items():
+            if built is part and isinstance(item := self._resolver.items[key], ConfigComponent):
+                return {name: _or_none(value) for name, value in item.resolve_args().items()}
+        return {}
+
+    def refuse_unread(self, own: Mapping[str, Any]) -> None:
+        """Raise for a key that nothing has read, unless it is as in the bundle's `own` config."""
+        whole, known = self._resolver.get_item(""), _sections(own)
+        read = [f"{key.replace('::', '#')}#" for key in self._resolver.resolved_content]
+        for key, value in _sections(whole.get_config() if whole else {}).items():
+            if key in {*_READ_BY_MONAI, *_TRACKING} or any(r.startswith(f"{key}#") for r in read):
+                continue
+            if key not in known:
+                raise _unknown_key(key, known)
+            if value != known[key]:
+                cause = f"{key} would have no effect, because another override replaces its use."
+                raise DiffosegError(cause, "Give one of the two.")
 
 
-def _resolver_of(engine: object) -> ReferenceResolver | None:
-    """A config cannot pass its own keys to a component, so ask which resolver holds this one."""
-    holders = [holder for holder in gc.get_referrers(engine) if isinstance(holder, dict)]
-    resolvers = (each for each in gc.get_objects() if type(each) is ReferenceResolver)
-    return next((r for r in resolvers if any(r.resolved_content is h for h in holders)), None)
+def _sections(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {**config, **{f"train#{key}": value for key, value in config.get("train", {}).items()}}
+
+
+def _or_none(value: Any) -> Any:
+    return None if isinstance(value, str) and value == "null" else value
+
+
+def run(command: str, **arguments: Any) -> Any:
+    """Call `diffoseg.<command>`. It is all that the configs of a model of format 1 to 3 do.
+
+    Example:
+        >>> from diffoseg.workflows import run
+        >>> case = "diffoseg-demo/phantoms/phantom0000"
+        >>> _ = run("predict", model="diffoseg-demo/run", inputs=case, out="masks", force="true")
+    """
+    initialize()
+    if command not in _COMMANDS:
+        raise DiffosegError(f"a bundle cannot run {command!r}.", suggest(command, _COMMANDS))
+    function = getattr(diffoseg, command)
+    parameters = inspect.signature(function).parameters
+    for name in arguments.keys() - parameters.keys():
+        raise _unknown_key(name, parameters)
+    return function(**{name: typed(_KEYS.get(name, name), v) for name, v in arguments.items()})

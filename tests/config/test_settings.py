@@ -9,9 +9,9 @@ import pytest
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.config import Config, preset_config, read_settings
+from diffoseg.config.dataset import DataSummary
 from diffoseg.data.opening import open_data
 from diffoseg.data.validation.survey import survey
-from diffoseg.training.derived_settings import derive_spec
 from tests.data.builders import save, save_nifti, save_npc
 
 CLEAN = "# réglages\ntrain:\n  batch_size: 3\n"
@@ -19,7 +19,8 @@ CLEAN = "# réglages\ntrain:\n  batch_size: 3\n"
 
 def derived(path, **overrides):
     cohort = open_data(path)
-    return derive_spec(Config().updated(overrides), cohort, survey(cohort)).config
+    config = Config().updated(overrides)
+    return config.derived(DataSummary.of(cohort, survey(cohort), config.input.spatial_dims, None))
 
 
 def squares(root, *, side, size, low, high, corner=None, cases=12):

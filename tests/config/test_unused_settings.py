@@ -8,7 +8,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.bundle.record import read_record
 from diffoseg.data import write_phantoms
-from diffoseg.training import run
+from diffoseg.training import trainer
 from diffoseg.training.budget import stage_budget
 
 SMALL = {"train.batch_size": 2}
@@ -58,19 +58,18 @@ def test_settings_for_masks_and_steps_are_refused_where_there_are_none(data, tmp
 
 
 def test_slow_reading_leaves_half_of_the_budget_for_training(data, tmp_path, monkeypatch):
-    read, granted = run.RunTrainer._read, []
+    take_up, granted = trainer.Trainer._take_up, []
 
-    def an_hour_late(self, *arguments):
-        cache = read(self, *arguments)
-        self.run_state.started -= 3600
-        return cache
+    def an_hour_late(self, run):
+        self._started -= 3600
+        return take_up(self, run)
 
     def one_iteration(settings, stage, stages, seconds):
         granted.append(seconds)
         return stage_budget(settings, stage, stages, 0)
 
-    monkeypatch.setattr(run.RunTrainer, "_read", an_hour_late)
-    monkeypatch.setattr(run, "stage_budget", one_iteration)
+    monkeypatch.setattr(trainer.Trainer, "_take_up", an_hour_late)
+    monkeypatch.setattr(trainer, "stage_budget", one_iteration)
     model = diffoseg.train(data, tmp_path, minutes=60, stage=1, overrides=SMALL)
     assert granted == [pytest.approx(1800, rel=0.1)]
     assert len(read_record(model.path).stages) == 1

@@ -78,18 +78,18 @@ def test_the_same_weights_draw_the_same_outline_on_a_cpu(model, unseen, given):
         ("prob-unet", {}),
     ],
 )
-def test_no_iteration_waits_for_the_device(phantoms, tmp_path, preset, overrides):
+def test_no_iteration_waits_for_the_device(phantoms, tmp_path, request, preset, overrides):
     strict = []
 
     def forbid_waiting(engine):
         if engine.budget.done:
             strict.append(engine.stage)
             torch.cuda.set_sync_debug_mode("error")
-            engine.cleanup.callback(allow_waiting)
 
     def allow_waiting(*_):
         torch.cuda.set_sync_debug_mode("default")
 
+    request.addfinalizer(allow_waiting)
     handlers = [
         On(forbid_waiting, Events.ITERATION_STARTED),
         On(allow_waiting, IterationEvents.MODEL_COMPLETED),

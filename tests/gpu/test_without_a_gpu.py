@@ -4,23 +4,17 @@ PyTorch's meta device holds no values. So it refuses both a tensor left on the C
 that would make the host wait for a GPU.
 """
 
+import sys
 from contextlib import nullcontext
 
 import pytest
 import torch
 
-from diffoseg.config import preset_config
-from diffoseg.data.opening import open_data
+import diffoseg
 from diffoseg.data.phantoms import write_phantoms
-from diffoseg.data.validation.survey import survey
 from diffoseg.diffusion import CategoricalScheduler
 from diffoseg.diffusion.chain import reverse_chain
-from diffoseg.networks import build_network
-from diffoseg.training.budget import Budget
-from diffoseg.training.cache import CaseCache
-from diffoseg.training.derived_settings import derive_spec
-from diffoseg.training.trainer import MultiRaterTrainer
-from diffoseg.utils.distributed import DistributedContext
+from diffoseg.utils import distributed
 from tests.diffusion.test_noise import noise_at
 from tests.training.handlers import On
 
@@ -28,8 +22,8 @@ META = torch.device("meta")
 
 
 @pytest.fixture(scope="module")
-def cohort(tmp_path_factory):
-    return open_data(write_phantoms(tmp_path_factory.mktemp("data"), cases=3, shape=(16, 16)))
+def data(tmp_path_factory):
+    return write_phantoms(tmp_path_factory.mktemp("data"), cases=1, shape=(16, 16))
 
 
 @pytest.mark.parametrize("prompts", [False, True])
@@ -43,18 +37,24 @@ def cohort(tmp_path_factory):
     ],
 )
 def test_a_step_stays_on_the_device_and_never_waits_for_it(
-    cohort, tmp_path, monkeypatch, preset, overrides, prompts
+    data, tmp_path, monkeypatch, preset, overrides, prompts
 ):
+    options = {"preset": preset, "overrides": overrides | {"train.batch_size": 2}}
+    if prompts:
+        diffoseg.train(data, tmp_path, stage=1, iterations=1, device="cpu", **options)
+    monkeypatch.setattr(distributed, "choose_device", lambda _: META)
     # Neither of these exists for the meta device.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)
-    config = preset_config(preset).updated(overrides | {"train.batch_size": 2})
-    spec = derive_spec(config, cohort, survey(cohort))
-    store = CaseCache(cohort.select("train"), spec, tmp_path, 2**30)
-    network = build_network(**spec.network_arguments(prompts=prompts))
-    trainer = MultiRaterTrainer([On(lambda engine: engine.terminate())])
-    trainer.prepare_stage(network, store, spec, Budget(10, 0), DistributedContext(META))
-    trainer.run_stage()
+    options |= {
+        "stage": 1 + prompts,
+        "iterations": 10,
+        "handlers": [On(lambda engine: sys.exit(engine))],
+    }
+    with pytest.raises(SystemExit) as stop:
+        diffoseg.train(data, tmp_path, **options)
+    trainer = stop.value.code
+    network, spec = trainer.network, trainer.training_run.record.spec
     loss = trainer.state.output[0]["loss"]
     with pytest.raises(RuntimeError, match="meta"):
         float(loss)

@@ -8,7 +8,7 @@ from scipy import ndimage
 import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.inferers import tiling
-from diffoseg.training.habits import Habits
+from diffoseg.training.patches import Habits
 from tests.data.builders import save
 from tests.training.test_settings import derived
 

@@ -27,10 +27,8 @@ class OneCase:
 
 
 def cut(cache, position, count, negatives, transform=None):
-    batches = PatchBatches(
-        cache, (16, 16), position == "centre", count, negatives, transform=transform
-    )
-    return on_device(batches[0], position, torch.device("cpu"))
+    batches = PatchBatches(cache, position == "centre", count, negatives, transform=transform)
+    return on_device(batches((0, 1, 0, 0), (16, 16)), position, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("position", ["none", "centre", "axes"])

@@ -6,11 +6,9 @@ import torch
 from diffoseg.config import preset_config
 from diffoseg.config.training import TrainSettings
 from diffoseg.losses import CategoricalDiffusionLoss
-from diffoseg.training import optimiser
 from diffoseg.training.budget import Budget, learning_rate, stage_budget
-from diffoseg.training.moving_average import MovingAverage
 from diffoseg.training.objective import Objective, draw_targets
-from diffoseg.training.optimiser import Optimiser, orthogonalised
+from diffoseg.training.optimiser import MovingAverage, Optimiser, orthogonalised
 from diffoseg.transforms.augmentation import AugmentSettings, augment
 from diffoseg.utils.devices import has_fast_bfloat16
 from diffoseg.utils.rng import seeded
@@ -120,7 +118,7 @@ def test_the_learning_rate_falls_to_its_end_with_the_clock(elapsed, expected):
 def test_orthogonalising_keeps_the_directions_and_evens_their_sizes():
     matrix = torch.randn(8, 40, generator=seeded(4)) * torch.logspace(0, 1, 8)[:, None]
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    sizes = left.T @ orthogonalised(matrix[None])[0] @ right.T
+    sizes = left.T @ orthogonalised(matrix) @ right.T
     torch.testing.assert_close(sizes, torch.eye(8), atol=0.35, rtol=0)
 
 
@@ -132,10 +130,7 @@ def test_bfloat16_is_chosen_only_where_it_is_native(monkeypatch, features, fast)
     assert has_fast_bfloat16(torch.device("cpu")) is fast
 
 
-@pytest.mark.parametrize("one_stack", [False, True])
-def test_stacked_kernels_step_as_each_would_alone(one_stack, monkeypatch):
-    if one_stack:
-        monkeypatch.setattr(optimiser, "_stacks", lambda kernels: [optimiser._Stack(kernels)])
+def test_a_kernel_steps_along_its_orthogonalised_gradient():
     layers = torch.nn.Sequential(
         *(torch.nn.Conv2d(a, b, 3) for a, b in [(16, 32), (32, 32), (32, 16)])
     )
@@ -144,5 +139,5 @@ def test_stacked_kernels_step_as_each_would_alone(one_stack, monkeypatch):
     layers(torch.randn(2, 16, 12, 12, generator=seeded(0))).square().sum().backward()
     Optimiser(layers, settings).step(0.2)
     for layer, old in zip(layers, before, strict=True):
-        alone = orthogonalised(layer.weight.grad.flatten(1)[None]).view(old.shape)
+        alone = orthogonalised(layer.weight.grad.flatten(1)).view(old.shape)
         torch.testing.assert_close(old - layer.weight, alone, atol=1e-3, rtol=0)

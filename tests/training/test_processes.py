@@ -11,12 +11,12 @@ import hashlib, json, os, signal, sys
 from pathlib import Path
 
 import diffoseg
-from diffoseg.training.handlers import bundle
+from diffoseg.training import run
 from ignite.engine import Events
 
 data, folder, rank = sys.argv[1], Path(sys.argv[2]), os.environ["RANK"]
 seen = {"steps": [], "losses": [], "writes": 0}
-publish, stop_at = bundle.write_bundle, None
+publish, stop_at = run.write_bundle, None
 
 def digest(tensors):
     return hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in tensors)).hexdigest()
@@ -44,7 +44,7 @@ def train(name, **options):
     model = diffoseg.train(data, folder / name, device="cpu", overrides=overrides, **options)
     return digest(model.network.state_dict().values())
 
-bundle.write_bundle = write
+run.write_bundle = write
 seen["whole"] = train("whole", iterations=10)
 train("timed", minutes=0.04)
 stop_at = (1, 3)

@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
-from diffoseg.training import run_folder as workspaces
-from diffoseg.training.handlers import progress
+from diffoseg.training import trainer
+from diffoseg.training.run_folder import RunFolder
 from tests.training.handlers import before
 
 OPTIONS = {
@@ -101,11 +101,11 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch, caplog):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    workspace = workspaces.RunFolder(tmp_path)
-    assert workspace.save({"number": 1})
+    folder = RunFolder(tmp_path)
+    assert folder.save({"number": 1})
     monkeypatch.setattr(os, "fsync", full)
-    assert not workspace.save({"number": 2})
-    assert workspace.load()["number"] == 1
+    assert not folder.save({"number": 2})
+    assert folder.load()["number"] == 1
     assert "No space left" in caplog.text
 
 
@@ -123,7 +123,7 @@ def test_an_unfinished_run_is_not_replaced_or_resumed_as_something_else(data, tm
 
 def test_two_runs_cannot_share_a_folder(data, tmp_path):
     with (
-        workspaces.RunFolder(tmp_path).locked(),
+        RunFolder(tmp_path).locked(),
         pytest.raises(DiffosegError, match="another diffoseg command"),
     ):
         diffoseg.train(data, tmp_path, **OPTIONS)
@@ -142,7 +142,7 @@ def assert_tensorboard_shows_the_curve(run):
 
 
 def test_tensorboard_shows_the_curve_once_after_a_resume_or_a_new_run(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_REPORTS", (0, 0))
+    monkeypatch.setattr(trainer, "_SECONDS_BETWEEN_REPORTS", (0, 0))
     interrupted(data, tmp_path, 1, 3)
     # Iteration 3 is reported, and will be run again.
     (tmp_path / "training/checkpoint.pt").unlink()
