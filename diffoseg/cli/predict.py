@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import diffoseg
-from diffoseg.cli import options
+from diffoseg.cli import options, scoring_options
 
 
 @click.command("predict")
@@ -16,6 +16,9 @@ from diffoseg.cli import options
     multiple=True,
     help="Outline the lesion at this point of a whole scan, in LPS millimetres, with no spaces. "
     "Repeatable.",
+)
+@click.option(
+    "--split", type=scoring_options.SPLIT, default="all", show_default=True, help="Of a data set."
 )
 @options.samples
 @options.representative

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from diffoseg.data.opening import open_inputs
+from diffoseg.data.opening import DataSource, open_inputs
+from diffoseg.evaluation.selection import cases_to_score, select_cases
 from diffoseg.model import Model, Rater, load
 from diffoseg.nodules.points import Points
 from diffoseg.nodules.predicting import predict_at
@@ -11,7 +12,9 @@ from diffoseg.prediction.writer import PredictionWriter, image_options, write_ca
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.devices import DeviceName
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.problems import raise_all, some
 from diffoseg.utils.settings import Overrides
 
 
@@ -20,6 +23,7 @@ def predict(
     inputs: StrPath,
     out: StrPath,
     *,
+    split: str = "all",
     num_samples: int = NUM_SAMPLES,
     rater: Rater | Sequence[Rater] = None,
     steps: int | None = None,
@@ -37,6 +41,7 @@ def predict(
 
     Args:
         inputs: An image file, a DICOM series, a folder of those, or a data set.
+        split: Of a data set, only the "train", "val" or "test" cases, as `evaluate` finds them.
         rater: Also write the best mask of this rater, this blend, several, or "all".
         at: Outline only the lesion at this point of one scan: (x, y, z) or "X,Y,Z", in LPS
             millimetres. A model trained on centred crops needs it for a whole scan. A list of
@@ -44,10 +49,16 @@ def predict(
         representative: Draw a set that covers the range evenly, not independent samples.
         format: Of the masks: "nifti", "seg", "rtstruct" or "slicer".
         overrides: Settings for reading the input, such as {"data.image": "t1"}.
+
+    Example:
+        >>> run, data = "diffoseg-demo/run", "diffoseg-demo/phantoms"
+        >>> folders = diffoseg.predict(run, data, "masks", split="val", num_samples=2)
+        >>> sorted(path.name for path in folders[0].glob("sample*"))
+        ['sample_00.nii.gz', 'sample_01.nii.gz']
     """
     sampling = Sampling(num_samples, representative, steps, seed)
     writer = PredictionWriter.checked(load(model, device=device), sampling, rater, format)
-    return write_predictions(writer, inputs, at, out, overrides, force)
+    return write_predictions(writer, inputs, at, out, overrides, force, split=split)
 
 
 def write_predictions(
@@ -58,8 +69,26 @@ def write_predictions(
     overrides: Overrides | None,
     force: bool,
     loop: CaseLoop = plain_loop,
+    split: str = "all",
 ) -> list[Path]:
     if at is not None:
+        if split != "all":
+            raise DiffosegError("both --at and --split are given.", "A point lies in one scan.")
         return predict_at(writer, inputs, at, out, overrides, force, loop)
     entries = open_inputs(inputs, image_options(writer.model, overrides))
-    return write_cases(entries, writer.write, inputs, out, force, loop)
+    every = {entry.id for entry in entries}
+    chosen = every if split == "all" else _in_split(writer.model, inputs, split, overrides)
+    if lost := sorted(chosen - every):
+        raise DiffosegError(f"has no image for {some(lost)}.", "Run `diffoseg check`.", inputs)
+    entries = [entry for entry in entries if entry.id in chosen]
+    return write_cases(entries, writer.write, inputs, out, force, loop, keep=every - chosen)
+
+
+def _in_split(model: Model, data: StrPath, split: str, overrides: Overrides | None) -> set[str]:
+    try:
+        dataset = cases_to_score(model, DataSource.of(data), overrides)
+    except DiffosegError as error:
+        fix = f"{error.fix} --split needs a data set: without it, every image is predicted."
+        raise DiffosegError(error.cause, fix.lstrip(), error.path) from error
+    raise_all(dataset.problems)
+    return {entry.id for entry in select_cases(dataset, split)}

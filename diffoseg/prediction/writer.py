@@ -1,6 +1,6 @@
 """Writing one case's folder: the samples, what they say as a whole, and the raters' masks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -115,15 +115,19 @@ def write_cases(
     out: StrPath,
     force: bool,
     loop: CaseLoop,
+    keep: Collection[str] = (),
 ) -> list[Path]:
-    """Have `write` fill a folder for each entry. One that fails does not stop the others."""
+    """Have `write` fill a folder for each entry. One that fails does not stop the others.
+
+    With `force`, earlier cases of `inputs` that get no new folder go, but for those in `keep`.
+    """
     ids = [entry.id for entry in entries]
     problems: list[DiffosegError] = []
     with Output(out, PREDICTIONS, force=force) as output:
         folder = output.folder
         if not force and len({entry.load for entry in entries}) == 1:
             _refuse_other_image(Path(inputs), folder / ids[0])
-        superseded = _earlier_of(Path(inputs), output, ids) if force else []
+        superseded = _earlier_of(Path(inputs), output, [*ids, *keep]) if force else []
         output.update([*ids, *superseded], inputs=files_of(entries))
 
         def work(entry: CaseFiles) -> dict[str, Any]:

@@ -151,3 +151,30 @@ def test_steps_are_refused_for_a_network_that_takes_none(tmp_path):
     unet = Path(__file__).parents[1] / "stored/format2/unet"
     with pytest.raises(DiffosegError, match="Leave --steps out"):
         diffoseg.predict(unet, tmp_path, tmp_path / "out", steps=7)
+
+
+def test_a_split_is_the_one_that_evaluate_scores_and_force_keeps_the_others(tmp_path, run):
+    data = diffoseg.data.write_phantoms(tmp_path / "data", cases=9, shape=(16, 16))
+    (data / "splits.csv").unlink()
+    settings = {"train.batch_size": 2, "network.width": 4, "data.split_seed": 5}
+    model = diffoseg.train(data, tmp_path / "run", stage=1, iterations=1, overrides=settings)
+    # More patients would move a split that is drawn anew.
+    diffoseg.data.write_phantoms(tmp_path / "more", cases=3, shape=(16, 16), seed=7)
+    for number, case in enumerate(sorted((tmp_path / "more").glob("phantom*"))):
+        case.rename(data / f"later{number}")
+    out, expected = tmp_path / "out", set()
+    for split in ("val", "test"):
+        scores = diffoseg.evaluate(model, data, out=tmp_path / split, split=split, num_samples=2)
+        expected |= set(scores["per_case"]["case"])
+        options = ("--out", out, "--split", split, "--samples", 2, "--force")
+        assert run("predict", model.path, data, *options).exit_code == 0
+        assert {path.name for path in out.glob("[!.]*")} == expected
+    assert not any(case in model.training_patients for case in expected)
+
+
+def test_a_split_of_loose_images_or_of_one_scan_is_refused(trained, tmp_path):
+    save(tmp_path / "images/one.nii.gz", CASE.image[0])
+    with pytest.raises(DiffosegError, match="--split needs a data set"):
+        diffoseg.predict(trained, tmp_path / "images", tmp_path / "out", split="test")
+    with pytest.raises(DiffosegError, match="both --at and --split"):
+        diffoseg.predict(trained, tmp_path / "images", tmp_path / "out", split="val", at="0,0,0")

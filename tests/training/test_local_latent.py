@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
+from tests.training.test_settings import derived
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.inferers import tiling
 from diffoseg.training.patches import Habits
 from tests.data.builders import save
-from tests.training.test_settings import derived
 
 KEEPS = {"ann": 0.35, "bob": 0.75}
 
