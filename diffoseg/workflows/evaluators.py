@@ -21,38 +21,34 @@ from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import choose_device
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.workflows import parts
-from diffoseg.workflows.overrides import CallingConfig, typed
+from diffoseg.workflows.overrides import CallingConfig, typed_options
 
 
 class _BundleEvaluator(engines.Evaluator):
     """An iteration is one case. Nothing is read until `run`."""
 
     config_name: str
+    own_options: tuple[str, ...]
 
     def __init__(
         self,
         *,
-        bundle_root: Any,
-        output_dir: Any,
         dataset: Any,
         network: Any,
         inferer: Any,
         postprocessing: Callable | None,
         val_handlers: Sequence[Any] = (),
-        overrides: Any = None,
-        device: Any = None,
-        force: Any = False,
+        **options: Any,
     ) -> None:
         super().__init__("cpu", (), val_handlers=val_handlers, decollate=False)
-        self.root, self.out = typed("bundle_root", bundle_root), typed("output_dir", output_dir)
         self.dataset, self.network, self.inferer = dataset, network, inferer
         self.postprocessing = postprocessing or dict
-        self.overrides, self.force = typed("overrides", overrides), typed("force", force)
-        self.device, self._config = typed("device", device), CallingConfig()
+        self.options = typed_options(options, dict.fromkeys(self.own_options))
+        self._config = CallingConfig()
 
     def _assembled(self) -> tuple[Model, Sampling, dict[str, Any]]:
         """The bundle's weights in the config's parts, how to sample, and how to read the data."""
-        folder = model_folder(self.root)
+        folder = model_folder(self.options.bundle_root)
         record, weights = read_model(folder)
         prompts = has_prompts(weights)
         own = workflow_configs(record.spec, prompts=prompts)[CONFIGS[self.config_name]]
@@ -74,13 +70,14 @@ class _BundleEvaluator(engines.Evaluator):
                 "Use diffoseg.inferers.CategoricalDiffusionInferer, or a subclass of it.",
             )
         parts.checked_scheduler(inferer.scheduler)
-        self.state.device = choose_device(self.device)
+        self.state.device = choose_device(self.options.device)
         model = with_weights(network, weights, record, folder, self.state.device)
         model.preprocessing, model.inferer = dataset.transform, inferer
         model.postprocessing = self.postprocessing
         seed = SEED if inferer.seed is None else inferer.seed
         sampling = Sampling(inferer.num_samples, inferer.representative, inferer.steps, seed)
-        return model, sampling, data_settings(dataset.loader().options) | (self.overrides or {})
+        reading = data_settings(dataset.loader().options) | (self.options.overrides or {})
+        return model, sampling, reading
 
     def _loop(
         self, work: Callable[[Any], dict[str, Any]], cases: Iterable[Any], count: int
@@ -95,42 +92,47 @@ class _BundleEvaluator(engines.Evaluator):
 
 
 class Predictor(_BundleEvaluator):
-    """Writes what `diffoseg.predict` does. Each output has the case's "id" and "folder"."""
+    """Writes what `diffoseg.predict` does. Each output has the case's "id" and "folder".
 
-    config_name = "inference"
+    Example:
+        >>> from monai import bundle
+        >>> root, case = "diffoseg-demo/run", "diffoseg-demo/phantoms/phantom0000"
+        >>> folders = {"bundle_root": root, "dataset_dir": case, "output_dir": "masks"}
+        >>> _ = bundle.run(config_file=f"{root}/configs/inference.json", **folders)
+    """
 
-    def __init__(self, *, at: Any = None, rater: Any = None, **others: Any) -> None:
-        super().__init__(**others)
-        self.at, self.rater = typed("at", at), typed("rater", rater)
+    config_name, own_options = "inference", ("at", "rater")
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
-        model, sampling, reading = self._assembled()
-        writer = PredictionWriter.checked(model, sampling, self.rater)
-        write_predictions(
-            writer, self.dataset.path, self.at, self.out, reading, self.force, self._loop
-        )
+        (model, sampling, reading), options = self._assembled(), self.options
+        writer = PredictionWriter.checked(model, sampling, options.rater)
+        inputs, out = self.dataset.path, options.output_dir
+        write_predictions(writer, inputs, options.at, out, reading, options.force, self._loop)
 
 
 class Evaluator(_BundleEvaluator):
-    """Writes what `diffoseg.evaluate` does. Each output has the case's "id" and "ged"."""
+    """Writes what `diffoseg.evaluate` does. Each output has the case's "id" and "ged".
 
-    config_name = "evaluate"
+    Example:
+        >>> from monai import bundle
+        >>> root, data = "diffoseg-demo/run", "diffoseg-demo/phantoms"
+        >>> folders = {"bundle_root": root, "dataset_dir": data, "output_dir": "scores"}
+        >>> _ = bundle.run(config_file=f"{root}/configs/evaluate.json", num_samples=2, **folders)
+    """
 
-    def __init__(self, *, split: Any = None, metrics: Any = None, **others: Any) -> None:
-        super().__init__(**others)
-        self.split, self.user_metrics = typed("split", split), typed("metrics", metrics)
+    config_name, own_options = "evaluate", ("split", "metrics")
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         model, sampling, reading = self._assembled()
         scores = score_model(
             model,
             self.dataset.path,
-            self.out,
+            self.options.output_dir,
             sampling,
-            ScoringOptions(metrics=self.user_metrics),
-            split=self.split,
-            device=self.device,
-            force=self.force,
+            ScoringOptions(metrics=self.options.metrics),
+            split=self.options.split,
+            device=self.options.device,
+            force=self.options.force,
             overrides=reading,
             loop=self._loop,
         )

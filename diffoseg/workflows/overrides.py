@@ -74,7 +74,10 @@ def typed(key: str, value: Any) -> Any:
     return str(value) if key == "rater" and isinstance(value, int) else value
 
 
-def typed_options(given: Mapping[str, Any], **defaults: Any) -> SimpleNamespace:
+def typed_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> SimpleNamespace:
+    """An engine's own options, and those that all of them have."""
+    shared = dict.fromkeys(("bundle_root", "output_dir", "overrides", "device"))
+    defaults = {**shared, "force": False, **defaults}
     for key in given.keys() - defaults:
         raise _unknown_key(key, defaults)
     return SimpleNamespace(

@@ -69,16 +69,6 @@ def checked_dataset(dataset: object, *, masks: bool) -> LazyDataset:
     return dataset
 
 
-def checked_network(network: object) -> MultiRaterNetwork:
-    if not isinstance(network, MultiRaterNetwork):
-        raise DiffosegError(
-            f"network_def is a {type(network).__name__}, which draws no samples.",
-            "Keep diffoseg.networks.build_network. To train with another network inside it, "
-            "override network_def#backbone.",
-        )
-    return network
-
-
 def checked_scheduler(scheduler: object) -> CategoricalScheduler:
     if (
         not isinstance(scheduler, CategoricalScheduler)
@@ -95,8 +85,13 @@ def network_settings(
     network: object, own: Mapping[str, Any], config: CallingConfig
 ) -> dict[str, Any]:
     """What `network` was built from: all that `config` wrote, and the `own` arguments it keeps."""
-    options = checked_network(network).options
-    kept = {name: getattr(options, name) for name in own if hasattr(options, name)}
+    if not isinstance(network, MultiRaterNetwork):
+        raise DiffosegError(
+            f"network_def is a {type(network).__name__}, which draws no samples.",
+            "Keep diffoseg.networks.build_network. To train with another network inside it, "
+            "override network_def#backbone.",
+        )
+    kept = {name: value for name, value in vars(network.options).items() if name in own}
     return as_settings(config.arguments(network) | kept, "network", "prompts", "input")
 
 

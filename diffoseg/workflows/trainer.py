@@ -33,11 +33,8 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.workflows import parts
 from diffoseg.workflows.overrides import CallingConfig, typed_options
 
-_OPTIONS: dict[str, Any] = {
-    **dict.fromkeys(("bundle_root", "output_dir", "minutes", "iterations", "seed", "init")),
-    **{"overrides": None, "device": None, "resume": False, "force": False},
-    **{"preset": None, "max_epochs": 2},
-}
+_OPTIONS = dict.fromkeys(("minutes", "iterations", "seed", "init", "preset"))
+_OPTIONS |= {"resume": False, "max_epochs": 2}
 
 
 class Trainer(trainer.Trainer):
@@ -69,7 +66,7 @@ class Trainer(trainer.Trainer):
         super().__init__(train_handlers)
         self.dataset, self.network_def, self.scheduler = dataset, network, scheduler
         self.loss_def, self.train_handlers = loss, train_handlers
-        self.options, self._config = typed_options(options, **_OPTIONS), CallingConfig()
+        self.options, self._config = typed_options(options, _OPTIONS), CallingConfig()
         self.state.max_epochs = self.options.max_epochs
 
     def run(self) -> None:  # type: ignore[override]
