@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import Any
 
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.imports import import_quickly
 
 __version__ = "0.1.0"
 
@@ -36,7 +35,7 @@ __all__ = ["DiffosegError", *_HOMES, *_SUBPACKAGES]
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_quickly(_HOMES[name]), name)
+        return getattr(import_module(_HOMES[name]), name)
     if name in _SUBPACKAGES:
         return import_module(f"diffoseg.{name}")
     raise AttributeError(f"module 'diffoseg' has no attribute {name!r}")

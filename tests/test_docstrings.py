@@ -19,7 +19,8 @@ PUBLIC |= {f"Model.{name}": getattr(diffoseg.Model, name) for name in ("sample",
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_the_example_runs(name, after_the_demo):
+def test_the_example_runs(name, after_the_demo, monkeypatch):
+    monkeypatch.setattr("diffoseg.commands.demo._CASES", 6)
     text = PUBLIC[name].__doc__ or ""
     example = doctest.DocTestParser().get_doctest(text, {"diffoseg": diffoseg}, name, None, 0)
     assert example.examples, f"{name} has no example"

@@ -1,12 +1,13 @@
 """Options that several commands share."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import yaml
 
-from diffoseg.utils.defaults import FORMATS, NUM_SAMPLES, SEED
+from diffoseg.utils.defaults import CONVENTION, FORMATS, NUM_SAMPLES, SEED, TOLERANCE
 from diffoseg.utils.yaml_text import parse_yaml
 
 
@@ -43,6 +44,8 @@ class _ExistingPath(click.Path):
 
 
 PATH, EXISTING = click.Path(path_type=Path), _ExistingPath()
+SPLIT = click.Choice(["train", "val", "test", "all"])
+MINUTES = click.FloatRange(min=0, min_open=True)
 
 out = click.option("--out", type=PATH, required=True, help="Folder to write to.")
 force = click.option("--force", is_flag=True, help="Replace earlier results.")
@@ -82,4 +85,29 @@ format = click.option(
     default=FORMATS[0],
     show_default=True,
     help="Of the masks. seg and rtstruct need a DICOM series as the input.",
+)
+# No default, which would take the place of `--set seed=`.
+training_seed = click.option(
+    "--seed", type=click.IntRange(min=0), help=f"Random seed.  [default: {SEED}]"
+)
+convention = click.option(
+    "--convention",
+    type=click.Choice(["standard", "diffoseg"]),
+    default=CONVENTION,
+    show_default=True,
+    help="Two empty masks have IoU 1 under standard, and 0 under diffoseg.",
+)
+tolerance = click.option(
+    "--tolerance",
+    type=float,
+    default=TOLERANCE,
+    show_default=True,
+    help="Of surface Dice, in mm, or in pixels where the files give no size.",
+)
+split = click.option("--split", type=SPLIT, default="all", show_default=True, help="Cases to use.")
+iterations = click.option(
+    "--iterations", type=click.IntRange(min=1), help="Budget in place of --minutes."
+)
+samples_if_asked = partial(
+    click.option, "--samples", "num_samples", type=click.IntRange(min=0), default=0
 )

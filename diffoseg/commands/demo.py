@@ -37,7 +37,13 @@ def demo(
     device: DeviceName = None,
     force: bool = False,
 ) -> Path:
-    """Write phantoms, train on them, score the test patients and draw some. Returns the folder."""
+    """Write phantoms, train on them, score the test patients and draw some. Returns the folder.
+
+    Example:
+        >>> folder = diffoseg.demo("tour", minutes=0.005)
+        >>> (folder / "scores" / "report.html").is_file()
+        True
+    """
     device = choose_device(device)
     with Output(_unused_folder() if out is None else out, _DEMO, force=force) as output:
         output.replace(_RESULTS)

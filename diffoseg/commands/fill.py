@@ -2,8 +2,8 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ import torch
 from diffoseg import __version__
 from diffoseg.bundle.record import RECORD, WEIGHTS
 from diffoseg.bundle.reopening import named_in, reopen
-from diffoseg.commands.fill_plans import FillRequest, Plan
 from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import files_digest
 from diffoseg.data.opening import DataSource
 from diffoseg.data.options import data_options
@@ -27,8 +27,9 @@ from diffoseg.model import Model, load
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName
-from diffoseg.utils.errors import DiffosegError, whole_number
+from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath, read_versioned_json, write_json
+from diffoseg.utils.names import identity
 from diffoseg.utils.problems import collect, raise_all, some
 from diffoseg.utils.settings import Overrides
 
@@ -65,6 +66,12 @@ def fill(
 
     Returns:
         The content of summary.json.
+
+    Example:
+        >>> run, data = "diffoseg-demo/run", "diffoseg-demo/phantoms"
+        >>> summary = diffoseg.fill(run, data, "filled", split="val", rater="halo", given="tight")
+        >>> {case["given"] for case in summary["cases"].values()}
+        {'tight'}
     """
     model = load(model, device=device)
     model.check_takes_given()
@@ -76,19 +83,18 @@ def fill(
     cohort = reopen(DataSource(Path(data), real_only=True), options, named, model.spec, patients)
     cohort = cohort.as_classes()
     model.check_structures(cohort)
-    request = FillRequest.checked(model, cohort, rater, num_samples, given)
+    filler = _Filler(model, cohort, _listed(rater), num_samples, _listed(given), drawing)
     settings = {
         "diffoseg": __version__,
         "model": str(model.path),
         "weights_sha256": hashlib.sha256((model.path / WEIGHTS).read_bytes()).hexdigest(),
-        "raters": list(request.raters),
-        "samples": len(request.samples),
-        "given": list(request.given),
+        "raters": list(filler.raters),
+        "samples": len(filler.samples),
+        "given": list(filler.given),
         "split": split,
         **drawing,
     }
     entries = select_cases(cohort, split)
-    job = _Job(model, request, drawing, settings)
     problems: list[DiffosegError] = []
     drawn_by = files_digest([model.path / RECORD, (model.path / WEIGHTS).parent])
     with PreparedFolder(
@@ -96,15 +102,14 @@ def fill(
     ) as prepared:
         if not prepared.resuming:
             prepared.output.update([_SUMMARY])
-        _refuse_if_nothing_to_draw(request, entries, cohort.path)
+        filler.refuse_if_idle(entries, cohort.path)
         survey(cohort, entries, mixed=True).raise_if_cases_clash()
-        everyone = request.everyone(cohort.raters)
-        for entry in progress(
-            prepared.begin(replace(cohort, entries=entries, raters=everyone)), "Filling"
-        ):
+        everyone = tuple(dict.fromkeys((*filler.known, *cohort.raters, *filler.samples)))
+        due = prepared.begin(replace(cohort, entries=entries, raters=everyone))
+        for entry in progress(due, "Filling"):
             with collect(problems):
                 case = entry.load()
-                prepared.write(case, entry.details, partial(job.write, case))
+                prepared.write(case, entry.details, partial(filler.write, case, settings))
         summary = _summary(prepared, entries, settings)
         with prepared.output.writing() as folder:
             write_json(folder / _SUMMARY, summary)
@@ -114,62 +119,88 @@ def fill(
     return summary
 
 
-def _refuse_if_nothing_to_draw(request: FillRequest, entries: list[CaseFiles], path: Path) -> None:
-    problems: list[DiffosegError] = []
-    for entry in entries:
-        with collect(problems):
-            if request.samples or request.plan(entry.load()).raters:
-                return
-    raise_all(problems)
-    raise DiffosegError(
-        "leaves nothing to draw: every case has the masks asked for.",
-        "Ask for others with --rater or --samples, or read only some raters with "
-        "--set data.raters=NAME.",
-        path,
-    )
+def _listed(names: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
 
 
-@dataclass(frozen=True)
-class _Job:
-    model: Model
-    request: FillRequest
-    drawing: dict[str, Any]
-    settings: dict[str, Any]
+class _Filler:
+    """Which masks to draw for a case, from which real one. Raters are spelt as in the data.
 
-    def write(self, case: Case, folder: Path) -> None:
-        plan = self.request.plan(case)
-        values = np.array(self.model.labels, dtype=np.min_scalar_type(max(self.model.labels)))
-        tables = members(self.model.labels, case.structure_names)
+    Attributes:
+        known: The model's name for each of its raters.
+        samples: A rater's name for each of the panel's samples.
+    """
 
-        def as_written(mask: np.ndarray) -> np.ndarray | Structures:
-            if not case.structures:
-                return values[mask]
-            return {name: Region.of(inside[mask]) for name, inside in tables.items()}
+    def __init__(
+        self,
+        model: Model,
+        dataset: Dataset,
+        wanted: Sequence[str],
+        num_samples: int,
+        given: Sequence[str],
+        drawing: dict[str, Any],
+    ) -> None:
+        self.model, self.given, self.drawing = model, given, drawing
+        spellings = {identity(rater): rater for rater in dataset.raters}
+        self.known = {spellings.get(identity(rater), rater): rater for rater in model.raters}
+        if "all" in wanted and self.known and "all" not in self.known:
+            wanted = [*(name for name in wanted if name != "all"), *self.known]
+        for name in wanted:
+            model.blend_for(self.known.get(name, name))
+        for name in given:
+            if name not in dataset.raters:
+                cause = f"has no real mask by {name!r} to start from."
+                raise DiffosegError(cause, suggest(str(name), dataset.raters), dataset.path)
+        self.raters = list(dict.fromkeys(spellings.get(identity(name), name) for name in wanted))
+        count = whole_number("num_samples", num_samples, least=0)
+        self.samples = [f"panel{number:02d}" for number in range(count)]
 
-        files = [
-            write_rater(folder, name, as_written(mask), case, model_made=True).name
-            for name, mask in self._draw(case, plan)
-        ]
-        record = {
-            "format": _FORMAT,
-            "real": list(case.masks),
-            "given": plan.given,
-            "given_by": plan.given_by,
-            "model_made": files,
-            "settings": self.settings,
-        }
-        write_json(folder / _CASE_RECORD, record)
+    def plan(self, case: Case) -> tuple[str, list[str]]:
+        """The rater to start from, and those to draw."""
+        # Failing a choice, a rater whom the model knows says most, and one to be drawn least.
+        usual = sorted(case.masks, key=lambda name: (name in self.raters, name not in self.known))
+        given = next(name for name in (*self.given, *usual) if name in case.masks)
+        lacking = [name for name in self.known if name not in case.raters]
+        wanted = self.raters if self.raters or self.samples else lacking
+        return given, [name for name in wanted if name != given]
 
-    def _draw(self, case: Case, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
-        given = case.stack([plan.given], self.model.labels)[0]
-        image = self.model.with_given(
-            self.model.prepare(case), torch.from_numpy(given), plan.given_by
+    def refuse_if_idle(self, entries: list[CaseFiles], path: Path) -> None:
+        problems: list[DiffosegError] = []
+        for entry in entries:
+            with collect(problems):
+                if self.samples or self.plan(entry.load())[1]:
+                    return
+        raise_all(problems)
+        raise DiffosegError(
+            "leaves nothing to draw: every case has the masks asked for.",
+            "Ask for others with --rater or --samples, or read only some raters with "
+            "--set data.raters=NAME.",
+            path,
         )
-        for name, rater in plan.raters.items():
-            yield name, self.model.segment_case(image, rater=rater, **self.drawing).numpy()
-        if names := self.request.samples:
-            samples = self.model.sample_case(image, num_samples=len(names), **self.drawing)
-            yield from zip(names, samples.numpy(), strict=True)
+
+    def write(self, case: Case, settings: dict[str, Any], folder: Path) -> None:
+        model, (given, raters) = self.model, self.plan(case)
+        values = np.array(model.labels, dtype=np.min_scalar_type(max(model.labels)))
+        tables = members(model.labels, case.structure_names)
+
+        def save(name: str, classes: np.ndarray) -> str:
+            mask: np.ndarray | Structures = values[classes]
+            if case.structures:
+                mask = {key: Region.of(inside[classes]) for key, inside in tables.items()}
+            return write_rater(folder, name, mask, case, model_made=True).name
+
+        start = torch.from_numpy(case.stack([given], model.labels)[0])
+        image = model.with_given(model.prepare(case), start, self.known.get(given))
+        files = [
+            save(name, model.segment_case(image, rater=self.known[name], **self.drawing).numpy())
+            for name in raters
+        ]
+        if self.samples:
+            samples = model.sample_case(image, num_samples=len(self.samples), **self.drawing)
+            files += map(save, self.samples, samples.numpy())
+        record = {"format": _FORMAT, "real": list(case.masks), "given": given}
+        record |= {"given_by": self.known.get(given), "model_made": files, "settings": settings}
+        write_json(folder / _CASE_RECORD, record)
 
 
 def _summary(

@@ -54,6 +54,12 @@ def triage(
 
     Returns:
         The table's rows, the most disputed case first.
+
+    Example:
+        >>> image = "diffoseg-demo/phantoms/phantom0000/image.nii.gz"
+        >>> (row,) = diffoseg.triage("diffoseg-demo/run", image, "triage", num_samples=4)
+        >>> 0 <= row["disagreement_relative"] <= 1
+        True
     """
     if by not in TRIAGE_ORDERS:
         raise DiffosegError(f"cases cannot be ranked by {by!r}.", suggest(str(by), TRIAGE_ORDERS))

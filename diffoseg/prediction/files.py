@@ -1,7 +1,7 @@
 """One case's predicted masks as files, and their sizes as summary.json."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from diffoseg.io.writing import write_map, write_mask
 from diffoseg.metrics.fusion import VoteMaps, most_frequent
 from diffoseg.metrics.packing import pack
 from diffoseg.model import Model
-from diffoseg.prediction.sizes import size_of, size_unit, spread
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.files import safe_name, write_json
 from diffoseg.utils.names import case_id
@@ -94,12 +93,13 @@ class CaseResults:
             classes[key] = self._summary(name, 0)
             if self._diameter:
                 classes[key]["diameter"] = {"unit": "mm", **self._summary(name, 1)}
+        dims, physical = len(self._case.geometry.spacing), self._case.geometry.physical
         summary = {
             "format": SUMMARY_FORMAT,
             "case": self._case.id,
             "settings": settings,
             "measure": "area" if self._case.image.ndim == 3 else "volume",
-            "unit": size_unit(self._case.geometry),
+            "unit": f"mm^{dims}" if physical else {2: "pixels", 3: "voxels"}[dims],
             "classes": classes,
             **more,
         }
@@ -123,7 +123,7 @@ class CaseResults:
     def _summary(self, name: str, measure: int) -> dict[str, Any]:
         sizes = {author: own[measure] for author, own in self._sizes[name].items()}
         return {
-            **spread([size for author, size in sizes.items() if author.startswith("sample_")]),
+            **_spread([size for author, size in sizes.items() if author.startswith("sample_")]),
             "consensus": sizes[_CONSENSUS],
             "raters": {a[6:]: size for a, size in sizes.items() if a.startswith("rater_")},
         }
@@ -143,7 +143,8 @@ class CaseResults:
     def _save_structure(self, author: str, name: str, inside: np.ndarray, box: Box | None) -> None:
         geometry = self._case.geometry
         diameter = self._diameter(inside, geometry) if self._diameter else 0.0
-        self._sizes[name][author] = (size_of(inside, geometry), diameter)
+        size = round(float(np.count_nonzero(inside) * np.prod(geometry.spacing)), 3)
+        self._sizes[name][author] = (size, diameter)
         if self.writer.format != "nifti":
             self._regions[name][author] = Region.of(self._whole(inside, box))
         elif self._several:
@@ -170,3 +171,14 @@ class CaseResults:
         whole = np.zeros((*channels, *self._case.volume_shape), values.dtype)
         whole[(slice(None),) * len(channels) + box] = values
         return whole.reshape(*channels, *shape)
+
+
+def _spread(sizes: Sequence[float]) -> dict[str, Any]:
+    return {
+        "mean": round(float(np.mean(sizes)), 3),
+        "std": round(float(np.std(sizes, ddof=1)), 3) if len(sizes) > 1 else None,
+        "min": min(sizes),
+        "median": round(float(np.median(sizes)), 3),
+        "max": max(sizes),
+        "samples": list(sizes),
+    }

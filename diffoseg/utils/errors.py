@@ -10,7 +10,13 @@ BAD_INPUT = 2
 
 
 class DiffosegError(ValueError):
-    """Bad input. The message names the file, the cause and the fix."""
+    """Bad input. The message names the file, the cause and the fix.
+
+    Example:
+        >>> print(diffoseg.DiffosegError("is empty.", "Export it again.", "ana.nii.gz"))
+        ana.nii.gz: is empty.
+        Export it again.
+    """
 
     def __init__(self, cause: str, fix: str = "", path: str | PathLike[str] | None = None) -> None:
         super().__init__(cause, fix, path)

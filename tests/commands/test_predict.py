@@ -173,7 +173,8 @@ def test_a_split_is_the_one_that_evaluate_scores_and_force_keeps_the_others(tmp_
 
 
 def test_a_split_of_loose_images_or_of_one_scan_is_refused(trained, tmp_path):
-    save(tmp_path / "images/one.nii.gz", CASE.image[0])
+    for number in range(8):
+        save(tmp_path / f"images/scan{number}.nii.gz", CASE.image[0] + number)
     with pytest.raises(DiffosegError, match="--split needs a data set"):
         diffoseg.predict(trained, tmp_path / "images", tmp_path / "out", split="test")
     with pytest.raises(DiffosegError, match="both --at and --split"):
