@@ -81,13 +81,13 @@ OF_SETS: dict[str, Measure["MaskSets"]] = {
         draws=2,
     ),
     "ged_cross": Measure(
-        "GED: samples to raters", None, "Mean of 1 - IoU. Counts twice.", lambda s: s.ged_terms()[0]
+        "GED: samples to raters", None, "Mean of 1 - IoU. Counts twice.", lambda s: s.ged_terms[0]
     ),
     "ged_samples": Measure(
-        "GED: among samples", None, "The samples' diversity.", lambda s: s.ged_terms()[1]
+        "GED: among samples", None, "The samples' diversity.", lambda s: s.ged_terms[1]
     ),
     "ged_raters": Measure(
-        "GED: among raters", None, "The raters' diversity.", lambda s: s.ged_terms()[2]
+        "GED: among raters", None, "The raters' diversity.", lambda s: s.ged_terms[2]
     ),
     **_of_first("ged", "GED", "lower"),
     "soft_dice": Measure(

@@ -31,7 +31,8 @@ class CaseScores:
 
     def put(self, key: Key, values: np.ndarray, overall: float | None = None) -> None:
         """Keep the mean of (F, ...) `values` that are not NaN, by class and over all classes."""
-        rows = [[v for v in np.ravel(row).tolist() if not math.isnan(v)] for row in values]
+        by_class = np.asarray(values).reshape(len(values), -1).tolist()
+        rows = [[value for value in row if not math.isnan(value)] for row in by_class]
         self.put_ratio(key, [sum(row) for row in rows], [len(row) for row in rows])
         if overall is not None and key in self.values:
             self.values[key] = (overall, 1)

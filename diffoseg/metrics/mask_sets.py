@@ -56,19 +56,22 @@ class MaskSets:
         among = (Overlap.of(masks, masks) for masks in (self.samples, self.raters))
         return [1 - each.iou(self.convention) for each in (self.overlap, *among)]
 
-    def ged_terms(self, first: int | None = None) -> list[np.ndarray]:
+    @cached_property
+    def ged_terms(self) -> list[np.ndarray]:
         """mean d(s, y), mean d(s, s') and mean d(y, y'), self-pairs included."""
-        cross, samples, raters = self._distances
-        return [d.mean((1, 2)) for d in (cross[:, :first], samples[:, :first, :first], raters)]
+        return [distances.mean((1, 2)) for distances in self._distances]
 
     def ged(self, first: int | None = None) -> np.ndarray:
         """GED = 2 mean d(s, y) - mean d(s, s') - mean d(y, y'), of all samples or the `first`."""
-        cross, samples, raters = self.ged_terms(first)
+        cross, samples, raters = self.ged_terms
+        if first is not None:
+            cross = self._distances[0][:, :first].mean((1, 2))
+            samples = self._distances[1][:, :first, :first].mean((1, 2))
         return 2 * cross - samples - raters
 
     def unbiased_ged(self) -> np.ndarray:
         """GED with the samples' term over pairs s != s' alone. NaN for one sample."""
-        (cross, _, raters), among, count = self.ged_terms(), self._distances[1], len(self.samples)
+        (cross, _, raters), among, count = self.ged_terms, self._distances[1], len(self.samples)
         others = among.sum((1, 2)) - np.trace(among, axis1=1, axis2=2)
         return 2 * cross - ratio(others, np.array(count * (count - 1)), empty=np.nan) - raters
 

@@ -3,11 +3,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from PIL import Image
 
 import diffoseg
-from diffoseg.cli.main import cli
 from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import make_phantom, write_phantoms
 from diffoseg.io.writing import write_mask
@@ -17,12 +15,6 @@ from diffoseg.utils.files import safe_name
 def save_png(path, values):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.asarray(values, np.uint8)).save(path)
-
-
-@pytest.fixture(scope="session")
-def run():
-    """Call the command line, and let anything but a reported error raise."""
-    return lambda *words: CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)
 
 
 @pytest.fixture

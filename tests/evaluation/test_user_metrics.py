@@ -42,6 +42,7 @@ def test_a_metric_gets_an_interval_a_column_and_a_place_in_the_report(trained, d
     assert f"{found['area']['mean']:.4f}" in page
 
 
+@pytest.mark.usefixtures("no_report")
 def test_saved_masks_take_metrics_too_and_runs_compare_by_them(unseen, dataset, tmp_path):
     for rater in ("tight", "generous"):
         for item in dataset:
@@ -57,6 +58,7 @@ def test_saved_masks_take_metrics_too_and_runs_compare_by_them(unseen, dataset, 
     assert runs[1]["differences"]["area"]["verdict"] == "generous-s is higher"
 
 
+@pytest.mark.usefixtures("no_report")
 def test_nan_leaves_a_case_out_and_a_metric_cannot_spoil_the_others(trained, dataset, tmp_path):
     values = iter([1, math.nan, 3, *[math.nan] * 4])
 
