@@ -14,7 +14,7 @@ from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.problems import raise_all, some
+from diffoseg.utils.problems import raise_all
 from diffoseg.utils.settings import Overrides
 
 
@@ -77,18 +77,13 @@ def write_predictions(
         return predict_at(writer, inputs, at, out, overrides, force, loop)
     entries = open_inputs(inputs, image_options(writer.model, overrides))
     every = {entry.id for entry in entries}
-    chosen = every if split == "all" else _in_split(writer.model, inputs, split, overrides)
-    if lost := sorted(chosen - every):
-        raise DiffosegError(f"has no image for {some(lost)}.", "Run `diffoseg check`.", inputs)
+    chosen = every
+    if split != "all":
+        dataset = cases_to_score(writer.model, DataSource.of(inputs), overrides)
+        raise_all(dataset.problems)
+        if not every.issuperset(entry.id for entry in dataset.entries):
+            fix = "Leave it out to predict every image."
+            raise DiffosegError("holds loose images, and --split needs a data set.", fix, inputs)
+        chosen = {entry.id for entry in select_cases(dataset, split)}
     entries = [entry for entry in entries if entry.id in chosen]
     return write_cases(entries, writer.write, inputs, out, force, loop, keep=every - chosen)
-
-
-def _in_split(model: Model, data: StrPath, split: str, overrides: Overrides | None) -> set[str]:
-    try:
-        dataset = cases_to_score(model, DataSource.of(data), overrides)
-    except DiffosegError as error:
-        fix = f"{error.fix} --split needs a data set: without it, every image is predicted."
-        raise DiffosegError(error.cause, fix.lstrip(), error.path) from error
-    raise_all(dataset.problems)
-    return {entry.id for entry in select_cases(dataset, split)}
