@@ -153,29 +153,15 @@ class DataSource:
         """The dataset's `data.` settings that differ from the defaults."""
         return data_settings(self.options) if self.options else {}
 
-    def to_score(
-        self,
-        overrides: Overrides | None,
-        trained_with: DataOptions | None = None,
-        *,
-        need_images: bool = True,
-        leave_out: StrPath | None = None,
-    ) -> Dataset:
-        """Its cases with their real masks alone. A path is read as the model's data was."""
-        options = data_options(overrides, self.options or trained_with)
-        dataset = open_data(
-            self.path,
-            options,
-            real_only=True,
-            need_images=need_images,
-            leave_out=leave_out,
-            keep=self.keep,
-        )
-        entries = [e for e in dataset.entries if self.cases is None or e.id in self.cases]
-        return replace(dataset, entries=entries)
+    def open(self, options: DataOptions, **how: Any) -> Dataset:
+        """All of its data set. `how` is passed on to `open_data`."""
+        return open_data(self.path, options, real_only=self.real_only, keep=self.keep, **how)
 
-    def open(self, options: DataOptions) -> Dataset:
-        return open_data(self.path, options, real_only=self.real_only, keep=self.keep)
+    def to_score(self, overrides: Overrides | None, **how: Any) -> Dataset:
+        """Only its own cases, with their real masks alone."""
+        dataset = replace(self, real_only=True).open(data_options(overrides, self.options), **how)
+        dataset.entries = [e for e in dataset.entries if self.cases is None or e.id in self.cases]
+        return dataset
 
 
 def _items(data: Any) -> tuple[Any, Sequence[Mapping[str, Any]]]:

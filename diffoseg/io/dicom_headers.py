@@ -35,7 +35,7 @@ _OUTLINES = {
     "1.2.840.10008.5.1.4.1.1.66.7": "SEG",
 }
 _TEXTS = (
-    *("PatientID", "PatientName", "StudyDate", "SeriesInstanceUID", "SeriesNumber"),
+    *("PatientID", "StudyDate", "SeriesInstanceUID", "SeriesNumber"),
     *("FrameOfReferenceUID", "SOPInstanceUID", "SeriesDescription", "InstanceNumber"),
 )
 _TAGS: list[BaseTag | int] = [Tag(name) for name in ("SOPClassUID", "Modality", *_TEXTS)]
@@ -242,13 +242,12 @@ class DicomIdentity(NamedTuple):
 
     Attributes:
         outlines: "RTSTRUCT" or "SEG", if it is one.
-        patient, patient_name, date: The PatientID, PatientName and StudyDate.
+        patient, date: The PatientID and the StudyDate.
         series, instance: The SeriesInstanceUID and the SOPInstanceUID.
     """
 
     outlines: str = ""
     patient: str = ""
-    patient_name: str = ""
     date: str = ""
     series: str = ""
     series_number: str = ""

@@ -91,7 +91,9 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
     """Turn whatever a library raises on a damaged file into an error that names the file."""
     try:
         yield
-    except DiffosegError:
+    except DiffosegError as error:
+        if error.path is None:
+            raise DiffosegError(error.cause, error.fix, path) from None
         raise
     except FileNotFoundError as error:
         raise DiffosegError("no such file.", "Restore it, or correct its path.", path) from error

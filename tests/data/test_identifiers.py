@@ -1,4 +1,5 @@
 import csv
+from string import ascii_lowercase
 
 import pytest
 from hypothesis import given
@@ -26,7 +27,7 @@ def save_table(root, rows, columns="case,rater", encoding="utf-8"):
     return root / "t.csv"
 
 
-@given(st.from_regex(r"[a-z]{0,3}", fullmatch=True), st.integers(0, 999), st.integers(0, 999))
+@given(st.text(ascii_lowercase, max_size=3), st.integers(0, 999), st.integers(0, 999))
 def test_spelling_joins_names_and_nothing_else_does(word, number, other):
     assert identity(f" {word.upper()}\N{NO-BREAK SPACE}{number:05d}") == identity(f"{word}{number}")
     assert (identity(f"{word}{number}") == identity(f"{word}{other}")) == (number == other)

@@ -78,6 +78,18 @@ def test_points_open_contours_and_unfilled_structures_are_listed_and_missing(tmp
     assert list(case.regions("PTV")) == ["bo"] == list(case.masks)
 
 
+def test_one_structure_in_another_frame_is_refused_only_if_it_is_read(tmp_path):
+    scan = Scan(tmp_path / "case")
+    square = [scan.contour(2, [(1, 1), (1, 8), (8, 8)])]
+    path = scan.rtstruct("ana.dcm", {"Cord": square, "PET": square})
+    content = pydicom.dcmread(path)
+    content.StructureSetROISequence[1].ReferencedFrameOfReferenceUID = "1.2.7"
+    content.save_as(path)
+    (problem,) = problems_of(tmp_path)
+    assert "another frame" in problem and "'PET'" in problem and "'Cord'" not in problem
+    assert not problems_of(tmp_path, structures="Cord")
+
+
 @pytest.mark.parametrize(
     ("at", "frame", "said"),
     [(2.5, "1.2.3.99", "no slice"), (9, "1.2.3.99", "no slice"), (2, "1.2.7", "another frame")],

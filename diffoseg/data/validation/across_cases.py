@@ -150,10 +150,21 @@ class LabelUsage:
         return len(self.labels) > 2 and all(len(own) < 2 for own in self._by_rater.values())
 
     def warn(self, *, of_labels: bool) -> None:
-        self._warn_of_rare_raters()
+        if rare := [rater for rater in self._by_rater if self._is_rare(rater, self._cases)]:
+            places = [f"{rater} ({some(self._places[rater])})" for rater in rare]
+            log.warning(
+                f"these raters read very few cases: {some(places)}. If one is a mistyped name or "
+                "a stray file, rename or remove it, or list the raters with --set data.raters=A,B."
+            )
         if not of_labels or self._one_label_each:
             return
-        self._warn_of_rare_labels()
+        commonest = max((self._counts[label] for label in self.labels), default=0)
+        for label in (label for label in self.labels[1:] if self._is_rare(label, commonest)):
+            also = " (a mask of only 0 and 255 is read so too)" if label == 1 else ""
+            log.warning(
+                f"the label {label}{also} is only in the masks of {some(self._places[label])}. "
+                "It counts as a class of its own. If it is a slip, relabel those masks."
+            )
         for rater, own in self._by_rater.items():
             others = set().union(*(each for name, each in self._by_rater.items() if name != rater))
             if own and others and own.isdisjoint(others):
@@ -164,22 +175,3 @@ class LabelUsage:
 
     def _is_rare(self, what: str | int, chances: int) -> bool:
         return self._counts[what] <= min(_RARE_COUNT, _RARE_SHARE * chances)
-
-    def _warn_of_rare_raters(self) -> None:
-        rare = [rater for rater in self._by_rater if self._is_rare(rater, self._cases)]
-        if rare:
-            places = [f"{rater} ({some(self._places[rater])})" for rater in rare]
-            log.warning(
-                f"these raters read very few cases: {some(places)}. If one is a mistyped name or "
-                "a stray file, rename or remove it, or list the raters with --set data.raters=A,B."
-            )
-
-    def _warn_of_rare_labels(self) -> None:
-        commonest = max((self._counts[label] for label in self.labels), default=0)
-        for label in self.labels[1:]:
-            if self._is_rare(label, commonest):
-                also = " (a mask of only 0 and 255 is read so too)" if label == 1 else ""
-                log.warning(
-                    f"the label {label}{also} is only in the masks of {some(self._places[label])}. "
-                    "It counts as a class of its own. If it is a slip, relabel those masks."
-                )

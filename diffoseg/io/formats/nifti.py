@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import DTypeLike
 
 from diffoseg.io import other_of_pair, split_suffix
@@ -82,8 +81,8 @@ def _read(path: Path) -> Raster:
         stored = np.empty(np.prod(header.get_data_shape()), header.get_data_dtype())
         _fill(stored, stream)
         slope, intercept = header.get_slope_inter()
-    if stored.dtype.names:
-        colours = structured_to_unstructured(stored).reshape(*grid.shape[::-1], -1)
+    if stored.dtype.names:  # A byte for each of red, green, blue and perhaps alpha.
+        colours = stored.view(np.uint8).reshape(*grid.shape[::-1], -1)
         return Raster(colours.transpose(3, 2, 1, 0), grid, colour=True)
     if slope is not None and (slope, intercept) != (1, 0):
         stored = stored.astype(np.float32)

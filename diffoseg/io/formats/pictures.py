@@ -1,8 +1,7 @@
 """PNG, TIFF, JPEG, BMP and GIF: pixels with no position in space."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -32,7 +31,7 @@ _TINY_BYTES = 128
 
 
 def _read_picture(path: Path) -> Raster:
-    with decoding(path, "a picture"), _within_limit(path), path.open("rb") as file:
+    with decoding(path, "a picture"), path.open("rb") as file:
         start = file.read(_TINY_BYTES)
         if len(start) < _TINY_BYTES:
             pixels, palette, orientation = _decode_tiny(start)
@@ -70,26 +69,16 @@ def _decode(file: BinaryIO) -> tuple[np.ndarray, np.ndarray | None, int]:
 
 
 def _open(file: BinaryIO | Path) -> Image.Image:
-    try:
-        picture = Image.open(file, formats=_PILLOW_FORMATS)
-    except Image.UnidentifiedImageError:
-        raise ValueError("no PNG, JPEG, BMP, GIF or TIFF header") from None
-    if picture.width * picture.height > MAX_PICTURE_PIXELS:
+    with suppress(Image.DecompressionBombError):
+        try:
+            picture = Image.open(file, formats=_PILLOW_FORMATS)
+        except Image.UnidentifiedImageError:
+            raise ValueError("no PNG, JPEG, BMP, GIF or TIFF header") from None
+        if picture.width * picture.height <= MAX_PICTURE_PIXELS:
+            return picture
         picture.close()
-        raise Image.DecompressionBombError
-    return picture
-
-
-@contextmanager
-def _within_limit(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Image.DecompressionBombError:
-        raise DiffosegError(
-            f"is too large: the limit for a picture is {MAX_PICTURE_PIXELS:,} pixels.",
-            "Crop it, or save it as NIfTI.",
-            path,
-        ) from None
+    cause = f"is too large: the limit for a picture is {MAX_PICTURE_PIXELS:,} pixels."
+    raise DiffosegError(cause, "Crop it, or save it as NIfTI.")
 
 
 def _read_tiff(path: Path) -> Raster:
@@ -107,7 +96,7 @@ def _read_tiff(path: Path) -> Raster:
         if page.compression in tifffile.TIFF.DECOMPRESSORS:
             pixels = series.asarray() if shape == series.shape else file.asarray(key=slice(None))
         else:  # tifffile needs a large extra package for LZW and JPEG.
-            with _within_limit(path), _open(path) as picture:
+            with _open(path) as picture:
                 pixels = np.stack([np.array(frame) for frame in ImageSequence.Iterator(picture)])
                 # Pillow gives what a viewer shows, and tifffile what is stored.
                 pixels = turned(pixels, inverse_orientation(orientation), 1, 2)

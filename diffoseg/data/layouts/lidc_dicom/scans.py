@@ -1,20 +1,24 @@
-"""Each DICOM series with its reading, wherever that lies, cut into a block around each nodule."""
+"""A series and its reading as cases: annotations joined into nodules, each in a block of scan."""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
 from diffoseg.data.case import CaseFiles, Source, Sources
 from diffoseg.data.dataset import Dataset
-from diffoseg.data.layouts.lidc_dicom.nodules import Placed, group_annotations
 from diffoseg.data.layouts.lidc_dicom.readings import Annotation, Reading, read_reading, series_of
 from diffoseg.data.layouts.search import Search
 from diffoseg.data.listing import full_path
 from diffoseg.io import file_kind
+from diffoseg.io.contours import centres_on, inside_polygons
 from diffoseg.io.dicom import (
     Stack,
     order_slices,
@@ -31,10 +35,37 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import case_id
 from diffoseg.utils.problems import collect, some
 
+_SHRINK = 0.9
+_SMALLEST_TOLERANCE = 0.1
 _PATIENT = re.compile(r"LIDC-IDRI-\d+")
 _CROP = 128
 _MARGIN_SLICES = 2
 _USUAL_SESSIONS = 4
+
+
+@dataclass(frozen=True)
+class _Placed:
+    """An annotation, with the index of the slice that each outline lies on."""
+
+    annotation: Annotation
+    slices: tuple[int, ...]
+
+    @cached_property
+    def points(self) -> np.ndarray:
+        """(n, 3) slices, rows and columns."""
+        pairs = zip(self.slices, self.annotation.outlines, strict=True)
+        return np.concatenate([np.insert(o.points.astype(int), 0, k, axis=1) for k, o in pairs])
+
+    def draw(self, start: Sequence[int], shape: Sequence[int]) -> np.ndarray:
+        """The mask in the block of `shape` whose first voxel is `start`."""
+        mask = np.zeros(shape, bool)
+        pairs = zip(self.slices, self.annotation.outlines, strict=True)
+        for index, outline in sorted(pairs, key=lambda pair: not pair[1].inclusion):
+            plane = mask[index - start[0]]
+            points = outline.points.astype(int) - start[1:]
+            plane[inside_polygons([points], np.array(plane.shape))] = outline.inclusion
+            plane[*centres_on(points).T] = False  # An outline lies just outside what it marks.
+        return mask
 
 
 def open_scans(search: Search, xml_files: list[Path]) -> Dataset:
@@ -143,7 +174,7 @@ class _Nodule:
     grid: Grid
     xml: Path
     sessions: int
-    members: tuple[Placed, ...]
+    members: tuple[_Placed, ...]
 
 
 def _session(index: int) -> str:
@@ -170,7 +201,7 @@ def _add_nodules(
     grid = volume.grid
     placed = [_place(annotation, ordered, grid, reading.path) for annotation in reading.annotations]
     tolerance = ordered[0].thickness or float(grid.spacing[2])
-    groups = group_annotations(placed, tolerance, max(_USUAL_SESSIONS, reading.sessions))
+    groups = _group_annotations(placed, tolerance, max(_USUAL_SESSIONS, reading.sessions))
     for number, group in enumerate(groups):
         name = case_id(scan, f"nodule-{number}")
         counts = Counter(each.annotation.session for each in group)
@@ -194,7 +225,7 @@ def _add_nodules(
         dataset.entries.append(CaseFiles(name, patient=patient, details=details, sources=sources))
 
 
-def _place(annotation: Annotation, ordered: list[Slice], grid: Grid, xml: Path) -> Placed:
+def _place(annotation: Annotation, ordered: list[Slice], grid: Grid, xml: Path) -> _Placed:
     by_uid = {each.uid: index for index, each in enumerate(ordered)}
     heights = np.array([each.position[2] for each in ordered])
     indices = []
@@ -217,10 +248,10 @@ def _place(annotation: Annotation, ordered: list[Slice], grid: Grid, xml: Path) 
                 xml,
             )
         indices.append(index)
-    return Placed(annotation, tuple(indices))
+    return _Placed(annotation, tuple(indices))
 
 
-def _block(group: list[Placed], scan: Stack, reading: Reading) -> _Nodule:
+def _block(group: list[_Placed], scan: Stack, reading: Reading) -> _Nodule:
     points = np.concatenate([each.points for each in group])
     low, high = points.min(axis=0), points.max(axis=0)
     centre = np.rint(points[:, 1:].mean(axis=0)).astype(int)
@@ -268,3 +299,44 @@ def _mask(nodule: _Nodule, session: int) -> Raster:
             mask |= member.draw(nodule.start, mask.shape)
     nearest = nodule.slab.nearest
     return Raster((mask[list(nearest)] if nearest else mask).T[None], nodule.grid)
+
+
+def _group_annotations(
+    placed: Sequence[_Placed], tolerance: float, most: int
+) -> list[list[_Placed]]:
+    """Join annotations whose outlines come within `tolerance` voxels of each other.
+
+    The tolerance shrinks while a group has more than `most` members. Groups that never part are
+    returned as they are, and masks that mostly overlap are always joined.
+    They come in order of their lowest slice.
+    """
+    points = [each.points for each in placed]
+    gaps = np.zeros((len(placed), len(placed)))
+    for first, own in enumerate(points):
+        tree = KDTree(own)
+        for second in range(first):
+            gaps[first, second] = gaps[second, first] = tree.query(points[second])[0].min()
+    while True:
+        count, members = connected_components(gaps <= tolerance, directed=False)
+        if np.bincount(members).max() <= most or tolerance < _SMALLEST_TOLERANCE:
+            break
+        tolerance *= _SHRINK
+    # A part that lies inside another reader's outline may come nowhere near that outline.
+    joined = members[:, None] == members
+    for first, second in combinations(range(len(placed)), 2):
+        joined[first, second] = joined[first, second] or _is_part(placed[first], placed[second])
+    count, members = connected_components(joined, directed=False)
+    groups = [
+        [placed[i] for i in np.flatnonzero(members == group).tolist()] for group in range(count)
+    ]
+    return sorted(groups, key=lambda group: min(min(each.slices) for each in group))
+
+
+def _is_part(one: _Placed, other: _Placed) -> bool:
+    """Whether most of the smaller of two masks lies in the larger."""
+    lows, highs = ([end(each.points, axis=0) for each in (one, other)] for end in (np.min, np.max))
+    if (np.maximum(*lows) > np.minimum(*highs)).any():
+        return False
+    start = np.minimum(*lows)
+    first, second = (each.draw(start, np.maximum(*highs) + 1 - start) for each in (one, other))
+    return bool((first & second).sum() > min(first.sum(), second.sum()) / 2)

@@ -23,7 +23,7 @@ from diffoseg.io.regions import Region
 from diffoseg.io.writing import write_mask
 from tests.data.builders import blob, load_one, noise, save, save_nifti
 from tests.data.structure_builders import OBLIQUE, SHAPE, Scan, box
-from tests.data.test_machine_marks import READERS, case_of, save_slicers, write
+from tests.io.test_machine_marks import READERS, case_of, save_slicers, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*:UserWarning")
 

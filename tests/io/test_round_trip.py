@@ -16,6 +16,7 @@ from diffoseg.io.writing import write_map, write_mask
 from tests.data.builders import blob, itk_image, load_one, noise, save, save_dicom, save_nifti
 
 SUFFIXES = [".nii.gz", ".nii", ".nrrd", ".nhdr", ".mha", ".mhd"]
+LESION = make_phantom(1, shape=(6, 9, 12)).masks["halo"]
 orientations = st.builds(
     lambda order, sides: "".join(
         ("LR", "PA", "SI")[axis][side] for axis, side in zip(order, sides, strict=True)
@@ -48,9 +49,7 @@ def test_a_volume_in_any_orientation_reads_alike_and_is_written_back_in_place(
     tmp_path_factory, suffix, stored, mask_stored, tilt, spacing, origin
 ):
     folder = tmp_path_factory.mktemp("case")
-    phantom = make_phantom(1, shape=(6, 9, 12))
-    lesion = phantom.masks["halo"]
-    plain = itk_image(noise(lesion.shape) + 1000 * lesion.astype("i2"), spacing, origin, tilt)
+    plain = itk_image(noise(LESION.shape) + 1000 * LESION.astype("i2"), spacing, origin, tilt)
     image = sitk.DICOMOrient(plain, stored)
     if suffix == "dicom":
         if np.linalg.det(np.reshape(image.GetDirection(), (3, 3))) < 0:
