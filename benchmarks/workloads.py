@@ -1,12 +1,12 @@
-"""What speed.py times. It runs on earlier releases too, so it keeps to what they have."""
+"""What speed.py times. It runs on earlier releases too, so it keeps to the public names."""
 
 import json
-import math
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -16,11 +16,9 @@ import torch
 from monai.data.utils import dense_patch_slices
 from monai.networks.nets import BasicUNet
 from pydicom.uid import generate_uid
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffoseg
-from diffoseg.data.opening import open_data
-from diffoseg.data.phantoms import make_phantom
+from diffoseg.data import MultiRaterDataset, write_phantoms
 
 WINDOW = (96, 96, 96)
 
@@ -36,20 +34,14 @@ def median_of(work: Callable[[], object], times: int) -> dict:
 
 def image(run: str, data: str, times: str) -> dict:
     """`times` validation images side by side."""
-    model, pixels = diffoseg.load(run), open_data(data).select("val")[0].load().image
+    model, pixels = diffoseg.load(run), MultiRaterDataset(data, split="val")[0]["image"].numpy()
     pixels = np.tile(pixels, (1, 2, int(times) // 2)) if int(times) > 1 else pixels
-    return median_of(lambda: model.sample(pixels[None]), 5)
+    return median_of(lambda: model.sample(pixels[None]), 3)
 
 
-def ged(run: str, data: str, where: str = "default") -> dict:
-    """On the validation images, denoising by default only where a rater might mark something."""
-    model, scores = diffoseg.load(run), []
-    if where == "everywhere":
-        model.network.candidates = lambda features: torch.ones_like(features[:, 0], dtype=bool)
-    for case in (entry.load() for entry in open_data(data).select("val")):
-        raters = np.stack(list(case.masks.values()))[None] > 0
-        scores.append(float(diffoseg.metrics.ged(model.sample(case.image[None]), raters)))
-    return {"ged": statistics.mean(scores), "cases": len(scores)}
+def train_image(run: str, data: str) -> dict:
+    diffoseg.train(data, run, iterations=300)
+    return {}
 
 
 def unet(*sides: str) -> dict:
@@ -64,7 +56,7 @@ def unet(*sides: str) -> dict:
 
 def train_volume(run: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        data = diffoseg.data.write_phantoms(Path(folder, "data"), cases=60, shape=(32, 32, 32))
+        data = write_phantoms(Path(folder, "data"), cases=60, shape=(32, 32, 32))
         # Scaled by its own deviation, a scan of mostly background would look like no phantom.
         settings = {"spatial_dims": 3, "normalisation": "8-bit", "window": (0, 1)}
         diffoseg.train(data, run, iterations=400, overrides={"input": settings})
@@ -74,7 +66,9 @@ def train_volume(run: str) -> dict:
 def volume(run: str) -> dict:
     """Ten phantoms in the background of one."""
     model = diffoseg.load(run)
-    lesions = [make_phantom(1000 + index, shape=(32, 32, 32)).image for index in range(10)]
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_phantoms(Path(folder, "data"), cases=10, shape=(32, 32, 32), seed=1)
+        lesions = [item["image"].numpy() for item in MultiRaterDataset(data)]
     scan = np.pad(lesions[0][:, :3], [(0, 0), (0, 297), (0, 480), (0, 480)], mode="symmetric")
     for index, lesion in enumerate(lesions):
         corner = (25 * index + 20, 45 * index + 30, 135 * index % 450 + 15)
@@ -102,24 +96,15 @@ def evaluate(data: str) -> dict:
     return result | {"ged": found["metrics"]["ged"]["mean"]}
 
 
-def train(data: str, minutes: str) -> dict:
+def train(data: str, iterations: str) -> dict:
     with tempfile.TemporaryDirectory() as run:
-        start = time.perf_counter()
-        model = diffoseg.train(data, run, stage=1, minutes=float(minutes))
-        seconds = time.perf_counter() - start
-    cases = [entry.load() for entry in open_data(data).select("val")]
-    samples = model.sample(np.stack([case.image for case in cases]))
-    raters = np.stack([list(case.masks.values()) for case in cases]) > 0
-    return {
-        "seconds": seconds,
-        "ged": float(diffoseg.metrics.ged(samples, raters).mean()),
-    }
+        return median_of(partial(diffoseg.train, data, run, iterations=int(iterations)), 1)
 
 
 def _slices(data: str, count: int) -> np.ndarray:
-    entries = open_data(data).select("val")
-    chosen = np.random.default_rng(0).choice(len(entries), count, replace=False)
-    return np.stack([entries[index].load().image for index in chosen])
+    items = MultiRaterDataset(data, split="val")
+    chosen = np.random.default_rng(0).choice(len(items), count, replace=False)
+    return np.stack([items[int(index)]["image"].numpy() for index in chosen])
 
 
 def slice_(data: str) -> dict:
@@ -134,23 +119,8 @@ def paper() -> dict:
     network.to(memory_format=torch.channels_last)
     scheduler, inputs = diffoseg.diffusion.CategoricalScheduler(), torch.zeros(1, 1, 128, 128)
     inferer = diffoseg.inferers.CategoricalDiffusionInferer(scheduler, 16, 10)
-    inferer.replace(steps=1)(inputs, network)
+    diffoseg.inferers.CategoricalDiffusionInferer(scheduler, 16, 1)(inputs, network)
     return {"seconds": 25 * median_of(lambda: inferer(inputs, network), 1)["seconds"]}
-
-
-def operations(data: str) -> dict:
-    """Views are left out, because they start nothing on a device."""
-    model, images, seen = diffoseg.load("lidc"), _slices(data, 64), []
-
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            seen.append(not function.is_view)
-            return function(*args, **(kwargs or {}))
-
-    model.sample(images[:1])
-    with Counting():
-        model.sample(images)
-    return {"operations": math.fsum(seen) / len(images)}
 
 
 if __name__ == "__main__":
