@@ -80,8 +80,10 @@ def raters(
         True
     """
     fusions = _checked(write, format, margin, tolerance)
-    options = _with_candidate(data_options(overrides), candidate)
-    _refuse_unused(options, split, candidate, margin)
+    if candidate is None and margin != MARGIN:
+        cause = "--margin is for judging a candidate, and none is given."
+        raise DiffosegError(cause, "Name one with --candidate, or leave --margin out.")
+    options = _options(overrides, split, candidate)
     # In full, so that a folder is never taken for a rater of its name.
     given = str(full_path(Path(candidate))) if isinstance(candidate, PathLike) else candidate
     with Output(out, _AGREEMENT, force=force) as output, TemporaryFile(dir=out) as scratch:
@@ -195,25 +197,18 @@ def _checked(write: Sequence[str], format: str, margin: float, tolerance: float)
     return fusions
 
 
-def _with_candidate(options: DataOptions, candidate: StrPath | None) -> DataOptions:
-    """`data.raters` chooses the observers, and need not repeat the candidate's name."""
-    if not options.raters or candidate is None or isinstance(candidate, PathLike):
-        return options
-    if Path(candidate).exists() or identity(candidate) in map(identity, options.raters):
-        return options
-    return options.model_copy(update={"raters": (*options.raters, candidate)})
-
-
-def _refuse_unused(
-    options: DataOptions, split: str, candidate: StrPath | None, margin: float
-) -> None:
-    if candidate is None and margin != MARGIN:
-        cause = "--margin is for judging a candidate, and none is given."
-        raise DiffosegError(cause, "Name one with --candidate, or leave --margin out.")
+def _options(overrides: Overrides | None, split: str, candidate: StrPath | None) -> DataOptions:
+    options = data_options(overrides)
     for key in ("data.fold", "data.folds", "data.split_seed"):
         if split == "all" and key in data_settings(options):
             cause = f"{key} decides the splits, but the study takes all cases."
             raise DiffosegError(cause, f"Add --split test, or leave {key} out.")
+    # `data.raters` chooses the observers, and need not repeat the candidate's name.
+    if not (options.raters and isinstance(candidate, str)) or Path(candidate).exists():
+        return options
+    if identity(candidate) in map(identity, options.raters):
+        return options
+    return options.model_copy(update={"raters": (*options.raters, candidate)})
 
 
 def _no_pairs(cohort: Dataset, candidate: str | None) -> DiffosegError:
@@ -230,7 +225,7 @@ def _no_pairs(cohort: Dataset, candidate: str | None) -> DiffosegError:
 
 
 def _warnings(study: Study, results: dict[str, Any]) -> list[str]:
-    warnings = few_patients(study.patients_with(DICE))
+    warnings = few_patients(len(set(study.patients_with(DICE))))
     if alone := [name for name in study.structures if name not in results["structures"]]:
         warnings.append(
             f"No case has two raters' outlines of {some(alone, 20)}. If a name is another "

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import IO, Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from diffoseg.evaluation.masks import LABEL_MAP, raters_masks
 from diffoseg.evaluation.measures import Estimate
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
 from diffoseg.evaluation.table import CaseScores, Key, ScoreTable, case_info
+from diffoseg.metrics.overlap import ratio
 from diffoseg.metrics.packing import PackedMasks, join
 from diffoseg.report.closeups import Gallery, GalleryCase, close_ups
 from diffoseg.utils.tables import Cell
@@ -56,36 +58,34 @@ class Study:
         ]
 
     def add(self, entry: CaseFiles, case: Case, panels: Sequence[RaterMasks]) -> None:
-        pixel, scores = math.prod(case.geometry.spacing), CaseScores()
         self._units.add(("mm" if case.geometry.physical else "px", case.image.ndim - 1))
-        candidate = (
-            self.candidate.masks(case, self.structures, self.labels) if self.candidate else {}
-        )
-        for panel in (panel for panel in panels if len(panel.raters) > 1):
+        scores = self._scores(case, [panel for panel in panels if len(panel.raters) > 1])
+        largest = max(panels, key=lambda panel: panel.masks.volumes().sum())
+        self.table.add(case_info(entry, masks := largest.by_rater()), scores)
+        if not math.isnan(dice := scores.mean(DICE)):
+            # Many cases tie, as when one rater alone marks something. Then the larger comes first.
+            dispute = 1 - dice - 1e-9 / (1 + largest.masks.volumes().sum())
+            draw = partial(close_ups, f"{entry.id}, Dice {dice:.3f}", case.image, masks)
+            # Named structures may overlap, so each has a picture of its own.
+            self.gallery.offer(entry.id, dispute, list if case.structures else draw)
+
+    def _scores(self, case: Case, panels: Sequence[RaterMasks]) -> CaseScores:
+        pixel, scores = math.prod(case.geometry.spacing), CaseScores()
+        its = self.candidate.masks(case, self.structures, self.labels) if self.candidate else {}
+        for panel in panels:
             # The overall kappa and sizes of a label map are not the means of its labels'.
             if is_whole := len(panel.structures) > 1:
                 scores = panel.scores(pixel, self.labels)
             for index, name in enumerate(panel.structures):
                 own = panel.only(index)
                 scores.include(own.scores(pixel), name, pooled=not is_whole)
-                scores.include(self._contours(case, own, candidate.get(name)), name, pooled=False)
+                scores.include(self._contours(case, own, its.get(name)), name, pooled=False)
         # Pooled, a large structure's volume would hide a small one's bias.
         for key in (("by_rater", rater, "volume_bias") for rater in self.raters):
             keys = [("structures", name, *key) for name in self.structures]
             if keys := [own for own in keys if not math.isnan(scores.mean(own))]:
                 scores.values[key] = scores.values[max(keys, key=lambda k: abs(scores.mean(k)))]
-        largest = max(panels, key=lambda panel: panel.masks.volumes().sum())
-        self.table.add(case_info(entry, largest.by_rater()), scores)
-        if DICE in scores.values:
-            dice, size = scores.mean(DICE), largest.masks.volumes().sum()
-            draw = partial(
-                close_ups, f"{entry.id}, Dice {dice:.3f}", case.image, largest.by_rater()
-            )
-            # Many cases tie, as when one rater alone marks something. Then the larger comes first.
-            # Named structures may overlap, so each has a picture of its own.
-            self.gallery.offer(
-                entry.id, 1 - dice - 1e-9 / (1 + size), list if case.structures else draw
-            )
+        return scores
 
     def _contours(self, case: Case, panel: RaterMasks, candidate: PackedMasks | None) -> CaseScores:
         masks, (name,) = panel.by_rater(), panel.structures
@@ -123,9 +123,8 @@ class Study:
         found = content["structures"]
         parts = content["structures"] = {n: found[n] for n in self.structures if n in found}
         for name, part in parts.items():
-            dice = ("structures", name, *DICE)
-            part["cases"] = int((self.table.values([dice])[1] > 0).sum())
-            part["patients"] = self.patients_with(dice)
+            patients = self.patients_with(("structures", name, *DICE))
+            part["cases"], part["patients"] = len(patients), len(set(patients))
             part["outlier"] = self._outlier("structures", name)
             if self.candidate:
                 copied = self.candidate.copied.shares(name)
@@ -144,17 +143,19 @@ class Study:
             ]
             if len(biases) > 1:
                 overall["volume_bias"] = max(biases, key=lambda bias: abs(bias["mean"]))
+        dice = ratio(*self.table.values([DICE]), empty=np.nan)[:, 0].tolist()
+        by_case = {case.id: own for case, own in zip(self.table.cases, dice, strict=True)}
+        disputed = self.gallery.ranking()[:_DISPUTED_LISTED]
         return content | {
             "pairwise_dice": _dice_of(self._of_pairs(None, {"dice"})),
             "outlier": self._outlier(),
             "personal_style": self._personal_style(),
-            "most_disputed": self._most_disputed(),
+            "most_disputed": [{"case": case, "dice": by_case[case]} for case in disputed],
         }
 
-    def patients_with(self, key: Key) -> int:
-        """How many patients have that score in any of their cases."""
-        counts = self.table.values([key])[1][:, 0]
-        return len({self.table.cases[row].patient for row in np.flatnonzero(counts)})
+    def patients_with(self, key: Key) -> list[str]:
+        """The patient of each case that has that score."""
+        return list(compress(self.table.patients, self.table.values([key])[1][:, 0]))
 
     def case_rows(self) -> list[list[Cell]]:
         keys = [key for key in self.keys if key[0] != "structures" or key[2] != "log_size"]
@@ -167,24 +168,12 @@ class Study:
         raters = self.raters if len(self.raters) <= MOST_PAIRED else ()
         return self._pairs.estimates(structure, measures, raters, self.table.patients)
 
-    def _most_disputed(self) -> list[dict[str, Any]]:
-        totals, counts = self.table.values([DICE])
-        row = {case.id: index for index, case in enumerate(self.table.cases)}
-        return [
-            {"case": case, "dice": float(totals[row[case], 0] / counts[row[case], 0])}
-            for case in self.gallery.ranking()[:_DISPUTED_LISTED]
-        ]
-
     def _outlier(self, *within: str) -> dict[str, Any] | None:
         """Who agrees least with the others, and how far below the next. Of two, neither does."""
-        table = self.table
-        names = [
-            name for name in self.raters if (*within, "by_rater", name, "dice") in table.columns
-        ]
-        if len(names) < 3:
+        keys = {name: (*within, "by_rater", name, "dice") for name in self.raters}
+        if len(names := [name for name in keys if keys[name] in self.table.columns]) < 3:
             return None
-        keys = [(*within, "by_rater", name, "dice") for name in names]
-        bootstrap = Bootstrap(table.patients, *table.values(keys))
+        bootstrap = Bootstrap(self.table.patients, *self.table.values([keys[n] for n in names]))
         lowest, following, *_ = np.argsort(bootstrap.means, kind="stable")
         gap = bootstrap.difference(following, lowest)
         verdict = "outlier" if gap["detectable"] else "not shown"

@@ -13,6 +13,7 @@ from diffoseg.data.case import Case
 from diffoseg.data.digests import digest_of
 from diffoseg.io.structures import StructureWriter, check_format
 from diffoseg.model import Model, load
+from diffoseg.nodules import tables
 from diffoseg.nodules.measuring import Measurement, in_words, measure_lesion
 from diffoseg.nodules.outlining import check_takes_points
 from diffoseg.nodules.overlay import Outlines, save_overlay
@@ -20,14 +21,7 @@ from diffoseg.nodules.points import ListedPoint, index_in, problems_of, read_poi
 from diffoseg.nodules.predicting import save_samples, scan_options, write_outline
 from diffoseg.nodules.resuming import FORMAT, MEASUREMENT, EarlierResults
 from diffoseg.nodules.scans import ScanPlace, header_of, scan_digest
-from diffoseg.nodules.tables import (
-    TABLES,
-    Row,
-    growth_counts,
-    growth_rows,
-    measurement_row,
-    write_tables,
-)
+from diffoseg.nodules.tables import TABLES, Row
 from diffoseg.outputs import Output, ResultKind
 from diffoseg.scoring.cases import Sampling
 from diffoseg.utils.console import counted, log, progress
@@ -126,13 +120,12 @@ class Measurer:
             waiting = [point for point in points if not (point.problem or point.result)]
             for _ in progress(self._each(waiting, output, earlier), "Measuring", len(waiting)):
                 pass
-            growth = growth_rows(points, self.model, self._read)
-            rows = [measurement_row(point) for point in points]
-            with output.writing(*TABLES) as scratch:
-                write_tables(scratch, rows, growth, [output.staging, output.folder], self.model)
+            growth = tables.growth_rows(points, self.model, self._read)
+            rows = [tables.measurement_row(point) for point in points]
+            tables.write(output, rows, growth, self.model)
             output.commit(problems_of((point for point in points if not point.result), table))
         warnings = [row["warning"] for row in rows if row["folder"]]
-        grown = f"Growth: {growth_counts(growth)}. " if growth else ""
+        grown = f"Growth: {tables.growth_counts(growth)}. " if growth else ""
         log.info(
             f"Measured {len(warnings):,} of {counted(len(rows), 'point')}, "
             f"{sum(map(bool, warnings)):,} with a warning. {grown}Report: {Path(out) / TABLES[2]}"
@@ -183,45 +176,40 @@ class Measurer:
         self, points: Sequence[ListedPoint], output: Output, earlier: EarlierResults | None
     ) -> Iterator[None]:
         """Measures a point at each step, with one scan in memory."""
+
+        def measured(point: ListedPoint, scan: Case, writer: StructureWriter) -> dict[str, Any]:
+            index_in(scan, point.point, given_as="x,y,z =")
+            found = measure_lesion(self.model, scan, point.point)
+            result = {
+                "format": FORMAT,
+                **found.summary(),
+                "for_growth": found.volume and asdict(found.volume),
+                "middle": found.volume and found.middle,
+                "part_missing": found.part_missing,
+                "request": point.request,
+            }
+            if not (earlier and earlier.confirms(point, result)):
+                with output.writing(point.folder) as scratch:
+                    self._write(found, point.id, writer, scratch / point.folder)
+                    write_json(scratch / point.folder / MEASUREMENT, result)
+            return result
+
         for scan, own in self._by_scan(points):
             writer = None
             for point in own:
                 with trying(point):
                     writer = writer or StructureWriter(scan, self.format)
-                    point.result = self._measure(point, scan, writer, output, earlier)
+                    point.result = measured(point, scan, writer)
                 yield
             del scan
 
-    def _measure(
-        self,
-        point: ListedPoint,
-        scan: Case,
-        writer: StructureWriter,
-        output: Output,
-        earlier: EarlierResults | None,
-    ) -> dict[str, Any]:
-        index_in(scan, point.point, given_as="x,y,z =")
-        found = measure_lesion(self.model, scan, point.point)
-        result = {
-            "format": FORMAT,
-            **found.summary(),
-            "for_growth": found.volume and asdict(found.volume),
-            "middle": found.volume and found.middle,
-            "part_missing": found.part_missing,
-            "request": point.request,
-        }
-        if not (earlier and earlier.confirms(point, result)):
-            with output.writing(point.folder) as scratch:
-                self._write(found, point.id, writer, scratch / point.folder)
-                write_json(scratch / point.folder / MEASUREMENT, result)
-        return result
-
     def _write(self, found: Measurement, name: str, writer: StructureWriter, folder: Path) -> None:
         # The end is kept, since that is where UIDs and the points of one scan differ.
-        in_dicom = name.replace("\\", "/")[-_LONGEST_NAME:]
-        write_outline(
-            writer, folder, found, in_dicom if self.format in ("seg", "rtstruct") else name
+        short, is_dicom = (
+            name.replace("\\", "/")[-_LONGEST_NAME:],
+            self.format in ("seg", "rtstruct"),
         )
+        write_outline(writer, folder, found, short if is_dicom else name)
         if self.num_samples:
             sampling = Sampling(self.num_samples, False, None, self.seed)
             results, _ = save_samples(found, folder, sampling, self.format)

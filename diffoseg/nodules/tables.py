@@ -17,6 +17,7 @@ from diffoseg.nodules.measuring import LEVEL, Volume
 from diffoseg.nodules.points import ListedPoint, trying
 from diffoseg.nodules.scans import ScanPlace
 from diffoseg.nodules.visits import histories
+from diffoseg.outputs import Output
 from diffoseg.report.templating import template_named
 from diffoseg.utils.console import counted, progress
 from diffoseg.utils.errors import DiffosegError
@@ -153,31 +154,28 @@ def growth_counts(growth: Sequence[Row]) -> str:
     return ", and ".join(parts)
 
 
-def write_tables(
-    folder: Path, rows: list[Row], growth: list[Row], places: Sequence[Path], model: Model
-) -> None:
-    """`places` are where the points' folders may be."""
-    for name, columns, own in (
-        (TABLES[0], list(rows[0]), rows),
-        (TABLES[1], _GROWTH_COLUMNS, growth),
-    ):
-        write_text(folder / name, as_csv([columns, *(list(row.values()) for row in own)]))
+def write(output: Output, rows: list[Row], growth: list[Row], model: Model) -> None:
     # Streamed, so that one picture at a time is in memory.
     page = template_named("measurements.html", "diffoseg.nodules").stream(
         rows=rows,
         growth=growth,
         counts=growth_counts(growth),
-        pictures=((row["id"], _picture(row["folder"], places)) for row in rows if row["folder"]),
+        pictures=((row["id"], _picture(output, row["folder"])) for row in rows if row["folder"]),
         model=model.path.absolute().name,
         calibrated=model.calibration is not None,
         level=f"{LEVEL:.0%}",
     )
-    with (folder / TABLES[2]).open("w", encoding="utf-8") as file:
-        file.writelines(page)
+    with output.writing(*TABLES) as folder:
+        write_text(folder / TABLES[0], as_csv([list(rows[0]), *(list(r.values()) for r in rows)]))
+        write_text(
+            folder / TABLES[1], as_csv([_GROWTH_COLUMNS, *(list(r.values()) for r in growth)])
+        )
+        with (folder / TABLES[2]).open("w", encoding="utf-8") as file:
+            file.writelines(page)
 
 
-def _picture(name: str, places: Sequence[Path]) -> str | None:
-    paths = (place / name / "overlay.png" for place in places)
+def _picture(output: Output, name: str) -> str | None:
+    paths = (place / name / "overlay.png" for place in (output.staging, output.folder))
     if (path := next((path for path in paths if path.is_file()), None)) is None:
         return None
     with Image.open(path) as picture:
