@@ -291,9 +291,10 @@ def test_a_rater_is_learnt_from_outlines_on_whole_scans(lidc, tmp_path, spacing)
 def test_a_nodule_that_no_sample_outlines_still_has_a_consensus(lidc, scan, tmp_path, monkeypatch):
     plain = Outliner.sample
 
-    def mostly_empty(self, **options):
-        box, samples = plain(self, **options)
-        samples[len(samples) // 3 :] = 0
+    def mostly_empty(self, num_samples, **options):
+        box, samples = plain(self, num_samples, **options)
+        if "seed" in options:  # The panel that measures it has none.
+            samples[num_samples // 3 :] = 0
         return box, samples
 
     monkeypatch.setattr(Outliner, "sample", mostly_empty)
