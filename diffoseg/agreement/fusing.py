@@ -14,9 +14,9 @@ from diffoseg.evaluation.masks import region_of
 from diffoseg.io.regions import Region, Structures, union
 from diffoseg.io.structures import StructureWriter, file_for
 from diffoseg.io.writing import write_map, write_mask
+from diffoseg.metrics.agreement import staple
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.packing import PackedMasks
-from diffoseg.metrics.staple import staple
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some

@@ -8,11 +8,10 @@ import numpy as np
 
 from diffoseg.evaluation.masks import Panel
 from diffoseg.evaluation.table import BINARY, CaseScores, Key
-from diffoseg.metrics.agreement import fleiss_kappa
+from diffoseg.metrics.agreement import Staple, fleiss_kappa, staple
 from diffoseg.metrics.distance import added_path_lengths, diagonal, surface_scores
 from diffoseg.metrics.overlap import Overlap, ratio
 from diffoseg.metrics.packing import PackedMasks, join
-from diffoseg.metrics.staple import Staple, staple
 
 DICE = ("metrics", "dice")
 DISTANCES = ("hd95", "hausdorff")

@@ -41,21 +41,20 @@ def paired_comparison(runs: dict[str, Run], measures: Sequence[str] | None) -> C
     values = np.stack([runs[label].values[name] for label, name in columns], axis=1)
     patient_of = joined_patients(run.patients for run in runs.values())
     patients = [patient_of[case] for case in first.cases]
-    runs = {label: _among(run, len(set(patients))) for label, run in runs.items()}
+    for label, run in runs.items():
+        # A run that took one patient for several was split, and checked for leaks, on wrong ids.
+        if run.leakage == NO and len(set(run.patients.values())) > len(set(patients)):
+            runs = runs | {label: replace(run, leakage=POSSIBLE)}
     first = runs[baseline]
     bootstrap = Bootstrap(patients, values[..., 0], values[..., 1])
     rows: dict[str, dict[str, Any]] = {}
     for label, run in runs.items():
         own = {name: place[label, name] for name in names if name in run.values}
-        differences = {
-            name: _judged(
-                bootstrap.difference(column, place[baseline, name]),
-                name,
-                {baseline: first, label: run},
-            )
-            for name, column in own.items()
-            if label != baseline and name in first.values
-        }
+        differences = {}
+        for name in own if label != baseline else ():
+            if name in first.values:
+                difference = bootstrap.difference(own[name], place[baseline, name])
+                differences[name] = _judged(difference, name, {baseline: first, label: run})
         rows[label] = {
             "name": label,
             "files": [str(file) for file in run.files],
@@ -97,12 +96,6 @@ def _check_same_cases(first: Run, other: Run) -> None:
             f"the runs have different cases: {' and '.join(lone)}.",
             "Score both on the same split. To pool folds, pass the folder that holds them.",
         )
-
-
-def _among(run: Run, patients: int) -> Run:
-    """A run that took one patient for several was split, and checked for leaks, on wrong ids."""
-    is_misread = run.leakage == NO and len(set(run.patients.values())) > patients
-    return replace(run, leakage=POSSIBLE) if is_misread else run
 
 
 def _warnings(runs: dict[str, Run], patients: int) -> list[str]:
@@ -161,10 +154,9 @@ def _check_measure(runs: list[Run], name: str, known: list[str], unlike: list[st
             next(run for run in runs if name in run.outdated).files[0],
         )
     unit = measure_named(name).unit
+    settings = ("unit", "tolerance") if unit == "tolerance" else ("unit",)
     for other in runs[1:] if unit else ():
-        check_comparable(
-            runs[0], other, ("unit", "tolerance") if unit == "tolerance" else ("unit",)
-        )
+        check_comparable(runs[0], other, settings)
 
 
 def _counts_matter(runs: Sequence[Run], measure: str) -> bool:

@@ -1,14 +1,15 @@
 """What scores.json and cases.csv hold. Cases go in one at a time. `runs` reads scores back."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from diffoseg import __version__
+from diffoseg.data.dataset import Dataset
 from diffoseg.evaluation.leakage import Leakage
 from diffoseg.evaluation.measures import FORMAT, GROUPED, LEAK_NOTES, MEASURES, measure_named
 from diffoseg.evaluation.per_case import ScoredCase, ScoringOptions
 from diffoseg.evaluation.statistics import few_patients
-from diffoseg.evaluation.table import MARKED_BY, Key, ScoreTable, rounded, section_of
+from diffoseg.evaluation.table import MARKED_BY, CaseScores, Key, ScoreTable, rounded, section_of
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import TOLERANCE
 from diffoseg.utils.errors import DiffosegError
@@ -20,26 +21,19 @@ MOST_GROUPS = 50
 _SECTIONS = ("references", "differences", "cross_rater", "reliability", "classes", "structures")
 
 
+@dataclass
 class ScoreFiles:
-    """Args:
-    warnings: Those that have been logged already.
-    """
+    """`warnings` starts with those that have been logged already."""
 
-    def __init__(
-        self,
-        raters: Sequence[str],
-        scoring: ScoringOptions,
-        leakage: Leakage,
-        warnings: Sequence[str],
-    ) -> None:
-        self.raters, self.scoring, self.leakage = raters, scoring, leakage
-        self.warnings = list(warnings)
-        self.warn(*leakage.warnings)
-        self._table, self._samples = ScoreTable(), 0
-        self._prompts: dict[str, None] = {}
-        self._units: set[tuple[str, int]] = set()
-        self._fingerprints: list[str] = []
-        self._sizes: list[str] = []
+    cohort: Dataset
+    scoring: ScoringOptions
+    leakage: Leakage
+    warnings: list[str]
+
+    def __post_init__(self) -> None:
+        self._table, self._cases = ScoreTable(), list[ScoredCase]()
+        self._has_one_unit = True
+        self.warn(*self.leakage.warnings)
 
     def warn(self, *messages: str) -> None:
         """Say it now, and keep it for the report."""
@@ -49,21 +43,18 @@ class ScoreFiles:
 
     def add(self, case: ScoredCase) -> None:
         self._table.add(case.info, case.scores)
-        self._samples = case.samples
-        self._prompts |= dict.fromkeys(case.prompts)
-        self._units.add(case.unit)
-        if len(self._units) > 1 and self.scoring.tolerance != TOLERANCE:
+        self._cases.append(replace(case, scores=CaseScores()))  # The table holds them compactly.
+        self._has_one_unit &= case.unit == self._cases[0].unit
+        if not self._has_one_unit and self.scoring.tolerance != TOLERANCE:
             raise DiffosegError(
                 f"with {case.info.id}, the cases mix millimetres with pixels, or slices with "
                 "volumes, so no tolerance fits all.",
                 "Leave --tolerance out, or score each kind of case alone.",
             )
-        self._fingerprints.append(case.fingerprint)
-        self._sizes.append(case.sizes)
 
     def contents(self, source: dict[str, Any]) -> tuple[dict[str, Any], str]:
         """scores.json's, and the text of cases.csv. `source` says what was scored."""
-        table, keys = self._table, self._keys()
+        table, keys, first = self._table, self._keys(), self._cases[0]
         estimates = table.estimates(keys)
         own = list(self.scoring.metrics or ())
         measures = [name for name in (*MEASURES, *own) if name in estimates["metrics"]]
@@ -71,25 +62,25 @@ class ScoreFiles:
             self.warn(f"These metrics were NaN in every case: {some(undefined)}.")
         self.warn(*few_patients(len(set(table.patients))))
         groups = self._groups([name for name in GROUPED if name in measures])
-        if self._prompts and "rater_dice" not in measures:
+        if first.prompts and "rater_dice" not in measures:
             self.warn(
-                f"The prompts ({some(list(self._prompts))}) are not among the data's raters "
-                f"({some(list(self.raters))}), so there is no Dice by identity."
+                f"The prompts ({some(first.prompts)}) are not among the data's raters "
+                f"({some(self.cohort.raters)}), so there is no Dice by identity."
             )
-        unit, dims = next(iter(self._units)) if len(self._units) == 1 else (None, None)
+        unit, dims = first.unit if self._has_one_unit else (None, None)
         scores = {
             "format": FORMAT,
             "cases": len(table.cases),
             "patients": len(set(table.patients)),
-            "samples": self._samples,
+            "samples": first.samples,
             "sampling": self.scoring.sampling,
             "convention": self.scoring.convention,
             "leakage": self.leakage.overall,
             "warnings": self.warnings,
             "metrics": {name: estimates["metrics"][name] for name in measures},
             "source": {**source, "diffoseg": __version__},
-            "raters": list(self.raters),
-            "prompts": list(self._prompts),
+            "raters": list(self.cohort.raters),
+            "prompts": list(first.prompts),
             "labels": [int(label) for label in self.scoring.labels],
             "unit": unit,
             "spatial_dims": dims,
@@ -107,15 +98,14 @@ class ScoreFiles:
         return scores, as_csv([[*row, note] for row, note in noted])
 
     def _keys(self) -> list[Key]:
-        if len(self._units) == 1:
+        if self._has_one_unit:
             return list(self._table.columns)
         self.warn(
             "The cases mix millimetres with pixels, or slices with volumes, "
             "so surface distances and volume CRPS are left out."
         )
-        return [
-            k for k in self._table.columns if "cross_rater" in k or not measure_named(k[-1]).unit
-        ]
+        keys = self._table.columns
+        return [key for key in keys if "cross_rater" in key or not measure_named(key[-1]).unit]
 
     def _groups(self, measures: list[str]) -> dict[str, Any]:
         ways = self._table.groupings
@@ -134,8 +124,8 @@ class ScoreFiles:
         return {
             "case": [case.id for case in self._table.cases],
             "patient": self._table.patients,
-            "fingerprint": self._fingerprints,
-            "sizes": self._sizes,
+            "fingerprint": [case.fingerprint for case in self._cases],
+            "sizes": [case.sizes for case in self._cases],
             "total": {n: [rounded(v) for v in t] for n, t in zip(compared, totals.T, strict=True)},
             "count": dict(zip(compared, counts.T.astype(int).tolist(), strict=True)),
         }

@@ -38,11 +38,7 @@ def predicted_cases(folder: Path) -> dict[str, Path]:
     if not existing(folder).is_dir():
         raise DiffosegError("is a file, not a folder of predictions.", LAYOUT, folder)
     finish_commit(folder)
-    found = masks_in(folder)
-    for path in visible(folder):
-        if path.is_dir() and not (path / SCORES_FILE).exists():
-            _add_once(found, composed(path.name), path)
-    if not found:
+    if not (found := masks_in(folder, and_folders=True)):
         raise DiffosegError("holds no predictions.", LAYOUT, folder)
     return found
 
@@ -61,7 +57,10 @@ def locate(folder: Path, cohort: Dataset) -> tuple[dict[str, Place], list[str]]:
                 series.setdefault(entry.id, {})[file] = uid
     places = {}
     for entry in cohort.entries:
-        files, own = _of_its_scan(series.get(entry.id, {}), entry, cohort), named.get(entry.id)
+        uids, own = series.get(entry.id, {}), named.get(entry.id)
+        # A tool may also have outlined scans of the patient that the data lacks.
+        takes_all = cohort.options.frame == "ignore" or entry.series.isdisjoint(uids.values())
+        files = [file for file, uid in uids.items() if takes_all or not uid or uid in entry.series]
         # What has the case's name may hold only the files of the patient's other cases.
         if own and (not within[own] or own in files or (files and own.is_dir())):
             places[entry.id] = Place(own, tuple(files))
@@ -83,18 +82,18 @@ def visible(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: natural(path.name))
 
 
-def masks_in(folder: Path) -> dict[str, Path]:
+def masks_in(folder: Path, *, and_folders: bool = False) -> dict[str, Path]:
+    """By name, without a suffix. A folder of scores is left out."""
     found: dict[str, Path] = {}
-    for path in visible(folder):
-        stem, kind = split_suffix(path.name)
-        if not path.is_dir() and (kind or dicom_kind(path)):
-            _add_once(found, composed(stem), path)
+    for path in sorted(visible(folder), key=Path.is_dir):
+        if path.is_dir():
+            name, is_wanted = path.name, and_folders and not (path / SCORES_FILE).exists()
+        else:
+            name, kind = split_suffix(path.name)
+            is_wanted = bool(kind or dicom_kind(path))
+        if is_wanted and (first := found.setdefault(composed(name), path)) != path:
+            raise DiffosegError(f"has the same name as {first.name}.", "Remove one.", path)
     return found
-
-
-def _add_once(found: dict[str, Path], name: str, path: Path) -> None:
-    if found.setdefault(name, path) != path:
-        raise DiffosegError(f"has the same name as {found[name].name}.", "Remove one.", path)
 
 
 def _by_name(saved: Mapping[str, Path], entries: Sequence[CaseFiles]) -> dict[str, Path]:
@@ -118,13 +117,6 @@ def _dicom_outlines(path: Path, seen: set[Path]) -> Iterator[Path]:
                 yield from _dicom_outlines(child, seen)
 
 
-def _of_its_scan(series: Mapping[Path, str], entry: CaseFiles, cohort: Dataset) -> list[Path]:
-    """A tool may also have outlined scans of the patient that the data lacks."""
-    if cohort.options.frame == "ignore" or entry.series.isdisjoint(series.values()):
-        return list(series)
-    return [file for file, uid in series.items() if not uid or uid in entry.series]
-
-
 class _Headers:
     def __init__(self, entries: Sequence[CaseFiles]) -> None:
         self._by_series: dict[str, list[CaseFiles]] = defaultdict(list)
@@ -136,9 +128,7 @@ class _Headers:
                 self._by_patient[key].append(entry)
 
     def case_of(self, file: Path, series: str, named: CaseFiles | None) -> CaseFiles | None:
-        """Args:
-        named: The case that the name of the file, or of its top folder, gives.
-        """
+        """`named` is the case that the name of the file, or of its top folder, gives."""
         from diffoseg.io.dicom_headers import identify
 
         of_patient = self._by_patient.get(patient_key(identify(file).patient), [])

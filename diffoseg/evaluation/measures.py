@@ -4,10 +4,9 @@ To add a measure, add an entry to OF_SETS or OF_PAIRS. Every command, file and r
 """
 
 from collections.abc import Callable
+from functools import partial
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
-
-import numpy as np
 
 if TYPE_CHECKING:
     from diffoseg.metrics.mask_sets import MaskPairs, MaskSets
@@ -18,8 +17,8 @@ Estimate = dict[str, Any]
 
 SCORES_FILE = "scores.json"
 FORMAT = 2
-SAMPLE_COUNTS = (10, 16, 30, 50)
-QUBIQ_THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_SAMPLE_COUNTS = (10, 16, 30, 50)
+_QUBIQ = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 # The kinds of sampling. An evenly spread set has a lower GED, so their scores are never mixed.
 INDEPENDENT, REPRESENTATIVE = "independent", "representative"
 # Whether a model was trained on patients that it is scored on. The first that applies counts.
@@ -31,6 +30,7 @@ class Measure(NamedTuple, Generic[Masks]):
     """A score, and how to compute it for each class. NaN stands where it is undefined.
 
     Attributes:
+        compute: By default, the masks' own attribute or method that has the measure's name.
         unit: What it is in or depends on, if the size of a pixel matters.
         draws: The independent samples that it needs, where it takes any few for a fair draw.
     """
@@ -43,6 +43,13 @@ class Measure(NamedTuple, Generic[Masks]):
     unit: Literal["length", "volume", "tolerance"] | None = None
     draws: int = 0
 
+    def of(self, masks: Masks, name: str) -> Any:
+        value = self.compute(masks) if self.compute else getattr(masks, name)
+        return value() if callable(value) else value
+
+
+_length = partial(Measure, digits=2, unit="length")
+
 
 def _of_first(name: str, title: str, better: Literal["lower", "higher"]) -> dict[str, Measure]:
     return {
@@ -53,7 +60,7 @@ def _of_first(name: str, title: str, better: Literal["lower", "higher"]) -> dict
             methodcaller(name, count),
             draws=count,
         )
-        for count in SAMPLE_COUNTS
+        for count in _SAMPLE_COUNTS
     }
 
 
@@ -67,19 +74,8 @@ def _by_prompt(measure: Measure) -> Measure:
 
 # Of all the samples against all the raters. Each gives (F, ...) values to average, or a `Matched`.
 OF_SETS: dict[str, Measure["MaskSets"]] = {
-    "ged": Measure(
-        "GED",
-        "lower",
-        "Distance between the set of samples and the set of raters.",
-        lambda s: s.ged(),
-    ),
-    "ged_unbiased": Measure(
-        "Unbiased GED",
-        "lower",
-        "Without the samples' self-pairs. For independent draws only.",
-        lambda s: s.unbiased_ged(),
-        draws=2,
-    ),
+    "ged": Measure("GED", "lower", "Distance between the set of samples and the set of raters."),
+    "ged_unbiased": Measure("Unbiased GED", "lower", "Without the samples' self-pairs.", draws=2),
     "ged_cross": Measure(
         "GED: samples to raters", None, "Mean of 1 - IoU. Counts twice.", lambda s: s.ged_terms[0]
     ),
@@ -90,45 +86,18 @@ OF_SETS: dict[str, Measure["MaskSets"]] = {
         "GED: among raters", None, "The raters' diversity.", lambda s: s.ged_terms[2]
     ),
     **_of_first("ged", "GED", "lower"),
-    "soft_dice": Measure(
-        "Soft Dice",
-        "higher",
-        "Samples' vote against raters', 5 thresholds.",
-        lambda s: s.soft_dice(),
-    ),
+    "soft_dice": Measure("Soft Dice", "higher", "Samples' vote against raters', 5 thresholds."),
     "soft_dice_qubiq": Measure(
-        "Soft Dice, QUBIQ",
-        "higher",
-        "The same at 9 thresholds.",
-        lambda s: s.votes.soft_dice(QUBIQ_THRESHOLDS),
+        "Soft Dice, QUBIQ", "higher", "At 9 thresholds.", lambda s: s.votes.soft_dice(_QUBIQ)
     ),
     **_of_first("soft_dice", "Soft Dice", "higher"),
-    "hm_iou": Measure(
-        "HM-IoU", "higher", "IoU of the best matching of samples and raters.", lambda s: s.hm_iou()
-    ),
-    "dice_max": Measure("Dice max", "higher", "Each rater's best sample.", lambda s: s.dice_max()),
-    "dice_match": Measure(
-        "Dice match",
-        "higher",
-        "Each rater paired with a distinct sample.",
-        lambda s: s.dice_match(),
-    ),
-    "pieces": Measure(
-        "Pieces",
-        None,
-        "Connected components per non-empty mask.",
-        lambda s: np.where(s.objects > 0, s.objects, np.nan),
-        digits=2,
-    ),
-    "objects": Measure(
-        "Objects", None, "The same per mask, empty ones included.", lambda s: s.objects, digits=2
-    ),
+    "hm_iou": Measure("HM-IoU", "higher", "IoU of the best matching of samples and raters."),
+    "dice_max": Measure("Dice max", "higher", "Each rater's best sample."),
+    "dice_match": Measure("Dice match", "higher", "Each rater paired with a distinct sample."),
+    "pieces": Measure("Pieces", None, "Connected components per non-empty mask.", digits=2),
+    "objects": Measure("Objects", None, "The same per mask, empty ones included.", digits=2),
     "brier": Measure(
-        "Brier score",
-        "lower",
-        "Squared error of the vote, over all pixels.",
-        lambda s: s.votes.brier() * s.widening,
-        digits=5,
+        "Brier score", "lower", "Squared error of the vote, over all pixels.", digits=5
     ),
     "uncertainty_correlation": Measure(
         "Uncertainty correlation",
@@ -137,76 +106,26 @@ OF_SETS: dict[str, Measure["MaskSets"]] = {
         lambda s: s.votes.uncertainty_correlation(),
     ),
     "volume_crps": Measure(
-        "Volume CRPS",
-        "lower",
-        "Samples' sizes against the raters'.",
-        lambda s: s.volume_crps(),
-        digits=1,
-        unit="volume",
+        "Volume CRPS", "lower", "Samples' sizes against the raters'.", digits=1, unit="volume"
     ),
 }
 # Of one mask against one rater. Each gives an (F, masks, raters) table. It is reported for the
 # samples' consensus, for the reference rows, and as `rater_<name>` for each rater's own prompt.
 OF_PAIRS: dict[str, Measure["MaskPairs"]] = {
-    "dice": Measure(
-        "Dice", "higher", "The samples' consensus against each rater.", lambda p: p.dice
-    ),
-    "dice_nonempty": Measure(
-        "Dice, non-empty", "higher", "On non-empty references alone.", lambda p: p.if_drawn(p.dice)
-    ),
-    "presence": Measure(
-        "Presence accuracy", "higher", "Both masks empty, or neither.", lambda p: p.both_or_neither
-    ),
+    "dice": Measure("Dice", "higher", "The samples' consensus against each rater."),
+    "dice_nonempty": Measure("Dice, non-empty", "higher", "On non-empty references alone."),
+    "presence": Measure("Presence accuracy", "higher", "Both masks empty, or neither."),
     "surface_dice": Measure(
-        "Surface Dice",
-        "higher",
-        "Share of surface within the tolerance.",
-        lambda p: p.surface_dice,
-        unit="tolerance",
+        "Surface Dice", "higher", "Share of surface within the tolerance.", unit="tolerance"
     ),
-    "hd95": Measure(
-        "HD95",
-        "lower",
-        "95% Hausdorff distance. The diagonal if one mask is empty.",
-        lambda p: p.hd95,
-        digits=2,
-        unit="length",
-    ),
-    "hausdorff": Measure(
-        "Hausdorff",
-        "lower",
-        "The largest distance, likewise.",
-        lambda p: p.hausdorff,
-        digits=2,
-        unit="length",
-    ),
-    "hd95_detected": Measure(
-        "HD95, detected",
-        None,  # It leaves failures out, so a lower value need not be a better model.
-        "Where neither mask is empty.",
-        lambda p: p.hd95_detected,
-        digits=2,
-        unit="length",
-    ),
-    "missed": Measure(
-        "Missed",
-        "lower",
-        "Share of non-empty references that got an empty mask.",
-        lambda p: p.if_drawn(p.volumes == 0),
-    ),
-    "object_f1": Measure(
-        "Object F1", "higher", "Objects that match at an IoU above 0.5.", lambda p: p.object_f1
-    ),
-    "count_error": Measure(
-        "Count error",
-        "lower",
-        "Difference in the count of objects.",
-        lambda p: p.count_error,
-        digits=2,
-    ),
-    "cl_dice": Measure(
-        "clDice", "higher", "Centre lines inside the other mask.", lambda p: p.cl_dice
-    ),
+    "hd95": _length("HD95", "lower", "95% Hausdorff distance. The diagonal if one mask is empty."),
+    "hausdorff": _length("Hausdorff", "lower", "The largest distance, likewise."),
+    # It leaves failures out, so a lower value need not be a better model.
+    "hd95_detected": _length("HD95, detected", None, "Where neither mask is empty."),
+    "missed": Measure("Missed", "lower", "Share of non-empty references that got an empty mask."),
+    "object_f1": Measure("Object F1", "higher", "Objects that match at an IoU above 0.5."),
+    "count_error": Measure("Count error", "lower", "Difference in the count of objects.", digits=2),
+    "cl_dice": Measure("clDice", "higher", "Centre lines inside the other mask."),
 }
 MEASURES: dict[str, Measure] = {
     **OF_SETS,

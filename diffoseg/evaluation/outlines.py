@@ -22,7 +22,6 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import composed, folded, tidied
 from diffoseg.utils.problems import some
 
-SLICER_FILE = "masks.seg.nrrd"
 # The author of a case's only outline of a structure.
 SOLE = ""
 NOT_MASKS = ("image", "probability", "uncertainty", "overlay")
@@ -50,6 +49,10 @@ class Outline(NamedTuple):
     name: str | None
     part: Part | None
     by_machine: bool | None = None
+
+    @property
+    def by_hand(self) -> bool:
+        return self.part is not None and self.by_machine is False
 
 
 # The names that the data's files give each label.
@@ -125,9 +128,12 @@ class Targets:
             return False
         return not self.have_names or bool(_NUMBERED.fullmatch(outline.name))
 
-    def shown(self, target: str) -> str:
-        own = [name for name, label in (self.legend or {}).items() if label_name(label) == target]
-        return own[0] if own else target
+    def shown(self, *targets: str) -> str:
+        """For a message, by the first name that the data gives each."""
+        names = {
+            label_name(label): name for name, label in reversed([*(self.legend or {}).items()])
+        }
+        return some([names.get(target, target) for target in targets])
 
     def setting(self, targets: Mapping[str, str]) -> str:
         """The option that makes each of these names stand for its target."""
@@ -178,13 +184,15 @@ def saved_parts(places: Sequence[Place], targets: Targets) -> dict[Place, Parts]
                     drawn.setdefault(target, []).append(part)
             if part and not target:
                 if outline.name is None:
-                    raise _unnamed(part.path, targets)
+                    cause = f"does not say which of {targets.shown(*targets.names)} it holds."
+                    fix = "Save a structure set, or a folder with a file per structure."
+                    raise DiffosegError(cause, fix, part.path)
                 strangers.setdefault(outline.name, part.path)
         found[place] = dict(parts)
     known = {target_of(each) for own in outlines.values() for each in own if each.name or each.part}
     if strangers and (missing := [name for name in targets.names if name not in known]):
         raise DiffosegError(
-            f"no prediction holds {some([targets.shown(name) for name in missing])}, and the data "
+            f"no prediction holds {targets.shown(*missing)}, and the data "
             f"has nothing called {some(list(strangers), 4)}.",
             targets.fix(missing, list(strangers)),
             next(iter(strangers.values())),
@@ -218,16 +226,12 @@ def _without_hand_drawn(outlines: Outlines, target_of: TargetOf) -> Outlines:
     both: set[str | None] = set()
     for own in outlines.values():
         made = {(each.author, target_of(each)) for each in own if each.part and each.by_machine}
-        by_hand = {(each.author, target_of(each)) for each in own if _is_by_hand(each)}
+        by_hand = {(each.author, target_of(each)) for each in own if each.by_hand}
         both |= {target for _, target in made & by_hand if target}
     return {
-        place: [each for each in own if not (_is_by_hand(each) and target_of(each) in both)]
+        place: [each for each in own if not (each.by_hand and target_of(each) in both)]
         for place, own in outlines.items()
     }
-
-
-def _is_by_hand(outline: Outline) -> bool:
-    return outline.part is not None and outline.by_machine is False
 
 
 def _refuse_unclear_author(own: Sequence[Outline], target_of: TargetOf, targets: Targets) -> None:
@@ -235,7 +239,7 @@ def _refuse_unclear_author(own: Sequence[Outline], target_of: TargetOf, targets:
     unclear = {
         target: each.part.path
         for each in own
-        if each.part and _is_by_hand(each) and (target := target_of(each))
+        if each.part and each.by_hand and (target := target_of(each))
         if targets.rename.get(target) != target
     }
     if not (made and unclear):
@@ -246,7 +250,7 @@ def _refuse_unclear_author(own: Sequence[Outline], target_of: TargetOf, targets:
     else:
         meant = "export them without the others"
     raise DiffosegError(
-        f"has {some([targets.shown(target) for target in unclear])} drawn by hand, beside "
+        f"has {targets.shown(*unclear)} drawn by hand, beside "
         f"{some([each.name or each.author for each in made], 4)} made by a machine, so it is not "
         "clear what is to be judged.",
         f"{fix} If the hand-drawn outlines are meant, {meant}.".strip(),
@@ -280,14 +284,6 @@ def _alike_in_one_set(outlines: Outlines) -> set[str]:
             if name:
                 alike[place, author, structure_identity(name)].add(name)
     return {name for names in alike.values() if len(names) > 1 for name in names}
-
-
-def _unnamed(path: Path, targets: Targets) -> DiffosegError:
-    return DiffosegError(
-        f"does not say which of {some([targets.shown(name) for name in targets.names])} it holds.",
-        "Save a structure set, or a folder with a file per structure.",
-        path,
-    )
 
 
 def _has_one_structure(outlines: Outlines) -> bool:
@@ -339,18 +335,13 @@ def _telling_words(name: str) -> str:
 
 
 def _in_file(path: Path, author: str, case: str | None) -> Iterator[Outline]:
-    """Args:
-    case: The name of the case's folder. None for a file that stands for the whole case.
-    """
+    """`case` is the name of the case's folder, or None if the file stands for the whole case."""
     stem = "" if case is None else own_name(path, case)
     named = AUTHORED.fullmatch(stem) if author == SOLE else None
-    if (contents := contents_of(path)) is None:
-        if named:
-            yield Outline(named[2], named[1], Part(path))
-        else:
-            yield Outline(author, stem or None, Part(path))
-        return
     author = named[2] if named else author
+    if (contents := contents_of(path)) is None:
+        yield Outline(author, named[1] if named else stem or None, Part(path))
+        return
     if author != SOLE:
         yield Outline(author, None, None)
     # An empty sample is an answer too, so outlines with nothing drawn still name their author.

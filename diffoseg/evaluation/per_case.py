@@ -97,18 +97,18 @@ def score_case(
     raters: Mapping[str, Panel],
     predictions: Mapping[str, Prediction],
     scoring: ScoringOptions,
-    as_read: Mapping[str, Panel] | None = None,
+    as_read: Mapping[str, Panel],
 ) -> ScoredCase:
     """Score each structure, and the reference rows, against those who drew it.
 
     Args:
-        as_read: `raters` on the data's own grid, if the case was widened for the predictions.
+        as_read: `raters` on the data's own grid, where the case was widened for the predictions.
     """
     if not raters:
         raise DiffosegError(
             "no rater's mask was found.", "Add a mask, or remove the case.", case.path
         )
-    as_read, scores, geds = as_read or raters, CaseScores(), {}
+    scores, geds = CaseScores(), {}
     for name, panel in raters.items():
         prediction, shape = predictions[name], next(iter(as_read[name].values())).shape
         own = _Structure(prediction, panel, case.geometry.spacing, scoring, shape).scores
@@ -163,7 +163,7 @@ class _Structure:
         pairs = MaskPairs(
             self.singles, len(raters), wanted + self.own, spacing, scoring.tolerance, worst
         )
-        self.tables = {name: each.compute(pairs) for name, each in OF_PAIRS.items() if each.compute}
+        self.tables = {name: measure.of(pairs, name) for name, measure in OF_PAIRS.items()}
         ged = self._score_samples(samples)
         self._score_prompts()
         self._score_references(ged)
@@ -230,9 +230,8 @@ class _Structure:
         panel = self.singles[raters]
         sets = MaskSets(masks, panel, self.scoring.convention, self.pixel_volume, self.widening)
         for name in names:
-            if compute := OF_SETS[name].compute:
-                value = compute(sets)
-                self.scores.put((*key, name), *(value if isinstance(value, Matched) else [value]))
+            value = OF_SETS[name].of(sets, name)
+            self.scores.put((*key, name), *(value if isinstance(value, Matched) else [value]))
         return sets
 
     def _put_pairs(self, key: Key, pairs: list[tuple[int, int]], prefix: str = "") -> None:

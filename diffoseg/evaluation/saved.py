@@ -131,11 +131,7 @@ class SavedCase:
         return pack(classes[None], len(labels))
 
     def widened(self, case: Case, own: Sequence[Path], options: DataOptions) -> Case:
-        """`case` with room for these masks, if its only grid is a box around the raters' outlines.
-
-        Args:
-            own: The files that the case was read from.
-        """
+        """`case`, read from `own`, with room for these masks if its grid only boxes the raters'."""
         if case.has_image or options.align == "index":
             return case
         is_cropped = all(is_slicers(path) or dicom_kind(path) for path in own)

@@ -80,9 +80,3 @@ def _fewest_above(thresholds: tuple[float, ...], voters: int) -> list[int]:
     # In exact fractions, so that 3 of 10 is not above 0.3.
     exact = (Fraction(str(threshold)) for threshold in thresholds)
     return [t.numerator * voters // t.denominator + 1 for t in exact]
-
-
-def volume_crps(samples: np.ndarray, raters: np.ndarray) -> np.ndarray:
-    """CRPS = mean |V(s) - V(y)| - mean |V(s) - V(s')| / 2, from (F, N) and (F, M) volumes."""
-    error = np.abs(samples[:, :, None] - raters[:, None, :]).mean((1, 2))
-    return error - np.abs(samples[:, :, None] - samples[:, None, :]).mean((1, 2)) / 2

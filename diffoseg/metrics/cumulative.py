@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,17 @@ from diffoseg.metrics.overlap import check_convention
 from diffoseg.utils.errors import DiffosegError
 
 
+@dataclass(eq=False)
 class _PanelMetric(CumulativeIterationMetric):
     """Takes `(samples, raters)` as batches or as decollated lists, and buffers (B, columns)."""
 
-    def __init__(
-        self, num_classes: int = 2, convention: str = "standard", *, reduction: str = "mean"
-    ) -> None:
+    num_classes: int = 2
+    convention: str = "standard"
+    reduction: str = field(default="mean", kw_only=True)
+
+    def __post_init__(self) -> None:
         super().__init__()
-        check_convention(convention)
-        self.num_classes = num_classes
-        self.convention = convention
-        self.reduction = reduction
+        check_convention(self.convention)
 
     @abstractmethod
     def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor: ...
@@ -61,6 +62,7 @@ def _tensors(masks: Any) -> Any:
     return torch.as_tensor(np.ascontiguousarray(masks)) if isinstance(masks, np.ndarray) else masks
 
 
+@dataclass(eq=False)
 class GEDMetric(_PanelMetric):
     """`diffoseg.metrics.ged`, accumulated. Lower is better.
 
@@ -72,16 +74,7 @@ class GEDMetric(_PanelMetric):
         tensor([0.])
     """
 
-    def __init__(
-        self,
-        num_classes: int = 2,
-        convention: str = "standard",
-        *,
-        unbiased: bool = False,
-        reduction: str = "mean",
-    ) -> None:
-        super().__init__(num_classes, convention, reduction=reduction)
-        self.unbiased = unbiased
+    unbiased: bool = field(default=False, kw_only=True)
 
     def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
         return functional.ged(
@@ -89,6 +82,7 @@ class GEDMetric(_PanelMetric):
         )
 
 
+@dataclass(eq=False)
 class SoftDiceMetric(_PanelMetric):
     """`diffoseg.metrics.soft_dice`, accumulated.
 
@@ -98,16 +92,7 @@ class SoftDiceMetric(_PanelMetric):
         tensor([[1.]])
     """
 
-    def __init__(
-        self,
-        num_classes: int = 2,
-        convention: str = "standard",
-        *,
-        thresholds: Sequence[float] = PAPER_THRESHOLDS,
-        reduction: str = "mean",
-    ) -> None:
-        super().__init__(num_classes, convention, reduction=reduction)
-        self.thresholds = thresholds
+    thresholds: Sequence[float] = field(default=PAPER_THRESHOLDS, kw_only=True)
 
     def _score(self, samples: torch.Tensor, raters: torch.Tensor) -> torch.Tensor:
         return functional.soft_dice(samples, raters, self.num_classes, thresholds=self.thresholds)

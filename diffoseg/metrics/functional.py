@@ -46,13 +46,11 @@ def ged(
         >>> diffoseg.metrics.ged(raters[:, :1], raters)
         tensor([0.2500])
     """
-    check_convention(convention)
     scores = []
-    for drawn, panel, _ in _packed_cases(samples, raters, num_classes):
-        if unbiased and len(drawn) < 2:
+    for sets, _ in _cases(samples, raters, num_classes, convention):
+        if unbiased and len(sets.samples) < 2:
             raise DiffosegError("the unbiased GED needs two or more samples.", "Draw more.")
-        sets = MaskSets(drawn, panel, convention)
-        scores.append((sets.unbiased_ged() if unbiased else sets.ged()).mean())
+        scores.append((sets.ged_unbiased() if unbiased else sets.ged()).mean())
     return _result(scores, samples)
 
 
@@ -74,15 +72,12 @@ def soft_dice(
         >>> diffoseg.metrics.soft_dice(raters[:, :1], raters)
         tensor([0.8000])
     """
-    check_convention(convention)
     if len(thresholds) == 0 or not all(0 <= threshold < 1 for threshold in thresholds):
         raise DiffosegError(
             f"the thresholds are {list(thresholds)}.", "Pass one or more, from 0 to below 1."
         )
-    cases = _packed_cases(samples, raters, num_classes)
-    return _result(
-        [MaskSets(s, y).votes.soft_dice(thresholds).mean() for s, y, _ in cases], samples
-    )
+    cases = _cases(samples, raters, num_classes, convention)
+    return _result([sets.votes.soft_dice(thresholds).mean() for sets, _ in cases], samples)
 
 
 def hm_iou(
@@ -96,10 +91,8 @@ def hm_iou(
         >>> diffoseg.metrics.hm_iou(raters[:, :1], raters)
         tensor([0.7500])
     """
-    check_convention(convention)
-    cases = _packed_cases(samples, raters, num_classes)
-    scores = [MaskSets(s, y, convention).hm_iou().overall for s, y, _ in cases]
-    return _result(scores, samples)
+    cases = _cases(samples, raters, num_classes, convention)
+    return _result([sets.hm_iou().overall for sets, _ in cases], samples)
 
 
 def dice_matrix(masks: Masks, raters: Masks, num_classes: int = 2) -> torch.Tensor:
@@ -112,9 +105,9 @@ def dice_matrix(masks: Masks, raters: Masks, num_classes: int = 2) -> torch.Tens
         tensor([[[1.0000, 0.6667]]])
     """
     matrices = []
-    for drawn, panel, present in _packed_cases(masks, raters, num_classes, "masks"):
-        matrix = np.full((len(drawn), len(present)), np.nan)
-        matrix[:, present] = MaskSets(drawn, panel).overlap.dice().mean(0)
+    for sets, present in _cases(masks, raters, num_classes, "standard", "masks"):
+        matrix = np.full((len(sets.samples), len(present)), np.nan)
+        matrix[:, present] = sets.overlap.dice().mean(0)
         matrices.append(matrix)
     return _result(matrices, masks).reshape(len(matrices), masks.shape[1], raters.shape[1])
 
@@ -200,10 +193,11 @@ def pack_checked(masks: np.ndarray, name: str, num_classes: int) -> PackedMasks:
     return pack(masks, num_classes)
 
 
-def _packed_cases(
-    samples: Masks, raters: Masks, num_classes: int, name: str = "samples"
-) -> Iterator[tuple[PackedMasks, PackedMasks, np.ndarray]]:
-    """For each case: its samples, the raters who read it, and (M,) booleans saying who did."""
+def _cases(
+    samples: Masks, raters: Masks, num_classes: int, convention: str, name: str = "samples"
+) -> Iterator[tuple[MaskSets, np.ndarray]]:
+    """For each case: its samples beside the raters who read it, and (M,) booleans for who did."""
+    check_convention(convention)
     drawn, panels = _as_batch(samples, name), _as_batch(raters, "raters")
     _check_axes(drawn.shape, panels.shape, name)
     for index, (masks, panel) in enumerate(zip(drawn, panels, strict=True)):
@@ -212,13 +206,10 @@ def _packed_cases(
             raise DiffosegError(
                 f"every rater is missing from item {index} of the batch.", "Leave that item out."
             )
-        packed_samples, packed_raters = align(
-            [
-                pack_checked(masks, name, num_classes),
-                pack_checked(panel if present.all() else panel[present], "raters", num_classes),
-            ]
-        )
-        yield packed_samples, packed_raters, present
+        own = pack_checked(masks, name, num_classes)
+        read = pack_checked(panel if present.all() else panel[present], "raters", num_classes)
+        own, read = align([own, read])
+        yield MaskSets(own, read, convention), present
 
 
 def _check_axes(samples: tuple[int, ...], raters: tuple[int, ...], name: str) -> None:

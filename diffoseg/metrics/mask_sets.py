@@ -1,14 +1,15 @@
 """What the measures are computed from, so that whatever several need is worked out once."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
-from diffoseg.metrics import overlap
-from diffoseg.metrics.calibration import Votes, volume_crps
+from diffoseg.metrics.calibration import Votes
 from diffoseg.metrics.distance import surface_scores
 from diffoseg.metrics.objects import count_pieces, object_scores
 from diffoseg.metrics.overlap import Overlap, ratio
@@ -69,7 +70,7 @@ class MaskSets:
             samples = self._distances[1][:, :first, :first].mean((1, 2))
         return 2 * cross - samples - raters
 
-    def unbiased_ged(self) -> np.ndarray:
+    def ged_unbiased(self) -> np.ndarray:
         """GED with the samples' term over pairs s != s' alone. NaN for one sample."""
         (cross, _, raters), among, count = self.ged_terms, self._distances[1], len(self.samples)
         others = among.sum((1, 2)) - np.trace(among, axis1=1, axis2=2)
@@ -79,17 +80,36 @@ class MaskSets:
         is_all = first in (None, len(self.samples))
         return (self.votes if is_all else Votes.of(self.samples[:first], self.raters)).soft_dice()
 
+    def pieces(self) -> np.ndarray:
+        return np.where(self.objects > 0, self.objects, np.nan)
+
+    def brier(self) -> np.ndarray:
+        return self.votes.brier() * self.widening
+
     def hm_iou(self) -> Matched:
-        return _matched(overlap.matched_iou, self.overlap.iou(self.convention))
+        """Mean IoU of the best matching, both sets repeated to lcm(N, M)."""
+        iou = self.overlap.iou(self.convention)
+        repeats = [math.lcm(*iou.shape[1:]) // count for count in iou.shape[1:]]
+        return _matched(lambda one: _best_matching(np.tile(one, repeats)), iou)
 
     def dice_max(self) -> Matched:
-        return _matched(overlap.dice_max, self.overlap.dice())
+        """mean_m max_n Dice(s_n, y_m)."""
+        return _matched(lambda dice: dice.max(0).mean(), self.overlap.dice())
 
     def dice_match(self) -> Matched:
-        return _matched(overlap.dice_match, self.overlap.dice())
+        """Mean Dice when each rater gets a sample of their own. NaN if N < M."""
+        is_enough = len(self.samples) >= len(self.raters)
+        return _matched(_best_matching if is_enough else lambda _: math.nan, self.overlap.dice())
 
     def volume_crps(self) -> np.ndarray:
-        return volume_crps(self.samples.volumes(), self.raters.volumes()) * self.pixel_volume
+        """CRPS = mean |V(s) - V(y)| - mean |V(s) - V(s')| / 2."""
+        own, theirs = self.samples.volumes(), self.raters.volumes()
+        error, spread = (np.abs(own[..., None] - v[:, None]).mean((1, 2)) for v in (theirs, own))
+        return (error - spread / 2) * self.pixel_volume
+
+
+def _best_matching(scores: np.ndarray) -> float:
+    return float(scores[linear_sum_assignment(scores, maximize=True)].mean())
 
 
 def _matched(match: Callable[[np.ndarray], float], scores: np.ndarray) -> Matched:
@@ -121,13 +141,11 @@ class MaskPairs:
         self.dice = self.overlap.dice()
         self.volumes = masks.volumes()[:, :, None]
         self.rater_volumes = self.volumes[:, None, :raters, 0]
-        self.both_or_neither = (self.volumes > 0) == (self.rater_volumes > 0)
+        self.presence = (self.volumes > 0) == (self.rater_volumes > 0)
+        self.dice_nonempty = np.where(self.rater_volumes > 0, self.dice, np.nan)
+        self.missed = np.where(self.rater_volumes > 0, self.volumes == 0, np.nan)
         surfaces = surface_scores(masks, pairs, spacing, tolerance)[..., :raters]
         self.surface_dice, self.hd95_detected, _ = surfaces
         # Left out, a failure would improve the mean.
-        self.hd95, self.hausdorff = np.where(self.both_or_neither, surfaces[1:], worst)
+        self.hd95, self.hausdorff = np.where(self.presence, surfaces[1:], worst)
         self.object_f1, self.count_error, self.cl_dice = object_scores(masks, raters)
-
-    def if_drawn(self, table: np.ndarray) -> np.ndarray:
-        """NaN where the rater's mask is empty."""
-        return np.where(self.rater_volumes > 0, table, np.nan)

@@ -1,10 +1,8 @@
-"""IoU and Dice between all pairs of masks, and the matchings made of them."""
+"""IoU and Dice between all pairs of masks."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from diffoseg.metrics.packing import PackedMasks
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -47,23 +45,3 @@ class Overlap(NamedTuple):
     def dice(self) -> np.ndarray:
         """Dice = 2 |a & b| / (|a| + |b|), and 1 for two empty masks."""
         return ratio(2 * self.shared, self.total, empty=1.0)
-
-
-def matched_iou(iou: np.ndarray) -> float:
-    """Mean of (N, M) `iou` over the best matching, both sets repeated to lcm(N, M)."""
-    size = math.lcm(*iou.shape)
-    return _best_matching(np.tile(iou, (size // iou.shape[0], size // iou.shape[1])))
-
-
-def dice_max(dice: np.ndarray) -> float:
-    """mean_m max_n Dice(s_n, y_m), from (N, M)."""
-    return float(dice.max(0).mean())
-
-
-def dice_match(dice: np.ndarray) -> float:
-    """Mean of (N, M) `dice` when each rater gets a sample of their own. NaN if N < M."""
-    return _best_matching(dice) if dice.shape[0] >= dice.shape[1] else math.nan
-
-
-def _best_matching(scores: np.ndarray) -> float:
-    return float(scores[linear_sum_assignment(scores, maximize=True)].mean())

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from diffoseg.data.case import Case
-from diffoseg.evaluation.outlines import SLICER_FILE
-from diffoseg.io import slicer
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.regions import Region, members
 from diffoseg.io.structures import StructureWriter, file_for
@@ -111,7 +109,7 @@ class CaseResults:
         if self.writer.format == "slicer":
             segments = {f"{n}_{a}": region for n in found for a, region in found[n].items()}
             first = sorted(segments, key=lambda name: not name.endswith(_CONSENSUS))
-            yield SLICER_FILE.removesuffix(slicer.SUFFIX), "", {n: segments[n] for n in first}
+            yield "masks", "", {n: segments[n] for n in first}
         elif found:
             yield _CONSENSUS, _CONSENSUS, {name: own[_CONSENSUS] for name, own in found.items()}
             for name, own in found.items():

@@ -10,12 +10,10 @@ import numpy as np
 
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
-from diffoseg.data.listing import full_path
 from diffoseg.data.opening import Data, DataSource
-from diffoseg.evaluation.files import ScoreFiles
 from diffoseg.evaluation.leakage import Leakage
 from diffoseg.evaluation.masks import LABEL_MAP, Prediction, raters_masks
-from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, UserMetrics, score_case
+from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, UserMetrics
 from diffoseg.evaluation.selection import cases_to_score, check_cases, select_cases
 from diffoseg.evaluation.table import BINARY
 from diffoseg.io.regions import members
@@ -24,7 +22,7 @@ from diffoseg.metrics.packing import PackedMasks
 from diffoseg.model import Model, load
 from diffoseg.outputs import Output
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
-from diffoseg.scoring.results import RESULTS, SCORES, Draw, Results, picture_of, telling_name
+from diffoseg.scoring.results import RESULTS, SCORES, Draw, Results
 from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE
@@ -129,34 +127,24 @@ def score_model(
         leakage = context.on_main(
             lambda: Leakage().check(loaded.training_patients, loaded.profile, cohort, entries)
         )
-        results = Results(ScoreFiles(cohort.raters, scoring, leakage, checked.warnings))
+        results = Results(cohort, scoring, leakage, list(checked.warnings))
 
         def add(pictured: tuple[ScoredCase, Draw]) -> dict[str, Any]:
             if context.is_main:
-                results.add(*pictured)
+                results.keep(*pictured)
             return {"id": pictured[0].info.id, "ged": pictured[0].scores.mean(GED)}
 
         def score_each(some: Iterable[CaseFiles]) -> Iterator[tuple[ScoredCase, Draw]]:
             for entry, case, whole in _predictions(loaded, sampling, some):
-                raters = raters_masks(case, labels)
                 masks = {name: whole.of_classes(own) for name, own in classes.items()}
-                masks = masks or {LABEL_MAP: whole}
-                scored = score_case(entry, case, raters, masks, scoring)
-                # Drawn now, because close-ups are cheaper to send than the whole image.
-                yield scored, partial(list, picture_of(scored, case, raters, masks)())
+                scored, draw = results.score(entry, case, masks or {LABEL_MAP: whole}, case)
+                yield scored, partial(list, draw())  # Close-ups are cheaper to send than an image.
 
         scored = context.map_stream(score_each, entries)
         loop(add, progress(scored, "Evaluating", len(entries)), len(entries))
-        about = {
-            "name": telling_name(loaded.path),
-            "data": full_path(cohort.path).name,
-            "split": split,
-            "preset": loaded.config.preset,
-            "seed": sampling.seed,
-            "steps": sampling.steps,
-            **({"inputs": inputs} if inputs else {}),
-        }
-        scores = context.on_main(lambda: results.write(output, about))
+        about = {"preset": loaded.config.preset, "seed": sampling.seed, "steps": sampling.steps}
+        about |= {"inputs": inputs} if inputs else {}
+        scores = context.on_main(lambda: results.write(output, loaded.path, split, **about))
         context.on_main(lock.close)
         return scores
 

@@ -7,18 +7,16 @@ from typing import Any
 
 from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import SPLITS
-from diffoseg.data.listing import full_path
 from diffoseg.data.opening import Data, DataSource
-from diffoseg.evaluation.files import ScoreFiles
 from diffoseg.evaluation.leakage import Leakage
 from diffoseg.evaluation.locating import LAYOUT
 from diffoseg.evaluation.masks import CopiedOutlines, raters_masks
-from diffoseg.evaluation.per_case import ScoringOptions, UserMetrics, score_case
+from diffoseg.evaluation.per_case import ScoringOptions, UserMetrics
 from diffoseg.evaluation.saved import SavedCase, SavedPredictions, no_prediction
 from diffoseg.evaluation.selection import cases_for_saved, check_cases, select_cases
 from diffoseg.outputs import Output
 from diffoseg.outputs.manifest import Manifest
-from diffoseg.scoring.results import RESULTS, SCORES, Results, picture_of, telling_name
+from diffoseg.scoring.results import RESULTS, SCORES, Results, telling_name
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import CONVENTION, TOLERANCE
 from diffoseg.utils.errors import DiffosegError
@@ -64,7 +62,7 @@ def score(
         2
     """
     scoring = ScoringOptions(convention, tolerance, metrics)
-    folder, name = Path(predictions), telling_name(Path(predictions))
+    folder = Path(predictions)
     with Output(out, SCORES, force=force) as output:
         output.replace(RESULTS)
         cohort = cases_for_saved(folder, DataSource.of(data), split, overrides)
@@ -73,33 +71,29 @@ def score(
         split, entries, warnings = _cases_to_answer(saved, split)
         saved = saved.only({entry.id for entry in entries})
         labels, told, legend = check_cases(cohort, entries)
-        if (
-            not cohort.structures
-        ):  # As in `evaluate`, a model's classes count if the data lacks them.
+        if not cohort.structures:  # As in `evaluate`, the model's classes count too.
             labels = tuple(sorted({*labels, *(n for each in saved.origins for n in each.labels)}))
         listed = _with_failures(saved.listed(labels, legend), entries, folder)
         origins = {case: own.origin for case, own in listed.items()}
         scoring = replace(scoring, labels=labels, sampling=origins[entries[0].id].sampling)
-        files = ScoreFiles(cohort.raters, scoring, Leakage().check_saved(origins, cohort), told)
-        files.warn(*warnings, *_failures(listed, entries))
-        results, copied = Results(files), CopiedOutlines(name)
+        results = Results(cohort, scoring, Leakage().check_saved(origins, cohort), list(told))
+        results.warn(*warnings, *_failures(listed, entries))
+        copied = CopiedOutlines(telling_name(folder))
 
         def add(entry: CaseFiles, own: SavedCase) -> None:
-            read = entry.load()
-            case = own.widened(read, entry.files, cohort.options)
-            masks, raters = own.read(case, labels, cohort.options), raters_masks(case, labels)
-            for structure, panel in raters.items() if own.origin.model is None else ():
-                copied.add(case.id, structure, masks[structure].unprompted, panel)
-            as_read = None if case is read else raters_masks(read, labels)
-            scored = score_case(entry, case, raters, masks, scoring, as_read)
-            results.add(scored, picture_of(scored, case, raters, masks))
+            as_read = entry.load()
+            case = own.widened(as_read, entry.files, cohort.options)
+            masks = own.read(case, labels, cohort.options)
+            if own.origin.model is None:
+                for name, raters in raters_masks(case, labels).items():
+                    copied.add(case.id, name, masks[name].unprompted, raters)
+            results.keep(*results.score(entry, case, masks, as_read))
 
         for entry in progress(entries, "Scoring"):
             add(entry, listed[entry.id])
-        files.warn(*(f"{line} Its scores there are too good." for line in copied.found()))
+        results.warn(*(f"{line} Its scores there are too good." for line in copied.found()))
         absent = [case for case, own in listed.items() if own.absent]
-        source = {"name": name, "data": full_path(cohort.path).name, "split": split}
-        return results.write(output, source | {"absent": absent})
+        return results.write(output, folder, split, absent=absent)
 
 
 def _cases_to_answer(

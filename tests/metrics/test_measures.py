@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 from monai.metrics import compute_hausdorff_distance
 from scipy import ndimage, stats
 
-from diffoseg.metrics.agreement import fleiss_kappa
-from diffoseg.metrics.calibration import Votes, volume_crps
+from diffoseg.metrics.agreement import fleiss_kappa, staple
+from diffoseg.metrics.calibration import Votes
 from diffoseg.metrics.distance import added_path_lengths, surface_scores
 from diffoseg.metrics.fusion import majority, most_frequent
-from diffoseg.metrics.overlap import dice_match, dice_max
+from diffoseg.metrics.mask_sets import MaskSets
 from diffoseg.metrics.packing import align, pack
-from diffoseg.metrics.staple import staple
 
 seeds = st.integers(0, 2**31)
 
@@ -77,16 +76,19 @@ def test_crps_equals_the_integral_of_the_squared_gap_between_distributions(seed)
     samples, raters = np.split(np.random.default_rng(seed).integers(30, size=(1, 9)), [6], axis=1)
     grid = np.arange(30)[:, None]
     gaps = (samples <= grid).mean(1, keepdims=True) - (raters <= grid)
-    assert volume_crps(samples, raters) == pytest.approx((gaps**2).sum(0).mean())
+    masks = (pack(np.arange(30) < sizes.T[..., None], 2) for sizes in (samples, raters))
+    assert MaskSets(*align(list(masks))).volume_crps() == pytest.approx((gaps**2).sum(0).mean())
 
 
 @given(seeds)
 def test_dice_max_shares_samples_and_dice_match_does_not(seed):
-    dice = np.random.default_rng(seed).random((5, 3))
-    matchings = itertools.permutations(range(5), 3)
-    assert dice_match(dice) == pytest.approx(max(dice[rows, range(3)].mean() for rows in matchings))
-    assert dice_max(dice) == pytest.approx(np.mean([max(column) for column in dice.T]))
-    assert np.isnan(dice_match(dice[:2]))
+    samples, raters = random_masks(seed, 5, classes=2), random_masks(seed + 1, 3, classes=2)
+    dice = np.array([[2 * (s & y).sum() / (s.sum() + y.sum()) for y in raters] for s in samples])
+    best = max(dice[rows, range(3)].mean() for rows in itertools.permutations(range(5), 3))
+    samples, raters = align([pack(samples, 2), pack(raters, 2)])
+    assert MaskSets(samples, raters).dice_match().overall == pytest.approx(best)
+    assert MaskSets(samples, raters).dice_max().overall == pytest.approx(dice.max(0).mean())
+    assert np.isnan(MaskSets(samples[:2], raters).dice_match().overall)
 
 
 def surfaces(a, b, spacing, tolerance):
