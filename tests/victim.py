@@ -17,6 +17,7 @@ from pathlib import Path
 from ignite.engine import Events
 
 import diffoseg
+from diffoseg.bundle import patients
 from diffoseg.cli.main import cli
 from diffoseg.commands import demo
 from tests.training.handlers import On
@@ -92,6 +93,7 @@ def _run(words, phase, line, mishap, pipe):
             lines[now] += 1
             if (now, lines[now]) == (phase, line):
                 pipe.send("reached")
+                sys.settrace(None)
                 mishap()
         return on_line
 
@@ -99,7 +101,7 @@ def _run(words, phase, line, mishap, pipe):
         phases[0] = f"stage {engine.stage}"
 
     diffoseg.train = partial(diffoseg.train, handlers=[On(note_stage, Events.ITERATION_STARTED)])
-    demo._CASES = 6
+    demo._CASES, patients.COST = 6, 4
     # A shell starts its background jobs with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with redirect_stderr(io.StringIO()) as messages:

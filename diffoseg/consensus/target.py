@@ -24,6 +24,10 @@ def consensus_target(raters: Any, weights: Any, num_classes: int = 2) -> Tensor:
 
     Returns:
         Class probabilities, (B, K, *S).
+
+    Example:
+        >>> diffoseg.consensus_target([[[1, 1], [1, 0]]], weights=[[3, 1]])[0, 1]
+        tensor([1.0000, 0.7500])
     """
     raters = torch.as_tensor(raters)
     weights = torch.as_tensor(weights).cpu().double()

@@ -22,6 +22,14 @@ class CategoricalDiffusionLoss(nn.Module):
     Args:
         kind: "cross-entropy", which learns sooner, or "kl".
         reduction: "mean" for one number, or "none" for one per image.
+
+    Example:
+        >>> import torch
+        >>> scheduler = diffoseg.diffusion.CategoricalScheduler(num_classes=2)
+        >>> label, timesteps = torch.ones(1, 1, 4, 4), torch.tensor([100])
+        >>> noisy, undecided = scheduler.add_noise(label, timesteps), torch.zeros(1, 2, 4, 4)
+        >>> diffoseg.losses.CategoricalDiffusionLoss(scheduler)(undecided, label, noisy, timesteps)
+        tensor(0.6931)
     """
 
     @checked_arguments

@@ -4,10 +4,9 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 from diffoseg.bundle.patients import image_digest, spells_an_id
 from diffoseg.bundle.record import Record
@@ -28,41 +27,38 @@ from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.utils.errors import DiffosegError
 
 
-@dataclass
 class TrainingData:
-    """Attributes:
-    found: The data as it was opened.
-    dataset: Its cases as the model learns from them, or holds them out.
-    named: The `data.` settings that the user gave.
+    """A run's cases. Those whom the model of an earlier `record` held out stay held out.
+
+    Attributes:
+        found: The data as it was opened.
+        dataset: Its cases as the model learns from them, or holds them out.
+        named: The `data.` settings that the user gave.
     """
 
-    found: Dataset
-    dataset: Dataset
-    named: Collection[str]
-    _contents: dict[str, str] = field(default_factory=dict)
-    _images: dict[str, str | None] = field(default_factory=dict)
-
-    @classmethod
-    def opened(
-        cls, source: DataSource, config: Config, named: Collection[str], earlier: Model | None
-    ) -> Self:
-        """For a new run. Those whom an `earlier` model held out stay held out."""
-        if earlier is None or source.options is not None:
+    def __init__(
+        self,
+        source: DataSource,
+        config: Config,
+        named: Collection[str],
+        record: Record | None,
+        *,
+        is_same_run: bool = False,
+    ) -> None:
+        if record is None or (source.options is not None and not is_same_run):
             found = source.open(config.data)
         else:
-            found = reopen(source, config.data, named, earlier.spec, earlier.training_patients)
-            as_before = with_own_split(found, earlier.training_patients, named)
-            found = as_before if as_before.select("train") else found
-        spec = earlier.spec if earlier else None
-        return cls(found, _to_learn(found, source, config, spec), named)
-
-    @classmethod
-    def reopened(
-        cls, source: DataSource, config: Config, named: Collection[str], record: Record
-    ) -> Self:
-        found = reopen(source, config.data, named, record.spec, record.patients)
-        found = with_exact_split(found, record.patients)
-        return cls(found, _to_learn(found, source, config, record.spec), named)
+            found = reopen(source, config.data, named, record.spec, record.patients)
+            if is_same_run:
+                found = with_exact_split(found, record.patients)
+            elif (as_before := with_own_split(found, record.patients, named)).select("train"):
+                found = as_before
+        dataset = _only_given_cases(found.as_classes(), source)
+        dataset = as_lesion_crops(dataset, record.facts) if record else dataset
+        self.found, self.named = found, named
+        self.dataset = read_once(dataset, config.train.cache_gb * 2**30)
+        self._contents: dict[str, str] = {}
+        self._images: dict[str, str | None] = {}
 
     @cached_property
     def findings(self) -> Survey:
@@ -188,19 +184,15 @@ def _refuse_raters_named_after_patients(findings: Survey, path: Path) -> None:
             )
 
 
-def _to_learn(
-    found: Dataset, source: DataSource, config: Config, spec: ModelSpec | None
-) -> Dataset:
-    """Of a dataset, only the training cases that it holds. The held-out ones stay as they are."""
-    dataset = found.as_classes()
-    if source.cases is not None:
-        entries = [e for e in dataset.entries if e.split != "train" or e.id in source.cases]
-        if not any(entry.split == "train" for entry in entries):
-            raise DiffosegError(
-                "the dataset holds no case of the train split, and the others are held out.",
-                'Make it with split="train", or move patients in splits.csv.',
-                source.path,
-            )
-        dataset = replace(dataset, entries=entries)
-    dataset = as_lesion_crops(dataset, spec.fingerprint) if spec else dataset
-    return read_once(dataset, config.train.cache_gb * 2**30)
+def _only_given_cases(dataset: Dataset, source: DataSource) -> Dataset:
+    """Of a user's dataset, only the training cases that it holds. The held-out ones all stay."""
+    if source.cases is None:
+        return dataset
+    entries = [e for e in dataset.entries if e.split != "train" or e.id in source.cases]
+    if not any(entry.split == "train" for entry in entries):
+        raise DiffosegError(
+            "the dataset holds no case of the train split, and the others are held out.",
+            'Make it with split="train", or move patients in splits.csv.',
+            source.path,
+        )
+    return replace(dataset, entries=entries)

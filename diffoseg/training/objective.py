@@ -1,6 +1,7 @@
 """The targets and the loss of one batch, in either stage."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import torch
@@ -29,20 +30,19 @@ _PRESENCE_WEIGHT = 0.5
 
 
 def draw_targets(
-    raters: Tensor,
     config: Config,
     num_classes: int,
     stage: int,
+    raters: Tensor,
     generator: torch.Generator,
-    *,
+    quantiles: Tensor | None = None,
     among: Tensor | None = None,
-    habits: Tensor | None = None,
 ) -> Targets:
     """Stage I draws from the consensus. Stage II takes one rater's own mask for each image.
 
     Args:
+        quantiles: (B, M), how generous each rater is in the rest of the image, from 0 to 1.
         among: (B, M), the raters to draw from when another's mask is given.
-        habits: (B, M), how generous each rater is in the rest of the image, from 0 to 1.
     """
     consensus, frozen = config.consensus, config.train.freeze_stage1
     draws = consensus.draws
@@ -73,9 +73,9 @@ def draw_targets(
     weights = chosen / chosen.sum(2, keepdim=True).clamp_min(1)
     means = mix_masks(raters, weights.flatten(0, 1), num_classes)
     missed = (weights[:, 0] * ~marked).sum(1)
-    habit = (mixing * (0.5 if habits is None else habits.unsqueeze(1))).sum(2)
+    generosity = (mixing * (0.5 if quantiles is None else quantiles.unsqueeze(1))).sum(2)
     x_0 = x_0.unflatten(0, (len(raters), draws))
-    return Targets(x_0, means[0::2], means[1::2], missed, prompt, habit)
+    return Targets(x_0, means[0::2], means[1::2], missed, prompt, generosity)
 
 
 def uses_bfloat16(config: Config, device: torch.device) -> bool:
@@ -105,6 +105,7 @@ class Objective(nn.Module):
         self.network, self.scheduler, self.diffusion_loss = network, scheduler, diffusion_loss
         self._config, self._bfloat16 = config, bfloat16
         self._stage = 1 if network.prompt_block is None else 2
+        self._targets = partial(draw_targets, config, network.num_classes, self._stage)
 
     def forward(
         self,
@@ -112,12 +113,12 @@ class Objective(nn.Module):
         raters: Tensor,
         negatives: int,
         generator: torch.Generator,
-        habits: Tensor | None = None,
+        quantiles: Tensor | None = None,
     ) -> Tensor:
         """Encode each image once, and learn from several targets of it."""
         real = len(inputs) - negatives
-        habits = inputs.new_full(raters.shape[:2], 0.5) if habits is None else habits
-        targets = self._targets(raters[:real], habits[:real], generator)
+        quantiles = inputs.new_full(raters.shape[:2], 0.5) if quantiles is None else quantiles
+        targets = self._targets(raters[:real], generator, quantiles[:real])
         with self._precision(inputs):
             features = self.network.encode(inputs)
             loss = self._loss(features[:real], targets, generator)
@@ -128,9 +129,8 @@ class Objective(nn.Module):
                 loss = loss + _PRESENCE_WEIGHT * error
         if self._stage == 2 and self.network.options.given:
             again = -(-real // _IMAGES_PER_GIVEN)
-            given = self._loss_given_one(
-                features[:again], raters[:again], habits[:again], generator
-            )
+            first = (each[:again] for each in (features, raters, quantiles))
+            given = self._loss_given_one(generator, *first)
             loss = torch.lerp(loss, given, again / (real + again))
         if torch.is_grad_enabled() and not loss.requires_grad:
             raise DiffosegError(
@@ -142,26 +142,15 @@ class Objective(nn.Module):
     def _precision(self, like: Tensor) -> torch.autocast:
         return torch.autocast(like.device.type, torch.bfloat16, enabled=self._bfloat16)
 
-    def _targets(
-        self,
-        raters: Tensor,
-        habits: Tensor,
-        generator: torch.Generator,
-        among: Tensor | None = None,
-    ) -> Targets:
-        classes = self.network.num_classes
-        return draw_targets(
-            raters, self._config, classes, self._stage, generator, among=among, habits=habits
-        )
-
     def _loss_given_one(
-        self, features: Tensor, raters: Tensor, habits: Tensor, generator: torch.Generator
+        self, generator: torch.Generator, features: Tensor, raters: Tensor, quantiles: Tensor
     ) -> Tensor:
         """Learn the other raters' masks from one rater's. A case with no other is not told it."""
         present = present_raters(raters)
         reference = draw_weights(present, law="single", generator=generator)
         several = present.sum(1, keepdim=True) > 1
-        targets = self._targets(raters, habits, generator, present & ~(several & (reference > 0)))
+        others = present & ~(several & (reference > 0))
+        targets = self._targets(raters, generator, quantiles, others)
         mask = (raters * over_space(reference > 0, raters)).sum(1)
         known = uniform((len(mask), 1), generator, mask.device) >= _UNKNOWN_REFERENCE_SHARE
         with self._precision(features):

@@ -14,33 +14,16 @@ from diffoseg.transforms.position import Position, pixel_indices, position_maps
 from diffoseg.utils.devices import sent
 from diffoseg.utils.labels import MISSING
 
-FOREGROUND_SHARE = 0.7
 _SHARE_ON_CENTRE = 0.9
-_PATCHES_PER_NEGATIVE = 4
 _NEGATIVE_TRIES = 48
 _NEGATIVE_CLEARANCE = 8
 _RING = np.array([(r, c) for r in (-6, 0, 6) for c in (-6, 0, 6) if r or c])
 
 
-@dataclass(frozen=True)
-class _Cut:
-    """`first` is the offset of the patch's first pixel from the centre, true or false."""
-
-    image: np.ndarray
-    raters: np.ndarray
-    first: np.ndarray
-    lengths: np.ndarray
-
-
-def negative_count(count: int) -> int:
-    """How many patches with a false centre go with `count` real ones, to teach presence."""
-    return -(-count // _PATCHES_PER_NEGATIVE)
-
-
-class Habits:
+class RaterQuantiles:
     """How generous each rater is over a whole image, as a rank by what they marked.
 
-    The patch is left out, so that a habit holds only what distant places share. In its place
+    The patch is left out, so that a rank holds only what distant places share. In its place
     stands each rater's usual share, which decides where the patch is all of the image.
     """
 
@@ -49,7 +32,7 @@ class Habits:
         panel = np.nanmean(self._areas, axis=1, keepdims=True) + 0 * self._areas
         self._usual = (np.nansum(self._areas, axis=0) + 1) / (np.nansum(panel, axis=0) + 1)
 
-    def quantiles(self, case: int, patch: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def __call__(self, case: int, patch: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """(M,) numbers, of which a random present rater's is uniform on [0, 1)."""
         inside = marked_areas(patch)
         areas = self._areas[case] - inside + self._usual * np.nanmean(inside)
@@ -63,12 +46,13 @@ class Habits:
 class PatchBatches:
     """`batches(key, size)` is a batch of patches of that size. `key` decides all its randomness.
 
-    A batch has "image" (B, C, *S) and "raters" (B, M, *S), with the negative patches last.
+    A batch has "image" (B, C, *S) and "raters" (B, M, *S).
     "boxes" and, after a transform, "affine" say where each patch lies in its image.
 
     Attributes:
+        negatives: How many patches with a false centre follow the `count` real ones.
         foreground_share: Of the patches. The others fall anywhere, and teach what is no lesion.
-        habits: With these, a batch has the raters' "habits" too, (B, M).
+        quantiles: With these, a batch has "rater_quantiles" too, (B, M).
     """
 
     cache: CaseCache
@@ -77,33 +61,34 @@ class PatchBatches:
     negatives: int = 0
     transform: Callable[[Any], Any] | None = None
     size_multiple: int = 1
-    foreground_share: float = FOREGROUND_SHARE
-    habits: Habits | None = None
+    foreground_share: float = 0
+    quantiles: RaterQuantiles | None = None
 
     def __call__(self, key: tuple[int, ...], size: tuple[int, ...]) -> dict[str, Tensor]:
         rng, patch = np.random.default_rng(key), np.array(size)
         cases = rng.integers(len(self.cache), size=self.count + self.negatives).tolist()
         cuts = [self._cut(case, patch, rng, n >= self.count) for n, case in enumerate(cases)]
-        images = np.zeros((len(cuts), len(cuts[0].image), *size), np.float16)
-        raters = np.zeros((len(cuts), len(cuts[0].raters), *size), np.int8)
-        for cut, image, masks in zip(cuts, images, raters, strict=True):
-            inside = tuple(map(slice, cut.image.shape[1:]))
-            image[:, *inside] = cut.image
+        images = np.zeros((len(cuts), len(cuts[0][0]), *size), np.float16)
+        raters = np.zeros((len(cuts), len(cuts[0][1]), *size), np.int8)
+        for n, (image, masks, _) in enumerate(cuts):
+            inside = tuple(map(slice, image.shape[1:]))
+            images[n, :, *inside] = image
             # Padding is background, except for a missing rater, who is missing there too.
-            masks[cut.raters.reshape(len(masks), -1)[:, 0] < 0] = MISSING
-            masks[:, *inside] = cut.raters
-        boxes = np.array(
-            [(cut.first, cut.lengths, cut.image.shape[1:]) for cut in cuts], np.float32
-        )
+            raters[n, masks.reshape(len(masks), -1)[:, 0] < 0] = MISSING
+            raters[n, :, *inside] = masks
+        boxes = np.array([box for *_, box in cuts], np.float32)
         batch = {"image": torch.from_numpy(images), "raters": torch.from_numpy(raters)}
         if self.transform is not None:
             batch = transform_patches(batch, self.transform, key, self.size_multiple)
-        if self.habits is not None:
-            habits = [self.habits.quantiles(*each, rng) for each in zip(cases, raters, strict=True)]
-            batch["habits"] = torch.from_numpy(np.array(habits, np.float32))
+        if self.quantiles is not None:
+            ranks = [self.quantiles(*each, rng) for each in zip(cases, raters, strict=True)]
+            batch["rater_quantiles"] = torch.from_numpy(np.array(ranks, np.float32))
         return batch | {"boxes": torch.from_numpy(boxes)}
 
-    def _cut(self, index: int, patch: np.ndarray, rng: np.random.Generator, negative: bool) -> _Cut:
+    def _cut(
+        self, index: int, patch: np.ndarray, rng: np.random.Generator, negative: bool
+    ) -> tuple:
+        """Image, masks and box: its offset from the (false) centre, the case's size and its own."""
         image, raters = self.cache.arrays(index)
         shape, points = np.array(image.shape[1:]), self.cache.points[index]
         centre = (rng.random(len(shape)) * shape).astype(int)
@@ -124,7 +109,7 @@ class PatchBatches:
         start = np.maximum(np.minimum(centre - patch // 2, shape - patch), 0)
         box = tuple(map(slice, start.tolist(), (start + patch).tolist()))
         masks = np.minimum(raters[:, *box], 0) if negative else raters[:, *box]
-        return _Cut(image[:, *box], masks, start - origin, shape)
+        return image[:, *box], masks, (start - origin, shape, masks.shape[1:])
 
 
 def on_device(

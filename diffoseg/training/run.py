@@ -25,7 +25,7 @@ from diffoseg.training.cache import CaseCache
 from diffoseg.training.cases import TrainingData
 from diffoseg.training.objective import DiffusionLoss, Objective, uses_bfloat16
 from diffoseg.training.patch_transform import transform_name
-from diffoseg.training.patches import Habits, PatchBatches, negative_count, on_device
+from diffoseg.training.patches import PatchBatches, RaterQuantiles, on_device
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.training.settings import GivenSettings, announce, refuse_unused, turned_off
 from diffoseg.training.trainer import Stage, Weights
@@ -37,6 +37,7 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 
 _MOST_VALIDATION_CASES = 128
+_PATCHES_PER_NEGATIVE = 4
 
 
 @dataclass
@@ -99,7 +100,8 @@ class TrainingRun:
             network.compile_core()
         learner = network.prompt_block if number == 2 and config.train.freeze_stage1 else network
         count = -(-config.train.batch_size // context.size)
-        negatives = negative_count(count) if network.options.spotter and learner is network else 0
+        learns_presence = network.options.spotter and learner is network
+        negatives = -(-count // _PATCHES_PER_NEGATIVE) if learns_presence else 0
         batches = PatchBatches(
             self._cache,
             centred=config.input.position == "centre",
@@ -108,14 +110,14 @@ class TrainingRun:
             transform=self.transform,
             size_multiple=network.size_multiple,
             foreground_share=config.train.foreground_share,
-            habits=Habits(self._cache.areas) if config.network.local else None,
+            quantiles=RaterQuantiles(self._cache.areas) if config.network.local else None,
         )
 
+        grows = number == 1 and self._patches_grow
+
         def batch(key: tuple[int, ...]) -> Any:
-            grows = number == 1 and self._patches_grow
-            return batches(
-                key, patch_size(config.train, budget) if grows else config.train.patch_size
-            )
+            size = config.train.patch_size
+            return batches(key, patch_size(config.train, budget) if grows else size)
 
         def arguments(batch: Any, generator: Generator) -> tuple:
             inputs, raters = augment(
@@ -124,8 +126,8 @@ class TrainingRun:
                 image_channels=batch["image"].shape[1],
                 generator=generator,
             )
-            habits = sent(batch["habits"], device) if "habits" in batch else None
-            return inputs, raters, negatives, generator, habits
+            quantiles = sent(batch["rater_quantiles"], device) if batches.quantiles else None
+            return inputs, raters, negatives, generator, quantiles
 
         loss, bfloat16 = pipeline.loss(spec).build(), uses_bfloat16(config, device)
         objective = Objective(network, config, loss.scheduler, self.loss or loss, bfloat16=bfloat16)
@@ -209,6 +211,7 @@ class TrainingRun:
         return earlier
 
     def _start(self, earlier: Model | None) -> None:
+        before = read_record(earlier.path) if earlier else None
         base = earlier.config if earlier else None
         self.requested = requested = self.given.applied_to(base)
         given, unused = self.given.changes(base), requested.unused()
@@ -218,30 +221,28 @@ class TrainingRun:
             needs = "Stage I on a CPU, --minutes, and no transform of yours"
             unused["train.first_patch_size"] = needs
         refuse_unused(given, unused)
-        self._data = data = TrainingData.opened(self.source, requested, self.given.named, earlier)
+        self._data = data = TrainingData(self.source, requested, self.given.named, before)
         spec = data.spec(requested, earlier, self.backbone)
         refuse_unused(given, spec.config.unused() | turned_off(requested, spec.config))
-        self.summaries = read_record(earlier.path).stages if earlier else []
+        origin: dict[str, Any] = {}
+        if before and earlier and earlier.path.resolve() == self.folder.path.resolve():
+            origin = before.model_dump(include={"started_from", "init_digest"})
+        elif earlier:
+            name, digest = earlier.path.absolute().name, weights_digest(earlier.network)
+            origin = {"started_from": name, "init_digest": digest}
+        self.summaries = before.stages if before else []
         record = Record(
             config=spec.config,
             facts=spec.fingerprint,
-            patients=earlier.training_patients if earlier else Patients(),
+            patients=before.patients if before else Patients(),
             stages=self.summaries,
             versions=versions(),
-            **self._origin(earlier),
+            **origin,
         )
         self.record = data.noted_in(record)
         self.check(self.record)
         announce(requested, self.record, data.dataset)
         self._weights = earlier.network.state_dict() if earlier else None
-
-    def _origin(self, earlier: Model | None) -> dict[str, Any]:
-        if earlier is None:
-            return {}
-        if earlier.path.resolve() == self.folder.path.resolve():
-            return read_record(earlier.path).model_dump(include={"started_from", "init_digest"})
-        name = earlier.path.absolute().name
-        return {"started_from": name, "init_digest": weights_digest(earlier.network)}
 
     def _resume(self) -> None:
         """Take up the interrupted run, if it is the one that is asked for."""
@@ -262,6 +263,7 @@ class TrainingRun:
             raise DiffosegError("the interrupted run started from other weights.", fix)
         self._check_network()
         self._data = data = self._reopened(self.requested, self.record)
+        # This checks the cases too. Only a checkpoint before format 5 has figures to compare.
         figures, before_format_5 = data.figures(), plan.get("data")
         if not (figures == before_format_5 if before_format_5 else data.is_that_of(self.record)):
             raise DiffosegError(
@@ -305,4 +307,4 @@ class TrainingRun:
 
     def _reopened(self, requested: Config, record: Record) -> TrainingData:
         config = self.given.applied_to(requested)
-        return TrainingData.reopened(self.source, config, self.given.named, record)
+        return TrainingData(self.source, config, self.given.named, record, is_same_run=True)

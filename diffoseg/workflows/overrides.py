@@ -47,6 +47,7 @@ def _report(kind: type[BaseException], error: BaseException, trace: TracebackTyp
         fix = "Give module.name, for a module that Python can import from the working folder."
         cause = DiffosegError(str(cause), fix)
     mistyped = isinstance(cause, TypeError) and "Failed to instantiate" in str(error)
+    mistyped |= isinstance(cause, KeyError) and "was missing in the data" in str(cause)
     if not (mistyped or isinstance(cause, DiffosegError | OSError)):
         return sys.__excepthook__(kind, error, trace)
     print(f"Error: {cause}", file=sys.stderr)

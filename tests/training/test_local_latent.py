@@ -9,7 +9,7 @@ from tests.training.test_settings import derived
 import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.inferers import tiling
-from diffoseg.training.patches import Habits
+from diffoseg.training.patches import RaterQuantiles
 from tests.data.builders import save
 
 KEEPS = {"ann": 0.35, "bob": 0.75}
@@ -131,9 +131,9 @@ def test_a_network_without_a_local_latent_says_so(data, tmp_path):
         diffoseg.train(data, tmp_path, preset="paper", overrides={"network.latent": "local"})
 
 
-def test_a_habit_is_the_rank_outside_the_patch():
+def test_a_raters_quantile_is_the_rank_outside_the_patch():
     patch = np.zeros((3, 10, 10), np.int8)
     patch[0], patch[2] = 1, -1
-    habits = Habits([np.array([1050, 1000, np.nan]), np.array([500, 550, 70])])
-    first, second, absent = habits.quantiles(0, patch, np.random.default_rng(0))
+    quantiles = RaterQuantiles([np.array([1050, 1000, np.nan]), np.array([500, 550, 70])])
+    first, second, absent = quantiles(0, patch, np.random.default_rng(0))
     assert absent == 0 <= first < 0.5 <= second < 1

@@ -10,8 +10,10 @@ from functools import partial
 
 import pytest
 import torch
+from click.testing import CliRunner
 
 import diffoseg
+from diffoseg.cli.main import cli
 from diffoseg.data import write_phantoms
 
 if sys.platform == "win32":
@@ -53,13 +55,18 @@ def assert_same_weights(run, other):
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
+def train(*words):
+    """In this process, for the commands to which nothing happens."""
+    return CliRunner().invoke(cli, ["train", *map(str, words)], catch_exceptions=False)
+
+
 def resume(command, run, whole):
     """Resume `run`, check that it ends as the uninterrupted one, and return what it said."""
-    resumed = Victim([*command, "--out", run, "--resume"])
-    assert resumed.wait() == 0, resumed.messages
+    resumed = train(*command, "--out", run, "--resume")
+    assert resumed.exit_code == 0, resumed.stderr
     assert_same_weights(run, whole[0])
     assert outcome(run) == outcome(whole[0])
-    return resumed.messages
+    return resumed.stderr
 
 
 @pytest.mark.parametrize("number", range(KILLS), ids=lambda n: f"{PHASES[n % len(PHASES)]}-{n}")
@@ -106,9 +113,9 @@ def test_a_second_process_is_turned_away_and_harms_nothing(command, whole, tmp_p
     try:
         first.wait_for_mishap()
         for flag in ("--resume", "--force"):
-            second = Victim([*command, "--out", tmp_path, flag])
-            assert second.wait() == 2
-            assert "another diffoseg command is writing" in second.messages
+            second = train(*command, "--out", tmp_path, flag)
+            assert second.exit_code == 2
+            assert "another diffoseg command is writing" in second.stderr
     finally:
         os.kill(first.process.pid, signal.SIGCONT)
     assert first.wait() == 0
@@ -120,9 +127,9 @@ def test_resume_does_not_pass_off_the_model_that_a_killed_run_was_to_replace(
 ):
     run = shutil.copytree(whole[0], tmp_path / "run")
     assert Victim([*command, "--out", run, "--force"], "stage 1", 1).wait() == -signal.SIGKILL
-    resumed = Victim([*command, "--out", run, "--resume"])
-    assert resumed.wait() == 2
-    assert "holds the earlier model" in resumed.messages
+    resumed = train(*command, "--out", run, "--resume")
+    assert resumed.exit_code == 2
+    assert "holds the earlier model" in resumed.stderr
     assert_same_weights(run, whole[0])
-    assert Victim([*command, "--out", run, "--force"]).wait() == 0
+    assert train(*command, "--out", run, "--force").exit_code == 0
     assert "already finished" in resume(command, run, whole)

@@ -27,7 +27,9 @@ class OneCase:
 
 
 def cut(cache, position, count, negatives, transform=None):
-    batches = PatchBatches(cache, position == "centre", count, negatives, transform=transform)
+    batches = PatchBatches(
+        cache, position == "centre", count, negatives, transform, foreground_share=0.7
+    )
     return on_device(batches((0, 1, 0, 0), (16, 16)), position, torch.device("cpu"))
 
 

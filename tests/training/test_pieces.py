@@ -47,7 +47,7 @@ def test_rotation_keeps_a_missing_rater_missing_and_noise_spares_the_position():
 def test_stage_two_learns_the_prompted_raters_own_mask_and_never_a_missing_one(trained):
     raters = torch.randint(2, (64, 4, 8, 8), generator=seeded(2))
     raters[:, 1] = -1
-    targets = draw_targets(raters, trained.config, 2, 2, seeded(3))
+    targets = draw_targets(trained.config, 2, 2, raters, seeded(3))
     chosen = targets.prompt.argmax(1)
     assert set(chosen.tolist()) == {0, 2, 3}
     assert (targets.x_0 == raters[torch.arange(64), chosen].unsqueeze(1)).all()
@@ -56,18 +56,18 @@ def test_stage_two_learns_the_prompted_raters_own_mask_and_never_a_missing_one(t
 def test_a_missed_lesion_does_not_shrink_the_shape_that_is_learnt(trained):
     raters = torch.zeros(32, 4, 1, 2, dtype=torch.long)
     raters[1:, 0], raters[1:, 1, 0, 0] = 1, 1
-    panel = draw_targets(raters, trained.config, 2, 1, seeded(4))
+    panel = draw_targets(trained.config, 2, 1, raters, seeded(4))
     assert panel.vote[:2, :, 0].tolist() == [[[1, 1], [0, 0]], [[0, 0.5], [1, 0.5]]]
-    own = draw_targets(raters[1:], trained.config, 2, 2, seeded(4))
+    own = draw_targets(trained.config, 2, 2, raters[1:], seeded(4))
     assert torch.equal(own.vote.flatten(1).any(1), own.prompt.argmax(1) < 2)
 
 
 def test_misses_are_counted_among_the_raters_who_read_the_case(trained):
     raters = torch.zeros(32, 4, 1, 2, dtype=torch.long)
     raters[1:, 0], raters[2:, 3] = 1, -1
-    panel = draw_targets(raters, trained.config, 2, 1, seeded(4))
+    panel = draw_targets(trained.config, 2, 1, raters, seeded(4))
     assert panel.missed[:3].tolist() == pytest.approx([1, 3 / 4, 2 / 3])
-    own = draw_targets(raters[1:], trained.config, 2, 2, seeded(4))
+    own = draw_targets(trained.config, 2, 2, raters[1:], seeded(4))
     assert torch.equal(own.missed, 1 - own.prompt[:, 0])
 
 

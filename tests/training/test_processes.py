@@ -6,17 +6,22 @@ import sys
 
 import pytest
 
+from diffoseg.data import write_phantoms
+
 SCRIPT = """
-import hashlib, json, os, signal, sys
+import hashlib, json, os, runpy, signal, sys
 from pathlib import Path
 
 import diffoseg
+from diffoseg.bundle import patients
 from diffoseg.training import run
 from ignite.engine import Events
 
 data, folder, rank = sys.argv[1], Path(sys.argv[2]), os.environ["RANK"]
 seen = {"steps": [], "losses": [], "writes": 0}
 publish, stop_at = run.write_bundle, None
+
+patients.COST = 4
 
 def digest(tensors):
     return hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in tensors)).hexdigest()
@@ -46,7 +51,7 @@ def train(name, **options):
 
 run.write_bundle = write
 seen["whole"] = train("whole", iterations=10)
-train("timed", minutes=0.04)
+train("timed", minutes=0.02)
 stop_at = (1, 3)
 try:
     train("stopped", iterations=10)
@@ -59,20 +64,29 @@ try:
 except diffoseg.DiffosegError as error:
     seen["refusal"] = error.cause
 (folder / f"{rank}.json").write_text(json.dumps(seen))
+
+root = folder / "whole"
+sys.argv[1:] = ["run", f"--config_file={root}/configs/multi_gpu_train.json", "--iterations=2"]
+sys.argv += [f"--bundle_root={root}", f"--dataset_dir={data}", f"--output_dir={folder}/bundle"]
+sys.argv += ["--device=cpu"]
+runpy.run_module("monai.bundle", run_name="__main__", alter_sys=True)
 """
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    from diffoseg.data import write_phantoms
-
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
-    data = write_phantoms(folder / "data", cases=8, shape=(16, 16))
+    data = write_phantoms(folder / "data", cases=4, shape=(16, 16))
     (folder / "script.py").write_text(SCRIPT)
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [sys.executable, *launcher, "--nproc-per-node", "2", folder / "script.py"]
     done = subprocess.run([*command, data, folder], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.fixture
+def ranks(folder):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
@@ -95,3 +109,8 @@ def test_a_signal_to_one_rank_stops_both_and_resuming_loses_nothing(ranks):
 
 def test_the_main_process_refusal_reaches_every_rank(ranks):
     assert all("is there already" in rank["refusal"] for rank in ranks)
+
+
+def test_a_bundles_multi_gpu_config_trains_one_model(folder):
+    stages = json.loads((folder / "bundle/configs/diffoseg.json").read_text())["stages"]
+    assert [stage["processes"] for stage in stages] == [2, 2]

@@ -1,6 +1,8 @@
 """A bundle taken apart, and every part of it overridden."""
 
+import runpy
 import shutil
+import sys
 
 import numpy as np
 import onnxruntime
@@ -18,11 +20,11 @@ from tests.workflows.test_workflows import (
     LIDC,
     NPC,
     SMALL,
+    command_line,
     contents,
     files,
     read,
     run,
-    run_in_shell,
 )
 
 HERE = __name__
@@ -54,9 +56,15 @@ def nothing_seen():
     SEEN.clear()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def one(crops):
     return crops / "LIDC-IDRI-9000"
+
+
+@pytest.fixture(scope="module")
+def plain_masks(one, tmp_path_factory):
+    diffoseg.predict(LIDC, one, out := tmp_path_factory.mktemp("plain"))
+    return samples_in(out)
 
 
 def workflow(root, name, kind):
@@ -125,10 +133,9 @@ def test_the_parts_of_a_resampling_model_end_on_the_files_grid(few, tmp_path):
     ],
     ids=lambda override: next(iter(override)),
 )
-def test_an_override_of_a_part_changes_the_masks(one, tmp_path, override):
-    diffoseg.predict(LIDC, one, tmp_path / "plain")
+def test_an_override_of_a_part_changes_the_masks(one, plain_masks, tmp_path, override):
     run(LIDC, "inference", one, tmp_path / "changed", **override)
-    assert not np.array_equal(samples_in(tmp_path / "plain"), samples_in(tmp_path / "changed"))
+    assert not np.array_equal(plain_masks, samples_in(tmp_path / "changed"))
 
 
 def test_masks_come_back_from_a_turned_image_and_the_consensus_follows_the_postprocessing(tmp_path):
@@ -236,6 +243,7 @@ def test_training_starts_from_init_and_follows_other_data_and_old_style_override
     assert (model.raters, model.config.network.width) == (["halo", "tight"], 4)
 
 
+SCHEDULER = {"_target_": "diffoseg.diffusion.CategoricalScheduler"}
 UNET = {"_target_": "SegResNet", "spatial_dims": 2}
 
 
@@ -264,7 +272,13 @@ UNET = {"_target_": "SegResNet", "spatial_dims": 2}
         ("train", {"network_def": UNET}, "network_def#backbone"),
         ("train", {"network_def#num_classes": 5}, "this data needs 2"),
         ("train", {"loss": {"_target_": "DiceLoss"}}, r"\(logits, label, noisy, timesteps\)"),
-        ("train", {"loss#kind": "kl", "network_def#kind": "unet"}, "no use for this loss"),
+        ("train", {"loss#kind": "kl", "network_def#kind": "unet"}, "loss would have no effect"),
+        ("train", {"loss#reduction": "mean", "network_def#kind": "unet"}, "no use for this loss"),
+        ("train", {"network_def#readings": 4, "network_def#kind": "unet"}, "no effect"),
+        ("train", {"network_def#field_rho": 0.5}, "field_rho would have no effect"),
+        ("train", {"train#inferer#scheduler": SCHEDULER}, "a scheduler of its own"),
+        ("train", {"network_def#seed": 1, "seed": 2}, "Give one"),
+        ("inference", {"steps": 5, "inferer#steps": 7}, "steps would have no effect"),
         ("train", {"loss#kind": "kl", "init": str(LIDC)}, "diffusion.loss is kl, not cross"),
         ("train", {"handlers": []}, "nearest known key is 'train#handlers'"),
         ("train", {"train#postprocessing": {}}, "'train#postprocessing' is not a key"),
@@ -283,13 +297,23 @@ def test_an_override_that_cannot_take_effect_is_an_error(crops, tmp_path, name, 
     ("flag", "value", "message"),
     [
         ("--inferer#num_sample", "3", "Did you mean 'num_samples'"),
+        ("--preprocessing#transforms#1#keys", "imag", "Key `imag`"),
         ("--network_def#backbone", str(callable_named("Net", "absent")), "'absent.Net'"),
     ],
 )
-def test_a_slip_has_no_traceback_on_monais_command_line(one, tmp_path, flag, value, message):
-    result = run_in_shell(LIDC, "inference", one, tmp_path, flag, value)
-    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
-    assert message in result.stderr
+def test_a_slip_has_no_traceback_on_monais_command_line(
+    one, tmp_path, monkeypatch, capsys, flag, value, message
+):
+    monkeypatch.setattr(
+        sys, "argv", ["", *command_line(LIDC, "inference", one, tmp_path), flag, value]
+    )
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    with pytest.raises(Exception) as error:
+        runpy.run_module("monai.bundle", run_name="__main__", alter_sys=True)
+    with pytest.raises(SystemExit, match="2"):
+        sys.excepthook(error.type, error.value, error.tb)
+    said = capsys.readouterr().err
+    assert message in said and "Traceback" not in said
 
 
 @pytest.fixture(params=["lidc", "unet", "prob-unet", "paper", "SegResNet in 3-D"])

@@ -49,10 +49,8 @@ def run(root, workflow, data, out, /, **overrides):
         raise cause or error from None
 
 
-def run_in_shell(root, workflow, data, out, *flags, launcher=()):
-    given = [f"--{key}={value}" for key, value in arguments(root, workflow, data, out).items()]
-    command = [sys.executable, *launcher, "-m", "monai.bundle", "run", *given, *flags]
-    return subprocess.run(command, capture_output=True, text=True)
+def command_line(root, workflow, data, out):
+    return ["run", *(f"--{k}={value}" for k, value in arguments(root, workflow, data, out).items())]
 
 
 def contents(folder):
@@ -129,17 +127,6 @@ def test_a_bundle_trains_a_new_bundle_with_its_own_settings(with_data, tmp_path)
     assert ("Armato" in (tmp_path / "docs/README.md").read_text()) == (root == LIDC)
 
 
-def test_the_multi_gpu_config_trains_one_model_in_torchruns_processes(crops, tmp_path):
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    flags = ("--device=cpu", "--iterations=2", "--overrides={'train.batch_size': 2}")
-    result = run_in_shell(
-        LIDC, "multi_gpu_train", crops, tmp_path, *flags, launcher=torchrun.split()
-    )
-    assert result.returncode == 0, result.stderr
-    stages = read(tmp_path / "configs/diffoseg.json")["stages"]
-    assert [stage["processes"] for stage in stages] == [2, 2]
-
-
 def test_a_bundle_takes_a_point_and_representative_sets_as_the_api_does(tmp_path):
     slices, rows, columns = np.ogrid[-4:5, -80:80, -80:80]
     nodule = (2 * slices) ** 2 + rows**2 + columns**2 < 36
@@ -202,7 +189,9 @@ def test_a_key_of_the_users_own_is_accepted_if_it_is_used(crops, tmp_path):
 def test_force_false_on_monais_command_line_replaces_nothing(crops, tmp_path):
     diffoseg.predict(LIDC, crops, tmp_path, num_samples=1)
     before = contents(tmp_path)
-    result = run_in_shell(LIDC, "inference", crops, tmp_path, "--force", "false")
+    words = [*command_line(LIDC, "inference", crops, tmp_path), "--force", "false"]
+    command = [sys.executable, "-m", "monai.bundle", *words]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2
     assert "earlier results" in result.stderr
     assert "Traceback" not in result.stderr
@@ -215,6 +204,17 @@ def test_a_bundle_of_the_first_release_still_runs(tmp_path):
     stored = Path(__file__).parents[1] / "stored/format1"
     run(stored / "run", "inference", stored / "prepared", tmp_path, num_samples=2)
     assert (tmp_path / "unseen/sample_01.nii.gz").is_file()
+
+
+@pytest.mark.parametrize("name", ["run", "prob-unet"])
+def test_the_parts_of_a_stored_bundle_still_train_and_refuse_a_slip(name, few, tmp_path):
+    stored = Path(__file__).parents[1] / "stored/release4" / name
+    run(stored, "train", few, tmp_path, **SMALL | {"network_def#width": 6})
+    new, own = diffoseg.load(tmp_path).config, diffoseg.load(stored).config
+    assert new.network == own.network.updated({"width": 6})
+    run(stored, "inference", few / "phantom0000", tmp_path / "masks", num_samples=1)
+    with pytest.raises(DiffosegError, match="nearest known key is 'iterations'"):
+        run(stored, "train", few, tmp_path / "other", iteration=2)
 
 
 def test_training_keeps_a_card_and_a_licence_that_the_user_wrote(trained, few, tmp_path):
