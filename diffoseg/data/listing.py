@@ -34,7 +34,7 @@ def is_prediction(files: Collection[str]) -> bool:
     return "summary.json" in files and any(name.startswith(_SAMPLES) for name in files)
 
 
-def is_triage(files: Collection[str]) -> bool:
+def _is_triage(files: Collection[str]) -> bool:
     """Whether `files` are the maps that `triage` writes for one case, and nothing else."""
     return sorted(name.partition(".")[0] for name in files) == sorted(TRIAGE_MAPS)
 
@@ -42,51 +42,36 @@ def is_triage(files: Collection[str]) -> bool:
 def list_tree(root: Path, *, deep: bool = True) -> Listing:
     """Every folder under `root`, parents first, without the results that diffoseg wrote there."""
     listing: Listing = {}
-    _list_into(listing, root, (), frozenset(), set(), deep)
+    results: set[str] = set()
+
+    def visit(folder: Path, parts: tuple[str, ...], links: frozenset[Path]) -> None:
+        try:
+            finish_commit(folder)
+            with os.scandir(folder) as found:
+                items = {item.name: item for item in found}
+            children = {name for name, item in items.items() if item.is_dir()}
+            for name, file in Manifest(folder).files.items() if MANIFEST in items else ():
+                if file.kind not in DATA_KINDS:
+                    results.add("/".join((*parts, name)))
+        except OSError as error:
+            cause = f"cannot be listed ({error.strerror})."
+            raise DiffosegError(cause, "Check its permissions.", folder) from error
+        names = {name for name in items if name[0] != "." and name.lower() not in _LITTER}
+        if parts and (is_prediction(names) or _is_triage(names)):
+            return
+        if MANIFEST not in items:
+            names -= _unlisted_results(folder, names)
+        listing[parts] = sorted(n for n in names - children if "/".join((*parts, n)) not in results)
+        for name in sorted(names & children, key=natural) if deep else ():
+            child = folder / name
+            if not items[name].is_symlink():
+                visit(child, (*parts, name), links)
+            # A link that leads back to where it lies would never end.
+            elif not ((to := child.resolve()) in links or folder.resolve().is_relative_to(to)):
+                visit(child, (*parts, name), links | {to})
+
+    visit(root, (), frozenset())
     return listing
-
-
-def _list_into(
-    listing: Listing,
-    folder: Path,
-    parts: tuple[str, ...],
-    links: frozenset[str],
-    results: set[str],
-    deep: bool,
-) -> None:
-    try:
-        items = _scan(folder)
-        children = {name: item for name, item in items.items() if item.is_dir()}
-        if MANIFEST in items:
-            written = Manifest(folder).files.items()
-            results |= {
-                "/".join((*parts, name)) for name, file in written if file.kind not in DATA_KINDS
-            }
-    except OSError as error:
-        raise DiffosegError(
-            f"cannot be listed ({error.strerror}).", "Check its permissions.", folder
-        ) from error
-    names = {name for name in items if name[0] != "." and name.lower() not in _LITTER}
-    if parts and (is_prediction(names) or is_triage(names)):
-        return
-    if MANIFEST not in items:
-        names -= _unlisted_results(folder, names)
-    files = names - set(children)
-    listing[parts] = sorted(name for name in files if "/".join((*parts, name)) not in results)
-    for name in sorted(names - files, key=natural) if deep else ():
-        child, followed = children[name], links
-        if child.is_symlink():
-            target = Path(child.path).resolve()
-            if str(target) in links or folder.resolve().is_relative_to(target):
-                continue
-            followed = links | {str(target)}
-        _list_into(listing, Path(child.path), (*parts, name), followed, results, deep)
-
-
-def _scan(folder: Path) -> dict[str, os.DirEntry]:
-    finish_commit(folder)
-    with os.scandir(folder) as found:
-        return {item.name: item for item in found}
 
 
 def _unlisted_results(folder: Path, names: set[str]) -> set[str]:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from diffoseg.data.case import Case, CaseFiles, files_of
 from diffoseg.data.dataset import Dataset
@@ -274,13 +273,13 @@ def write_rater(
     several = len(like.structure_names) > 1
     stem = folder / (marked if model_made else str)(_file_stem(rater, several))
 
-    def write(path: Path, values: np.ndarray, dtype: DTypeLike) -> Path:
+    def write(path: Path, values: np.ndarray) -> Path:
         mark = header_mark(values) if model_made else ""
-        return write_volume(path, values[None], like.geometry, dtype, mark)
+        return write_volume(path, values[None], like.geometry, values.dtype, mark)
 
     if isinstance(mask, np.ndarray):
-        return write(stem, mask, mask.dtype)
+        return write(stem, mask)
     for name, region in mask.items():
         path = stem / _structure_stem(name) if several else stem
-        path = write(path, region.whole(like.image.shape[1:]), np.uint8)
+        path = write(path, region.whole(like.image.shape[1:]).view(np.uint8))
     return stem if several else path

@@ -14,6 +14,7 @@ import numpy as np
 from diffoseg.data.dataset import Dataset, split_named
 from diffoseg.data.options import DataOptions
 from diffoseg.data.tables import NoHeader, Row, read_table
+from diffoseg.io.raster import about
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
 from diffoseg.utils.names import case_id, identity
@@ -28,9 +29,9 @@ _DPERSONA_FOLDS = 4
 _LIST_FIX = "List the ids that `diffoseg check` shows, or set data.cases=null to read all cases."
 
 
-def parse_split(name: str, line: int, path: Path) -> str:
+def parse_split(name: str, line: int) -> str:
     if not (split := split_named(name)):
-        raise DiffosegError(f"line {line} has the split {name!r}.", "Use train, val or test.", path)
+        raise DiffosegError(f"line {line} has the split {name!r}.", "Use train, val or test.")
     return split
 
 
@@ -125,8 +126,8 @@ def _listed_splits(dataset: Dataset, patients: list[str]) -> dict[str, str] | No
         # A folder's name is escaped in its case's id, but people type it as they see it.
         typed, split = row.cells["patient"], "train"
         if name := known.get(identity(typed)) or known.get(identity(case_id(typed))):
-            with collect(dataset.problems):
-                split = parse_split(row.cells["split"], row.line, file)
+            with collect(dataset.problems), about(file):
+                split = parse_split(row.cells["split"], row.line)
             pairs.append((name, split))
     if not pairs and dataset.path.is_file():
         dataset.notes.append(f"{file} names none of these patients, so it is not used.")

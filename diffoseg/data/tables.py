@@ -64,7 +64,7 @@ def read_table(
                         f"{path} is not UTF-8, so it is read as {text.original_encoding}. "
                         "If names come out wrong, save it as CSV in UTF-8."
                     )
-                return _rows(path, header, [(reader.line_num, row) for row in reader], naming)
+                return _rows(header, [(reader.line_num, row) for row in reader], naming)
             nearest = max(nearest, present, key=len)
     missing = [name for name in required if name not in nearest]
     raise (NearHeader if len(missing) == 1 else NoHeader)(
@@ -86,12 +86,10 @@ def _find_header(lines: Iterator[list[str]], required: Sequence[str], naming: Na
     return list(best)
 
 
-def _rows(
-    path: Path, header: list[str], lines: list[tuple[int, list[str]]], naming: Naming
-) -> list[Row]:
+def _rows(header: list[str], lines: list[tuple[int, list[str]]], naming: Naming) -> list[Row]:
     for name in header:
         if name and header.count(name) > 1:
-            raise DiffosegError(f"has two columns named {name}.", "Remove or rename one.", path)
+            raise DiffosegError(f"has two columns named {name}.", "Remove or rename one.")
     rows = []
     for line, raw in lines:
         cells = [tidied(cell) for cell in raw]
@@ -99,7 +97,6 @@ def _rows(
             raise DiffosegError(
                 f"line {line} has more cells than the header.",
                 "Put quotes around values that hold the separator.",
-                path,
             )
         cells = (cells + [""] * len(header))[: len(header)]
         if any(cells) and naming([folded(cell) for cell in cells]) != header:

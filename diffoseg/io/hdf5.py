@@ -20,7 +20,7 @@ def opened(path: Path) -> Iterator[Any]:
         yield file
 
 
-def dataset(file: Any, key: str, path: Path) -> Any:
+def dataset(file: Any, key: str) -> Any:
     """The array `key`, unread. It must lie in the file itself."""
     import h5py
 
@@ -28,16 +28,15 @@ def dataset(file: Any, key: str, path: Path) -> Any:
         raise DiffosegError(
             f"has no array {key!r}, only {some(list(file)) or 'an empty root'}.",
             "Download or write the file again.",
-            path,
         )
     linked = isinstance(file.get(key, getlink=True), h5py.ExternalLink)
     if linked or file[key].external or file[key].is_virtual:
-        raise DiffosegError(f"keeps {key!r} in another file.", "Store it in the file itself.", path)
+        raise DiffosegError(f"keeps {key!r} in another file.", "Store it in the file itself.")
     return file[key]
 
 
-def read_array(file: Any, key: str, path: Path, index: int | None = None) -> np.ndarray:
+def read_array(file: Any, key: str, index: int | None = None) -> np.ndarray:
     """The array `key`, or one item along its first axis."""
-    stored = dataset(file, key, path)
-    check_size(stored.shape if index is None else stored.shape[1:], path)
+    stored = dataset(file, key)
+    check_size(stored.shape if index is None else stored.shape[1:])
     return stored[()] if index is None else stored[index]

@@ -11,6 +11,7 @@ import numpy as np
 
 from diffoseg.io.geometry import Grid, bare_grid
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import Problems
 
 # Eight times a CT of 512 x 512 x 1000.
 MAX_VALUES = 2**31
@@ -63,7 +64,7 @@ def bare_raster(
     return Raster(volume.transpose(0, 3, 2, 1), grid)
 
 
-def check_size(shape: Sequence[int], path: Path) -> None:
+def check_size(shape: Sequence[int], path: Path | None = None) -> None:
     """Refuse an image from its header, before any memory is set aside for it."""
     size = " x ".join(str(side) for side in shape)
     if min(shape, default=0) < 1:
@@ -87,14 +88,29 @@ def checked_affine(affine: np.ndarray, path: Path) -> np.ndarray:
 
 
 @contextmanager
+def about(path: Path, warnings: list[DiffosegError] | None = None) -> Iterator[None]:
+    """Name `path` in the errors and new `warnings` that name no file. `decoding` does so too."""
+    known = len(warnings or ())
+    try:
+        yield
+    except DiffosegError as error:
+        raise _about(error, path) from error.__cause__
+    if warnings:
+        warnings[known:] = [_about(each, path) for each in warnings[known:]]
+
+
+def _about(error: DiffosegError, path: Path) -> DiffosegError:
+    is_whole = error.path is not None or isinstance(error, Problems)
+    return error if is_whole else type(error)(error.cause, error.fix, path)
+
+
+@contextmanager
 def decoding(path: Path, kind: str) -> Iterator[None]:
     """Turn whatever a library raises on a damaged file into an error that names the file."""
     try:
         yield
     except DiffosegError as error:
-        if error.path is None:
-            raise DiffosegError(error.cause, error.fix, path) from None
-        raise
+        raise _about(error, path) from error.__cause__
     except FileNotFoundError as error:
         raise DiffosegError("no such file.", "Restore it, or correct its path.", path) from error
     except PermissionError as error:

@@ -32,16 +32,18 @@ class _Roi(NamedTuple):
     closed: list[Any]
     others: set[str]
     unclosed: list[Any]
+    by_diffoseg: bool = False
+
+    @property
+    def by_machine(self) -> bool:
+        return self.by_diffoseg or text_of(self.header, "ROIGenerationAlgorithm") == "AUTOMATIC"
 
 
 def _rois(content: Any) -> list[_Roi]:
     rois = list(_as_written(content))
-    if len({roi.name for roi in rois}) == len(rois):
-        return rois
-    by_machine = [
-        made or not r.closed for r, made in zip(rois, _by_machine(content, rois), strict=True)
-    ]
-    names = told_apart([roi.name for roi in rois], by_machine)
+    marks = _by_diffoseg(content, rois)
+    rois = [roi._replace(by_diffoseg=mark) for roi, mark in zip(rois, marks, strict=True)]
+    names = told_apart([r.name for r in rois], [r.by_machine or not r.closed for r in rois])
     return [roi._replace(name=n) if roi.closed else roi for roi, n in zip(rois, names, strict=True)]
 
 
@@ -79,32 +81,25 @@ def contents(path: Path) -> Contents:
             for each in (*referred, *(contour for roi in rois for contour in roi.closed[:1]))
             for image in each.get("ContourImageSequence") or ()
         }
-        drawn, skipped, machine_made = [], [], set()
-        for roi, by_machine in zip(rois, _by_machine(content, rois), strict=True):
+        drawn, skipped = [], []
+        for roi in rois:
             # A template's structure that nobody filled is missing. A tool's empty one is an answer.
-            if roi.closed or (by_machine and not roi.others):
-                drawn.append(roi.name)
-                if by_machine:
-                    machine_made.add(roi.name)
+            if roi.closed or (roi.by_machine and not roi.others):
+                drawn.append(roi)
             elif not roi.others:
                 skipped.append((roi.name, "no contours"))
             kinds = {"points" if kind == "POINT" else "open contours" for kind in roi.others}
             skipped += [(roi.name, kind) for kind in sorted(kinds)]
         return Contents(
-            drawn,
+            [roi.name for roi in drawn],
             skipped,
             label=text_of(content, "StructureSetLabel"),
             series=series.pop() if len(series) == 1 else "",
             images=frozenset(images) - {""},
             operator=text_of(content, "OperatorsName"),
             frames=[(r.name, text_of(r.header, "ReferencedFrameOfReferenceUID")) for r in rois],
-            machine_made=frozenset(machine_made),
+            machine_made=frozenset(roi.name for roi in drawn if roi.by_machine),
         )
-
-
-def _by_machine(content: Any, rois: Sequence[_Roi]) -> list[bool]:
-    automatic = [text_of(roi.header, "ROIGenerationAlgorithm") == "AUTOMATIC" for roi in rois]
-    return [any(pair) for pair in zip(automatic, _by_diffoseg(content, rois), strict=True)]
 
 
 def _by_diffoseg(content: Any, rois: Sequence[_Roi]) -> list[bool]:
@@ -133,28 +128,19 @@ def read(
 ) -> list[tuple[str, Region]]:
     planes = Planes(geometry, path, warnings)
     with parsing(path):
-        content = read_whole(path)
-        rois = _rois(content)
-        wanted = [
-            (roi, [_points(contour) for contour in roi.closed], is_own)
-            for roi, is_own in zip(rois, _by_diffoseg(content, rois), strict=True)
-            if roi.name in names
+        rois = [roi for roi in _rois(read_whole(path)) if roi.name in names]
+        wanted = [(roi.name, [*map(_points, roi.closed)], roi.by_diffoseg) for roi in rois]
+        # It would be scored as less than was drawn. A slip of the mouse is shorter.
+        partly_open = [
+            r.name for r in rois if r.closed and any(len(_points(c)) > 2 for c in r.unclosed)
         ]
-        partly_open = [roi.name for roi, *_ in wanted if _is_partly_open(roi)]
     if partly_open:
         raise DiffosegError(
             f"some outlines of {some([*map(repr, partly_open)])} are not closed.",
             "Close them in the planning system, or leave the structure out with data.structures.",
             path,
         )
-    return planes.structures(
-        (roi.name, _filled(roi.name, contours, planes), is_own) for roi, contours, is_own in wanted
-    )
-
-
-def _is_partly_open(roi: _Roi) -> bool:
-    """Without them it would be scored as less than was drawn. A slip of the mouse is shorter."""
-    return bool(roi.closed) and any(len(_points(contour)) > 2 for contour in roi.unclosed)
+    return planes.structures((name, _filled(name, own, planes), mark) for name, own, mark in wanted)
 
 
 def contours(path: Path) -> list[np.ndarray]:

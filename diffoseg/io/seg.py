@@ -145,7 +145,7 @@ def read(
                 if content.SegmentationType == "LABELMAP":
                     inside = values == number
                 else:
-                    inside = _cut(values, content, threshold, path, warnings)
+                    inside = _cut(values, content, threshold, planes)
                 if inside.any():
                     parts[number].append(
                         _turned(wanted[number], inside.T, frame.grid(path), planes)
@@ -155,19 +155,14 @@ def read(
     )
 
 
-def _cut(
-    values: np.ndarray,
-    content: Any,
-    threshold: float | None,
-    path: Path,
-    warnings: list[DiffosegError],
-) -> np.ndarray:
+def _cut(values: np.ndarray, content: Any, threshold: float | None, planes: Planes) -> np.ndarray:
     if content.SegmentationType != "FRACTIONAL":
         return values > 0
     top = int(content.get("MaximumFractionalValue") or 255)
     if threshold is None and ((values > 0) & (values < top)).any():
+        cause = "holds fractions, which count from one half."
         fix = "data.threshold sets another share."
-        warnings.append(DiffosegError("holds fractions, which count from one half.", fix, path))
+        planes.warnings.append(DiffosegError(cause, fix, planes.path))
     share = 0.5 if threshold is None else threshold
     return values >= (share * top if share <= 1 else share)
 
@@ -180,9 +175,10 @@ def _pixels(content: Any) -> Iterator[np.ndarray]:
     if syntax == _DEFLATED_FRAMES or (one_bit and syntax == RLELossless):
         octets = -(-size * content.BitsAllocated // 8)
         for frame in generate_frames(content.PixelData, number_of_frames=count):
-            plain = (
-                _run_lengths(frame, octets) if syntax == RLELossless else _inflated(frame, octets)
-            )
+            if syntax == RLELossless:
+                plain = _run_lengths(frame, octets)
+            else:
+                plain = zlib.decompressobj(-zlib.MAX_WBITS).decompress(frame, octets)
             if one_bit:
                 yield _bits(plain, 0, size).reshape(shape)
             else:
@@ -197,10 +193,6 @@ def _pixels(content: Any) -> Iterator[np.ndarray]:
 def _bits(octets: bytes, start: int, count: int) -> np.ndarray:
     span = np.frombuffer(octets, np.uint8)[start // 8 : (start + count + 7) // 8]
     return np.unpackbits(span, bitorder="little")[start % 8 :][:count]
-
-
-def _inflated(frame: bytes, octets: int) -> bytes:
-    return zlib.decompressobj(-zlib.MAX_WBITS).decompress(frame, octets)
 
 
 def _run_lengths(frame: bytes, octets: int) -> bytes:

@@ -91,23 +91,23 @@ def read(
     geometry: Geometry,
     shape: Sequence[int],
     mode: str,
-    warnings: list[DiffosegError] | None = None,
+    warnings: list[DiffosegError],
 ) -> Iterator[tuple[str, Region]]:
     raster, target = read_raster(path), geometry.file_grid(shape)
-    notes, mode = [] if warnings is None else warnings, "pad" if mode == "space" else mode
+    mode = "pad" if mode == "space" else mode
     wanted = [s for s in segments_in(raster.tags, len(raster.values), path) if s.name in names]
     for layer, segments in groupby(sorted(wanted, key=attrgetter("layer")), attrgetter("layer")):
         values = raster.values[layer][None]
         if not values.any():  # Slicer then saves one voxel, at no place in particular.
             yield from ((segment.name, nothing(len(shape))) for segment in segments)
             continue
-        placed = align(values, raster.grid, target, path, mode=mode, warnings=notes)
+        placed = align(values, raster.grid, target, path, mode=mode, warnings=warnings)
         labels = geometry.from_file(placed)[0]
         box = bounding_box(labels)
         for name, _, value, machine_made in segments:
             region = Region.of(labels[box] == value, box)
             if not machine_made:
-                region = interpolated(region, geometry, f"the structure {name!r}", path, notes)
+                region = interpolated(region, geometry, f"the structure {name!r}", path, warnings)
             yield name, region
 
 

@@ -1,8 +1,6 @@
 """What a machine made is no rater's, unless the user names it as one."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from diffoseg.data.case import CaseFiles, MaskFile
 from diffoseg.data.dataset import Dataset
@@ -18,8 +16,7 @@ _WHOLE = ""
 
 def leave_out_machines(dataset: Dataset, options: DataOptions, candidate: str | None) -> None:
     """Where nothing else is there, it is all read as model-made, so that `check` can show it."""
-    counts = partial(_counts, options, candidate, dataset.names_raters)
-    unnamed = [_unnamed(case, counts) for case in dataset.entries]
+    unnamed = [_unnamed(case, options, candidate, dataset.names_raters) for case in dataset.entries]
     listed = [
         (file, names)
         for case, own in zip(dataset.entries, unnamed, strict=True)
@@ -55,29 +52,24 @@ def leave_out_machines(dataset: Dataset, options: DataOptions, candidate: str | 
     dataset.warnings.append(f"Left out, as made by a machine: outlines in {files}. {fix}")
 
 
-def _unnamed(case: CaseFiles, counts: Callable[[MaskFile, str, set[str]], bool]) -> list[set[str]]:
+def _unnamed(
+    case: CaseFiles, options: DataOptions, candidate: str | None, all_named: bool
+) -> list[set[str]]:
     """For each of a case's files, what a machine made in it that does not count."""
     made = [(file, _by_machine(file)) for file in case.mask_files]
     people = {identity(f.rater) for f, own in made if _held(f) - own and not f.model_made}
-    return [{name for name in own if not counts(file, name, people)} for file, own in made]
 
+    def counts(file: MaskFile, name: str) -> bool:
+        rater, observers = identity(file.rater), options.observers
+        if (candidate and rater == identity(candidate)) or split_off(name or file.rater, observers):
+            return True
+        if not (all_named or rater in map(identity, (*options.raters, *observers))):
+            return False
+        # A consensus that was imported into someone's own set is not theirs.
+        asked = map(structure_identity, options.structures)
+        return rater not in people or not name or structure_identity(name) in asked
 
-def _counts(
-    options: DataOptions,
-    candidate: str | None,
-    all_named: bool,
-    file: MaskFile,
-    name: str,
-    people: set[str],
-) -> bool:
-    rater, observers = identity(file.rater), options.observers
-    if (candidate and rater == identity(candidate)) or split_off(name or file.rater, observers):
-        return True
-    if not (all_named or rater in map(identity, (*options.raters, *observers))):
-        return False
-    # A consensus that was imported into someone's own set is not theirs.
-    asked = map(structure_identity, options.structures)
-    return rater not in people or not name or structure_identity(name) in asked
+    return [{name for name in own if not counts(file, name)} for file, own in made]
 
 
 def _held(file: MaskFile) -> set[str]:

@@ -71,7 +71,7 @@ def find(search: Search) -> Dataset | None:
 def _sources(files: list[Path], with_masks: bool) -> Sources:
     with hdf5.opened(files[0]) as file:
         present = [rater for rater in RATERS if rater in file]
-        spacing = _spacing(file, files[0])
+        spacing = _spacing(file)
 
     def source(key: str) -> Source:
         place = Path(f"{files[0]}[{key}]")
@@ -81,14 +81,14 @@ def _sources(files: list[Path], with_masks: bool) -> Sources:
     return [source(key) for key in CHANNELS], masks
 
 
-def _spacing(file: Any, path: Path) -> tuple[float, ...] | None:
+def _spacing(file: Any) -> tuple[float, ...] | None:
     """The file lists it as (x, y, slice), against the order of its arrays."""
     if "voxel_spacing" not in file:
         return None
-    steps = hdf5.read_array(file, "voxel_spacing", path).astype(float).ravel()
+    steps = hdf5.read_array(file, "voxel_spacing").astype(float).ravel()
     if len(steps) != 3 or not (np.isfinite(steps) & (steps > 0)).all():
         raise DiffosegError(
-            f"its voxel_spacing is {steps.tolist()}.", "Store three positive lengths.", path
+            f"its voxel_spacing is {steps.tolist()}.", "Store three positive lengths."
         )
     return tuple(steps[::-1].tolist())
 
@@ -97,7 +97,7 @@ def _raster(files: list[Path], key: str, spacing: tuple[float, ...] | None, plac
     arrays: list[np.ndarray] = []
     for path in files:
         with hdf5.opened(path) as file:
-            arrays.append(hdf5.read_array(file, key, path))
+            arrays.append(hdf5.read_array(file, key))
         if arrays[-1].shape != arrays[0].shape:
             raise DiffosegError(
                 f"{key} is {arrays[-1].shape} here but {arrays[0].shape} in {files[0].name}.",

@@ -13,7 +13,7 @@ from diffoseg.data.dataset import Dataset, split_named
 from diffoseg.data.layouts.search import Search
 from diffoseg.io import file_kind, hdf5
 from diffoseg.io.pickles import load_arrays
-from diffoseg.io.raster import Raster, bare_raster, decoding
+from diffoseg.io.raster import Raster, about, bare_raster, decoding
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import case_id
 from diffoseg.utils.problems import some
@@ -39,7 +39,8 @@ def find(search: Search) -> Dataset | None:
         names = some([file.relative_to(root) for file in files])
         raise DiffosegError(f"holds several data files: {names}.", "Give the path of one.", root)
     path, is_pickle = files[0], files[0].name.lower().endswith(PICKLES)
-    slices = list(_in_pickle(path) if is_pickle else _in_hdf5(path))
+    with about(path):
+        slices = list(_in_pickle(path) if is_pickle else _in_hdf5(path))
     for case, *_ in slices:
         case.files = (path,)
     counts = {count for _, count, _ in slices}
@@ -65,14 +66,12 @@ def _in_pickle(path: Path) -> Iterator[_Slice]:
         raise DiffosegError(
             f"holds a {type(content).__name__}, not a dict of cases.",
             f"Save a dict with a dict of {', '.join(_KEYS)} for each slice.",
-            path,
         )
     for key, record in content.items() if isinstance(content, dict) else enumerate(content):
         if not _is_record(record):
             raise DiffosegError(
                 f"its entry {key!r} is not a dict of {', '.join(_KEYS)}.",
                 "Give each entry an image, a list of masks and a series_uid.",
-                path,
             )
         uid = _text(record["series_uid"])
         patient = uid.partition("_")[0] if "_slice" in uid else uid
@@ -87,22 +86,20 @@ def _in_hdf5(path: Path) -> Iterator[_Slice]:
             raise DiffosegError(
                 "is neither an NPC-170 volume (t1, t1c, t2) nor slices in train, val and test.",
                 "Save the data as a folder per case.",
-                path,
             )
         for group in sorted(groups, key=lambda name: name.lower().startswith("te")):
             images, labels, names = (
-                hdf5.dataset(file, f"{group}/{key}", path) for key in ("images", "labels", "uids")
+                hdf5.dataset(file, f"{group}/{key}") for key in ("images", "labels", "uids")
             )
             if not len(images) == len(labels) == len(names):
                 raise DiffosegError(
                     f"{group} has {len(images)} images, {len(labels)} labels, {len(names)} uids.",
                     "Write the file again.",
-                    path,
                 )
             if not len(images):
                 continue
-            axis = _rater_axis(images.shape[1:], labels.shape[1:], path)
-            for index, uid in enumerate(hdf5.read_array(file, f"{group}/uids", path)):
+            axis = _rater_axis(images.shape[1:], labels.shape[1:])
+            for index, uid in enumerate(hdf5.read_array(file, f"{group}/uids")):
                 case = CaseFiles(case_id(group, str(index)), (), {}, _text(uid), split_named(group))
                 case.sources = partial(_row, path, group, index, axis)
                 yield case, labels.shape[1 + axis], case.patient
@@ -122,14 +119,13 @@ def _is_record(record: Any) -> bool:
     return isinstance(masks, list | tuple) or (isinstance(masks, np.ndarray) and masks.ndim == 3)
 
 
-def _rater_axis(image: tuple[int, ...], labels: tuple[int, ...], path: Path) -> int:
+def _rater_axis(image: tuple[int, ...], labels: tuple[int, ...]) -> int:
     plane = tuple(side for side in image if side > 1)
     if len(labels) == 3 and (labels[1:] == plane) != (labels[:2] == plane):
         return 0 if labels[1:] == plane else 2
     raise DiffosegError(
         f"its images are {image} each but its labels are {labels}.",
         "Store the labels as (n, raters, rows, columns).",
-        path,
     )
 
 
@@ -141,7 +137,7 @@ def _record(path: Path, key: Any, _: bool) -> Sources:
 
 def _row(path: Path, group: str, index: int, axis: int, with_masks: bool) -> Sources:
     with hdf5.opened(path) as file:
-        read = partial(hdf5.read_array, file, path=path, index=index)
+        read = partial(hdf5.read_array, file, index=index)
         masks = np.moveaxis(read(f"{group}/labels"), axis, 0) if with_masks else ()
         return _sources(f"{path}[{group} {index}]", read(f"{group}/images"), masks)
 

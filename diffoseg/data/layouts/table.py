@@ -12,6 +12,7 @@ from diffoseg.data.layouts.search import Search
 from diffoseg.data.splits import SPLITS_FILE, parse_split
 from diffoseg.data.tables import TABLE_SUFFIXES, NearHeader, NoHeader, Row, read_table
 from diffoseg.io.model_made import is_marked, unmarked
+from diffoseg.io.raster import about
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import Spellings, case_id, folded, identity, natural
@@ -59,19 +60,19 @@ def find(search: Search) -> Dataset | None:
         case = CaseFiles(case_id(name), patient=name, attributes=_attributes(rows))
         listed = {row.cells.get(column, "") for row in rows for column in ("image", "mask")}
         case.files = tuple(map(locate, listed - {""}))
-        try:
-            image = _agreed(rows, "image", _file_key, path)
+        problems: list[DiffosegError] = []
+        with collect(problems), about(path):
+            image = _agreed(rows, "image", _file_key)
             if not (image or any(row.cells["mask"] for row in rows)):
                 cause = f"the case {name} on line {rows[0].line} has neither an image nor a mask."
-                raise DiffosegError(cause, "Fill one in, or remove the line.", path)
+                raise DiffosegError(cause, "Fill one in, or remove the line.")
             case.mask_files = _masks(rows, locate, named, path) if need_masks else ()
             case.image = [locate(image)] if image else []
-        except DiffosegError as error:
-            case.problems = (error,)
-        with collect(dataset.problems if need_masks else []):
-            patient = _agreed(rows, "patient", identity, path)
+        case.problems = tuple(problems)
+        with collect(dataset.problems if need_masks else []), about(path):
+            patient = _agreed(rows, "patient", identity)
             case.patient, case.own_patient = patient or name, not patient
-            case.split = _split(rows, case.patient, path)
+            case.split = _split(rows, case.patient)
         dataset.entries.append(case)
     dataset.warnings += names.warnings()
     return dataset
@@ -104,7 +105,7 @@ def _file_key(text: str) -> str:
     return text.replace("\\", "/")
 
 
-def _agreed(rows: list[Row], column: str, key: Callable[[str], str], path: Path) -> str:
+def _agreed(rows: list[Row], column: str, key: Callable[[str], str]) -> str:
     """The one value that a case's rows give in `column`, or nothing."""
     given: dict[str, Row] = {}
     for row in rows:
@@ -115,18 +116,16 @@ def _agreed(rows: list[Row], column: str, key: Callable[[str], str], path: Path)
         raise DiffosegError(
             f"the case {rows[0].cells['case']} has more than one {column}: {places}.",
             f"Give each case one {column}, and different cases different names.",
-            path,
         )
     return next((row.cells[column] for row in given.values()), "")
 
 
-def _split(rows: list[Row], patient: str, path: Path) -> str:
-    splits = {parse_split(r.cells["split"], r.line, path) for r in rows if r.cells.get("split")}
+def _split(rows: list[Row], patient: str) -> str:
+    splits = {parse_split(r.cells["split"], r.line) for r in rows if r.cells.get("split")}
     if len(splits) > 1:
         raise DiffosegError(
             f"the patient {patient} is in two splits, {' and '.join(sorted(splits))}.",
             f"Give every line of the case {rows[0].cells['case']} the same split.",
-            path,
         )
     return next(iter(splits), "")
 
@@ -145,13 +144,11 @@ def _masks(
                 f"line {row.line} is a duplicate: the case {row.cells['case']} already has a mask "
                 f"by {rater}.",
                 "Remove the line, or rename its case or rater.",
-                path,
             )
         if folded(row.cells["mask"]) in _NO_FILE and not file.exists():
             raise DiffosegError(
                 f"line {row.line} has the mask {row.cells['mask']!r}.",
                 "Where a rater did not read a case, leave the cell empty or remove the line.",
-                path,
             )
         if twin := next((each.rater for each in earlier if each.path == file), None):
             log.warning(f"{path}: line {row.line} gives {rater} the mask file that {twin} has.")

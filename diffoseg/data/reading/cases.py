@@ -16,11 +16,7 @@ from diffoseg.utils.problems import raise_all, warn_of
 def read_case(
     files: CaseFiles, options: DataOptions, structures: tuple[str, ...] = (), *, masks: bool = True
 ) -> Case:
-    """With the raters' names as the files have them.
-
-    Args:
-        structures: The data set's named structures, if it has any.
-    """
+    """With the raters' names as the files have them. `structures` are the whole data set's."""
     raise_all(files.problems)
     if files.sources:
         return assemble(*files.sources(masks), options, masks)
@@ -62,9 +58,7 @@ def choose_raters(dataset: Dataset, *, real_only: bool = False) -> None:
         _leave_out_model_made(dataset, real if sorts else set(dataset.raters), count)
     # Ranks come from the whole panel, so they are chosen after reading.
     reading = options.model_copy(update={"raters": ()}) if sorts else options
-    load = partial(
-        _load, reading, dataset.structures, dataset.raters, sorts, dataset.profile.centred_crops
-    )
+    load = partial(_load, replace(dataset, entries=[], unused=None, options=reading), sorts)
     for at, case in enumerate(dataset.entries):
         # Left out before ranking, so that they do not even decide a real mask's rank.
         case.outlines = [each for each in case.outlines if not (real_only and each.model_made)]
@@ -99,20 +93,14 @@ def _leave_out_model_made(dataset: Dataset, wanted: set[str], masks: int) -> Non
     dataset.entries = kept
 
 
-def _load(
-    options: DataOptions,
-    structures: tuple[str, ...],
-    raters: tuple[str, ...],
-    sorts: bool,
-    centred: bool,
-    files: CaseFiles,
-) -> Case:
-    case = read_case(files, options, structures)
+def _load(dataset: Dataset, sorts: bool, files: CaseFiles) -> Case:
+    """`dataset` has no cases, or each would take all the others to a worker."""
+    case = read_case(files, dataset.options, dataset.structures)
     names = {name: name for name in case.raters}
     if sorts:
         by_size = sorted(names, key=case.size_of)
         names = {f"rank{place}": name for place, name in enumerate(by_size, 1)}
-    if not (names := {rater: names[rater] for rater in raters if rater in names}):
+    if not (names := {rater: names[rater] for rater in dataset.raters if rater in names}):
         fix = "Add a mask, or move the case out of the data set."
         raise DiffosegError("has no mask by any rater.", fix, case.path)
     made = {each.rater for each in files.used if each.model_made}
@@ -121,5 +109,5 @@ def _load(
         id=files.id,
         patient=files.patient,
         model_made=frozenset(rater for rater, name in names.items() if name in made),
-        centred_crop=centred,
+        centred_crop=dataset.profile.centred_crops,
     )

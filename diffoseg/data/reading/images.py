@@ -22,7 +22,7 @@ from diffoseg.utils.problems import collect, raise_all
 _MAX_STACKED_CHANNELS = 4
 
 
-def file_source(path: Image, series: str | None = None, *, fill_gaps: bool = False) -> Source:
+def file_source(path: Image, series: str | None = None, fill_gaps: bool = False) -> Source:
     if isinstance(path, SeriesFiles):
         from diffoseg.io.dicom import read_dicom
 
@@ -33,14 +33,10 @@ def file_source(path: Image, series: str | None = None, *, fill_gaps: bool = Fal
 def read_files(
     images: Sequence[Image], masks: Mapping[str, Path], options: DataOptions, with_masks: bool
 ) -> Case:
-    """A case whose channels and masks each have a file. With no image, the masks give the grid."""
-    sources = {r: file_source(path, fill_gaps=options.fill_gaps) for r, path in masks.items()}
-    if images:
-        channels = [file_source(i, options.series, fill_gaps=options.fill_gaps) for i in images]
-        return assemble(channels, sources, options, with_masks)
-    chosen = [path for rater, path in masks.items() if rater in options.raters]
-    case = blank_case(chosen or list(masks.values()), options)
-    return _with_masks(case, sources if with_masks else {}, options, options.exif is not False, [])
+    """A case whose channels and masks each have a file."""
+    channels = [file_source(image, options.series, options.fill_gaps) for image in images]
+    sources = {rater: file_source(path, None, options.fill_gaps) for rater, path in masks.items()}
+    return assemble(channels, sources, options, with_masks)
 
 
 def assemble(
@@ -48,6 +44,41 @@ def assemble(
 ) -> Case:
     """Read and check a case, raising all its problems together. The caller names it."""
     problems: list[DiffosegError] = []
+    chosen = {r: mask for r, mask in masks.items() if not options.raters or r in options.raters}
+    if images:
+        case, turning = _image_case(images, masks, options, problems)
+    else:
+        case = blank_case([mask.path for mask in (chosen or masks).values()], options)
+        turning = options.exif is not False
+    labels, warnings, binary = {}, list(case.warnings) if case else [], []
+    legend: set[tuple[str, int]] = set()
+    for rater, source in chosen.items() if with_masks else ():
+        with collect(problems):
+            mask = source.read()
+            if turning and mask.orientation != 1:
+                warnings += [_turned(source.path)] if options.exif is None else []
+                mask = as_shown(mask)
+            # Where the image is damaged, a mask can still be checked on its own grid.
+            like = case or case_on(mask.grid, source.path)
+            labels[rater], names = labels_on(like, mask, source.path, options, warnings)
+            labels[rater] = np.ascontiguousarray(labels[rater])
+            legend.update(names.items())
+            if not names and labels[rater].max() == 1 and mask.values.max() == 255:
+                binary.append(rater)
+    raise_all(problems)
+    assert case is not None
+    refuse_cuts(case, warnings)
+    case = replace(case, masks=labels, legend=frozenset(legend), black_and_white=tuple(binary))
+    return replace(case, warnings=tuple(warnings)) if warnings else case
+
+
+def _image_case(
+    images: Sequence[Source],
+    masks: Mapping[str, Source],
+    options: DataOptions,
+    problems: list[DiffosegError],
+) -> tuple[Case | None, bool]:
+    """None if a channel cannot be read. Also says whether EXIF orientations are applied."""
     warnings: list[DiffosegError] = []
     rasters: list[Raster] = []
     turning = options.exif is not False
@@ -58,67 +89,20 @@ def assemble(
             if raster.orientation != 1 and options.exif is None:
                 turning = _turns(raster, source.path, masks, warnings)
             raster = _plain_channels(as_shown(raster) if turning else raster, options)
-            if len(images) == 1:
-                raster = _unstack_channels(raster, masks, options)
-            rasters.append(raster)
+            rasters.append(raster if images[1:] else _unstack_channels(raster, masks, options))
             _check_intensities(raster.values, source.path)
     if len(rasters) < len(images):
-        for source in masks.values() if with_masks else ():
-            with collect(problems):  # With no image, a mask can still be checked on its own grid.
-                raster = source.read()
-                labels_on(case_on(raster.grid, source.path), raster, source.path, options, [])
-        raise_all(problems)
-
-    grid = rasters[0].grid
+        return None, turning
+    grid, channels = rasters[0].grid, []
     geometry = standard_geometry(grid)
-    channels = []
-    for source, raster in zip(images, rasters, strict=True):
+    for (path, _), raster in zip(images, rasters, strict=True):
         with collect(problems):
-            moved = align(
-                raster.values, raster.grid, grid, source.path, mode=options.align, may_pad=False
-            )
+            moved = align(raster.values, raster.grid, grid, path, mode=options.align, may_pad=False)
             channels.append(geometry.from_file(moved))
     image = channels[0] if len(channels) == 1 else np.concatenate(channels)
-
     dtype = np.uint8 if image.dtype == bool else image.dtype.newbyteorder("=")
     image = np.ascontiguousarray(image, dtype)
-    case = Case("", "", image, {}, geometry, images[0].path, warnings=tuple(warnings))
-    return _with_masks(case, masks if with_masks else {}, options, turning, problems)
-
-
-def _with_masks(
-    case: Case,
-    masks: Mapping[str, Source],
-    options: DataOptions,
-    turning: bool,
-    problems: list[DiffosegError],
-) -> Case:
-    labels, warnings, binary = {}, list(case.warnings), []
-    legend: set[tuple[str, int]] = set()
-    for rater, source in masks.items():
-        if options.raters and rater not in options.raters:
-            continue
-        with collect(problems):
-            mask = source.read()
-            if turning and mask.orientation != 1:
-                if options.exif is None:
-                    warnings.append(_turned(source.path))
-                mask = as_shown(mask)
-            placed, names = labels_on(case, mask, source.path, options, warnings)
-            labels[rater] = np.ascontiguousarray(placed)
-            del placed  # Or one more volume would be held while the next mask is read.
-            legend.update(names.items())
-            if not names and labels[rater].max() == 1 and mask.values.max() == 255:
-                binary.append(rater)
-    raise_all(problems)
-    refuse_cuts(case, warnings)
-    return replace(
-        case,
-        masks=labels,
-        legend=frozenset(legend),
-        warnings=tuple(warnings),
-        black_and_white=tuple(binary),
-    )
+    return Case("", "", image, {}, geometry, images[0].path, warnings=tuple(warnings)), turning
 
 
 def _turns(

@@ -27,7 +27,7 @@ _DARK = 32
 
 
 def palette_labels(
-    indices: np.ndarray, palette: np.ndarray, path: Path, options: DataOptions
+    indices: np.ndarray, palette: np.ndarray, options: DataOptions
 ) -> tuple[np.ndarray, Legend]:
     """Positions in the palette are the labels, unless an optimiser has dealt them out."""
     used = np.unique(indices).astype(int)
@@ -38,13 +38,11 @@ def palette_labels(
     dealt = (black & (used > 0)).any() or (grey and (colours.max() < _DARK or used.max() > _DARK))
     named = any(name.startswith("#") for name in options.legend)
     if named or (dealt and not blank and not (black.all() and len(used) > 1)):
-        return colour_labels(np.moveaxis(palette[indices.astype(int)], -1, 0), path, options)
+        return colour_labels(np.moveaxis(palette[indices.astype(int)], -1, 0), options)
     return indices, {}
 
 
-def colour_labels(
-    channels: np.ndarray, path: Path, options: DataOptions
-) -> tuple[np.ndarray, Legend]:
+def colour_labels(channels: np.ndarray, options: DataOptions) -> tuple[np.ndarray, Legend]:
     """Labels from grey or RGB channels, with or without alpha. Black and clear are background."""
     if len(channels) in (2, 4):
         channels, alpha = channels[:-1], channels[-1]
@@ -61,11 +59,10 @@ def colour_labels(
         raise DiffosegError(
             f"has {len(names)} colours, so it is blurred, JPEG-compressed or not a mask.",
             "Export it as PNG without smoothing, or cut it with --set data.threshold=128.",
-            path,
         )
     if not known and len(names) == 1:
         known = {names[0]: 1}
-    _require_names(names, known, "colours", path)
+    _require_names(names, known, "colours")
     labels = np.array([known.get(f"#{colour:06x}", 0) for colour in packed], np.uint16)
     return labels[positions].reshape(red.shape), {name: known[name] for name in names}
 
@@ -84,7 +81,7 @@ def segment_labels(
         painted = [(raster.values[each.layer] == each.value).any() for each in segments]
         if sum(painted) == 1 == len(set(known.values())):
             keys = [next(iter(known)) if is_default_name(key) else key for key in keys]
-        _require_names(list(compress(keys, painted)), known, "segments", path)
+        _require_names(list(compress(keys, painted)), known, "segments")
         labels = [known.get(key, 0) for key in keys]
     elif len(set(labels)) < len(labels):  # Each layer counts from 1.
         labels = list(range(1, len(labels) + 1))
@@ -102,7 +99,6 @@ def segment_labels(
                 "but a pixel can have only one label.",
                 "Keep both by naming them in data.structures, or choose which wins with "
                 "--set data.overlap=first or --set data.overlap=last.",
-                path,
             )
         flat[inside & (flat == 0) if options.overlap == "first" else inside] = label
     for name in (name for name, label in drawn.items() if not (flat == label).any()):
@@ -121,7 +117,7 @@ def has_segments(raster: Raster) -> bool:
     return "Segment0_ID" in raster.tags or "Segment0_Name" in raster.tags
 
 
-def _require_names(names: list[str], known: Legend, kind: str, path: Path) -> None:
+def _require_names(names: list[str], known: Legend, kind: str) -> None:
     unknown = [name for name in names if name not in known]
     if unknown:
         first = max(known.values(), default=0) + 1
@@ -129,7 +125,6 @@ def _require_names(names: list[str], known: Legend, kind: str, path: Path) -> No
         raise DiffosegError(
             f"nothing says which labels its {kind} {', '.join(unknown)} stand for.",
             f"Name them, for example with {set_flag('legend', example)}.",
-            path,
         )
 
 

@@ -10,19 +10,14 @@ from scipy import ndimage
 from diffoseg.data.case import Case
 from diffoseg.data.listing import is_prediction
 from diffoseg.data.options import MAX_LABEL, DataOptions
-from diffoseg.data.reading.legends import (
-    Legend,
-    colour_labels,
-    has_segments,
-    palette_labels,
-    segment_labels,
-)
+from diffoseg.data.reading import legends
+from diffoseg.data.reading.legends import Legend
 from diffoseg.io import read_raster
 from diffoseg.io.alignment import CutAtEdge, align
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.interpolation import interpolated
 from diffoseg.io.model_made import has_header_mark, is_marked, is_slicer_marked
-from diffoseg.io.raster import ANALYZE, Raster, as_shown
+from diffoseg.io.raster import ANALYZE, Raster, about, as_shown
 from diffoseg.io.regions import Region
 from diffoseg.utils.boxes import bounding_box, shifted
 from diffoseg.utils.errors import DiffosegError
@@ -66,24 +61,25 @@ def labels_on(
     if is_slicers and not raster.values.any():  # Slicer saves one voxel, at no place in particular.
         return np.zeros(shape, np.uint8), {}
     target = geometry.file_grid(shape)
-    values, legend = _one_channel(raster, path, options, warnings)
-    background: float = 0
-    # A mask that is cropped to its lesion has no telling border.
-    if not (is_slicers or legend) and values.dtype.kind in "iuf":
-        if values.size >= math.prod(target.shape):
-            background = _background_value(values, path, options, warnings)
-        elif isinstance(options.background, int):
-            background = options.background
-    if options.threshold is None:
-        labels = _integer_labels(_swapped(values, background), path, None)
-    else:
-        labels = _integer_labels(values, path, options.threshold)
-        labels = 1 - labels if background and background >= options.threshold else labels
+    with about(path, warnings):
+        values, legend = _one_channel(raster, path, options, warnings)
+        background: float = 0
+        # A mask that is cropped to its lesion has no telling border.
+        if not (is_slicers or legend) and values.dtype.kind in "iuf":
+            if values.size >= math.prod(target.shape):
+                background = _background_value(values, options, warnings)
+            elif isinstance(options.background, int):
+                background = options.background
+        if options.threshold is None:
+            labels = _integer_labels(_swapped(values, background), None)
+        else:
+            labels = _integer_labels(values, options.threshold)
+            labels = 1 - labels if background and background >= options.threshold else labels
     if ANALYZE in raster.tags and target.placed and options.align != "index":
         cause = "is Analyze 7.5, which has no orientation, so its place on the image is not known."
         fix = "Look at an overlay for swapped left and right, then pass --set data.align=index."
         raise DiffosegError(cause, fix, path)
-    mode = "pad" if has_segments(raster) and options.align == "space" else options.align
+    mode = "pad" if legends.has_segments(raster) and options.align == "space" else options.align
     placed = align(labels[None], raster.grid, target, path, mode=mode, warnings=warnings)
     turned = geometry.from_file(placed)[0]
     return interpolated_labels(turned, geometry, raster.tags, path, warnings), legend
@@ -98,40 +94,38 @@ def labels_in(mask: np.ndarray) -> list[int]:
 def _one_channel(
     raster: Raster, path: Path, options: DataOptions, warnings: list[DiffosegError]
 ) -> tuple[np.ndarray, Legend]:
-    if has_segments(raster):
-        return segment_labels(raster, path, options, warnings)
+    if legends.has_segments(raster):
+        return legends.segment_labels(raster, path, options, warnings)
     if _is_inverting(raster) and not any(name.startswith("#") for name in options.legend):
-        return _uninverted(raster, path, options, warnings), {}
+        return _uninverted(raster, options, warnings), {}
     if raster.palette is not None:
-        return palette_labels(raster.values[0], raster.palette, path, options)
+        return legends.palette_labels(raster.values[0], raster.palette, options)
     if raster.colour:
-        return colour_labels(raster.values, path, options)
+        return legends.colour_labels(raster.values, options)
     if len(raster.values) > 1 and not (raster.values == raster.values[0]).all():
         raise DiffosegError(
             f"has {len(raster.values)} channels, but a mask has one.",
             "Save one label per pixel, and one file per rater.",
-            path,
         )
     is_black_and_white = raster.values.dtype == bool and raster.grid.picture
     return raster.values[0] * np.uint8(255) if is_black_and_white else raster.values[0], {}
 
 
-def _integer_labels(values: np.ndarray, path: Path, threshold: float | None) -> np.ndarray:
+def _integer_labels(values: np.ndarray, threshold: float | None) -> np.ndarray:
     if values.dtype.kind not in "biuf":
-        raise DiffosegError(f"holds {values.dtype} values.", "Save integer labels.", path)
+        raise DiffosegError(f"holds {values.dtype} values.", "Save integer labels.")
     if values.dtype.kind == "f" and not np.isfinite(values).all():
-        raise DiffosegError("holds NaN or infinite values.", "Save background as 0.", path)
+        raise DiffosegError("holds NaN or infinite values.", "Save background as 0.")
     if threshold is not None:
         # A file that is already 0 and 1 would vanish under a threshold meant for 0 to 255.
         return (values >= (min(threshold, 1) if values.max() <= 1 else threshold)).astype(np.uint8)
     if values.dtype.kind == "f":
-        values = _rounded(values, path)
+        values = _rounded(values)
     low, top = (0 if values.dtype.kind in "bu" else values.min()), int(values.max())
     if low < 0 or top > MAX_LABEL:
         raise DiffosegError(
             f"holds values from {int(low)} to {top}, but labels run from 0 to {MAX_LABEL}.",
             "Save background as 0. If this is an image, name it with --set data.image=NAME.",
-            path,
         )
     if top in (255, 65535):
         full = values == top
@@ -139,11 +133,11 @@ def _integer_labels(values: np.ndarray, path: Path, threshold: float | None) -> 
             return full.view(np.uint8)
     labels = values.astype(np.uint8 if top < 256 else np.uint16, copy=False)
     if top > 1:
-        _refuse_grey(labels, path)
+        _refuse_grey(labels)
     return labels
 
 
-def _rounded(values: np.ndarray, path: Path) -> np.ndarray:
+def _rounded(values: np.ndarray) -> np.ndarray:
     rounded = np.rint(values)
     # By slice, to spare two more copies of a large volume.
     for exact, whole in zip(values.T, rounded.T, strict=True):
@@ -154,12 +148,11 @@ def _rounded(values: np.ndarray, path: Path) -> np.ndarray:
                 "interpolated mask, not integer labels.",
                 "Save integer labels, resampling by nearest neighbour, or cut it with "
                 "--set data.threshold=0.5.",
-                path,
             )
     return rounded
 
 
-def _refuse_grey(labels: np.ndarray, path: Path) -> None:
+def _refuse_grey(labels: np.ndarray) -> None:
     found = labels_in(labels)
     if len(found) >= MAX_CLASSES or _looks_blurred(labels, found):
         raise DiffosegError(
@@ -167,7 +160,6 @@ def _refuse_grey(labels: np.ndarray, path: Path) -> None:
             "JPEG-compressed or not a mask.",
             f"Export it without smoothing, or cut it with --set data.threshold={found[-1] / 2:g}. "
             "If it is an image, name it with --set data.image=NAME.",
-            path,
         )
 
 
@@ -202,9 +194,7 @@ def _is_inverting(raster: Raster) -> bool:
     return bool(is_ramp or (len(used[used > 0]) <= 1 and not raster.palette[used[used > 0]].any()))
 
 
-def _uninverted(
-    raster: Raster, path: Path, options: DataOptions, warnings: list[DiffosegError]
-) -> np.ndarray:
+def _uninverted(raster: Raster, options: DataOptions, warnings: list[DiffosegError]) -> np.ndarray:
     """Either the stored values or those shown: some programs mean the one and some the other."""
     stored = raster.values[0]
     if raster.palette is not None:
@@ -223,15 +213,15 @@ def _uninverted(
     cause = "shows 0 as white"
     if np.mean(border == white) < _MOST:
         cause += ", and neither black nor white fills its border, so either may be the lesion."
-        raise DiffosegError(cause, fix, path)
+        raise DiffosegError(cause, fix)
     if options.background is None:
         cause += ", but black fills its border, so black is read as background."
-        warnings.append(DiffosegError(cause, fix, path))
+        warnings.append(DiffosegError(cause, fix))
     return shown
 
 
 def _background_value(
-    values: np.ndarray, path: Path, options: DataOptions, warnings: list[DiffosegError]
+    values: np.ndarray, options: DataOptions, warnings: list[DiffosegError]
 ) -> float:
     """The value that is background in a mask that covers its whole image."""
     if options.background == 0:
@@ -257,10 +247,8 @@ def _background_value(
             return given or 0
         if given is None and values.min() < values.max():
             shade = "is white" if usual in _WHITE else f"has {usual:g}"
-            raise DiffosegError(f"{shade} along its border, and something else inside.", fix, path)
-        warnings.append(
-            DiffosegError(f"has {usual:g} along its border, read as a structure.", fix, path)
-        )
+            raise DiffosegError(f"{shade} along its border, and something else inside.", fix)
+        warnings.append(DiffosegError(f"has {usual:g} along its border, read as a structure.", fix))
     return given or 0
 
 
@@ -280,7 +268,7 @@ def interpolated_labels(
     path: Path,
     warnings: list[DiffosegError],
 ) -> np.ndarray:
-    """Likewise for each label of a mask file, unless diffoseg drew it: its gaps are meant."""
+    """Fill each label's skipped slices, unless diffoseg drew the mask: its gaps are meant."""
     if labels.ndim < 3 or not (marked := labels[outer := bounding_box(labels)]).size:
         return labels
     changed = []

@@ -253,7 +253,8 @@ def _around_outlines(cases: list[_Case], options: DataOptions) -> list[_Case]:
             other.only_dicom and other.patients == case.patients and (chosen or not other.outlines)
             for other in others
         ):
-            case.members = [m for each in (case, *others) for m in _under_folder_name(each)]
+            members = [member for each in (case, *others) for member in each.members]
+            case.members = [replace(m, name=m.path.name) if m.series else m for m in members]
             for other in others:
                 case.outlines |= other.outlines
             joined.update(others)
@@ -262,10 +263,6 @@ def _around_outlines(cases: list[_Case], options: DataOptions) -> list[_Case]:
             case.place = (*home, max(scan.header.patient for scan in case.scans))
             case.copied = True
     return [case for case in cases if case not in joined]
-
-
-def _under_folder_name(case: _Case) -> list[Member]:
-    return [replace(m, name=m.path.name) if m.series else m for m in case.members]
 
 
 def _by_scan(case: _Case, options: DataOptions) -> Iterator[_Case]:

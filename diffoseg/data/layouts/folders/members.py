@@ -103,7 +103,8 @@ def members_by_folder(
         in_masks = bool(parts and _MASK_FOLDER.fullmatch(parts[-1]))
         owner = parts[:-1] if in_masks else parts
         case = full_path(root.joinpath(*owner)).name
-        members = [_member(p, case, in_masks) for p in sorted(paths, key=lambda p: natural(p.name))]
+        ordered = sorted(paths, key=lambda path: natural(path.name))
+        members = [_named(split_suffix(p.name)[0], p, case, in_masks) for p in ordered]
         if own := tuple(series[parts]):
             # A folder called dicom or masks is a part of the case above it.
             inner = in_masks or bool(parts and SERIES_FOLDER.fullmatch(parts[-1]))
@@ -116,7 +117,8 @@ def members_by_folder(
     for parts, members in list(groups.items()):
         if _is_lone_series(root, parts, members):
             above = [parts[:depth] for depth in range(len(parts)) if parts[:depth] in groups]
-            if above and (above[-1] or _is_one_case(groups[()])):
+            # At the top, files beside a series may be other inputs and not its masks.
+            if above and (above[-1] or all(m.mask_like or m.series for m in groups[()])):
                 (lone,) = groups.pop(parts)
                 mask_like = has_mask_name(parts[-1])
                 groups[above[-1]].append(replace(lone, name=parts[-1], mask_like=mask_like))
@@ -178,15 +180,6 @@ def _of_rater(root: Path, folder: Place, members: list[Member]) -> list[Member]:
 def is_visit(name: str) -> bool:
     """Whether a folder's name tells one patient's cases apart, as a date or week2 does."""
     return bool(_VISIT.fullmatch(folded(name)))
-
-
-def _is_one_case(files: list[Member]) -> bool:
-    # At the top, files beside a series may be other inputs and not its masks.
-    return all(member.mask_like or member.series for member in files)
-
-
-def _member(path: Path, case: str, in_masks: bool) -> Member:
-    return _named(split_suffix(path.name)[0], path, case, in_masks)
 
 
 def _named(written: str, path: Path, case: str, in_masks: bool) -> Member:
@@ -268,7 +261,8 @@ def as_masks(root: Path, groups: Groups, options: DataOptions) -> Groups:
         # Names do not tell scan7.nii beside ana.nii from bo.nii beside ana.nii.
         if not (unsure := [each for each in members if not each.mask_like]):
             return True
-        largest = max(unsure, key=_file_size)  # An image packs worse than its masks.
+        # An image packs worse than its masks.
+        largest = max(unsure, key=lambda m: m.path.stat().st_size if m.path.exists() else 0)
         if largest.name not in decided:
             decided[largest.name] = _holds_labels(largest.path)
         return decided[largest.name]
@@ -287,10 +281,6 @@ def as_masks(root: Path, groups: Groups, options: DataOptions) -> Groups:
             own = [replace(m, mask_like=True) for m in members] if place in bare else members
             cases.setdefault(place, []).extend(own)
     return cases
-
-
-def _file_size(member: Member) -> int:
-    return member.path.stat().st_size if member.path.exists() else 0
 
 
 def _holds_labels(path: Path) -> bool:

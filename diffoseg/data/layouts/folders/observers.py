@@ -2,12 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 from operator import attrgetter
-from typing import NamedTuple
 
-from diffoseg.data.layouts.folders.dicom_files import Outlines
+from diffoseg.data.layouts.folders.dicom_files import Outlines, Place
 from diffoseg.data.layouts.folders.members import is_reserved, without_case
 from diffoseg.data.structure_names import structure_identity
 from diffoseg.io import split_suffix
@@ -28,41 +27,23 @@ _GENERIC = re.compile(
 )
 
 
-class Reading(NamedTuple):
-    """A file of outlines in its case.
+class Reading:
+    """A file of outlines in its case, with each thing that may name its observer.
 
-    Attributes:
+    Args:
         folders: Those that it lies in and its scan does not, outermost first.
         case_names: What the case and its patient are called.
     """
 
-    outlines: Outlines
-    folders: tuple[str, ...]
-    case_names: tuple[str, ...]
-
-    @property
-    def stem(self) -> str:
-        return self.without_case(split_suffix(self.outlines.path.name)[0])
-
-    @property
-    def label(self) -> str:
-        return self.without_case(tidied(self.outlines.contents.label))
-
-    @property
-    def operator(self) -> str:
-        return tidied(self.outlines.contents.operator.replace("^", " "))
-
-    @property
-    def description(self) -> str:
-        return self.without_case(tidied(self.outlines.header.description))
-
-    @property
-    def by_hand(self) -> set[str]:
-        return set(self.outlines.contents.drawn) - self.outlines.contents.machine_made
-
-    @property
-    def structures(self) -> set[str]:
-        return set(map(structure_identity, self.by_hand or self.outlines.contents.drawn))
+    def __init__(self, outlines: Outlines, folders: Place, case_names: tuple[str, ...]) -> None:
+        self.place, self.folders, self.case_names = outlines.place, folders, case_names
+        contents = outlines.contents
+        self.stem = self.without_case(split_suffix(outlines.path.name)[0])
+        self.label = self.without_case(tidied(contents.label))
+        self.operator = tidied(contents.operator.replace("^", " "))
+        self.description = self.without_case(tidied(outlines.header.description))
+        self.by_hand = set(contents.drawn) - contents.machine_made
+        self.structures = set(map(structure_identity, self.by_hand or contents.drawn))
 
     def without_case(self, name: str) -> str:
         """Eclipse puts the kind of file before the patient, as in RS.case07.ana."""
@@ -92,7 +73,7 @@ def name_observers(cases: Cases) -> list[list[str]]:
     known = set(names.values())
     for each in [each for each, name in names.items() if not name]:
         # The only observer of a case has a copy of its scan, in a folder named as elsewhere.
-        names[each] = next((name for name in each.outlines.place if name in known), "")
+        names[each] = next((name for name in each.place if name in known), "")
     unnamed = [own for case in cases if (own := [each for each in case if not names[each]])]
     naming = _best_naming(unnamed, by_place)
     return [[names[each] or naming(each) or each.stem for each in case] for case in cases]
@@ -107,7 +88,7 @@ class _Places:
         self._common: set[str] = set()
         if not _tells_apart(cases, lambda each: "anyone"):
             self._common = set(readings[0].folders).intersection(*(r.folders for r in readings))
-        holding = Counter(place for case in cases for place in {r.outlines.place for r in case})
+        holding = Counter(place for case in cases for place in {r.place for r in case})
         self._flat = {place for place, count in holding.items() if count > 1}
 
     def chosen(self, reading: Reading) -> str:
@@ -122,7 +103,7 @@ class _Places:
         return next((name for name in names if not is_serial(name)), "")
 
     def is_flat(self, reading: Reading) -> bool:
-        return reading.outlines.place in self._flat
+        return reading.place in self._flat
 
     def is_exported(self, reading: Reading) -> bool:
         return self.is_flat(reading) or any(map(is_serial, (*reading.folders, reading.stem)))
@@ -149,8 +130,7 @@ def _best_naming(cases: Cases, places: _Places) -> Naming:
     namings = in_header.copy()
     # Where labels name people, one that comes twice is two versions, and no second person.
     if all(len({by_label(r) for r in case if r.names_someone(r.label)}) < 2 for case in cases):
-        namings.append(attrgetter("description"))
-        namings.append(places.given)
+        namings += [attrgetter("description"), places.given]
     namings = [each for each in namings if all(map(each, readings)) and _tells_apart(cases, each)]
     # Labels such as CT_1 and CT_2 are dealt out in the order of export.
     namings.sort(key=lambda naming: not any(each.names_someone(naming(each)) for each in readings))
@@ -180,8 +160,5 @@ def _tells_apart(cases: Cases, naming: Naming) -> bool:
 
 
 def _recurs(cases: Cases, naming: Naming) -> bool:
-    def names(case: Iterable[Reading]) -> set[str]:
-        return {identity(naming(each)) for each in case}
-
-    counts = Counter(name for case in cases for name in names(case))
+    counts = Counter(name for case in cases for name in {identity(naming(r)) for r in case})
     return len(cases) < 2 or 2 * sum(n for n in counts.values() if n > 1) > counts.total()

@@ -70,7 +70,6 @@ def read_reading(path: Path) -> Reading:
             raise DiffosegError(
                 f"is too large: the limit for XML is {MAX_XML_BYTES:,} bytes.",
                 "Download it again. LIDC's own files are far smaller.",
-                path,
             )
         try:
             root = ElementTree.parse(path).getroot()
@@ -78,7 +77,6 @@ def read_reading(path: Path) -> Reading:
             raise DiffosegError(
                 "declares XML entities, which are not expanded.",
                 "Use the file as LIDC-IDRI publishes it.",
-                path,
             ) from None
         series = _text(root, "{*}ResponseHeader/{*}SeriesInstanceUid")
         if not series:

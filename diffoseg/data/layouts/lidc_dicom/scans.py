@@ -177,10 +177,6 @@ class _Nodule:
     members: tuple[_Placed, ...]
 
 
-def _session(index: int) -> str:
-    return f"session{index}"
-
-
 def _add_nodules(
     dataset: Dataset, scan: str, patient: str, reading: Reading, slices: list[Slice]
 ) -> None:
@@ -188,7 +184,7 @@ def _add_nodules(
     if not reading.annotations:
         return
     if reading.sessions > len(dataset.raters):
-        dataset.raters = tuple(map(_session, range(reading.sessions)))
+        dataset.raters = tuple(f"session{index}" for index in range(reading.sessions))
     ordered = order_slices(slices, drop_repeats=True)
     try:
         refuse_gaps(ordered)
@@ -214,7 +210,7 @@ def _add_nodules(
             "series": reading.series,
             "annotations": [
                 {
-                    "rater": _session(each.annotation.session),
+                    "rater": dataset.raters[each.annotation.session],
                     "nodule_id": each.annotation.nodule_id,
                     "characteristics": each.annotation.characteristics,
                 }
@@ -274,7 +270,7 @@ def _block(group: list[_Placed], scan: Stack, reading: Reading) -> _Nodule:
 
 def _sources(nodule: _Nodule, with_masks: bool) -> Sources:
     masks = {
-        _session(index): Source(nodule.xml, partial(_mask, nodule, index))
+        f"session{index}": Source(nodule.xml, partial(_mask, nodule, index))
         for index in range(nodule.sessions if with_masks else 0)
     }
     return [Source(nodule.slab.slices[0].path.parent, partial(_image, nodule))], masks
