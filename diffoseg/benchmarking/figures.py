@@ -22,7 +22,7 @@ from diffoseg.report.closeups import close_ups
 from diffoseg.report.pictures import as_file, as_png, side_by_side
 
 _CASES, _SAMPLES = 5, 6
-_NOTE = "Zoomed to the raters' outlines. What a sample marks farther away is not shown."
+_NOTE = "Zoomed to the raters' outlines. What a sample marks farther away is not shown or counted."
 
 
 def masks_figure(

@@ -57,12 +57,12 @@ def _references(scores: Scores) -> Iterator[str]:
     references, differences = scores["references"], scores["differences"]
     if raters := references.get("between_raters"):
         gap = differences["between_raters"]["dice"]
-        said = _compared(gap, better=1)
+        said = _compared(gap, "higher", "lower")
         if _side(gap) > 0 and scores["samples"] > 1:
             said += " That is usual for a consensus, and does not make it more correct."
         yield f"One rater has a Dice of {shown(raters['dice'])} with another. {said}"
     for row, name in (("majority", "The raters' majority vote"), ("nothing", "Predicting nothing")):
-        said = _compared(differences[row]["ged"], better=-1)
+        said = _compared(differences[row]["ged"], "worse", "better")
         yield f"{name} has a GED of {shown(references[row]['ged'])}. {said}"
 
 
@@ -70,8 +70,9 @@ def _failures(scores: Scores) -> Iterator[str]:
     missed = scores["metrics"].get("missed")
     if missed and missed["mean"]:
         others = scores["references"].get("between_raters", {}).get("missed")
-        also = f" Another rater does so for {_percent(others)}." if others else ""
-        yield f"It draws nothing for {_percent(missed)} of the raters' outlines.{also}"
+        also = f" Another rater misses {_percent(others)}." if others else ""
+        one = "consensus" if scores["samples"] > 1 else "mask"
+        yield f"Its {one} is empty for {_percent(missed)} of the raters' outlines.{also}"
     if len(named := {n: p for n, p in parts(scores).items() if "dice" in p["metrics"]}) > 1:
         name, part = min(named.items(), key=lambda item: item[1]["metrics"]["dice"]["mean"])
         others = part["references"].get("between_raters", {}).get("dice")
@@ -97,12 +98,12 @@ def _side(difference: Estimate | None) -> int:
     return 1 if difference["mean"] > 0 else -1
 
 
-def _compared(gap: Estimate, *, better: int) -> str:
-    """`gap` is the model's score minus another, and `better` the sign that favours the model."""
+def _compared(gap: Estimate, above: str, below: str) -> str:
+    """`gap` is the model's score minus another."""
     if side := _side(gap):
         low, high = sorted(side * gap[end] for end in ("low", "high"))
         size = shown({**gap, "mean": abs(gap["mean"]), "low": low, "high": high})
-        return f"The model is {'better' if side == better else 'worse'} by {size}."
+        return f"The model's is {above if side > 0 else below} by {size}."
     if gap["low"] is None or gap["low"] > 0 or gap["high"] < 0:
         return f"The model differs by {gap['mean']:+.3f}, in too few patients to judge."
     return f"The model's difference, {shown(gap, sign='+')}, may be chance."

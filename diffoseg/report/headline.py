@@ -6,7 +6,6 @@ from typing import Any
 from diffoseg.evaluation.measures import (
     GROUPED,
     INDEPENDENT,
-    LENGTHS,
     MEASURES,
     marked_name,
     measure_named,
@@ -36,14 +35,16 @@ def model_label(scores: Scores) -> str:
 
 def title(name: str, scores: Scores) -> str:
     """A measure's name with its unit."""
-    plain, unit = measure_named(name).title, scores["unit"]
-    if name.endswith("surface_dice"):
-        return f"{plain} at {scores['tolerance']:g} {unit}"
-    if name in LENGTHS:
-        return f"{plain}, {unit}"
-    if name == "volume_crps":
-        return f"{plain}, {unit}{'²' if scores['spatial_dims'] == 2 else '³'}"
-    return plain
+    measure, unit = measure_named(name), scores["unit"]
+    return (
+        measure.title
+        + {
+            "tolerance": f" at {scores['tolerance']:g} {unit}",
+            "length": f", {unit}",
+            "volume": f", {unit}{'²' if scores['spatial_dims'] == 2 else '³'}",
+            None: "",
+        }[measure.unit]
+    )
 
 
 def table(

@@ -193,7 +193,7 @@ def _sheet(
         axes.text(column * (1 + _GAP) + 0.5, top / 2 + 0.05, header, style, ha="center", weight=700)
     for number, (title, tiles) in enumerate(rows):
         y = top + _TITLE + number * (1 + _TITLE)
-        axes.text(0, y - 0.09, _short(title, letters), style, alpha=0.75)
+        axes.text(0, y - 0.09, _short(title, letters * 8 // 7), style, size=7, alpha=0.75)
         for column, tile in enumerate(tiles):
             if tile is not None:
                 _draw(axes, tile, column * (1 + _GAP), y)
@@ -248,4 +248,5 @@ def _class_colour(label: int) -> str:
 
 def _short(text: str, length: int) -> str:
     text = " ".join(text.split())
-    return text if len(text) <= length else f"{text[: length - 4]}…{text[-3:]}"
+    end = length // 2 - 1
+    return text if len(text) <= length else f"{text[: length - end - 1]}…{text[-end:]}"

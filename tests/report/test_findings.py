@@ -57,9 +57,9 @@ def said(scores):
 def test_the_verdict_claims_only_what_the_interval_supports(scored, cases, expected):
     scores = scored(cases)
     assert expected in verdict(scores)
-    assert ("another. The model is better" in said(scores)) == ("at least as" in expected)
+    assert ("another. The model's is higher" in said(scores)) == ("at least as" in expected)
     is_worse = "less well" in expected or cases[0] == (0, 10, 20)
-    assert ("another. The model is worse" in said(scores)) == is_worse
+    assert ("another. The model's is lower" in said(scores)) == is_worse
     if "cannot tell" in expected:
         assert said(scores).count("too few patients to judge") == 3
     assert "do not show how good" in verdict(scores | {"leakage": "possible"})
@@ -71,16 +71,16 @@ def test_the_sentences_hold_the_known_figures(scored):
     ged = (1 - 10 / 15) + (1 - 15 / 20) - (1 - 10 / 20) / 2
     assert f"Its mask has a Dice of {model:.3f} ({model:.3f}, {model:.3f})" in text
     assert f"One rater has a Dice of {raters:.3f}" in text
-    assert f"The model is better by {model - raters:.3f}" in text
+    assert f"The model's is higher by {model - raters:.3f}" in text
     assert f"the raters', is {ged:.3f}" in text
-    assert f"GED of 1.750 (1.750, 1.750). The model is better by {1.75 - ged:.3f} (1.4" in text
-    assert "draws nothing" not in text and "is worse where" not in text
+    assert f"GED of 1.750 (1.750, 1.750). The model's is better by {1.75 - ged:.3f} (1.4" in text
+    assert "is empty" not in text and "is worse where" not in text
 
 
 def test_misses_the_worse_site_and_the_worst_case_are_named(scored):
     cases = [(10, 10, 10)] * 6 + [(5, 10, 10)] * 5 + [(0, 10, 10)]
     text = said(scored(cases, sites=["north"] * 6 + ["south"] * 6))
-    assert "draws nothing for 8.3%" in text and "Another rater does so for 0.0%" in text
+    assert "mask is empty for 8.3%" in text and "Another rater misses 0.0%" in text
     assert "worse where site is south, at 1.167" in text
     assert "than where site is north, at 0.000" in text
     assert "The worst case is c11, with a GED of 2.000. The median is 0.500." in text
