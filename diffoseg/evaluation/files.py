@@ -6,10 +6,17 @@ from typing import Any
 from diffoseg import __version__
 from diffoseg.data.dataset import Dataset
 from diffoseg.evaluation.leakage import Leakage
-from diffoseg.evaluation.measures import FORMAT, GROUPED, LEAK_NOTES, MEASURES, measure_named
+from diffoseg.evaluation.measures import (
+    FORMAT,
+    GROUPED,
+    LEAK_NOTES,
+    MARKED_BY,
+    MEASURES,
+    measure_named,
+)
 from diffoseg.evaluation.per_case import ScoredCase, ScoringOptions
 from diffoseg.evaluation.statistics import few_patients
-from diffoseg.evaluation.table import MARKED_BY, CaseScores, Key, ScoreTable, rounded, section_of
+from diffoseg.evaluation.table import CaseScores, Key, ScoreTable, rounded, section_of
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import TOLERANCE
 from diffoseg.utils.errors import DiffosegError

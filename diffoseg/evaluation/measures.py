@@ -24,6 +24,8 @@ INDEPENDENT, REPRESENTATIVE = "independent", "representative"
 # Whether a model was trained on patients that it is scored on. The first that applies counts.
 YES, POSSIBLE, UNKNOWN, NO = LEAKAGES = ("yes", "possible", "unknown", "no")
 LEAK_NOTES = {YES: "trained on scored patients", POSSIBLE: "perhaps trained on scored patients"}
+# The grouping that every case has: how many raters marked anything in it.
+MARKED_BY = "marked_by"
 
 
 class Measure(NamedTuple, Generic[Masks]):

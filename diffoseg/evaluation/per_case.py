@@ -105,9 +105,7 @@ def score_case(
         as_read: `raters` on the data's own grid, where the case was widened for the predictions.
     """
     if not raters:
-        raise DiffosegError(
-            "no rater's mask was found.", "Add a mask, or remove the case.", case.path
-        )
+        raise DiffosegError("has no rater's mask.", "Add a mask, or remove the case.", case.path)
     scores, geds = CaseScores(), {}
     for name, panel in raters.items():
         prediction, shape = predictions[name], next(iter(as_read[name].values())).shape
@@ -193,12 +191,9 @@ class _Structure:
                 self.scores.put(("metrics", "own_prompt_gain"), gain)
         rows: dict[Key, int] = {("prompts", name): mask for name, mask in self.prompts.items()}
         rows |= {("unprompted",): self.unprompted, ("nothing",): self.nothing}
-        for measure, (row, mask), (name, rater) in product(
-            CROSS_RATER, rows.items(), self.raters.items()
-        ):
-            self.scores.put(
-                ("cross_rater", measure, *row, name), self.tables[measure][:, mask, rater]
-            )
+        for measure, row, name in product(CROSS_RATER, rows, self.raters):
+            values = self.tables[measure][:, rows[row], self.raters[name]]
+            self.scores.put(("cross_rater", measure, *row, name), values)
 
     def _score_references(self, ged: np.ndarray) -> None:
         """What the scores mean: the same for the majority, for nothing, and for each rater."""
@@ -211,13 +206,11 @@ class _Structure:
             others = [other for other in self.everyone if other != rater]
             self._put_reference(("references", "raters", name), rater, others)
         for name in ("dice", "missed"):
-            table = self.tables[name]
+            own, panel = self.tables[name][:, self.unprompted], self.tables[name][:, :count]
             # For each rater, the mean of the others against them.
-            usual = table[:, :count].mean(1, where=~np.eye(count, dtype=bool))
+            usual = panel.mean(1, where=~np.eye(count, dtype=bool))
             self.scores.put(("references", "between_raters", name), usual)
-            self.scores.put(
-                ("differences", "between_raters", name), table[:, self.unprompted] - usual
-            )
+            self.scores.put(("differences", "between_raters", name), own - usual)
 
     def _put_reference(self, key: Key, mask: int, raters: list[int]) -> MaskSets:
         sets = self._put_sets(key, self.singles[[mask]], raters, FOR_REFERENCES)

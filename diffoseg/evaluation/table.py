@@ -9,6 +9,7 @@ import numpy as np
 
 from diffoseg.data.case import CaseFiles
 from diffoseg.evaluation.masks import LABEL_MAP, Panel
+from diffoseg.evaluation.measures import MARKED_BY
 from diffoseg.evaluation.statistics import Bootstrap, with_verdict
 from diffoseg.utils.files import safe_name
 from diffoseg.utils.names import natural
@@ -17,8 +18,6 @@ from diffoseg.utils.tables import Cell
 # Where a score goes in the JSON file, such as ("metrics", "ged").
 Key = tuple[str, ...]
 BINARY = (0, 1)
-# The grouping that every case has: how many raters marked anything in it.
-MARKED_BY = "marked_by"
 
 
 class CaseScores:
@@ -163,15 +162,9 @@ class ScoreTable:
         rows: list[list[Cell]] = [["case", "patient", *headers, *constants, *names]]
         for case, totals, counts in zip(self.cases, *self.values(keys), strict=True):
             pairs = zip(totals.tolist(), counts.tolist(), strict=True)
-            rows.append(
-                [
-                    case.id,
-                    case.patient,
-                    *(case.groups.get(name, "") for name in groups),
-                    *constants.values(),
-                    *(rounded(total / count) if count else None for total, count in pairs),
-                ]
-            )
+            scores = (rounded(total / count) if count else None for total, count in pairs)
+            own = (case.groups.get(name, "") for name in groups)
+            rows.append([case.id, case.patient, *own, *constants.values(), *scores])
         return rows
 
 

@@ -65,15 +65,12 @@ class _Surface:
         self.corners = _Points((codes > 0) & (codes < len(areas) - 1), spacing)
         self.areas = areas[codes.take(self.corners.places)]
 
-    def dice(self, other: "_Surface", tolerance: float) -> float:
+    def scores(self, other: "_Surface", tolerance: float) -> tuple[float, float, float]:
         near = self.areas[self.corners.near(other.corners, tolerance)].sum()
         near += other.areas[other.corners.near(self.corners, tolerance)].sum()
-        return float(near / (self.areas.sum() + other.areas.sum()))
-
-    def distances(self, other: "_Surface") -> tuple[float, float]:
-        """HD95 and the Hausdorff distance."""
+        dice = near / (self.areas.sum() + other.areas.sum())
         directed = [self.edge.distances_to(other.edge), other.edge.distances_to(self.edge)]
-        return max(map(_percentile_95, directed)), max(each.max() for each in directed)
+        return dice, max(map(_percentile_95, directed)), max(each.max() for each in directed)
 
 
 def surface_scores(
@@ -94,20 +91,12 @@ def surface_scores(
     scores = np.full((3, len(masks.bits), len(masks), len(masks)), np.nan)
     used = sorted({index for pair in pairs for index in pair})
     for foreground, volumes in enumerate(masks.volumes()):
-        crops = _crops(masks, foreground, used)
-        surfaces = {
-            index: _Surface(crop, spacing)
-            for index, crop in zip(used, crops, strict=True)
-            if volumes[index]
-        }
+        crops = zip(used, _crops(masks, foreground, used), strict=True)
+        surfaces = {index: _Surface(crop, spacing) for index, crop in crops if volumes[index]}
         own = scores[:, foreground]
         for a, b in {(min(pair), max(pair)) for pair in pairs}:
             if volumes[a] and volumes[b]:
-                first, second = surfaces[a], surfaces[b]
-                own[:, a, b] = own[:, b, a] = (
-                    first.dice(second, tolerance),
-                    *first.distances(second),
-                )
+                own[:, a, b] = own[:, b, a] = surfaces[a].scores(surfaces[b], tolerance)
             elif volumes[a] or volumes[b]:
                 own[0, a, b] = own[0, b, a] = 0
     return scores

@@ -7,9 +7,8 @@ difference as `detectable`. Otherwise it gives the interval, and says that it se
 import statistics
 from collections.abc import Iterator
 
-from diffoseg.evaluation.measures import LEAK_NOTES, Estimate, shown
+from diffoseg.evaluation.measures import LEAK_NOTES, MARKED_BY, Estimate, shown
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
-from diffoseg.evaluation.table import MARKED_BY
 from diffoseg.report.headline import Scores, parts
 from diffoseg.utils.console import counted
 

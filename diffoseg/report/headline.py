@@ -6,13 +6,13 @@ from typing import Any
 from diffoseg.evaluation.measures import (
     GROUPED,
     INDEPENDENT,
+    MARKED_BY,
     MEASURES,
     marked_name,
     measure_named,
     shown,
 )
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
-from diffoseg.evaluation.table import MARKED_BY
 from diffoseg.utils.console import counted
 from diffoseg.utils.tables import as_text
 

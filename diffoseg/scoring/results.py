@@ -10,9 +10,8 @@ from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.files import ScoreFiles
 from diffoseg.evaluation.masks import Prediction, raters_masks
-from diffoseg.evaluation.measures import SCORES_FILE
+from diffoseg.evaluation.measures import MARKED_BY, SCORES_FILE
 from diffoseg.evaluation.per_case import GED, ScoredCase, score_case
-from diffoseg.evaluation.table import MARKED_BY
 from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.report.closeups import CloseUp, Gallery, close_ups
 from diffoseg.report.pages import scores_page
