@@ -17,8 +17,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import diffoseg
-from diffoseg.agreement.measures import DISTANCES, FAILED, PairTables
-from diffoseg.agreement.verdicts import (
+from diffoseg.agreement.candidate import (
     OUTSIDE,
     TESTED,
     UNKNOWN,
@@ -27,6 +26,7 @@ from diffoseg.agreement.verdicts import (
     overall,
     verdicts,
 )
+from diffoseg.agreement.measures import DISTANCES, FAILED, PairTables
 from diffoseg.metrics.packing import pack
 from diffoseg.utils.defaults import MARGIN, TOLERANCE
 

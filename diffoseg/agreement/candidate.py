@@ -1,4 +1,7 @@
-"""Where the masks of `raters --candidate` come from: a rater of the data, or a folder."""
+"""Whether a tool or a trainee is as near to the observers as they are to each other.
+
+Its masks are those of a rater of the data, or a folder's.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -6,6 +9,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from scipy import special
+
+from diffoseg.agreement.measures import DISTANCES, FAILED, MEASURES
 from diffoseg.data.case import Case
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
@@ -14,20 +21,26 @@ from diffoseg.evaluation.locating import LAYOUT, predicted_cases
 from diffoseg.evaluation.masks import CopiedOutlines, by_class, packed
 from diffoseg.evaluation.outlines import Legend
 from diffoseg.evaluation.saved import SavedCase, SavedPredictions
+from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
+from diffoseg.evaluation.table import ScoreTable
 from diffoseg.io.regions import nothing
+from diffoseg.metrics.overlap import ratio
 from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.names import identity
 from diffoseg.utils.problems import some
 
+LEVEL = 0.05
+TESTED = ("dice", *DISTANCES, FAILED)
+WITHIN, OUTSIDE, UNKNOWN = "within", "outside", "cannot tell"
+
 
 class Candidate:
-    """Args:
-    cases: The ids of those to study.
-    """
-
-    def __init__(self, given: StrPath, cohort: Dataset, cases: Collection[str]) -> None:
+    def __init__(
+        self, given: StrPath, cohort: Dataset, cases: Collection[str], margin: float
+    ) -> None:
+        """`cases` are the ids of those to study."""
         self._cohort, self._saved, folder = cohort, None, Path(given)
         same = [rater for rater in cohort.raters if identity(rater) == identity(str(given))]
         if same and not isinstance(given, PathLike):
@@ -45,7 +58,7 @@ class Candidate:
                 found = some(list(predicted_cases(folder)), 3)
                 cause = f"none of its cases ({found}) is among {some(list(cases), 3)}."
                 raise DiffosegError(cause, LAYOUT, folder)
-        self.leakage, self.copied = Leakage(), CopiedOutlines(self.name)
+        self.margin, self.leakage, self.copied = margin, Leakage(), CopiedOutlines(self.name)
         self._listed: Mapping[str, SavedCase] = {}
 
     def files(self) -> Iterator[Path]:
@@ -80,6 +93,42 @@ class Candidate:
             found, structures
         )
 
+    def judged(
+        self, table: ScoreTable, structure: str, tolerance: float, left_out: Collection[str]
+    ) -> dict[str, Any]:
+        """The verdict on one structure, where it failed, and each measure's paired difference."""
+        copied = self.copied.shares(structure)
+        measures = [name for name in (*MEASURES, FAILED) if name not in left_out]
+        values = {name: _both_sides(table, structure, name) for name in measures}
+        patients, failed = np.array(table.patients), values[FAILED][:, 0] > 0
+        shares = np.array([copied.get(case.id, 0) for case in table.cases])
+        tested = {}
+        for name in (name for name in TESTED if name in values):
+            own = _without_copies(name, values[name], shares)
+            tested[name] = disagreements(name, table.patients, own, failed, tolerance)
+        differences = {}
+        for name, own in values.items():
+            if len(both := np.flatnonzero(~np.isnan(own).any(1))):
+                bootstrap = Bootstrap(patients[both].tolist(), own[both], np.ones((len(both), 2)))
+                differences[name] = bootstrap.difference(0, 1)
+        by_measure = verdicts(tested, self.margin)
+        candidate, observers = tested["dice"].sum(0)
+        return {
+            "verdict": overall(by_measure),
+            "verdicts": by_measure,
+            "patients": len(tested["dice"]),
+            "patients_with_distances": len(tested.get("hausdorff", ())),
+            "failed_patients": len(set(patients[failed])),
+            "failed_cases": [table.cases[row].id for row in np.flatnonzero(failed)],
+            "copied_cases": [case.id for case in table.cases if case.id in copied],
+            "difference": differences,
+            "disagreement_ratio": float(candidate / observers) if observers else None,
+        }
+
+    def summary(self) -> dict[str, Any]:
+        test = {"measures": list(TESTED), "margin": self.margin, "level": LEVEL}
+        return {"name": self.name, **test, "leakage": self.leakage.overall}
+
     def warnings(self, structures: Mapping[str, Any]) -> list[str]:
         """Where it has failed in a study's `structures`, was trained on them, or is a copy."""
         failed = [
@@ -96,3 +145,71 @@ class Candidate:
         against = "It is judged against the other observers there."
         copies = (f"{line} {against}" for line in self.copied.found())
         return [*[warning] * bool(failed), *self.leakage.warnings, *copies]
+
+
+def disagreements(
+    measure: str, patients: Sequence[str], values: np.ndarray, failed: np.ndarray, tolerance: float
+) -> np.ndarray:
+    """What is tested: (patients, 2) means of the candidate and of the observers.
+
+    Args:
+        values: (cases, 2) of the measure, NaN where it is undefined.
+        failed: (cases,) where the candidate has failed.
+    """
+    kept = ~np.isnan(values).any(1)
+    if measure in DISTANCES:
+        # Failures have a test of their own, against the observers'. Those have no distance.
+        kept &= ~failed
+    names, owner = np.unique(np.asarray(patients)[kept], return_inverse=True)
+    sums = np.zeros((len(names), 2))
+    np.add.at(sums, owner, values[kept])
+    means = sums / np.bincount(owner)[:, None]
+    if measure in DISTANCES:
+        # Or observers who agree to the voxel would rule out a distance that does not matter.
+        return np.maximum(means, [0, tolerance])
+    return 1 - means if measure == "dice" else means
+
+
+def verdicts(tested: Mapping[str, np.ndarray], margin: float) -> dict[str, str]:
+    """For each of TESTED, one-sided paired t-tests of candidate against (1 + margin) x observers.
+
+    Any one measure can make a candidate outside, so those tests share the level among them.
+
+    Args:
+        tested: The `disagreements` of each measure that has any.
+    """
+    found = dict.fromkeys(TESTED, UNKNOWN)
+    for measure, values in tested.items():
+        excess = values[:, 0] - (1 + margin) * values[:, 1]
+        if len(excess) < FEWEST_FOR_VERDICT:
+            continue
+        quantiles = special.stdtrit(len(excess) - 1, [1 - LEVEL, 1 - LEVEL / len(TESTED)])
+        above, below = quantiles * excess.std(ddof=1) / np.sqrt(len(excess))
+        if excess.mean() + above <= 0:
+            found[measure] = WITHIN
+        elif excess.mean() - below > 0:
+            found[measure] = OUTSIDE
+    return found
+
+
+def overall(by_measure: Mapping[str, str]) -> str:
+    found = set(by_measure.values())
+    if OUTSIDE in found:
+        return OUTSIDE
+    return WITHIN if found == {WITHIN} else UNKNOWN
+
+
+def _without_copies(measure: str, values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The candidate's mean over the other observers: its match with the copied one flatters."""
+    if measure == FAILED:
+        return values
+    best, others = float(measure == "dice"), np.where(shares < 1, 1 - shares, 1)
+    return np.column_stack([best + (values[:, 0] - best) / others, values[:, 1]])
+
+
+def _both_sides(table: ScoreTable, structure: str, measure: str) -> np.ndarray:
+    """(cases, 2): the candidate's and the observers', NaN where either is undefined."""
+    keys = [("structures", structure, "candidate", s, measure) for s in ("metrics", "observers")]
+    if not all(key in table.columns for key in keys):
+        return np.full((len(table.cases), 2), np.nan)
+    return ratio(*table.values(keys), empty=np.nan)

@@ -17,6 +17,7 @@ from diffoseg.io.writing import write_map, write_mask
 from diffoseg.metrics.agreement import staple
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.packing import PackedMasks
+from diffoseg.utils.boxes import intersection
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
@@ -93,12 +94,8 @@ def nested_structures(
 
 
 def _lies_in(inner: Region, outer: Region) -> bool:
-    if not inner.inside.size:
-        return True
-    sides = zip(inner.box, outer.box, strict=True)
-    if any(own.start < other.start or own.stop > other.stop for own, other in sides):
-        return False
-    return not (inner.inside & ~outer.within(inner.box)).any()
+    is_in_box = not inner.inside.size or intersection(inner.box, outer.box) == inner.box
+    return is_in_box and not (inner.inside & ~outer.within(inner.box)).any()
 
 
 def nested_labels(masks: PackedMasks, fuse: Callable[[PackedMasks], PackedMasks]) -> PackedMasks:

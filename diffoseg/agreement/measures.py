@@ -8,7 +8,7 @@ import numpy as np
 
 from diffoseg.evaluation.masks import Panel
 from diffoseg.evaluation.table import BINARY, CaseScores, Key
-from diffoseg.metrics.agreement import Staple, fleiss_kappa, staple
+from diffoseg.metrics.agreement import fleiss_kappa, staple
 from diffoseg.metrics.distance import added_path_lengths, diagonal, surface_scores
 from diffoseg.metrics.overlap import Overlap, ratio
 from diffoseg.metrics.packing import PackedMasks, join
@@ -24,27 +24,28 @@ FAILED = "failed"
 
 @dataclass(frozen=True)
 class RaterMasks:
-    """The raters' masks of one named structure, or of a label map's, which exclude each other."""
+    """The raters' masks of one named structure, or of a label map's, which exclude each other.
+
+    `rates` are STAPLE's (2, structures, raters) sensitivities and specificities.
+    """
 
     structures: Sequence[str]
     raters: Sequence[str]
     masks: PackedMasks
-    estimate: Staple
+    rates: np.ndarray
 
     @classmethod
     def of(cls, structures: Sequence[str], masks: Panel) -> "RaterMasks":
         joined = join(list(masks.values()))
-        return cls(structures, list(masks), joined, staple(joined))
+        return cls(structures, list(masks), joined, np.array(staple(joined)[1:]))
 
     def by_rater(self) -> dict[str, PackedMasks]:
         return {name: self.masks[[index]] for index, name in enumerate(self.raters)}
 
     def only(self, index: int) -> "RaterMasks":
         """That of one of its structures."""
-        fused, *rates = self.estimate
-        own = Staple(fused, *(rate[[index]] for rate in rates))
         masks = replace(self.masks, bits=self.masks.bits[index : index + 1])
-        return RaterMasks([self.structures[index]], self.raters, masks, own)
+        return RaterMasks([self.structures[index]], self.raters, masks, self.rates[:, [index]])
 
     def scores(self, pixel: float, labels: Sequence[int] = BINARY) -> CaseScores:
         """Those that can be pooled over structures.
@@ -52,7 +53,7 @@ class RaterMasks:
         Args:
             pixel: Its volume, so that a patient's weight in the bias does not depend on the grid.
         """
-        scores, masks, estimate = CaseScores(labels), self.masks, self.estimate
+        scores, masks = CaseScores(labels), self.masks
         overlap, volumes = Overlap.of(masks, masks), masks.volumes()
         dice, others = overlap.dice(), ~np.eye(len(masks), dtype=bool)
         scores.put(DICE, dice[:, others].mean(1))
@@ -64,8 +65,8 @@ class RaterMasks:
             scores.put_overall(("log_size", name), sizes[own] - sizes.mean())
             scores.put((*key, "dice"), dice[:, own, others[own]].mean(1))
             scores.put_ratio((*key, "volume_bias"), pixel * volumes[:, own] - usual, usual)
-            scores.put((*key, "sensitivity"), estimate.sensitivity[:, own])
-            scores.put((*key, "specificity"), estimate.specificity[:, own])
+            scores.put((*key, "sensitivity"), self.rates[0, :, own])
+            scores.put((*key, "specificity"), self.rates[1, :, own])
         return scores
 
 
@@ -104,12 +105,9 @@ class PairTables:
         scores, panel = CaseScores(), list(range(len(self.names)))
         self._put(scores, ("metrics",), panel, panel)
         for own, name in enumerate(self.names):
-            others = [other for other in panel if other != own]
-            self._put(scores, ("by_rater", name), [own], others)
-            self._put_volumes(scores, ("by_rater", name), own, others)
+            self._put(scores, ("by_rater", name), [own], panel[:own] + panel[own + 1 :])
         if self._has_candidate:
             self._put(scores, ("candidate", "metrics"), [len(panel)], panel)
-            self._put_volumes(scores, ("candidate", "metrics"), len(panel), panel)
             self._put(scores, ("candidate", "observers"), panel, panel)
             scores.put_overall(("candidate", "metrics", FAILED), float(self._failed[-1]))
             scores.put_overall(("candidate", "observers", FAILED), self._failed[:-1].mean())
@@ -136,9 +134,8 @@ class PairTables:
                 scores.put_overall((*key, name), float(defined.mean()))
         index = ratio(self._shared[chosen].sum(), self._united[chosen].sum(), empty=np.nan)
         scores.put_overall((*key, "conformity_index"), float(index))
-
-    def _put_volumes(self, scores: CaseScores, key: Key, own: int, others: list[int]) -> None:
-        volume, usual = self._volumes[own], self._volumes[others].mean()
-        scores.put_overall((*key, "volume"), volume)
-        scores.put_overall((*key, "volume_difference"), volume - usual)
-        scores.put_ratio((*key, "volume_bias"), [volume - usual], [usual])
+        if len(rows) == 1:
+            volume, usual = self._volumes[rows[0]], self._volumes[columns].mean()
+            scores.put_overall((*key, "volume"), volume)
+            scores.put_overall((*key, "volume_difference"), volume - usual)
+            scores.put_ratio((*key, "volume_bias"), [volume - usual], [usual])

@@ -15,7 +15,6 @@ from diffoseg.agreement.fusing import write_fused
 from diffoseg.agreement.measures import DICE
 from diffoseg.agreement.report import page
 from diffoseg.agreement.study import MOST_PAIRED, Study
-from diffoseg.agreement.verdicts import LEVEL, TESTED
 from diffoseg.data.case import Case, CaseFiles, files_of
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
@@ -89,7 +88,7 @@ def raters(
     with Output(out, _AGREEMENT, force=force) as output, TemporaryFile(dir=out) as scratch:
         cohort = open_data(data, options, real_only=True, need_images=False, candidate=given)
         entries = {entry.id: entry for entry in select_cases(cohort, split)}
-        judged = None if candidate is None else Candidate(candidate, cohort, entries)
+        judged = None if candidate is None else Candidate(candidate, cohort, entries, margin)
         inputs = chain(files_of(cohort.entries), judged.files() if judged else ())
         # Staged, since fused masks of only some cases are no result.
         output.replace([*_RESULTS, _PAIRS, *fusions], inputs=inputs, staged=True)
@@ -119,25 +118,14 @@ def raters(
         if study.left_out and tolerance != TOLERANCE:
             fix = "Leave --tolerance out, or study each kind of case alone."
             raise DiffosegError(f"{_MIXED}, so no tolerance applies to all.", fix, cohort.path)
-        results = study.results(margin)
-        test = {"name": name, "measures": list(TESTED), "margin": margin, "level": LEVEL}
+        results, source = study.results(), full_path(cohort.path).name
         content = {
             "format": _FORMAT,
             "cases": len(study.table.cases),
             "patients": len(set(study.table.patients)),
             "warnings": [*checked.warnings, *_warnings(study, results)],
-            "source": {
-                "data": full_path(cohort.path).name,
-                "split": split,
-                "diffoseg": __version__,
-            },
-            "raters": observers,
+            "source": {"data": source, "split": split, "diffoseg": __version__},
             "ranked": cohort.ranked,
-            "labels": list(study.labels),
-            "unit": study.unit[0],
-            "spatial_dims": study.unit[1],
-            "tolerance": study.tolerance,
-            "candidate": test | {"leakage": judged.leakage.overall} if judged else None,
             **results,
         }
         with output.writing() as folder:

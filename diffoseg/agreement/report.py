@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
+from diffoseg.agreement.candidate import OUTSIDE, UNKNOWN, WITHIN
 from diffoseg.agreement.measures import MEASURES
 from diffoseg.agreement.study import Study
-from diffoseg.agreement.verdicts import OUTSIDE, UNKNOWN, WITHIN
 from diffoseg.evaluation.measures import YES, shown
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
 from diffoseg.report.pages import heat_map, picture, render_page
@@ -85,9 +85,8 @@ class Report:
         return self._table("Over all pairs", rows, ("dice", "dice_marked", "fleiss_kappa"))
 
     def by_structure(self) -> Rows:
-        rows = self._table(
-            "Structure", [(n, p["metrics"]) for n, p in self._parts.items()], MEASURES
-        )
+        own = [(name, part["metrics"]) for name, part in self._parts.items()]
+        rows = self._table("Structure", own, MEASURES)
         patients = ["Patients", *(str(part["patients"]) for part in self._parts.values())]
         return [[name, count, *cells] for (name, *cells), count in zip(rows, patients, strict=True)]
 

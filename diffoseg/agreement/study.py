@@ -11,7 +11,6 @@ import numpy as np
 from diffoseg.agreement.candidate import Candidate
 from diffoseg.agreement.measures import DICE, LENGTHS, PAIR_MEASURES, PairTables, RaterMasks
 from diffoseg.agreement.pairs import PairScores
-from diffoseg.agreement.verdicts import judged
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.evaluation.masks import LABEL_MAP, raters_masks
 from diffoseg.evaluation.measures import Estimate
@@ -117,7 +116,7 @@ class Study:
     def keys(self) -> list[Key]:
         return [key for key in self.table.columns if key[-1] not in self.left_out]
 
-    def results(self, margin: float) -> dict[str, Any]:
+    def results(self) -> dict[str, Any]:
         """The figures of raters.json. Its "classes" repeat some of those of "structures"."""
         content = {"classes": {}, **self.table.estimates(self.keys)}
         found = content["structures"]
@@ -127,8 +126,7 @@ class Study:
             part["cases"], part["patients"] = len(patients), len(set(patients))
             part["outlier"] = self._outlier("structures", name)
             if self.candidate:
-                copied = self.candidate.copied.shares(name)
-                own = judged(self.table, name, margin, self.tolerance, self.left_out, copied)
+                own = self.candidate.judged(self.table, name, self.tolerance, self.left_out)
                 part["candidate"] |= own
             part["pairs"] = self._of_pairs(name, set(PAIR_MEASURES) - set(self.left_out))
             part["pairwise_dice"] = _dice_of(part["pairs"])
@@ -146,7 +144,14 @@ class Study:
         dice = ratio(*self.table.values([DICE]), empty=np.nan)[:, 0].tolist()
         by_case = {case.id: own for case, own in zip(self.table.cases, dice, strict=True)}
         disputed = self.gallery.ranking()[:_DISPUTED_LISTED]
-        return content | {
+        return {
+            "raters": self.raters,
+            "labels": list(self.labels),
+            "unit": self.unit[0],
+            "spatial_dims": self.unit[1],
+            "tolerance": self.tolerance,
+            "candidate": self.candidate and self.candidate.summary(),
+            **content,
             "pairwise_dice": _dice_of(self._of_pairs(None, {"dice"})),
             "outlier": self._outlier(),
             "personal_style": self._personal_style(),

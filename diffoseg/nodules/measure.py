@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg import __version__
+from diffoseg.bundle.checkpoint import weights_digest
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.data.case import Case
 from diffoseg.data.digests import digest_of
@@ -15,7 +16,6 @@ from diffoseg.io.structures import StructureWriter, check_format
 from diffoseg.model import Model, load
 from diffoseg.nodules import tables
 from diffoseg.nodules.measuring import Measurement, in_words, measure_lesion
-from diffoseg.nodules.outlining import check_takes_points
 from diffoseg.nodules.overlay import Outlines, save_overlay
 from diffoseg.nodules.points import ListedPoint, index_in, problems_of, read_points, trying
 from diffoseg.nodules.predicting import save_samples, scan_options, write_outline
@@ -94,7 +94,6 @@ class Measurer:
         check_format(self.format)
         self.num_samples = whole_number("num_samples", self.num_samples, least=0)
         self.seed = whole_number("seed", self.seed, least=0)
-        check_takes_points(self.model)
         self._options = scan_options(self.model, self.overrides)
 
     def run(
@@ -135,10 +134,9 @@ class Measurer:
     @cached_property
     def _model_digest(self) -> str:
         """Of the model in memory, which a caller may have changed since it was loaded."""
-        weights = [own.cpu().numpy() for own in self.model.network.state_dict().values()]
         spec = self.model.spec
         settings = (part.model_dump(mode="json") for part in (spec.config, spec.fingerprint))
-        return digest_of(*weights, *settings, self.model.calibration)
+        return digest_of(weights_digest(self.model.network), *settings, self.model.calibration)
 
     def _read(self, place: ScanPlace) -> Case:
         scan = place.open(self._options).load()
@@ -205,16 +203,12 @@ class Measurer:
 
     def _write(self, found: Measurement, name: str, writer: StructureWriter, folder: Path) -> None:
         # The end is kept, since that is where UIDs and the points of one scan differ.
-        short, is_dicom = (
-            name.replace("\\", "/")[-_LONGEST_NAME:],
-            self.format in ("seg", "rtstruct"),
-        )
-        write_outline(writer, folder, found, short if is_dicom else name)
+        short = name.replace("\\", "/")[-_LONGEST_NAME:]
+        write_outline(writer, folder, found, short if self.format in ("seg", "rtstruct") else name)
         if self.num_samples:
             sampling = Sampling(self.num_samples, False, None, self.seed)
             results, _ = save_samples(found, folder, sampling, self.format)
-            at = list(found.outliner.point)
-            settings = {"at": at, "samples": self.num_samples, "seed": self.seed}
+            settings = {"at": found.outliner.point, "samples": self.num_samples, "seed": self.seed}
             results.save_summary(settings, lesion=found.summary())
         box, panel = found.panel
         marked = panel[panel.any((1, 2, 3))]

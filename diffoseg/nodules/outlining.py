@@ -18,28 +18,12 @@ from diffoseg.nodules.locating import Lesion, Locator
 from diffoseg.nodules.points import Point, index_in
 from diffoseg.transforms.lesion_crops import Centre, Crops
 from diffoseg.utils.boxes import Box, bounding_box
-from diffoseg.utils.errors import DiffosegError
 
 # Finding the lesion needs only rough outlines.
 _LOOK_SAMPLES, _LOOK_SLICES = 16, 2
 # Of 255. The preprocessing would take so dark a crop for one on another scale.
 _ONLY_AIR = 16
 _EVEN_STEPS: dict[str, Any] = {"stratified": True, "level_sets": True}
-
-
-def check_takes_points(model: Model) -> None:
-    if model.config.input.position != "centre":
-        raise DiffosegError(
-            "this model was trained on whole images, not on crops centred on a lesion.",
-            "Use `predict` without --at: it outlines everything that it finds in the image.",
-            model.path,
-        )
-    if model.spec.dims != 2:
-        raise DiffosegError(
-            "the lesion at a point is followed from slice to slice, but this model is 3-D.",
-            "Use a 2-D model, or `predict` without --at on a block centred on the lesion.",
-            model.path,
-        )
 
 
 class Outliner:
@@ -51,7 +35,6 @@ class Outliner:
     """
 
     def __init__(self, model: Model, scan: Case, point: Point) -> None:
-        check_takes_points(model)
         self.model, self.scan, self.point = model, scan, point
         self.index = index_in(scan, point)
         self._crops = Crops(scan, model.spec.fingerprint)

@@ -16,7 +16,6 @@ from diffoseg.metrics.fusion import most_frequent
 from diffoseg.metrics.packing import pack
 from diffoseg.model import Model
 from diffoseg.nodules.measuring import Measurement, in_words, longest_diameter, measure_lesion
-from diffoseg.nodules.outlining import check_takes_points
 from diffoseg.nodules.overlay import RATER_COLOURS, Outlines, save_overlay
 from diffoseg.nodules.points import Point, Points, parse_points, point_text
 from diffoseg.nodules.scans import ScanPlace
@@ -41,7 +40,6 @@ def predict_at(
 ) -> list[Path]:
     """`at` is one point or several, whose folders are then numbered from 1."""
     points = parse_points(at)
-    check_takes_points(writer.model)
     scan = ScanPlace(Path(inputs)).open(scan_options(writer.model, overrides))
     names = [f"{scan.id}_{n}" for n in range(1, len(points) + 1)] if points[1:] else [scan.id]
     earlier = None if force else settings_in(Path(out, names[0])).get("at")
@@ -61,6 +59,19 @@ def predict_at(
 
 
 def scan_options(model: Model, overrides: Overrides | None) -> DataOptions:
+    """How to read the scans that points lie in, for a model that can take points."""
+    if model.config.input.position != "centre":
+        raise DiffosegError(
+            "this model was trained on whole images, not on crops centred on a lesion.",
+            "Use `predict` without --at: it outlines everything that it finds in the image.",
+            model.path,
+        )
+    if model.spec.dims != 2:
+        raise DiffosegError(
+            "the lesion at a point is followed from slice to slice, but this model is 3-D.",
+            "Use a 2-D model, or `predict` without --at on a block centred on the lesion.",
+            model.path,
+        )
     reason = "a point lies in a scan, and not in a picture"
     return image_options(model, overrides, unused=dict.fromkeys(("exif", "lidc"), reason))
 

@@ -8,7 +8,7 @@ import pytest
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.agreement import report as agreement
-from diffoseg.agreement.verdicts import TESTED, overall, verdicts
+from diffoseg.agreement.candidate import TESTED, overall, verdicts
 from diffoseg.data.opening import open_data
 from tests.data.builders import save
 from tests.data.structure_builders import Scan, box, save_structures
