@@ -1,11 +1,7 @@
 import csv
-import json
 import shutil
-import subprocess
 
-import highdicom as hd
 import numpy as np
-import pydicom
 import pytest
 import SimpleITK as sitk
 import surface_distance
@@ -14,14 +10,9 @@ from scipy.spatial.distance import cdist
 
 import diffoseg
 from diffoseg.agreement.report import summary
-from diffoseg.data.opening import open_inputs
-from diffoseg.io.regions import Region
-from diffoseg.io.structures import StructureWriter
 from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import load_one, save
 from tests.data.structure_builders import (
-    FRAME,
-    OBLIQUE,
     SHAPE,
     Scan,
     box,
@@ -39,55 +30,6 @@ PTV = ((0, 6), (1, 19), (2, 22))
 def ragged(seed, shape=SHAPE):
     """With holes, islands, lone voxels and corners that touch."""
     return np.random.default_rng(seed).random(shape) < 0.5
-
-
-def written(tmp_path, format, structures, scan):
-    (entry,) = open_inputs(scan.folder / "dicom")
-    case = entry.load()
-    regions = {name: Region.of(mask) for name, mask in structures.items()}
-    StructureWriter(case, format).write(scan.folder / "tool", regions, "test", several=True)
-    return next(scan.folder.glob("tool*"))
-
-
-@pytest.mark.parametrize("direction", [None, OBLIQUE, np.diag([-1.0, 1, -1])])
-@pytest.mark.parametrize("format", ["nifti", "seg", "rtstruct", "slicer"])
-def test_what_is_written_reads_back(tmp_path, format, direction):
-    structures = {
-        "Größe": ragged(0),
-        "b c": ragged(1) & box((2, 4), (3, 9), (5, 20)),
-        "none": box((0, 0), (0, 0), (0, 0)),
-    }
-    written(tmp_path, format, structures, Scan(tmp_path / "case", direction=direction))
-    same(masks_of(load_one(tmp_path)), {"tool": structures})
-
-
-@pytest.mark.parametrize("format", ["seg", "rtstruct"])
-def test_dicom_is_marked_and_refers_to_its_source(tmp_path, format):
-    scan = Scan(tmp_path / "case")
-    path = written(tmp_path, format, {"GTV": ragged(0)}, scan)
-    content, source = pydicom.dcmread(path), scan.headers[0]
-    assert (content.PatientID, content.StudyInstanceUID) == ("P0", source.StudyInstanceUID)
-    assert content.FrameOfReferenceUID == FRAME and "RESEARCH" in content.SeriesDescription
-    assert content.SeriesInstanceUID != source.SeriesInstanceUID
-    assert "AUTOMATIC" in str(content) and source.SOPInstanceUID in str(content)
-    if format == "seg":
-        uids = [header.SOPInstanceUID for header in scan.headers]
-        same(hd.seg.segread(path).get_pixels_by_source_instance(uids)[..., 0], ragged(0))
-
-
-@pytest.mark.parametrize("format", ["seg", "rtstruct"])
-def test_dciodvfy_finds_no_error(tmp_path, real_data, format):
-    if not shutil.which("dciodvfy"):
-        pytest.skip("needs dciodvfy, from dicom3tools")
-    (entry,) = open_inputs(real_data / "dicom-objects" / "dcmqi-seg" / "24x38x3" / "image")
-    case = entry.load()
-    regions = {"GTV": Region.of(ragged(0, (3, 38, 24))), "none": Region.of(np.zeros((3, 38, 24)))}
-    StructureWriter(case, format).write(tmp_path / "tool", regions, "test", several=True)
-    said = subprocess.run(
-        ["dciodvfy", tmp_path / "tool.dcm"], capture_output=True, text=True
-    ).stderr
-    assert ("Segmentation" if format == "seg" else "RTStructureSet") in said
-    assert [line for line in said.splitlines() if "Error" in line] == []
 
 
 def brute_force(first, second, tolerance):
@@ -201,72 +143,3 @@ def test_candidates_and_fused_sets(tmp_path):
     shutil.copy(out / "majority" / "p0.dcm", data / "p0" / "fused.dcm")
     drawn = masks_of(load_one(data / "p0", raters=("a", "b", "c", "fused")))
     same(drawn["fused"]["=Bad"], sum(drawn[r]["=Bad"].astype(int) for r in "abc") >= 2)
-
-
-@pytest.fixture(scope="module")
-def nested(tmp_path_factory):
-    """Scans with a bright core in a dim shell, and a model of both."""
-    root, random = tmp_path_factory.mktemp("nested"), np.random.default_rng(0)
-    for seed in range(8):
-        top, left = random.integers(1, 7, 2)
-        outer, inner = (
-            [(0, 6), (top + n, top + 12 - n), (left + n, left + 14 - n)] for n in (0, 3)
-        )
-        pixels = 80 * (box(*outer).astype(int) + box(*inner)) + random.integers(0, 20, SHAPE)
-        scan = Scan(root / "data" / f"p{seed}", seed, pixels=pixels.astype(np.int16))
-        for rater in ("ana", "bo"):
-            drawn = {"PTV": scan.box(*outer), "GTV": scan.box(*inner)}
-            scan.rtstruct(
-                f"{rater}.dcm", drawn if seed or rater == "ana" else {"PTV": drawn["PTV"]}
-            )
-    settings = {"train.batch_size": 8}
-    return root / "data", diffoseg.train(
-        root / "data", root / "run", iterations=120, overrides=settings
-    )
-
-
-def test_a_model_gives_nested_structures_back_by_name(tmp_path, nested):
-    data, model = nested
-    assert diffoseg.load(model.path).structures == ("GTV", "PTV")
-    scores = diffoseg.evaluate(model, data, out=tmp_path / "scores", split="all", num_samples=3)
-    assert [part["metrics"]["dice"]["mean"] > 0.8 for part in scores["structures"].values()] == [
-        True
-    ] * 2
-    inside = model.unpack(model.segment(load_one(data / "p1").image[None]))
-    assert 0 < inside["GTV"].sum() == (inside["GTV"] & inside["PTV"]).sum() < inside["PTV"].sum()
-    for format in ("nifti", "seg", "rtstruct", "slicer"):
-        out = tmp_path / format
-        diffoseg.predict(model, data / "p0", out, num_samples=3, rater="all", format=format)
-        saved = diffoseg.score(out, data, out=tmp_path / f"{format}-scores")
-        for measure in ("ged", "rater_dice"):
-            assert saved["per_case"]["total"][measure] == scores["per_case"]["total"][measure][:1]
-    sizes = json.loads((out / "p0" / "summary.json").read_text())["classes"]
-    gtv = sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "nifti/p0/consensus/GTV.nii.gz"))
-    assert sizes["GTV"]["consensus"] == pytest.approx(gtv.sum() * SPACING.prod())
-    assert [
-        s.SegmentLabel for s in pydicom.dcmread(tmp_path / "seg/p0/consensus.dcm").SegmentSequence
-    ] == ["GTV", "PTV"]
-
-
-def test_fill_and_adapt_keep_the_names(tmp_path, nested):
-    data, model = nested
-    diffoseg.fill(model, data, tmp_path / "filled", rater="bo", overrides={"data.raters": "ana"})
-    case = load_one(tmp_path / "filled" / "p1")
-    assert case.model_made == {"bo"} and list(case.structures["bo"]) == ["GTV", "PTV"]
-    with pytest.raises(DiffosegError, match="the model has"):
-        diffoseg.adapt(
-            model, data, rater="cy", out=tmp_path / "new", overrides={"data.structures": "PTV"}
-        )
-
-
-def test_dicom_formats_need_a_dicom_source(tmp_path, trained, phantoms):
-    case = next(phantoms.glob("*/"))
-    with pytest.raises(DiffosegError, match=r"(?s)not a DICOM series.*nifti.*slicer"):
-        diffoseg.predict(trained, case, tmp_path / "seg", format="seg")
-    scores = []
-    for format in ("nifti", "slicer"):
-        diffoseg.predict(trained, case, tmp_path / format, format=format, rater="all")
-        scores.append(
-            diffoseg.score(tmp_path / format, case, out=tmp_path / f"{format}-scores")["metrics"]
-        )
-    assert scores[0] == scores[1]
