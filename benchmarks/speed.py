@@ -60,7 +60,7 @@ class Rows:
         self.workload("16 masks of a LIDC slice, ten slices a call", "slice", self.slices)
 
     def paper(self) -> None:
-        self.workload("16 masks of a LIDC slice by `paper`, 250 steps scaled from 10", "paper")
+        self.workload("16 masks of a LIDC slice by `paper`, 250 steps scaled from 2", "paper")
 
     def image(self) -> None:
         cases = self.data / "named-raters/cfos"

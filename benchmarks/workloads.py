@@ -118,9 +118,9 @@ def paper() -> dict:
     network = diffoseg.networks.build_network(kind="paper", width=16, **sizes).eval()
     network.to(memory_format=torch.channels_last)
     scheduler, inputs = diffoseg.diffusion.CategoricalScheduler(), torch.zeros(1, 1, 128, 128)
-    inferer = diffoseg.inferers.CategoricalDiffusionInferer(scheduler, 16, 10)
+    inferer = diffoseg.inferers.CategoricalDiffusionInferer(scheduler, 16, 2)
     diffoseg.inferers.CategoricalDiffusionInferer(scheduler, 16, 1)(inputs, network)
-    return {"seconds": 25 * median_of(lambda: inferer(inputs, network), 1)["seconds"]}
+    return {"seconds": 125 * median_of(lambda: inferer(inputs, network), 1)["seconds"]}
 
 
 if __name__ == "__main__":
