@@ -51,7 +51,7 @@ def check(data: Path, overrides: Overrides) -> None:
     report = inspect(data, overrides)
     click.echo(report)
     report.survey.raise_problems()
-    warned = report.survey.warnings or report.cohort.warnings
+    warned = report.survey.warnings or report.dataset.warnings
     click.echo("No errors found, but read the warnings." if warned else "No problems found.")
 
 

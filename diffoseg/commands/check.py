@@ -19,21 +19,21 @@ from diffoseg.utils.settings import Overrides
 class DataReport:
     """A data set and what reading it showed. `str` gives the summary."""
 
-    cohort: Dataset
+    dataset: Dataset
     survey: Survey
 
     def __repr__(self) -> str:
-        rows = self._cohort_rows() + (self._survey_rows() if self.survey.cases else [])
+        rows = self._dataset_rows() + (self._survey_rows() if self.survey.cases else [])
         rows += _titled("Structures", self._structures())
         rows += _titled("Copies", list(self.survey.copies))
-        rows += _titled("Skipped", list(self.cohort.skipped))
+        rows += _titled("Skipped", list(self.dataset.skipped))
         rows += _titled("Unused masks", [str(path) for path in self.survey.unused])
         return "\n".join(f"{title:<13}{text}" for title, text in rows)
 
     def _structures(self) -> list[str]:
-        readings = [(r, own) for entry in self.cohort.entries for r, own in entry.drawn.items()]
+        readings = [(r, own) for entry in self.dataset.entries for r, own in entry.drawn.items()]
         lines = []
-        for name, spellings in self.cohort.spellings.items():
+        for name, spellings in self.dataset.spellings.items():
             lacking = Counter(rater for rater, own in readings if name not in own)
             missing = [f"{rater} in {counted(count, 'case')}" for rater, count in lacking.items()]
             others = [repr(spelling) for spelling in spellings if spelling != name]
@@ -44,8 +44,8 @@ class DataReport:
             )
         return lines
 
-    def _cohort_rows(self) -> list[tuple[str, str]]:
-        entries = self.cohort.entries
+    def _dataset_rows(self) -> list[tuple[str, str]]:
+        entries = self.dataset.entries
         cases = Counter(entry.split for entry in entries)
         patients = Counter({entry.patient: entry.split for entry in entries}.values())
         unread = len(entries) - len(self.survey.cases)
@@ -55,10 +55,10 @@ class DataReport:
             if cases[split]
         ]
         return [
-            ("Layout", self.cohort.layout),
+            ("Layout", self.dataset.layout),
             ("Cases", f"{len(entries)}" + (f", {unread} unreadable" if unread else "")),
             ("Patients", str(patients.total())),
-            *_titled("Splits", [self.cohort.split_origin, *splits]),
+            *_titled("Splits", [self.dataset.split_origin, *splits]),
         ]
 
     def _survey_rows(self) -> list[tuple[str, str]]:
@@ -70,10 +70,10 @@ class DataReport:
             f"{rater}: {counted(masks[rater], 'mask')}, {empty[rater]} empty"
             + (f", {drawn[rater]} model-made" if drawn[rater] else "")
             + (f", {len(cases) - masks[rater]} missing" if masks[rater] < len(cases) else "")
-            for rater in self.cohort.raters
+            for rater in self.dataset.raters
         ]
         classes = f"{len(labels)}, with the labels {', '.join(map(str, labels))}"
-        kind = " (ranks by mask size, not people)" if self.cohort.ranked else ""
+        kind = " (ranks by mask size, not people)" if self.dataset.ranked else ""
         usual = [case for case in cases if len(case.shape) == self.survey.spatial_dims]
         axes = " x ".join(("slices", "rows", "columns")[-self.survey.spatial_dims :])
         spacings = [case.spacing for case in usual if case.physical]
@@ -81,7 +81,7 @@ class DataReport:
         channels = counted(self.survey.channels, "channel") if ends else "masks only"
         return [
             *_titled("Raters", [f"{len(raters)}{kind}", *raters]),
-            *_titled("Classes", [] if self.cohort.structures else [classes]),
+            *_titled("Classes", [] if self.dataset.structures else [classes]),
             ("Images", f"{self.survey.spatial_dims}-D, {channels}"),
             ("Sizes", f"{_span([case.shape for case in usual])} ({axes})"),
             ("Spacing", f"{_span(spacings)} mm" if spacings else "not given"),
@@ -108,8 +108,8 @@ def check(data: StrPath, *, overrides: Overrides | None = None) -> DataReport:
 
 def inspect(data: StrPath, overrides: Overrides | None) -> DataReport:
     """As `check`, but leaving the problems in the report."""
-    cohort = open_data(data, data_options(overrides), need_images=False)
-    return DataReport(cohort, survey(cohort))
+    dataset = open_data(data, data_options(overrides), need_images=False)
+    return DataReport(dataset, survey(dataset))
 
 
 def _titled(title: str, lines: list[str]) -> list[tuple[str, str]]:

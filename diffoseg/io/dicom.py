@@ -11,15 +11,8 @@ from typing import Any
 import numpy as np
 from pydicom.pixels import apply_modality_lut
 
-from diffoseg.io import dicom_files
-from diffoseg.io.dicom_headers import (
-    FrameGroups,
-    Slice,
-    parsing,
-    read_slice_header,
-    read_slice_headers,
-    read_whole,
-)
+from diffoseg.io import dicom_files, dicom_headers
+from diffoseg.io.dicom_headers import FrameGroups, Slice, parsing, read_whole
 from diffoseg.io.formats.itk import read_itk
 from diffoseg.io.geometry import Grid, Series
 from diffoseg.io.raster import Raster, check_size
@@ -74,14 +67,14 @@ def read_dicom(source: Path | Sequence[Path], series: str | None, fill_gaps: boo
 def open_stack(source: Path | Sequence[Path], series: str | None, fill_gaps: bool) -> Stack:
     """Reads only the headers. Given a sequence of files, it opens no others."""
     if not isinstance(source, Path):
-        path, slices = source[0], read_slice_headers(source)
+        path, slices = source[0], dicom_headers.read_slice_headers(source)
     elif (path := source).is_dir():
         if not (files := list(dicom_files(path))):
             fix = "Name an image file or a series' folder."
             raise DiffosegError("is a folder with no DICOM files.", fix, path)
-        slices = read_slice_headers(files)
+        slices = dicom_headers.read_slice_headers(files)
     else:
-        slices = read_slice_header(path, only_scans=False)
+        slices = dicom_headers.read_slice_header(path, only_scans=False)
     if not slices:
         cause = "holds DICOM that is not an image, such as a plan, a report or a structure set."
         raise DiffosegError(cause, "Give the series of images that it belongs to.", path)
@@ -95,7 +88,7 @@ def open_stack(source: Path | Sequence[Path], series: str | None, fill_gaps: boo
             tuple(each.path for each in ordered),
             tuple(each.frame for each in ordered),
             np.array([each.position for each in ordered]),
-            ordered[0].frame_of_reference,
+            ordered[0].header.frame_of_reference,
             volume.nearest,
         )
         volume = replace(volume, grid=replace(volume.grid, series=behind))
@@ -109,12 +102,12 @@ def without_localisers(slices: Sequence[Slice]) -> list[Slice]:
 
 
 def choose_series(slices: Sequence[Slice], wanted: str | None) -> list[Slice]:
-    named = [each for each in slices if wanted in (each.series, each.series_number)]
+    named = [each for each in slices if each.header.is_series(wanted)]
     slices = without_localisers(named or slices)
-    examples = {each.series: each for each in slices}
+    examples = {each.header.series: each.header for each in slices}
     if len(examples) == 1 or _has_uid_per_slice(slices):
         return list(slices)
-    chosen = [uid for uid, each in examples.items() if wanted in (uid, each.series_number)]
+    chosen = [uid for uid, each in examples.items() if each.is_series(wanted)]
     if len(chosen) != 1:
         choices = "; ".join(
             f"{uid} (number {each.series_number or 'none'}, {each.description or 'no description'})"
@@ -125,13 +118,14 @@ def choose_series(slices: Sequence[Slice], wanted: str | None) -> list[Slice]:
             "Choose one with --set data.series=UID or NUMBER, or give each its own folder.",
             slices[0].path.parent,
         )
-    return [each for each in slices if each.series == chosen[0]]
+    return [each for each in slices if each.header.series == chosen[0]]
 
 
 def _has_uid_per_slice(slices: Sequence[Slice]) -> bool:
     """Some anonymisers draw a new SeriesInstanceUID for every file."""
-    names = {(each.patient, each.series_number, each.description) for each in slices}
-    uids, places = {each.series for each in slices}, {tuple(each.position) for each in slices}
+    headers = [each.header for each in slices]
+    names = {(each.patient, each.series_number, each.description) for each in headers}
+    uids, places = {each.series for each in headers}, {tuple(each.position) for each in slices}
     is_one = len(names) == 1 and not slices[0].aside
     return is_one and len(uids) == len(places) == len(slices) > 2
 
@@ -264,7 +258,8 @@ def order_slices(slices: Sequence[Slice], *, drop_repeats: bool = False) -> list
 
 def _is_copy(one: Slice, other: Slice) -> bool:
     """An anonymiser may give all files one UID, or none."""
-    return (one.uid, one.number) == (other.uid, other.number) and bool(one.uid)
+    uid = one.header.instance
+    return bool(uid) and (uid, one.number) == (other.header.instance, other.number)
 
 
 def stack(ordered: Sequence[Slice]) -> Stack:

@@ -42,6 +42,30 @@ _TAGS: list[BaseTag | int] = [Tag(name) for name in ("SOPClassUID", "Modality", 
 _LAST = int(max(_TAGS))
 
 
+class DicomIdentity(NamedTuple):
+    """Each field is empty where the file does not give it.
+
+    Attributes:
+        outlines: "RTSTRUCT" or "SEG", if it is one.
+        patient, date: The PatientID and the StudyDate.
+        series, instance: The SeriesInstanceUID and the SOPInstanceUID.
+    """
+
+    outlines: str = ""
+    patient: str = ""
+    date: str = ""
+    series: str = ""
+    series_number: str = ""
+    frame_of_reference: str = ""
+    instance: str = ""
+    description: str = ""
+    instance_number: str = ""
+
+    def is_series(self, wanted: str | None) -> bool:
+        """Whether `wanted` is its series' UID or number."""
+        return wanted in (self.series, self.series_number)
+
+
 @dataclass(frozen=True, slots=True)
 class Slice:
     """One file, or one frame of an enhanced multi-frame file.
@@ -57,12 +81,7 @@ class Slice:
     grid: Grid
     number: float
     thickness: float
-    series: str
-    series_number: str
-    description: str
-    patient: str
-    uid: str
-    frame_of_reference: str = ""
+    header: DicomIdentity
     aside: bool = False
     captured: bool = False
     tabled: bool = False
@@ -81,6 +100,10 @@ def parsing(path: Path) -> Iterator[None]:
         yield
 
 
+def read_tags(path: Path) -> Any:
+    return pydicom.dcmread(path, stop_before_pixels=True, force=True)
+
+
 def read_whole(path: Path) -> Any:
     """pydicom takes a file that was cut short for one that holds less."""
     content = pydicom.dcmread(path, force=True)
@@ -96,7 +119,7 @@ def read_whole(path: Path) -> Any:
 def is_scan(path: Path) -> bool:
     """False for a plan, a report or a localiser. A damaged file is reported when it is read."""
     with suppress(DiffosegError), parsing(path):
-        header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+        header = read_tags(path)
         return _is_image(header) and "LOCALIZER" not in text_of(header, "ImageType")
     return True
 
@@ -113,7 +136,7 @@ def read_slice_headers(files: Sequence[Path]) -> list[Slice]:
 
 def read_slice_header(path: Path, *, only_scans: bool) -> list[Slice]:
     with parsing(path):
-        header = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+        header = read_tags(path)
         if not _is_image(header) and (only_scans or "Rows" not in header):
             return []
         if "Rows" not in header:
@@ -129,12 +152,7 @@ def read_slice_header(path: Path, *, only_scans: bool) -> list[Slice]:
             placed[0] if whole else _itk_grid(header, path),
             number=_number(header, "InstanceNumber"),
             thickness=_number(groups[0].of("PixelMeasures"), "SliceThickness"),
-            series=text_of(header, "SeriesInstanceUID"),
-            series_number=text_of(header, "SeriesNumber"),
-            description=text_of(header, "SeriesDescription"),
-            patient=text_of(header, "PatientID"),
-            uid=text_of(header, "SOPInstanceUID"),
-            frame_of_reference=text_of(header, "FrameOfReferenceUID"),
+            header=DicomIdentity("", *(text_of(header, name) for name in _TEXTS)),
             aside=not whole or "LOCALIZER" in text_of(header, "ImageType"),
             captured=text_of(header, "SOPClassUID").startswith(_SECONDARY_CAPTURE)
             or "SCREEN SAVE" in text_of(header, "ImageType"),
@@ -148,9 +166,7 @@ def read_slice_header(path: Path, *, only_scans: bool) -> list[Slice]:
         if not is_enhanced:
             return [replace(first, rescale=groups[0].rescale())]
         return [
-            replace(
-                first, grid=grid, number=k, uid=f"{first.uid}/{k}", frame=k, rescale=g.rescale()
-            )
+            replace(first, grid=grid, number=k, frame=k, rescale=g.rescale())
             for k, (grid, g) in enumerate(zip(placed, groups, strict=True))
         ]
 
@@ -235,26 +251,6 @@ def numbers_of(header: Any, name: str) -> tuple[float, ...]:
 
 def _number(header: Any, name: str) -> float:
     return next(iter(numbers_of(header, name)), 0.0)
-
-
-class DicomIdentity(NamedTuple):
-    """Each field is empty where the file does not give it.
-
-    Attributes:
-        outlines: "RTSTRUCT" or "SEG", if it is one.
-        patient, date: The PatientID and the StudyDate.
-        series, instance: The SeriesInstanceUID and the SOPInstanceUID.
-    """
-
-    outlines: str = ""
-    patient: str = ""
-    date: str = ""
-    series: str = ""
-    series_number: str = ""
-    frame_of_reference: str = ""
-    instance: str = ""
-    description: str = ""
-    instance_number: str = ""
 
 
 def identify(path: Path) -> DicomIdentity:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pydicom
 from pydicom.config import RAISE
 from pydicom.datadict import dictionary_has_tag, dictionary_VR
 from pydicom.dataelem import RawDataElement
@@ -19,7 +18,7 @@ from pydicom.valuerep import DA, TM, validate_value
 
 from diffoseg import __version__
 from diffoseg.io.contours import trace
-from diffoseg.io.dicom_headers import numbers_of, parsing
+from diffoseg.io.dicom_headers import numbers_of, parsing, read_tags
 from diffoseg.io.geometry import Geometry, Grid
 from diffoseg.io.model_made import DESCRIPTION, LABEL, MAKER, TITLE, colour, signed
 from diffoseg.io.regions import Region, Structures
@@ -227,7 +226,7 @@ class DicomSource:
 
 def _header(file: Path) -> Dataset:
     with parsing(file):
-        header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
+        header = read_tags(file)
         for name in _PATIENT_AND_STUDY:
             setattr(header, name, header.get(name) or "")
     if missing := [

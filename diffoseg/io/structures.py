@@ -24,13 +24,9 @@ def identify_dicom(path: Path) -> "DicomIdentity":
     return identify(path)
 
 
-def dicom_kind(path: Path) -> str | None:
-    """ "RTSTRUCT" or "SEG", if it is one."""
-    if file_kind(path) != "DICOM":
-        return None
-    from diffoseg.io.dicom_headers import identify
-
-    return identify(path).outlines or None
+def dicom_kind(path: Path) -> str:
+    """Which of RTSTRUCT and SEG it is, if either."""
+    return identify_dicom(path).outlines if file_kind(path) == "DICOM" else ""
 
 
 def is_slicers(path: Path) -> bool:
@@ -41,7 +37,7 @@ def contents_of(path: Path) -> Contents | None:
     """None for a file that names no structures."""
     if is_slicers(path):
         return slicer.contents(path)
-    if (kind := dicom_kind(path)) is None:
+    if not (kind := dicom_kind(path)):
         return None
     from diffoseg.io import rtstruct, seg
 

@@ -119,7 +119,7 @@ def _folders(search: Search, in_use: set[Path]) -> Iterator[tuple[Path, list[str
 def _looks_like_mask(path: Path, beside_used: bool, in_mask_folder: bool) -> bool:
     name, kind = path.name.lower(), file_kind(path)
     if kind == "DICOM":
-        return dicom_kind(path) is not None
+        return bool(dicom_kind(path))
     if other_of_pair(path, ".hdr"):
         return False
     if kind is not None or name.endswith(_PIXELS):

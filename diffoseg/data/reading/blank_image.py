@@ -14,7 +14,7 @@ from diffoseg.data.options import DataOptions
 from diffoseg.io import file_kind, read_grid, read_raster
 from diffoseg.io.geometry import Grid, standard_geometry
 from diffoseg.io.raster import as_shown, check_size
-from diffoseg.io.slicer import SUFFIX
+from diffoseg.io.structures import dicom_kind, is_slicers
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
 
@@ -47,7 +47,7 @@ def blank_case(masks: Sequence[Path], options: DataOptions) -> Case:
         for path, each in grids.items()
         if each.placed
         and max(each.shape) > 1  # Slicer saves an empty one as a voxel anywhere.
-        and (sorted(each.shape) != sorted(grid.shape) or path.name.lower().endswith(SUFFIX))
+        and (sorted(each.shape) != sorted(grid.shape) or is_slicers(path))
     ]
     if crops and grid.placed and options.align != "index":
         points = np.concatenate([corners(each) for each in (grid, *crops)])
@@ -103,9 +103,8 @@ def own_grid(files: Mapping[Path, Collection[str | None]]) -> Grid:
         files: The structures that are read from each.
     """
     from diffoseg.io import rtstruct, seg
-    from diffoseg.io.dicom_headers import identify
 
-    frames = {path: seg.frame_grids(path) for path in files if identify(path).outlines == "SEG"}
+    frames = {path: seg.frame_grids(path) for path in files if dicom_kind(path) == "SEG"}
     grid = next((own[0] for own in frames.values() if own), _AXIAL)
     normal = grid.affine[:3, 2] / grid.spacing[2]
     drawn = [

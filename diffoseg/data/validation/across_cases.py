@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from diffoseg.data.case import Case
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.options import set_flag
 from diffoseg.data.reading.legends import is_default_name
-from diffoseg.data.reading.masks import labels_in
+from diffoseg.data.reading.masks import MAX_CLASSES, labels_in
 from diffoseg.data.structure_names import structure_identity
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
@@ -127,7 +128,16 @@ class LabelUsage:
         if self._counts[what] <= _RARE_COUNT:
             self._places[what].append(place)
 
-    def problems(self, path: Path) -> Iterator[DiffosegError]:
+    def problems(self, dataset: Dataset) -> Iterator[DiffosegError]:
+        path, count, over = dataset.path, len(self.labels), f"over the limit of {MAX_CLASSES}."
+        if dataset.structures:  # Their labels are diffoseg's own, so only the count can be wrong.
+            if count > MAX_CLASSES:
+                fix = "Choose fewer with --set data.structures=A,B."
+                yield DiffosegError(f"the structures overlap in {count} ways, {over}", fix, path)
+            return
+        if count > MAX_CLASSES:
+            fix = "Label classes, not single objects."
+            yield DiffosegError(f"the masks hold {count} labels, {over}", fix, path)
         if 255 in self.labels and self._black_and_white:
             yield DiffosegError(
                 f"255 is one of several labels, but the masks of {some(self._black_and_white, 3)} "

@@ -1,6 +1,6 @@
 """Reading every case once, to find all problems and the figures that settings derive from."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -8,7 +8,6 @@ from pathlib import Path
 
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
-from diffoseg.data.reading.masks import MAX_CLASSES
 from diffoseg.data.validation.across_cases import Clash, Clashes, LabelUsage
 from diffoseg.data.validation.copies import Copies
 from diffoseg.data.validation.statistics import CaseStats, measure
@@ -27,7 +26,7 @@ _DIMENSIONS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Survey:
     """What a data set holds.
 
@@ -42,13 +41,13 @@ class Survey:
         copies: The raters whose outlines are identical, and where.
     """
 
-    labels: tuple[int, ...]
-    channels: int
-    spatial_dims: int
-    cases: list[CaseStats]
-    problems: list[DiffosegError]
-    across_cases: Sequence[Clash] = ()
-    unreadable: Mapping[str, Sequence[DiffosegError]] = field(default_factory=dict)
+    labels: tuple[int, ...] = (0,)
+    channels: int = 0
+    spatial_dims: int = 0
+    cases: list[CaseStats] = field(default_factory=list)
+    problems: list[DiffosegError] = field(default_factory=list)
+    across_cases: list[Clash] = field(default_factory=list)
+    unreadable: dict[str, list[DiffosegError]] = field(default_factory=dict)
     unused: Sequence[Path] = ()
     warnings: Sequence[str] = ()
     legend: Mapping[int, set[str]] = field(default_factory=dict)
@@ -79,14 +78,13 @@ def survey(
         mixed: Cases may differ in their channels and dimensions.
         as_classes: Take each combination of named structures as a label, and not all as one.
     """
-    cases: list[CaseStats] = []
-    paths: dict[str, Path] = {}
-    unreadable: dict[str, list[DiffosegError]] = defaultdict(list)
+    found, paths = Survey(), dict[str, Path]()
+    cases = found.cases
     warnings: list[DiffosegError] = []
     usage, clashes = LabelUsage(), Clashes(duplicates=not dataset.options.allow_duplicates)
     copies = Copies()
     for entry in progress(dataset.entries if entries is None else entries, "Checking"):
-        with collect(unreadable[entry.id]):
+        with collect(found.unreadable.setdefault(entry.id, [])):
             read = entry.load()
             case = replace(read, masks=dict(read.masks)) if as_classes else read.merged()
             cases.append(measure(case, entry.split))
@@ -102,52 +100,31 @@ def survey(
             del read
 
     imaged = [case for case in cases if case.has_image]
-    channels, odd = _usual([len(case.mean) for case in imaged], imaged, paths, _CHANNELS)
+    found.channels, odd = _usual([len(case.mean) for case in imaged], imaged, paths, _CHANNELS)
     if imaged:
         cause, fix = "has no image.", "Only check, raters and score can use it."
         warnings += [DiffosegError(cause, fix, paths[c.id]) for c in cases if not c.has_image]
-    spatial_dims, odd_dims = _usual([len(case.shape) for case in cases], cases, paths, _DIMENSIONS)
-    across, values = clashes.found(named=bool(dataset.options.legend)), usage.labels
-    if not dataset.structures:
-        across += [Clash(each, frozenset(paths)) for each in usage.problems(dataset.path)]
+    found.spatial_dims, odd_dims = _usual([len(c.shape) for c in cases], cases, paths, _DIMENSIONS)
+    found.labels, found.legend, found.copies = usage.labels, clashes.legend, copies.found()
+    found.across_cases = across = clashes.found(named=bool(dataset.options.legend))
+    across += [Clash(each, frozenset(paths)) for each in usage.problems(dataset)]
     if mixed:
         warnings += [clash.problem for clash in odd + odd_dims]
     else:
         across += odd + odd_dims
-    if len(values) > MAX_CLASSES:
-        cause = f"the masks hold {len(values)} labels, over the limit of {MAX_CLASSES}."
-        fix = "Label classes, not single objects."
-        if dataset.structures:
-            cause = (
-                f"the structures overlap in {len(values)} ways, over the limit of {MAX_CLASSES}."
-            )
-            fix = "Choose fewer with --set data.structures=A,B."
-        problem = DiffosegError(cause, fix, dataset.path)
-        across.append(Clash(problem, frozenset(paths)))
-    problems = [*dataset.problems, *chain(*unreadable.values()), *(each.problem for each in across)]
-    if cases and not problems and values == (0,) and entries is None:
-        problems.append(DiffosegError("every mask is empty.", "Export them again.", dataset.path))
+    found.problems += chain(dataset.problems, *found.unreadable.values())
+    found.problems += [each.problem for each in across]
+    if cases and not found.problems and found.labels == (0,) and entries is None:
+        found.problems = [DiffosegError("every mask is empty.", "Export them again.", dataset.path)]
     usage.warn(of_labels=not dataset.structures)
-    unused = dataset.unused() if dataset.unused else []
+    found.unused = dataset.unused() if dataset.unused else []
     cause = "looks like a mask, but is not used."
     fix = "`diffoseg check` lists all such files. To use one, save it as the other masks are."
-    told = warn_of([*warnings, *(DiffosegError(cause, fix, path) for path in unused)])
-    for line in copies.found():
+    warnings += [DiffosegError(cause, fix, path) for path in found.unused]
+    found.warnings = [*warn_of(warnings), *found.copies]
+    for line in found.copies:
         log.warning(line)
-        told.append(line)
-    return Survey(
-        values,
-        channels,
-        spatial_dims,
-        cases,
-        problems,
-        across,
-        unreadable,
-        unused,
-        told,
-        clashes.legend,
-        copies.found(),
-    )
+    return found
 
 
 def _usual(

@@ -268,7 +268,7 @@ def _around_outlines(cases: list[_Case], options: DataOptions) -> list[_Case]:
 def _by_scan(case: _Case, options: DataOptions) -> Iterator[_Case]:
     """Outlines that were drawn on different scans are different cases."""
     scans = sorted({scan for scan in case.outlines.values() if scan}, key=_when)
-    chosen = [s for s in case.scans if options.series in (s.header.series, s.header.series_number)]
+    chosen = [s for s in case.scans if s.header.is_series(options.series)]
     if len(chosen) == 1 and case.outlines:
         scans = chosen
     if len(scans) < 2 or options.image or not case.only_dicom:

@@ -17,16 +17,9 @@ from diffoseg.data.dataset import Dataset
 from diffoseg.data.layouts.lidc_dicom.readings import Annotation, Reading, read_reading, series_of
 from diffoseg.data.layouts.search import Search
 from diffoseg.data.listing import full_path
-from diffoseg.io import file_kind
+from diffoseg.io import dicom, file_kind
 from diffoseg.io.contours import centres_on, inside_polygons
-from diffoseg.io.dicom import (
-    Stack,
-    order_slices,
-    read_stack,
-    refuse_gaps,
-    stack,
-    without_localisers,
-)
+from diffoseg.io.dicom import Stack
 from diffoseg.io.dicom_headers import Slice, read_slice_headers
 from diffoseg.io.geometry import Grid
 from diffoseg.io.raster import Raster
@@ -128,11 +121,11 @@ class _Scans:
         series: dict[str, list[Slice]] = {}
         with collect(part.problems):
             files = [folder / name for name in names if file_kind(folder / name) == "DICOM"]
-            for header in read_slice_headers(files):
-                series.setdefault(header.series, []).append(header)
+            for each in read_slice_headers(files):
+                series.setdefault(each.header.series, []).append(each)
         for uid, slices in series.items():
             named = _PATIENT.search(str(full_path(folder)))
-            patient = slices[0].patient or (named[0] if named else uid)
+            patient = slices[0].header.patient or (named[0] if named else uid)
             if uid not in self._readings:
                 self.unread.append(f"a series of {patient}")
                 continue
@@ -144,7 +137,7 @@ class _Scans:
                 self.opened.add(uid)
                 scan = patient if number == 1 else f"{patient}_scan-{number}"
                 _add_nodules(
-                    part, scan, patient, self._reading(uid, part), without_localisers(slices)
+                    part, scan, patient, self._reading(uid, part), dicom.without_localisers(slices)
                 )
                 if len(part.entries) == before:
                     self._by_patient[patient] -= 1
@@ -185,15 +178,15 @@ def _add_nodules(
         return
     if reading.sessions > len(dataset.raters):
         dataset.raters = tuple(f"session{index}" for index in range(reading.sessions))
-    ordered = order_slices(slices, drop_repeats=True)
+    ordered = dicom.order_slices(slices, drop_repeats=True)
     try:
-        refuse_gaps(ordered)
+        dicom.refuse_gaps(ordered)
     except DiffosegError as gap:
         # A slice that is lost matters only within a nodule, where an outline shows that it is.
         dataset.notes.append(
             f"{scan}: {gap.cause} Its nodules are read from the slices that it has."
         )
-    volume = stack(ordered)
+    volume = dicom.stack(ordered)
     grid = volume.grid
     placed = [_place(annotation, ordered, grid, reading.path) for annotation in reading.annotations]
     tolerance = ordered[0].thickness or float(grid.spacing[2])
@@ -222,7 +215,7 @@ def _add_nodules(
 
 
 def _place(annotation: Annotation, ordered: list[Slice], grid: Grid, xml: Path) -> _Placed:
-    by_uid = {each.uid: index for index, each in enumerate(ordered)}
+    by_uid = {each.header.instance: index for index, each in enumerate(ordered)}
     heights = np.array([each.position[2] for each in ordered])
     indices = []
     for outline in annotation.outlines:
@@ -261,7 +254,7 @@ def _block(group: list[_Placed], scan: Stack, reading: Reading) -> _Nodule:
         affine[:, 3] = affine @ [0, 0, first, 1]
         slab = Stack(slices, Grid((*scan.grid.shape[:2], len(slices)), affine))
     else:
-        slab = stack(slices)
+        slab = dicom.stack(slices)
     affine = slab.grid.affine.copy()
     affine[:, 3] = affine @ [column, row, 0, 1]
     grid = Grid((int(sides[1]), int(sides[0]), slab.grid.shape[2]), affine)
@@ -277,7 +270,7 @@ def _sources(nodule: _Nodule, with_masks: bool) -> Sources:
 
 
 def _image(nodule: _Nodule) -> Raster:
-    slab = read_stack(nodule.slab)
+    slab = dicom.read_stack(nodule.slab)
     # Beyond the scan's edge its last pixel repeats, which keeps the nodule in the centre.
     columns, rows = (
         np.clip(np.arange(side) + first, 0, limit - 1)
