@@ -22,7 +22,7 @@ def share_marked(x_a_ones: torch.Tensor, size: int, truth: float, a: float) -> t
     return odds.sigmoid()
 
 
-def frequency(size: int, truth: float, steps: int) -> float:
+def frequency(size: int, truth: float, steps: int, draws: int = DRAWS) -> float:
     """The sampler's chain on counts. The region's pixels are alike, so the count is the state."""
     generator = seeded(size, truth, steps)
 
@@ -32,11 +32,11 @@ def frequency(size: int, truth: float, steps: int) -> float:
     levels = CategoricalScheduler(
         schedule="geometric", lowest_level=lowest_level(size)
     ).sampling_alpha_bars(steps)
-    ones = binomial(torch.full((DRAWS,), float(size)).double(), torch.full((DRAWS,), 0.5))
+    ones = binomial(torch.full((draws,), float(size)).double(), torch.full((draws,), 0.5))
     for a, b in pairwise(levels):
-        marked = share_marked(ones, size, truth, a).float()
-        p_0 = torch.stack([1 - marked, marked], 1).unsqueeze(2).expand(-1, -1, 2)
-        step = posterior(torch.eye(2).expand(DRAWS, -1, -1), p_0, a=a, b=b)[:, 1]
+        # The posterior is linear in p_0, so those of an empty and of a marked region are enough.
+        ends = posterior(torch.eye(2).expand(2, -1, -1), torch.eye(2)[..., None], a=a, b=b)[:, 1]
+        step = ends[0] + share_marked(ones, size, truth, a)[:, None] * (ends[1] - ends[0])
         ones = binomial(size - ones, step[:, 0]) + binomial(ones, step[:, 1])
     return float((share_marked(ones, size, truth, levels[-1]) > 0.5).float().mean())
 

@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Model": "diffoseg.model",
     "benchmark": "diffoseg.benchmarking.benchmark",
-    "adapt": "diffoseg.commands.adapt",
+    "adapt": "diffoseg.adaptation.adapt",
     "check": "diffoseg.commands.check",
     "compare": "diffoseg.scoring.compare",
     "consensus_target": "diffoseg.consensus.target",

@@ -17,7 +17,7 @@ from diffoseg.data.items import PHYSICAL, placed, with_meta
 from diffoseg.inferers.windows import EncodedImages, GivenMasks
 from diffoseg.io.geometry import Geometry
 from diffoseg.transforms.resampling import covers_original, original_shape, spacing_of
-from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError, whole_number
 
 Transform = Callable[[Any], Any]
 
@@ -65,6 +65,7 @@ class Batch:
 
     def keys(self, seed: int) -> list[object]:
         """What seeds each image's draws."""
+        seed = whole_number("seed", seed, least=0)
         return [(seed, *identity) if identity else seed for identity in self.identities]
 
     def postprocessed(

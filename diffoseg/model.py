@@ -34,8 +34,7 @@ from diffoseg.io.regions import members
 from diffoseg.named_raters.blending import Rater as Rater
 from diffoseg.named_raters.blending import blend_masks, blend_samples, rater_weights
 from diffoseg.named_raters.correction import WorkingGrid
-from diffoseg.named_raters.misses import marks, with_misses
-from diffoseg.named_raters.rater import NamedRater, load_raters
+from diffoseg.named_raters.rater import NamedRater, load_raters, marks, with_misses
 from diffoseg.networks.backbones import BackboneFactory, is_users, stored_form
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.outputs import finish_commit
@@ -46,9 +45,8 @@ from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.installed import shipped_bundles
 
-# How many level sets vote on a best mask.
-VOTES = 16
-
+# How many masks vote on a best mask.
+_VOTES = 16
 _BATCH_PIXELS = 2**20
 _RESTORE = "Restore it from a copy, or train again."
 
@@ -209,19 +207,20 @@ class Model:
         `stratified` and `level_sets` are as in `SamplingNoise`, and the others as in `sample`.
         """
         count = wanted = whole_number("num_samples", num_samples, least=1)
-        steps, keys = self.steps_or_default(steps), batch.keys(whole_number("seed", seed, least=0))
+        keys = batch.keys(seed)
         if representative:
             count = pool_size(wanted, math.prod(batch.output_size), self.network.pool_factor)
             stratified = True
         options: dict[str, Any] = {"stratified": stratified, "level_sets": level_sets}
         (raters, weights), by_rater = self.blend_for(rater), []
         for named in raters:
-            drawn = extra = self.draw(batch, named, count, steps, keys, **options)
+            drawn = extra = self._draw(batch, named, count, steps, keys, **options)
             if named.misses < 0 and not marks(drawn.flatten(0, 1)).all():
                 other_keys = [(key, "spares") for key in keys]
-                extra = self.draw(batch, named, max(count, VOTES), steps, other_keys, **options)
-            for own, more, key in zip(drawn, extra, keys, strict=True) if named.misses else ():
-                with_misses(own, named.misses, more, key, stratified=stratified)
+                extra = self._draw(batch, named, max(count, _VOTES), steps, other_keys, **options)
+            if named.misses:
+                for own, more, key in zip(drawn, extra, keys, strict=True):
+                    with_misses(own, named.misses, more, key, stratified=stratified)
             by_rater.append(named.corrected(drawn, batch.inputs, batch.output_size, self.grid))
         classes, results = len(self.labels), []
         for row, key in enumerate(keys):
@@ -235,27 +234,28 @@ class Model:
         self, batch: Batch, *, rater: Rater = None, steps: int | None = None, seed: int = SEED
     ) -> list[Tensor]:
         """Each image's (*S) mask: a rater's with the best expected Dice, or a blend of those."""
-        steps, keys = self.steps_or_default(steps), batch.keys(whole_number("seed", seed, least=0))
         (raters, weights), classes, by_rater = self.blend_for(rater), len(self.labels), []
         for named in raters:
-            drawn = self.draw(batch, named, VOTES, steps, keys, stratified=True, level_sets=True)
-            best = batch_like([named.best_mask(votes, classes)[None] for votes in drawn], None)
-            by_rater.append(named.corrected(best, batch.inputs, batch.output_size, self.grid))
-        blended = (
-            blend_masks([best[row, 0] for best in by_rater], weights, classes)
-            for row in range(len(keys))
-        )
-        return [
-            batch.postprocessed(row, mask[None], self.postprocessing, classes)[0]
-            for row, mask in enumerate(blended)
-        ]
+            best = [named.best_mask(own, classes) for own in self.votes(batch, named, steps, seed)]
+            masks = batch_like(best, None).unsqueeze(1)
+            by_rater.append(named.corrected(masks, batch.inputs, batch.output_size, self.grid))
+        results = []
+        for row, each in enumerate(zip(*by_rater, strict=True)):
+            mask = blend_masks([own[0] for own in each], weights, classes)
+            results.append(batch.postprocessed(row, mask[None], self.postprocessing, classes)[0])
+        return results
 
-    def draw(
+    def votes(self, batch: Batch, rater: NamedRater, steps: int | None, seed: int) -> Tensor:
+        """(B, N, *S) masks, not yet corrected, whose mean estimates the probabilities."""
+        keys = batch.keys(seed)
+        return self._draw(batch, rater, _VOTES, steps, keys, stratified=True, level_sets=True)
+
+    def _draw(
         self,
         batch: Batch,
         rater: NamedRater,
         count: int,
-        steps: int,
+        steps: int | None,
         keys: Sequence[object],
         **options: Any,
     ) -> Tensor:
@@ -270,31 +270,30 @@ class Model:
         options |= {"output_size": size, "given": given, "encoded": self._encoded(batch)}
         if self.config.diffusion.denoise_votes:
             options["level_sets"] = False
+        steps = self.steps_or_default(steps)
         inferer = self.inferer.replace(num_samples=count, steps=steps, representative=False)
         return inferer(batch.inputs, self.network, prompt, keys=keys, **options)
 
     def sample_case(self, case: Case | Batch, **options: Any) -> Tensor:
         """`sample_batch` for one image."""
-        return self.sample_batch(
-            case if isinstance(case, Batch) else self.prepare(case), **options
-        )[0]
+        return self.sample_batch(self.prepare(case), **options)[0]
 
     def segment_case(self, case: Case | Batch, **options: Any) -> Tensor:
         """`segment_batch` for one image."""
-        return self.segment_batch(
-            case if isinstance(case, Batch) else self.prepare(case), **options
-        )[0]
+        return self.segment_batch(self.prepare(case), **options)[0]
 
     def presence(self, batch: Batch) -> list[float]:
         """For each slice, how likely a lesion is at its centre. It needs `network.spotter`."""
         return self._encoded(batch).presence()
 
-    def prepare(self, source: Case | MetaTensor, *, own_noise: bool = True) -> Batch:
+    def prepare(self, source: Case | MetaTensor | Batch, *, own_noise: bool = True) -> Batch:
         """A batch of one, which is encoded only once however often it is sampled.
 
         Args:
             own_noise: Without it, the seed alone decides the draws, and not the pixels too.
         """
+        if isinstance(source, Batch):
+            return source
         batch = Batch.of_one(source, self.preprocessing)
         if own_noise:
             batch.identities = [(self.inferer.digest(batch.inputs[0]), 0)]
@@ -305,9 +304,8 @@ class Model:
         # To the network, an adapted rater is a stranger.
         weights, known = rater_weights(given_by, self.raters, self.path), len(self.trained_raters)
         rater = torch.zeros(known) if weights is None else weights[:known]
-        return replace(
-            image, given=GivenMasks(resample_masks(mask[None], image.working_size), rater)
-        )
+        masks = resample_masks(mask[None], image.working_size)
+        return replace(image, given=GivenMasks(masks, rater))
 
     def batched_cases(
         self, entries: Iterable[CaseFiles]
@@ -324,9 +322,8 @@ class Model:
 
     def steps_or_default(self, steps: int | None) -> int:
         own = self.config.diffusion.steps
-        steps = whole_number(
-            "steps", (self.inferer.steps or own) if steps is None else steps, least=1
-        )
+        steps = (self.inferer.steps or own) if steps is None else steps
+        steps = whole_number("steps", steps, least=1)
         if steps not in (1, own) and not self.network.diffuses:
             cause = f"steps is {steps}, but the {self.config.network.kind} network takes no steps."
             raise DiffosegError(cause, "Leave steps out.", self.path)

@@ -1,1 +1,1 @@
-"""Raters that a model was not trained with: new ones from a few cases, and blends."""
+"""Learning a rater that a model was not trained with, from a few cases."""

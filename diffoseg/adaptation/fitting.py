@@ -18,7 +18,7 @@ from diffoseg.named_raters.correction import (
     class_distances,
     smoothed,
 )
-from diffoseg.named_raters.misses import Outline, empty_probability
+from diffoseg.named_raters.rater import Outline, empty_probability
 
 SMOOTHINGS = np.array([0, 1, 1.5, 2, 3, 4.5])
 MARGINS = np.arange(-8, 8.1, 0.25)

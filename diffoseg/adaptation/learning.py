@@ -1,4 +1,4 @@
-"""Learning a prompt from examples, and keeping only as much of it as cross-validation supports."""
+"""Learning a rater from examples, and keeping only as much as cross-validation supports."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from scipy import stats
 
 from diffoseg.adaptation.examples import Example
 from diffoseg.adaptation.fitting import evidence, fit
-from diffoseg.adaptation.refining import lesions_in, train_refiner
+from diffoseg.adaptation.refining import Surroundings, surroundings, train_refiner
 from diffoseg.model import Model
 from diffoseg.named_raters.rater import NamedRater
 from diffoseg.training.budget import Budget
@@ -23,7 +23,7 @@ _NEVER_SEEN_TO_MISS = -2.0
 
 @dataclass(frozen=True)
 class Learnt:
-    """A new rater's prompt, and how it was chosen.
+    """A new rater, and how they were chosen.
 
     Attributes:
         kept: "nearest" (a known rater, unchanged), "outline" or "refined".
@@ -32,7 +32,7 @@ class Learnt:
             out. It is empty if there is only one example.
     """
 
-    prompt: NamedRater
+    rater: NamedRater
     kept: str
     nearest: str | None
     held_out: dict[str, np.ndarray]
@@ -51,18 +51,14 @@ def folds_of(examples: Sequence[Example]) -> list[list[int]]:
 
 
 class Learner:
-    """Fits three kinds of prompt to any subset of the examples.
+    """Fits three kinds of rater to any subset of the examples.
 
     Args:
         budget: Of the whole task. It is already running.
     """
 
     def __init__(
-        self,
-        examples: Sequence[Example],
-        model: Model,
-        budget: Budget,
-        seed: int,
+        self, examples: Sequence[Example], model: Model, budget: Budget, seed: int
     ) -> None:
         grid, known = model.grid, model.named_raters
         self._examples, self._grid, self._augment = examples, grid, model.config.augment
@@ -72,7 +68,7 @@ class Learner:
         ]
         self._starts = list(examples[0].outlines)
         self._known_dice = np.array(
-            [[e.dice(prompt, grid) for _, prompt in self._known] for e in examples]
+            [[e.dice(rater, grid) for _, rater in self._known] for e in examples]
         )
         self._evidence = [
             [evidence(outline, e.truth.numpy(), grid) for outline in e.outlines.values()]
@@ -83,12 +79,12 @@ class Learner:
         everything = list(range(len(self._examples)))
         held_out = self._cross_validate()
         kept = _simplest_that_is_best(held_out) if held_out else "outline"
-        nearest, prompt = self._nearest(everything)
+        nearest, rater = self._nearest(everything)
         if kept != "nearest":
-            prompt = self._outline(everything)
+            rater = self._outline(everything)
         if kept == "refined":
-            prompt = self._refined(prompt, everything, share=1)
-        return Learnt(prompt, kept, nearest, held_out, self._budget.done)
+            rater = self._refined(rater, everything, share=1)
+        return Learnt(rater, kept, nearest, held_out, self._budget.done)
 
     def _cross_validate(self) -> dict[str, np.ndarray]:
         folds, count = folds_of(self._examples), len(self._examples)
@@ -97,14 +93,14 @@ class Learner:
             rest = [index for index in range(count) if index not in fold]
             each = (1 - _FINAL_SHARE) / len(folds)
             outline = self._outline(rest)
-            prompts = {
+            raters = {
                 "panel": NamedRater(None),
                 "nearest": self._nearest(rest)[1],
                 "outline": outline,
                 "refined": self._refined(outline, rest, share=each / (1 - done * each)),
             }
-            for name, prompt in prompts.items():
-                scores = [self._examples[index].dice(prompt, self._grid) for index in fold]
+            for name, rater in raters.items():
+                scores = [self._examples[index].dice(rater, self._grid) for index in fold]
                 dice.setdefault(name, np.zeros(count))[fold] = scores
         return dice
 
@@ -123,18 +119,15 @@ class Learner:
         """`outline` with a refiner, trained on a `share` of what is left of the budget."""
         # The refiner learns from flipped patches, in which a shift has no one direction.
         correction, whole = replace(outline.correction, shift=()), self._budget
-        lesions = [
-            lesion
-            for e in (self._examples[index] for index in chosen)
-            for lesion in lesions_in(
-                e.image, e.outlines[outline.start].mask, e.truth, correction, self._grid
-            )
-        ]
+        around: list[Surroundings] = []
+        for e in (self._examples[index] for index in chosen):
+            mask = e.outlines[outline.start].mask
+            around += surroundings(e.image, mask, e.truth, correction, self._grid)
         steps = None if whole.iterations is None else round(share * (whole.iterations - whole.done))
-        if not lesions or steps == 0:
+        if not around or steps == 0:
             return outline
         part = Budget(steps, share * (whole.seconds - whole.elapsed))
-        refiner = train_refiner(lesions, self._grid, self._augment, part, self._seed)
+        refiner = train_refiner(around, self._grid, self._augment, part, self._seed)
         whole.done += part.done
         return replace(outline, correction=replace(correction, refiner=refiner))
 

@@ -24,8 +24,8 @@ _CONTRAST = 0.2
 
 
 @dataclass(frozen=True)
-class Lesion:
-    """The surroundings of one outline.
+class Surroundings:
+    """What a correction can reach around one outline.
 
     Attributes:
         inputs: The image's channels, then each class's distances.
@@ -37,25 +37,31 @@ class Lesion:
     points: Tensor
 
 
-def lesions_in(
+def surroundings(
     image: Tensor, mask: Tensor, truth: Tensor, correction: RaterCorrection, grid: WorkingGrid
-) -> list[Lesion]:
+) -> list[Surroundings]:
     """One for each plane that both masks mark. A miss says nothing about an outline."""
     space = mask.shape[-grid.dims :]
     images = image.reshape(len(image), -1, *space).unbind(1)
-    lesions = []
+    outlines = []
     for seen, known, new in zip(
         images, mask.reshape(-1, *space), truth.reshape(-1, *space), strict=True
     ):
         if known.any() and new.any():
             box = window_of(known.numpy() > 0, grid)
             inputs = torch.cat([seen[:, *box], correction.distances(known[box].numpy(), grid)])
-            lesions.append(Lesion(inputs, new[box], ((known[box] > 0) | (new[box] > 0)).nonzero()))
-    return lesions
+            outlines.append(
+                Surroundings(inputs, new[box], ((known[box] > 0) | (new[box] > 0)).nonzero())
+            )
+    return outlines
 
 
 def train_refiner(
-    lesions: Sequence[Lesion], grid: WorkingGrid, own: AugmentSettings, budget: Budget, seed: int
+    outlines: Sequence[Surroundings],
+    grid: WorkingGrid,
+    own: AugmentSettings,
+    budget: Budget,
+    seed: int,
 ) -> Refiner:
     generator, channels = seeded(seed, "refiner"), grid.channels
     refiner = _fresh(grid, generator)
@@ -67,8 +73,8 @@ def train_refiner(
     random = np.random.default_rng(seed)
     while (progress := budget.progress) < 1:
         patches = [
-            _patch(lesions[index], _PATCH[grid.dims], random)
-            for index in random.integers(len(lesions), size=_BATCH[grid.dims])
+            _patch(outlines[index], _PATCH[grid.dims], random)
+            for index in random.integers(len(outlines), size=_BATCH[grid.dims])
         ]
         inputs, truth = (torch.stack(parts) for parts in zip(*patches, strict=True))
         inputs, truth = augment(
@@ -92,13 +98,13 @@ def _fresh(grid: WorkingGrid, generator: torch.Generator) -> Refiner:
 
 
 def _patch(
-    lesion: Lesion, size: Sequence[int], random: np.random.Generator
+    around: Surroundings, size: Sequence[int], random: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
     """Around a marked pixel, repeating the edge where the patch runs past it."""
-    centre = lesion.points[random.integers(len(lesion.points))].tolist()
+    centre = around.points[random.integers(len(around.points))].tolist()
     sides = []
-    for middle, side, length in zip(centre, size, lesion.truth.shape, strict=True):
+    for middle, side, length in zip(centre, size, around.truth.shape, strict=True):
         start = np.clip(middle - random.integers(side), 0, max(length - side, 0))
         sides.append(np.minimum(start + np.arange(side), length - 1))
     box = np.ix_(*sides)
-    return lesion.inputs[:, *box], lesion.truth[box].unsqueeze(0)
+    return around.inputs[:, *box], around.truth[box].unsqueeze(0)

@@ -7,15 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffoseg.diffusion import process
-from diffoseg.diffusion.schedules import (
-    LARGEST_LOWEST_LEVEL,
-    TIMESTEPS,
-    CosineSchedule,
-    GeometricSchedule,
-    Schedule,
-    default_steps,
-)
+from diffoseg.diffusion import process, schedules
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.rng import uniform
 from diffoseg.utils.settings import checked_arguments
@@ -59,7 +51,7 @@ class CategoricalScheduler:
     def __init__(
         self,
         num_classes: Annotated[int, Field(ge=2)] = 2,
-        num_train_timesteps: Annotated[int, Field(ge=2)] = TIMESTEPS,
+        num_train_timesteps: Annotated[int, Field(ge=2)] = schedules.TIMESTEPS,
         schedule: ScheduleName = "cosine",
         *,
         lowest_level: StartingLevel | None = None,
@@ -67,23 +59,25 @@ class CategoricalScheduler:
     ) -> None:
         self.num_classes, self.num_train_timesteps = num_classes, num_train_timesteps
         self.schedule, self.lowest_level, self.first_level = schedule, lowest_level, first_level
-        self._schedule: Schedule
+        self._schedule: schedules.CosineSchedule | schedules.GeometricSchedule
         if schedule == "cosine":
-            self._schedule = CosineSchedule(num_train_timesteps)
+            self._schedule = schedules.CosineSchedule(num_train_timesteps)
             self.default_steps = num_train_timesteps
         else:
-            lowest, first = lowest_level or LARGEST_LOWEST_LEVEL, first_level or 0
-            self._schedule = GeometricSchedule(num_train_timesteps, lowest, first)
-            self.default_steps = default_steps(max(lowest, first))
+            lowest, first = lowest_level or schedules.LARGEST_LOWEST_LEVEL, first_level or 0
+            self._schedule = schedules.GeometricSchedule(num_train_timesteps, lowest, first)
+            self.default_steps = schedules.default_steps(max(lowest, first))
 
     def alpha_bar(self, timesteps: Tensor) -> Tensor:
         """The fraction of the signal that is kept at each of `timesteps`."""
         return self._schedule.alpha_bar(timesteps)
 
     def previous_alpha_bar(self, timesteps: Tensor) -> Tensor:
+        """The neighbouring level with less noise, which the KL loss looks back to."""
         return self._schedule.previous_alpha_bar(timesteps)
 
     def timesteps_at(self, alpha_bar: Tensor) -> Tensor:
+        """The inverse of `alpha_bar`."""
         return self._schedule.timesteps_at(alpha_bar)
 
     def sampling_alpha_bars(self, steps: int) -> list[float]:
@@ -142,12 +136,8 @@ class CategoricalScheduler:
                 "Pass class indices as (batch, 1, *spatial), and one timestep per image.",
             )
         x_0 = label[:, 0].long()
-        # Reading values back from a GPU would stall every training step.
-        if label.device.type == "cpu":
-            self._check_values(label, x_0, timesteps)
-        return x_0, timesteps
-
-    def _check_values(self, label: Tensor, x_0: Tensor, timesteps: Tensor) -> None:
+        if label.device.type != "cpu":  # Reading values back would stall every training step.
+            return x_0, timesteps
         low, high = x_0.aminmax()
         fractional = label.is_floating_point() and not torch.equal(label[:, 0], x_0.to(label.dtype))
         if low < 0 or high >= self.num_classes or fractional:
@@ -160,3 +150,4 @@ class CategoricalScheduler:
                 f"timesteps run from {timesteps.min():g} to {timesteps.max():g}.",
                 f"Draw them from 0 to {self.num_train_timesteps - 1}.",
             )
+        return x_0, timesteps

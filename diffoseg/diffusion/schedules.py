@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,21 +14,6 @@ _COSINE_START = math.cos(_COSINE_OFFSET / (1 + _COSINE_OFFSET) * math.pi / 2)
 _HIGHEST_SAMPLED = 0.8
 _HIGHEST_TRAINED = 0.95
 _LEVEL_RATIO = 2.0
-
-
-class Schedule(Protocol):
-    def alpha_bar(self, timesteps: Tensor) -> Tensor: ...
-
-    def timesteps_at(self, alpha_bar: Tensor) -> Tensor:
-        """The inverse of `alpha_bar`."""
-
-    def previous_alpha_bar(self, timesteps: Tensor) -> Tensor:
-        """The neighbouring level with less noise, which the KL loss looks back to."""
-
-    def training_timesteps(self, uniforms: Tensor) -> Tensor: ...
-
-    def sampling_timesteps(self, steps: int) -> Tensor:
-        """Falling, in float64."""
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from monai.inferers import Inferer
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from diffoseg.diffusion.noise import OneImageOnlyError
+from diffoseg.diffusion.chain import reverse_chain
+from diffoseg.diffusion.noise import OneImageOnlyError, SamplingNoise
 from diffoseg.diffusion.scheduler import CategoricalScheduler
 from diffoseg.inferers.batching import SampleGroup, WindowBatch, sample_groups, window_batches
-from diffoseg.inferers.plain import PlainDenoiser
 from diffoseg.inferers.representative import pool_size, representative_set
 from diffoseg.inferers.windows import EncodedImages, GivenMasks
-from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
 from diffoseg.utils.defaults import NUM_SAMPLES
 from diffoseg.utils.devices import advising_on_memory, batch_factor
 from diffoseg.utils.errors import DiffosegError
@@ -233,3 +233,35 @@ def _evaluating(network: object) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+class PlainDenoiser(MultiRaterNetwork):
+    """Any network(cat([noisy, image]), timesteps). It may see any distance, so it is not tiled."""
+
+    pixels_at_once = 2**18
+    diffuses = True
+    tiled = False
+
+    def __init__(
+        self, network: Callable[..., Tensor], scheduler: CategoricalScheduler, inputs: Tensor
+    ) -> None:
+        sizes = {"spatial_dims": inputs.ndim - 2, "in_channels": inputs.shape[1], "num_raters": 0}
+        super().__init__(NetworkOptions(**sizes, num_classes=scheduler.num_classes))
+        self.network, self.scheduler = network, scheduler
+
+    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        images = features.repeat_interleave(noise.count, 0)
+        rater = () if prompt is None else (prompt.repeat_interleave(noise.count, 0),)
+
+        def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
+            timesteps = self.scheduler.timesteps_at(alpha_bar).round().long().clamp_min(0)
+            logits = self.network(torch.cat([noisy, images], 1), timesteps, *rater)
+            if (shape := getattr(logits, "shape", None)) != noisy.shape:
+                got = type(logits).__name__ if shape is None else tuple(shape)
+                raise DiffosegError(
+                    f"the network returned {got}, but {tuple(noisy.shape)} was expected.",
+                    "network(cat([noisy, image], 1), timesteps) must give a logit for each class.",
+                )
+            return logits.as_subclass(Tensor)
+
+        return reverse_chain(denoise, noise)

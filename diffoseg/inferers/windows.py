@@ -12,8 +12,16 @@ import torch
 from monai.inferers import sliding_window_inference
 from torch import Tensor
 
-from diffoseg.inferers.regions import Region, regions_around, standard_size, window_around
-from diffoseg.inferers.tiling import AROUND_PATCH, centre_view, pad_to, tiles
+from diffoseg.inferers.tiling import (
+    AROUND_PATCH,
+    Region,
+    centre_view,
+    pad_to,
+    regions_around,
+    standard_size,
+    tiles,
+    window_around,
+)
 from diffoseg.networks.base import ClassifiesPresence, ConditionsOnMask, MultiRaterNetwork
 from diffoseg.utils.boxes import Box, box_shape, intersection, round_up, shifted, whole_box
 from diffoseg.utils.devices import batch_factor, sent
@@ -196,9 +204,9 @@ class EncodedImages:
             for box, own in self._regions(marked):
                 window = Window(tile, shifted(box, view), own)
                 if intersection(window.box, tile.box):
-                    by_shape[box_shape(box)].append((window, (row, box)))
+                    by_shape[box_shape(box)].append((window, features[row, :, *box]))
         for found in by_shape.values():
-            yield [window for window, _ in found], _cut(features, [place for _, place in found])
+            yield [window for window, _ in found], torch.stack([cut for _, cut in found])
 
     def _regions(self, candidates: np.ndarray) -> list[Region]:
         network, whole = self.network, whole_box(candidates.shape)
@@ -220,15 +228,3 @@ def _reaches_edge(candidates: np.ndarray, grid: int) -> bool:
     box = window_around(candidates, grid)
     sides = zip((box or ())[-2:], candidates.shape[-2:], strict=False)
     return any(side.start == 0 or side.stop == length for side, length in sides)
-
-
-def _cut(features: Tensor, boxes: Sequence[tuple[int, Box]]) -> Tensor:
-    """Boxes of one shape, each from a row of (B, D, *S), in one operation however many they are."""
-    if len(boxes) == 1:
-        row, box = boxes[0]
-        return features[row : row + 1, :, *box].clone()
-    corners = np.array([[row, *(side.start for side in box)] for row, box in boxes])
-    every_box = features.movedim(1, -1)
-    for axis, side in enumerate(box_shape(boxes[0][1]), start=1):
-        every_box = every_box.unfold(axis, side, 1)
-    return every_box[*sent(torch.from_numpy(corners.T), features.device)]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from diffoseg.named_raters.correction import box_around, class_distances, signed_distance
-from diffoseg.named_raters.misses import marks
+from diffoseg.named_raters.rater import marks
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.rng import seeded
 

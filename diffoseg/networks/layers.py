@@ -1,7 +1,6 @@
 """Layers for two or three spatial axes."""
 
-from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from monai.networks.layers import Conv, Norm
@@ -19,23 +18,10 @@ def conv(dims: int, inputs: int, outputs: int, size: int = 3, **options: Any) ->
     return Conv[Conv.CONV, dims](inputs, outputs, size, padding=padding, **options)
 
 
-class _ConvNormReLU(nn.Sequential):
-    def forward(self, maps: Tensor) -> Tensor:
-        layer, norm, _ = cast(Any, self)
-        if norm.training or not _sampling():
-            return super().forward(maps)
-        # Folding the normalisation into the kernel spares a copy of the maps.
-        scale = (norm.running_var + norm.eps).rsqrt_().mul_(norm.weight)
-        kernel = layer.weight * scale.view(-1, *[1] * (maps.ndim - 1))
-        bias = norm.bias.addcmul(norm.running_mean, scale, value=-1)
-        convolve = functional.conv2d if maps.ndim == 4 else functional.conv3d
-        return convolve(maps, kernel, bias, layer.stride, layer.padding, layer.dilation).relu_()
-
-
 def conv_norm_relu(
     dims: int, inputs: int, outputs: int, size: int = 3, **options: Any
 ) -> nn.Module:
-    return _ConvNormReLU(
+    return nn.Sequential(
         conv(dims, inputs, outputs, size, bias=False, **options),
         Norm[Norm.BATCH, dims](outputs),
         nn.ReLU(inplace=True),
@@ -49,7 +35,8 @@ def zeroed(module: Module) -> Module:
 
 
 def halve(maps: Tensor) -> Tensor:
-    if maps.ndim == 4 or not _sampling_on_cpu(maps):
+    exported = torch.jit.is_tracing() or torch.compiler.is_compiling()
+    if maps.ndim == 4 or exported or not (maps.is_cpu and torch.is_inference_mode_enabled()):
         return (functional.avg_pool2d if maps.ndim == 4 else functional.avg_pool3d)(maps, 2)
     # PyTorch's 3-D pooling takes five times as long.
     for axis in (2, 3, 4):
@@ -61,36 +48,7 @@ def halve(maps: Tensor) -> Tensor:
 def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     """Linear interpolation of (B, C, *S) maps."""
     mode = "bilinear" if maps.ndim == 4 else "trilinear"
-    if _sampling_on_cpu(maps) and maps.shape[1] == 1:
-        # PyTorch takes one channel for channels-last, which is then twice as slow.
-        return functional.interpolate(maps.transpose(0, 1), size, mode=mode).transpose(0, 1)
     return functional.interpolate(maps, size, mode=mode)
-
-
-def narrow_conv(layer: Any, maps: Tensor) -> Tensor:
-    """`layer(maps)`. A CPU takes as long for one output channel as for 16, unless it is asked to
-    filter each input channel apart."""
-    if not (_sampling_on_cpu(maps) and maps.ndim == 4 and layer.out_channels == 1):
-        return layer(maps)
-    channels, kernels = layer.in_channels, layer.weight.transpose(0, 1)
-    each = functional.conv2d(maps, kernels, padding=layer.padding, groups=channels)
-    return functional.linear(each.movedim(1, -1), _ones(channels), layer.bias).movedim(-1, 1)
-
-
-@cache
-def _ones(channels: int) -> Tensor:
-    return torch.ones(1, channels)
-
-
-def _sampling() -> bool:
-    """Exports and `torch.compile` get the plain layers."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    return torch.is_inference_mode_enabled()
-
-
-def _sampling_on_cpu(maps: Tensor) -> bool:
-    return maps.is_cpu and _sampling()
 
 
 def pointwise(layer: Any, maps: Tensor) -> Tensor:

@@ -10,8 +10,7 @@ from scipy import ndimage
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
-from diffoseg.adaptation.cases import learnable, open_cases
-from diffoseg.adaptation.examples import example_of
+from diffoseg.adaptation.examples import example_of, learnable, open_cases
 from diffoseg.cli.main import cli
 from diffoseg.data import write_phantoms
 from diffoseg.data.phantoms import make_phantom
@@ -102,7 +101,7 @@ def test_the_report_scores_the_mask_that_segment_gives(twice):
         example = example_of(UNSEEN[0], "halo", twice, seed=0)
         mask, truth = twice.segment(IMAGES[:1], rater), torch.from_numpy(UNSEEN[0].masks["halo"])
         wanted = float(metrics.rater_dice(mask[None], truth[None, None]))
-        assert example.dice(twice.prompts[rater], twice.grid) == pytest.approx(wanted)
+        assert example.dice(twice.named_raters[rater], twice.grid) == pytest.approx(wanted)
 
 
 def test_an_adapted_rater_is_sampled_on_the_images_own_grid(once):

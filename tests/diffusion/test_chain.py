@@ -62,7 +62,7 @@ def test_the_chain_on_counts_is_the_sampler_and_few_steps_under_draw_a_minority(
 
 @pytest.mark.parametrize("size", [10, 100_000])
 def test_128_steps_are_within_a_point_of_the_truth_on_counts(size):
-    assert frequency(size, 0.25, 128) == pytest.approx(0.25, abs=0.01)
+    assert frequency(size, 0.25, 128, draws=50_000) == pytest.approx(0.25, abs=0.01)
 
 
 def test_three_classes_are_drawn_at_their_frequencies():

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import diffoseg
 from diffoseg.batches import batched, each_image
 from diffoseg.diffusion.process import step_back
-from diffoseg.inferers.regions import regions_around, standard_size
-from diffoseg.inferers.windows import EncodedImages, _cut
+from diffoseg.inferers.tiling import regions_around, standard_size
+from diffoseg.inferers.windows import EncodedImages
 from diffoseg.networks.fast import network as fast
-from diffoseg.networks.layers import conv_norm_relu, halve
+from diffoseg.networks.layers import halve
 from diffoseg.utils.boxes import box_shape, intersection
 
 WAITS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "item")
@@ -87,15 +87,10 @@ def test_a_step_of_the_chain_compiles_as_one_graph(lidc):
         assert torch.equal(compiled(*inputs), draw(*inputs))
 
 
-@pytest.mark.parametrize("dims", [2, 3])
-def test_the_shortcuts_of_sampling_give_what_the_layers_give(dims):
-    torch.manual_seed(0)
-    layer, maps = conv_norm_relu(dims, 3, 5, stride=2), torch.randn(2, 3, *(8, 11, 6)[:dims])
-    for values in layer[1].state_dict().values():
-        values.copy_(torch.rand(values.shape) + 0.5)
-    expected = layer.eval()(maps), halve(maps)
+def test_the_quick_halving_of_volumes_is_pytorchs_pooling():
+    maps = torch.randn(2, 3, 8, 11, 6)
     with torch.inference_mode():
-        torch.testing.assert_close((layer(maps), halve(maps)), expected)
+        torch.testing.assert_close(halve(maps), torch.nn.functional.avg_pool3d(maps, 2))
 
 
 @pytest.mark.parametrize(("gap", "count"), [(20, 1), (150, 2)])
@@ -142,12 +137,6 @@ def test_a_standard_window_holds_its_box_and_stays_in_the_image():
             assert intersection(grown, box) == box
             assert intersection(grown, (slice(0, 104), slice(0, 16))) == grown
             assert grown[0].start % 2 == grown[0].stop % 2 == 0
-
-
-def test_windows_cut_together_are_those_cut_apart():
-    features = torch.randn(2, 3, 8, 10, 12)
-    boxes = [(n % 2, (slice(n, n + 2), slice(1, 5), slice(2 * n, 2 * n + 4))) for n in range(3)]
-    assert torch.equal(_cut(features, boxes), torch.stack([features[n][:, *b] for n, b in boxes]))
 
 
 def test_a_dark_image_gets_no_bright_edge_unless_training_gave_it_one(lidc):

@@ -14,7 +14,7 @@ from diffoseg.data.phantoms import make_phantom
 from diffoseg.metrics.fusion import best_expected_dice
 from diffoseg.named_raters.blending import blend_masks, blend_samples
 from diffoseg.named_raters.correction import RaterCorrection, WorkingGrid, signed_distance
-from diffoseg.named_raters.misses import Outline, empty_probability, marks, with_misses
+from diffoseg.named_raters.rater import Outline, empty_probability, marks, with_misses
 
 
 def working_grid(dims=2, classes=2, spacing=None):

@@ -37,7 +37,6 @@ from diffoseg.networks.layers import (
     conv,
     for_each_sample,
     halve,
-    narrow_conv,
     over_space,
     pool_where,
     resize,
@@ -193,7 +192,6 @@ class FastNetwork(EncoderNetwork):
         if rows is None:
             base = base.masked_fill(over_space(chosen.view(-1, 1) == 0, base), _NEVER)
 
-        *hidden_layers, last = self.correct
         background = torch.zeros_like(base[:, :1])
 
         def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
@@ -201,9 +199,7 @@ class FastNetwork(EncoderNetwork):
             evidence = halve(noisy[:, 1:] - noisy[:, :1]) * strength
             hidden = self.from_masks(torch.cat([evidence, outline], 1))
             hidden = hidden.add_(image).add_(over_space(self.from_level(level), base))
-            for layer in hidden_layers:
-                hidden = layer(hidden)
-            logits = base + resize(narrow_conv(last, hidden).float(), space)
+            logits = base + resize(self.correct(hidden).float(), space)
             return torch.cat([background, logits], 1)
 
         return denoise

@@ -1,47 +1,50 @@
-"""`adapt`: add a rater to a trained model, from a few outlined cases."""
+"""`adapt`: add a rater to a trained model from a few outlined cases, and say what it gained."""
 
 import math
 import shutil
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
-from diffoseg.adaptation.cases import (
+import numpy as np
+
+from diffoseg.adaptation.examples import (
     EVERY_RATER,
-    check,
+    Example,
     gather,
     masks_named,
     open_cases,
-    seen_in_training,
 )
-from diffoseg.adaptation.learning import Learner
-from diffoseg.adaptation.report import FORMAT, announce, describe
+from diffoseg.adaptation.learning import Learner, Learnt
 from diffoseg.bundle.card import LICENCE
 from diffoseg.bundle.record import read_record
 from diffoseg.bundle.writing import ADAPTATION, MODEL, MODEL_FILES, PROMPTS, write_bundle
+from diffoseg.data.validation.survey import survey
+from diffoseg.evaluation.measures import shown
+from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.io.model_made import MARK
 from diffoseg.model import Model, load
 from diffoseg.named_raters.rater import save_raters
 from diffoseg.outputs import Output
 from diffoseg.training.budget import Budget
 from diffoseg.training.run_folder import RunFolder
+from diffoseg.utils.console import counted, log
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, whole_number
-from diffoseg.utils.files import (
-    StrPath,
-    refuse_shipped,
-    safe_name,
-    write_json,
-)
+from diffoseg.utils.files import StrPath, refuse_shipped, safe_name, write_json
 from diffoseg.utils.names import folded, identity
 from diffoseg.utils.settings import Overrides
+from diffoseg.utils.tables import as_text
 
 _MINUTES = 1
 # Kept back from a time budget, for saving.
 _CLOSING_SHARE = 0.05
 _LONGEST_NAME = 100
+FORMAT = 2
 
 
 def adapt(
@@ -67,6 +70,13 @@ def adapt(
         minutes: The most that it should take, once the data is checked. By default one.
         iterations: The budget in place of `minutes`, which makes the result repeatable.
         overrides: `data.` settings, over those that the model was trained with.
+
+    Example:
+        >>> masks = {"data.raters": "tight"}  # Learn these again, under a new name.
+        >>> run, data = "diffoseg-demo/run", "diffoseg-demo/phantoms"
+        >>> model = diffoseg.adapt(run, data, rater="ana", out="ana", iterations=1, overrides=masks)
+        >>> model.raters[-1]
+        'ana'
     """
     budget = _budget(minutes, iterations)
     seed = whole_number("seed", seed, least=0)
@@ -79,21 +89,22 @@ def adapt(
         cohort = open_cases(data, base, overrides, rater)
         base.check_structures(cohort)
         masks = masks_named(cohort, rater)
-        check(cohort)
+        # As `train` checks its data, except that slices may lie among volumes.
+        classes = cohort.as_classes()
+        survey(classes, classes.entries, mixed=True, as_classes=True).raise_problems()
         budget = replace(budget, started=time.monotonic())
         examples = gather(cohort, masks, base, budget, seed)
         learnt = Learner(examples, base, budget, seed).learn()
 
         report = {"format": FORMAT, "rater": rater, "masks": masks, "seed": seed}
-        report |= describe(learnt, examples, base.trained_raters)
-        report["patients_seen_in_training"] = len(seen_in_training(examples, base))
-        prompts = base.adapted | {rater: learnt.prompt}
+        report |= _describe(learnt, examples, base)
+        adapted = base.adapted | {rater: learnt.rater}
         patients = record.patients.with_trained(
             {example.patient for example in examples},
             (example.digest for example in examples),
             cohort.options.patient,
         )
-        changes = {"adapted": tuple(prompts), "patients": patients}
+        changes = {"adapted": tuple(adapted), "patients": patients}
         config = record.config.updated(EVERY_RATER | {"data.patient": cohort.options.patient})
         if cohort.options.observers and masks == rater:  # So that `evaluate` finds GTV_<rater>.
             observers = (*(config.data.observers or base.raters), rater)
@@ -102,11 +113,11 @@ def adapt(
         record = record.shareable(name for e in cohort.entries for name in (e.id, e.patient))
         with output.writing() as folder:
             write_json(folder / ADAPTATION, report | {"seconds": round(budget.elapsed, 1)})
-            save_raters(folder, prompts.values())
+            save_raters(folder, adapted.values())
             write_bundle(folder, record, base.network, output)
             if (base.path / LICENCE).is_file() and output.may_write(LICENCE):
                 shutil.copyfile(base.path / LICENCE, folder / LICENCE)
-    announce(report)
+    _announce(report)
     return load(output.folder, device=base.device, backbone=base.network.options.user_backbone)
 
 
@@ -148,3 +159,80 @@ def _check_place(out: Path, base: Model) -> None:
         raise DiffosegError(cause, "Choose another --out.", out)
     if RunFolder(out).is_unfinished():
         raise DiffosegError("holds an unfinished training run.", "Choose another --out.", out)
+
+
+def _describe(learnt: Learnt, examples: Sequence[Example], model: Model) -> dict[str, Any]:
+    rater, correction, known = learnt.rater, learnt.rater.correction, model.training_patients
+    seen = known.seen_by_id(examples) | {e.patient for e in examples if e.digest in known.images}
+    patients = len({example.patient for example in examples})
+    return {
+        "cases": len(examples),
+        "patients": patients,
+        "nearest": learnt.nearest,
+        "helped": learnt.kept != "nearest" if learnt.held_out else None,
+        "dice": _held_out_dice(learnt, examples) if patients > 1 else None,
+        "prompt": {
+            "start": None if rater.start is None else model.trained_raters[rater.start],
+            "smoothing": correction.smoothing,
+            "margin": correction.margin,
+            "shift": list(correction.shift),
+            "refiner": correction.refiner is not None,
+            "misses": rater.misses,
+        },
+        "iterations": learnt.iterations,
+        "patients_seen_in_training": len(seen),
+    }
+
+
+def _held_out_dice(learnt: Learnt, examples: Sequence[Example]) -> dict[str, Any]:
+    dice = learnt.held_out
+    columns = {"panel": dice["panel"], "before": dice["nearest"], "after": dice[learnt.kept]}
+    table = np.stack(list(columns.values()), 1)
+    bootstrap = Bootstrap([example.patient for example in examples], table, np.ones_like(table))
+    estimates = {name: bootstrap.estimate(column) for column, name in enumerate(columns)}
+    return estimates | {"gain": bootstrap.difference(2, 1)}
+
+
+def _announce(report: dict[str, Any]) -> None:
+    rater, cases, dice = report["rater"], report["cases"], report["dice"]
+    nearest = report["nearest"] or "the panel"
+    log.info("Learnt %s from %s.", rater, counted(cases, "case"))
+    log.info("Nearest known rater: %s.", report["nearest"] or "none, since this model has none")
+    if dice is None:
+        log.warning("one patient leaves none to hold out, so the gain on others is not known.")
+    else:
+        rows = [
+            ["On held-out cases", "Dice"],
+            ["The panel, unprompted", shown(dice["panel"])],
+            ["Before: the nearest known rater", shown(dice["before"])],
+            [f"After: {rater}", shown(dice["after"])],
+            ["Gain", shown(dice["gain"], sign="+")],
+        ]
+        log.info("%s", as_text(rows).rstrip())
+        if seen := report["patients_seen_in_training"]:
+            log.warning(
+                f"the model was trained on {seen} of these {report['patients']} patients, so each "
+                "Dice is too good. Score patients it has not seen with `diffoseg evaluate`."
+            )
+    if report["helped"] is False:
+        log.warning("adapting did not help, so %s draws as %s does.", rater, nearest)
+        return
+    log.info("%s is drawn by starting from %s.", rater, _in_words(report["prompt"]))
+    if dice is not None and not dice["gain"]["detectable"]:
+        log.info(
+            "The cases are too few to be sure of the gain. "
+            "Score others with `diffoseg evaluate --split all`."
+        )
+
+
+def _in_words(prompt: dict[str, Any]) -> str:
+    margin, misses = prompt["margin"], prompt["misses"]
+    changes = {
+        "smoothing": f"smoothed over {prompt['smoothing']:g} px",
+        "margin": f"{abs(margin):g} px {'wider' if margin > 0 else 'tighter'}",
+        "shift": f"shifted by {prompt['shift']} px",
+        "refiner": "refined by the image",
+        "misses": f"missing {'more' if misses > 0 else 'fewer'} lesions",
+    }
+    start = prompt["start"] or "the panel"
+    return ", ".join([start, *(words for key, words in changes.items() if prompt[key])])
