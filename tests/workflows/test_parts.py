@@ -1,11 +1,9 @@
 """A bundle taken apart, and every part of it overridden."""
 
 import runpy
-import shutil
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from ignite.engine import Events
@@ -314,43 +312,3 @@ def test_a_slip_has_no_traceback_on_monais_command_line(
         sys.excepthook(error.type, error.value, error.tb)
     said = capsys.readouterr().err
     assert message in said and "Traceback" not in said
-
-
-@pytest.fixture(params=["lidc", "unet", "prob-unet", "paper", "SegResNet in 3-D"])
-def exportable(request, tmp_path):
-    """A model, and a batch on which its typical masks differ."""
-    generator = torch.Generator().manual_seed(0)
-    if request.param == "lidc":
-        rows, columns = torch.meshgrid([torch.arange(-23.5, 24)] * 2, indexing="ij")
-        distance = torch.hypot(rows, columns)
-        nodules = [
-            [torch.tanh(radius - distance), 2 * torch.exp(-distance / 12)] for radius in (0, 5, 11)
-        ]
-        return diffoseg.load(shutil.copytree(LIDC, tmp_path / "run")), torch.stack(
-            [*map(torch.stack, nodules)]
-        )
-    volumes = "3-D" in request.param
-    shape = (8, 8, 8) if volumes else (16, 16)
-    data = diffoseg.data.write_phantoms(tmp_path / "data", cases=1, shape=shape, num_classes=3)
-    settings = {"train.batch_size": 2, "input.spatial_dims": len(shape)}
-    options = {"backbone": SegResNet} if volumes else {"preset": request.param}
-    model = diffoseg.train(data, tmp_path / "run", iterations=2, overrides=settings, **options)
-    return model, torch.randn(3, 1, *shape, generator=generator)
-
-
-def test_both_exports_agree_with_pytorch_on_a_batch(exportable, tmp_path):
-    model, batch = exportable
-    given = files(model.path, "inference") | {"ckpt_file": str(model.path / "models/model.pt")}
-    bundle.ckpt_export("network_def", tmp_path / "model.ts", **given)
-    scripted = torch.jit.load(tmp_path / "model.ts")
-    with torch.no_grad():
-        expected = torch.cat([model.network(image[None]) for image in batch])
-        torch.testing.assert_close(scripted(batch), expected, atol=1e-3, rtol=1e-4)
-        larger = batch.repeat(1, 1, *[2] * (batch.ndim - 2))
-        torch.testing.assert_close(scripted(larger), model.network(larger), atol=1e-3, rtol=1e-4)
-    bundle.onnx_export(
-        "network_def", str(tmp_path / "model.onnx"), input_shape=batch.shape, **given
-    )
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    (found,) = session.run(None, {session.get_inputs()[0].name: batch.numpy()})
-    torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-3, rtol=1e-4)

@@ -1,0 +1,69 @@
+"""MONAI's exports give what PyTorch does, at other sizes than they were exported with."""
+
+import json
+
+import onnxruntime
+import pytest
+import torch
+from monai import bundle
+
+import diffoseg
+from diffoseg.networks import build_network
+from diffoseg.utils.rng import seeded
+from tests.networks.test_networks import disturb
+
+NETWORKS = {
+    "local": {"kind": "fast", "latent": "local"},
+    "unet": {"kind": "unet"},
+    "prob-unet": {"kind": "prob-unet"},
+    "paper": {"kind": "paper"},
+    "SegResNet in 3-D": {"kind": "fast", "backbone": "SegResNet", "spatial_dims": 3},
+}
+SIZES = {2: [(1, 48, 48), (3, 37, 61), (2, 5, 8)], 3: [(1, 8, 8, 8), (2, 9, 21, 5)]}
+
+
+def stored(name, folder):
+    """A network, and the arguments that name its files."""
+    if name == "lidc":
+        model = diffoseg.load("lidc", device="cpu")
+        files = {"ckpt_file": "models/model.pt", "meta_file": "configs/metadata.json"}
+        files["config_file"] = "configs/inference.json"
+        return model.network, {key: str(model.path / file) for key, file in files.items()}
+    arguments = {"spatial_dims": 2, "in_channels": 2, "num_classes": 3, "num_raters": 0}
+    arguments |= NETWORKS[name]
+    disturb(network := build_network(**arguments).eval())
+    torch.save(network.state_dict(), folder / "model.pt")
+    config = {"network_def": {"_target_": "diffoseg.networks.build_network", **arguments}}
+    (folder / "config.json").write_text(json.dumps(config))
+    files = {"ckpt_file": folder / "model.pt", "config_file": folder / "config.json"}
+    shape = (1, 2, *[32] * network.dims)
+    return network, {key: str(file) for key, file in files.items()} | {"input_shape": shape}
+
+
+def nodules(count, *sides):
+    """Discs of several sizes, on which the shipped model's typical masks differ."""
+    axes = torch.meshgrid([torch.arange(side) - (side - 1) / 2 for side in sides], indexing="ij")
+    distance = torch.stack(axes).norm(dim=0)
+    images = [
+        torch.stack([torch.tanh(radius - distance), 2 * torch.exp(-distance / 12)])
+        for radius in (11, 0, 5)[:count]
+    ]
+    return torch.stack(images) + torch.randn(count, 2, *sides, generator=seeded(0)) / 20
+
+
+@pytest.mark.parametrize("name", ["lidc", *NETWORKS])
+def test_both_exports_take_any_batch_and_image_size(name, tmp_path):
+    network, given = stored(name, tmp_path)
+    bundle.ckpt_export("network_def", tmp_path / "model.ts", **given)
+    scripted = torch.jit.load(tmp_path / "model.ts")
+    axes = {"input_names": ["image"], "dynamic_axes": {"image": [0, *range(2, 2 + network.dims)]}}
+    bundle.onnx_export("network_def", str(tmp_path / "model.onnx"), converter_kwargs=axes, **given)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for size in SIZES[network.dims]:
+        batch = nodules(*size)
+        with torch.no_grad():
+            expected = torch.cat([network(image[None]) for image in batch])
+            assert expected.shape == (size[0], network.num_classes, *size[1:])
+            torch.testing.assert_close(scripted(batch), expected, atol=1e-3, rtol=1e-4)
+        (found,) = session.run(None, {"image": batch.numpy()})
+        torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-3, rtol=1e-4)
