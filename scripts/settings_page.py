@@ -6,7 +6,7 @@ python scripts/settings_page.py
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from diffoseg.config import Config
 from diffoseg.networks.methods import METHODS, is_built_in
@@ -69,7 +69,11 @@ def _declared(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str, 
             raise ValueError(f"{prefix}{name} has no description")
         else:
             default = field.get_default(call_default_factory=True)
-            yield prefix + name, _shown(default), field.description.removesuffix(".")
+            text = field.description.removesuffix(".")
+            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+            if others := [f"`{each}`" for each in choices if each != default and each not in text]:
+                text += f". Or {', '.join(others)}"
+            yield prefix + name, _shown(default), text
 
 
 def _shown(value: Any) -> str:

@@ -37,7 +37,7 @@ class ConsensusSettings(Section):
 
     law: Law = setting(
         DEFAULT_LAW,
-        "How raters are mixed: `subset` for LIDC, else `single`. Also `full`, `dirichlet`",
+        "How raters are mixed: `subset` for LIDC, else `single`",
         # A subset of raters who are not nested has level sets that none of them would draw.
         auto=lambda data, _: DEFAULT_LAW if data.centred_crops else "single",
     )
@@ -47,9 +47,7 @@ class ConsensusSettings(Section):
         needs=("consensus.law=dirichlet", lambda config: config.consensus.law == "dirichlet"),
     )
     draws: PositiveInt = setting(8, "Targets for each image and iteration")
-    hardening: Hardening = setting(
-        "shared", "How a mask is drawn from the mixture. Or `per-pixel`, `truncated`"
-    )
+    hardening: Hardening = setting("shared", "How a mask is drawn from the mixture")
 
 
 def _lowest_level(data: DataSummary, config: Any) -> float:
@@ -66,10 +64,10 @@ def _steps(data: DataSummary, config: Any) -> int:
 class DiffusionSettings(Section):
     """For the methods that diffuse."""
 
-    schedule: ScheduleName = setting("geometric", "Or `cosine`", needs=_DIFFUSION)
+    schedule: ScheduleName = setting("geometric", "Of the noise", needs=_DIFFUSION)
     lowest_level: StartingLevel = setting(
         ...,
-        "Smallest `alpha_bar`: 0.25 / sqrt(largest disputed region), at most 0.03",
+        "Smallest `alpha_bar`: 0.25 / sqrt(largest disputed region), at most 0.03. If `local`, 0.5",
         auto=_lowest_level,
         needs=_GEOMETRIC,
     )
@@ -78,11 +76,11 @@ class DiffusionSettings(Section):
     )
     steps: PositiveInt = setting(
         1,
-        "Sampling steps: enough for each to at most double `alpha_bar`",
+        "Sampling steps: enough for each to at most double `alpha_bar`. If `local`, 2 or 5",
         auto=_steps,
         needs=(_DIFFUSION[0], lambda c: c.method.diffuses or c.diffusion.steps in (1, AUTO)),
     )
-    loss: LossKind = setting(DEFAULT_LOSS, "Or `kl`", needs=_DIFFUSION)
+    loss: LossKind = setting(DEFAULT_LOSS, "The denoiser's", needs=_DIFFUSION)
     denoise_votes: bool = setting(
         False,
         "The masks that vote on a rater's best mask go through the denoiser",
@@ -171,7 +169,7 @@ class TrainSettings(Section):
         "Patches aimed at a marked pixel: 0.7, or 0 in crowded images",
         auto=lambda data, _: 0 if data.crowded else 0.7,
     )
-    optimiser: Literal["muon", "adam"] = setting("muon", "Muon with AdamW, or `adam`")
+    optimiser: Literal["muon", "adam"] = setting("muon", "Muon, with AdamW for some layers")
     learning_rate: PositiveFloat = setting(4e-3, "At the plateau")
     final_learning_rate: NonNegativeFloat = setting(0.0, "At the end of each stage")
     warmup_iterations: NonNegativeInt = setting(30, "At most a tenth of a stage")

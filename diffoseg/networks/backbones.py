@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from difflib import get_close_matches
 from functools import partial
 from typing import Any
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from monai.networks import nets
 from torch import Tensor, nn
-from torch.nn import functional
 
+from diffoseg.networks.base import NetworkOptions
+from diffoseg.networks.layers import padded
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.rng import global_seed
 
@@ -76,22 +77,14 @@ class Backbone(nn.Module):
         normalises_per_image: Its features depend on how much of the image it sees.
     """
 
-    def __init__(
-        self,
-        name: str,
-        arguments: Mapping[str, Any],
-        user_backbone: BackboneFactory | None,
-        *,
-        spatial_dims: int,
-        in_channels: int,
-        out_channels: int,
-    ) -> None:
+    def __init__(self, options: NetworkOptions) -> None:
         super().__init__()
-        self.name, self.out_channels = name.removeprefix(USER_PREFIX), out_channels
-        sizes = dict(zip(_ARGUMENTS, (spatial_dims, in_channels, out_channels), strict=True))
-        factory = backbone_factory(name, user_backbone)
+        name, dims, in_channels = options.backbone, options.spatial_dims, options.in_channels
+        self.name, self.out_channels = name.removeprefix(USER_PREFIX), options.width
+        sizes = dict(zip(_ARGUMENTS, (dims, in_channels, options.width), strict=True))
+        factory = backbone_factory(name, options.user_backbone)
         try:
-            self.net = factory(**sizes, **arguments)
+            self.net = factory(**sizes, **options.backbone_args)
         except (TypeError, ValueError, AssertionError) as error:
             raise DiffosegError(
                 f"the backbone {self.name} cannot be built ({error}).",
@@ -101,25 +94,26 @@ class Backbone(nn.Module):
             cause = f"the backbone {self.name} gave a {type(self.net).__name__}, not a module."
             raise DiffosegError(cause, _CONTRACT)
         self.normalises_per_image = any(isinstance(m, _PER_IMAGE_NORMS) for m in self.net.modules())
-        self.multiple = self._size_multiple(spatial_dims, in_channels)
+        self.multiple = self._size_multiple(dims, in_channels)
         if is_users(name):
             # Its code is not stored, and other code can have weights of the same shapes.
-            shape = (1, in_channels, *[2 * self.multiple] * spatial_dims)
+            shape = (1, in_channels, *[2 * self.multiple] * dims)
             self.register_buffer("probe", _probe(self.net, shape))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if hasattr(self, "probe"):
-            _check_probe(self, state_dict, prefix)
+        own: Any = getattr(self, "probe", None)
+        stored = state_dict.get(f"{prefix}probe")
+        comparable = own is not None and stored is not None and stored.shape == own.shape
+        if comparable and (own - stored.to(own)).norm() > _PROBE_TOLERANCE * own.norm():
+            raise DiffosegError(
+                "does not hold the weights of this backbone, which computes something else.",
+                "Pass the backbone that it was trained with, with the same arguments.",
+            )
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, image: Tensor) -> Tensor:
-        sides = image.shape[2:]
-        # Arithmetic without branches, so that a trace holds for any size.
-        missing = [
-            -side % self.multiple + (side <= self.multiple) * self.multiple for side in sides
-        ]
-        padded = functional.pad(image, [n for m in reversed(missing) for n in (0, m)])
-        return self._checked(padded)[:, :, *map(slice, sides)]
+        features = self._checked(padded(image, self.multiple, "constant", two_blocks=True))
+        return features[:, :, *map(slice, image.shape[2:])]
 
     def _checked(self, image: Tensor) -> Tensor:
         features = self.net(image)
@@ -174,17 +168,6 @@ def _probe(net: nn.Module, shape: tuple[int, ...]) -> Tensor:
     with global_seed("probe", device=torch.device("cpu")):
         output = net(pattern(shape)).flatten().nan_to_num(0, 0, 0)
     return output[torch.linspace(0, len(output) - 1, _PROBE_VALUES).long()].float()
-
-
-def _check_probe(backbone: Backbone, weights: Mapping[str, Tensor], prefix: str) -> None:
-    own, stored = backbone.get_buffer("probe").cpu(), weights.get(f"{prefix}probe")
-    if stored is None or stored.shape != own.shape:
-        return
-    if (own - stored.cpu()).norm() > _PROBE_TOLERANCE * own.norm():
-        raise DiffosegError(
-            "does not hold the weights of this backbone, which computes something else.",
-            "Pass the backbone that it was trained with, with the same arguments.",
-        )
 
 
 def backbone_factory(name: str, user_backbone: BackboneFactory | None) -> BackboneFactory:

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from diffoseg.diffusion.chain import Denoiser
 from diffoseg.diffusion.noise import SamplingNoise
+from diffoseg.networks.layers import padded
 from diffoseg.networks.settings import MethodSection, NetworkSettings
 from diffoseg.utils.devices import in_fast_layout
 
@@ -126,7 +126,7 @@ class MultiRaterNetwork(nn.Module):
     whole_images: ClassVar[bool] = False
     tiled: ClassVar[bool] = True
     panel_is_raters: ClassVar[bool] = False
-    diffuses: ClassVar[bool] = False
+    diffuses: bool = False
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__()
@@ -176,11 +176,8 @@ class MultiRaterNetwork(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """Logits of a typical mask, for images of any size. This is what MONAI's exports hold."""
-        sides, multiple = image.shape[2:], self.size_multiple
-        # Arithmetic without branches, so that an export holds for any size.
-        missing = [(side + multiple - 1) // multiple * multiple - side for side in sides]
-        padded = functional.pad(image, [n for m in missing[::-1] for n in (0, m)], "replicate")
-        return self.typical_logits(padded)[:, :, *map(slice, sides)]
+        logits = self.typical_logits(padded(image, self.size_multiple, "replicate"))
+        return logits[:, :, *map(slice, image.shape[2:])]
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot compile MONAI's attention, or just any backbone. It can trace them."""

@@ -105,14 +105,7 @@ class EncoderNetwork(MultiRaterNetwork):
         if options.backbone is None:
             self.encoder = Encoder(self.dims, options.in_channels, self.width)
         else:
-            self.encoder = Backbone(
-                options.backbone,
-                options.backbone_args,
-                options.user_backbone,
-                spatial_dims=self.dims,
-                in_channels=options.in_channels,
-                out_channels=self.width,
-            )
+            self.encoder = Backbone(options)
             self.normalises_per_image = self.encoder.normalises_per_image
 
     def add_prompts(self, num_raters: int) -> None:

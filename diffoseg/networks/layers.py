@@ -28,6 +28,18 @@ def conv_norm_relu(
     )
 
 
+def padded(maps: Tensor, multiple: int, mode: str, *, two_blocks: bool = False) -> Tensor:
+    """(B, C, *S) with sides that are multiples, and with `two_blocks` at least twice that."""
+    # Arithmetic without branches, so that an export holds for any size.
+    amounts = []
+    for side in maps.shape[:1:-1]:
+        blocks = (side + multiple - 1) // multiple
+        if two_blocks:  # Not 1 // blocks, which ONNX Runtime rewrites as if it were exact.
+            blocks = blocks + 2 // (blocks + 1)
+        amounts += [0, blocks * multiple - side]
+    return functional.pad(maps, amounts, mode)
+
+
 def zeroed(module: Module) -> Module:
     for parameter in module.parameters():
         nn.init.zeros_(parameter)

@@ -24,8 +24,7 @@ STYLE_SIZE = 96
 
 def conditioning(default: Conditioning) -> Any:
     """Declare `prompts.conditioning`."""
-    how = f"How a rater enters, of `one-hot`, `block` and `both`: `{default}`"
-    return setting(default, how, auto=lambda *_: default)
+    return setting(default, f"How a rater enters: `{default}`", auto=lambda *_: default)
 
 
 class ChannelAttentionBlock(nn.Module):

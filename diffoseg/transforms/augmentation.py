@@ -56,6 +56,13 @@ class RandAugmentd(Randomizable, MapTransform):
 
     The arguments are the `augment.` settings. The trainer does the same to a whole batch at once.
     The results are plain tensors, since they no longer lie where the patch did.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.transforms import RandAugmentd
+        >>> patch = {"image": torch.rand(1, 8, 8), "raters": torch.ones(4, 8, 8)}
+        >>> RandAugmentd(flips=True, rotation=15)(patch)["raters"].shape
+        torch.Size([4, 8, 8])
     """
 
     def __init__(self, **settings: Any) -> None:

@@ -27,6 +27,13 @@ class RandConsensusd(Randomizable, MapTransform):
         alpha: The concentration of the Dirichlet law.
         num_classes: Counting the background. Needed only for `soft` with more than two.
         soft: Give the class probabilities (K, *S), and not a mask drawn from them.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.transforms import RandConsensusd
+        >>> raters = torch.tensor([[[1, 1, 0]], [[1, 0, 0]]])
+        >>> RandConsensusd(law="full", soft=True)({"raters": raters})["label"][1]
+        tensor([[1.0000, 0.5000, 0.0000]])
     """
 
     def __init__(

@@ -40,6 +40,13 @@ class NormaliseIntensityd(TensorTransform):
             clearly on another scale is refused. None accepts any.
         smallest_peak: The least that any training image's largest absolute intensity was.
         scale_crops: First scale each slice of a centred crop from its own extremes to 0 to 255.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.transforms import NormaliseIntensityd
+        >>> normalise = NormaliseIntensityd("image", "ct", window=(-100, 100))
+        >>> normalise({"image": torch.tensor([[[-1000, 50]]])})["image"].tolist()
+        [[[-1.0, 0.5]]]
     """
 
     @checked_arguments

@@ -7,12 +7,13 @@ from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import MapTransform
 from pydantic import PositiveInt
+from torch import Tensor
 
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.items import SOURCE, case_item, image_item
 from diffoseg.data.opening import open_data, open_inputs
 from diffoseg.data.options import data_options
-from diffoseg.transforms.base import Keys
+from diffoseg.transforms.base import Keys, TensorTransform
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.settings import Overrides, checked_arguments
@@ -31,6 +32,11 @@ class LoadCased(MapTransform):
         labels: The label value of each class, from 0. By default labels are kept as they are.
         overrides: Reader settings, such as `{"data.task": 1}`.
         image_only: Read no masks, so that the path may be that of one image or DICOM series.
+
+    Example:
+        >>> from diffoseg.transforms import LoadCased
+        >>> LoadCased()({"case": "diffoseg-demo/phantoms/phantom0000"})["raters"].shape
+        torch.Size([4, 32, 32])
     """
 
     def __init__(
@@ -83,11 +89,18 @@ class LoadCased(MapTransform):
         return entries[0].load()
 
 
-class CheckImaged(MapTransform):
+class CheckImaged(TensorTransform):
     """Refuse an image with other channels or fewer axes than the model's.
 
     Args:
         largest_crop: For a model of crops centred on a lesion: refuse files larger in plane.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.transforms import CheckImaged
+        >>> CheckImaged("image", channels=1, spatial_dims=2)({"image": torch.zeros(3, 8, 8)})
+        Traceback (most recent call last):
+        diffoseg.utils.errors.DiffosegError: the image has 3 channel(s), but the model takes 1...
     """
 
     @checked_arguments
@@ -101,13 +114,8 @@ class CheckImaged(MapTransform):
         super().__init__(keys)
         self.channels, self.spatial_dims, self.largest_crop = channels, spatial_dims, largest_crop
 
-    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        item = dict(data)
-        for key in self.key_iterator(item):
-            self.check(tuple(item[key].shape), getattr(item[key], "meta", {}).get(SOURCE))
-        return item
-
-    def check(self, shape: tuple[int, ...], path: str | None) -> None:
+    def apply(self, values: Tensor, meta: dict[str, Any]) -> Tensor:
+        shape, path = values.shape, meta.get(SOURCE)
         if path and self.largest_crop and exceeds(shape, self.largest_crop):
             raise DiffosegError(
                 f"the image is {shape[-2]} x {shape[-1]} in plane, but the model was trained on "
@@ -126,6 +134,7 @@ class CheckImaged(MapTransform):
         if len(shape) - 1 < self.spatial_dims:
             fix = "Give it a volume, or use a 2-D model."
             raise DiffosegError("the image is 2-D, but the model is 3-D.", fix, path)
+        return values
 
 
 def exceeds(shape: Sequence[int], crop: Sequence[int]) -> bool:

@@ -52,7 +52,14 @@ _slice_maps = lru_cache(maxsize=1)(_image_maps)
 
 
 class AddPositiond(TensorTransform):
-    """Append the closeness to the image's "centre", or a coordinate for each of its "axes"."""
+    """Append the closeness to the image's "centre", or a coordinate for each of its "axes".
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.transforms import AddPositiond
+        >>> AddPositiond("image", "axes", 2)({"image": torch.zeros(1, 8, 8)})["image"].shape
+        torch.Size([3, 8, 8])
+    """
 
     @checked_arguments
     def __init__(

@@ -36,6 +36,12 @@ class Resampled(TensorTransform):
     Args:
         assumed_spacing: The pixel size of an image that states none in millimetres.
         physical: Whether `spacing` is in millimetres. If not, every image has `assumed_spacing`.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.transforms import Resampled
+        >>> Resampled("image", size=(4, 4))({"image": torch.zeros(1, 3, 8, 8)})["image"].shape
+        torch.Size([1, 3, 4, 4])
     """
 
     @checked_arguments
@@ -103,6 +109,13 @@ class RestoreGridd(MapTransform):
     """Put (N, *S) masks back on the grid that `LoadCased` read their image on.
 
     A mask that is no MetaTensor is taken to cover the preprocessed image at `image_key`.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.transforms import RestoreGridd
+        >>> item = diffoseg.data.MultiRaterDataset("diffoseg-demo/phantoms")[0]
+        >>> RestoreGridd()(item | {"pred": torch.ones(5, 16, 16)})["pred"].shape
+        torch.Size([5, 32, 32])
     """
 
     @checked_arguments

@@ -1,6 +1,7 @@
 """Settings from presets, files and the data."""
 
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -141,7 +142,9 @@ def test_the_paper_preset_has_the_papers_two_schedules():
     )
 
 
-def test_the_docs_list_every_setting():
-    page = (Path(__file__).parents[2] / "docs/settings.md").read_text(encoding="utf-8")
-    listed = set(re.findall(r"^\| `([a-z_.0-9]+)` \|", page, re.MULTILINE))
-    assert listed == {key for key in Config().known_keys() if not key.startswith("data.")}
+def test_the_manuals_page_is_what_the_declarations_give():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/settings_page.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert page == script["page"](), "Run python scripts/settings_page.py."
+    listed = set(re.findall(r"^\| `([a-z_.0-9]+)`", page, re.MULTILINE))
+    assert listed == set(Config().known_keys())

@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -30,13 +28,11 @@ def test_level_sets_are_nested_and_mark_each_pixel_as_often_as_its_map_says(clas
 
 @torch.no_grad()
 def test_a_models_own_level_sets_allow_for_the_raters_who_mark_nothing(trained):
-    network = copy.deepcopy(trained.network).without_diffusion().cpu()
+    network = trained.network.without_diffusion().cpu()
     features = network.encode(torch.randn(1, 1, 16, 16, generator=seeded(1)))
-    network.fast.head.vote.bias.add_(8)
+    network.head.vote.bias.add_(8)
     marked = network.sample(features, None, noise_at(EVEN)).argmax(1).float().mean(0)
-    expected = network.fast.foreground(features)[0, 0] * (
-        1 - network.fast.empty_probability(features, None)
-    )
+    expected = network.foreground(features)[0, 0] * (1 - network.empty_probability(features, None))
     torch.testing.assert_close(marked, expected, atol=0.003, rtol=0)
     assert trained.network.prompt_block is not None
     assert network.prompt_block is None

@@ -14,10 +14,10 @@ from tests.networks.test_networks import disturb
 
 NETWORKS = {
     "local": {"kind": "fast", "latent": "local"},
-    "unet": {"kind": "unet"},
     "prob-unet": {"kind": "prob-unet"},
     "paper": {"kind": "paper"},
-    "SegResNet in 3-D": {"kind": "fast", "backbone": "SegResNet", "spatial_dims": 3},
+    "SegResNet in 3-D": {"kind": "unet", "backbone": "SegResNet", "spatial_dims": 3}
+    | {"backbone_args": {"blocks_down": [1, 1], "blocks_up": [1]}},
 }
 SIZES = {2: [(1, 48, 48), (3, 37, 61), (2, 5, 8)], 3: [(1, 8, 8, 8), (2, 9, 21, 5)]}
 
@@ -36,8 +36,7 @@ def stored(name, folder):
     config = {"network_def": {"_target_": "diffoseg.networks.build_network", **arguments}}
     (folder / "config.json").write_text(json.dumps(config))
     files = {"ckpt_file": folder / "model.pt", "config_file": folder / "config.json"}
-    shape = (1, 2, *[32] * network.dims)
-    return network, {key: str(file) for key, file in files.items()} | {"input_shape": shape}
+    return network, {key: str(file) for key, file in files.items()}
 
 
 def nodules(count, *sides):
@@ -54,9 +53,13 @@ def nodules(count, *sides):
 @pytest.mark.parametrize("name", ["lidc", *NETWORKS])
 def test_both_exports_take_any_batch_and_image_size(name, tmp_path):
     network, given = stored(name, tmp_path)
+    # From an example of one image, PyTorch may conclude that there is always one.
+    given["input_shape"] = (2, 2, *[32] * network.dims)
     bundle.ckpt_export("network_def", tmp_path / "model.ts", **given)
     scripted = torch.jit.load(tmp_path / "model.ts")
     axes = {"input_names": ["image"], "dynamic_axes": {"image": [0, *range(2, 2 + network.dims)]}}
+    if name == "paper":  # PyTorch's newer exporter takes over a minute for it.
+        given["use_trace"], axes["dynamo"] = True, False
     bundle.onnx_export("network_def", str(tmp_path / "model.onnx"), converter_kwargs=axes, **given)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for size in SIZES[network.dims]:

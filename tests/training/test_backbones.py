@@ -15,7 +15,7 @@ import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.cli.main import cli
 from diffoseg.data import write_phantoms
-from diffoseg.networks.backbones import Backbone
+from diffoseg.networks import build_network
 from tests.training.handlers import before
 
 SMALL = {"iterations": 4, "overrides": {"train.batch_size": 2}}
@@ -123,7 +123,8 @@ def test_loading_imports_nothing_that_the_file_names(own, tmp_path, name):
     ],
 )
 def test_a_backbone_takes_every_size_however_often_it_halves(dims, name, arguments):
-    backbone = Backbone(name, arguments, None, spatial_dims=dims, in_channels=2, out_channels=5)
+    sizes = {"spatial_dims": dims, "in_channels": 2, "num_classes": 2, "num_raters": 0, "width": 5}
+    backbone = build_network(kind="unet", backbone=name, backbone_args=arguments, **sizes).encoder
     for side in (8, 24, 40):
         assert backbone(torch.zeros(2, 2, *[side] * dims)).shape == (2, 5, *[side] * dims)
 

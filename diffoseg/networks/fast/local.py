@@ -105,11 +105,15 @@ class LocalFastNetwork(FastNetwork):
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         if noise.level_sets:
-            vote = self.head.vote(self._prompted(features, prompt))
+            vote = self.head.vote(self._prompted(features, prompt, self.pooling(features)))
             return level_sets(vote, noise.rater_quantiles)
         features, logits = self._drawn(features, prompt, noise.rater_quantiles)
-        threshold = self._threshold(noise)
+        # The logits of a smooth field that is uniform at each pixel.
+        fields = noise.smooth_normal(self.options.field_sigma).flatten(0, 1).unsqueeze(1)
+        threshold = torch.special.ndtr(fields).logit_(1e-6)
         scores = shifted_logits(logits, threshold)
+        if not self.diffuses:
+            return with_background(scores).softmax(1)
         probabilities = all_background(features, noise.count, self.num_classes)
         if len(marked := (scores.flatten(1).amax(1) > 0).nonzero()[:, 0]):
             kept, start = _KEPT_FIELD * threshold[marked], with_background(scores[marked])
@@ -117,25 +121,14 @@ class LocalFastNetwork(FastNetwork):
             probabilities[marked] = reverse_chain(denoise, noise, marked, start)
         return probabilities
 
-    def sample_without_diffusion(self, features: Tensor, noise: SamplingNoise) -> Tensor:
-        if noise.level_sets:
-            return self.sample(features, None, noise)
-        logits = self._drawn(features, None, noise.rater_quantiles)[1]
-        return with_background(shifted_logits(logits, self._threshold(noise))).softmax(1)
-
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
         return self.objects.around(*self._drawn(features, prompt, quantiles), quantiles.shape[1])
-
-    def _threshold(self, noise: SamplingNoise) -> Tensor:
-        """(B * N, 1, *S) logits of a smooth field that is uniform at each pixel."""
-        fields = noise.smooth_normal(self.options.field_sigma).flatten(0, 1).unsqueeze(1)
-        return torch.special.ndtr(fields).logit_(1e-6)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         share_logits = self._share_logits(features, targets.prompt)
         last = share_logits.shape[1] - 1
         chosen = (targets.rater_quantiles * (last + 1)).long().clamp_max(last)
-        features = self._prompted(features, targets.prompt)
+        features = self._prompted(features, targets.prompt, self.pooling(features))
         vote = self.head.vote(features).float()
         # The encoder learns best from the mean alone: one rater's mask is a noisy target. A prompt
         # must fit the components too, or its rater's bias would count twice.
@@ -159,16 +152,8 @@ class LocalFastNetwork(FastNetwork):
         """The prompted features, and (B * N, K - 1, *S) logits of each quantile's component."""
         weights = self._share_logits(features, prompt).softmax(1)
         chosen = pick(weights.unsqueeze(1), quantiles, dim=2)
-        features = self._prompted(features, prompt)
+        features = self._prompted(features, prompt, self.pooling(features))
         return features, self._logits(features, chosen).flatten(0, 1)
-
-    def _prompted(self, features: Tensor, prompt: Tensor | None) -> Tensor:
-        if features.shape[1] > self.width:
-            features = features[:, : self.width]
-        features = in_fast_layout(features)
-        if prompt is None or self.prompt_block is None:
-            return features
-        return self.prompt_block(features, prompt, self.pooling(features))
 
     def _share_logits(self, features: Tensor, prompt: Tensor | None) -> Tensor:
         # With nothing pooled, any one pixel gives the same.

@@ -6,6 +6,9 @@ A sample draws one mixture component, and a denoiser of three convolutions at ha
 turns noise into a mask that varies around it as the raters' masks do.
 """
 
+import copy
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +16,6 @@ from diffoseg.diffusion.chain import Denoiser, reverse_chain
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import (
-    MultiRaterNetwork,
     NetworkOptions,
     Targets,
     TrainingOutput,
@@ -116,6 +118,8 @@ class FastNetwork(EncoderNetwork):
         return self.spotter(torch.cat([at_centre, summary], 1))[:, 0].float()
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
+        if not self.diffuses:
+            return self._vote_level_sets(features, noise)
         features, mixture = self._mixture(features, prompt)
         chosen = mixture.at(noise.rater_quantiles)
         if noise.level_sets:
@@ -127,10 +131,12 @@ class FastNetwork(EncoderNetwork):
             probabilities[marked] = reverse_chain(denoise, noise, marked)
         return probabilities
 
-    def without_diffusion(self) -> MultiRaterNetwork:
-        return _OwnLevelSets(self)
+    def without_diffusion(self) -> Self:
+        own = copy.deepcopy(self)
+        own.diffuses, own.prompt_block = False, None
+        return own
 
-    def sample_without_diffusion(self, features: Tensor, noise: SamplingNoise) -> Tensor:
+    def _vote_level_sets(self, features: Tensor, noise: SamplingNoise) -> Tensor:
         """The panel's vote, cut like a U-Net's map."""
         # The vote is that of the raters who mark anything, so it is scaled by their fraction.
         logits = self.head.vote(features)
@@ -165,10 +171,16 @@ class FastNetwork(EncoderNetwork):
     def _mixture(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
         foreground = self.foreground(features)
         weight_logits = self._weight_logits(features, foreground, prompt)
-        features = in_fast_layout(features[:, : self.width])
-        if prompt is not None and self.prompt_block is not None:
-            features = self.prompt_block(features, prompt, foreground)
+        features = self._prompted(features, prompt, foreground)
         return features, self.head(features, weight_logits)
+
+    def _prompted(self, features: Tensor, prompt: Tensor | None, pooling: Tensor) -> Tensor:
+        if features.shape[1] > self.width:
+            features = features[:, : self.width]
+        features = in_fast_layout(features)
+        if prompt is None or self.prompt_block is None:
+            return features
+        return self.prompt_block(features, prompt, pooling)
 
     def _weight_logits(self, features: Tensor, foreground: Tensor, prompt: Tensor | None) -> Tensor:
         features, given = features[:, : self.width], features[:, self.width :]
@@ -203,23 +215,6 @@ class FastNetwork(EncoderNetwork):
             return torch.cat([background, logits], 1)
 
         return denoise
-
-
-class _OwnLevelSets(MultiRaterNetwork):
-    size_multiple = FastNetwork.size_multiple
-
-    def __init__(self, fast: FastNetwork) -> None:
-        super().__init__(fast.options)
-        self.fast, self.normalises_per_image = fast, fast.normalises_per_image
-
-    def encode(self, image: Tensor) -> Tensor:
-        return self.fast.encode(image)
-
-    def candidates(self, features: Tensor) -> Tensor:
-        return self.fast.candidates(features)
-
-    def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        return self.fast.sample_without_diffusion(features, noise)
 
 
 def noise_level(alpha_bar: Tensor, num_classes: int, like: Tensor) -> tuple[Tensor, Tensor]:
