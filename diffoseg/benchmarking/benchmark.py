@@ -1,7 +1,8 @@
 """`benchmark`: train every preset at one budget, score them alike, and write the table."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,14 @@ from diffoseg.benchmarking.folds import Fold, FoldRunner, Transform, description
 from diffoseg.benchmarking.methods import (
     LEVEL_SETS,
     Method,
-    Row,
     SavedMasks,
     check_given_once,
     check_settings_used,
     methods_to_train,
     saved_masks,
 )
-from diffoseg.benchmarking.tables import FILES, MEASURES, Tables
+from diffoseg.benchmarking.results import FILES, MEASURES, Results
+from diffoseg.bundle.migrations import as_started
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.config import Config
 from diffoseg.data.digests import digest_of
@@ -116,7 +117,10 @@ def benchmark(
     resumed = stored if resume else {}
     settings = resumed.get("settings", {})
     methods = methods_to_train(preset, backbones or {}, given, asked)
-    methods = [method.resuming(settings.get(method.name)) for method in methods]
+    methods = [
+        replace(m, config=as_started(m.config, settings[m.name])) if m.name in settings else m
+        for m in methods
+    ]
     if not resumed:
         check_settings_used(asked, methods)
     settings = settings | {method.name: method.config.flat() for method in methods}
@@ -135,10 +139,9 @@ def benchmark(
         )
     each_fold = _folds(data, methods[0].config.data, split, folds, listed)
     runner = FoldRunner(each_fold, num_samples, convention, device, transform, metrics or {})
-    tables = Tables(runner, list(MEASURES) if representative else [INDEPENDENT])
     record = {
         "model": given and _fingerprint(given),
-        "cases": list(tables.fold_of),
+        "cases": list(runner.fold_of),
         "samples": num_samples,
         "steps": steps,
         "presets": list(settings),
@@ -164,32 +167,26 @@ def benchmark(
         may_grow=("presets", "masks"),
         assumed={"convention": CONVENTION, "folds": None, "seeds": listed[:1], "transform": None},
     ) as output:
-        folder = output.working_folder()
+        results = Results(
+            runner, output, list(MEASURES) if representative else [INDEPENDENT], steps
+        )
         plan = ", ".join(f"{method.name} for {_budget(method.config)}" for method in methods)
         plan += f", each {len(each_fold)} times" * (len(each_fold) > 1)
-        log.info(f"To train: {plan}. To score: {counted(len(tables.fold_of), 'case')}.")
+        log.info(f"To train: {plan}. To score: {counted(len(runner.fold_of), 'case')}.")
         _warn_of_slow_sampling(methods, steps, cpu=context.device.type == "cpu")
         if given and (own := _budget(given.config)) != (theirs := _budget(methods[0].config)):
-            tables.warn(f"The budgets differ: {_GIVEN} had {own}, and each preset {theirs}.")
+            results.warn(f"The budgets differ: {_GIVEN} had {own}, and each preset {theirs}.")
         if given and transform is not None:
-            tables.warn(f"Each preset is trained with the transform, but {_GIVEN} is as it came.")
+            results.warn(f"Each preset is trained with the transform, but {_GIVEN} is as it came.")
         # First, so that a missing file shows before hours of training.
         for each in saved:
-            tables.add_saved(each, folder)
-        for number, (name, models) in enumerate(_trained(runner, given, methods, folder)):
-            row = Row(name, models, steps if models[0].config.network.kind == "paper" else None)
-            for added in (row, *(row.level_sets() if number == 0 else ())):
-                tables.add(added, folder)
-        return tables.write(output)
-
-
-def _trained(
-    runner: FoldRunner, given: Model | None, methods: Sequence[Method], folder: Path
-) -> Iterator[tuple[str, list[Model]]]:
-    if given:
-        yield _GIVEN, [given] * len(runner.folds)
-    for method in methods:
-        yield method.name, list(runner.train(method, folder / "runs" / case_id(method.name)))
+            results.add_saved(each)
+        if given:
+            results.add(_GIVEN, [given] * len(each_fold))
+        for method in methods:
+            runs = output.working_folder() / "runs" / case_id(method.name)
+            results.add(method.name, list(runner.train(method, runs)))
+        return results.write()
 
 
 def _seeds(

@@ -17,7 +17,7 @@ from diffoseg.data.case import CaseFiles
 from diffoseg.data.digests import cases_digest, digest_of, files_digest
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions, data_options
-from diffoseg.evaluation.measures import FORMAT, SCORES_FILE
+from diffoseg.evaluation.measures import FORMAT, REPRESENTATIVE, SCORES_FILE
 from diffoseg.evaluation.per_case import ScoringOptions, UserMetrics
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.model import Model
@@ -82,6 +82,12 @@ class FoldRunner:
     transform: Transform | None = None
     metrics: UserMetrics = field(default_factory=dict)
 
+    @cached_property
+    def fold_of(self) -> dict[str, int]:
+        """For each case to score, the number of a fold that holds it out."""
+        held_out = (fold.held_out()[1] for fold in self.folds if fold.seed == self.folds[0].seed)
+        return {case.id: number for number, cases in enumerate(held_out) for case in cases}
+
     def train(
         self, method: Method, runs: Path, *, stage: int | str = "both", init: Path | None = None
     ) -> Iterator[Model]:
@@ -107,32 +113,27 @@ class FoldRunner:
             )
 
     def score(
-        self,
-        name: str,
-        models: Iterable[Model],
-        scores: Path,
-        steps: int | None,
-        *,
-        representative: bool = False,
+        self, name: str, models: Iterable[Model], out: Path, steps: int | None, kind: str
     ) -> list[Path]:
         """Score each model on the cases that its fold held out. Returns the folders."""
         metrics = {title: description(metric) for title, metric in self.metrics.items()}
+        representative = kind == REPRESENTATIVE
         for fold, trained in zip(self.folds, models, strict=True):
             model = _without_raters(trained) if representative else trained
             sampling = Sampling(self.num_samples, representative, steps, fold.seed)
-            (split, cases), out = fold.split_and_digest, scores / fold.folder
+            (split, cases), own = fold.split_and_digest, out / fold.folder
             terms = (FORMAT, __version__, self.convention, sampling, metrics)
             inputs = digest_of(cases, _model_digest(model), *terms)
-            if _scored_from(out) == inputs:
+            if _scored_from(own) == inputs:
                 log.info(f"{fold.title(name)} is already scored.")
                 continue
-            log.info(f"Scoring the {sampling.kind} samples of {fold.title(name)}.")
+            log.info(f"Scoring the {kind} samples of {fold.title(name)}.")
             scoring = ScoringOptions(self.convention, metrics=self.metrics)
             reading = every_setting(fold.options)
             score_model(
-                model, fold.data, out, sampling, scoring, split, reading, force=True, inputs=inputs
+                model, fold.data, own, sampling, scoring, split, reading, force=True, inputs=inputs
             )
-        return [scores / fold.folder for fold in self.folds]
+        return [out / fold.folder for fold in self.folds]
 
 
 def every_setting(options: DataOptions) -> dict[str, Any]:
@@ -162,11 +163,9 @@ def description(part: Any, depth: int = 12) -> str:
         closure = [cell.cell_contents for cell in part.__closure__ or ()]
         inner = (part.__code__, part.__defaults__, part.__kwdefaults__, closure)
     elif callable(part):
-        arguments, kept = (
-            inspect.signature(type(part).__init__).parameters,
-            getattr(part, "__dict__", {}),
-        )
-        inner = [(key, value) for key, value in kept.items() if key in arguments or callable(value)]
+        arguments = inspect.signature(type(part).__init__).parameters
+        kept = getattr(part, "__dict__", {}).items()
+        inner = [(key, value) for key, value in kept if key in arguments or callable(value)]
     name = getattr(part, "__name__", type(part).__name__)
     return f"{name}({', '.join(description(each, depth - 1) for each in inner if depth)})"
 

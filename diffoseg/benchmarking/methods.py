@@ -1,12 +1,11 @@
-"""What a benchmark compares: methods to train, the models that they give, and saved masks."""
+"""What a benchmark compares: methods to train, and saved masks."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from diffoseg.bundle.migrations import as_started
 from diffoseg.config import Config, preset_config, read_settings
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.authorship import Origin
@@ -44,27 +43,6 @@ class Method:
         changed = self.config.changes_from(preset_config(self.config.preset))
         keys = [*changed.keys() - self.config.unused().keys(), *BUDGET]
         return {key: value for key, value in self.config.flat().items() if key in keys}
-
-    def resuming(self, stored: Overrides | None) -> "Method":
-        return self if stored is None else replace(self, config=as_started(self.config, stored))
-
-
-@dataclass(frozen=True)
-class Row:
-    """A trained method, with a model for each fold."""
-
-    name: str
-    models: Sequence[Model]
-    steps: int | None = None
-
-    def level_sets(self) -> list["Row"]:
-        """The row of its own encoder's level sets, if it has any. They show what diffusion adds."""
-        models = [
-            Model(network, model.spec, model.path, model.training_patients)
-            for model in self.models
-            if (network := model.network.without_diffusion()) is not None
-        ]
-        return [Row(self.name + LEVEL_SETS, models)] if models else []
 
 
 @dataclass(frozen=True)
@@ -148,9 +126,7 @@ def _like(preset: str, given: Model | None) -> Config:
     config = preset_config(preset)
     conditions = preset_config(PRESET) if given is None else given.config
     shared: tuple[str, ...] = (*BUDGET, "data.")
-    if given is not None and all(
-        issubclass(c.method, EncoderNetwork) for c in (config, conditions)
-    ):
+    if given and all(issubclass(each.method, EncoderNetwork) for each in (config, conditions)):
         shared += _SHARED_WITH_ENCODER
     taken = {key: value for key, value in conditions.flat().items() if key.startswith(shared)}
     if not config.train.freeze_stage1:

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 from diffoseg.benchmarking.folder import as_published, resumable
 from diffoseg.benchmarking.folds import Fold, FoldRunner
-from diffoseg.benchmarking.methods import Method, check_given_once, check_settings_used
+from diffoseg.benchmarking.methods import Method, check_given_once
 from diffoseg.config import Config, preset_config
 from diffoseg.data.opening import open_data
-from diffoseg.evaluation.comparison import Comparison
+from diffoseg.evaluation.comparison import Comparison, paired_comparison
+from diffoseg.evaluation.measures import INDEPENDENT
+from diffoseg.evaluation.runs import read_run
 from diffoseg.report.comparison import TABLE_SUFFIXES, write_table
-from diffoseg.scoring.compare import compare_named
 from diffoseg.scoring.evaluate import steps_without_effect
 from diffoseg.training.budget import stage_budget
-from diffoseg.training.settings import GivenSettings
+from diffoseg.training.settings import GivenSettings, refuse_unused
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath
@@ -167,8 +168,8 @@ def protocol(
     first = GivenSettings(preset, None, settings, minutes, iterations, seed).applied_to(None)
     if steps is not None and not first.method.diffuses:
         raise steps_without_effect(preset)
-    method = Method(f"{name}, {preset}", first)
-    check_settings_used(GivenSettings(preset, None, overrides, minutes, iterations, seed), [method])
+    asked = GivenSettings(preset, None, overrides, minutes, iterations, seed)
+    refuse_unused(asked.changes(None), first.unused())
     dataset = open_data(data, first.data)
     if len(dataset.raters) != _RATERS:
         raise DiffosegError(
@@ -190,16 +191,17 @@ def protocol(
     with resumable(
         out, _RECORD, record, _TABLES, _PARTS, resume=resume, force=force, assumed=before
     ) as output:
-        folder, rows = output.working_folder(), {}
-        models = runner.train(method, folder / "runs")
-        if like_code:  # Stage I is kept apart, to be scored too.
-            early = Method(f"{method.name}, Stage I", _stage_of(first, 1))
-            models = runner.train(early, folder / "runs-stage1", stage=1)
-            rows[early.name] = runner.score(early.name, models, folder / "scores-stage1", steps)
-            late = Method(method.name, _stage_of(first, 2))
-            models = runner.train(late, folder / "runs", stage=2, init=folder / "runs-stage1")
-        rows[method.name] = runner.score(method.name, models, folder / "scores", steps)
-        comparison = compare_named(rows, _MEASURES)
+        folder, runs, init = output.working_folder(), {}, None
+        for stage in (1, 2) if like_code else ("both",):
+            # Stage I is kept apart only to be scored.
+            suffix, remark = ("-stage1", ", Stage I") if stage == 1 else ("", "")
+            row = f"{name}, {preset}{remark}"
+            method = Method(row, first if isinstance(stage, str) else _stage_of(first, stage))
+            models = runner.train(method, folder / f"runs{suffix}", stage=stage, init=init)
+            scores = runner.score(row, models, folder / f"scores{suffix}", steps, INDEPENDENT)
+            runs[row] = read_run(scores)
+            init = folder / f"runs{suffix}"
+        comparison = paired_comparison(runs, _MEASURES)
         comparison["warnings"] += warnings
         comparison["departures"] = departures = chosen.departures(like_code=like_code)
         with output.writing() as scratch:

@@ -189,7 +189,7 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> int | lis
 @options.force
 def benchmark(data: Path, out: Path, **settings: Any) -> None:
     """Train diffoseg and its baselines at one budget, and compare them."""
-    from diffoseg.benchmarking.tables import FIGURE, PLOT
+    from diffoseg.benchmarking.results import FIGURE, PLOT
     from diffoseg.report.comparison import summary
 
     results = diffoseg.benchmark(data, out=out, **settings)

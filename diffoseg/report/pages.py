@@ -4,7 +4,7 @@ import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 from matplotlib.colors import to_hex
@@ -19,16 +19,12 @@ from diffoseg.report.headline import Scores
 from diffoseg.report.pictures import as_file, as_png, render, side_by_side
 from diffoseg.report.templating import template_named
 
-
-class HeatCell(NamedTuple):
-    text: str
-    background: str
-    ink: str
-    own: bool
+# Its text, background and ink, and whether it is a prompt against its own rater.
+HeatCell = tuple[str, str, str, bool]
 
 
 def render_page(template: str, package: str = "diffoseg.report", **content: Any) -> str:
-    return template_named(template, package, counted=headline.counted, shown=shown).render(content)
+    return template_named(template, package).render(content, counted=headline.counted, shown=shown)
 
 
 def heat_map(
@@ -40,10 +36,10 @@ def heat_map(
 
     def cell(estimate: Any, own: bool) -> HeatCell:
         if estimate is None:
-            return HeatCell("n/a", "#f3f4f6", "#555555", False)
+            return "n/a", "#f3f4f6", "#555555", False
         level = (estimate["mean"] - low) / span
         colour = to_hex(matplotlib.colormaps["Blues"](0.05 + 0.85 * level))
-        return HeatCell(shown(estimate), colour, "#ffffff" if level > 0.66 else "#111111", own)
+        return shown(estimate), colour, "#ffffff" if level > 0.66 else "#111111", own
 
     return [(label, [cell(row.get(r), r == own) for r in raters]) for label, own, row in rows]
 
@@ -76,7 +72,7 @@ def _overview(exhibits: Mapping[str, Sequence[GalleryCase]], raters: Sequence[st
     firsts = {name: cases[0].rows[0] for name, cases in exhibits.items()}
     rows = [replace(row, title=f"{name}: {row.title}") for name, row in firsts.items()]
     model = {"Model": len(rows[0].samples)}
-    return _embedded(as_png(lambda: side_by_side(rows, model, raters), dpi=200))
+    return _embedded(as_png(lambda: side_by_side(rows, model, raters)))
 
 
 def _cross_rater(scores: Scores, measure: str) -> list[tuple[str, list[HeatCell]]]:

@@ -119,8 +119,8 @@ def side_by_side(
     return _sheet(list(methods), [(row.title, tiles(row)) for row in rows], keys, note, ink)
 
 
-def as_png(make: Callable[[], Figure], dpi: int = _DPI) -> bytes:
-    return as_file(make, format="png", dpi=dpi, facecolor=PAPER)
+def as_png(make: Callable[[], Figure]) -> bytes:
+    return as_file(make, format="png", dpi=_DPI, facecolor=PAPER)
 
 
 def as_file(make: Callable[[], Figure], **options: Any) -> bytes:

@@ -1,13 +1,9 @@
 """The reports' templates. Whatever they are given stays text."""
 
-from typing import Any
-
 import jinja2
 
 
-def template_named(
-    name: str, package: str = "diffoseg.report", **functions: Any
-) -> jinja2.Template:
+def template_named(name: str, package: str = "diffoseg.report") -> jinja2.Template:
     """From the `templates` folder of `package`. It may extend page.html, and import parts.html."""
     loaders = [jinja2.PackageLoader(each) for each in (package, "diffoseg.report")]
     environment = jinja2.Environment(
@@ -17,5 +13,4 @@ def template_named(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(functions)
     return environment.get_template(name)

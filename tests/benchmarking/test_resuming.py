@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.benchmarking import figures, tables
+from diffoseg.benchmarking import results
 from diffoseg.data import write_phantoms
 from diffoseg.data.opening import open_data
 
@@ -18,8 +18,8 @@ SMALL = {"train.batch_size": 2, "network.width": 4}
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     monkeypatch.setattr("diffoseg.scoring.results.scores_page", lambda *_: "")
-    monkeypatch.setattr(figures, "side_by_side", lambda *_, **__: Figure())
-    monkeypatch.setattr(tables, "ged_against_time", lambda *_: b"")
+    monkeypatch.setattr(results, "side_by_side", lambda *_, **__: Figure())
+    monkeypatch.setattr(results, "ged_against_time", lambda *_: Figure())
     data = write_phantoms(tmp_path / "data", cases=6, shape=(16, 16), raters=("tight", "generous"))
     options = {"iterations": 2, "num_samples": 2, "representative": False, "overrides": SMALL}
     return partial(diffoseg.benchmark, data, out=tmp_path / "out", preset=["unet"], **options)
@@ -60,7 +60,7 @@ def test_force_keeps_all_until_it_ends_and_then_leaves_no_part(study, tmp_path, 
         file.touch()
     table = (out / "independent.csv").read_bytes()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(tables, "masks_figure", lambda *_: 1 / 0)
+        patch.setattr(results.Results, "_masks", lambda *_: 1 / 0)
         study(force=True)
     assert checkpoint.exists() and (out / "independent.csv").read_bytes() == table
     study(resume=True)
@@ -71,7 +71,7 @@ def test_force_keeps_all_until_it_ends_and_then_leaves_no_part(study, tmp_path, 
 def test_a_leaked_row_is_marked_in_the_figure_and_the_tables(study, tmp_path, monkeypatch):
     titles = []
     monkeypatch.setattr(
-        figures, "side_by_side", lambda _, methods, *__, **___: titles.extend(methods) or Figure()
+        results, "side_by_side", lambda _, methods, *__, **___: titles.extend(methods) or Figure()
     )
     study(split="train")
     assert titles == ["unet (trained on scored patients)"]

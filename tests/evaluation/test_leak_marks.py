@@ -8,7 +8,7 @@ import pytest
 from matplotlib.text import Text
 
 import diffoseg
-from diffoseg.benchmarking import figures
+from diffoseg.benchmarking import results
 from diffoseg.data.phantoms import write_phantoms
 from diffoseg.report import pages
 from diffoseg.report.comparison import summary
@@ -80,10 +80,9 @@ def test_every_table_marks_that_row_alone_and_never_as_the_best(pair, tmp_path, 
 
 
 def test_the_plot_marks_it(pair, monkeypatch):
-    monkeypatch.setattr(figures, "as_png", lambda figure: figure())
-    monkeypatch.setattr(figures.style, "use", lambda _: None)
+    monkeypatch.setattr(results.style, "use", lambda _: None)
     seconds = {"independent": {"clean.json": 1, "scores": 2}}
-    figure = figures.ged_against_time({"independent": diffoseg.compare(*pair)}, seconds)
+    figure = results.ged_against_time({"independent": diffoseg.compare(*pair)}, seconds)
     labels = [" ".join(text.get_text().split()) for text in figure.legends[0].findobj(Text)]
     assert [label for label in labels if label] == ["clean.json", f"scores ({MARK})"]
 
