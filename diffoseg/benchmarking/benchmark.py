@@ -129,7 +129,7 @@ def benchmark(
         cause = "--steps is for `paper` alone, which has no row."
         raise DiffosegError(cause, "Leave it out. A preset's file can set diffusion.steps.")
     saved = saved_masks(masks)
-    names = [_GIVEN] * bool(given) + [each.name for each in (*methods, *saved)]
+    names = [_GIVEN] * bool(given) + [m.name for m in methods] + [s.name for s in saved]
     _check_names([names[0] + LEVEL_SETS, *names])
     _check_saved(saved, data, representative=representative)
     if given and folds is not None:

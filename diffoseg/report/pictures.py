@@ -200,8 +200,8 @@ def _sheet(
     for number, (name, pen) in enumerate(keys):
         line, place = divmod(number, per_line)
         x, y = place * key_width, legend + line * _LINE
-        swatch = {"c": pen.colour, "ls": pen.dashes, "lw": max(pen.width, 2.4)}
-        axes.plot([x, x + 0.16], [y, y], solid_capstyle="butt", **swatch)
+        thick = max(pen.width, 2.4)
+        axes.plot([x, x + 0.16], [y, y], c=pen.colour, ls=pen.dashes, lw=thick)
         axes.text(x + 0.21, y, name, style)
     for line, text in enumerate(below):
         axes.text(0, notes + line * _LINE, text, style, alpha=0.75)

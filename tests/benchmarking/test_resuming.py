@@ -17,7 +17,6 @@ SMALL = {"train.batch_size": 2, "network.width": 4}
 
 @pytest.fixture
 def study(tmp_path, monkeypatch):
-    monkeypatch.setattr("diffoseg.scoring.results.scores_page", lambda *_: "")
     monkeypatch.setattr(results, "side_by_side", lambda *_, **__: Figure())
     monkeypatch.setattr(results, "ged_against_time", lambda *_: Figure())
     data = write_phantoms(tmp_path / "data", cases=6, shape=(16, 16), raters=("tight", "generous"))
