@@ -7,7 +7,7 @@ import pytest
 
 import diffoseg
 
-PACKAGES = ["data", "diffusion", "inferers", "losses", "metrics", "networks", "transforms"]
+PACKAGES = [*diffoseg._SUBPACKAGES, "training", "workflows"]
 MODULES = [diffoseg, *(import_module(f"diffoseg.{name}") for name in PACKAGES)]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
