@@ -136,7 +136,6 @@ MEASURES: dict[str, Measure] = {
     "prompt_gain": Measure("Prompt gain", "higher", "Rater Dice minus the consensus's."),
     "own_prompt_gain": Measure("Own prompt gain", "higher", "Rater Dice minus the other prompts'."),
 }
-LENGTHS = tuple(name for name, measure in MEASURES.items() if measure.unit == "length")
 # The set measures that the reference rows, such as the raters' majority, get too.
 FOR_REFERENCES = ("ged", "soft_dice", "hm_iou", "brier", "volume_crps", "pieces", "objects")
 # Those that are given for every prompt against every rater, and for every group of cases.

@@ -1,6 +1,6 @@
 """`compare`: paired differences between scored runs, and the table for a paper."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from diffoseg.evaluation.comparison import Comparison, paired_comparison
@@ -50,11 +50,6 @@ def compare(
     if out is not None:
         _write(Path(out), comparison, force)
     return comparison
-
-
-def compare_named(runs: Mapping[str, RunPaths], measures: Sequence[str]) -> Comparison:
-    """For a study, whose verdicts and warnings must name its rows, and not their folders."""
-    return paired_comparison({name: read_run(paths) for name, paths in runs.items()}, measures)
 
 
 def _write(path: Path, comparison: Comparison, force: bool) -> None:
