@@ -165,7 +165,7 @@ def test_a_bad_backbone_is_explained_and_leaves_nothing(few, tmp_path, options, 
 
 @pytest.mark.parametrize("backbone", [nets.SegResNet, Dilated])
 def test_a_backbone_learns_qubiqs_kidneys(real_data, tmp_path, backbone):
-    data, small = real_data / "qubiq-kidney", {"input.size": [128, 128], "train.batch_size": 2}
+    data, small = real_data / "qubiq-kidney", {"input.size": [64, 64], "train.batch_size": 3}
     diffoseg.train(data, tmp_path / "run", backbone=backbone, iterations=120, overrides=small)
     model = diffoseg.load(tmp_path / "run", backbone=backbone if backbone is Dilated else None)
     scores = diffoseg.evaluate(model, data, out=tmp_path / "scores", split="val")

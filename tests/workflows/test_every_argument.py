@@ -30,6 +30,7 @@ OTHERS = {
     "preset": "unet",
     "raters": ["rank1"],
     "labels": [0, 1],
+    "image_key": "other",
     "steps": 2,
     "seed": 3,
     "patch_size": [32, 32],
