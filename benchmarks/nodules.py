@@ -31,8 +31,7 @@ from scipy.optimize import brentq, minimize
 from scipy.stats import binomtest
 
 import diffoseg
-from diffoseg.bundle.calibration import Calibration
-from diffoseg.bundle.record import RECORD, read_record
+from diffoseg.bundle.record import RECORD, Calibration, read_record
 from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.nodules.growth import RESIDUAL, Growth, Measured, compare

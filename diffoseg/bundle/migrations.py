@@ -4,7 +4,6 @@ A new setting needs nothing here: a model that lacks it gets the default in its 
 does one that a method no longer has, as long as another still does.
 """
 
-from copy import copy
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,15 +14,12 @@ from diffoseg.utils.settings import AUTO, Overrides
 
 FORMAT = 5
 
-# By format: the settings that it added, with the values that describe the models before it.
-_ADDED: dict[int, dict[str, dict[str, Any]]] = {
-    2: {"network": {"spotter": False}, "prompts": {"given": False}},
-    3: {"train": {"miss_weight": 0}},
-    4: {
-        "network": {"latent": "global", "field_rho": 1, "field_sigma": 16},
-        "diffusion": {"sampler": "single"},
-        "train": {"foreground_share": 0.7, "first_patch_size": None},
-    },
+# Settings that formats 2 to 4 added, with the values that describe the runs before them.
+_BEFORE: dict[str, dict[str, Any]] = {
+    "network": {"spotter": False, "latent": "global", "field_rho": 1, "field_sigma": 16},
+    "prompts": {"given": False},
+    "diffusion": {"sampler": "single"},
+    "train": {"miss_weight": 0, "foreground_share": 0.7, "first_patch_size": None},
 }
 # The values that a study had for these before they came from the data.
 _FORMER_DEFAULTS = {
@@ -56,21 +52,15 @@ def upgraded_record(content: Any) -> Any:
 
 def upgraded_config(config: Any, version: Any) -> Any:
     """A config stored in format `version`, as today's. A damaged one is left for validation."""
-    if version not in range(1, FORMAT):
+    if not isinstance(config, dict) or version not in range(1, FORMAT):
         return config
-    try:
-        config = {name: copy(section) for name, section in config.items()}
-        for later in range(int(version) + 1, FORMAT):
-            for section, added in _ADDED[later].items():
-                config[section] = config.get(section, {}) | added
-        # The one sampler leaves the denoiser out of a best mask, which changes these models' masks.
-        if (
-            config["diffusion"].pop("sampler", None) == "single"
-            and config["network"]["kind"] == "fast"
-        ):
-            config["diffusion"]["denoise_votes"] = config["network"]["latent"] != "local"
-    except (AttributeError, KeyError, TypeError):
-        pass
+    if not all(isinstance(config.get(name, {}), dict) for name in _BEFORE):
+        return config
+    config = config | {name: before | config.get(name, {}) for name, before in _BEFORE.items()}
+    network, diffusion = config["network"], config["diffusion"]
+    # The one sampler leaves the denoiser out of a best mask, which would change these models'.
+    if diffusion.pop("sampler") == "single" and network.get("kind") == "fast":
+        diffusion["denoise_votes"] = network["latent"] != "local"
     return config
 
 

@@ -1,12 +1,12 @@
-"""The JSON file that makes a folder a model: its spec, its patients and its training."""
+"""The JSON file that makes a folder a model, and finding that folder by a name."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ValidationError, model_validator
 
-from diffoseg.bundle.calibration import Calibration
 from diffoseg.bundle.migrations import FORMAT, upgraded_record
 from diffoseg.bundle.patients import Patients, naming_patients, spells_an_id, without
 from diffoseg.bundle.private_names import hidden
@@ -14,12 +14,35 @@ from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config
 from diffoseg.config.dataset import DatasetFingerprint
 from diffoseg.outputs import finish_commit
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import read_versioned_json
+from diffoseg.utils.files import StrPath, read_versioned_json
+from diffoseg.utils.installed import BUNDLE_PREFIX, shipped_bundles
 from diffoseg.utils.settings import Settings
 
 RECORD = "configs/diffoseg.json"
 WEIGHTS = "models/model.pt"
+# Any of these makes a folder somebody's run, even if it is unfinished or damaged.
+_SIGNS_OF_A_RUN = (RECORD, WEIGHTS, "configs/metadata.json", "training/checkpoint*.pt")
+
+
+class Calibration(Settings):
+    """How a model's volumes relate to those of real readers, as measured on held-out patients.
+
+    `shift` and `width` are the weights of (1, spread, faintness), on the scale of log volume.
+
+    The spread is the standard deviation of the log volumes of the model's outlines. The faintness
+    runs from 0 for a solid lesion to 1 for pure ground glass.
+
+    Attributes:
+        shift: From the mean of the model's outlines to the median reader.
+        width: Half of the range that holds 90% of readers.
+        rescan: The noise between two scans of one lesion, as a share of a voxel's side.
+    """
+
+    shift: tuple[float, float, float]
+    width: tuple[float, float, float]
+    rescan: float
 
 
 class Record(Settings):
@@ -81,3 +104,18 @@ def read_record(folder: Path) -> Record:
             "Restore the file from a copy, or upgrade diffoseg if a newer one wrote it.",
             folder / RECORD,
         ) from None
+
+
+def model_folder(model: StrPath) -> Path:
+    """The folder that MODEL means: a run of that name first, and else the shipped bundle."""
+    name, own = os.fspath(model), Path(model)
+    shipped = shipped_bundles().get(name.removeprefix(BUNDLE_PREFIX))
+    if shipped is None or own.resolve() == shipped.resolve():
+        return own
+    if any(file.is_file() for sign in _SIGNS_OF_A_RUN for file in own.glob(sign)):
+        other = name.removeprefix(BUNDLE_PREFIX) if name == shipped.name else shipped.name
+        log.info("%s is the run in ./%s. For the shipped model, write %s.", name, name, other)
+        return own
+    if own.exists():
+        log.info("%s is the shipped model, because ./%s holds no run.", name, name)
+    return shipped

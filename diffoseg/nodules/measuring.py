@@ -10,7 +10,7 @@ from scipy import ndimage
 from scipy.spatial import ConvexHull
 from scipy.spatial.distance import pdist
 
-from diffoseg.bundle.calibration import Calibration
+from diffoseg.bundle.record import Calibration
 from diffoseg.data.case import Case
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.regions import Region

@@ -12,8 +12,7 @@ from diffoseg.bundle import pipeline
 from diffoseg.bundle.checkpoint import weights_digest
 from diffoseg.bundle.migrations import upgraded_config
 from diffoseg.bundle.patients import Patients, without
-from diffoseg.bundle.record import WEIGHTS, Record, read_record
-from diffoseg.bundle.shipped import model_folder
+from diffoseg.bundle.record import WEIGHTS, Record, model_folder, read_record
 from diffoseg.bundle.writing import PICTURE, versions, write_bundle
 from diffoseg.config import Config
 from diffoseg.data.opening import DataSource

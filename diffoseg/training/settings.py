@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from diffoseg.bundle.record import RECORD, Record, read_record
+from diffoseg.bundle.record import RECORD, Record, model_folder, read_record
 from diffoseg.bundle.reopening import named_in
-from diffoseg.bundle.shipped import model_folder
 from diffoseg.config import Config, preset_config, read_settings
 from diffoseg.data.dataset import Dataset
 from diffoseg.utils.console import log

@@ -69,18 +69,14 @@ class RandAugmentd(Randomizable, MapTransform):
         MapTransform.__init__(self, ("image", "raters"))
         self.settings = NO_AUGMENTATION.updated(settings).without_data()
 
-    def randomize(self, data: Any = None) -> None:
-        self._seed = int(self.R.randint(2**31 - 1))
-
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-        self.randomize()
         image, raters = (torch.as_tensor(data[key]).as_subclass(Tensor)[None] for key in self.keys)
         image, raters = augment(
             image.float(),
             raters,
             self.settings,
             image_channels=image.shape[1],
-            generator=seeded(self._seed),
+            generator=seeded(int(self.R.randint(2**31 - 1))),
         )
         return {**data, "image": image[0], "raters": raters[0]}
 

@@ -53,9 +53,6 @@ class RandConsensusd(Randomizable, MapTransform):
         # A soft target's channels must not vary with the classes that one case happens to hold.
         self.num_classes = num_classes or (2 if soft else None)
 
-    def randomize(self, data: Any = None) -> None:
-        self._seed = int(self.R.randint(2**31 - 1))
-
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         item = dict(data)
         sources = [item[key] for key in self.key_iterator(item)]
@@ -71,8 +68,7 @@ class RandConsensusd(Randomizable, MapTransform):
         masks = masks[~(masks.long() == MISSING).flatten(1).any(1)].unsqueeze(0)
         if masks.shape[1] == 0:
             raise DiffosegError("no rater read this case.", "Leave it out of the data set.")
-        self.randomize()
-        generator = seeded(self._seed)
+        generator = seeded(int(self.R.randint(2**31 - 1)))
         num_classes = self.num_classes or max(int(masks.max()) + 1, 2)
         present = masks.new_ones(masks.shape[:2], dtype=torch.bool)
         target, _ = draw_soft_targets(

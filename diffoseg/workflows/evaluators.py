@@ -6,8 +6,7 @@ from typing import Any
 from monai import engines
 
 from diffoseg.bundle.configs import CONFIGS, workflow_configs
-from diffoseg.bundle.record import RECORD
-from diffoseg.bundle.shipped import model_folder
+from diffoseg.bundle.record import RECORD, model_folder
 from diffoseg.commands.predict import write_predictions
 from diffoseg.data.options import data_settings
 from diffoseg.evaluation.per_case import ScoringOptions
