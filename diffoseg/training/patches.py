@@ -72,10 +72,10 @@ class PatchBatches:
         raters = np.zeros((len(cuts), len(cuts[0][1]), *size), np.int8)
         for n, (image, masks, _) in enumerate(cuts):
             inside = tuple(map(slice, image.shape[1:]))
-            images[n, :, *inside] = image
+            images[n][:, *inside] = image
             # Padding is background, except for a missing rater, who is missing there too.
             raters[n, masks.reshape(len(masks), -1)[:, 0] < 0] = MISSING
-            raters[n, :, *inside] = masks
+            raters[n][:, *inside] = masks
         boxes = np.array([box for *_, box in cuts], np.float32)
         batch = {"image": torch.from_numpy(images), "raters": torch.from_numpy(raters)}
         if self.transform is not None:

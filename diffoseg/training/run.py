@@ -81,8 +81,8 @@ class TrainingRun:
 
     def plan(self) -> str:
         requested = self.requested.updated(without(self.record.patients.withheld))
-        plan = {"requested": requested, "record": self._record_so_far()}
-        plan = {name: each.model_dump(mode="json") for name, each in plan.items()}
+        parts = {"requested": requested, "record": self._record_so_far()}
+        plan = {name: each.model_dump(mode="json") for name, each in parts.items()}
         return json.dumps({**plan, "stages": self.stages, "user_parts": self._user_parts})
 
     def stage(
