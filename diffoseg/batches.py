@@ -33,6 +33,7 @@ class Batch:
             preprocessing has turned or cropped the images.
         metas: Where each image's masks of that size lie.
         identities: What tells each image's random draws from those of the others.
+        reused: It may be drawn from more than once, so its encoding is worth the memory.
         encoded: Kept from the first draw for the next. So drop a batch before the network trains.
     """
 
@@ -42,6 +43,7 @@ class Batch:
     metas: Sequence[Mapping[str, Any]]
     identities: Sequence[tuple[object, ...]] = ((),)
     given: GivenMasks | None = None
+    reused: bool = True
     encoded: EncodedImages | None = field(default=None, init=False)
 
     @classmethod
@@ -116,13 +118,13 @@ def _joined(waiting: list[Batch]) -> Batch:
         return batches[0]
     if given := batches[0].given:
         given = replace(given, masks=torch.cat([one.given.masks for one in batches if one.given]))
-    return Batch(
-        [one.items[0] for one in batches],
-        torch.cat([one.inputs for one in batches]),
-        batches[0].output_size,
-        [one.metas[0] for one in batches],
-        [one.identities[0] for one in batches],
-        given,
+    return replace(
+        batches[0],
+        items=[one.items[0] for one in batches],
+        inputs=torch.cat([one.inputs for one in batches]),
+        metas=[one.metas[0] for one in batches],
+        identities=[one.identities[0] for one in batches],
+        given=given,
     )
 
 

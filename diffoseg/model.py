@@ -345,6 +345,7 @@ class Model:
 
     def _encoded(self, batch: Batch) -> EncodedImages:
         batch.encoded = batch.encoded or self.inferer.encoded(batch.inputs, self.network)
+        batch.encoded.keep = batch.reused
         return batch.encoded
 
     def _batched(self, images: Iterable[Batch]) -> Iterator[Batch]:
@@ -373,6 +374,7 @@ class Model:
             # Copies of one image in a batch are independent draws too.
             image.identities = [(digest, copies[digest])]
             copies[digest] += 1
+            image.reused = isinstance(rater, Mapping) or rater in list(self.adapted)
             yield image if given is None else self.with_given(image, given[index], given_by)
 
 

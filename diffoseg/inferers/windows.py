@@ -61,25 +61,25 @@ class Window:
 
 
 # Windows of one shape, and their (B, D, *S) features.
-Found = tuple[list[Window], Tensor]
+Found = tuple[Sequence[Window], Tensor]
 
 
 @dataclass
 class EncodedImages:
     """Works through (B, C, *S) images in bounded memory. A 2-D network takes a volume by slices.
 
-    It keeps the windows if they are small, so that the images are encoded once for all raters.
-    The network must not change meanwhile.
-
     Attributes:
         patch: The size of the training patches.
         centred: Try the middle of a plane first, and all of it if that is too small.
+        keep: Hold on to the windows if they are small, so that the images are encoded once for all
+            raters. The network must not change meanwhile.
     """
 
     network: MultiRaterNetwork
     images: Tensor
     patch: Sequence[int] | None
     centred: bool
+    keep: bool = False
     _kept: list[Found] | None = field(default=None, init=False)
     _middles: tuple[Box, Tensor] | None = field(default=None, init=False)
 
@@ -109,7 +109,7 @@ class EncodedImages:
         if given is None and self._kept is not None:
             yield from self._kept
             return
-        kept, size = [], 0 if given is None else math.inf
+        kept, size = [], 0 if self.keep and given is None else math.inf
         for found in self._search(given, prompt):
             size += found[1].nbytes
             kept.append(found)
@@ -196,7 +196,7 @@ class EncodedImages:
     ) -> Iterator[Found]:
         """A tile whose candidates reach the edge of a smaller view is added to `too_large`."""
         candidates = self.network.candidates(features).cpu().numpy()
-        by_shape = defaultdict(list)
+        by_shape, pixels = defaultdict(list), features.movedim(1, -1)  # To stay channels-last.
         for row, (tile, marked) in enumerate(zip(some, candidates, strict=True)):
             if view != tile.seen and _reaches_edge(marked, self.network.window_multiple):
                 too_large.append(tile)
@@ -204,9 +204,10 @@ class EncodedImages:
             for box, own in self._regions(marked):
                 window = Window(tile, shifted(box, view), own)
                 if intersection(window.box, tile.box):
-                    by_shape[box_shape(box)].append((window, features[row, :, *box]))
+                    by_shape[box_shape(box)].append((window, pixels[row, *box]))
         for found in by_shape.values():
-            yield [window for window, _ in found], torch.stack([cut for _, cut in found])
+            windows, cuts = zip(*found, strict=True)
+            yield windows, torch.stack(cuts).movedim(-1, 1)
 
     def _regions(self, candidates: np.ndarray) -> list[Region]:
         network, whole = self.network, whole_box(candidates.shape)

@@ -1,6 +1,6 @@
 """Layers for two or three spatial axes."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from monai.networks.layers import Conv, Norm
@@ -18,10 +18,23 @@ def conv(dims: int, inputs: int, outputs: int, size: int = 3, **options: Any) ->
     return Conv[Conv.CONV, dims](inputs, outputs, size, padding=padding, **options)
 
 
+class _ConvNormReLU(nn.Sequential):
+    def forward(self, maps: Tensor) -> Tensor:
+        layer, norm, _ = cast(Any, self)
+        if norm.training or not _sampling():
+            return super().forward(maps)
+        # Folding the normalisation into the kernel spares a copy of the maps.
+        scale = (norm.running_var + norm.eps).rsqrt_().mul_(norm.weight)
+        kernel = layer.weight * scale.view(-1, *[1] * (maps.ndim - 1))
+        bias = norm.bias.addcmul(norm.running_mean, scale, value=-1)
+        convolve = functional.conv2d if maps.ndim == 4 else functional.conv3d
+        return convolve(maps, kernel, bias, layer.stride, layer.padding, layer.dilation).relu_()
+
+
 def conv_norm_relu(
     dims: int, inputs: int, outputs: int, size: int = 3, **options: Any
 ) -> nn.Module:
-    return nn.Sequential(
+    return _ConvNormReLU(
         conv(dims, inputs, outputs, size, bias=False, **options),
         Norm[Norm.BATCH, dims](outputs),
         nn.ReLU(inplace=True),
@@ -47,8 +60,7 @@ def zeroed(module: Module) -> Module:
 
 
 def halve(maps: Tensor) -> Tensor:
-    exported = torch.jit.is_tracing() or torch.compiler.is_compiling()
-    if maps.ndim == 4 or exported or not (maps.is_cpu and torch.is_inference_mode_enabled()):
+    if maps.ndim == 4 or not (maps.is_cpu and _sampling()):
         return (functional.avg_pool2d if maps.ndim == 4 else functional.avg_pool3d)(maps, 2)
     # PyTorch's 3-D pooling takes five times as long.
     for axis in (2, 3, 4):
@@ -61,6 +73,13 @@ def resize(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     """Linear interpolation of (B, C, *S) maps."""
     mode = "bilinear" if maps.ndim == 4 else "trilinear"
     return functional.interpolate(maps, size, mode=mode)
+
+
+def _sampling() -> bool:
+    """Exports and `torch.compile` get the plain layers."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return torch.is_inference_mode_enabled()
 
 
 def pointwise(layer: Any, maps: Tensor) -> Tensor:
