@@ -36,7 +36,8 @@ def is_prediction(files: Collection[str]) -> bool:
 
 def _is_triage(files: Collection[str]) -> bool:
     """Whether `files` are the maps that `triage` writes for one case, and nothing else."""
-    return sorted(name.partition(".")[0] for name in files) == sorted(TRIAGE_MAPS)
+    is_as_many = len(files) == len(TRIAGE_MAPS)
+    return is_as_many and {name.partition(".")[0] for name in files} == set(TRIAGE_MAPS)
 
 
 def list_tree(root: Path, *, deep: bool = True) -> Listing:

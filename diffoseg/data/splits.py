@@ -115,7 +115,8 @@ def _listed_splits(dataset: Dataset, patients: list[str]) -> dict[str, str] | No
         return None
     # A case's folder stands for its patient, whose DICOM id few users know.
     names = {case.id: case.patient for case in dataset.entries} | {name: name for name in patients}
-    known = {identity(spelled(name)): names[name] for spelled in (inert, str) for name in names}
+    spelled = {inert(name): who for name, who in names.items()} | names
+    known = {identity(name): who for name, who in spelled.items()}
     try:
         rows = read_table(file, ("patient", "split"))
     except DiffosegError as error:

@@ -16,21 +16,24 @@ _NEVER_DICOM = (".xml", ".csv", ".tsv", ".json", ".txt", ".md", ".h5", ".raw", "
 
 @cache
 def _formats() -> dict[str, Format]:
-    """By suffix, with the longest first."""
+    """By suffix."""
     package = import_module(f"{__name__}.formats")
     modules = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
     listed = (each for module in modules for each in import_module(module.name).FORMATS)
-    by_suffix = {suffix: each for each in listed for suffix in each.suffixes}
-    return {suffix: by_suffix[suffix] for suffix in sorted(by_suffix, key=len, reverse=True)}
+    return {suffix: each for each in listed for suffix in each.suffixes}
+
+
+def _suffix(name: str) -> str:
+    """The image suffix that `name` ends in, of two parts or else one. Empty if it has none."""
+    parts = name.lower().rsplit(".", 2)
+    both, last = (f".{'.'.join(parts[start:])}" for start in (1, -1))
+    return both if both in _formats() else last if last in _formats() and parts[1:] else ""
 
 
 def split_suffix(name: str) -> tuple[str, str | None]:
     """A file name without its image suffix, and the format that the suffix stands for."""
-    lower = name.lower()
-    for suffix, format in _formats().items():
-        if lower.endswith(suffix):
-            return name[: -len(suffix)], format.name
-    return name, None
+    suffix = _suffix(name)
+    return (name[: -len(suffix)], _formats()[suffix].name) if suffix else (name, None)
 
 
 def file_kind(path: Path) -> str | None:
@@ -78,8 +81,9 @@ def read_raster(path: Path, series: str | None = None, *, fill_gaps: bool = Fals
 
 
 def _format_of(path: Path) -> Format:
-    if kind := "DICOM" if path.is_dir() else file_kind(path):
-        return next(each for each in _formats().values() if each.name == kind)
+    suffix = "" if path.is_dir() else _suffix(path.name)
+    if suffix or path.is_dir() or file_kind(path):
+        return _formats()[suffix or ".dcm"]
     if not path.exists():
         raise DiffosegError("no such file or folder.", "Restore it, or correct its path.", path)
     raise DiffosegError(

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from diffoseg.utils.files import safe_name
 from diffoseg.utils.problems import some
@@ -16,10 +17,11 @@ _PLACEHOLDER = re.compile(
 )
 
 
-def natural(name: str) -> list[str | int]:
+@lru_cache(maxsize=256)
+def natural(name: str) -> tuple[str | int, ...]:
     """A sort key that puts slice-2 before slice-10."""
     parts = re.split(r"(\d+)", name.casefold())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    return tuple(int(part) if index % 2 else part for index, part in enumerate(parts))
 
 
 def composed(name: str) -> str:
@@ -43,6 +45,7 @@ def is_placeholder(patient_id: str) -> bool:
     return bool(_PLACEHOLDER.fullmatch(re.sub(r"[-_.^*?#<>\s]", "", folded(patient_id))))
 
 
+@lru_cache(maxsize=256)
 def identity(name: str) -> str:
     """A key under which names are equal if only letter case, spaces or leading zeros differ."""
     return _LEADING_ZEROS.sub("", folded(name)).replace(" ", "")

@@ -68,8 +68,13 @@ def assemble(
     raise_all(problems)
     assert case is not None
     refuse_cuts(case, warnings)
-    case = replace(case, masks=labels, legend=frozenset(legend), black_and_white=tuple(binary))
-    return replace(case, warnings=tuple(warnings)) if warnings else case
+    return replace(
+        case,
+        masks=labels,
+        legend=frozenset(legend),
+        warnings=tuple(warnings),
+        black_and_white=tuple(binary),
+    )
 
 
 def _image_case(
