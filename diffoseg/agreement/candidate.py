@@ -180,14 +180,20 @@ def verdicts(tested: Mapping[str, np.ndarray], margin: float) -> dict[str, str]:
     """
     found = dict.fromkeys(TESTED, UNKNOWN)
     for measure, values in tested.items():
-        excess = values[:, 0] - (1 + margin) * values[:, 1]
-        if len(excess) < FEWEST_FOR_VERDICT:
+        if len(values) < FEWEST_FOR_VERDICT:
             continue
-        quantiles = special.stdtrit(len(excess) - 1, [1 - LEVEL, 1 - LEVEL / len(TESTED)])
-        above, below = quantiles * excess.std(ddof=1) / np.sqrt(len(excess))
-        if excess.mean() + above <= 0:
+        own, theirs = values.T
+        allowed = [(1 + margin) * theirs]
+        if measure not in DISTANCES:
+            # No share exceeds 1, so beside observers who differ much, anything would be within.
+            # What is left of it, the overlap or the successes, must keep the margin too.
+            allowed.append(1 - (1 - theirs) / (1 + margin))
+        excess = own - np.array(allowed)
+        mean, error = excess.mean(1), excess.std(1, ddof=1) / np.sqrt(len(own))
+        above, below = special.stdtrit(len(own) - 1, [1 - LEVEL, 1 - LEVEL / len(TESTED)])
+        if (mean + above * error <= 0).all():
             found[measure] = WITHIN
-        elif excess.mean() - below > 0:
+        elif (mean - below * error > 0).any():
             found[measure] = OUTSIDE
     return found
 

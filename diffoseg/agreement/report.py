@@ -140,10 +140,12 @@ class Report:
     def rule(self) -> str:
         test = self._content["candidate"]
         leak = " It was trained on some of these patients, which flatters it."
+        factor = 1 + test["margin"]
         return (
             f"{test['name']} is within if each of its 1 - Dice, HD95, Hausdorff distance and share "
-            f"of failures is shown to be at most {1 + test['margin']:g} times the observers', and "
-            "outside if one is shown to be more. Their distances count as at least the tolerance. "
+            f"of failures is shown to be at most {factor:g} times the observers', and its Dice and "
+            f"share of successes at least theirs divided by {factor:g}. It is outside if one is "
+            "shown not to be. Their distances count as at least the tolerance. "
             f"The tests are one-sided paired t-tests by patient, at {test['level']:.0%} for each "
             f"verdict.{leak if test['leakage'] == YES else ''}"
         )

@@ -144,6 +144,46 @@ def test_at_the_margin_each_verdict_is_rare(patients, at_margin):
         assert found.count(wrong) <= (0.065 * len(found) if patients > 5 else 0)
 
 
+def test_no_overlap_is_outside_though_the_observers_have_little(tmp_path):
+    def strip(first):
+        return box((1, 4), (4, 24), (first, first + 20), SHAPE)
+
+    # Beside the part that they share, so that it is no further from them than they are apart.
+    beside = box((1, 4), (24, 26), (4, 40), SHAPE)
+    data = study(tmp_path, [beside] * 6, lambda case: (strip(4), strip(20)))
+    judged, found = judge(data)
+    dice = [judged["GTV"][side]["dice"]["mean"] for side in ("metrics", "observers")]
+    assert dice == pytest.approx([0, 0.2])
+    assert judged["GTV"]["verdicts"] == dict.fromkeys(TESTED, "within") | {"dice": "outside"}
+    assert "at least theirs divided by 1.5" in agreement.summary(found)
+
+
+@pytest.mark.parametrize(
+    ("measure", "margin", "theirs", "most"),
+    [
+        ("dice", 0.5, 1 - 0.9, 1 - 0.85),
+        ("dice", 0.5, 1 - 0.6, 1 - 0.4),
+        ("dice", 0.5, 1 - 0.3, 1 - 0.2),
+        ("failed", 0.5, 0.2, 0.3),
+        ("failed", 2, 0.4, 0.8),
+        ("hausdorff", 0.5, 20, 30),
+    ],
+)
+def test_every_measure_has_a_bound_that_can_be_exceeded(measure, margin, theirs, most):
+    for own, verdict in ((most - 0.01, "within"), (most + 0.01, "outside")):
+        assert verdicts({measure: np.tile([own, theirs], (6, 1))}, margin)[measure] == verdict
+
+
+@pytest.mark.parametrize("dice", [0.2, 0.6])
+def test_at_the_least_overlap_each_verdict_is_rare(dice):
+    """At 0.6 the two bounds on Dice meet, and together they still take one share of the level."""
+    random = np.random.default_rng(0)
+    studies = random.lognormal(-0.02, 0.2, (2000, 10, 1)) * random.gamma(50, 1 / 50, (2000, 10, 2))
+    found = [verdicts({"dice": 1 - own * [dice / 1.5, dice]}, 0.5)["dice"] for own in studies]
+    assert found.count("within") <= 0.065 * len(found)
+    assert found.count("outside") <= 0.025 * len(found)
+
+
 def test_a_sample_without_the_structure_votes_against_it(tmp_path):
     for sample, drawn in enumerate([{"GTV": tumour(1), "Cord": CORD}, *[{"Cord": CORD}] * 2]):
         for name, mask in drawn.items():
