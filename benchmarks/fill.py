@@ -17,8 +17,7 @@ from diffoseg.data.case import Case
 from diffoseg.data.opening import open_data
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.metrics.overlap import Overlap
-from diffoseg.metrics.packing import pack
+from diffoseg.metrics.packing import Overlap, pack
 from diffoseg.utils.console import progress
 from diffoseg.utils.tables import as_markdown
 

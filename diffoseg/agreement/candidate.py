@@ -16,7 +16,7 @@ from diffoseg.agreement.measures import DISTANCES, FAILED, MEASURES
 from diffoseg.data.case import Case
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
-from diffoseg.evaluation.leakage import Leakage
+from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.locating import LAYOUT, predicted_cases
 from diffoseg.evaluation.masks import CopiedOutlines, by_class, packed
 from diffoseg.evaluation.outlines import Legend
@@ -24,8 +24,7 @@ from diffoseg.evaluation.saved import SavedCase, SavedPredictions
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
 from diffoseg.evaluation.table import ScoreTable
 from diffoseg.io.regions import nothing
-from diffoseg.metrics.overlap import ratio
-from diffoseg.metrics.packing import PackedMasks, pack
+from diffoseg.metrics.packing import PackedMasks, pack, ratio
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.names import identity

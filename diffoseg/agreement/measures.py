@@ -9,9 +9,8 @@ import numpy as np
 from diffoseg.evaluation.masks import Panel
 from diffoseg.evaluation.table import BINARY, CaseScores, Key
 from diffoseg.metrics.agreement import fleiss_kappa, staple
-from diffoseg.metrics.distance import added_path_lengths, diagonal, surface_scores
-from diffoseg.metrics.overlap import Overlap, ratio
-from diffoseg.metrics.packing import PackedMasks, join
+from diffoseg.metrics.packing import Overlap, PackedMasks, join, ratio
+from diffoseg.metrics.shapes import added_path_lengths, diagonal, surface_scores
 
 DICE = ("metrics", "dice")
 DISTANCES = ("hd95", "hausdorff")

@@ -16,8 +16,7 @@ from diffoseg.evaluation.masks import LABEL_MAP, raters_masks
 from diffoseg.evaluation.measures import Estimate
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
 from diffoseg.evaluation.table import CaseScores, Key, ScoreTable, case_info
-from diffoseg.metrics.overlap import ratio
-from diffoseg.metrics.packing import PackedMasks, join
+from diffoseg.metrics.packing import PackedMasks, join, ratio
 from diffoseg.report.closeups import Gallery, GalleryCase, close_ups
 from diffoseg.utils.tables import Cell
 

@@ -9,7 +9,7 @@ from diffoseg.data.case import Case, files_of
 from diffoseg.data.listing import TRIAGE_MAPS
 from diffoseg.data.opening import open_inputs
 from diffoseg.io.writing import write_map
-from diffoseg.metrics.disagreement import Disagreement, disagreement
+from diffoseg.metrics.agreement import Disagreement, disagreement
 from diffoseg.metrics.packing import PackedMasks, pack
 from diffoseg.model import Model, load
 from diffoseg.outputs import Output, ResultKind, beside

@@ -90,7 +90,7 @@ OF_SETS: dict[str, Measure["MaskSets"]] = {
     **_of_first("ged", "GED", "lower"),
     "soft_dice": Measure("Soft Dice", "higher", "Samples' vote against raters', 5 thresholds."),
     "soft_dice_qubiq": Measure(
-        "Soft Dice, QUBIQ", "higher", "At 9 thresholds.", lambda s: s.votes.soft_dice(_QUBIQ)
+        "Soft Dice, QUBIQ", "higher", "At 9 thresholds.", lambda s: s.soft_dice(None, _QUBIQ)
     ),
     **_of_first("soft_dice", "Soft Dice", "higher"),
     "hm_iou": Measure("HM-IoU", "higher", "IoU of the best matching of samples and raters."),
@@ -102,10 +102,7 @@ OF_SETS: dict[str, Measure["MaskSets"]] = {
         "Brier score", "lower", "Squared error of the vote, over all pixels.", digits=5
     ),
     "uncertainty_correlation": Measure(
-        "Uncertainty correlation",
-        "higher",
-        "With the raters' disagreement, on marked pixels.",
-        lambda s: s.votes.uncertainty_correlation(),
+        "Uncertainty correlation", "higher", "With the raters' disagreement, on marked pixels."
     ),
     "volume_crps": Measure(
         "Volume CRPS", "lower", "Samples' sizes against the raters'.", digits=1, unit="volume"

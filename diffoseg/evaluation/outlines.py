@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,10 +14,10 @@ from urllib.parse import unquote
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.reading.structures import Part, Parts
 from diffoseg.data.structure_names import StructureNames, structure_identity
-from diffoseg.evaluation.locating import Place, visible
+from diffoseg.evaluation.locating import Place, masks_in, visible
 from diffoseg.io import file_kind, split_suffix
 from diffoseg.io.regions import label_name
-from diffoseg.io.structures import contents_of
+from diffoseg.io.structures import contents_of, is_slicers
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import composed, folded, tidied
 from diffoseg.utils.problems import some
@@ -25,7 +25,7 @@ from diffoseg.utils.problems import some
 # The author of a case's only outline of a structure.
 SOLE = ""
 NOT_MASKS = ("image", "probability", "uncertainty", "overlay")
-AUTHORED = re.compile(r"(?:(.+?)_)??(sample_\d+|consensus|rater_.+)")
+_AUTHORED = re.compile(r"(?:(.+?)_)??(sample_\d+|consensus|rater_.+)")
 # Words that say what kind of file it is, and not what it shows.
 _GENERIC = re.compile(
     r"(?i)((auto)?(mask|seg|segment(ation|ed)?|contour)|pred(iction|icted)?|label(map)?|out(put)?"
@@ -115,7 +115,8 @@ class Targets:
 
     def is_other(self, file_name: str) -> bool:
         """Whether a mask file's name is that of a structure which the data does not have."""
-        words = _telling_words(file_name)
+        # What may be a structure's name: Parotid_L of mask_Parotid_L, and nothing of pred_01.
+        words = "_".join(w for w in re.split(r"[-_. ]+", file_name) if not _GENERIC.fullmatch(w))
         return self.have_names and bool(words) and not self.find(words)
 
     def takes_as_only_one(self, outline: Outline) -> bool:
@@ -159,13 +160,14 @@ class Targets:
         return " ".join(fixes)
 
 
-def saved_parts(places: Sequence[Place], targets: Targets) -> dict[Place, Parts]:
+def saved_parts(places: Iterable[Place], targets: Targets) -> dict[Place, Parts]:
     """Each case's outlines by author, such as "sample_00" or SOLE, and by target.
 
     Names are judged over all the cases. A target that one case lacks is one that the tool did not
     find there. One that every case lacks, beside names that match nothing, may be misnamed.
+    A case whose files hold only labels is left out.
     """
-    outlines: Outlines = {place: list(_outlines_in(place)) for place in places}
+    outlines: Outlines = {p: list(_outlines_in(p)) for p in places if _has_names(p, targets)}
     target_of = _by_name(outlines, targets)
     outlines = _without_hand_drawn(outlines, target_of)
     found: dict[Place, Parts] = {}
@@ -176,7 +178,7 @@ def saved_parts(places: Sequence[Place], targets: Targets) -> dict[Place, Parts]
         joined: dict[tuple[str, str], Outline] = {}
         for outline in own:
             target, part = target_of(outline), outline.part
-            if target or AUTHORED.fullmatch(outline.author):
+            if target or _AUTHORED.fullmatch(outline.author):
                 drawn = parts[outline.author]
                 if target and part:
                     first = joined.setdefault((outline.author, target), outline)
@@ -198,6 +200,22 @@ def saved_parts(places: Sequence[Place], targets: Targets) -> dict[Place, Parts]
             next(iter(strangers.values())),
         )
     return found
+
+
+def _has_names(place: Place, targets: Targets) -> bool:
+    path = place.path
+    files = visible(path) if path.is_dir() else [path]
+    if targets.legend is None or place.dicom or any(map(is_slicers, files)):
+        return True
+    if not (targets.legend and path.is_dir()):
+        return False
+    # A folder may hold a file for each class, named as the raters' segments are.
+    names = [_own_name(file, path.name) for file in masks_in(path).values()]
+    if any(map(targets.find, names)):
+        return True
+    masks = [name for name in names if name not in NOT_MASKS]
+    is_plain = len(targets.names) == 1 and not any(map(_AUTHORED.fullmatch, masks))
+    return is_plain and any(map(targets.is_other, masks))
 
 
 def _by_name(outlines: Outlines, targets: Targets) -> TargetOf:
@@ -306,7 +324,7 @@ def _outlines_in(place: Place) -> Iterator[Outline]:
                 yield from _in_file(child, SOLE, path.name)
                 continue
             author = unquote(composed(child.name))
-            if not place.dicom or AUTHORED.fullmatch(author):
+            if not place.dicom or _AUTHORED.fullmatch(author):
                 yield Outline(author, None, None)
             for file in _masks(child, place):
                 if not file.is_dir():
@@ -317,27 +335,22 @@ def _outlines_in(place: Place) -> Iterator[Outline]:
         author = unquote(composed(file.parent.name))
         if place.dicom == (path,):
             yield from _in_file(file, SOLE, None)
-        elif file.parent != path and AUTHORED.fullmatch(author):
+        elif file.parent != path and _AUTHORED.fullmatch(author):
             yield from _in_file(file, author, path.name)
         else:
             yield from _in_file(file, SOLE, path.name)
 
 
-def own_name(file: Path, case: str) -> str:
+def _own_name(file: Path, case: str) -> str:
     """A file's name without its suffix, and without its case's name at either end."""
     stem, case = unquote(composed(split_suffix(file.name)[0])), re.escape(composed(case))
     return re.sub(rf"(?i)^{case}([-_. ]+|$)|[-_. ]+{case}$", "", stem)
 
 
-def _telling_words(name: str) -> str:
-    """What may be a structure's name: Parotid_L of mask_Parotid_L, and nothing of pred_01."""
-    return "_".join(word for word in re.split(r"[-_. ]+", name) if not _GENERIC.fullmatch(word))
-
-
 def _in_file(path: Path, author: str, case: str | None) -> Iterator[Outline]:
     """`case` is the name of the case's folder, or None if the file stands for the whole case."""
-    stem = "" if case is None else own_name(path, case)
-    named = AUTHORED.fullmatch(stem) if author == SOLE else None
+    stem = "" if case is None else _own_name(path, case)
+    named = _AUTHORED.fullmatch(stem) if author == SOLE else None
     author = named[2] if named else author
     if (contents := contents_of(path)) is None:
         yield Outline(author, named[1] if named else stem or None, Part(path))
@@ -348,7 +361,7 @@ def _in_file(path: Path, author: str, case: str | None) -> Iterator[Outline]:
     for written in dict.fromkeys([*contents.drawn, *(name for name, _ in contents.skipped)]):
         part = Part(path, written) if written in contents.drawn else None
         by_machine = written in contents.machine_made
-        if match := AUTHORED.fullmatch(tidied(written)):
+        if match := _AUTHORED.fullmatch(tidied(written)):
             yield Outline(match[2], match[1], part, by_machine)
         else:
             yield Outline(author, written, part, by_machine)

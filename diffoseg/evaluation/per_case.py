@@ -21,11 +21,10 @@ from diffoseg.evaluation.measures import (
     OF_SETS,
 )
 from diffoseg.evaluation.table import BINARY, CaseInfo, CaseScores, Key, case_info
-from diffoseg.metrics.distance import diagonal
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.mask_sets import MaskPairs, MaskSets, Matched
-from diffoseg.metrics.overlap import check_convention
-from diffoseg.metrics.packing import PackedMasks, align, join
+from diffoseg.metrics.packing import PackedMasks, align, check_convention, join
+from diffoseg.metrics.shapes import diagonal
 from diffoseg.utils.defaults import CONVENTION, TOLERANCE
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import identity
@@ -171,7 +170,7 @@ class _Structure:
         draws = len(samples) if self.scoring.sampling == INDEPENDENT else 0
         names = [name for name, measure in OF_SETS.items() if measure.draws <= draws]
         sets = self._put_sets(("metrics",), samples, self.everyone, names)
-        for number, (pixels, predicted, observed) in enumerate(sets.votes.reliability().T):
+        for number, (pixels, predicted, observed) in enumerate(sets.reliability().T):
             self.scores.put_ratio(("reliability", str(number), "predicted"), predicted, pixels)
             self.scores.put_ratio(("reliability", str(number), "observed"), observed, pixels)
         self._put_pairs(("metrics",), [(self.unprompted, rater) for rater in self.everyone])

@@ -21,15 +21,7 @@ from diffoseg.data.reading.structures import Part, read_parts
 from diffoseg.evaluation.authorship import Origin
 from diffoseg.evaluation.locating import LAYOUT, Place, locate, masks_in, visible
 from diffoseg.evaluation.masks import LABEL_MAP, Prediction, packed
-from diffoseg.evaluation.outlines import (
-    AUTHORED,
-    NOT_MASKS,
-    SOLE,
-    Legend,
-    Targets,
-    own_name,
-    saved_parts,
-)
+from diffoseg.evaluation.outlines import NOT_MASKS, SOLE, Legend, Targets, saved_parts
 from diffoseg.io import file_kind, read_grid, split_suffix
 from diffoseg.io.alignment import align
 from diffoseg.io.regions import Region, label_name, nothing
@@ -186,7 +178,7 @@ class SavedPredictions:
     def listed(self, labels: Sequence[int], legend: Legend) -> dict[str, SavedCase]:
         """By case id. Whatever a file names is matched to the data's by that name."""
         targets = Targets.of(self.cohort, labels, legend)
-        parts = saved_parts([p for p in self.places.values() if _has_names(p, targets)], targets)
+        parts = saved_parts(self.places.values(), targets)
         listed = {}
         for case, place in self.places.items():
             saved = _listed(place, parts.get(place), self.cohort.raters)
@@ -246,22 +238,6 @@ def _relabelling(saved: SavedCase, targets: Targets) -> dict[int, int]:
             saved.path,
         )
     return shared
-
-
-def _has_names(place: Place, targets: Targets) -> bool:
-    path = place.path
-    files = visible(path) if path.is_dir() else [path]
-    if targets.legend is None or place.dicom or any(map(is_slicers, files)):
-        return True
-    if not (targets.legend and path.is_dir()):
-        return False
-    # A folder may hold a file for each class, named as the raters' segments are.
-    names = [own_name(file, path.name) for file in masks_in(path).values()]
-    if any(map(targets.find, names)):
-        return True
-    masks = [name for name in names if name not in NOT_MASKS]
-    is_plain = len(targets.names) == 1 and not any(map(AUTHORED.fullmatch, masks))
-    return is_plain and any(map(targets.is_other, masks))
 
 
 def _read_labels(

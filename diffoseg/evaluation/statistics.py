@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from diffoseg.evaluation.measures import Estimate
+from diffoseg.metrics.packing import ratio
 
 RESAMPLES = 2000
 # A two-sided sign test cannot reach 5% with fewer, so no verdict is drawn from fewer.
@@ -35,8 +36,9 @@ class Bootstrap:
         np.add.at(sums[0], owner, totals)
         np.add.at(sums[1], owner, counts)
         self.patients = (sums[1] > 0).sum(0)
-        self.means = _divide(sums.sum(1))
-        self.resampled = np.concatenate([_divide(drawn @ sums) for drawn in resamples(len(names))])
+        self.means = ratio(*sums.sum(1), empty=np.nan)
+        blocks = [ratio(*(drawn @ sums), empty=np.nan) for drawn in resamples(len(names))]
+        self.resampled = np.concatenate(blocks)
 
     def estimate(self, column: int) -> Estimate:
         return interval(self.means[column], self.resampled[:, column], self.patients[column])
@@ -69,11 +71,6 @@ def resamples(patients: int) -> Iterator[np.ndarray]:
     random, chances = np.random.default_rng(0), np.full(patients, 1 / patients)
     for _ in range(RESAMPLES // _RESAMPLES_AT_ONCE):
         yield random.multinomial(patients, chances, _RESAMPLES_AT_ONCE)
-
-
-def _divide(sums: np.ndarray) -> np.ndarray:
-    totals, counts = sums
-    return np.divide(totals, counts, out=np.full(totals.shape, np.nan), where=counts > 0)
 
 
 def interval(mean: float, resampled: np.ndarray, patients: int, tail: float = 0.025) -> Estimate:

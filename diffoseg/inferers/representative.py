@@ -3,8 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from diffoseg.metrics.overlap import Overlap
-from diffoseg.metrics.packing import pack
+from diffoseg.metrics.packing import Overlap, pack
 
 _LARGEST_POOL = 256
 _POOL_PIXELS = 2**26

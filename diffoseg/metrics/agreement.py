@@ -1,13 +1,14 @@
-"""How far raters agree with each other, with no model: Fleiss' kappa and STAPLE."""
+"""How far raters agree: Fleiss' kappa and STAPLE from their masks, and as a model expects it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from diffoseg.metrics.overlap import Overlap, ratio
-from diffoseg.metrics.packing import WORD, PackedMasks
+from diffoseg.metrics.packing import WORD, Overlap, PackedMasks, align, ratio
 
 _ITERATIONS = 200
 _SETTLED = 1e-7
@@ -24,12 +25,12 @@ def fleiss_kappa(raters: PackedMasks) -> tuple[np.ndarray, float]:
         return np.full(classes, np.nan), math.nan
     anything = PackedMasks(np.bitwise_or.reduce(raters.bits)[None], raters.words, raters.shape)
     # Each label against the rest. The last is the background, which disagrees as `anything` does.
-    observed, expected = np.concatenate([_disagreement(raters), _disagreement(anything)], axis=-1)
+    observed, expected = np.concatenate([_kappa_terms(raters), _kappa_terms(anything)], axis=-1)
     by_class = 1 - ratio(observed[:classes], expected[:classes], empty=np.nan)
     return by_class, float(1 - ratio(observed.sum(), expected.sum(), empty=np.nan))
 
 
-def _disagreement(raters: PackedMasks) -> np.ndarray:
+def _kappa_terms(raters: PackedMasks) -> np.ndarray:
     overlap, count = Overlap.of(raters, raters), len(raters)
     differing = (overlap.total - 2 * overlap.shared).sum((1, 2))
     share = raters.volumes().mean(1) / raters.pixels
@@ -109,3 +110,54 @@ def _solve(patterns: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nda
         if np.abs(rates - earlier).max() <= _SETTLED:
             break
     return chances, rates[0], rates[1]
+
+
+class Disagreement(NamedTuple):
+    """With p_m the label frequencies of rater m's samples at a pixel, and p the panel's.
+
+    Attributes:
+        between_raters: (*S), mean over pairs of 1 - p_m . p_n: how often two raters differ.
+        against_panel: (*S), mean over raters of |p_m - p| / 2: the systematic part.
+        relative: The expected 1 - IoU between two raters, averaged over classes.
+        pixels: The sum of `between_raters`: how many pixels two raters are expected to differ on.
+        size: The mean number of pixels that the panel's samples mark.
+        departures: For each rater, the sum of |p_m - p| / 2.
+    """
+
+    between_raters: np.ndarray
+    against_panel: np.ndarray
+    relative: float
+    pixels: float
+    size: float
+    departures: dict[str, float]
+
+
+def disagreement(panel: PackedMasks, raters: Mapping[str, PackedMasks]) -> Disagreement:
+    """From two or more raters' samples. Given the image, raters are taken to be independent."""
+    panel, *each = align([panel, *raters.values()])
+    # Only words that some sample marks are visited, so a volume costs what its lesion does.
+    between, against = np.zeros((2, -(-panel.pixels // WORD), WORD), np.float32)
+    departures = np.zeros(len(each))
+    for block in panel.word_blocks(len(panel.bits) * max(len(panel), len(each)) * WORD):
+        words, usual = panel.words[block], _frequencies(panel, block)
+        shares = np.stack([_frequencies(own, block) for own in each])
+        alike = (shares.sum(0) ** 2 - (shares**2).sum(0)).sum(0) / (len(each) * (len(each) - 1))
+        between[words] = (1 - alike).clip(0, 1).reshape(-1, WORD)
+        apart = np.abs(shares - usual).sum(1) / 2
+        against[words] = apart.mean(0).reshape(-1, WORD)
+        departures += apart.sum(1)
+    overlaps = [Overlap.of(a, b).iou("standard").mean() for a, b in combinations(each, 2)]
+    return Disagreement(
+        between_raters=between.ravel()[: panel.pixels].reshape(panel.shape),
+        against_panel=against.ravel()[: panel.pixels].reshape(panel.shape),
+        relative=float(1 - np.mean(overlaps)),
+        pixels=float(between[panel.words].sum(dtype=np.float64)),
+        size=float(panel.volumes().sum(0).mean()),
+        departures=dict(zip(raters, departures.tolist(), strict=True)),
+    )
+
+
+def _frequencies(samples: PackedMasks, block: slice) -> np.ndarray:
+    """(K, pixels) of each label, in a block of words."""
+    votes = samples.votes(block)
+    return np.vstack([len(samples) - votes.sum(0), votes]) / len(samples)

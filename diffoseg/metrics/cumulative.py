@@ -11,8 +11,8 @@ from monai.metrics import CumulativeIterationMetric
 from monai.metrics.utils import do_metric_reduction
 
 from diffoseg.metrics import functional
-from diffoseg.metrics.calibration import PAPER_THRESHOLDS
-from diffoseg.metrics.overlap import check_convention
+from diffoseg.metrics.mask_sets import PAPER_THRESHOLDS
+from diffoseg.metrics.packing import check_convention
 from diffoseg.utils.errors import DiffosegError
 
 

@@ -11,11 +11,9 @@ from numbers import Integral
 import numpy as np
 import torch
 
-from diffoseg.metrics.calibration import PAPER_THRESHOLDS
-from diffoseg.metrics.mask_sets import MaskSets
-from diffoseg.metrics.objects import count_pieces
-from diffoseg.metrics.overlap import check_convention, ratio
-from diffoseg.metrics.packing import BLOCK, PackedMasks, align, pack
+from diffoseg.metrics.mask_sets import PAPER_THRESHOLDS, MaskSets
+from diffoseg.metrics.packing import BLOCK, PackedMasks, align, check_convention, pack, ratio
+from diffoseg.metrics.shapes import count_pieces
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
 
@@ -77,7 +75,7 @@ def soft_dice(
             f"the thresholds are {list(thresholds)}.", "Pass one or more, from 0 to below 1."
         )
     cases = _cases(samples, raters, num_classes, convention)
-    return _result([sets.votes.soft_dice(thresholds).mean() for sets, _ in cases], samples)
+    return _result([sets.soft_dice(thresholds=thresholds).mean() for sets, _ in cases], samples)
 
 
 def hm_iou(

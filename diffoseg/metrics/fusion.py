@@ -41,14 +41,14 @@ def votes_for(samples: np.ndarray, label: int) -> np.ndarray:
 
 
 class VoteMaps:
-    """How many of the (N, *S) samples hold each class. Each map is made only when asked for."""
+    """How many of the (N, *S) samples hold each class. Each map is made only when asked for.
+
+    `inside` holds (K,) booleans that make two classes of them: these, and the rest.
+    """
 
     def __init__(
         self, samples: np.ndarray, num_classes: int, inside: np.ndarray | None = None
     ) -> None:
-        """Args:
-        inside: (K,) booleans that make two classes of them: these, and the rest.
-        """
         self._votes = [votes_for(samples, label) for label in range(num_classes)]
         if inside is not None:
             marked = sum(compress(self._votes, inside), np.zeros_like(self._votes[0]))

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
+from scipy.special import entr
 
-from diffoseg.metrics.calibration import Votes
-from diffoseg.metrics.distance import surface_scores
-from diffoseg.metrics.objects import count_pieces, object_scores
-from diffoseg.metrics.overlap import Overlap, ratio
-from diffoseg.metrics.packing import PackedMasks
+from diffoseg.metrics.packing import WORD, Overlap, PackedMasks, ratio
+from diffoseg.metrics.shapes import count_pieces, object_scores, surface_scores
+
+PAPER_THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9)
+RELIABILITY_BINS = 10
 
 
 class Matched(NamedTuple):
@@ -43,8 +45,24 @@ class MaskSets:
         return Overlap.of(self.samples, self.raters)
 
     @cached_property
-    def votes(self) -> Votes:
-        return Votes.of(self.samples, self.raters)
+    def votes(self) -> np.ndarray:
+        """`votes[f, i, j]`: how many pixels get class f from i samples and from j raters."""
+        samples, raters = self.samples, self.raters
+        classes, rows, columns = len(samples.bits), len(samples) + 1, len(raters) + 1
+        pixels = np.zeros((classes, rows, columns), np.int64)
+        offsets = np.arange(classes)[:, None] * rows
+        for block in samples.word_blocks(classes * (rows + columns) * WORD):
+            cells = (offsets + samples.votes(block)) * columns + raters.votes(block)
+            pixels += np.bincount(cells.ravel(), minlength=pixels.size).reshape(pixels.shape)
+        # Words that nobody marks were never stored, and the last word is padded.
+        pixels[:, 0, 0] += samples.pixels - pixels.sum((1, 2))
+        return pixels
+
+    @property
+    def _shares(self) -> tuple[np.ndarray, np.ndarray]:
+        """The samples' vote p as a column (N + 1, 1), and the raters' vote q as a row (M + 1,)."""
+        p, q = (np.arange(len(masks) + 1) / len(masks) for masks in (self.samples, self.raters))
+        return p[:, None], q
 
     @cached_property
     def objects(self) -> np.ndarray:
@@ -76,15 +94,48 @@ class MaskSets:
         others = among.sum((1, 2)) - np.trace(among, axis1=1, axis2=2)
         return 2 * cross - ratio(others, np.array(count * (count - 1)), empty=np.nan) - raters
 
-    def soft_dice(self, first: int | None = None) -> np.ndarray:
+    def soft_dice(
+        self, first: int | None = None, thresholds: Sequence[float] = PAPER_THRESHOLDS
+    ) -> np.ndarray:
+        """mean_t Dice(p > t, q > t), of all samples or the `first`."""
         is_all = first in (None, len(self.samples))
-        return (self.votes if is_all else Votes.of(self.samples[:first], self.raters)).soft_dice()
+        votes = (self if is_all else replace(self, samples=self.samples[:first])).votes
+        # at_least[f, i, j] counts the pixels with i or more samples and j or more raters.
+        at_least = votes[:, ::-1, ::-1].cumsum(1).cumsum(2)[:, ::-1, ::-1]
+        i, j = (_fewest_above(tuple(thresholds), size - 1) for size in votes.shape[1:])
+        sizes = at_least[:, i, 0] + at_least[:, 0, j]
+        return ratio(2 * at_least[:, i, j], sizes, empty=1.0).mean(1)
+
+    def brier(self) -> np.ndarray:
+        """Brier = mean over all pixels of (p - q)^2."""
+        p, q = self._shares
+        return (self.votes * (p - q) ** 2).sum((1, 2)) / self.samples.pixels * self.widening
+
+    def uncertainty_correlation(self) -> np.ndarray:
+        """Pearson's r of H(p) and H(q) over the pixels that anyone marks.
+
+        H is the binary entropy. The result is NaN where H(q) is constant, and for one sample.
+        Samples that show no doubt where the raters differ have failed, and get 0.
+        """
+        marked = self.votes.astype(float)
+        marked[:, 0, 0] = 0
+        weights = ratio(marked, marked.sum((1, 2), keepdims=True), empty=0.0)
+        x, y = (entr(share) + entr(1 - share) for share in self._shares)
+        x, y = (h - (weights * h).sum((1, 2), keepdims=True) for h in (x, y))
+        xy, xx, yy = ((weights * product).sum((1, 2)) for product in (x * y, x * x, y * y))
+        correlation = ratio(xy, np.sqrt(xx * yy) * (xx > 1e-20), empty=0.0)
+        return np.where((len(self.samples) > 1) & (yy > 1e-20), correlation, np.nan)
+
+    def reliability(self) -> np.ndarray:
+        """(F, 3, bins): pixels, sum of p and sum of q, in equal bins of p. The last includes 1."""
+        p, q = self._shares
+        count = len(self.samples)
+        bins = np.minimum(np.arange(count + 1) * RELIABILITY_BINS // count, RELIABILITY_BINS - 1)
+        sums = np.stack([(self.votes * value).sum(2) for value in (1, p, q)], axis=1)
+        return sums @ np.eye(RELIABILITY_BINS)[bins]
 
     def pieces(self) -> np.ndarray:
         return np.where(self.objects > 0, self.objects, np.nan)
-
-    def brier(self) -> np.ndarray:
-        return self.votes.brier() * self.widening
 
     def hm_iou(self) -> Matched:
         """Mean IoU of the best matching, both sets repeated to lcm(N, M)."""
@@ -106,6 +157,13 @@ class MaskSets:
         own, theirs = self.samples.volumes(), self.raters.volumes()
         error, spread = (np.abs(own[..., None] - v[:, None]).mean((1, 2)) for v in (theirs, own))
         return (error - spread / 2) * self.pixel_volume
+
+
+@lru_cache
+def _fewest_above(thresholds: tuple[float, ...], voters: int) -> list[int]:
+    # In exact fractions, so that 3 of 10 is not above 0.3.
+    exact = (Fraction(str(threshold)) for threshold in thresholds)
+    return [t.numerator * voters // t.denominator + 1 for t in exact]
 
 
 def _best_matching(scores: np.ndarray) -> float:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from diffoseg.evaluation.comparison import Comparison, paired_comparison
-from diffoseg.evaluation.runs import Run, RunPaths, read_run
+from diffoseg.evaluation.comparison import Comparison, Run, RunPaths, paired_comparison, read_run
 from diffoseg.outputs import Output, ResultKind
 from diffoseg.report.comparison import check_table_path, is_table, write_table
 from diffoseg.utils.console import log
@@ -48,20 +47,16 @@ def compare(
         log.info(f"Pooling {count} runs as one. To compare them, give each as its own argument.")
     comparison = paired_comparison(dict(zip(_names(scored), scored, strict=True)), measures)
     if out is not None:
-        _write(Path(out), comparison, force)
+        path = Path(out)
+        with Output(path.parent, ResultKind("table", _tables), force=force) as output:
+            output.update([path.name])
+            with output.writing() as folder:
+                write_table(folder / path.name, comparison)
     return comparison
 
 
-def _write(path: Path, comparison: Comparison, force: bool) -> None:
-    def tables(folder: Path) -> list[Path]:
-        return [
-            f for suffix in ("md", "csv", "tex") for f in folder.glob(f"*.{suffix}") if is_table(f)
-        ]
-
-    with Output(path.parent, ResultKind("table", tables), force=force) as output:
-        output.update([path.name])
-        with output.writing() as folder:
-            write_table(folder / path.name, comparison)
+def _tables(folder: Path) -> list[Path]:
+    return [f for suffix in ("md", "csv", "tex") for f in folder.glob(f"*.{suffix}") if is_table(f)]
 
 
 def _names(runs: list[Run]) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.opening import Data, DataSource
-from diffoseg.evaluation.leakage import Leakage
+from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.masks import LABEL_MAP, Prediction, raters_masks
 from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, UserMetrics
 from diffoseg.evaluation.selection import cases_to_score, check_cases, select_cases

@@ -1,33 +1,70 @@
-"""The folder that `evaluate` and `score` write: the scores, and a report that pictures cases."""
+"""What `evaluate` and `score` write: scores.json, cases.csv, and a report that pictures cases."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from diffoseg import __version__
 from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
-from diffoseg.evaluation.files import ScoreFiles
+from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.masks import Prediction, raters_masks
-from diffoseg.evaluation.measures import MARKED_BY, SCORES_FILE
-from diffoseg.evaluation.per_case import GED, ScoredCase, score_case
+from diffoseg.evaluation.measures import (
+    FORMAT,
+    GROUPED,
+    LEAK_NOTES,
+    MARKED_BY,
+    MEASURES,
+    SCORES_FILE,
+    measure_named,
+)
+from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, score_case
+from diffoseg.evaluation.statistics import few_patients
+from diffoseg.evaluation.table import CaseScores, Key, ScoreTable, rounded, section_of
 from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.report.closeups import CloseUp, Gallery, close_ups
 from diffoseg.report.pages import scores_page
+from diffoseg.utils.console import log
+from diffoseg.utils.defaults import TOLERANCE
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_json, write_text
+from diffoseg.utils.problems import some
+from diffoseg.utils.tables import as_csv
 
 RESULTS = [SCORES_FILE, "cases.csv", "report.html"]
 SCORES = ResultKind("scores", beside(*RESULTS))
+# Beyond this a column is an id or a measurement, not a grouping.
+MOST_GROUPS = 50
+_SECTIONS = ("references", "differences", "cross_rater", "reliability", "classes", "structures")
 
 Draw = Callable[[], Sequence[CloseUp]]
 
 
-class Results(ScoreFiles):
+@dataclass
+class Results:
+    """Cases go in one at a time. `warnings` starts with those that have been logged already."""
+
+    cohort: Dataset
+    scoring: ScoringOptions
+    leakage: Leakage
+    warnings: list[str]
+
     def __post_init__(self) -> None:
-        super().__post_init__()
+        self._table, self._cases = ScoreTable(), list[ScoredCase]()
+        self._has_one_unit = True
         # A case that nobody marked is too easy to be a best case, so those are only a fallback.
         self._gallery, self._unmarked = Gallery(), Gallery()
+        self.warn(*self.leakage.warnings)
+
+    def warn(self, *messages: str) -> None:
+        """Say it now, and keep it for the report."""
+        for message in messages:
+            log.warning(message)
+        self.warnings += messages
 
     def score(
         self, entry: CaseFiles, case: Case, masks: Mapping[str, Prediction], as_read: Case
@@ -43,20 +80,104 @@ class Results(ScoreFiles):
 
     def keep(self, case: ScoredCase, draw: Draw) -> None:
         """`draw` is called only if the gallery wants the case."""
-        self.add(case)
+        self._table.add(case.info, case.scores)
+        self._cases.append(replace(case, scores=CaseScores()))  # The table holds them compactly.
+        self._has_one_unit &= case.unit == self._cases[0].unit
+        if not self._has_one_unit and self.scoring.tolerance != TOLERANCE:
+            raise DiffosegError(
+                f"with {case.info.id}, the cases mix millimetres with pixels, or slices with "
+                "volumes, so no tolerance fits all.",
+                "Leave --tolerance out, or score each kind of case alone.",
+            )
         gallery = self._unmarked if case.info.groups[MARKED_BY] == "0" else self._gallery
         gallery.offer(case.info.id, case.scores.mean(GED), draw)
 
     def write(self, output: Output, scored: Path, split: str, **about: Any) -> dict[str, Any]:
         """`scored` is the model, or the folder of masks. Returns the content of scores.json."""
+        table, keys, first = self._table, self._keys(), self._cases[0]
+        estimates = table.estimates(keys)
+        own = list(self.scoring.metrics or ())
+        measures = [name for name in (*MEASURES, *own) if name in estimates["metrics"]]
+        if undefined := [name for name in own if name not in measures]:
+            self.warn(f"These metrics were NaN in every case: {some(undefined)}.")
+        self.warn(*few_patients(len(set(table.patients))))
+        groups = self._groups([name for name in GROUPED if name in measures])
+        if first.prompts and "rater_dice" not in measures:
+            self.warn(
+                f"The prompts ({some(first.prompts)}) are not among the data's raters "
+                f"({some(self.cohort.raters)}), so there is no Dice by identity."
+            )
         source = {"name": telling_name(scored), "data": full_path(self.cohort.path).name}
-        scores, table = self.contents({**source, "split": split, **about})
+        unit, dims = first.unit if self._has_one_unit else (None, None)
+        scores = {
+            "format": FORMAT,
+            "cases": len(table.cases),
+            "patients": len(set(table.patients)),
+            "samples": first.samples,
+            "sampling": self.scoring.sampling,
+            "convention": self.scoring.convention,
+            "leakage": self.leakage.overall,
+            "warnings": self.warnings,
+            "metrics": {name: estimates["metrics"][name] for name in measures},
+            "source": {**source, "split": split, **about, "diffoseg": __version__},
+            "raters": list(self.cohort.raters),
+            "prompts": list(first.prompts),
+            "labels": [int(label) for label in self.scoring.labels],
+            "unit": unit,
+            "spatial_dims": dims,
+            "tolerance": float(self.scoring.tolerance),
+            **{name: estimates.get(name, {}) for name in _SECTIONS},
+            "groups": groups,
+            "per_case": self._per_case(measures),
+        }
         page = scores_page(scores, (self._gallery or self._unmarked).thirds())
         with output.writing() as folder:
-            write_text(folder / "cases.csv", table)
+            write_text(folder / "cases.csv", self._csv(keys, scores))
             write_text(folder / "report.html", page)
             write_json(folder / SCORES_FILE, scores)
         return scores
+
+    def _csv(self, keys: list[Key], scores: dict[str, Any]) -> str:
+        columns: list[Key] = [("metrics", name) for name in scores["metrics"]]
+        columns += [key for key in keys if key[0] != "metrics" and section_of(key) != "reliability"]
+        constants = {name: scores[name] for name in ("convention", "samples", "sampling")}
+        rows = self._table.table(columns, constants)
+        notes = [LEAK_NOTES.get(self.leakage.of(case.id), "") for case in self._table.cases]
+        noted = zip(rows, ["leakage", *notes], strict=True)
+        return as_csv([[*row, note] for row, note in noted])
+
+    def _keys(self) -> list[Key]:
+        if self._has_one_unit:
+            return list(self._table.columns)
+        self.warn(
+            "The cases mix millimetres with pixels, or slices with volumes, "
+            "so surface distances and volume CRPS are left out."
+        )
+        keys = self._table.columns
+        return [key for key in keys if "cross_rater" in key or not measure_named(key[-1]).unit]
+
+    def _groups(self, measures: list[str]) -> dict[str, Any]:
+        ways = self._table.groupings
+        skipped = [n for n, own in ways.items() if len(set(own)) > MOST_GROUPS and n != MARKED_BY]
+        if skipped:
+            self.warn(
+                f"Scores are not split by {some(skipped)}: there are over {MOST_GROUPS} values. "
+                "Put them into bands."
+            )
+        return {n: self._table.split(own, measures) for n, own in ways.items() if n not in skipped}
+
+    def _per_case(self, measures: list[str]) -> dict[str, Any]:
+        """What `compare` needs, so that scores.json can travel alone."""
+        compared = [name for name in measures if name not in MEASURES or MEASURES[name].better]
+        totals, counts = self._table.values([("metrics", name) for name in compared])
+        return {
+            "case": [case.id for case in self._table.cases],
+            "patient": self._table.patients,
+            "fingerprint": [case.fingerprint for case in self._cases],
+            "sizes": [case.sizes for case in self._cases],
+            "total": {n: [rounded(v) for v in t] for n, t in zip(compared, totals.T, strict=True)},
+            "count": dict(zip(compared, counts.T.astype(int).tolist(), strict=True)),
+        }
 
 
 def telling_name(path: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import SPLITS
 from diffoseg.data.opening import Data, DataSource
-from diffoseg.evaluation.leakage import Leakage
+from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.locating import LAYOUT
 from diffoseg.evaluation.masks import CopiedOutlines, raters_masks
 from diffoseg.evaluation.per_case import ScoringOptions, UserMetrics
@@ -47,9 +47,7 @@ def score(
         split: "train", "val", "test" or "all": every case in it must be predicted. By default,
             the splits that hold predictions. A case there for which the tool saved nothing has
             failed, and is scored as empty.
-        convention: Two empty masks have IoU 1 under "standard" and 0 under "diffoseg".
-        tolerance: Of surface Dice, in millimetres, or in pixels where the files give no size.
-        metrics: Functions of your own by name, as `evaluate` takes them.
+        convention, tolerance, metrics: As `evaluate` takes them.
         overrides: `data.` settings. For `predict`'s masks, patients and splits are the model's.
 
     Returns:
@@ -72,7 +70,7 @@ def score(
         saved = saved.only({entry.id for entry in entries})
         labels, told, legend = check_cases(cohort, entries)
         if not cohort.structures:  # As in `evaluate`, the model's classes count too.
-            labels = tuple(sorted({*labels, *(n for each in saved.origins for n in each.labels)}))
+            labels = tuple(sorted({*labels, *(n for each in saved.origins for n in each.classes)}))
         listed = _with_failures(saved.listed(labels, legend), entries, folder)
         origins = {case: own.origin for case, own in listed.items()}
         scoring = replace(scoring, labels=labels, sampling=origins[entries[0].id].sampling)

@@ -9,7 +9,7 @@ import diffoseg
 from diffoseg.bundle.patients import Patients
 from diffoseg.data.opening import open_data
 from diffoseg.data.tables import read_table
-from diffoseg.evaluation.leakage import seen_patients
+from diffoseg.evaluation.authorship import seen_patients
 from diffoseg.utils.names import identity, tidied
 from tests.data.builders import problems_of, save_case, save_cases
 

@@ -23,6 +23,13 @@ def no_report(monkeypatch):
     monkeypatch.setattr("diffoseg.scoring.results.scores_page", lambda *_: "")
 
 
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """For a test that reads the report's text alone."""
+    for name in ("render", "as_png", "as_file"):
+        monkeypatch.setattr(f"diffoseg.report.pages.{name}", lambda *_, **__: b"")
+
+
 @pytest.fixture(scope="session")
 def read_csv():
     return lambda path: list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))

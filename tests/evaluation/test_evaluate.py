@@ -14,16 +14,9 @@ from diffoseg.bundle.patients import Patients
 from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import write_phantoms
 from diffoseg.data.profiles import LIDC, profile_for
-from diffoseg.evaluation.leakage import doubt_of_ids
-from diffoseg.report import pages as report
+from diffoseg.evaluation.authorship import doubt_of_ids
 
 TINY = {"network.width": 4, "train.batch_size": 2, "diffusion.steps": 2}
-
-
-@pytest.fixture(autouse=True)
-def no_gallery(monkeypatch):
-    """Drawing takes most of a small run's time, and has its own tests."""
-    monkeypatch.setattr(report, "render", lambda rows, raters: b"")
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +77,7 @@ def test_each_prompt_is_scored_against_its_own_rater(model, phantoms, tmp_path, 
     assert np.mean(own) < 0.8
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_training_patients_draw_a_warning_in_output_and_report(model, phantoms, tmp_path, run):
     result = run("evaluate", model.path, phantoms, "--out", tmp_path, "--split", "all")
     for text in (result.stderr, (tmp_path / "report.html").read_text(encoding="utf-8")):

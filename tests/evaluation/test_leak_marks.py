@@ -10,7 +10,6 @@ from matplotlib.text import Text
 import diffoseg
 from diffoseg.benchmarking import results
 from diffoseg.data.phantoms import write_phantoms
-from diffoseg.report import pages
 from diffoseg.report.comparison import summary
 
 RELEASE_4 = Path(__file__).parents[1] / "stored/release4"
@@ -27,8 +26,8 @@ def folder(tmp_path_factory):
     return root
 
 
-def test_one_runs_console_report_and_table_are_marked(folder, tmp_path, run, read_csv, monkeypatch):
-    monkeypatch.setattr(pages, "render", lambda rows, raters: b"")
+@pytest.mark.usefixtures("no_pictures")
+def test_one_runs_console_report_and_table_are_marked(folder, tmp_path, run, read_csv):
     result = run("score", folder / "masks", folder / "data", "--out", tmp_path)
     assert f"Model ({MARK})" in result.stdout
     assert f"Model ({MARK})" in (tmp_path / "report.html").read_text(encoding="utf-8")
@@ -54,6 +53,23 @@ def test_the_mark_outlasts_the_model(folder, tmp_path):
     shutil.copytree(folder / "data/phantom0007", tmp_path / "one/phantom0007")
     regrouped = {"out": tmp_path / "regrouped", "overrides": {"data.patient": "^[a-z]+"}}
     assert diffoseg.score(masks, tmp_path / "one", **regrouped)["leakage"] == "possible"
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("trained_on_patient", "perhaps"), ("legend", ["lesion"]), ("model", 7), ("classes", 1)],
+)
+def test_a_wrong_field_in_a_summary_is_refused_and_never_hides_the_mark(
+    folder, tmp_path, field, value
+):
+    masks = shutil.copytree(folder / "masks", tmp_path / "masks")
+    path = masks / "phantom0001/summary.json"
+    content = json.loads(path.read_bytes())
+    (content if field == "classes" else content["settings"])[field] = value
+    path.write_text(json.dumps(content))
+    with pytest.raises(diffoseg.DiffosegError, match=f"has a wrong field, {field}") as refusal:
+        diffoseg.score(masks, folder / "data", out=tmp_path / "out")
+    assert refusal.value.path == path
 
 
 @pytest.fixture

@@ -10,16 +10,10 @@ from diffoseg import DiffosegError
 from diffoseg.data import MultiRaterDataset
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions
-from diffoseg.report import pages as report
 from tests.data.builders import noise, save
 
 SHAPE = (12, 14)
-
-
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    monkeypatch.setattr(report, "render", lambda rows, raters: b"")
-    monkeypatch.setattr(report, "as_file", lambda draw, **options: b"")
+pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 def rows(count):

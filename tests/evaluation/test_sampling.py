@@ -7,16 +7,11 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.report import pages as report
 
 NEED_INDEPENDENCE = {"ged_unbiased", "ged_10", "soft_dice_10"}
 
 
-@pytest.fixture(autouse=True)
-def no_gallery(monkeypatch):
-    monkeypatch.setattr(report, "render", lambda rows, raters: b"")
-
-
+@pytest.mark.usefixtures("no_pictures")
 def test_score_reads_the_kind_and_refuses_a_mixture(study, tmp_path, run, read_csv):
     masks = shutil.copytree(study.root / "masks", tmp_path / "masks")
     command = ("score", masks, study.root / "table.csv", "--out", tmp_path / "spread")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from diffoseg.metrics import packing
-from diffoseg.metrics.disagreement import disagreement
+from diffoseg.metrics.agreement import disagreement
 from diffoseg.metrics.packing import pack
 
 

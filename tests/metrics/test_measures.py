@@ -13,11 +13,10 @@ from monai.metrics import compute_hausdorff_distance
 from scipy import ndimage, stats
 
 from diffoseg.metrics.agreement import fleiss_kappa, staple
-from diffoseg.metrics.calibration import Votes
-from diffoseg.metrics.distance import added_path_lengths, surface_scores
 from diffoseg.metrics.fusion import majority, most_frequent
 from diffoseg.metrics.mask_sets import MaskSets
 from diffoseg.metrics.packing import align, pack
+from diffoseg.metrics.shapes import added_path_lengths, surface_scores
 
 seeds = st.integers(0, 2**31)
 
@@ -55,7 +54,7 @@ def test_fused_masks_follow_their_tie_rules(seed, count):
 @given(seeds)
 def test_calibration_equals_a_computation_on_every_pixel(seed):
     samples, raters = random_masks(seed, 10), random_masks(seed + 1, 4)
-    votes = Votes.of(*align([pack(samples, 3), pack(raters, 3)]))
+    votes = MaskSets(*align([pack(samples, 3), pack(raters, 3)]))
     for index, label in enumerate((1, 2)):
         p, q = ((masks == label).mean(0).ravel() for masks in (samples, raters))
         assert votes.brier()[index] == pytest.approx(np.mean((p - q) ** 2))
@@ -67,7 +66,7 @@ def test_calibration_equals_a_computation_on_every_pixel(seed):
 
 
 def test_one_mask_has_no_uncertainty_to_correlate():
-    votes = Votes.of(*align([pack(random_masks(0, 1), 3), pack(random_masks(1, 4), 3)]))
+    votes = MaskSets(*align([pack(random_masks(0, 1), 3), pack(random_masks(1, 4), 3)]))
     assert np.isnan(votes.uncertainty_correlation()).all()
 
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import ndimage
 
 from diffoseg.metrics.functional import pack_checked
-from diffoseg.metrics.objects import object_scores
+from diffoseg.metrics.shapes import object_scores
 
 
 def scores(*masks):
