@@ -39,6 +39,7 @@ class CategoricalDiffusionInferer(Inferer):
         patch_size: What one of diffoseg's networks was trained on. A backbone that normalises
             each image by itself then encodes through a sliding window of this size.
         centred: The lesion is at the image's centre, so look at a patch of the middle first.
+            Unless it is given, it is off, or in a run's validation as the run has it.
         image_channels: How many of the input's channels are the image, if positions follow them.
 
     Example:
@@ -61,7 +62,7 @@ class CategoricalDiffusionInferer(Inferer):
         seed: NonNegativeInt | None = None,
         representative: bool = False,
         patch_size: tuple[PositiveInt, ...] | None = None,
-        centred: bool = False,
+        centred: bool | None = None,
         image_channels: PositiveInt | None = None,
     ) -> None:
         super().__init__()
@@ -151,7 +152,7 @@ class CategoricalDiffusionInferer(Inferer):
                 f"{wanted[1]}.",
                 "Use the preprocessing and the scheduler of the network's own bundle.",
             )
-        return EncodedImages(network, images, self.patch_size, self.centred)
+        return EncodedImages(network, images, self.patch_size, bool(self.centred))
 
     def digest(self, image: Tensor) -> bytes:
         """Seeding by a (C, *S) image keeps draws independent across cases, however batched."""

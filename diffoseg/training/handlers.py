@@ -65,7 +65,7 @@ class GEDValidationHandler:
             scheduler=own.scheduler,
             steps=asked.steps or min(own.steps, _MOST_STEPS),
             patch_size=asked.patch_size or own.patch_size,
-            centred=asked.centred or own.centred,
+            centred=own.centred if asked.centred is None else asked.centred,
         )
         network, count = engine.average.network, engine.state.metrics.get(CASES)
         allowed = max(_SHARE_OF_TIME * engine.budget.elapsed, _LEAST_SECONDS)

@@ -35,6 +35,7 @@ OTHERS = {
     "seed": 3,
     "patch_size": [32, 32],
     "image_channels": 2,
+    "centred": False,
 }
 QUICK = {
     "train": {"iterations": 2, "overrides": {"train.batch_size": 2, "train.patch_size": [16, 16]}},
@@ -111,6 +112,15 @@ def outcome(name, data, out, override):
     return stopped.value.args, ran
 
 
+@pytest.mark.parametrize(
+    ("override", "centred"), [({}, True), ({"train#inferer#centred": "false"}, False)]
+)
+def test_a_centred_run_validates_as_centred_unless_told_not_to(crops, tmp_path, override, centred):
+    _, ran = outcome("train", crops, tmp_path, override)
+    (inferer,) = (part for part in ran if "CategoricalDiffusionInferer" in part)
+    assert f"'centred': {centred}" in inferer
+
+
 @pytest.mark.parametrize("name", QUICK)
 def test_no_override_is_dropped(name, crops, tmp_path):
     data = crops / "LIDC-IDRI-9000" if name == "inference" else crops
@@ -118,7 +128,6 @@ def test_no_override_is_dropped(name, crops, tmp_path):
     assert plain == outcome(name, data, tmp_path / "again", {})
     found = dict(arguments(read(LIDC / f"configs/{name}.json")))
     assert {"network_def#field_sigma", "network_def#seed", "scheduler#schedule"} <= found.keys()
-    found.pop("train#inferer#centred", None)  # The default follows the run, which is centred.
     for key, value in found.items():
         override = {key: other(key, value)}
         try:
