@@ -17,9 +17,16 @@ from torch import Tensor
 
 from diffoseg.batches import Batch, Transform, batched, checked_given, each_image
 from diffoseg.bundle import pipeline
-from diffoseg.bundle.checkpoint import load_tensors
 from diffoseg.bundle.patients import Patients
-from diffoseg.bundle.record import RECORD, WEIGHTS, Calibration, Record, model_folder, read_record
+from diffoseg.bundle.record import (
+    RECORD,
+    WEIGHTS,
+    Calibration,
+    Record,
+    load_tensors,
+    model_folder,
+    read_record,
+)
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config
 from diffoseg.data.case import Case, CaseFiles

@@ -13,11 +13,10 @@ from typing import Any
 import click
 
 from diffoseg import DiffosegError, load
-from diffoseg.bundle.card import METADATA, metadata
 from diffoseg.bundle.configs import workflow_configs
 from diffoseg.bundle.record import RECORD, WEIGHTS, read_record
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.bundle.untrained import PRESET, npc_spec
+from diffoseg.bundle.spec import NPC_PRESET, ModelSpec, npc_spec
+from diffoseg.bundle.writing import METADATA, metadata
 from diffoseg.data.profiles import LIDC
 from diffoseg.utils.files import atomic, write_json
 
@@ -57,7 +56,7 @@ def ship(run: Path, bundles: Path) -> None:
     # The run's versions serve both, so that the result does not depend on what is installed.
     versions = read_record(run).versions
     _write_configs(bundles / "diffoseg_lidc", model.spec, versions, _LIDC, preset=None)
-    _write_configs(bundles / "diffoseg_npc", npc_spec(), versions, _NPC, preset=PRESET)
+    _write_configs(bundles / "diffoseg_npc", npc_spec(), versions, _NPC, preset=NPC_PRESET)
 
 
 def _write_configs(

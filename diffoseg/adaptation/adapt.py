@@ -19,9 +19,8 @@ from diffoseg.adaptation.examples import (
     open_cases,
 )
 from diffoseg.adaptation.learning import Learner, Learnt
-from diffoseg.bundle.card import LICENCE
 from diffoseg.bundle.record import read_record
-from diffoseg.bundle.writing import ADAPTATION, MODEL, MODEL_FILES, PROMPTS, write_bundle
+from diffoseg.bundle.writing import ADAPTATION, LICENCE, MODEL, MODEL_FILES, PROMPTS, write_bundle
 from diffoseg.data.validation.survey import survey
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap

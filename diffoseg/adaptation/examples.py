@@ -22,7 +22,7 @@ from diffoseg.named_raters.correction import WorkingGrid, window_of
 from diffoseg.named_raters.rater import NamedRater, Outline
 from diffoseg.training.budget import Budget
 from diffoseg.transforms.lesion_crops import Crops, crop_around, lesions_in
-from diffoseg.transforms.loading import exceeds
+from diffoseg.transforms.preprocessing import exceeds
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.errors import DiffosegError, suggest

@@ -1,22 +1,26 @@
-"""The JSON file that makes a folder a model, and finding that folder by a name."""
+"""The record and the weights that make a folder a model, and finding that folder by a name."""
 
+import io
 import os
+import pickle
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import torch
 from pydantic import AfterValidator, ValidationError, model_validator
 
 from diffoseg.bundle.migrations import FORMAT, upgraded_record
-from diffoseg.bundle.patients import Patients, naming_patients, spells_an_id, without
-from diffoseg.bundle.private_names import hidden
+from diffoseg.bundle.patients import Patients, hidden, naming_patients, spells_an_id, without
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config
 from diffoseg.config.dataset import DatasetFingerprint
+from diffoseg.data.digests import digest_of
 from diffoseg.outputs import finish_commit
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, read_versioned_json
+from diffoseg.utils.files import StrPath, atomic, read_versioned_json
 from diffoseg.utils.installed import BUNDLE_PREFIX, shipped_bundles
 from diffoseg.utils.settings import Settings
 
@@ -119,3 +123,39 @@ def model_folder(model: StrPath) -> Path:
     if own.exists():
         log.info("%s is the shipped model, because ./%s holds no run.", name, name)
     return shipped
+
+
+def save_tensors(path: Path, content: dict[str, Any]) -> None:
+    # Through memory, because torch.save reports a full disk as an internal error.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        file.write(buffer.getbuffer())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def load_tensors(path: Path, fix: str) -> dict[str, Any]:
+    """Without running any code."""
+    try:
+        # PyTorch writes checksums but does not check them.
+        with path.open("rb") as file, zipfile.ZipFile(path) as archive:
+            # Before 2.6, PyTorch could be made to run code by a file in its older format.
+            intact = file.read(4) == b"PK\x03\x04" and archive.testzip() is None
+            if any(name.endswith("constants.pkl") for name in archive.namelist()):
+                raise pickle.UnpicklingError  # TorchScript is code.
+        content = torch.load(path, map_location="cpu", weights_only=True) if intact else None
+    except OSError as error:
+        raise DiffosegError(f"cannot be read ({error.strerror}).", fix, path) from None
+    except pickle.UnpicklingError:
+        cause = "holds Python objects as well as tensors, and loading those could run code."
+        raise DiffosegError(cause, fix, path) from None
+    except (zipfile.BadZipFile, RuntimeError, EOFError):
+        content = None
+    if not isinstance(content, dict):
+        raise DiffosegError("is damaged or cut short.", fix, path)
+    return content
+
+
+def weights_digest(network: torch.nn.Module) -> str:
+    return digest_of(*(tensor.cpu().numpy() for tensor in network.state_dict().values()))

@@ -6,8 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from diffoseg.bundle.patients import Patients, pattern_withheld
-from diffoseg.bundle.private_names import restored
+from diffoseg.bundle.patients import Patients, pattern_withheld, restored
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import SPLITS, Dataset

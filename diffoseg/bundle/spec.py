@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from diffoseg.config import Config
+from diffoseg.config import Config, preset_config
 from diffoseg.config.dataset import DatasetFingerprint
-from diffoseg.transforms.position import position_channels
+from diffoseg.data.layouts import npc
+from diffoseg.transforms.preprocessing import position_channels
+
+NPC_PRESET = "npc"
 
 
 @dataclass(frozen=True)
@@ -40,3 +43,23 @@ class ModelSpec:
             "num_classes": self.num_classes,
             "num_raters": len(self.fingerprint.raters) if prompts else 0,
         }
+
+
+def npc_spec() -> ModelSpec:
+    """Of the shipped bundle without weights. What only the data can tell is None."""
+    config = preset_config(NPC_PRESET)
+    expected = {
+        "consensus.law": "single",
+        "prompts.given": True,
+        "train": {"patch_size": config.input.size, "miss_weight": 7},
+        "diffusion.lowest_level": 0.01,
+    }
+    resolved = config.updated(expected).without_data()
+    unknown = resolved.diffusion.model_copy(update={"lowest_level": None, "steps": None})
+    known = {"channels": len(npc.CHANNELS), "raters": npc.RATERS, "labels": (0, 1)}
+    fingerprint: dict[str, Any] = dict.fromkeys(DatasetFingerprint.model_fields)
+    fingerprint |= known | {"physical": True, "smallest_peak": 0}
+    return ModelSpec(
+        resolved.model_copy(update={"diffusion": unknown}),
+        DatasetFingerprint.model_construct(**fingerprint),
+    )

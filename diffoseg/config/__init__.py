@@ -11,9 +11,8 @@ from diffoseg.config.dataset import DataSummary
 from diffoseg.config.input import InputSettings
 from diffoseg.config.training import ConsensusSettings, DiffusionSettings, TrainSettings
 from diffoseg.data.options import DataOptions
-from diffoseg.networks.base import MultiRaterNetwork
+from diffoseg.networks.base import MethodSection, MultiRaterNetwork, NetworkSettings
 from diffoseg.networks.methods import METHODS, method_keys, method_named, method_settings
-from diffoseg.networks.settings import MethodSection, NetworkSettings
 from diffoseg.transforms.augmentation import AugmentSettings
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import PRESET, SEED

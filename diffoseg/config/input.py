@@ -8,8 +8,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from diffoseg.config.dataset import DatasetFingerprint, DataSummary
-from diffoseg.transforms.intensity import Normalisation, check_window
-from diffoseg.transforms.position import Position
+from diffoseg.transforms.preprocessing import Normalisation, Position, check_window
 from diffoseg.transforms.resampling import Resampled
 from diffoseg.utils.boxes import round_up
 from diffoseg.utils.errors import DiffosegError

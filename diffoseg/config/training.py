@@ -14,7 +14,7 @@ from diffoseg.diffusion.schedules import default_steps, lowest_level
 from diffoseg.losses.diffusion import DEFAULT_LOSS, LossKind
 from diffoseg.networks.backbones import is_users
 from diffoseg.networks.methods import build_network
-from diffoseg.transforms.position import position_channels
+from diffoseg.transforms.preprocessing import position_channels
 from diffoseg.utils.boxes import round_up
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import AUTO, Need, Proportion, Section, setting

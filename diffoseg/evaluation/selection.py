@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from diffoseg.bundle.patients import pattern_withheld
+from diffoseg.bundle.patients import pattern_withheld, restored
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.opening import DataSource
@@ -44,7 +44,6 @@ def cases_for_saved(
     origins = {each.author: each for each in noted if each.model}
     if not origins or source.options is not None:
         return source.to_score(settings, need_images=False, leave_out=folder)
-    from diffoseg.bundle.private_names import restored
     from diffoseg.bundle.reopening import listed_cases, named_in, with_own_split  # Imports MONAI.
 
     named, records = named_in(overrides), [origin.record() for origin in origins.values()]

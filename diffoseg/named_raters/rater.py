@@ -16,8 +16,7 @@ import torch
 from pydantic import Field, NonNegativeInt, ValidationError
 from torch import Tensor
 
-from diffoseg.bundle.checkpoint import load_tensors, save_tensors
-from diffoseg.bundle.record import RECORD, Record
+from diffoseg.bundle.record import RECORD, Record, load_tensors, save_tensors
 from diffoseg.bundle.writing import PROMPTS
 from diffoseg.metrics.functional import dice_matrix
 from diffoseg.metrics.fusion import best_expected_dice

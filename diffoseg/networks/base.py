@@ -1,21 +1,66 @@
-"""What the trainer and the inferer need from a network."""
+"""What a method is built on: its settings, and what the trainer and the inferer need of it."""
 
 import copy
+import json
 import warnings
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 import torch
+from pydantic import ConfigDict, JsonValue, field_validator
 from torch import Tensor, nn
 
 from diffoseg.diffusion.chain import Denoiser
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.layers import padded
-from diffoseg.networks.settings import MethodSection, NetworkSettings
+from diffoseg.utils.defaults import PRESET
 from diffoseg.utils.devices import in_fast_layout
+from diffoseg.utils.settings import Overrides, Rule, Section, setting
 
-_LEAST_PROBABILITY = 1e-30
+
+class MethodSection(Section):
+    """A method's `network.` or `prompts.` settings. Extra ones are those of other methods."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @field_validator("*")
+    @classmethod
+    def _plain_data(cls, value: Any) -> Any:
+        """These go into the bundle's configs, where MONAI would run such text."""
+        if any(sign in json.dumps(value) for sign in ('"$', '"@', '"%', '"_target_"')):
+            raise ValueError("text may not start with $, @ or %, or be _target_")
+        return value
+
+    def own(self) -> Self:
+        return self.model_validate({name: getattr(self, name) for name in type(self).model_fields})
+
+
+class NetworkSettings(MethodSection):
+    """The `network.` settings of every method.
+
+    Attributes:
+        preset: The general settings that the method's preset changes.
+        rules: The method's own rules for general settings. One that gives "auto" leaves the
+            choice to the general rule.
+    """
+
+    preset: ClassVar[Overrides] = {}
+    rules: ClassVar[dict[str, Rule]] = {}
+
+    kind: str = setting(PRESET, "The method")
+    backbone: str | None = setting(None, "One of MONAI's networks as the encoder, by its name")
+    backbone_args: dict[str, JsonValue] = setting({}, "Its other arguments")
+
+    @property
+    def local(self) -> bool:
+        """Whether raters differ from place to place, so that nothing is pooled over an image."""
+        return False
+
+    @property
+    def predicts_misses(self) -> bool:
+        """Whether `training_output` gives an `empty_logit`."""
+        return False
 
 
 class NetworkOptions(SimpleNamespace):
@@ -172,7 +217,7 @@ class MultiRaterNetwork(nn.Module):
     def typical_logits(self, image: Tensor) -> Tensor:
         """(B, K, *S), of the panel's median sample."""
         median = self.sample(self.encode(image), None, SamplingNoise.median(image))
-        return median.clamp_min(_LEAST_PROBABILITY).log()
+        return median.clamp_min(1e-30).log()
 
     def forward(self, image: Tensor) -> Tensor:
         """Logits of a typical mask, for images of any size. This is what MONAI's exports hold."""

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffoseg.networks.backbones import Backbone
-from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
+from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions, NetworkSettings
 from diffoseg.networks.layers import conv, conv_norm_relu
 from diffoseg.networks.prompts import ExpertPromptBlock
-from diffoseg.networks.settings import NetworkSettings
 from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.settings import setting
 

@@ -7,9 +7,8 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from diffoseg.networks.backbones import is_users, stored_form
-from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions
+from diffoseg.networks.base import MethodSection, MultiRaterNetwork, NetworkOptions
 from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.settings import MethodSection
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.settings import AUTO, SpatialDims, checked_arguments, explained_arguments
 

@@ -9,6 +9,7 @@ from diffoseg.diffusion.chain import Denoiser, reverse_chain
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.schedules import TIMESTEPS, CosineSchedule
 from diffoseg.networks.base import (
+    MethodSection,
     MultiRaterNetwork,
     NetworkOptions,
     Targets,
@@ -25,7 +26,6 @@ from diffoseg.networks.prompts import (
     ExpertPromptBlock,
     conditioning,
 )
-from diffoseg.networks.settings import MethodSection
 
 _CHANNELS = (32, 32, 64, 96, 128)
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg import __version__
-from diffoseg.bundle.checkpoint import weights_digest
-from diffoseg.bundle.record import WEIGHTS
+from diffoseg.bundle.record import WEIGHTS, weights_digest
 from diffoseg.data.case import Case
 from diffoseg.data.digests import digest_of
 from diffoseg.io.structures import StructureWriter, check_format

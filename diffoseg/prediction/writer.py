@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from diffoseg import __version__
-from diffoseg.bundle.checkpoint import weights_digest
 from diffoseg.bundle.pipeline import reading_options
+from diffoseg.bundle.record import weights_digest
 from diffoseg.data.case import Case, CaseFiles, files_of
 from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.authorship import authorship

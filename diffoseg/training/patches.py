@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffoseg.training.cache import CaseCache, marked_areas
 from diffoseg.training.patch_transform import transform_patches
-from diffoseg.transforms.position import Position, pixel_indices, position_maps
+from diffoseg.transforms.preprocessing import Position, pixel_indices, position_maps
 from diffoseg.utils.devices import sent
 from diffoseg.utils.labels import MISSING
 

@@ -9,10 +9,9 @@ import numpy as np
 from torch import Generator
 
 from diffoseg.bundle import pipeline
-from diffoseg.bundle.checkpoint import weights_digest
 from diffoseg.bundle.migrations import upgraded_config
 from diffoseg.bundle.patients import Patients, without
-from diffoseg.bundle.record import WEIGHTS, Record, model_folder, read_record
+from diffoseg.bundle.record import WEIGHTS, Record, model_folder, read_record, weights_digest
 from diffoseg.bundle.writing import PICTURE, versions, write_bundle
 from diffoseg.config import Config
 from diffoseg.data.opening import DataSource

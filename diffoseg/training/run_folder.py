@@ -6,11 +6,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from diffoseg.bundle.card import METADATA
-from diffoseg.bundle.checkpoint import load_tensors, save_tensors
 from diffoseg.bundle.configs import CONFIGS
-from diffoseg.bundle.record import RECORD, WEIGHTS
-from diffoseg.bundle.writing import CURVE, MODEL, MODEL_FILES
+from diffoseg.bundle.record import RECORD, WEIGHTS, load_tensors, save_tensors
+from diffoseg.bundle.writing import CURVE, METADATA, MODEL, MODEL_FILES
 from diffoseg.outputs import Output
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError

@@ -1,4 +1,4 @@
-"""Augmentation of a whole batch on its device, with a different draw for each image."""
+"""Augmentation: of a whole batch on its device, and the consensus target for any network."""
 
 import math
 from collections.abc import Hashable, Mapping
@@ -6,12 +6,18 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
+from monai.config import KeysCollection
+from monai.data import MetaTensor
 from monai.transforms import MapTransform, Randomizable
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional
 
+from diffoseg.consensus.target import checked_classes, draw_mask, draw_soft_targets
+from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law, check_law
 from diffoseg.networks.layers import over_space
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.labels import MISSING
 from diffoseg.utils.rng import seeded, uniform
 from diffoseg.utils.settings import Proportion, Section, setting
 
@@ -48,9 +54,6 @@ class AugmentSettings(Section):
     noise: NonNegativeFloat = setting(0.0, "Deviation of Gaussian noise")
 
 
-NO_AUGMENTATION = AugmentSettings().without_data()
-
-
 class RandAugmentd(Randomizable, MapTransform):
     """Flips, turns, rotation, zoom, contrast and noise, on one patch's "image" and "raters".
 
@@ -67,7 +70,7 @@ class RandAugmentd(Randomizable, MapTransform):
 
     def __init__(self, **settings: Any) -> None:
         MapTransform.__init__(self, ("image", "raters"))
-        self.settings = NO_AUGMENTATION.updated(settings).without_data()
+        self.settings = AugmentSettings().updated(settings).without_data()
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         image, raters = (torch.as_tensor(data[key]).as_subclass(Tensor)[None] for key in self.keys)
@@ -128,3 +131,73 @@ def _warp(maps: Tensor, grid: Tensor, mode: str) -> Tensor:
     planes = maps.flatten(1, -3)
     moved = functional.grid_sample(planes, grid, mode, "reflection", align_corners=False)
     return moved.view(maps.shape)
+
+
+class RandConsensusd(Randomizable, MapTransform):
+    """Add one mask (1, *S) that the panel might have drawn, from the raters' masks (M, *S).
+
+    Args:
+        keys: The key of the stacked masks, or several keys whose masks together are the panel.
+            A mask that holds -1 is a rater who did not read the case, and gets no weight.
+        label_key: Where the result goes.
+        law: How the raters are weighted: "subset", "single", "full" or "dirichlet".
+        alpha: The concentration of the Dirichlet law.
+        num_classes: Counting the background. Needed only for `soft` with more than two.
+        soft: Give the class probabilities (K, *S), and not a mask drawn from them.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.transforms import RandConsensusd
+        >>> raters = torch.tensor([[[1, 1, 0]], [[1, 0, 0]]])
+        >>> RandConsensusd(law="full", soft=True)({"raters": raters})["label"][1]
+        tensor([[1.0000, 0.5000, 0.0000]])
+    """
+
+    def __init__(
+        self,
+        keys: KeysCollection = "raters",
+        *,
+        label_key: str = "label",
+        law: Law = DEFAULT_LAW,
+        alpha: float = DEFAULT_ALPHA,
+        num_classes: int | None = None,
+        soft: bool = False,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        MapTransform.__init__(self, keys, allow_missing_keys)
+        check_law(law, alpha)
+        self.label_key, self.law, self.alpha, self.soft = label_key, law, alpha, soft
+        # A soft target's channels must not vary with the classes that one case happens to hold.
+        self.num_classes = num_classes or (2 if soft else None)
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        item = dict(data)
+        sources = [item[key] for key in self.key_iterator(item)]
+        if not sources:
+            return item
+        masks = torch.cat([torch.as_tensor(source).as_subclass(Tensor) for source in sources])
+        if masks.ndim not in (3, 4):
+            raise DiffosegError(
+                f"the masks have the shape {tuple(masks.shape)}.",
+                "Stack them as (raters, *spatial).",
+            )
+        # Any -1 counts, because padding and rotation put zeros around a missing rater's mask.
+        masks = masks[~(masks.long() == MISSING).flatten(1).any(1)].unsqueeze(0)
+        if masks.shape[1] == 0:
+            raise DiffosegError("no rater read this case.", "Leave it out of the data set.")
+        generator = seeded(int(self.R.randint(2**31 - 1)))
+        num_classes = self.num_classes or max(int(masks.max()) + 1, 2)
+        present = masks.new_ones(masks.shape[:2], dtype=torch.bool)
+        target, _ = draw_soft_targets(
+            checked_classes(masks, num_classes),
+            present,
+            num_classes=num_classes,
+            law=self.law,
+            alpha=self.alpha,
+            generator=generator,
+        )
+        label = target[0] if self.soft else draw_mask(target, generator=generator)
+        if isinstance(sources[0], MetaTensor):
+            label = MetaTensor(label).copy_meta_from(sources[0])
+        item[self.label_key] = label
+        return item

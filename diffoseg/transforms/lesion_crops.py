@@ -20,8 +20,7 @@ from diffoseg.data.dataset import Dataset
 from diffoseg.data.profiles import DataProfile, ScanProfile
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.regions import Region
-from diffoseg.transforms.intensity import scale_slices
-from diffoseg.transforms.loading import exceeds
+from diffoseg.transforms.preprocessing import exceeds, scale_slices
 from diffoseg.utils.boxes import Box, bounding_box, shifted
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.errors import DiffosegError

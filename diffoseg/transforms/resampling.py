@@ -12,7 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from diffoseg.data.items import PHYSICAL, SOURCE, with_meta
-from diffoseg.transforms.base import Keys, TensorTransform
+from diffoseg.transforms.preprocessing import Keys, TensorTransform
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING

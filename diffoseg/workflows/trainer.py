@@ -16,8 +16,7 @@ from monai.transforms import Compose
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.configs import CONFIGS, workflow_configs
 from diffoseg.bundle.record import RECORD, Record, model_folder
-from diffoseg.bundle.spec import ModelSpec
-from diffoseg.bundle.untrained import npc_spec
+from diffoseg.bundle.spec import ModelSpec, npc_spec
 from diffoseg.config import Config
 from diffoseg.data.opening import DataSource
 from diffoseg.diffusion import CategoricalScheduler

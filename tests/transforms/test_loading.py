@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from diffoseg import DiffosegError
-from diffoseg.transforms.loading import LoadCased
+from diffoseg.transforms.preprocessing import LoadCased
 from tests.data.builders import blob, noise, save, save_case, save_cases
 
 SHAPE = (4, 12, 14)

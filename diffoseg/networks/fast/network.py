@@ -7,7 +7,7 @@ turns noise into a mask that varies around it as the raters' masks do.
 """
 
 import copy
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +16,15 @@ from diffoseg.diffusion.chain import Denoiser, reverse_chain
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import (
+    MethodSection,
     NetworkOptions,
     Targets,
     TrainingOutput,
     without_evidence,
 )
-from diffoseg.networks.encoder import EncoderNetwork
-from diffoseg.networks.fast.mask_conditioning import MaskConditioningBlock
+from diffoseg.networks.encoder import EncoderNetwork, LatentSettings
 from diffoseg.networks.fast.mixture import Mixture, MixtureHead
-from diffoseg.networks.fast.prompts import MixturePromptBlock, OneHotPrompt
-from diffoseg.networks.fast.settings import FastPromptSettings, FastSettings
+from diffoseg.networks.fast.prompts import MaskConditioningBlock, MixturePromptBlock, OneHotPrompt
 from diffoseg.networks.foreground import (
     all_background,
     any_lesion_logit,
@@ -44,11 +43,47 @@ from diffoseg.networks.layers import (
     resize,
     zeroed,
 )
+from diffoseg.networks.prompts import Conditioning, conditioning
 from diffoseg.utils.devices import in_fast_layout
+from diffoseg.utils.settings import AUTO, setting
 
 _DENOISER_WIDTH = 16
 _DENOISER_WEIGHT = 0.5
 _NEVER = -1e4
+
+
+def _steps(data: Any, config: Any) -> int | str:
+    return (5 if data.thin_objects else 2) if config.network.local else AUTO
+
+
+class FastSettings(LatentSettings):
+    # A local chain starts from a mask that is nearly right, and so at little noise.
+    rules = {
+        "diffusion.lowest_level": lambda _, config: 0.5 if config.network.local else AUTO,
+        "diffusion.steps": _steps,
+    }
+
+    readings: int = setting(12, "Mixture components, the empty one included", ge=2)
+    spotter: bool = setting(
+        False,
+        "Also learn whether there is a lesion at the centre, for `--at`",
+        auto=lambda _, config: config.input.position == "centre",
+        only_with="input.position=centre",
+    )
+
+    @property
+    def predicts_misses(self) -> bool:
+        return not self.local
+
+
+class FastPromptSettings(MethodSection):
+    conditioning: Conditioning = conditioning("block")
+    given: bool = setting(
+        False,
+        "Also learn to draw from another rater's mask",
+        auto=lambda data, _: any(len(case.raters) > 1 for case in data.cases),
+        only_with="cases that two raters read",
+    )
 
 
 class FastNetwork(EncoderNetwork):
