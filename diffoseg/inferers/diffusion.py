@@ -130,6 +130,7 @@ class CategoricalDiffusionInferer(Inferer):
                         drawn = torch.cat([model.sample(*one) for one in batch.one_by_one()])
                     _check_sampled(drawn, model, batch)
                     batch.paint(drawn, painted, encoded.shape)
+                    del batch, drawn  # Before the next ones are made.
         # Wrapped only now, because a caller could not change a tensor made in inference mode.
         masks = torch.from_numpy(painted.reshape(len(images), count, *size))
         if self.representative:

@@ -114,12 +114,13 @@ class LocalFastNetwork(FastNetwork):
         scores = shifted_logits(logits, threshold)
         if not self.diffuses:
             return with_background(scores).softmax(1)
-        probabilities = all_background(features, noise.count, self.num_classes)
-        if len(marked := (scores.flatten(1).amax(1) > 0).nonzero()[:, 0]):
-            kept, start = _KEPT_FIELD * threshold[marked], with_background(scores[marked])
-            denoise = self.objects.around(features, logits[marked], noise.count, kept, marked)
-            probabilities[marked] = reverse_chain(denoise, noise, marked, start)
-        return probabilities
+        if not len(marked := (scores.flatten(1).amax(1) > 0).nonzero()[:, 0]):
+            return all_background(features, noise.count, self.num_classes)
+        kept, start = _KEPT_FIELD * threshold[marked], with_background(scores[marked])
+        denoise = self.objects.around(features, logits[marked], noise.count, kept, marked)
+        del logits, threshold, scores  # The chain is where memory peaks.
+        drawn = reverse_chain(denoise, noise, marked, start)
+        return all_background(features, noise.count, self.num_classes).index_copy_(0, marked, drawn)
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
         return self.objects.around(*self._drawn(features, prompt, quantiles), quantiles.shape[1])

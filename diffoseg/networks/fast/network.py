@@ -160,11 +160,10 @@ class FastNetwork(EncoderNetwork):
         if noise.level_sets:
             logits = mixture.logits_of(chosen).masked_fill_(chosen.view(-1, 1, 1) == 0, _NEVER)
             return with_background(logits).softmax(1).unflatten(2, features.shape[2:])
-        probabilities = all_background(features, noise.count, self.num_classes)
-        if len(marked := chosen.flatten().nonzero()[:, 0]):
-            denoise = self._around(features, mixture, chosen, marked)
-            probabilities[marked] = reverse_chain(denoise, noise, marked)
-        return probabilities
+        if not len(marked := chosen.flatten().nonzero()[:, 0]):
+            return all_background(features, noise.count, self.num_classes)
+        drawn = reverse_chain(self._around(features, mixture, chosen, marked), noise, marked)
+        return all_background(features, noise.count, self.num_classes).index_copy_(0, marked, drawn)
 
     def without_diffusion(self) -> Self:
         own = copy.deepcopy(self)
