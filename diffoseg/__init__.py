@@ -14,7 +14,7 @@ _HOMES = {
     "adapt": "diffoseg.adaptation.adapt",
     "check": "diffoseg.commands.check",
     "compare": "diffoseg.scoring.compare",
-    "consensus_target": "diffoseg.consensus.target",
+    "consensus_target": "diffoseg.consensus",
     "demo": "diffoseg.commands.demo",
     "evaluate": "diffoseg.scoring.evaluate",
     "fill": "diffoseg.commands.fill",
@@ -25,7 +25,7 @@ _HOMES = {
     "protocol": "diffoseg.benchmarking.protocol",
     "raters": "diffoseg.agreement.raters",
     "score": "diffoseg.scoring.score",
-    "train": "diffoseg.training.train",
+    "train": "diffoseg.training",
     "triage": "diffoseg.commands.triage",
 }
 _SUBPACKAGES = ("data", "diffusion", "inferers", "losses", "metrics", "networks", "transforms")

@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from diffoseg.bundle.pipeline import transformed
-from diffoseg.consensus.target import checked_classes
+from diffoseg.consensus import checked_classes
 from diffoseg.data.case import Case
 from diffoseg.data.items import PHYSICAL, placed, with_meta
 from diffoseg.inferers.windows import EncodedImages, GivenMasks

@@ -12,7 +12,6 @@ from diffoseg.bundle import pipeline
 from diffoseg.bundle.pipeline import Part
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.networks import build_network
-from diffoseg.networks.methods import method_named
 from diffoseg.transforms import RandAugmentd
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED
 
@@ -24,8 +23,8 @@ _TORCHRUN = (
     "Start it with: torchrun --nproc_per_node=GPUS -m monai.bundle run ... "
     "Training joins the process group that torchrun makes."
 )
-_FOLDERS = {"bundle_root": ".", "dataset_dir": "data", "output_dir": "output"}
-_SHARED = {"overrides": None, "device": None, "force": False}
+_FOLDERS: dict[str, Any] = {"bundle_root": ".", "dataset_dir": "data", "output_dir": "output"}
+_SHARED: dict[str, Any] = {"overrides": None, "device": None, "force": False}
 
 
 def workflow_configs(
@@ -48,6 +47,12 @@ def _workflow(name: str, *keys: str, **arguments: Any) -> dict[str, Any]:
     return {"_target_": f"diffoseg.workflows.{name}", **{k: f"@{k}" for k in keys}, **arguments}
 
 
+def _config(options: dict[str, Any], parts: dict[str, Any], engine: str) -> dict[str, Any]:
+    """The keys for the user to set, the parts that read them, and the part to run."""
+    start = {"initialize": [_workflow("initialize")], "run": [f"$@{engine}.run()"]}
+    return _FOLDERS | options | _SHARED | parts | start
+
+
 def _sampling(
     spec: ModelSpec, network: dict[str, Any], engine: str, options: dict[str, Any]
 ) -> dict[str, Any]:
@@ -55,11 +60,7 @@ def _sampling(
     sampling = {"num_samples": NUM_SAMPLES, "representative": False, "steps": steps, "seed": SEED}
     references = {key: f"@{key}" for key in ("scheduler", *sampling)}
     passed = ("bundle_root", "output_dir", *options, *_SHARED, "dataset")
-    return {
-        **_FOLDERS,
-        **options,
-        **sampling,
-        **_SHARED,
+    parts = {
         "preprocessing": pipeline.preprocessing(spec).config(),
         "dataset": _workflow("LazyDataset", data="@dataset_dir", transform="@preprocessing"),
         "network_def": network,
@@ -75,16 +76,15 @@ def _sampling(
             postprocessing="@postprocessing",
             val_handlers="@handlers",
         ),
-        "initialize": [_workflow("initialize")],
-        "run": ["$@evaluator.run()"],
     }
+    return _config(options | sampling, parts, "evaluator")
 
 
 def _training(spec: ModelSpec, network: dict[str, Any], preset: str | None) -> dict[str, Any]:
     options = {"minutes": None, "iterations": None, "seed": None, "init": None, "resume": False}
     augmentation = Part(RandAugmentd, spec.config.augment.model_dump())
     parts = {"scheduler": pipeline.scheduler(spec).config()}
-    if method_named(spec.config.network.kind).diffuses:
+    if spec.config.method.diffuses:
         parts["loss"] = pipeline.loss(spec).config(scheduler="@scheduler")
     inferer = Part(pipeline.inferer(spec).target, {"scheduler": "@scheduler"})
     train = {
@@ -107,13 +107,4 @@ def _training(spec: ModelSpec, network: dict[str, Any], preset: str | None) -> d
             train_handlers="@train#handlers",
         ),
     }
-    return {
-        **_FOLDERS,
-        **options,
-        **_SHARED,
-        "network_def": network,
-        **parts,
-        "train": train,
-        "initialize": [_workflow("initialize")],
-        "run": ["$@train#trainer.run()"],
-    }
+    return _config(options, {"network_def": network, **parts, "train": train}, "train#trainer")

@@ -3,6 +3,7 @@
 from itertools import count
 from pathlib import Path
 
+from diffoseg import training as train
 from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.writing import MODEL
 from diffoseg.data.opening import open_data
@@ -16,7 +17,6 @@ from diffoseg.report.pictures import render
 from diffoseg.scoring.evaluate import evaluate
 from diffoseg.scoring.results import SCORES
 from diffoseg.training.run_folder import RunFolder
-from diffoseg.training.train import train
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import DEMO_FOLDER, DEMO_MINUTES, NUM_SAMPLES
 from diffoseg.utils.devices import DeviceName, choose_device

@@ -7,11 +7,10 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from diffoseg.config.dataset import DataSummary
-from diffoseg.consensus.target import Hardening
-from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law
+from diffoseg.consensus import DEFAULT_ALPHA, DEFAULT_LAW, Hardening, Law
 from diffoseg.diffusion.scheduler import ScheduleName, StartingLevel
 from diffoseg.diffusion.schedules import default_steps, lowest_level
-from diffoseg.losses.diffusion import DEFAULT_LOSS, LossKind
+from diffoseg.losses import DEFAULT_LOSS, LossKind
 from diffoseg.networks.backbones import is_users
 from diffoseg.networks.methods import build_network
 from diffoseg.transforms.preprocessing import position_channels

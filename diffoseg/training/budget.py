@@ -1,4 +1,4 @@
-"""How long each stage trains, and the learning rate and the patch size that fit."""
+"""How long each stage trains, and the learning rate that fits."""
 
 import time
 from dataclasses import dataclass, field
@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from diffoseg.config.training import TrainSettings
 
 _LONGEST_WARMUP_SHARE = 0.1
-_FIRST_PATCH_SHARE = 0.75
 
 
 @dataclass
@@ -40,31 +39,19 @@ def stage_budget(
     settings: TrainSettings, stage: int, stages: tuple[int, ...], seconds_left: float
 ) -> Budget:
     """Split the command's budget. In seconds, Stage II takes whatever Stage I left."""
-    shared = len(stages) > 1
     if settings.iterations is None:
-        share = 1 - settings.stage2_share if shared and stage == 1 else 1
+        share = 1 - settings.stage2_share if len(stages) > 1 and stage == 1 else 1
         return Budget(None, seconds_left * share)
+    if len(stages) == 1:
+        return Budget(settings.iterations, 0)
     second = max(round(settings.iterations * settings.stage2_share), 1)
-    own = (
-        (second if stage == 2 else settings.iterations - second) if shared else settings.iterations
-    )
-    return Budget(max(own, 1), 0)
+    return Budget(second if stage == 2 else max(settings.iterations - second, 1), 0)
 
 
 def learning_rate(settings: TrainSettings, budget: Budget) -> float:
     """A linear rise, a plateau, then a linear fall that ends with the budget."""
-    progress = budget.progress
-    rise = max(
-        (budget.done + 1) / (settings.warmup_iterations + 1), progress / _LONGEST_WARMUP_SHARE
-    )
-    fall = min((1 - progress) / settings.decay_share, 1)
+    warmed = (budget.done + 1) / (settings.warmup_iterations + 1)
+    rise = max(warmed, budget.progress / _LONGEST_WARMUP_SHARE)
+    fall = min((1 - budget.progress) / settings.decay_share, 1)
     final = settings.final_learning_rate
     return min(rise, 1) * (final + (settings.learning_rate - final) * fall)
-
-
-def patch_size(settings: TrainSettings, budget: Budget) -> tuple[int, ...]:
-    """Small patches buy more iterations, so they are of use only against the clock."""
-    first, full = settings.first_patch_size, settings.patch_size
-    if first is None or budget.iterations is not None or budget.progress >= _FIRST_PATCH_SHARE:
-        return full
-    return tuple(map(min, first, full))

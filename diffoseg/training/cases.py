@@ -1,20 +1,28 @@
-"""The cases of a training run: opened, checked, and noted in its record as digests."""
+"""The cases of a training run: opened, checked, noted in its record as digests, and cached."""
 
 import hashlib
+import tempfile
+import weakref
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from monai.transforms import Compose
 
 from diffoseg.bundle.patients import image_digest, spells_an_id
+from diffoseg.bundle.pipeline import preprocessing, transformed
 from diffoseg.bundle.record import Record
 from diffoseg.bundle.reopening import reopen, with_exact_split, with_own_split
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config
 from diffoseg.config.dataset import DataSummary
-from diffoseg.data.case import Case
+from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import case_digest, digest_of
 from diffoseg.data.opening import DataSource
@@ -22,9 +30,15 @@ from diffoseg.data.validation.statistics import CaseStats
 from diffoseg.data.validation.survey import Survey, survey
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory
-from diffoseg.training.cache import read_once
 from diffoseg.transforms.lesion_crops import as_lesion_crops
+from diffoseg.transforms.resampling import resample_masks
+from diffoseg.utils.boxes import round_up
+from diffoseg.utils.console import progress
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.labels import MISSING
+
+_LESION_POINTS = 64
+_ALIGNMENT = 64
 
 
 class TrainingData:
@@ -127,9 +141,8 @@ class TrainingData:
         training, own = self.dataset.select("train"), record.patients
         known = own.splits_of(training)
         counts = {len({entry.patient for entry in training}), len(training)}
-        return len(own.split["train"]) in counts and all(
-            known.get(entry.id) == "train" for entry in training
-        )
+        all_known = all(known.get(entry.id) == "train" for entry in training)
+        return all_known and len(own.split["train"]) in counts
 
     def _held_out(self) -> dict[str, str]:
         """By the images as they are found, since that is when a split is settled."""
@@ -196,3 +209,96 @@ def _only_given_cases(dataset: Dataset, source: DataSource) -> Dataset:
             source.path,
         )
     return replace(dataset, entries=entries)
+
+
+def read_once(cohort: Dataset, limit_bytes: float) -> Dataset:
+    """Training cases that are read, as far as they fit, are kept until they are next asked for."""
+    kept: dict[str, Case] = {}
+
+    def load(entry: CaseFiles) -> Case:
+        nonlocal limit_bytes
+        if entry.id in kept:
+            return kept.pop(entry.id)
+        case = entry.load()
+        limit_bytes -= case.image.nbytes + len(case.raters) * case.image[0].size
+        if limit_bytes >= 0:
+            kept[entry.id] = case
+        return case
+
+    entries = [
+        replace(entry, load=partial(load, entry)) if entry.split == "train" else entry
+        for entry in cohort.entries
+    ]
+    return replace(cohort, entries=entries)
+
+
+class CaseCache:
+    """Cases prepared once for a run: in memory up to a limit, and on disk beyond it.
+
+    It lasts for one command, so it cannot serve a file that has since changed. What goes
+    to disk lies in a file with no name, so that not even a kill leaves images in `folder`.
+
+    Attributes:
+        points: For each case, some pixels that a rater marked, (P, axes).
+        areas: For each case, how many pixels each rater marked, (M,).
+    """
+
+    def __init__(
+        self, entries: Sequence[CaseFiles], spec: ModelSpec, folder: Path, limit_bytes: float
+    ) -> None:
+        self.ids = [entry.id for entry in entries]
+        self.points: list[np.ndarray] = []
+        self.areas: list[np.ndarray] = []
+        self.bytes_in_memory = 0
+        self._file: IO[bytes] | None = None
+        self._places: dict[int, list[tuple[np.dtype, int, tuple[int, ...]]]] = {}
+        self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        steps = preprocessing(spec, position=False).build()
+        for index, entry in enumerate(progress(entries, "Preparing cases")):
+            image, raters = _prepared(entry.load(), steps, spec)
+            self.points.append(_lesion_points(raters))
+            self.areas.append(marked_areas(raters))
+            if self.bytes_in_memory + image.nbytes + raters.nbytes <= limit_bytes:
+                self.bytes_in_memory += image.nbytes + raters.nbytes
+                self._held[index] = image, raters
+            else:
+                self._places[index] = [self._store(array, folder) for array in (image, raters)]
+
+    def arrays(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """A normalised image (C, *S) and its raters' classes (M, *S)."""
+        # Mapping reads only the patch that is cut, and holds nothing once that is copied.
+        if self._file is None or index in self._held:
+            return self._held[index]
+        image, raters = (
+            np.memmap(self._file, dtype, "c", offset, shape)
+            for dtype, offset, shape in self._places[index]
+        )
+        return image, raters
+
+    def _store(self, array: np.ndarray, folder: Path) -> tuple[np.dtype, int, tuple[int, ...]]:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        # An odd offset would leave the next array's numbers unaligned.
+        offset = self._file.seek(round_up(self._file.tell(), _ALIGNMENT))
+        self._file.write(np.ascontiguousarray(array).data)
+        self._file.flush()
+        return array.dtype, offset, array.shape
+
+
+def _prepared(case: Case, steps: Compose, spec: ModelSpec) -> tuple[np.ndarray, np.ndarray]:
+    image = transformed(steps, {"image": case})["image"].as_subclass(torch.Tensor)
+    raters = torch.from_numpy(case.stack(spec.fingerprint.raters, spec.fingerprint.labels))
+    raters = resample_masks(raters, image.shape[1:])
+    return image.half().numpy(), raters.numpy()
+
+
+def marked_areas(raters: np.ndarray) -> np.ndarray:
+    """(M, *S) classes -> (M,) counts of foreground pixels. NaN for a rater who is missing."""
+    return np.array([np.nan if m.flat[0] == MISSING else np.count_nonzero(m) for m in raters])
+
+
+def _lesion_points(raters: np.ndarray) -> np.ndarray:
+    marked = np.flatnonzero(raters.max(0) > 0)
+    chosen = marked[np.linspace(0, len(marked) - 1, min(len(marked), _LESION_POINTS)).astype(int)]
+    return np.stack(np.unravel_index(chosen, raters.shape[1:]), axis=1).astype(np.int32)

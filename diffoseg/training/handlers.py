@@ -6,12 +6,13 @@ from itertools import islice
 from pathlib import Path
 from typing import cast
 
+import torch
 from monai.utils import optional_import
 from torch import Tensor
 
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.writing import CURVE
-from diffoseg.consensus.target import present_raters
+from diffoseg.consensus import present_raters
 from diffoseg.inferers import CategoricalDiffusionInferer
 from diffoseg.metrics import ged
 from diffoseg.training.run import TrainingRun
@@ -87,7 +88,7 @@ def _cases(run: TrainingRun) -> Iterator[tuple[str, Tensor, Tensor]]:
     cache, settings = run.validation, run.record.config.input
     position = AddPositiond("image", settings.position, settings.spatial_dims)
     for index, name in enumerate(cache.ids):
-        image, raters = cache[index]
+        image, raters = map(torch.from_numpy, cache.arrays(index))
         if not present_raters(raters[None]).any():
             continue
         if image.ndim - 1 > settings.spatial_dims:

@@ -1,26 +1,27 @@
 """The targets and the loss of one batch, in either stage."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn import functional
 
+from diffoseg.bundle import pipeline
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config
-from diffoseg.consensus.target import draw_mask, draw_soft_targets, mix_masks, present_raters
-from diffoseg.consensus.weights import draw_weights
-from diffoseg.diffusion import CategoricalScheduler
+from diffoseg.consensus import draw_mask, draw_weights, mix_masks, present_raters
 from diffoseg.inferers.tiling import pad_to
 from diffoseg.networks.base import ClassifiesPresence, ConditionsOnMask, MultiRaterNetwork, Targets
 from diffoseg.networks.layers import over_space
-from diffoseg.utils.devices import has_fast_bfloat16
+from diffoseg.training.patches import on_device
+from diffoseg.transforms.augmentation import augment
+from diffoseg.utils.devices import has_fast_bfloat16, sent
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.rng import uniform
 
 # (logits, label, noisy, timesteps) -> a loss for each mask, or their mean.
-DiffusionLoss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Loss = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 # Wherever Stage II can change the panel's masks, this share of images keeps teaching them.
 _PANEL_SHARE = 0.25
@@ -29,56 +30,7 @@ _IMAGES_PER_GIVEN = 2
 _PRESENCE_WEIGHT = 0.5
 
 
-def draw_targets(
-    config: Config,
-    num_classes: int,
-    stage: int,
-    raters: Tensor,
-    generator: torch.Generator,
-    quantiles: Tensor | None = None,
-    among: Tensor | None = None,
-) -> Targets:
-    """Stage I draws from the consensus. Stage II takes one rater's own mask for each image.
-
-    Args:
-        quantiles: (B, M), how generous each rater is in the rest of the image, from 0 to 1.
-        among: (B, M), the raters to draw from when another's mask is given.
-    """
-    consensus, frozen = config.consensus, config.train.freeze_stage1
-    draws = consensus.draws
-    if (stage == 2 and frozen) or config.network.local:
-        draws = min(draws, config.train.noisy_draws)
-    has_panel = not config.method.panel_is_raters
-    teach_panel = has_panel and (among is not None or not frozen)
-    among = present_raters(raters) if among is None else among
-    prompt = None
-    if stage == 2:
-        prompt = draw_weights(among, law="single", generator=generator)
-        if teach_panel:
-            prompt = prompt * (uniform((len(prompt), 1), generator, prompt.device) >= _PANEL_SHARE)
-        among = torch.where(prompt.any(1, keepdim=True), prompt > 0, among)
-    mixed, mixing = draw_soft_targets(
-        raters,
-        among,
-        num_classes=num_classes,
-        law=consensus.law,
-        alpha=consensus.alpha,
-        generator=generator,
-        draws=draws,
-    )
-    x_0 = draw_mask(mixed, generator=generator, hardening=consensus.hardening)
-    # Whether a rater marks a lesion is learnt apart from its shape, so a miss casts no vote.
-    marked = raters.flatten(2).amax(2) > 0
-    chosen = torch.stack([among, among & (marked | ~marked.any(1, keepdim=True))], 1)
-    weights = chosen / chosen.sum(2, keepdim=True).clamp_min(1)
-    means = mix_masks(raters, weights.flatten(0, 1), num_classes)
-    missed = (weights[:, 0] * ~marked).sum(1)
-    generosity = (mixing * (0.5 if quantiles is None else quantiles.unsqueeze(1))).sum(2)
-    x_0 = x_0.unflatten(0, (len(raters), draws))
-    return Targets(x_0, means[0::2], means[1::2], missed, prompt, generosity)
-
-
-def uses_bfloat16(config: Config, device: torch.device) -> bool:
+def _uses_bfloat16(config: Config, device: torch.device) -> bool:
     if config.train.precision != "auto":
         return config.train.precision == "bfloat16"
     if device.type == "cpu" and config.input.spatial_dims == 3:
@@ -93,36 +45,34 @@ class Objective(nn.Module):
     """The loss as a module's forward, which is what DistributedDataParallel wraps."""
 
     def __init__(
-        self,
-        network: MultiRaterNetwork,
-        config: Config,
-        scheduler: CategoricalScheduler,
-        diffusion_loss: DiffusionLoss,
-        *,
-        bfloat16: bool,
+        self, network: MultiRaterNetwork, spec: ModelSpec, loss: Loss | None, negatives: int
     ) -> None:
         super().__init__()
-        self.network, self.scheduler, self.diffusion_loss = network, scheduler, diffusion_loss
-        self._config, self._bfloat16 = config, bfloat16
+        own, config = pipeline.loss(spec).build(), spec.config
+        self.network, self.scheduler, self.diffusion_loss = network, own.scheduler, loss or own
+        self._config, self._negatives = config, negatives
+        self._device = next(network.parameters()).device
+        self.bfloat16 = _uses_bfloat16(config, self._device)
         self._stage = 1 if network.prompt_block is None else 2
-        self._targets = partial(draw_targets, config, network.num_classes, self._stage)
 
-    def forward(
-        self,
-        inputs: Tensor,
-        raters: Tensor,
-        negatives: int,
-        generator: torch.Generator,
-        quantiles: Tensor | None = None,
-    ) -> Tensor:
-        """Encode each image once, and learn from several targets of it."""
-        real = len(inputs) - negatives
-        quantiles = inputs.new_full(raters.shape[:2], 0.5) if quantiles is None else quantiles
-        targets = self._targets(raters[:real], generator, quantiles[:real])
-        with self._precision(inputs):
+    def forward(self, batch: dict[str, Tensor], generator: Generator) -> Tensor:
+        """Encode each patch once, and learn from several targets of it."""
+        inputs, raters = augment(
+            *on_device(batch, self._config.input.position, self._device),
+            self._config.augment,
+            image_channels=batch["image"].shape[1],
+            generator=generator,
+        )
+        if "rater_quantiles" in batch:
+            quantiles = sent(batch["rater_quantiles"], self._device)
+        else:
+            quantiles = inputs.new_full(raters.shape[:2], 0.5)
+        real = len(inputs) - self._negatives
+        targets = self.draw_targets(raters[:real], generator, quantiles[:real])
+        with self._precision():
             features = self.network.encode(inputs)
             loss = self._loss(features[:real], targets, generator)
-            if negatives:
+            if self._negatives:
                 marked = (raters.flatten(1).amax(1) > 0).float()
                 presence = cast(ClassifiesPresence, self.network).presence_logit(features, inputs)
                 error = functional.binary_cross_entropy_with_logits(presence, marked)
@@ -139,21 +89,59 @@ class Objective(nn.Module):
             )
         return loss
 
-    def _precision(self, like: Tensor) -> torch.autocast:
-        return torch.autocast(like.device.type, torch.bfloat16, enabled=self._bfloat16)
+    def draw_targets(
+        self, raters: Tensor, generator: Generator, quantiles: Tensor, among: Tensor | None = None
+    ) -> Targets:
+        """Stage I draws from the consensus. Stage II takes one rater's own mask for each image.
+
+        Args:
+            quantiles: (B, M), how generous each rater is in the rest of the image, from 0 to 1.
+            among: (B, M), the raters to draw from when another's mask is given.
+        """
+        config, stage, num_classes = self._config, self._stage, self.network.num_classes
+        consensus, frozen = config.consensus, config.train.freeze_stage1
+        draws = consensus.draws
+        if (stage == 2 and frozen) or config.network.local:
+            draws = min(draws, config.train.noisy_draws)
+        has_panel = not config.method.panel_is_raters
+        teach_panel = has_panel and (among is not None or not frozen)
+        among = present_raters(raters) if among is None else among
+        prompt = None
+        if stage == 2:
+            prompt = draw_weights(among, law="single", generator=generator)
+            if teach_panel:
+                chances = uniform((len(prompt), 1), generator, prompt.device)
+                prompt = prompt * (chances >= _PANEL_SHARE)
+            among = torch.where(prompt.any(1, keepdim=True), prompt > 0, among)
+        rows = among.repeat_interleave(draws, 0)
+        mixing = draw_weights(rows, law=consensus.law, alpha=consensus.alpha, generator=generator)
+        mixed = mix_masks(raters, mixing, num_classes)
+        x_0 = draw_mask(mixed, generator=generator, hardening=consensus.hardening)
+        # Whether a rater marks a lesion is learnt apart from its shape, so a miss casts no vote.
+        marked = raters.flatten(2).amax(2) > 0
+        chosen = torch.stack([among, among & (marked | ~marked.any(1, keepdim=True))], 1)
+        weights = chosen / chosen.sum(2, keepdim=True).clamp_min(1)
+        means = mix_masks(raters, weights.flatten(0, 1), num_classes)
+        missed = (weights[:, 0] * ~marked).sum(1)
+        generosity = (mixing.unflatten(0, (-1, draws)) * quantiles.unsqueeze(1)).sum(2)
+        x_0 = x_0.unflatten(0, (len(raters), draws))
+        return Targets(x_0, means[0::2], means[1::2], missed, prompt, generosity)
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def _loss_given_one(
-        self, generator: torch.Generator, features: Tensor, raters: Tensor, quantiles: Tensor
+        self, generator: Generator, features: Tensor, raters: Tensor, quantiles: Tensor
     ) -> Tensor:
         """Learn the other raters' masks from one rater's. A case with no other is not told it."""
         present = present_raters(raters)
         reference = draw_weights(present, law="single", generator=generator)
         several = present.sum(1, keepdim=True) > 1
         others = present & ~(several & (reference > 0))
-        targets = self._targets(raters, generator, quantiles, others)
+        targets = self.draw_targets(raters, generator, quantiles, others)
         mask = (raters * over_space(reference > 0, raters)).sum(1)
         known = uniform((len(mask), 1), generator, mask.device) >= _UNKNOWN_REFERENCE_SHARE
-        with self._precision(features):
+        with self._precision():
             conditioned = cast(ConditionsOnMask, self.network).condition_on_mask(
                 features, mask, reference * known, targets.prompt
             )
@@ -161,7 +149,7 @@ class Objective(nn.Module):
             chosen = torch.where(over_space(several, features), conditioned, plain)
             return self._loss(chosen, targets, generator)
 
-    def _loss(self, features: Tensor, targets: Targets, generator: torch.Generator) -> Tensor:
+    def _loss(self, features: Tensor, targets: Targets, generator: Generator) -> Tensor:
         settings, scheduler = self._config.train, self.scheduler
         count = min(settings.noisy_draws, targets.x_0.shape[1])
         output = self.network.training_output(features, targets, count)

@@ -1,23 +1,33 @@
-"""Cutting training batches out of the cached cases."""
+"""Cutting training batches out of the cached cases, and the user's transform of each patch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from monai.data import MetaTensor
+from monai.transforms import Compose, Randomizable
 from torch import Tensor
 
-from diffoseg.training.cache import CaseCache, marked_areas
-from diffoseg.training.patch_transform import transform_patches
+from diffoseg.bundle.pipeline import transformed
+from diffoseg.config import Config
+from diffoseg.consensus import present_raters
+from diffoseg.training.cases import CaseCache, marked_areas
 from diffoseg.transforms.preprocessing import Position, pixel_indices, position_maps
 from diffoseg.utils.devices import sent
+from diffoseg.utils.errors import DiffosegError, unwrapped
 from diffoseg.utils.labels import MISSING
+from diffoseg.utils.rng import all_global_seeds, seeded
 
 _SHARE_ON_CENTRE = 0.9
 _NEGATIVE_TRIES = 48
 _NEGATIVE_CLEARANCE = 8
 _RING = np.array([(r, c) for r in (-6, 0, 6) for c in (-6, 0, 6) if r or c])
+_CONTRACT = (
+    'A transform takes one patch as {"image": (C, *S), "raters": (M, *S)}, and returns both with '
+    "their channels as they were and one size for every patch."
+)
 
 
 class RaterQuantiles:
@@ -51,22 +61,19 @@ class PatchBatches:
 
     Attributes:
         negatives: How many patches with a false centre follow the `count` real ones.
-        foreground_share: Of the patches. The others fall anywhere, and teach what is no lesion.
         quantiles: With these, a batch has "rater_quantiles" too, (B, M).
     """
 
     cache: CaseCache
-    centred: bool
+    config: Config
     count: int
     negatives: int = 0
     transform: Callable[[Any], Any] | None = None
-    size_multiple: int = 1
-    foreground_share: float = 0
     quantiles: RaterQuantiles | None = None
 
     def __call__(self, key: tuple[int, ...], size: tuple[int, ...]) -> dict[str, Tensor]:
         rng, patch = np.random.default_rng(key), np.array(size)
-        cases = rng.integers(len(self.cache), size=self.count + self.negatives).tolist()
+        cases = rng.integers(len(self.cache.ids), size=self.count + self.negatives).tolist()
         cuts = [self._cut(case, patch, rng, n >= self.count) for n, case in enumerate(cases)]
         images = np.zeros((len(cuts), len(cuts[0][0]), *size), np.float16)
         raters = np.zeros((len(cuts), len(cuts[0][1]), *size), np.int8)
@@ -79,7 +86,7 @@ class PatchBatches:
         boxes = np.array([box for *_, box in cuts], np.float32)
         batch = {"image": torch.from_numpy(images), "raters": torch.from_numpy(raters)}
         if self.transform is not None:
-            batch = transform_patches(batch, self.transform, key, self.size_multiple)
+            batch = transform_patches(batch, self.transform, key, self.config.method.size_multiple)
         if self.quantiles is not None:
             ranks = [self.quantiles(*each, rng) for each in zip(cases, raters, strict=True)]
             batch["rater_quantiles"] = torch.from_numpy(np.array(ranks, np.float32))
@@ -93,14 +100,15 @@ class PatchBatches:
         shape, points = np.array(image.shape[1:]), self.cache.points[index]
         centre = (rng.random(len(shape)) * shape).astype(int)
         origin = (shape - 1) / 2
-        if self.centred:
+        if self.config.input.position == "centre":
             if negative:
                 plane = (0, *centre[:-2])
                 origin[-2:] = _negative_point(image[plane], raters[:, *plane[1:]], rng) - 0.5
             if negative or rng.random() < _SHARE_ON_CENTRE:
                 jitter = np.rint((rng.random(2) - 0.5) * patch[-2:] / 4)
                 centre[-2:] = origin[-2:] + 0.5 + jitter
-        elif len(points) and rng.random() < self.foreground_share:
+        # The other patches fall anywhere, and teach what is no lesion.
+        elif len(points) and rng.random() < self.config.train.foreground_share:
             centre = points[rng.integers(len(points))].copy()
             centre[-len(patch) :] += rng.integers(-patch // 4, patch // 4 + 1)
         if len(shape) > len(patch):
@@ -142,9 +150,70 @@ def _negative_point(plane: np.ndarray, raters: np.ndarray, rng: np.random.Genera
         around = plane[ring[..., 0], ring[..., 1]].astype(np.float32).mean(1)
         appeal = plane[points[:, 0], points[:, 1]] - around
     for point in points[np.argsort(-appeal)]:
-        near = tuple(
-            slice(max(at - _NEGATIVE_CLEARANCE, 0), at + _NEGATIVE_CLEARANCE) for at in point
-        )
+        near = map(slice, np.maximum(point - _NEGATIVE_CLEARANCE, 0), point + _NEGATIVE_CLEARANCE)
         if raters[:, *near].max() <= 0:
             return point
     return np.zeros(2, int)
+
+
+def transform_name(transform: object) -> str:
+    """Enough to notice that a resumed run was given another transform."""
+    if isinstance(transform, Compose):
+        return "+".join(map(transform_name, transform.transforms))
+    return getattr(transform, "__name__", type(transform).__name__)
+
+
+def transform_patches(
+    batch: dict[str, Tensor], transform: Callable[[Any], Any], key: tuple, size_multiple: int
+) -> dict[str, Tensor]:
+    """The new "image" and "raters", and an "affine" from each new pixel to its old place."""
+    images, raters = batch["image"].float(), batch["raters"]
+    missing = ~present_raters(raters)
+    largest = int(raters.max())
+    with all_global_seeds(*key, "transform", also=Randomizable.R):
+        if isinstance(transform, Randomizable):
+            transform.set_random_state(seeded(*key, "transform").initial_seed() % 2**32)
+        patches = [_transformed(transform, *patch) for patch in zip(images, raters, strict=True)]
+    size = patches[0][0].shape[1:]
+    wanted = (images.shape[1], *size), (raters.shape[1], *size)
+    for image, masks in patches:
+        shapes = tuple(image.shape), tuple(masks.shape)
+        if shapes != wanted or len(size) != images.ndim - 2:
+            raise DiffosegError(
+                f"the transform turned an image of {tuple(images.shape[1:])} into {shapes[0]}, and "
+                f"masks of {tuple(raters.shape[1:])} into {shapes[1]}.",
+                _CONTRACT,
+            )
+    if any(side % size_multiple for side in size):
+        cause = f"the transform gives patches of {tuple(size)}."
+        raise DiffosegError(cause, f"Make each side a multiple of {size_multiple}.")
+    new_images = torch.stack([image.as_subclass(Tensor).float() for image, _ in patches])
+    new_raters = torch.stack([masks.as_subclass(Tensor).float() for _, masks in patches])
+    # Padding and rotation put zeros around a missing rater's mask.
+    new_raters[missing] = MISSING
+    read = new_raters[~missing]
+    if (read - read.round().clamp(0, max(largest, 0))).abs().gt(1e-3).any():
+        raise DiffosegError(
+            'the transform left values in "raters" that are not class indices.',
+            'Move masks with mode="nearest", and change the intensities of "image" alone.',
+        )
+    # MONAI's spatial transforms keep these up to date.
+    affines = [getattr(image, "affine", torch.eye(4)) for image, _ in patches]
+    affine = torch.stack([each[: len(size), [*range(len(size)), -1]].float() for each in affines])
+    return {"image": new_images, "raters": new_raters.round().to(torch.int8), "affine": affine}
+
+
+def _transformed(transform: Callable[[Any], Any], image: Tensor, masks: Tensor) -> list[Tensor]:
+    try:
+        result = transformed(transform, {"image": MetaTensor(image), "raters": MetaTensor(masks)})
+    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+        first = unwrapped(error)
+        cause = f"the transform failed on a patch ({type(first).__name__}: {first})."
+        raise DiffosegError(cause, _CONTRACT) from error
+    # MONAI's random crops return a list, even of one.
+    item = result[0] if isinstance(result, list) and len(result) == 1 else result
+    if not (isinstance(item, Mapping) and {"image", "raters"} <= item.keys()):
+        got = list(item) if isinstance(item, Mapping) else f"a {type(item).__name__}"
+        raise DiffosegError(f"the transform returned {got}.", _CONTRACT)
+    arrays = item["image"], item["raters"]
+    return [each if isinstance(each, Tensor) else torch.tensor(each.copy()) for each in arrays]

@@ -6,36 +6,40 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Generator
 
 from diffoseg.bundle import pipeline
+from diffoseg.bundle.configs import CONFIGS
 from diffoseg.bundle.migrations import upgraded_config
 from diffoseg.bundle.patients import Patients, without
-from diffoseg.bundle.record import WEIGHTS, Record, model_folder, read_record, weights_digest
-from diffoseg.bundle.writing import PICTURE, versions, write_bundle
+from diffoseg.bundle.record import (
+    RECORD,
+    WEIGHTS,
+    Record,
+    model_folder,
+    read_record,
+    weights_digest,
+)
+from diffoseg.bundle.writing import METADATA, MODEL_FILES, PICTURE, versions, write_bundle
 from diffoseg.config import Config
 from diffoseg.data.opening import DataSource
 from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory
 from diffoseg.networks.methods import method_named
-from diffoseg.training.budget import Budget, patch_size
-from diffoseg.training.cache import CaseCache
-from diffoseg.training.cases import TrainingData
-from diffoseg.training.objective import DiffusionLoss, Objective, uses_bfloat16
-from diffoseg.training.patch_transform import transform_name
-from diffoseg.training.patches import PatchBatches, RaterQuantiles, on_device
+from diffoseg.training.budget import Budget
+from diffoseg.training.cases import CaseCache, TrainingData
+from diffoseg.training.objective import Loss, Objective
+from diffoseg.training.patches import PatchBatches, RaterQuantiles, transform_name
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.training.settings import GivenSettings, announce, refuse_unused, turned_off
 from diffoseg.training.trainer import Stage, Weights
-from diffoseg.transforms.augmentation import augment
 from diffoseg.utils.console import log
-from diffoseg.utils.devices import sent
 from diffoseg.utils.distributed import DistributedContext
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 
 _MOST_VALIDATION_CASES = 128
 _PATCHES_PER_NEGATIVE = 4
+_FIRST_PATCH_SHARE = 0.75
 
 
 @dataclass
@@ -54,7 +58,7 @@ class TrainingRun:
     init: StrPath | Model | None = None
     backbone: BackboneFactory | None = None
     transform: Callable[[Any], Any] | None = None
-    loss: DiffusionLoss | None = None
+    loss: Loss | None = None
     check: Callable[[Record], None] = lambda record: None
 
     def __post_init__(self) -> None:
@@ -80,7 +84,7 @@ class TrainingRun:
 
     def plan(self) -> str:
         requested = self.requested.updated(without(self.record.patients.withheld))
-        parts = {"requested": requested, "record": self._record_so_far()}
+        parts = {"requested": requested, "record": self.record}
         plan = {name: each.model_dump(mode="json") for name, each in parts.items()}
         return json.dumps({**plan, "stages": self.stages, "user_parts": self._user_parts})
 
@@ -88,54 +92,36 @@ class TrainingRun:
         self, number: int, earlier: Weights | None, budget: Budget, context: DistributedContext
     ) -> Stage:
         """Stage I trains the network. Stage II adds the prompt block, and trains that."""
-        spec, config, device = self.record.spec, self.record.config, context.device
+        spec, config = self.record.spec, self.record.config
         network = pipeline.new_network(spec, self.backbone, prompts=number == 2)
         start = (earlier or self._weights or {}).items()
         kept = {name: weight for name, weight in start if not name.startswith("prompt_block.")}
         network.load_state_dict(kept, strict=False)
-        network.place(device)
+        network.place(context.device)
         if config.train.compile:
             network.compile_core()
         learner = network.prompt_block if number == 2 and config.train.freeze_stage1 else network
         count = -(-config.train.batch_size // context.size)
         learns_presence = network.options.spotter and learner is network
         negatives = -(-count // _PATCHES_PER_NEGATIVE) if learns_presence else 0
-        batches = PatchBatches(
-            self._cache,
-            centred=config.input.position == "centre",
-            count=count,
-            negatives=negatives,
-            transform=self.transform,
-            size_multiple=network.size_multiple,
-            foreground_share=config.train.foreground_share,
-            quantiles=RaterQuantiles(self._cache.areas) if config.network.local else None,
-        )
-
-        grows = number == 1 and self._patches_grow
+        quantiles = RaterQuantiles(self._cache.areas) if config.network.local else None
+        batches = PatchBatches(self._cache, config, count, negatives, self.transform, quantiles)
+        first, full = config.train.first_patch_size, config.train.patch_size
+        # Small patches buy more iterations, so they are of use only against the clock.
+        grows = number == 1 and self._patches_grow and budget.iterations is None
+        early = tuple(map(min, first, full)) if first and grows else full
 
         def batch(key: tuple[int, ...]) -> Any:
-            size = config.train.patch_size
-            return batches(key, patch_size(config.train, budget) if grows else size)
+            return batches(key, early if budget.progress < _FIRST_PATCH_SHARE else full)
 
-        def arguments(batch: Any, generator: Generator) -> tuple:
-            inputs, raters = augment(
-                *on_device(batch, config.input.position, device),
-                config.augment,
-                image_channels=batch["image"].shape[1],
-                generator=generator,
-            )
-            quantiles = sent(batch["rater_quantiles"], device) if batches.quantiles else None
-            return inputs, raters, negatives, generator, quantiles
-
-        loss, bfloat16 = pipeline.loss(spec).build(), uses_bfloat16(config, device)
-        objective = Objective(network, config, loss.scheduler, self.loss or loss, bfloat16=bfloat16)
-        return Stage(network, learner, batch, arguments, objective, bfloat16)
+        objective = Objective(network, spec, self.loss, negatives)
+        return Stage(network, learner, batch, objective, objective.bfloat16)
 
     def write(self, network: Any) -> None:
         self.summaries[-1] |= self._user_parts
         try:
             with self.folder.output.writing(PICTURE) as folder:
-                write_bundle(folder, self._record_so_far(), network, self.folder.output)
+                write_bundle(folder, self.record, network, self.folder.output)
         except OSError as error:
             raise DiffosegError(
                 f"the model could not be written ({error.strerror}). Any earlier one is kept.",
@@ -143,16 +129,14 @@ class TrainingRun:
                 self.folder.path,
             ) from None
 
-    def _record_so_far(self) -> Record:
-        return self.record.model_copy(update={"stages": self.summaries})
-
     def _follow(self, plan: str) -> dict[str, Any]:
         """Take up a `plan`, of any release."""
         stored = json.loads(plan)
         requested = upgraded_config(stored["requested"], stored["record"].get("format"))
         self.requested: Config = Config.model_validate(requested)
         self.record: Record = Record.model_validate(stored["record"])
-        self.stages, self.summaries = tuple(stored["stages"]), list(self.record.stages)
+        # The trainer adds to the record's own list.
+        self.stages, self.summaries = tuple(stored["stages"]), self.record.stages
         return stored
 
     def _read(self, *, validates: bool) -> None:
@@ -205,7 +189,10 @@ class TrainingRun:
             )
         if earlier and self.stages != (2,):
             inputs.append(earlier.path / WEIGHTS)
-        folder.claim(inputs, continues=continues)
+        # Refuse now, and not after training, unless the model may be written.
+        folder.output.update([WEIGHTS, RECORD], inputs=inputs, force=folder.force or continues)
+        # A run killed before its first checkpoint has left only a curve.
+        folder.output.update(MODEL_FILES, force=folder.force or folder.resume or continues)
         return earlier
 
     def _start(self, earlier: Model | None) -> None:
@@ -228,12 +215,11 @@ class TrainingRun:
         elif earlier:
             name, digest = earlier.path.absolute().name, weights_digest(earlier.network)
             origin = {"started_from": name, "init_digest": digest}
-        self.summaries = before.stages if before else []
         record = Record(
             config=spec.config,
             facts=spec.fingerprint,
             patients=before.patients if before else Patients(),
-            stages=self.summaries,
+            stages=before.stages if before else [],
             versions=versions(),
             **origin,
         )
@@ -246,7 +232,7 @@ class TrainingRun:
         """Take up the interrupted run, if it is the one that is asked for."""
         stages, self.checkpoint = self.stages, self.folder.load()
         plan = self._follow(self.checkpoint["plan"])
-        self.folder.claim_to_resume()
+        self.folder.output.update([WEIGHTS, RECORD, *CONFIGS.values(), METADATA], force=True)
         fix = "Resume it as it was, or start again with --force."
         asked = self.given.applied_to(self.requested).flat() | self._user_parts
         stored = self.requested.flat() | plan.get("user_parts", {})

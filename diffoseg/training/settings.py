@@ -41,13 +41,10 @@ class GivenSettings:
 
     def applied_to(self, base: Config | None) -> Config:
         """`base` or else the preset, then the config file, the overrides and the flags."""
-        if self.minutes is not None and self.iterations is not None:
+        budgets = {"train.minutes": self.minutes, "train.iterations": self.iterations}
+        if None not in budgets.values():
             raise DiffosegError("both minutes and iterations are given.", "Give one budget.")
-        flags = {
-            "train.minutes": self.minutes,
-            "train.iterations": self.iterations,
-            "seed": self.seed,
-        }
+        flags = budgets | {"seed": self.seed}
         layers = [
             (self._file_settings(), self.config),
             (self.defaults or {}, None),
@@ -75,9 +72,8 @@ class GivenSettings:
     @property
     def named(self) -> set[str]:
         """The `data.` settings that the caller gave. Those copied from a run do not count."""
-        return named_in(
-            self._file_settings() if self._has_file else None, self.defaults, self.overrides
-        )
+        in_file = self._file_settings() if self._has_file else None
+        return named_in(in_file, self.defaults, self.overrides)
 
     def changes(self, base: Config | None) -> list[str]:
         """The keys to which the caller's own settings give a new value."""

@@ -54,7 +54,7 @@ class TrainerEvents(EventEnum):
 
 @dataclass(frozen=True)
 class Stage:
-    """What one stage trains. The loss is `objective(*arguments(batch(key), generator))`.
+    """What one stage trains. The loss is `objective(batch(key), generator)`.
 
     Attributes:
         learner: The part of `network` whose weights change.
@@ -64,7 +64,6 @@ class Stage:
     network: nn.Module
     learner: nn.Module
     batch: Callable[[tuple[int, ...]], Any]
-    arguments: Callable[[Any, torch.Generator], tuple]
     objective: nn.Module
     bfloat16: bool = False
 
@@ -221,9 +220,8 @@ class Trainer(engines.Trainer):
     def _iteration(self, engine: Engine, batchdata: Any) -> Any:
         budget, device = self.budget, self.context.device
         key = self._key(budget.done)
-        arguments = self._parts.arguments(batchdata, seeded(*key, device=device))
         with global_seed(*key, "layers", device=device):
-            loss = self._objective(*arguments)
+            loss = self._objective(batchdata, seeded(*key, device=device))
         # A list, as MONAI's handlers expect of a trainer.
         self.state.output = [{"loss": loss.detach()}]
         self.fire_event(engines.IterationEvents.LOSS_COMPLETED)

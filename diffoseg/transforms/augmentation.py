@@ -13,8 +13,16 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional
 
-from diffoseg.consensus.target import checked_classes, draw_mask, draw_soft_targets
-from diffoseg.consensus.weights import DEFAULT_ALPHA, DEFAULT_LAW, Law, check_law
+from diffoseg.consensus import (
+    DEFAULT_ALPHA,
+    DEFAULT_LAW,
+    Law,
+    check_law,
+    checked_classes,
+    draw_mask,
+    draw_weights,
+    mix_masks,
+)
 from diffoseg.networks.layers import over_space
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
@@ -188,14 +196,8 @@ class RandConsensusd(Randomizable, MapTransform):
         generator = seeded(int(self.R.randint(2**31 - 1)))
         num_classes = self.num_classes or max(int(masks.max()) + 1, 2)
         present = masks.new_ones(masks.shape[:2], dtype=torch.bool)
-        target, _ = draw_soft_targets(
-            checked_classes(masks, num_classes),
-            present,
-            num_classes=num_classes,
-            law=self.law,
-            alpha=self.alpha,
-            generator=generator,
-        )
+        weights = draw_weights(present, law=self.law, alpha=self.alpha, generator=generator)
+        target = mix_masks(checked_classes(masks, num_classes), weights, num_classes)
         label = target[0] if self.soft else draw_mask(target, generator=generator)
         if isinstance(sources[0], MetaTensor):
             label = MetaTensor(label).copy_meta_from(sources[0])

@@ -1,7 +1,7 @@
 """Typed settings, dotted overrides, `auto`, and errors that name the nearest known key."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import wraps
@@ -50,7 +50,7 @@ class Settings(BaseModel):
             if key not in known:
                 raise DiffosegError(
                     f"{key!r} is not a setting.",
-                    f"The nearest known key is {_nearest(key, known)!r}.",
+                    f"The nearest known key is {nearest_key(key, known)!r}.",
                     source,
                 )
             *parents, name = key.split(".")
@@ -216,8 +216,8 @@ def _dotted(values: Overrides, sections: set[str], prefix: str = "") -> Iterator
             yield key, value
 
 
-def _nearest(key: str, known: list[str]) -> str:
+def nearest_key(key: str, known: Collection[str], separator: str = ".") -> str:
     # People often leave the section out, so the last part counts on its own too.
-    by_name = {k.rpartition(".")[2]: k for k in known}
+    by_name = {k.rpartition(separator)[2]: k for k in known}
     spellings = {**by_name, **{k: k for k in known}}
     return spellings[get_close_matches(key, spellings, n=1, cutoff=0)[0]]

@@ -8,7 +8,6 @@ import inspect
 import sys
 import traceback
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from os import PathLike
 from types import SimpleNamespace, TracebackType
 from typing import Any
@@ -17,7 +16,13 @@ from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigComponent, ReferenceReso
 from pydantic import TypeAdapter, ValidationError
 
 import diffoseg
+from diffoseg.bundle import pipeline
+from diffoseg.bundle.spec import ModelSpec
+from diffoseg.config import Config
+from diffoseg.diffusion import CategoricalScheduler
+from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.utils.errors import BAD_INPUT, DiffosegError, suggest, unwrapped
+from diffoseg.utils.settings import nearest_key
 
 _READ_BY_MONAI = {"_meta_", "_desc_", "imports", "initialize", "run", "finalize"}
 _TRACKING: Any = DEFAULT_MLFLOW_SETTINGS["configs"]
@@ -75,24 +80,19 @@ def typed(key: str, value: Any) -> Any:
     return str(value) if key == "rater" and isinstance(value, int) else value
 
 
-def typed_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> SimpleNamespace:
+def typed_options(given: dict[str, Any], defaults: dict[str, Any]) -> SimpleNamespace:
     """An engine's own options, and those that all of them have."""
     shared = dict.fromkeys(("bundle_root", "output_dir", "overrides", "device"))
     defaults = {**shared, "force": False, **defaults}
     for key in given.keys() - defaults:
         raise _unknown_key(key, defaults)
-    return SimpleNamespace(
-        **{key: typed(key, value) for key, value in {**defaults, **given}.items()}
-    )
+    return SimpleNamespace(**{key: typed(key, value) for key, value in (defaults | given).items()})
 
 
 def _unknown_key(key: str, known: Collection[str]) -> DiffosegError:
-    by_last_part = {name.rpartition("#")[2]: name for name in known} | {n: n for n in known}
-    nearest = by_last_part[get_close_matches(key, by_last_part, n=1, cutoff=0)[0]]
-    return DiffosegError(
-        f"{key!r} is not a key of this bundle config.",
-        f"The nearest known key is {nearest!r}. Choose from: {', '.join(sorted(known))}.",
-    )
+    nearest = nearest_key(key, known, "#")
+    fix = f"The nearest known key is {nearest!r}. Choose from: {', '.join(sorted(known))}."
+    return DiffosegError(f"{key!r} is not a key of this bundle config.", fix)
 
 
 class CallingConfig:
@@ -108,12 +108,21 @@ class CallingConfig:
         resolvers = (each for each in callers if isinstance(each, ReferenceResolver))
         self._resolver = next(resolvers, ReferenceResolver())
 
-    def arguments(self, part: object) -> dict[str, Any]:
-        """All that the config wrote for `part`, whether or not the part keeps it."""
+    def network_settings(self, network: object, own: Mapping[str, Any]) -> dict[str, Any]:
+        """All that the config wrote for `network`, and those of the `own` arguments it keeps."""
+        if not isinstance(network, MultiRaterNetwork):
+            raise DiffosegError(
+                f"network_def is a {type(network).__name__}, which draws no samples.",
+                "Keep diffoseg.networks.build_network. To train with another network inside it, "
+                "override network_def#backbone.",
+            )
+        written = {}
         for key, built in self._resolver.resolved_content.items():
-            if built is part and isinstance(item := self._resolver.items[key], ConfigComponent):
-                return {name: _or_none(value) for name, value in item.resolve_args().items()}
-        return {}
+            if built is network and isinstance(item := self._resolver.items[key], ConfigComponent):
+                written = {name: _or_none(value) for name, value in item.resolve_args().items()}
+                break
+        kept = {name: value for name, value in vars(network.options).items() if name in own}
+        return as_settings(written | kept, "network", "prompts", "input")
 
     def refuse_unread(self, own: Mapping[str, Any]) -> None:
         """Raise for a key that nothing has read, unless it is as in the bundle's `own` config."""
@@ -135,6 +144,44 @@ def _sections(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _or_none(value: Any) -> Any:
     return None if isinstance(value, str) and value == "null" else value
+
+
+def model_values(spec: ModelSpec, *, prompts: bool) -> dict[str, Any]:
+    """A model's settings, and the arguments of its parts that are no settings."""
+    scheduler = scheduler_settings(pipeline.scheduler(spec).build())
+    return scheduler | spec.network_arguments(prompts=prompts) | spec.config.flat()
+
+
+def as_settings(arguments: Mapping[str, Any], *sections: str) -> dict[str, Any]:
+    """Each argument under the key of the setting of its name. One that has none keeps its name."""
+    keys = {key.partition(".")[2]: key for key in Config().known_keys() if key.startswith(sections)}
+    return {keys.get(name, name): value for name, value in arguments.items()}
+
+
+def changed_settings(settings: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `settings` that differ from `own`, once they are checked and converted."""
+    differing = {key: value for key, value in settings.items() if value != own.get(key, ...)}
+    keys = Config().known_keys()
+    known = {key: value for key, value in differing.items() if key in keys}
+    checked = Config().updated(known | {"network.kind": settings["network.kind"]}).flat()
+    # Another method's setting is not in `checked` if it asks for nothing.
+    differing |= {key: checked.get(key, own.get(key)) for key in known}
+    return {key: value for key, value in differing.items() if value != own.get(key)}
+
+
+def scheduler_settings(scheduler: CategoricalScheduler) -> dict[str, Any]:
+    names = inspect.signature(type(scheduler)).parameters
+    settings = as_settings({name: getattr(scheduler, name) for name in names}, "diffusion")
+    return {key if "." in key else f"scheduler#{key}": value for key, value in settings.items()}
+
+
+def refuse_two_values(settings: Mapping[str, Any], overrides: Any, seed: int | None) -> None:
+    asked = Config().updated(settings)
+    both = asked.updated(overrides).updated({} if seed is None else {"seed": seed}).flat()
+    for key, value in asked.flat().items():
+        if key in settings and both.get(key) != value:
+            cause = f"{key} is {value} in the config's parts, but {both.get(key)} in overrides."
+            raise DiffosegError(cause, "Give one.")
 
 
 def run(command: str, **arguments: Any) -> Any:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from diffoseg import DiffosegError, consensus_target
-from diffoseg.consensus.target import draw_mask
+from diffoseg.consensus import draw_mask
 from diffoseg.utils.rng import seeded
 
 

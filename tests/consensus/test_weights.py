@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from diffoseg import DiffosegError
-from diffoseg.consensus.weights import draw_weights
+from diffoseg.consensus import draw_weights
 from diffoseg.utils.rng import seeded
 
 PRESENT = torch.tensor([True, False, True, True]).expand(20_000, -1)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffoseg.diffusion.process import add_noise, noisy_marginal, one_hot, posterior, step_back
-from diffoseg.losses.diffusion import cross_entropy, kl_divergence
+from diffoseg.losses import cross_entropy, kl_divergence
 from diffoseg.utils.rng import seeded
 
 classes = st.integers(2, 5)

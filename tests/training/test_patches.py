@@ -5,6 +5,7 @@ import pytest
 import torch
 from monai.transforms import Compose, RandFlipd, RandRotate90d, RandSpatialCropd
 
+from diffoseg.config import Config
 from diffoseg.inferers.tiling import pad_to
 from diffoseg.training.patches import PatchBatches, on_device
 from diffoseg.transforms import AddPositiond
@@ -13,23 +14,21 @@ from diffoseg.transforms import AddPositiond
 class OneCase:
     """An image whose pixels number themselves, with a mark in the middle and a missing rater."""
 
+    ids = ("one",)
+
     def __init__(self, shape):
         self.image = np.arange(np.prod(shape), dtype=np.float16).reshape(1, *shape)
         self.raters = np.zeros((2, *shape), np.int8)
         self.raters[0, *(slice(n // 2 - 2, n // 2 + 2) for n in shape)], self.raters[1] = 1, -1
         self.points = [np.argwhere(self.raters[0])]
 
-    def __len__(self):
-        return 1
-
     def arrays(self, index):
         return self.image, self.raters
 
 
 def cut(cache, position, count, negatives, transform=None):
-    batches = PatchBatches(
-        cache, position == "centre", count, negatives, transform, foreground_share=0.7
-    )
+    config = Config().updated({"input.position": position, "train.foreground_share": 0.7})
+    batches = PatchBatches(cache, config, count, negatives, transform)
     return on_device(batches((0, 1, 0, 0), (16, 16)), position, torch.device("cpu"))
 
 

@@ -1,13 +1,13 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
 from diffoseg.config import preset_config
 from diffoseg.config.training import TrainSettings
-from diffoseg.losses import CategoricalDiffusionLoss
 from diffoseg.training.budget import Budget, learning_rate, stage_budget
-from diffoseg.training.objective import Objective, draw_targets
+from diffoseg.training.objective import Objective
 from diffoseg.training.optimiser import MovingAverage, Optimiser, orthogonalised
 from diffoseg.transforms.augmentation import AugmentSettings, augment
 from diffoseg.utils.devices import has_fast_bfloat16
@@ -44,10 +44,18 @@ def test_rotation_keeps_a_missing_rater_missing_and_noise_spares_the_position():
     torch.testing.assert_close(inputs[:, 1], torch.ones(4, 16, 16))
 
 
+def draw_targets(model, stage, raters, generator):
+    network = copy.deepcopy(model.network)
+    if stage == 1:
+        network.prompt_block = None
+    quantiles = torch.full(raters.shape[:2], 0.5)
+    return Objective(network, model.spec, None, 0).draw_targets(raters, generator, quantiles)
+
+
 def test_stage_two_learns_the_prompted_raters_own_mask_and_never_a_missing_one(trained):
     raters = torch.randint(2, (64, 4, 8, 8), generator=seeded(2))
     raters[:, 1] = -1
-    targets = draw_targets(trained.config, 2, 2, raters, seeded(3))
+    targets = draw_targets(trained, 2, raters, seeded(3))
     chosen = targets.prompt.argmax(1)
     assert set(chosen.tolist()) == {0, 2, 3}
     assert (targets.x_0 == raters[torch.arange(64), chosen].unsqueeze(1)).all()
@@ -56,18 +64,18 @@ def test_stage_two_learns_the_prompted_raters_own_mask_and_never_a_missing_one(t
 def test_a_missed_lesion_does_not_shrink_the_shape_that_is_learnt(trained):
     raters = torch.zeros(32, 4, 1, 2, dtype=torch.long)
     raters[1:, 0], raters[1:, 1, 0, 0] = 1, 1
-    panel = draw_targets(trained.config, 2, 1, raters, seeded(4))
+    panel = draw_targets(trained, 1, raters, seeded(4))
     assert panel.vote[:2, :, 0].tolist() == [[[1, 1], [0, 0]], [[0, 0.5], [1, 0.5]]]
-    own = draw_targets(trained.config, 2, 2, raters[1:], seeded(4))
+    own = draw_targets(trained, 2, raters[1:], seeded(4))
     assert torch.equal(own.vote.flatten(1).any(1), own.prompt.argmax(1) < 2)
 
 
 def test_misses_are_counted_among_the_raters_who_read_the_case(trained):
     raters = torch.zeros(32, 4, 1, 2, dtype=torch.long)
     raters[1:, 0], raters[2:, 3] = 1, -1
-    panel = draw_targets(trained.config, 2, 1, raters, seeded(4))
+    panel = draw_targets(trained, 1, raters, seeded(4))
     assert panel.missed[:3].tolist() == pytest.approx([1, 3 / 4, 2 / 3])
-    own = draw_targets(trained.config, 2, 2, raters[1:], seeded(4))
+    own = draw_targets(trained, 2, raters[1:], seeded(4))
     assert torch.equal(own.missed, 1 - own.prompt[:, 0])
 
 
@@ -79,10 +87,9 @@ def test_the_miss_weight_adds_the_cross_entropy_of_the_empty_share(trained):
     network.prompt_block = None
 
     def loss(weight):
-        config = trained.config.updated({"train.miss_weight": weight})
-        diffusion = CategoricalDiffusionLoss(trained.inferer.scheduler, reduction="none")
-        objective = Objective(network, config, diffusion.scheduler, diffusion, bfloat16=False)
-        return objective(images, raters, 0, seeded(6))
+        settings = {"train.miss_weight": weight, "train.precision": "float32", "augment": PLAIN}
+        spec = replace(trained.spec, config=trained.config.updated(settings))
+        return Objective(network, spec, None, 0)({"image": images, "raters": raters}, seeded(6))
 
     empty = network.empty_probability(network.encode(images), None)
     entropy = -(0.75 * empty.log() + 0.25 * (1 - empty).log()).mean()

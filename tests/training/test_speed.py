@@ -12,7 +12,7 @@ from diffoseg.data import write_phantoms
 from diffoseg.data.opening import open_data
 from diffoseg.data.reading import cases
 from diffoseg.training.budget import Budget
-from diffoseg.training.cache import read_once
+from diffoseg.training.cases import read_once
 from tests.training.handlers import On
 
 

@@ -19,7 +19,7 @@ class Doubling(nn.Module):
         super().__init__()
         self.factor = nn.Parameter(torch.zeros(()))
 
-    def forward(self, numbers):
+    def forward(self, numbers, generator):
         return (self.factor * numbers - 2 * numbers).square().mean()
 
 
@@ -42,7 +42,7 @@ class DoublingRun:
             return torch.randn(8, generator=seeded(*key))
 
         network = Doubling()
-        return Stage(network, network, batch, lambda numbers, _: (numbers,), network)
+        return Stage(network, network, batch, network)
 
     def write(self, network):
         self.factor = network.factor.item()

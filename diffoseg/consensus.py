@@ -1,17 +1,56 @@
-"""The soft consensus target, and the hard mask that diffusion trains on."""
+"""The Stage I target: weights over raters, their soft mixture, and a hard mask drawn from it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from diffoseg.consensus.weights import Law, draw_weights
 from diffoseg.diffusion.process import most_likely, one_hot
-from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.labels import MISSING
 from diffoseg.utils.rng import uniform
 
+Law = Literal["subset", "single", "full", "dirichlet"]
+DEFAULT_LAW: Law = "subset"
+DEFAULT_ALPHA = 1.0
 Hardening = Literal["shared", "per-pixel", "truncated"]
+
+
+def check_law(law: str, alpha: float) -> None:
+    if law not in get_args(Law):
+        raise DiffosegError(f"{law!r} is not a consensus law.", suggest(law, get_args(Law)))
+    if not 0 < alpha < float("inf"):
+        raise DiffosegError(f"alpha is {alpha}.", "Give a positive Dirichlet concentration.")
+
+
+def draw_weights(
+    present: Tensor, *, law: Law, alpha: float = DEFAULT_ALPHA, generator: torch.Generator
+) -> Tensor:
+    """w >= 0 with sum_m w_m = 1, and w_m = 0 for a rater who is not present.
+
+    `single` picks one rater. `full` weighs all alike. `subset` picks a size uniformly, then a
+    subset of that size uniformly. `dirichlet` is Dirichlet(alpha).
+
+    Args:
+        present: Which raters read each case, (B, M), at least one per row.
+    """
+    check_law(law, alpha)
+    if law == "full":
+        chosen = present.float()
+    elif law == "dirichlet":
+        concentration = torch.full(present.shape, alpha + 1.0, device=generator.device)
+        # PyTorch's public gamma sampler takes no generator.
+        gamma = torch._standard_gamma(concentration, generator)
+        # log Gamma(alpha) = log Gamma(alpha + 1) + log(U) / alpha, which cannot underflow.
+        logs = gamma.log() + (1 - uniform(present.shape, generator, generator.device)).log() / alpha
+        chosen = logs.to(present.device).masked_fill(~present, -torch.inf).softmax(1)
+    else:
+        uniforms = uniform(present.shape, generator, present.device).masked_fill(~present, 2)
+        places = uniforms.argsort(1).argsort(1)
+        count = present.sum(1, keepdim=True)
+        last = 0 if law == "single" else uniform(count.shape, generator, count.device) * count
+        chosen = ((places <= last) & present).float()
+    return chosen / chosen.sum(1, keepdim=True)
 
 
 def consensus_target(raters: Any, weights: Any, num_classes: int = 2) -> Tensor:
@@ -76,26 +115,6 @@ def mix_masks(raters: Tensor, weights: Tensor, num_classes: int) -> Tensor:
     masks = one_hot(raters.flatten(0, 1), num_classes).reshape(*raters.shape[:2], -1)
     mixed = weights.view(len(raters), -1, weights.shape[1]) @ masks
     return mixed.view(-1, num_classes, *raters.shape[2:])
-
-
-def draw_soft_targets(
-    raters: Tensor,
-    present: Tensor,
-    *,
-    num_classes: int,
-    law: Law,
-    alpha: float,
-    generator: torch.Generator,
-    draws: int = 1,
-) -> tuple[Tensor, Tensor]:
-    """`draws` targets z for each case, mixing the (B, M) `present` raters.
-
-    Returns:
-        The targets, (B * draws, K, *S), and their weights, (B, draws, M).
-    """
-    chosen = present.repeat_interleave(draws, 0)
-    weights = draw_weights(chosen, law=law, alpha=alpha, generator=generator)
-    return mix_masks(raters, weights, num_classes), weights.unflatten(0, (-1, draws))
 
 
 def draw_mask(

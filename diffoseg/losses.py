@@ -10,6 +10,8 @@ from diffoseg.diffusion.scheduler import CategoricalScheduler
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import checked_arguments
 
+__all__ = ["CategoricalDiffusionLoss"]
+
 LossKind = Literal["cross-entropy", "kl"]
 DEFAULT_LOSS: LossKind = "cross-entropy"
 

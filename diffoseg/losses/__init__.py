@@ -1,5 +1,0 @@
-"""Training losses."""
-
-from diffoseg.losses.diffusion import CategoricalDiffusionLoss
-
-__all__ = ["CategoricalDiffusionLoss"]
