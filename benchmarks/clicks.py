@@ -18,7 +18,7 @@ from scipy.stats import binomtest
 import diffoseg
 from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.nodules.measuring import measure_lesion
+from diffoseg.nodules.measuring import Measurement
 from diffoseg.nodules.outlining import Outliner
 from diffoseg.transforms.lesion_crops import Crops
 from diffoseg.utils.defaults import NUM_SAMPLES
@@ -102,7 +102,7 @@ def inside(model: diffoseg.Model, data: Path, count: int = 24) -> None:
         voxels = np.argwhere(nodule.readers.sum(0) >= min(len(nodule.volumes), 2))
         chosen = voxels[np.random.default_rng(0).choice(len(voxels), count, replace=False)]
         points = (point_at(scan, c) for c in (nodule.centre, *chosen))
-        first, *found = (measure_lesion(model, scan, each).volume for each in points)
+        first, *found = (Measurement(model, scan, each).volume for each in points)
         others = [each and round(each.estimate) for each in found if each != first]
         line(nodule.name, count, count - len(others), others)
 

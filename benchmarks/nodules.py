@@ -34,13 +34,12 @@ import diffoseg
 from diffoseg.bundle.record import RECORD, Calibration, read_record
 from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.nodules.growth import RESIDUAL, Growth, Measured, compare
+from diffoseg.nodules.growth import RESIDUAL, Comparison, Growth, Measured
 from diffoseg.nodules.measuring import (
     LEVEL,
     Measurement,
     Volume,
     calibration_features,
-    measure_lesion,
 )
 from diffoseg.utils.files import write_json
 
@@ -53,7 +52,7 @@ SCENARIOS = (
 
 
 def measured(model: diffoseg.Model, scan: Case, index: np.ndarray) -> Measurement:
-    return measure_lesion(model, scan, point_at(scan, index))
+    return Measurement(model, scan, point_at(scan, index))
 
 
 def outline_volumes(found: Measurement, scan: Case) -> np.ndarray:
@@ -195,7 +194,7 @@ def comparisons(model: diffoseg.Model, nodules: list[Nodule]) -> dict[tuple, lis
         for change, truth in SCENARIOS if earlier else ():
             if later := visit(*reconstructed(*rescanned(nodule, truth, random), change, random)):
                 plain = Growth.between(earlier.volume, later.volume)
-                found[change, truth].append((plain, compare(model, earlier, later)))
+                found[change, truth].append((plain, Comparison(model, earlier, later)))
     return found
 
 

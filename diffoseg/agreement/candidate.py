@@ -48,10 +48,8 @@ class Candidate:
             cause = f"the candidate {str(given)!r} is neither a rater nor a folder."
             raise DiffosegError(cause, suggest(str(given), cohort.raters), cohort.path)
         else:
-            self._saved, name = (
-                SavedPredictions.find(folder, cohort).only(cases),
-                full_path(folder).name,
-            )
+            self._saved = SavedPredictions.find(folder, cohort).only(cases)
+            name = full_path(folder).name
             self.name = f"{name} (folder)" if name in cohort.raters else name
             if not self._saved.places:
                 found = some(list(predicted_cases(folder)), 3)
@@ -88,9 +86,8 @@ class Candidate:
             # Label by label, because one that it alone uses is not judged.
             classes = zip(structures, labels[1:], strict=True)
             found = {name: pack(case.masks[self.name][None] == label, 2) for name, label in classes}
-        return dict.fromkeys(structures, packed([nothing(len(shape))], shape)) | by_class(
-            found, structures
-        )
+        empty = packed([nothing(len(shape))], shape)
+        return dict.fromkeys(structures, empty) | by_class(found, structures)
 
     def judged(
         self, table: ScoreTable, structure: str, tolerance: float, left_out: Collection[str]

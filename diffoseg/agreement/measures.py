@@ -1,16 +1,21 @@
-"""What an inter-observer study measures in one case."""
+"""What an inter-observer study measures: of each case's raters together, and of each pair."""
 
-from collections.abc import Sequence
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from diffoseg.evaluation.masks import Panel
-from diffoseg.evaluation.table import BINARY, CaseScores, Key
+from diffoseg.evaluation.statistics import Bootstrap
+from diffoseg.evaluation.table import BINARY, CaseScores, Key, ScoreTable, rounded
 from diffoseg.metrics.agreement import fleiss_kappa, staple
 from diffoseg.metrics.packing import Overlap, PackedMasks, join, ratio
 from diffoseg.metrics.shapes import added_path_lengths, diagonal, surface_scores
+from diffoseg.utils.tables import Cell
 
 DICE = ("metrics", "dice")
 DISTANCES = ("hd95", "hausdorff")
@@ -19,6 +24,7 @@ PAIR_MEASURES = (*MEASURES, "volume", "volume_difference", "volume_bias")
 # These depend on the size of a pixel.
 LENGTHS = ("surface_dice", *DISTANCES, "added_path_length", "volume", "volume_difference")
 FAILED = "failed"
+_PAIR_BYTES = len(PAIR_MEASURES) * 2 * np.dtype(float).itemsize
 
 
 @dataclass(frozen=True)
@@ -138,3 +144,66 @@ class PairTables:
             scores.put_overall((*key, "volume"), volume)
             scores.put_overall((*key, "volume_difference"), volume - usual)
             scores.put_ratio((*key, "volume_bias"), [volume - usual], [usual])
+
+
+class _Block(NamedTuple):
+    """Where the file has one structure of one case."""
+
+    case: int
+    structure: str
+    raters: Sequence[str]
+    start: int
+
+
+class PairScores:
+    """These grow with the square of the raters, so they wait in the empty, binary `file`, and are
+    read back for one rater at a time."""
+
+    def __init__(self, file: IO[bytes], table: ScoreTable) -> None:
+        self._file, self._table = file, table
+        self._blocks: list[_Block] = []
+
+    def add(self, structure: str, tables: PairTables) -> None:
+        """Of the case that goes into the table next."""
+        start = self._file.seek(0, os.SEEK_END)
+        self._blocks.append(_Block(len(self._table.cases), structure, tables.names, start))
+        self._file.write(tables.of_pairs().tobytes())
+
+    def rows(self, left_out: Collection[str]) -> Iterator[list[Cell]]:
+        """A header, then a row for each case, structure and ordered pair."""
+        yield ["case", "patient", "structure", "rater", "other", *PAIR_MEASURES]
+        for block in self._blocks:
+            case = self._table.cases[block.case]
+            for rater in block.raters:
+                for other, own in zip(block.raters, self._read(block, rater), strict=True):
+                    if other == rater:
+                        continue
+                    cells = (
+                        rounded(total / count) if count and name not in left_out else None
+                        for name, (total, count) in zip(PAIR_MEASURES, own.tolist(), strict=True)
+                    )
+                    yield [case.id, case.patient, block.structure, rater, other, *cells]
+
+    def estimates(
+        self, structure: str | None, measures: Collection[str], raters: Sequence[str]
+    ) -> dict[str, Any]:
+        """By rater, other rater and measure. With no `structure`, over all of them."""
+        found: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
+        blocks = [block for block in self._blocks if structure in (None, block.structure)]
+        patients = self._table.patients
+        place = {name: index for index, name in enumerate(raters)}
+        for rater in raters:
+            sums = np.zeros((len(patients), len(raters), len(PAIR_MEASURES), 2))
+            for block in (block for block in blocks if rater in block.raters):
+                sums[block.case, [place[name] for name in block.raters]] += self._read(block, rater)
+            defined = sums[..., 1].any(0) & np.isin(PAIR_MEASURES, list(measures))
+            bootstrap = Bootstrap(patients, *np.moveaxis(sums[:, defined], -1, 0))
+            for column, (other, measure) in enumerate(np.argwhere(defined).tolist()):
+                found[rater][raters[other]][PAIR_MEASURES[measure]] = bootstrap.estimate(column)
+        return {rater: dict(own) for rater, own in found.items()}
+
+    def _read(self, block: _Block, rater: str) -> np.ndarray:
+        """(others, PAIR_MEASURES, 2) totals and counts."""
+        size = len(block.raters) * _PAIR_BYTES
+        self._file.seek(block.start + block.raters.index(rater) * size)
+        return np.frombuffer(self._file.read(size)).reshape(-1, len(PAIR_MEASURES), 2)

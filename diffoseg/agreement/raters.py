@@ -130,7 +130,13 @@ def raters(
         }
         with output.writing() as folder:
             write_text(folder / "report.html", page(content, study, cohort.skipped))
-            _write_figures(folder, content, study)
+            write_text(folder / "cases.csv", as_csv(study.case_rows()))
+            # These two hold every pair of raters, so their text is never in memory whole.
+            with (folder / _PAIRS).open("w", encoding="utf-8", newline="") as file:
+                file.writelines(as_csv([row]) for row in study.pairs.rows(study.left_out))
+            with (folder / "raters.json").open("w", encoding="utf-8", newline="") as file:
+                json.dump(content, file, indent=2, ensure_ascii=False, allow_nan=False)
+                file.write("\n")
     return content
 
 
@@ -158,16 +164,6 @@ def _label_names(checked: Checked, options: DataOptions) -> list[str]:
     return [
         spelt.get(named[n], named[n]) if n in named else label_name(n) for n in checked.labels[1:]
     ]
-
-
-def _write_figures(folder: Path, content: dict[str, Any], study: Study) -> None:
-    write_text(folder / "cases.csv", as_csv(study.case_rows()))
-    # These two hold every pair of raters, so their text is never in memory whole.
-    with (folder / _PAIRS).open("w", encoding="utf-8", newline="") as file:
-        file.writelines(as_csv([row]) for row in study.pair_rows())
-    with (folder / "raters.json").open("w", encoding="utf-8", newline="") as file:
-        json.dump(content, file, indent=2, ensure_ascii=False, allow_nan=False)
-        file.write("\n")
 
 
 def _checked(write: Sequence[str], format: str, margin: float, tolerance: float) -> list[str]:

@@ -1,20 +1,17 @@
 """A study's tables and sentences, for the screen and for report.html."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
 
 from diffoseg.agreement.candidate import OUTSIDE, UNKNOWN, WITHIN
 from diffoseg.agreement.measures import MEASURES
 from diffoseg.agreement.study import Study
 from diffoseg.evaluation.measures import YES, shown
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
+from diffoseg.report.headline import Rows, Scores
 from diffoseg.report.pages import heat_map, picture, render_page
 from diffoseg.utils.console import counted
 from diffoseg.utils.tables import as_text
-
-Rows = list[list[str]]
-Figures = Mapping[str, Any]
 
 # With more raters, tables of pairs cannot be read, and the page leaves them to the files.
 _MOST_TABULATED = 20
@@ -36,7 +33,7 @@ _COLUMNS = {
 _TESTED = {"dice": "Dice", "hd95": "HD95", "hausdorff": "Hausdorff", "failed": "failures"}
 
 
-def summary(content: Figures) -> str:
+def summary(content: Scores) -> str:
     report, disputed = Report(content), [case["case"] for case in content["most_disputed"][:3]]
     tables = [report.overall(), report.by_structure(), report.by_rater(), report.volume_biases()]
     lines = [
@@ -52,11 +49,10 @@ def summary(content: Figures) -> str:
     return "\n".join(lines)
 
 
-def page(content: Figures, study: Study, skipped: Sequence[str]) -> str:
+def page(content: Scores, study: Study, skipped: Sequence[str]) -> str:
     names, pairs = study.raters, content["pairwise_dice"]
     tabulated = names if len(names) <= _MOST_TABULATED else []
     cases = [[case["case"], f"{case['dice']:.3f}"] for case in content["most_disputed"]]
-    pictured = [case for case in study.gallery.highest() if case.rows]
     return render_page(
         "agreement.html",
         "diffoseg.agreement",
@@ -64,7 +60,7 @@ def page(content: Figures, study: Study, skipped: Sequence[str]) -> str:
         report=Report(content),
         pairwise=heat_map([(name, None, pairs.get(name, {})) for name in tabulated], tabulated),
         disputed=[["Case", "Pairwise Dice"], *cases],
-        picture=picture(pictured, names) if pictured else None,
+        picture=picture(study.disputed, names) if study.disputed else None,
         pictures={name: picture([case], names) for name, case in study.worst.items()},
         skipped=skipped,
     )
@@ -73,7 +69,7 @@ def page(content: Figures, study: Study, skipped: Sequence[str]) -> str:
 class Report:
     """Made from the content of raters.json alone. A `part` is one of its "structures"."""
 
-    def __init__(self, content: Figures) -> None:
+    def __init__(self, content: Scores) -> None:
         self._content, self._raters, self._parts = content, content["raters"], content["structures"]
         self._several = self._parts if len(self._parts) > 1 else {}
         # STAPLE cannot rate two: against their union, both are perfectly specific.
@@ -90,7 +86,7 @@ class Report:
         patients = ["Patients", *(str(part["patients"]) for part in self._parts.values())]
         return [[name, count, *cells] for (name, *cells), count in zip(rows, patients, strict=True)]
 
-    def by_rater(self, part: Figures | None = None) -> Rows:
+    def by_rater(self, part: Scores | None = None) -> Rows:
         found = (part or self._content)["by_rater"]
         own = [(r, found.get(r, {})) for r in self._raters if r in found or not part]
         names = (*MEASURES, "volume") if part else ("dice",)
@@ -107,7 +103,7 @@ class Report:
         ]
         return [["Volume bias", *self._raters], *rows] if rows else []
 
-    def by_pair(self, part: Figures) -> Rows:
+    def by_pair(self, part: Scores) -> Rows:
         rows = [
             (f"{first} against {second}", part["pairs"][first][second])
             for first, second in combinations(self._raters, 2)
@@ -115,7 +111,7 @@ class Report:
         ]
         return self._table("Pair", rows, (*MEASURES, "volume_bias"))
 
-    def candidate(self, part: Figures) -> Rows:
+    def candidate(self, part: Scores) -> Rows:
         own, name = part["candidate"], self._content["candidate"]["name"]
         rows = [(f"{name} against each observer", own["metrics"])]
         return [
@@ -150,7 +146,7 @@ class Report:
             f"verdict.{leak if test['leakage'] == YES else ''}"
         )
 
-    def outlier(self, part: Figures) -> str:
+    def outlier(self, part: Scores) -> str:
         outlier = part["outlier"]
         if outlier is None:
             return "With two raters, neither can be called the outlier."
@@ -176,7 +172,7 @@ class Report:
         return f"{fact} So no personal style shows in size, and prompts may add little."
 
     def _table(
-        self, corner: str, rows: Sequence[tuple[str, Figures]], measures: Sequence[str]
+        self, corner: str, rows: Sequence[tuple[str, Scores]], measures: Sequence[str]
     ) -> Rows:
         body = ([name, *(_cell(figures, m) for m in measures)] for name, figures in rows)
         return [[corner, *map(self._title, measures)], *body]
@@ -188,11 +184,11 @@ class Report:
         return _COLUMNS[measure][0].format(unit=unit, tolerance=tolerance, size=size, power=power)
 
 
-def _cell(figures: Figures, measure: str, sign: str = "") -> str:
+def _cell(figures: Scores, measure: str, sign: str = "") -> str:
     return shown(figures.get(measure), _COLUMNS[measure][1], "+" if "bias" in measure else sign)
 
 
-def _reason(own: Figures) -> str:
+def _reason(own: Scores) -> str:
     def measures(verdict: str) -> str:
         return ", ".join(_TESTED[name] for name, its in own["verdicts"].items() if its == verdict)
 

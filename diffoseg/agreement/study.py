@@ -1,23 +1,22 @@
 """An inter-observer study: cases go in one at a time, and only their scores are kept."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import compress
 from typing import IO, Any
 
 import numpy as np
 
+from diffoseg.agreement import measures
 from diffoseg.agreement.candidate import Candidate
-from diffoseg.agreement.measures import DICE, LENGTHS, PAIR_MEASURES, PairTables, RaterMasks
-from diffoseg.agreement.pairs import PairScores
+from diffoseg.agreement.measures import DICE, PairScores, PairTables, RaterMasks
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.evaluation.masks import LABEL_MAP, raters_masks
 from diffoseg.evaluation.measures import Estimate
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
 from diffoseg.evaluation.table import CaseScores, Key, ScoreTable, case_info
-from diffoseg.metrics.packing import PackedMasks, join, ratio
-from diffoseg.report.closeups import Gallery, GalleryCase, close_ups
+from diffoseg.metrics.packing import PackedMasks, join
+from diffoseg.report.closeups import GalleryCase, close_ups
 from diffoseg.utils.tables import Cell
 
 # With more raters than this, raters.json leaves the pairs to pairs.csv.
@@ -43,10 +42,14 @@ class Study:
     ) -> None:
         self.raters, self.structures, self.labels = raters, structures, labels
         self.tolerance, self.candidate = tolerance, candidate
-        self.table, self.gallery = ScoreTable(), Gallery(_DISPUTED_DRAWN)
+        self.table = ScoreTable()
+        self.pairs = PairScores(scratch, self.table)
+        # Pictures: of the most disputed cases in that order, and of each structure's.
+        self.disputed: list[GalleryCase] = []
         self.worst: dict[str, GalleryCase] = {}
-        self._pairs = PairScores(scratch)
-        self._units: set[tuple[str, int]] = set()
+        self._disputes: list[tuple[float, dict[str, Any]]] = []
+        # That of lengths, and the count of axes. None where the cases differ in them.
+        self._unit: tuple[str | None, int | None] = (None, None)
 
     def panels(self, case: Case) -> list[RaterMasks]:
         case = case.with_raters({rater: rater for rater in self.raters if rater in case.raters})
@@ -56,16 +59,22 @@ class Study:
         ]
 
     def add(self, entry: CaseFiles, case: Case, panels: Sequence[RaterMasks]) -> None:
-        self._units.add(("mm" if case.geometry.physical else "px", case.image.ndim - 1))
+        unit = ("mm" if case.geometry.physical else "px", case.image.ndim - 1)
+        self._unit = unit if unit == self._unit or not self.table.cases else (None, None)
         scores = self._scores(case, [panel for panel in panels if len(panel.raters) > 1])
         largest = max(panels, key=lambda panel: panel.masks.volumes().sum())
         self.table.add(case_info(entry, masks := largest.by_rater()), scores)
-        if not math.isnan(dice := scores.mean(DICE)):
-            # Many cases tie, as when one rater alone marks something. Then the larger comes first.
-            dispute = 1 - dice - 1e-9 / (1 + largest.masks.volumes().sum())
-            draw = partial(close_ups, f"{entry.id}, Dice {dice:.3f}", case.image, masks)
-            # Named structures may overlap, so each has a picture of its own.
-            self.gallery.offer(entry.id, dispute, list if case.structures else draw)
+        if math.isnan(dice := scores.mean(DICE)):
+            return
+        # Many cases tie, as when one rater alone marks something. Then the larger comes first.
+        dispute = 1 - dice - 1e-9 / (1 + largest.masks.volumes().sum())
+        self._disputes.append((dispute, {"case": entry.id, "dice": float(dice)}))
+        place = sum(drawn.score > dispute for drawn in self.disputed)
+        # Named structures may overlap, so each has a picture of its own.
+        if place < _DISPUTED_DRAWN and not case.structures:
+            rows = close_ups(f"{entry.id}, Dice {dice:.3f}", case.image, masks)
+            self.disputed.insert(place, GalleryCase(entry.id, dispute, rows))
+            del self.disputed[_DISPUTED_DRAWN:]
 
     def _scores(self, case: Case, panels: Sequence[RaterMasks]) -> CaseScores:
         pixel, scores = math.prod(case.geometry.spacing), CaseScores()
@@ -92,7 +101,7 @@ class Study:
             masks[self.candidate.name] = candidate
         joined = join(list(masks.values()))
         tables = PairTables(joined, panel.raters, case.geometry.spacing, self.tolerance)
-        self._pairs.add(len(self.table.cases), name, tables)
+        self.pairs.add(name, tables)
         scores = tables.scores()
         dice = scores.mean(DICE)
         is_pictured = case.structures or self.candidate
@@ -102,14 +111,9 @@ class Study:
         return scores
 
     @property
-    def unit(self) -> tuple[str | None, int | None]:
-        """That of lengths, and the count of axes. None where the cases differ in them."""
-        return next(iter(self._units)) if len(self._units) == 1 else (None, None)
-
-    @property
     def left_out(self) -> Sequence[str]:
         """The measures that have no one unit."""
-        return () if self.unit[0] else LENGTHS
+        return () if self._unit[0] else measures.LENGTHS
 
     @property
     def keys(self) -> list[Key]:
@@ -119,6 +123,8 @@ class Study:
         """The figures of raters.json. Its "classes" repeat some of those of "structures"."""
         content = {"classes": {}, **self.table.estimates(self.keys)}
         found = content["structures"]
+        paired = self.raters if len(self.raters) <= MOST_PAIRED else ()
+        kept = set(measures.PAIR_MEASURES) - set(self.left_out)
         parts = content["structures"] = {n: found[n] for n in self.structures if n in found}
         for name, part in parts.items():
             patients = self.patients_with(("structures", name, *DICE))
@@ -127,7 +133,7 @@ class Study:
             if self.candidate:
                 own = self.candidate.judged(self.table, name, self.tolerance, self.left_out)
                 part["candidate"] |= own
-            part["pairs"] = self._of_pairs(name, set(PAIR_MEASURES) - set(self.left_out))
+            part["pairs"] = self.pairs.estimates(name, kept, paired)
             part["pairwise_dice"] = _dice_of(part["pairs"])
         for part, name in zip(content["classes"].values(), self.structures, strict=False):
             part["pairwise_dice"] = parts[name]["pairwise_dice"]
@@ -140,21 +146,19 @@ class Study:
             ]
             if len(biases) > 1:
                 overall["volume_bias"] = max(biases, key=lambda bias: abs(bias["mean"]))
-        dice = ratio(*self.table.values([DICE]), empty=np.nan)[:, 0].tolist()
-        by_case = {case.id: own for case, own in zip(self.table.cases, dice, strict=True)}
-        disputed = self.gallery.ranking()[:_DISPUTED_LISTED]
+        disputed = sorted(self._disputes, key=lambda each: each[0])[::-1][:_DISPUTED_LISTED]
         return {
             "raters": self.raters,
             "labels": list(self.labels),
-            "unit": self.unit[0],
-            "spatial_dims": self.unit[1],
+            "unit": self._unit[0],
+            "spatial_dims": self._unit[1],
             "tolerance": self.tolerance,
             "candidate": self.candidate and self.candidate.summary(),
             **content,
-            "pairwise_dice": _dice_of(self._of_pairs(None, {"dice"})),
+            "pairwise_dice": _dice_of(self.pairs.estimates(None, {"dice"}, paired)),
             "outlier": self._outlier(),
             "personal_style": self._personal_style(),
-            "most_disputed": [{"case": case, "dice": by_case[case]} for case in disputed],
+            "most_disputed": [case for _, case in disputed],
         }
 
     def patients_with(self, key: Key) -> list[str]:
@@ -164,13 +168,6 @@ class Study:
     def case_rows(self) -> list[list[Cell]]:
         keys = [key for key in self.keys if key[0] != "structures" or key[2] != "log_size"]
         return self.table.table(sorted(keys, key=lambda key: key[0] == "structures"), {})
-
-    def pair_rows(self) -> Iterator[list[Cell]]:
-        return self._pairs.rows(self.table.cases, self.left_out)
-
-    def _of_pairs(self, structure: str | None, measures: set[str]) -> dict[str, Any]:
-        raters = self.raters if len(self.raters) <= MOST_PAIRED else ()
-        return self._pairs.estimates(structure, measures, raters, self.table.patients)
 
     def _outlier(self, *within: str) -> dict[str, Any] | None:
         """Who agrees least with the others, and how far below the next. Of two, neither does."""

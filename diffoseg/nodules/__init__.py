@@ -1,5 +1,5 @@
 """Lung nodules in whole scans: `predict --at` and `measure`.
 
-A point goes through `locating` and `outlining` to masks, and through `measuring` to a volume.
+A point goes through `outlining` to masks, and through `measuring` to a volume.
 `measure` does that for a list of points, whose `visits` of one lesion give its `growth`.
 """

@@ -10,7 +10,6 @@ from skimage.segmentation import watershed
 from diffoseg.data.case import Case
 from diffoseg.io.regions import Region
 from diffoseg.transforms.lesion_crops import Crops, within
-from diffoseg.utils.boxes import relative
 
 # In Hounsfield units: the least that ground glass lies above the lung around it, and its densest.
 _FAINTEST, _SOLID = 40, -350
@@ -115,11 +114,9 @@ class Crowd:
         near = [number for number in near if outlined is None or _holds(outlined, middles[number])]
         if not near:
             return None
-        return cls(
-            blobs.middles[own - 1] + corner,
-            np.argwhere(blobs.with_rims(near)) + corner,
-            float(np.median(grey[grey <= edges[0]])),
-        )
+        others = np.argwhere(blobs.with_rims(near)) + corner
+        lung = float(np.median(grey[grey <= edges[0]]))
+        return cls(blobs.middles[own - 1] + corner, others, lung)
 
 
 class _Blobs:
@@ -184,22 +181,15 @@ class Surroundings:
         self._spacing = np.linalg.norm(scan.geometry.affine[:3, :3], axis=0)
         margins = np.ceil((_SHELL[1] + _BLUR) / self._spacing).astype(int).tolist()
         box = tuple(
-            slice(max(side.start - margin, 0), side.stop + margin)
-            for side, margin in zip(outline.box, margins, strict=True)
+            slice(max(side.start - margin, 0), min(side.stop + margin, length))
+            for side, margin, length in zip(outline.box, margins, scan.volume_shape, strict=True)
         )
         self._values = scan.block(box)[0].astype(np.float32)
-        self._inside = np.zeros(self._values.shape, bool)
-        self._inside[relative(outline.box, box)] = outline.inside
-
-    @property
-    def faintness(self) -> float:
-        """From 0 for a solid lesion to 1 for pure ground glass."""
+        self._inside = outline.within(box)
         core = np.quantile(self._values[self._inside], 0.75)
-        return float(np.clip((_SOLID_CORE - core) / (_SOLID_CORE - _FAINTEST_CORE), 0, 1))
-
-    @property
-    def has_metal(self) -> bool:
-        return bool(self._values.max() >= _METAL)
+        # From 0 for a solid lesion to 1 for pure ground glass.
+        self.faintness = float(np.clip((_SOLID_CORE - core) / (_SOLID_CORE - _FAINTEST_CORE), 0, 1))
+        self.has_metal = bool(self._values.max() >= _METAL)
 
     @property
     def is_vessel(self) -> bool:
@@ -211,15 +201,11 @@ class Surroundings:
             return False
         distance = ndimage.distance_transform_edt(~self._inside, self._spacing)
         shell = (distance > _SHELL[0]) & (distance <= _SHELL[1])
-        beyond = np.count_nonzero(self._attached(distance <= _SHELL[1]) & shell)
+        # What goes on is the tissue that is joined to the lesion, and at least half as dense.
+        tissue = self._values.clip(-1000, _SOFT_TISSUE)
+        smooth = ndimage.gaussian_filter(tissue, _BLUR / self._spacing)
+        dense = smooth > (_LUNG + np.quantile(smooth[self._inside], 0.9)) / 2
+        pieces, _ = ndimage.label(dense & (distance <= _SHELL[1]), _TOUCHING)
+        beyond = np.count_nonzero(np.isin(pieces, pieces[self._inside & dense]) & shell)
         section = beyond * self._spacing.prod() / (_SHELL[1] - _SHELL[0])
         return bool(section > _CONTINUES * np.pi * short * middle and beyond < _WALL * shell.sum())
-
-    def _attached(self, near: np.ndarray) -> np.ndarray:
-        """The tissue that is joined to the lesion, and at least half as dense."""
-        smooth = ndimage.gaussian_filter(
-            self._values.clip(-1000, _SOFT_TISSUE), _BLUR / self._spacing
-        )
-        dense = smooth > (_LUNG + np.quantile(smooth[self._inside], 0.9)) / 2
-        pieces, _ = ndimage.label(dense & near, _TOUCHING)
-        return np.isin(pieces, pieces[self._inside & dense])

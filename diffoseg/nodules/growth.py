@@ -1,32 +1,44 @@
-"""A lesion's growth between two scans, and whether the two points are plainly not one lesion."""
+"""A lesion's growth between two scans, measured at one resolution.
+
+Thick slices and smooth kernels make a nodule look larger, so its volumes in two scans compare only
+if both are equally blurred. Detail can only be taken away: each gets the other's shortcomings.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from scipy import ndimage
-from scipy.special import ndtri
+from scipy.interpolate import make_interp_spline
+from scipy.optimize import brentq, linear_sum_assignment
+from scipy.special import ive, ndtri
 
 from diffoseg.data.case import Case
+from diffoseg.io.geometry import Geometry
 from diffoseg.model import Model
-from diffoseg.nodules.measuring import LEVEL, Volume, measure_lesion
+from diffoseg.nodules.measuring import LEVEL, Measurement, Volume
 from diffoseg.nodules.points import Point
-from diffoseg.nodules.resolution import Block, at_one_resolution
 
 # The error that matching leaves in the log of a ratio, per added blur over the lesion's radius.
 # It is set so that 90% of intervals hold the truth on validation nodules.
 RESIDUAL = 0.3
-
-# In Hounsfield units. Air outside the body and in the bowel is emptier than lung.
-_AIR, _DENSEST_LUNG, _EMPTIEST_LUNG, _SOFT_TISSUE = -1000, -400, -950, 200
-# In millimetres: the pixels that lungs are sought in, half of the widest airway or junction that
-# joins them, the least between their centroids, and the planes above and below a nodule.
-_PIXEL, _BRIDGE, _LUNGS_APART, _LEVELS = 2.0, 5.0, 60.0, (-8.0, 0.0, 8.0)
-_LEAST_LUNG_MM2 = 800
-# In millimetres: how far a breath may move a nodule, and half the side of its neighbourhood.
-_BREATH, _AROUND = 30.0, 16.0
-_ALIKE = 0.6
+# Voxel sizes within this ratio count as equal.
+_SAME = 1.05
+# In millimetres: half of the block that the model may look at, the room above and below a lesion,
+# and half of the parts of it in which scans are aligned and their edges are compared.
+_HALF_WIDTH, _ROOM, _ALIGNED, _EDGES = 70.0, 15.0, 18.0, 45.0
+# Standard deviations in millimetres. The edges of two equal scans differ by about the least.
+_LEAST_BLUR, _LEAST_BLUR_ACROSS, _MOST_BLUR = 0.3, 0.9, 3.0
+# Millimetres to each side of an edge within which it has reached its full height.
+_EDGE_REACH = 4.0
+# Fewer voxels on edges are the lesion's own, whose slopes change as it grows.
+_LEAST_EDGES = 100
+# Slices that show a kernel's sharpness.
+_SLICES = 5
+# In Hounsfield units. Padding counts as air. Bone is left out where edges are compared.
+_AIR, _SOFT_TISSUE = -1024, 300
+_OFFSETS = np.linspace(-0.75, 0.75, 13)
 
 
 @dataclass(frozen=True)
@@ -74,138 +86,219 @@ class Measured:
     thickness: float | None = None
 
 
-@dataclass(frozen=True)
 class Comparison:
     """Attributes:
     volumes: The earlier and the later, at the common resolution. None where that hides the lesion.
     blur: The standard deviation, in millimetres, of what was added to the scans to match them.
-    merged: At that resolution the lesion runs into a larger one.
+    merged: At that resolution the lesion runs into a larger one, whose middle is outside it.
     """
 
-    volumes: tuple[Volume | None, Volume | None]
-    blur: float
-    merged: bool = False
+    def __init__(
+        self, model: Model, earlier: Measured, later: Measured, is_one_scan: bool = False
+    ) -> None:
+        is_ct, diameter = model.profile.scans is not None, max(earlier.diameter, later.diameter)
+        blocks = [Block.around(each, diameter, is_ct) for each in (earlier, later)]
+        matched = blocks if is_one_scan else at_one_resolution(*blocks)
+        self.blur, self.merged = math.sqrt(sum(block.blur for block in matched)), False
+        self.volumes: list[Volume | None] = [earlier.volume, later.volume]
+        for visit, (own, block) in enumerate(zip((earlier, later), matched, strict=True)):
+            if block is not blocks[visit]:
+                scan, point = block.as_scan(own.scan)
+                found = Measurement(model, scan, point)
+                self.volumes[visit] = found.volume
+                if found.volume and found.volume.estimate > 2 * own.volume.estimate:
+                    reach = own.volume.radius + block.spacing.max() / 2
+                    self.merged |= bool(math.dist(found.middle, point) > reach)
 
     def growth(self, residual: float = RESIDUAL) -> Growth | None:
         earlier, later = self.volumes
         if earlier is None or later is None:
             return None
-        radius = min(_radius(earlier), _radius(later))
-        return Growth.between(earlier, later, residual * self.blur / radius)
+        mismatch = residual * self.blur / min(earlier.radius, later.radius)
+        return Growth.between(earlier, later, mismatch)
 
 
-def compare(model: Model, earlier: Measured, later: Measured) -> Comparison:
-    is_ct, diameter = model.profile.scans is not None, max(earlier.diameter, later.diameter)
-    blocks = [
-        Block.around(each.scan, each.middle, diameter, is_ct, each.thickness)
-        for each in (earlier, later)
-    ]
-    matched = at_one_resolution(*blocks)
-    (first, lost_first), (second, lost_second) = (
-        (own.volume, False) if new is old else _volume_in(new, own, model)
-        for own, old, new in zip((earlier, later), blocks, matched, strict=True)
-    )
-    blur = math.sqrt(sum(block.blur for block in matched))
-    return Comparison((first, second), blur, lost_first or lost_second)
+@dataclass(frozen=True)
+class Block:
+    """The part of a scan around a lesion.
 
-
-def apart(first: Measured, second: Measured, is_one_scan: bool) -> str:
-    """Where the two lie, if that shows them to be different nodules.
-
-    Each scan has its own origin, so coordinates alone say nothing. With no clear answer, they pass.
+    Attributes:
+        values: (slice, row, column).
+        directions: (3, 3), with each axis as a unit column in LPS.
+        centre: The lesion's fractional index.
+        thickness: Of its slices in millimetres, where a header gives it.
+        blur: The variance, in square millimetres, of all the blur that has been added to it.
     """
-    sides = [lung_at(each.scan, each.middle) for each in (first, second)]
-    if all(sides) and sides[0] != sides[1]:
-        return f"in the {sides[0]} and the {sides[1]} lung"
-    distance = math.dist(first.middle, second.middle)
-    if is_one_scan and distance > max(first.diameter, second.diameter):
-        return f"{distance:.0f} mm apart in one scan"
-    is_one_frame = _frame_of(first.scan) == _frame_of(second.scan) != ""
-    if is_one_frame and lies_elsewhere(first.scan, first.middle, second.scan, second.middle):
-        return f"{distance:.0f} mm apart in one frame of reference"
-    return ""
+
+    values: np.ndarray
+    spacing: np.ndarray
+    directions: np.ndarray
+    centre: np.ndarray
+    is_ct: bool
+    thickness: float | None = None
+    blur: float = 0.0
+
+    @classmethod
+    def around(cls, lesion: Measured, diameter: float, is_ct: bool) -> Self:
+        steps = lesion.scan.geometry.affine[:3, :3]
+        spacing, index = np.linalg.norm(steps, axis=0), lesion.scan.geometry.index_at(lesion.middle)
+        half = np.array([diameter + _ROOM, _HALF_WIDTH, _HALF_WIDTH]) / spacing + 1
+        first = np.maximum(np.floor(index - half), 0).astype(int)
+        box = tuple(map(slice, first.tolist(), np.ceil(index + half).astype(int).tolist()))
+        values = lesion.scan.block(box)[0].astype(np.float32)
+        values = values.clip(_AIR) if is_ct else values
+        thickness = lesion.thickness and max(lesion.thickness, spacing[0])
+        return cls(values, spacing, steps / spacing, index - first, is_ct, thickness)
+
+    @property
+    def tissue(self) -> np.ndarray:
+        return self.values.clip(_AIR, _SOFT_TISSUE) if self.is_ct else self.values
+
+    def as_scan(self, like: Case) -> tuple[Case, Point]:
+        geometry = Geometry(tuple(self.spacing.tolist()), physical=True)
+        scan = replace(like, image=self.values[None], geometry=geometry, read_slice=None)
+        return scan, tuple(geometry.affine[:3] @ [*self.centre, 1])
+
+    def turned_like(self, other: "Block") -> Self:
+        """With its axes in the order and the sense of the other's nearest ones."""
+        cosines = other.directions.T @ self.directions
+        order = linear_sum_assignment(np.abs(cosines), maximize=True)[1]
+        backwards = cosines[range(3), order] < 0
+        values = np.flip(self.values.transpose(order), tuple(np.flatnonzero(backwards)))
+        centre = self.centre[order]
+        centre = np.where(backwards, np.array(values.shape) - 1 - centre, centre)
+        spacing, directions = self.spacing[order], other.directions
+        return replace(self, values=values, spacing=spacing, directions=directions, centre=centre)
+
+    def coarser(self, axis: int, step: float, place: float) -> Self:
+        """With voxels `step` millimetres long, and the lesion at the fraction `place` of one."""
+        ratio, length = step / self.spacing[axis], self.values.shape[axis]
+        start = (self.centre[axis] + 0.5 - (place + 0.5) * ratio) % ratio
+        edges = np.arange(start - ratio, length + ratio, ratio)
+        # Voxels that are mostly beyond the scan are left out.
+        edges = edges[(edges > -ratio / 2) & (edges < length + ratio / 2)]
+        # Differences of a smooth running sum are means that blur no more than the voxels do.
+        running = np.tri(length + 1, length, -1)
+        sums = make_interp_spline(np.arange(length + 1), running, k=min(3, length))
+        weights = np.diff(sums(edges.clip(0, length)), axis=0)
+        weights = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+        spacing, centre = self.spacing.copy(), self.centre.copy()
+        spacing[axis] = step
+        centre[axis] = np.clip((centre[axis] + 0.5 - edges[0]) / ratio - 0.5, 0, len(weights) - 1)
+        values = np.moveaxis(np.moveaxis(self.values, axis, -1) @ weights.T, -1, axis)
+        blur = self.blur + (step**2 - self.spacing[axis] ** 2) / 12
+        return replace(self, values=values, spacing=spacing, centre=centre, blur=blur)
+
+    def blurred(self, sigma: float, axes: tuple[int, ...]) -> Self:
+        values = self.values
+        for axis in axes:
+            values = ndimage.correlate1d(values, _gaussian(sigma / self.spacing[axis]), axis)
+        return replace(self, values=values, blur=self.blur + len(axes) * sigma**2)
+
+    def middle(self, half: float, slices: float = np.inf) -> Self:
+        """With only the rows and columns within `half` millimetres of the lesion."""
+        reach = np.array([(slices - 1) / 2, *(half / self.spacing[1:])])
+        first = np.maximum(self.centre - reach, 0).astype(int)
+        last = np.minimum(self.centre + reach + 1, self.values.shape).astype(int)
+        values = self.values[*map(slice, first, last)]
+        return replace(self, values=values, centre=self.centre - first)
+
+    def sharpness(self, axes: tuple[int, ...]) -> float:
+        """The steepest slopes of its strongest edges, as a share of their height per voxel.
+
+        NaN if it has too few.
+        """
+        values, slopes = self.tissue, []
+        for axis in axes:
+            # Smoothing along an edge takes out noise, and leaves its slope.
+            along = [float(other not in (0, axis)) for other in range(3)]
+            smooth = ndimage.gaussian_filter(values, along)
+            side = 2 * int(np.ceil(_EDGE_REACH / self.spacing[axis]))
+            highest = ndimage.maximum_filter1d(smooth, side, axis)
+            height = (highest - ndimage.minimum_filter1d(smooth, side, axis)).clip(1e-6)
+            rise = np.abs(np.diff(smooth, axis=axis, prepend=smooth.take([0], axis)))
+            steepest = rise == ndimage.maximum_filter1d(rise, side, axis)
+            strong = steepest & (height >= 0.7 * height[steepest].max())
+            slopes.append(rise[strong] / height[strong])
+        pooled = np.concatenate(slopes)
+        return float(np.quantile(pooled, 0.9)) if len(pooled) >= _LEAST_EDGES else np.nan
 
 
-def _volume_in(block: Block, own: Measured, model: Model) -> tuple[Volume | None, bool]:
-    """Also whether that is the volume of something larger, whose middle is outside the lesion."""
-    scan, point = block.as_scan(own.scan)
-    found = measure_lesion(model, scan, point)
-    if found.volume is None:
-        return None, False
-    reach = _radius(own.volume) + block.spacing.max() / 2
-    has_moved = bool(math.dist(found.middle, point) > reach)
-    return found.volume, has_moved and found.volume.estimate > 2 * own.volume.estimate
+def at_one_resolution(first: Block, second: Block) -> tuple[Block, Block]:
+    """A block that needs no change is returned as it is."""
+    if first.spacing[0] < second.spacing[0]:
+        return at_one_resolution(second, first)[::-1]
+    thick, thin = first, second
+    if np.abs(np.diag(thick.directions.T @ thin.directions)).min() < np.sqrt(0.5):
+        thin = replace(thin.turned_like(thick), thickness=None)
+    # What a slice takes in beyond its own step, as the variance of a blur.
+    overlaps = [b.thickness and (b.thickness**2 - b.spacing[0] ** 2) / 12 for b in (thick, thin)]
+    for axis in (1, 2, 0):
+        if thick.spacing[axis] > _SAME * thin.spacing[axis]:
+            thin = _on_grid_of(thick, thin, axis)
+        elif thin.spacing[axis] > _SAME * thick.spacing[axis]:
+            thick = _on_grid_of(thin, thick, axis)
+    if overlaps[0] is None or overlaps[1] is None:
+        least = max(_LEAST_BLUR_ACROSS, thick.spacing[0] / 2)
+        thick, thin = _equally_sharp(thick, thin, (0,), least)
+    elif (excess := overlaps[0] - overlaps[1]) > _LEAST_BLUR**2:
+        thin = thin.blurred(np.sqrt(excess), (0,))
+    elif -excess > _LEAST_BLUR**2:
+        thick = thick.blurred(np.sqrt(-excess), (0,))
+    return _equally_sharp(thick, thin, (1, 2), _LEAST_BLUR)
 
 
-def _radius(volume: Volume) -> float:
-    return (3 * volume.estimate / (4 * math.pi)) ** (1 / 3)
+def _on_grid_of(coarse: Block, fine: Block, axis: int) -> Block:
+    """Where a thick slice cuts a nodule changes its volume, so `fine` is cut in the same place."""
+    step, place = coarse.spacing[axis], coarse.centre[axis] % 1
+    if axis == 0:
+        target, source = _patch(coarse), fine.middle(2 * _ALIGNED)
+
+        def likeness(offset: float) -> float:
+            cut = source.coarser(0, step, place + offset)
+            patch = _patch(replace(cut, centre=cut.centre - [offset, 0, 0]))
+            return -float(np.square(patch - target).sum())
+
+        place += max(_OFFSETS, key=likeness)
+    return fine.coarser(axis, step, place)
 
 
-def lung_at(scan: Case, point: Point) -> str | None:
-    """The patient's "left" or "right". None unless the scan shows both lungs near the point."""
-    sides = {_side_in_plane(scan, np.add(point, (0, 0, level))) for level in _LEVELS} - {None}
-    return sides.pop() if len(sides) == 1 else None
+def _patch(block: Block) -> np.ndarray:
+    """The smoothed values at fixed distances from the lesion."""
+    steps = np.arange(-_ALIGNED, _ALIGNED + 1, 1.5)
+    depth = int(np.ceil(_ROOM / 2 / block.spacing[0]))
+    part = block.middle(2 * _ALIGNED)
+    slices = round(part.centre[0]) + np.arange(-depth, depth + 1)
+    rows, columns = (part.centre[axis] + steps / part.spacing[axis] for axis in (1, 2))
+    values = ndimage.gaussian_filter(part.tissue, (0, 1.5, 1.5))
+    places = np.meshgrid(slices, rows, columns, indexing="ij")
+    return ndimage.map_coordinates(values, places, order=1, mode="nearest")
 
 
-def _frame_of(scan: Case) -> str:
-    series = scan.geometry.grid and scan.geometry.grid.series
-    return series.frame_of_reference if series else ""
+def _equally_sharp(
+    first: Block, second: Block, axes: tuple[int, ...], least: float
+) -> tuple[Block, Block]:
+    """Blurs the sharper of the two, if it takes at least `least` millimetres."""
+    blocks = [first, second]
+    if least >= _MOST_BLUR:
+        return first, second
+    parts = [block.middle(_EDGES, np.inf if 0 in axes else _SLICES) for block in blocks]
+    sharpness = [part.sharpness(axes) for part in parts]
+    sharper = int(np.argmax(sharpness))
+
+    def excess(sigma: float) -> float:
+        blurred = parts[sharper].blurred(sigma, axes).sharpness(axes)
+        return float(np.nan_to_num(blurred - sharpness[1 - sharper]))
+
+    if np.isfinite(sharpness).all() and excess(least) > 0:
+        is_within = excess(_MOST_BLUR) < 0
+        sigma = brentq(excess, least, _MOST_BLUR, xtol=0.03) if is_within else _MOST_BLUR
+        blocks[sharper] = blocks[sharper].blurred(sigma, axes)
+    return blocks[0], blocks[1]
 
 
-def lies_elsewhere(first: Case, here: Point, second: Case, there: Point) -> bool:
-    """For scans in one frame of reference: whether the second shows `here` far from `there`.
-
-    An anonymiser may give one frame to scans with different origins, so the pictures must agree.
-    """
-    if math.dist(here, there) <= _BREATH:
-        return False
-    steps = np.arange(-_AROUND, _AROUND + 1, _PIXEL)
-    offsets = np.stack(np.meshgrid(steps, steps, steps), -1).reshape(-1, 3)
-    own = _densities(first, offsets + here)
-    unmoved, moved = (_likeness(own, _densities(second, offsets + at)) for at in (here, there))
-    return unmoved > max(moved, _ALIKE)
-
-
-def _side_in_plane(scan: Case, point: np.ndarray) -> str | None:
-    sizes = np.abs(scan.geometry.affine[:2, :3]) @ scan.volume_shape
-    middle = scan.geometry.affine[:2] @ [*np.subtract(scan.volume_shape, 1) / 2, 1]
-    x, y = (np.arange(-s / 2, s / 2, _PIXEL) + m for s, m in zip(sizes, middle, strict=True))
-    places = np.stack(np.meshgrid(x, y, point[2], indexing="ij"), -1)[:, :, 0]
-    values = _densities(scan, places.reshape(-1, 3)).reshape(places.shape[:2])
-    values = np.nan_to_num(values, nan=_AIR)
-    air = ndimage.median_filter(values, 5) < _DENSEST_LUNG
-    pieces, count = ndimage.label(ndimage.distance_transform_edt(air, _PIXEL) > _BRIDGE)
-    lungs = [
-        places[piece][:, :2]
-        for piece in (pieces == number for number in range(1, count + 1))
-        if piece.sum() * _PIXEL**2 >= _LEAST_LUNG_MM2 and np.median(values[piece]) > _EMPTIEST_LUNG
-    ]
-    if len(lungs) != 2:
-        return None
-    right, left = sorted(lungs, key=lambda lung: lung[:, 0].mean())
-    across, deep = np.abs(left.mean(0) - right.mean(0))
-    to_right, to_left = (np.linalg.norm(lung - point[:2], axis=1).min() for lung in (right, left))
-    if across < max(_LUNGS_APART, deep) or abs(to_right - to_left) < 2 * _BRIDGE:
-        return None
-    return "right" if to_right < to_left else "left"
-
-
-def _densities(scan: Case, points: np.ndarray) -> np.ndarray:
-    """Of the voxels at (n, 3) LPS points, and NaN outside the scan."""
-    to_index = np.linalg.inv(scan.geometry.affine)[:3]
-    indices = np.rint(points @ to_index[:, :3].T + to_index[:, 3]).astype(int)
-    inside = ((indices >= 0) & (indices < scan.volume_shape)).all(1)
-    values = np.full(len(points), np.nan)
-    if inside.any():
-        low, high = indices[inside].min(0), indices[inside].max(0) + 1
-        block = scan.block(tuple(map(slice, low, high)))[0]
-        values[inside] = block[*(indices[inside] - low).T]
-    return values.clip(_AIR, _SOFT_TISSUE)
-
-
-def _likeness(first: np.ndarray, second: np.ndarray) -> float:
-    """Their correlation, or 0 if they have too little in common to tell."""
-    both = np.isfinite(first + second)
-    if 4 * both.sum() < len(both) or not (first[both].std() and second[both].std()):
-        return 0.0
-    return float(np.corrcoef(first[both], second[both])[0, 1])
+def _gaussian(sigma: float) -> np.ndarray:
+    """The discrete kernel, which unlike a sampled one has that variance even under a voxel."""
+    reach = int(np.ceil(4 * sigma)) + 1
+    kernel = ive(np.arange(-reach, reach + 1), sigma**2)
+    return kernel / kernel.sum()

@@ -1,9 +1,11 @@
 """`measure`: the volumes of the lesions at a list of points, and their growth."""
 
+import shutil
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +16,26 @@ from diffoseg.data.digests import digest_of
 from diffoseg.io.structures import StructureWriter, check_format
 from diffoseg.model import Model, load
 from diffoseg.nodules import tables
-from diffoseg.nodules.measuring import Measurement, in_words, measure_lesion
+from diffoseg.nodules.measuring import VESSEL, Measurement, in_words
 from diffoseg.nodules.overlay import Outlines, save_overlay
 from diffoseg.nodules.points import ListedPoint, index_in, problems_of, read_points, trying
 from diffoseg.nodules.predicting import save_samples, scan_options, write_outline
-from diffoseg.nodules.resuming import FORMAT, MEASUREMENT, EarlierResults
 from diffoseg.nodules.scans import ScanPlace, header_of, scan_digest
 from diffoseg.nodules.tables import TABLES, Row
 from diffoseg.outputs import Output, ResultKind
+from diffoseg.outputs.manifest import digest
 from diffoseg.scoring.cases import Sampling
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, whole_number
-from diffoseg.utils.files import StrPath, write_json
+from diffoseg.utils.files import StrPath, read_versioned_json, write_json
 from diffoseg.utils.names import case_id, distinct
 from diffoseg.utils.problems import raise_all
 from diffoseg.utils.settings import Overrides
 
+FORMAT, MEASUREMENT = 2, "measurement.json"
+_FIGURES = ("probability", "volume", "volume_low", "volume_high", "diameter", "calibrated")
 MEASUREMENTS = ResultKind("measurements", lambda folder: [])
 # DICOM's limit is the second.
 _LONGEST_FOLDER, _LONGEST_NAME = 80, 64
@@ -81,19 +85,17 @@ def measure(
     return rows
 
 
-@dataclass
 class Measurer:
-    model: Model
-    num_samples: int
-    seed: int
-    format: str
-    overrides: Overrides | None
-
-    def __post_init__(self) -> None:
-        check_format(self.format)
-        self.num_samples = whole_number("num_samples", self.num_samples, least=0)
-        self.seed = whole_number("seed", self.seed, least=0)
-        self._options = scan_options(self.model, self.overrides)
+    def __init__(
+        self, model: Model, num_samples: int, seed: int, format: str, overrides: Overrides | None
+    ) -> None:
+        check_format(format)
+        self.num_samples = whole_number("num_samples", num_samples, least=0)
+        self.seed = whole_number("seed", seed, least=0)
+        self.model, self.format, self._options = model, format, scan_options(model, overrides)
+        # Of the model in memory, which a caller may have changed since it was loaded.
+        settings = (part.model_dump(mode="json") for part in (model.config, model.spec.fingerprint))
+        self._digest = digest_of(weights_digest(model.network), *settings, model.calibration)
 
     def run(
         self, table: StrPath, scans: StrPath | None, out: StrPath, force: bool
@@ -110,9 +112,9 @@ class Measurer:
             point.folder = name
         with Output(out, MEASUREMENTS, force=force) as output:
             output.update((), inputs=[table, *(point.scan.path for point in points if point.scan)])
-            earlier = None if force else EarlierResults(output, self.model.path / WEIGHTS)
+            earlier = None if force else EarlierResults(output, self)
             if earlier:
-                earlier.take_over(points, lambda some: (p for _, p in self._by_scan(some)), table)
+                earlier.take_over(points, table)
             else:
                 output.replace(names)
             waiting = [point for point in points if not (point.problem or point.result)]
@@ -130,13 +132,6 @@ class Measurer:
         )
         return rows, growth, problems_of(points, table)
 
-    @cached_property
-    def _model_digest(self) -> str:
-        """Of the model in memory, which a caller may have changed since it was loaded."""
-        spec = self.model.spec
-        settings = (part.model_dump(mode="json") for part in (spec.config, spec.fingerprint))
-        return digest_of(weights_digest(self.model.network), *settings, self.model.calibration)
-
     def _read(self, place: ScanPlace) -> Case:
         scan = place.open(self._options).load()
         if scan.image.ndim < 4:
@@ -144,39 +139,37 @@ class Measurer:
             raise DiffosegError(cause, "Name the whole scan, or use `predict --at`.", scan.path)
         return scan
 
-    def _by_scan(self, points: Sequence[ListedPoint]) -> Iterator[tuple[Case, list[ListedPoint]]]:
-        """Each scan with its points. Those of a scan that cannot be read get the problem."""
-        by_scan = defaultdict(list)
+    def by_scan(self, points: Sequence[ListedPoint]) -> Iterator[tuple[Case, list[ListedPoint]]]:
+        """Each scan with its points, which get their requests, or why it cannot be read."""
+        listed, seed = defaultdict(list), self.seed if self.num_samples else None
         for point in points:
             if place := point.scan:
-                by_scan[place._replace(path=place.path.resolve())].append(point)
-        for place, own in by_scan.items():
+                listed[place._replace(path=place.path.resolve())].append(point)
+        for place, own in listed.items():
             with trying(*own):
                 scan = self._read(own[0].scan or place)
-                content, header = scan_digest(scan), header_of(scan)
+                header = header_of(scan)
+                request = {
+                    "diffoseg": __version__,
+                    "model": self._digest,
+                    "scan": scan_digest(scan),
+                    "at": None,
+                    "settings": self._options.model_dump(mode="json", exclude_defaults=True),
+                    "masks": [self.format, self.num_samples, seed],
+                }
                 for point in own:
-                    point.header, point.request = header, self._request(point, content)
+                    point.header, point.request = header, request | {"at": list(point.point)}
                 yield scan, own
                 del scan
 
-    def _request(self, point: ListedPoint, scan: str) -> dict[str, Any]:
-        return {
-            "diffoseg": __version__,
-            "model": self._model_digest,
-            "scan": scan,
-            "at": list(point.point),
-            "settings": self._options.model_dump(mode="json", exclude_defaults=True),
-            "masks": [self.format, self.num_samples, self.seed if self.num_samples else None],
-        }
-
     def _each(
-        self, points: Sequence[ListedPoint], output: Output, earlier: EarlierResults | None
+        self, points: Sequence[ListedPoint], output: Output, earlier: "EarlierResults | None"
     ) -> Iterator[None]:
         """Measures a point at each step, with one scan in memory."""
 
         def measured(point: ListedPoint, scan: Case, writer: StructureWriter) -> dict[str, Any]:
             index_in(scan, point.point, given_as="x,y,z =")
-            found = measure_lesion(self.model, scan, point.point)
+            found = Measurement(self.model, scan, point.point)
             result = {
                 "format": FORMAT,
                 **found.summary(),
@@ -191,7 +184,7 @@ class Measurer:
                     write_json(scratch / point.folder / MEASUREMENT, result)
             return result
 
-        for scan, own in self._by_scan(points):
+        for scan, own in self.by_scan(points):
             writer = None
             for point in own:
                 with trying(point):
@@ -213,4 +206,119 @@ class Measurer:
         marked = panel[panel.any((1, 2, 3))]
         ends = marked[[len(marked) // 10, -1 - len(marked) // 10]] if len(marked) else marked
         readers = Outlines("A tight and a generous reader (model-made)", box, ends)
-        save_overlay(folder, found, readers, [], name, in_words(found.summary()))
+        save_overlay(folder, found, [readers], name, in_words(found.summary()))
+
+
+class EarlierResults:
+    """What is kept, done again or refused in a folder that `measure` has written to.
+
+    Each measurement.json holds the request that it answers. A result is kept if its point makes the
+    same request now, and it is replaced without --force only where that loses nothing.
+    """
+
+    def __init__(self, output: Output, measurer: Measurer) -> None:
+        self._output, self._measurer = output, measurer
+        self._copies = output.folder / f".diffoseg-earlier-{uuid.uuid4().hex[:8]}"
+        self._names = {name.partition("/")[0] for name in output.earlier()} - set(TABLES)
+        records = {name: output.folder / name / MEASUREMENT for name in sorted(self._names)}
+        self._stored = {
+            name: read_versioned_json(record, newest=FORMAT)
+            for name, record in records.items()
+            if record.is_file()
+        }
+
+    def take_over(self, points: Sequence[ListedPoint], table: Path) -> None:
+        """Give the points that are done their results, and claim the folders of the others."""
+        places = {tuple(stored["request"]["at"]) for stored in self._stored.values()}
+        known = [each for each in points if each.folder in self._names or each.point in places]
+        for _ in self._measurer.by_scan(known):
+            pass
+        self._keep_ids(points)
+        usable = {point.folder: point for point in points if not point.problem}
+        if self._names and not usable:
+            raise_all(problems_of(points, table))
+        same = {name for name, point in usable.items() if self._may_answer(name, point)}
+        # A row may be corrected or taken out. With no scan in common, it is another list.
+        is_related = bool(same) or self._shares_a_scan(points)
+        for name in sorted(self._names - same):
+            if not (self._missed(name) or (is_related and name not in usable)):
+                raise_all(problems_of([each for each in points if each.folder == name], table))
+                fix = "Choose another --out, or pass --force to replace all that is there."
+                if is_related:
+                    fix = f"To keep it, give {usable[name].place} a new name in a column `id`."
+                    fix += " Or pass --force to replace all that is there."
+                cause = "holds the measurement of another point, scan, model or setting."
+                raise DiffosegError(cause, fix, self._output.folder / name)
+        for name, point in usable.items():
+            if name in same and self._stored[name]["format"] == 1:
+                continue  # `confirms` decides.
+            if name in same and self._is_whole(name):
+                point.result = self._stored[name]
+            else:
+                self._output.update([name], force=name in self._names)
+        if kept := sum(point.result is not None for point in points):
+            log.info(f"Keeping {counted(kept, 'point')} from before.")
+        # The tables are made from the points' folders, so each can be moved in when it is done.
+        self._output.update(TABLES, force=True, staged=False)
+
+    def confirms(self, point: ListedPoint, result: dict[str, Any]) -> bool:
+        """Whether its folder of format 1 has these figures. If it has others, a copy is kept."""
+        name, stored = point.folder, self._stored.get(point.folder)
+        if not (stored and stored["format"] == 1 and self._may_answer(name, point)):
+            return False
+        if all(stored[key] == result[key] for key in _FIGURES):
+            return True
+        self._output.update([name], force=True, staged=False)
+        copy = shutil.copytree(self._output.folder / name, self._copies / name)
+        log.info(f"{point.id} measures differently now. The earlier result is kept in {copy}.")
+        return False
+
+    def _may_answer(self, name: str, point: ListedPoint) -> bool:
+        """Format 1 has no digest of its scan, so only measuring again shows whether it holds."""
+        if name not in self._stored or point.problem or not point.scan:
+            return False
+        earlier = self._stored[name]["request"]
+        return earlier == point.request or (
+            self._stored[name]["format"] == 1
+            and all(earlier[key] == point.request[key] for key in ("at", "settings", "masks"))
+            and earlier["scan"][0] == point.scan.path.absolute().name
+            and earlier["model"][0] == digest(self._measurer.model.path / WEIGHTS)
+        )
+
+    def _shares_a_scan(self, points: Sequence[ListedPoint]) -> bool:
+        """Whether one of these scans was measured before, with this model and these settings."""
+        earlier = [stored["request"] | {"at": None} for stored in self._stored.values()]
+        return bool(earlier) and any(
+            first.request | {"at": None} in earlier
+            for _, (first, *_) in self._measurer.by_scan(points)
+        )
+
+    def _keep_ids(self, points: Sequence[ListedPoint]) -> None:
+        """Default ids shift when rows come and go, so a measured point keeps the id that it had."""
+        by_place = defaultdict(list)
+        for name, stored in self._stored.items():
+            by_place[name.rpartition("-")[0], *stored["request"]["at"]].append(name)
+        taken, new = {point.folder for point in points if point.has_own_id}, []
+        for point in (each for each in points if not each.has_own_id):
+            names = by_place[point.folder.rpartition("-")[0], *point.point]
+            if own := [n for n in names if n not in taken and self._may_answer(n, point)]:
+                if point.folder not in own:
+                    point.id = point.folder = own[0]
+                taken.add(point.folder)
+            else:
+                new.append(point)
+        used = {name.casefold() for name in (*self._names, *(each.folder for each in points))}
+        for point in (each for each in new if each.folder in taken):
+            free = (f"{point.folder.rpartition('-')[0]}-{number}" for number in count(1))
+            point.id = point.folder = next(n for n in free if n.casefold() not in used)
+            used.add(point.folder.casefold())
+
+    def _is_whole(self, name: str) -> bool:
+        """Whether its figures are as they were written, and it still has its outline."""
+        outlines = (self._output.folder / name).glob("outline*")
+        return self._output.may_write(f"{name}/{MEASUREMENT}") and any(outlines)
+
+    def _missed(self, name: str) -> bool:
+        """Whether the earlier point was on no nodule, so that correcting it loses nothing."""
+        stored = self._stored.get(name)
+        return stored is not None and (stored["volume"] is None or VESSEL in stored["warnings"])

@@ -32,7 +32,7 @@ _NARROWEST = 0.15
 # The range is at least this many times the share who would not, from this diameter in millimetres.
 _DOUBT, _LARGE = 2.4, 12.0
 
-VESSEL = "likely a vessel"
+VESSEL, _NOTHING = "likely a vessel", "no nodule was found here"
 _READERS = 48
 # A ball that is cut where it has this share of its widest section lacks a tenth of its volume.
 _WIDE = 0.65
@@ -61,6 +61,10 @@ class Volume:
     high: float
     readers: Sequence[float]
     noise: float
+
+    @property
+    def radius(self) -> float:
+        return (3 * self.estimate / (4 * math.pi)) ** (1 / 3)
 
     @classmethod
     def of(
@@ -96,7 +100,6 @@ def calibration_features(volumes: np.ndarray, faintness: float) -> np.ndarray:
     return np.array([1, np.log(volumes).std(), faintness])
 
 
-@dataclass(frozen=True)
 class Measurement:
     """Attributes:
     outliner: What found the lesion. It can draw more masks of it.
@@ -107,16 +110,45 @@ class Measurement:
     part_missing: The scan ends where the lesion is still wide, or lacks slices through it.
     """
 
-    outliner: Outliner
-    panel: tuple[Box, np.ndarray]
-    outline: Region
-    warnings: Sequence[str]
-    probability: float = 0.0
+    probability = faintness = 0.0
+    calibrated = part_missing = False
     volume: Volume | None = None
     diameter: float | None = None
-    calibrated: bool = False
-    faintness: float = 0.0
-    part_missing: bool = False
+
+    def __init__(self, model: Model, scan: Case, point: Point) -> None:
+        self.outliner = Outliner(model, scan, point)
+        self.panel = box, panel = self.outliner.panel(_READERS)
+        votes = np.count_nonzero(panel, 0)
+        if self.outliner.lesion is None or not votes.any():
+            self.outline = Region.of(votes, box)
+            self.warnings = [_NOTHING, *_if_gap(box, scan), *_if_ras(self.outliner)]
+            return
+        voxel, is_lung = float(np.prod(scan.geometry.spacing)), model.profile.scans is not None
+        calibration = model.calibration if scan.image.ndim == 4 else None
+        counts = np.count_nonzero(panel.reshape(len(panel), -1), 1)
+        around = Surroundings(scan, _typical(box, panel))
+        self.faintness = around.faintness if is_lung else 0.0
+        self.probability, volumes = self.outliner.lesion.support, counts[counts > 0] * voxel
+        self.volume = Volume.of(volumes, voxel, self.faintness, calibration, self.probability)
+        self.outline = Region.of(_most_marked(votes, round(self.volume.estimate / voxel)), box)
+        self.diameter = diameter = longest_diameter(self.outline.inside, scan.geometry)
+        step, vessel = max(scan.geometry.spacing), is_lung and around.is_vessel
+        is_thick, gaps = is_lung and step > _THICK_SLICE, _if_gap(self.outline.box, scan)
+        cut = _share_at_edge(self.outline, scan)
+        self.part_missing = bool(gaps) or cut > _WIDE
+        self.calibrated = calibration is not None and not (self.part_missing or vessel or is_thick)
+        doubts = {
+            "cut by the edge of the scan, so a part may be missing": cut > 0,
+            f"thick slices ({step:.3g} mm)": is_thick,
+            VESSEL: vessel,
+            "metal beside it": is_lung and around.has_metal,
+            "ground glass, which readers often outline larger": (
+                self.faintness > _GROUND_GLASS and diameter > _LEAST_GROUND_GLASS
+            ),
+            f"over {_MASS} mm, so it may be outlined too small": is_lung and diameter > _MASS,
+        }
+        self.warnings = gaps + [text for text, holds in doubts.items() if holds]
+        self.warnings += _if_ras(self.outliner) if vessel else []
 
     @property
     def middle(self) -> Point:
@@ -137,50 +169,6 @@ class Measurement:
             "diameter": self.diameter and round(self.diameter, 1),
             "warnings": list(self.warnings),
         }
-
-
-def measure_lesion(model: Model, scan: Case, point: Point) -> Measurement:
-    outliner = Outliner(model, scan, point)
-    box, panel = outliner.panel(_READERS)
-    voxel, is_lung = float(np.prod(scan.geometry.spacing)), model.profile.scans is not None
-    calibration = model.calibration if scan.image.ndim == 4 else None
-    votes, counts = np.count_nonzero(panel, 0), np.count_nonzero(panel.reshape(len(panel), -1), 1)
-    if outliner.lesion is None or not votes.any():
-        warnings = ["no nodule was found here", *_if_gap(box, scan), *_if_ras(model, scan, point)]
-        return Measurement(outliner, (box, panel), Region.of(votes, box), warnings)
-    around = Surroundings(scan, _typical(box, panel))
-    faintness = around.faintness if is_lung else 0.0
-    support = outliner.lesion.support
-    volume = Volume.of(counts[counts > 0] * voxel, voxel, faintness, calibration, support)
-    outline = Region.of(_most_marked(votes, round(volume.estimate / voxel)), box)
-    diameter = longest_diameter(outline.inside, scan.geometry)
-    step = max(scan.geometry.spacing)
-    vessel = is_lung and around.is_vessel
-    is_thick, gaps = is_lung and step > _THICK_SLICE, _if_gap(outline.box, scan)
-    part_missing = bool(gaps) or _is_cut_across(outline, scan)
-    doubts = {
-        "cut by the edge of the scan, so a part may be missing": _is_cut(outline.box, scan),
-        f"thick slices ({step:.3g} mm)": is_thick,
-        VESSEL: vessel,
-        "metal beside it": is_lung and around.has_metal,
-        "ground glass, which readers often outline larger": (
-            faintness > _GROUND_GLASS and diameter > _LEAST_GROUND_GLASS
-        ),
-        f"over {_MASS} mm, so it may be outlined too small": is_lung and diameter > _MASS,
-    }
-    warnings = gaps + [text for text, holds in doubts.items() if holds]
-    return Measurement(
-        outliner,
-        (box, panel),
-        outline,
-        warnings + (_if_ras(model, scan, point) if vessel else []),
-        probability=support,
-        volume=volume,
-        diameter=diameter,
-        calibrated=calibration is not None and not (part_missing or vessel or is_thick),
-        faintness=faintness,
-        part_missing=part_missing,
-    )
 
 
 def longest_diameter(mask: np.ndarray, geometry: Geometry) -> float:
@@ -225,19 +213,15 @@ def _most_marked(votes: np.ndarray, count: int) -> np.ndarray:
     return chosen & (rank > 1e-6)
 
 
-def _is_cut(box: Box, scan: Case) -> bool:
-    sides = zip(box[::-1], scan.image.shape[:0:-1], strict=False)
-    return any(side.start == 0 or side.stop == length for side, length in sides)
-
-
-def _is_cut_across(outline: Region, scan: Case) -> bool:
-    """Whether the outline meets an edge of the scan with most of its widest cross-section."""
+def _share_at_edge(outline: Region, scan: Case) -> float:
+    """The largest share of its widest cross-section with which it meets an edge of the scan."""
+    share = 0.0
     for axis, (side, length) in enumerate(zip(outline.box, scan.volume_shape, strict=True)):
         areas = np.moveaxis(outline.inside, axis, 0).sum((1, 2))
         ends = areas[0] * (side.start == 0), areas[-1] * (side.stop == length)
-        if length > 1 and max(ends) > _WIDE * areas.max():
-            return True
-    return False
+        if length > 1:
+            share = max(share, float(max(ends) / areas.max()))
+    return share
 
 
 def _if_gap(box: Box, scan: Case) -> list[str]:
@@ -254,9 +238,9 @@ def _if_gap(box: Box, scan: Case) -> list[str]:
     return [f"slices are missing here (a step of {widest:.3g} mm)"]
 
 
-def _if_ras(model: Model, scan: Case, point: Point) -> list[str]:
+def _if_ras(first: Outliner) -> list[str]:
     """A warning if the same numbers, read as RAS, point at a lesion."""
-    point = from_ras(point)
+    model, scan, point = first.model, first.scan, from_ras(first.point)
     try:
         other = Outliner(model, scan, point)
     except DiffosegError:

@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
-from diffoseg.data.case import Case
 from diffoseg.nodules.measuring import Measurement
+from diffoseg.nodules.outlining import Outliner
 from diffoseg.report.colours import INK, PALETTE, PAPER
 from diffoseg.utils.boxes import Box
 
@@ -42,21 +42,15 @@ class Outlines:
 
 
 def save_overlay(
-    folder: Path,
-    found: Measurement,
-    first: Outlines,
-    more: Sequence[Outlines],
-    title: str,
-    caption: str,
+    folder: Path, found: Measurement, drawn: Sequence[Outlines], title: str, caption: str
 ) -> None:
-    """The measured outline lies over `first`. The views are centred on that, else on the point."""
-    scan, index = found.outliner.scan, found.outliner.index
-    scans = found.outliner.model.profile.scans
+    """The measured outline lies over the first of `drawn`. That, else the point, is centred."""
+    scan, first = found.outliner.scan, drawn[0]
     measured = Outlines("Measured outline", found.outline.box, found.outline.inside[None], _BOLD, 2)
-    layers, window = [first, measured, *more], scans.display_window if scans else None
+    layers = [first, measured, *drawn[1:]]
     lines = [*caption.splitlines(), *(f"Warning: {warning}." for warning in found.warnings)]
     spacing = np.linalg.norm(scan.geometry.affine[:3, :3], axis=0)
-    votes, middle = np.count_nonzero(first.masks, 0), index
+    votes, middle = np.count_nonzero(first.masks, 0), found.outliner.index
     if votes.any():
         middle = np.add(ndimage.center_of_mass(votes), [side.start for side in first.box])
     side = max(_SMALLEST_SIDE_MM, _CONTEXT * (spacing * votes.shape).max())
@@ -64,10 +58,10 @@ def save_overlay(
     pen = ImageDraw.Draw(picture)
     pen.text((_GAP, 3), " ".join(title.split()), INK, _font(15))
     for number, normal in enumerate([0, 0] if scan.image.ndim == 3 else [0, 0, 1, 2]):
-        view = _View(scan, normal, middle, side if number else None, window)
+        view = _View(found.outliner, normal, middle, side if number else None)
         for layer in layers if number else ():
             view.outline(layer)
-        view.annotate(index, boxed=not number)
+        view.annotate(found.outliner.index, boxed=not number)
         left = _GAP + number * (_PANEL + _GAP)
         picture.paste(view.picture, (left, 2 * _LINE + 2))
         pen.text((left, _LINE + 5), view.name if number else "Whole slice", INK, _font(12))
@@ -85,23 +79,17 @@ class _View:
     """One plane through `middle`, turned as radiologists view it, `side` millimetres wide."""
 
     def __init__(
-        self,
-        scan: Case,
-        normal: int,
-        middle: np.ndarray,
-        side: float | None,
-        window: tuple[float, float] | None,
+        self, outliner: Outliner, normal: int, middle: np.ndarray, side: float | None
     ) -> None:
+        scan, scans = outliner.scan, outliner.model.profile.scans
         steps = scan.geometry.affine[:3, :3]
         self._world, self._normal, self._at = np.abs(steps).argmax(0), normal, round(middle[normal])
         self.name = _PLANES[self._world[normal]]
         # The later LPS axis runs down the picture, and z runs up it.
         self._axes = sorted({0, 1, 2} - {normal}, key=lambda axis: -self._world[axis])
         signs = np.sign(steps[self._world, range(3)]) * np.where(self._world == 2, -1, 1)
-        signed, shape = (
-            (signs * np.linalg.norm(steps, axis=0))[self._axes],
-            np.array(scan.volume_shape),
-        )
+        signed = (signs * np.linalg.norm(steps, axis=0))[self._axes]
+        shape = np.array(scan.volume_shape)
         if side is None:
             middle, side = (shape - 1) / 2, np.abs(signed * shape[self._axes]).max()
         self._side, self._voxels_per_pixel = side, side / _PANEL / signed
@@ -111,7 +99,7 @@ class _View:
         for axis, (first, last) in zip(self._axes, edges.T, strict=True):
             box[axis] = slice(max(int(first) - 1, 0), int(last) + 2)
         plane = self._plane(scan.block(tuple(box))[0], 0).astype(np.float32)
-        low, high = window or (plane.min(), plane.max())
+        low, high = scans.display_window if scans else (plane.min(), plane.max())
         grey = (plane.clip(low, high) - low) * (255 / max(high - low, 1e-12))
         start = [box[axis].start for axis in self._axes]
         self.picture = self._placed(grey.astype(np.uint8), start).convert("RGB")

@@ -223,11 +223,11 @@ def read_points(path: Path, scans: Path | None) -> list[ListedPoint]:
     is_markup = bool(_MARKUP_SUFFIX.search(path.name))
     finder = ScanFinder(existing(scans) if scans else path.parent)
     if is_markup:
-        marks = _fcsv(path) if path.suffix.lower() == ".fcsv" else _markups(path)
+        marks = _fcsv(path) if path.suffix.lower() == ".fcsv" else list(_markups(path))
         name = _MARKUP_SUFFIX.sub("", path.name)
-        if scans is None and not finder.has(name):
+        if scans is None and name not in finder.by_name:
             raise DiffosegError("does not say which scan it is of.", "Name it with --scans.", path)
-        scan = {"scan": name if finder.has(name) else str(Path(scans or "").absolute())}
+        scan = {"scan": name if name in finder.by_name else str(Path(scans or "").absolute())}
         rows = [(f"point {n}", cells | scan) for n, cells in enumerate(marks, start=1)]
     else:
         rows = _table(path)
@@ -284,9 +284,8 @@ def _usual_names(header: list[str]) -> list[str]:
     return [chosen.get(key, cell) for key, cell in zip(keys, header, strict=True)]
 
 
-def _markups(path: Path) -> list[dict[str, Any]]:
+def _markups(path: Path) -> Iterator[dict[str, Any]]:
     with decoding(path, "a markups file of 3D Slicer"):
-        marks = []
         for markup in json.loads(read_at_most(path, _MOST_MARKUP_BYTES, "Split it."))["markups"]:
             if (kind := markup.get("type", "Fiducial")) != "Fiducial":
                 raise DiffosegError(f"holds a {kind} markup.", "Give a point list.", path)
@@ -295,14 +294,12 @@ def _markups(path: Path) -> list[dict[str, Any]]:
             sign = _sign(markup.get("coordinateSystem", "LPS"), path)
             for point in markup.get("controlPoints", ()):
                 if point.get("positionStatus", "defined") != "defined":
-                    log.warning(
-                        f"{path}: {point.get('label')} has not been placed, so it is skipped."
-                    )
+                    label = point.get("label")
+                    log.warning(f"{path}: {label} has not been placed, so it is skipped.")
                     continue
                 position = map(str, point.get("position", ()))
                 cells = {"id": tidied(str(point.get("label", ""))), "Sign": sign, "Scale": scale}
-                marks.append(cells | dict(zip("xyz", position, strict=False)))
-        return marks
+                yield cells | dict(zip("xyz", position, strict=False))
 
 
 def _fcsv(path: Path) -> Iterator[dict[str, Any]]:

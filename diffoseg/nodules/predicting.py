@@ -15,7 +15,7 @@ from diffoseg.io.structures import StructureWriter
 from diffoseg.metrics.fusion import most_frequent
 from diffoseg.metrics.packing import pack
 from diffoseg.model import Model
-from diffoseg.nodules.measuring import Measurement, in_words, longest_diameter, measure_lesion
+from diffoseg.nodules.measuring import Measurement, in_words, longest_diameter
 from diffoseg.nodules.overlay import RATER_COLOURS, Outlines, save_overlay
 from diffoseg.nodules.points import Point, Points, parse_points, point_text
 from diffoseg.nodules.scans import ScanPlace
@@ -77,16 +77,16 @@ def scan_options(model: Model, overrides: Overrides | None) -> DataOptions:
 
 
 def _write_lesion(writer: PredictionWriter, scan: Case, point: Point, folder: Path) -> None:
-    found, sampling = measure_lesion(writer.model, scan, point), writer.sampling
+    found, sampling = Measurement(writer.model, scan, point), writer.sampling
     results, samples = save_samples(found, folder, sampling, writer.format)
-    raters = []
+    layers = [samples]
     for (name, rater), colour in zip(writer.raters.items(), cycle(RATER_COLOURS)):
         box, mask = found.outliner.segment(rater, sampling.steps, sampling.seed)
         results.save_rater(name, mask, box)
-        raters.append(Outlines(f"As {name}", box, mask[None], colour))
+        layers.append(Outlines(f"As {name}", box, mask[None], colour))
     write_outline(results.writer, folder, found)
     results.save_summary({**writer.settings(scan), "at": list(point)}, lesion=found.summary())
-    save_overlay(folder, found, samples, raters, folder.name, headline(folder))
+    save_overlay(folder, found, layers, folder.name, headline(folder))
     if found.volume is None:
         log.warning(
             f"No lesion was found at {point_text(point)}, so the consensus is empty. overlay.png "

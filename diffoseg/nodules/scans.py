@@ -9,15 +9,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import pydicom
-
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.digests import case_digest, files_digest
 from diffoseg.data.listing import Listing, list_tree
 from diffoseg.data.opening import open_scan
 from diffoseg.data.options import DataOptions
 from diffoseg.io import file_kind, split_suffix
-from diffoseg.io.dicom_headers import identify, parsing, text_of
+from diffoseg.io.dicom_headers import identify, parsing, read_tags, text_of
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import identity, is_placeholder
 from diffoseg.utils.problems import some
@@ -49,9 +47,6 @@ class ScanFinder:
         self._root = root
         self._by_series = cache(self._folders_by_series)
 
-    def has(self, name: str) -> bool:
-        return name in self._by_name
-
     def find(self, name: str) -> ScanPlace:
         """`name` is a path, a file's or a folder's name at any depth, or a SeriesInstanceUID."""
         if not name:
@@ -76,7 +71,7 @@ class ScanFinder:
         return found[0]
 
     def _named(self, name: str) -> list[Path]:
-        paths = self._by_name.get(name, [])
+        paths = self.by_name.get(name, [])
         paths = [path for path in paths if not any(path in other.parents for other in paths)]
         scans = [p for p in paths if not _OF_MASKS.search(str(p.parent.relative_to(self._root)))]
         return scans or paths
@@ -86,7 +81,7 @@ class ScanFinder:
         return list_tree(self._root) if self._root.is_dir() else {}
 
     @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
+    def by_name(self) -> dict[str, list[Path]]:
         """Files without their suffix, and folders."""
         found = defaultdict(list)
         for parts, names in self._listing.items():
@@ -148,11 +143,10 @@ def header_of(scan: Case) -> ScanHeader | None:
     if not series:
         return None
     with parsing(series.files[0]):
-        tags = pydicom.dcmread(series.files[0], stop_before_pixels=True, force=True)
+        tags = read_tags(series.files[0])
         *person, day, thickness = (text_of(tags, name) for name in _TAGS)
     patient, name, sex, birth = ("" if is_placeholder(text) else text for text in person)
-    sex = sex if sex in ("F", "M") else ""
-    header = ScanHeader(patient, identity(name), sex, birth)
+    header = ScanHeader(patient, identity(name), sex if sex in ("F", "M") else "", birth)
     with suppress(ValueError):
         # Old scanners write 2020.03.04.
         header = header._replace(day=date.fromisoformat(re.sub(r"[-/.]", "", day)))

@@ -12,11 +12,11 @@ from PIL import Image
 
 from diffoseg.data.case import Case
 from diffoseg.model import Model
-from diffoseg.nodules.growth import Comparison, Growth, Measured, apart, compare, doubling_days
+from diffoseg.nodules.growth import Comparison, Growth, Measured, doubling_days
 from diffoseg.nodules.measuring import LEVEL, Volume
 from diffoseg.nodules.points import ListedPoint, trying
 from diffoseg.nodules.scans import ScanPlace
-from diffoseg.nodules.visits import histories
+from diffoseg.nodules.visits import apart, histories
 from diffoseg.outputs import Output
 from diffoseg.report.templating import template_named
 from diffoseg.utils.console import counted, progress
@@ -109,8 +109,7 @@ def _growth(first: ListedPoint, second: ListedPoint, days: int, model: Model, re
             f"but lie {where}, so they have no growth.",
             "Give each nodule a `lesion` of its own, or correct the point.",
         )
-    unchanged = Comparison((earlier.volume, later.volume), 0.0)
-    found = unchanged if is_one_scan else compare(model, earlier, later)
+    found = Comparison(model, earlier, later, is_one_scan)
     if found.merged:
         return {"warning": "no growth: at the coarser resolution it runs into a neighbour"}
     if (growth := found.growth()) is None:

@@ -67,6 +67,16 @@ def test_fused_masks_are_right_on_ties_empty_masks_and_missing_raters(tmp_path):
     assert scores["metrics"]["ged"] == scores["references"]["majority"]["ged"]
 
 
+def test_the_six_most_disputed_cases_are_pictured_in_the_order_of_the_list(tmp_path):
+    sides = [9, 4, 8, 5, 3, 5, 7, 6, 10]
+    cases = {f"c{n}": {"ann": square(side), "bob": square(10)} for n, side in enumerate(sides)}
+    found = diffoseg.raters(write_cases(tmp_path / "data", cases), out=tmp_path / "out")
+    listed = found["most_disputed"]
+    assert [own["case"] for own in listed] == [f"c{n}" for n in (4, 1, 5, 3, 7, 6, 2, 0, 8)]
+    titles = "; ".join(f"{own['case']}, Dice {own['dice']:.3f}" for own in listed[:6])
+    assert f"From the top: {titles}." in (tmp_path / "out" / "report.html").read_text("utf-8")
+
+
 def test_a_rater_who_stands_apart_is_named(tmp_path, run):
     masks = {"ann": square(6), "bob": square(7), "odd": square(2)}
     data = write_cases(tmp_path / "data", {f"case{i}": masks for i in range(6)})

@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from diffoseg.nodules.growth import Growth, doubling_days
-from diffoseg.nodules.resolution import Block, at_one_resolution
+from diffoseg.nodules.growth import Block, Growth, at_one_resolution, doubling_days
 
 SPACING, CENTRE = np.array([1.0, 0.7, 0.7]), np.array([20.0, 40.0, 40.0])
 

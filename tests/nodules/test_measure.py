@@ -279,7 +279,7 @@ def test_it_goes_on_past_bad_rows_reads_a_scan_once_and_resumes(lidc, tmp_path, 
     assert rows[4]["warning"].startswith("not measured: broken.nii: is truncated")
 
     table(tmp_path, f"one,a.nii,{AT}", "two,a.nii,57,56,16")
-    monkeypatch.delattr(command, "measure_lesion")
+    monkeypatch.delattr(command, "Measurement")
     assert len(diffoseg.measure(lidc, points, tmp_path / "out")) == 2
     assert rows_of(tmp_path / "out/measurements.csv") == [rows[0], rows[5]]
 

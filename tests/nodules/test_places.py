@@ -6,7 +6,7 @@ import SimpleITK as sitk
 
 from diffoseg.data.opening import open_scan
 from diffoseg.data.options import DataOptions
-from diffoseg.nodules.growth import lies_elsewhere, lung_at
+from diffoseg.nodules.visits import lies_elsewhere, lung_at
 
 RIGHT, LEFT, BEHIND = np.array([(-60, -20, 0), (50, -20, 0), (-60, 25, 0)])
 

@@ -11,7 +11,8 @@ from nodules import measured
 from PIL import Image
 
 import diffoseg
-from diffoseg.nodules.growth import Measured, compare, lung_at
+from diffoseg.nodules.growth import Comparison, Measured
+from diffoseg.nodules.visits import lung_at
 from diffoseg.transforms.lesion_crops import Crops
 
 
@@ -99,6 +100,6 @@ def test_a_click_in_ground_glass_under_a_solid_nodule_gives_the_ground_glass(lid
     thick, centre = reconstructed(
         faint.scan, faint.centre, "Slices of 5 mm", np.random.default_rng(1)
     )
-    assert compare(
+    assert Comparison(
         lidc, own, replace(own, scan=thick, middle=clicks.point_at(thick, centre))
     ).merged

@@ -10,9 +10,8 @@ from scipy import ndimage
 import diffoseg
 from diffoseg.data.case import Case
 from diffoseg.io.geometry import Geometry
-from diffoseg.nodules.locating import Locator
 from diffoseg.nodules.measuring import longest_diameter
-from diffoseg.nodules.outlining import whole_lesion
+from diffoseg.nodules.outlining import Locator, whole_lesion
 from diffoseg.transforms.lesion_crops import Crops
 
 LUNG = np.random.default_rng(0).integers(-1000, 100, (14, 150, 150))
