@@ -57,7 +57,7 @@ def write_fused(
                 values = np.array(labels, dtype=np.min_scalar_type(max(labels)))
                 write_mask(stem, values[fused.labels(0)], case.geometry, model_made=True)
         if regions:
-            writer = StructureWriter(case, format)
+            writer = StructureWriter(format, case.geometry, case.image.shape[1:], case.path)
             writer.write(stem, nested_structures(regions, drawn), fusion, several=several)
 
 

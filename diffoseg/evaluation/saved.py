@@ -264,8 +264,10 @@ def _extent(path: Path) -> Iterator[np.ndarray]:
     if kind := dicom_kind(path):
         from diffoseg.io import rtstruct, seg
 
-        is_seg = kind == "SEG"
-        yield from map(corners, seg.frame_grids(path)) if is_seg else rtstruct.contours(path)
+        if kind == "SEG":
+            yield from map(corners, seg.frame_grids(path))
+        else:
+            yield from (points for _, own in rtstruct.named_contours(path) for points in own)
     # Slicer saves an empty segmentation as one voxel, at no place in particular.
     elif (grid := read_grid(path)).placed and max(grid.shape) > 1:
         yield corners(grid)

@@ -41,14 +41,11 @@ def file_kind(path: Path) -> str | None:
     kind = split_suffix(path.name)[1]
     if kind is None and not path.name.lower().endswith(_NEVER_DICOM) and path.is_file():
         with decoding(path, "an image"), path.open("rb") as file:
-            return "DICOM" if _is_dicom(file.read(512)) else None
+            start = file.read(512)
+        # Some planning systems write no preamble. The first tags then give the standard's UID.
+        is_bare = start[:2] in (b"\2\0", b"\10\0") and b"1.2.840.10008." in start
+        return "DICOM" if is_bare or start[128:132] == b"DICM" else None
     return kind
-
-
-def _is_dicom(start: bytes) -> bool:
-    """Some planning systems write no preamble. The first tags then give the standard's UID."""
-    is_bare = start[:2] in (b"\2\0", b"\10\0") and b"1.2.840.10008." in start
-    return is_bare or start[128:132] == b"DICM"
 
 
 def dicom_files(path: Path) -> Iterator[Path]:

@@ -252,7 +252,9 @@ class Planes:
         astray = ~past & (tilted | (np.abs(heights - real[nearest]) > allowed))
         kept, within = ~past, _SAME_PLANE_MM / self.grid.spacing[axis]
         if astray.any():
-            fine = _fine_step(heights, within) if (highs - lows).max() <= within else np.inf
+            apart = np.diff(np.sort(heights))
+            apart, is_flat = apart[apart > within], (highs - lows).max() <= within
+            fine = float(np.median(apart)) if is_flat and len(apart) > 1 else np.inf
             if fine > _FINER * steps[nearest[astray]].min():
                 first = int(astray.argmax())
                 raise self._astray(name, outlines[first], axis, real[nearest[first]])
@@ -309,12 +311,6 @@ class Planes:
         if self._cut and not any(region.inside.size for _, region in found):
             raise _outside_error(some([repr(name) for name in self._cut]), self.path)
         return found
-
-
-def _fine_step(heights: np.ndarray, within: float) -> float:
-    steps = np.diff(np.sort(heights))
-    steps = steps[steps > within]
-    return float(np.median(steps)) if len(steps) > 1 else np.inf
 
 
 def _closest(offsets: np.ndarray, slices: np.ndarray, reach: float, within: float) -> np.ndarray:

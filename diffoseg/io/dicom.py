@@ -212,7 +212,7 @@ def without_strays(slices: Sequence[Slice]) -> list[Slice]:
     It has another size, or looks along another direction. Should it be a slice after all, the gap
     that it leaves is refused.
     """
-    normals = np.array([_normal(each.grid) for each in slices])
+    normals = np.array([each.grid.normal for each in slices])
     # Not the mean, which the strays would turn. A normal's sign says nothing.
     typical = normals[np.abs(np.abs(normals) - np.median(np.abs(normals), axis=0)).sum(1).argmin()]
     shape = mode(each.grid.shape for each in slices)
@@ -242,24 +242,22 @@ def order_slices(slices: Sequence[Slice], *, drop_repeats: bool = False) -> list
                 "Move other volumes out of the series' folder.",
                 each.path,
             )
-    normal = _normal(first)
+    normal = first.normal
     ordered: list[Slice] = []
     for each in sorted(slices, key=lambda s: (round(s.position @ normal, 3), s.number)):
         if not ordered or (each.position - ordered[-1].position) @ normal > _SAME_POSITION_MM:
             ordered.append(each)
-        elif not drop_repeats and not _is_copy(each, ordered[-1]):
+            continue
+        # An anonymiser may give all files one UID, or none.
+        uid, last = each.header.instance, ordered[-1]
+        is_copy = uid and (uid, each.number) == (last.header.instance, last.number)
+        if not (drop_repeats or is_copy):
             raise DiffosegError(
-                f"lies at the same position as {ordered[-1].path.name}.",
+                f"lies at the same position as {last.path.name}.",
                 "Keep one phase, echo or time point in the folder.",
                 each.path,
             )
     return ordered
-
-
-def _is_copy(one: Slice, other: Slice) -> bool:
-    """An anonymiser may give all files one UID, or none."""
-    uid = one.header.instance
-    return bool(uid) and (uid, one.number) == (other.header.instance, other.number)
 
 
 def stack(ordered: Sequence[Slice]) -> Stack:
@@ -283,7 +281,7 @@ def stack(ordered: Sequence[Slice]) -> Stack:
 
     # ITK ignores tilt and uneven steps, and its versions differ in which step they take.
     lengths = (np.linalg.norm(span) / (count - 1), steps.mean(), steps[0])
-    others = [span / (count - 1), *(_normal(first) * length for length in lengths)]
+    others = [span / (count - 1), *(first.normal * length for length in lengths)]
     readings = tuple(replace(along(step), slices=nearest) for step in others)
     slices = len(nearest or ordered)
     return Stack(ordered, replace(along(span / (slices - 1), slices), readings=readings), nearest)
@@ -331,11 +329,6 @@ def _tolerance(step: float) -> float:
     return min(0.25 * step, max(0.1 * step, _ROUNDING_MM))
 
 
-def _normal(grid: Grid) -> np.ndarray:
-    normal = np.cross(grid.affine[:3, 0], grid.affine[:3, 1])
-    return normal / np.linalg.norm(normal)
-
-
 def _heights(ordered: Sequence[Slice]) -> np.ndarray:
     positions = np.array([each.position for each in ordered])
-    return (positions - positions[0]) @ _normal(ordered[0].grid)
+    return (positions - positions[0]) @ ordered[0].grid.normal

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -55,9 +54,8 @@ class DicomSource:
             header.update({first[name].tag: first[name] for name in _SHARED_UIDS})
             _mend_spacing(header, grid)
         shown = np.array(grid.series.shown or range(grid.shape[2]))
-        heights = np.linalg.solve(
-            grid.affine[:3, :3], (grid.series.positions - grid.affine[:3, 3]).T
-        )[2]
+        offsets = grid.series.positions - grid.affine[:3, 3]
+        heights = np.linalg.solve(grid.affine[:3, :3], offsets.T)[2]
         # For each real slice, the nearest of the grid's slices that show it.
         self._showing = {
             real: int(own[np.abs(own - height).argmin()])
@@ -65,7 +63,21 @@ class DicomSource:
             if len(own := np.flatnonzero(shown == real))
         }
 
-    def write_seg(self, path: Path, structures: Structures, title: str) -> None:
+    def write(self, path: Path, format: str, structures: Structures, title: str) -> None:
+        for name in structures:
+            if len(name) > _LONGEST_NAME or "\\" in name:
+                raise DiffosegError(
+                    f"DICOM cannot hold the name {name!r}: it takes {_LONGEST_NAME} characters, "
+                    "and no \\.",
+                    "Shorten it with data.rename, or choose another --format.",
+                )
+        build = self._seg if format == "seg" else self._rtstruct
+        with warnings.catch_warnings(action="ignore"):  # The source's own faults are copied.
+            content = build(structures, f"{TITLE} {title}"[:_LONGEST_NAME])
+            with atomic(path) as scratch:
+                content.save_as(scratch, enforce_file_format=True)
+
+    def _seg(self, structures: Structures, title: str) -> Dataset:
         import highdicom as hd
         from pydicom.sr.codedict import codes
 
@@ -84,21 +96,15 @@ class DicomSource:
         algorithm = hd.AlgorithmIdentificationSequence(
             MAKER, codes.cid7162.ArtificialIntelligence, __version__
         )
-        with warnings.catch_warnings(action="ignore"), _refusal(sources[0]):
+        tissue = codes.SCT.Tissue
+        try:
             _blank_invalid(sources[0])
-            content = hd.seg.Segmentation(
+            return hd.seg.Segmentation(
                 sources,
                 np.moveaxis(pixels, 0, -1),
                 "BINARY",
                 [
-                    hd.seg.SegmentDescription(
-                        number,
-                        _checked(name),
-                        codes.SCT.Tissue,
-                        codes.SCT.Tissue,
-                        "AUTOMATIC",
-                        algorithm,
-                    )
+                    hd.seg.SegmentDescription(number, name, tissue, tissue, "AUTOMATIC", algorithm)
                     for number, name in enumerate(structures, 1)
                 ],
                 series_instance_uid=generate_uid(),
@@ -112,15 +118,16 @@ class DicomSource:
                 omit_empty_frames=bool(pixels.any()),
                 content_label=LABEL,
                 content_description=DESCRIPTION,
-                series_description=_described(title),
+                series_description=title,
                 specific_character_set="ISO_IR 192",
             )
-        _save(content, path)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            cause, file = f"cannot be the source of a SEG ({error}).", str(sources[0].filename)
+            raise DiffosegError(cause, "Choose another --format.", file) from error
 
-    def write_rtstruct(self, path: Path, structures: Structures, title: str) -> None:
+    def _rtstruct(self, structures: Structures, title: str) -> Dataset:
         first, now = next(iter(self._headers.values())), datetime.now()
         _blank_invalid(first)
-        date, time = f"{now:%Y%m%d}", f"{now:%H%M%S}"
         images = [self._reference(real) for real in range(len(self._series.files))]
         series = _item(SeriesInstanceUID=first.SeriesInstanceUID, ContourImageSequence=images)
         study = _item(
@@ -141,16 +148,16 @@ class DicomSource:
             Modality="RTSTRUCT",
             SeriesNumber=900,
             InstanceNumber=1,
-            SeriesDescription=_described(title),
+            SeriesDescription=title,
             OperatorsName="",
             Manufacturer=MAKER,
             ManufacturerModelName=MAKER,
             SoftwareVersions=__version__,
             StructureSetLabel=LABEL,
-            StructureSetName=_described(title),
+            StructureSetName=title,
             StructureSetDescription=DESCRIPTION,
-            StructureSetDate=date,
-            StructureSetTime=time,
+            StructureSetDate=f"{now:%Y%m%d}",
+            StructureSetTime=f"{now:%H%M%S}",
             ApprovalStatus="UNAPPROVED",
             ReferencedFrameOfReferenceSequence=[
                 _item(FrameOfReferenceUID=frame, RTReferencedStudySequence=[study])
@@ -164,7 +171,7 @@ class DicomSource:
                 _item(
                     ROINumber=number,
                     ReferencedFrameOfReferenceUID=frame,
-                    ROIName=_checked(name),
+                    ROIName=name,
                     ROIDescription=DESCRIPTION,
                     ROIGenerationAlgorithm="AUTOMATIC",
                     ROIGenerationDescription=DESCRIPTION,
@@ -185,7 +192,7 @@ class DicomSource:
         content.file_meta = FileMetaDataset()
         # In the explicit syntax, a contour could hold only some 2,000 points.
         content.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
-        _save(content, path)
+        return content
 
     def _planes(self, region: Region) -> Iterator[tuple[int, tuple[np.ndarray, Sequence[slice]]]]:
         """Each real slice that is marked, with its (column, row) pixels and their box."""
@@ -196,8 +203,7 @@ class DicomSource:
 
     def _contours(self, region: Region) -> Iterator[Dataset]:
         axes = self._grid.affine[:3, :2].T
-        normal = np.cross(*axes) / np.linalg.norm(np.cross(*axes))
-        pixel = self._grid.spacing[:2].min()
+        normal, pixel = self._grid.normal, self._grid.spacing[:2].min()
         for real, (plane, box) in self._planes(region):
             for polygon in trace(plane):
                 corners = polygon + np.array([side.start for side in box])
@@ -229,11 +235,10 @@ def _header(file: Path) -> Dataset:
         header = read_tags(file)
         for name in _PATIENT_AND_STUDY:
             setattr(header, name, header.get(name) or "")
-    if missing := [
-        name for name in (*_SHARED_UIDS, "SOPInstanceUID", "SOPClassUID") if not header.get(name)
-    ]:
-        cause = f"has no {missing[0]}, so a SEG or an RTSTRUCT cannot refer to it."
-        raise DiffosegError(cause, "Choose --format nifti or --format slicer.", file)
+    for name in (*_SHARED_UIDS, "SOPInstanceUID", "SOPClassUID"):
+        if not header.get(name):
+            cause = f"has no {name}, so a SEG or an RTSTRUCT cannot refer to it."
+            raise DiffosegError(cause, "Choose --format nifti or --format slicer.", file)
     return header
 
 
@@ -250,10 +255,9 @@ def _mend_spacing(header: Dataset, grid: Grid) -> None:
 
 def _blank_invalid(header: Dataset) -> None:
     """Anonymisers leave words in dates and numbers. Names and identifiers stay as they are."""
-    with warnings.catch_warnings(action="ignore"):
-        for tag in list(header.keys()):
-            if dictionary_has_tag(tag) and not _is_valid(header, tag):
-                header.add_new(tag, dictionary_VR(tag), None)
+    for tag in list(header.keys()):
+        if dictionary_has_tag(tag) and not _is_valid(header, tag):
+            header.add_new(tag, dictionary_VR(tag), None)
 
 
 def _is_valid(header: Dataset, tag: BaseTag) -> bool:
@@ -275,36 +279,7 @@ def _is_valid(header: Dataset, tag: BaseTag) -> bool:
     return True
 
 
-@contextmanager
-def _refusal(source: Dataset) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        cause = f"cannot be the source of a SEG ({error})."
-        raise DiffosegError(cause, "Choose another --format.", str(source.filename)) from error
-
-
 def _item(**values: Any) -> Dataset:
     item = Dataset()
-    with warnings.catch_warnings(action="ignore"):  # The source's own faults are copied.
-        for name, value in values.items():
-            setattr(item, name, value)
+    item.update(values)
     return item
-
-
-def _described(title: str) -> str:
-    return f"{TITLE} {title}"[:_LONGEST_NAME]
-
-
-def _checked(name: str) -> str:
-    if len(name) > _LONGEST_NAME or "\\" in name:
-        raise DiffosegError(
-            f"DICOM cannot hold the name {name!r}: it takes {_LONGEST_NAME} characters, and no \\.",
-            "Shorten it with data.rename, or choose another --format.",
-        )
-    return name
-
-
-def _save(content: Dataset, path: Path) -> None:
-    with atomic(path) as scratch, warnings.catch_warnings(action="ignore"):
-        content.save_as(scratch, enforce_file_format=True)

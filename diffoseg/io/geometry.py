@@ -68,6 +68,11 @@ class Grid:
         """Under gantry tilt, the distance between slices is less than the step between them."""
         return np.abs(np.diag(np.linalg.qr(self.affine[:3, :3], mode="r")))
 
+    @property
+    def normal(self) -> np.ndarray:
+        normal = np.cross(self.affine[:3, 0], self.affine[:3, 1])
+        return normal / np.linalg.norm(normal)
+
     def size_text(self) -> str:
         return " x ".join(str(size) for size in self.shape[: self.ndim])
 

@@ -17,7 +17,6 @@ from diffoseg.utils.problems import Problems
 MAX_VALUES = 2**31
 # The tag of a file in Analyze 7.5, which does not say how its axes lie.
 ANALYZE = "Analyze"
-EXIF_TAG = 274
 # After swapping rows and columns, which 5 to 8 do: whether the rows and the columns are reversed.
 _REVERSED = {2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
 
@@ -126,20 +125,12 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
         ) from error
 
 
-def valid_orientation(orientation: object) -> int:
-    return int(orientation) if isinstance(orientation, int) and orientation in _REVERSED else 1
-
-
 def turned(pixels: np.ndarray, orientation: int, rows: int, columns: int) -> np.ndarray:
     """`rows` and `columns` are axes of `pixels`."""
     if orientation > 4:
         pixels = pixels.swapaxes(rows, columns)
     reverse = zip((rows, columns), _REVERSED.get(orientation, (0, 0)), strict=True)
     return np.flip(pixels, tuple(axis for axis, is_reversed in reverse if is_reversed))
-
-
-def inverse_orientation(orientation: int) -> int:
-    return {6: 8, 8: 6}.get(orientation, orientation)
 
 
 def as_shown(raster: Raster) -> Raster:

@@ -143,12 +143,8 @@ def read(
     return planes.structures((name, _filled(name, own, planes), mark) for name, own, mark in wanted)
 
 
-def contours(path: Path) -> list[np.ndarray]:
-    """Every closed contour, as (n, 3) LPS positions."""
-    return [points for _, own in named_contours(path) for points in own]
-
-
 def named_contours(path: Path) -> list[tuple[str, list[np.ndarray]]]:
+    """Each structure's closed contours, as (n, 3) LPS positions."""
     with parsing(path):
         return [(roi.name, [*map(_points, roi.closed)]) for roi in _rois(read_whole(path))]
 

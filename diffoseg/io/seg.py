@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydicom.encaps import encapsulate, generate_frames
-from pydicom.pixels import get_decoder, iter_pixels
+from PIL import Image
+from pydicom.encaps import generate_frames
+from pydicom.pixels import iter_pixels
 from pydicom.uid import RLELossless
 
 from diffoseg.io.alignment import Planes, allowed_drift
@@ -39,22 +40,20 @@ class _Frame(NamedTuple):
     corners: np.ndarray
 
 
-def _segments(content: Any) -> dict[int, Any]:
-    segments = {int(each.SegmentNumber): each for each in content.SegmentSequence}
+def _segments(content: Any) -> tuple[dict[int, str], set[int], set[int]]:
+    """The segments' names by number, those that any machine made, and those that diffoseg did."""
+    check_size((content.Columns, content.Rows))
+    listed = {int(each.SegmentNumber): each for each in content.SegmentSequence}
     if content.SegmentationType == "LABELMAP":
-        padding = content.get("PixelPaddingValue")
-        segments.pop(padding or 0, None)
-        if 0 in segments and _name(segments[0]).lower() == "background":
-            del segments[0]
-    by_machine = [_by_machine(content, segment) for segment in segments.values()]
-    names = told_apart([*map(_name, segments.values())], by_machine)
-    for segment, name in zip(segments.values(), names, strict=True):
-        segment.SegmentLabel = name
-    return segments
-
-
-def _name(segment: Any) -> str:
-    return text_of(segment, "SegmentLabel") or f"Segment {segment.SegmentNumber}"
+        listed.pop(content.get("PixelPaddingValue") or 0, None)
+        if 0 in listed and text_of(listed[0], "SegmentLabel").lower() == "background":
+            del listed[0]
+    titled = names_maker([text_of(content, n) for n in ("ContentDescription", "SeriesDescription")])
+    own = {n for n in listed if titled or text_of(listed[n], "SegmentAlgorithmName") == MAKER}
+    made = own | {n for n in listed if text_of(listed[n], "SegmentAlgorithmType") == "AUTOMATIC"}
+    labels = [text_of(s, "SegmentLabel") or f"Segment {s.SegmentNumber}" for s in listed.values()]
+    names = told_apart(labels, [n in made for n in listed])
+    return dict(zip(listed, names, strict=True)), made, own
 
 
 def _frames(content: Any) -> list[FrameGroups]:
@@ -72,13 +71,10 @@ def _numbers(content: Any, frame: FrameGroups, segments: Collection[int]) -> Col
 def contents(path: Path) -> Contents:
     with parsing(path):
         content = read_whole(path)
-        check_size((content.Columns, content.Rows), path)
-        segments = _segments(content)
-        by_machine = {n for n, segment in segments.items() if _by_machine(content, segment)}
+        names, by_machine, _ = _segments(content)
         # A tool's empty segment is an answer. One that nobody painted is missing.
-        unpainted = _unpainted(content, set(segments) - by_machine)
-        names = [*map(_name, segments.values())]
-        drawn = [_name(segment) for n, segment in segments.items() if n not in unpainted]
+        unpainted = _unpainted(content, set(names) - by_machine)
+        drawn = [name for number, name in names.items() if number not in unpainted]
         series = content.get("ReferencedSeriesSequence") or []
         images = {
             text_of(image, "ReferencedSOPInstanceUID")
@@ -88,28 +84,19 @@ def contents(path: Path) -> Contents:
         creator = text_of(content, "ContentCreatorName")
         return Contents(
             drawn,
-            [(name, "nothing drawn") for name in names if name not in drawn],
+            [(name, "nothing drawn") for name in names.values() if name not in drawn],
             label=creator or text_of(content, "SeriesDescription"),
             series=text_of(series[0], "SeriesInstanceUID") if len(series) == 1 else "",
             images=frozenset(images) - {""},
             operator=text_of(content, "OperatorsName") or creator,
-            frames=[(name, text_of(content, "FrameOfReferenceUID")) for name in names],
-            machine_made=frozenset(_name(segments[number]) for number in by_machine),
+            frames=[(name, text_of(content, "FrameOfReferenceUID")) for name in names.values()],
+            machine_made=frozenset(names[number] for number in by_machine),
         )
 
 
 def frame_grids(path: Path) -> list[Grid]:
     with parsing(path):
         return [grid for frame in _frames(read_whole(path)) if (grid := frame.grid(path))]
-
-
-def _by_machine(content: Any, segment: Any) -> bool:
-    return text_of(segment, "SegmentAlgorithmType") == "AUTOMATIC" or _by_diffoseg(content, segment)
-
-
-def _by_diffoseg(content: Any, segment: Any) -> bool:
-    titles = [text_of(content, name) for name in ("ContentDescription", "SeriesDescription")]
-    return text_of(segment, "SegmentAlgorithmName") == MAKER or names_maker(titles)
 
 
 def _unpainted(content: Any, segments: set[int]) -> set[int]:
@@ -136,10 +123,8 @@ def read(
     planes, parts = Planes(geometry, path, warnings), defaultdict[int, list[_Frame]](list)
     with parsing(path):
         content = read_whole(path)
-        check_size((content.Columns, content.Rows), path)
-        segments = _segments(content)
-        wanted = {n: _name(each) for n, each in segments.items() if _name(each) in names}
-        own = {number for number in wanted if _by_diffoseg(content, segments[number])}
+        segments, _, own = _segments(content)
+        wanted = {number: name for number, name in segments.items() if name in names}
         for frame, values in zip(_frames(content), _pixels(content), strict=True):
             for number in _numbers(content, frame, wanted):
                 if content.SegmentationType == "LABELMAP":
@@ -147,9 +132,7 @@ def read(
                 else:
                     inside = _cut(values, content, threshold, planes)
                 if inside.any():
-                    parts[number].append(
-                        _turned(wanted[number], inside.T, frame.grid(path), planes)
-                    )
+                    parts[number].append(_turned(wanted[number], inside.T, frame, planes))
     return planes.structures(
         (name, _placed(name, parts.pop(n, []), planes), n in own) for n, name in wanted.items()
     )
@@ -176,7 +159,8 @@ def _pixels(content: Any) -> Iterator[np.ndarray]:
         octets = -(-size * content.BitsAllocated // 8)
         for frame in generate_frames(content.PixelData, number_of_frames=count):
             if syntax == RLELossless:
-                plain = _run_lengths(frame, octets)
+                # DICOM's run lengths are TIFF's PackBits, after a header of 64 bytes.
+                plain = Image.frombytes("L", (octets, 1), frame[64:], "packbits", "L").tobytes()
             else:
                 plain = zlib.decompressobj(-zlib.MAX_WBITS).decompress(frame, octets)
             if one_bit:
@@ -195,27 +179,9 @@ def _bits(octets: bytes, start: int, count: int) -> np.ndarray:
     return np.unpackbits(span, bitorder="little")[start % 8 :][:count]
 
 
-def _run_lengths(frame: bytes, octets: int) -> bytes:
-    """Packed bits, decoded as if they were one row of bytes."""
-    rows = -(-octets // 2**15)
-    while octets % rows:
-        rows += 1
-    decoded, _ = get_decoder(RLELossless).as_buffer(
-        encapsulate([frame]),
-        rows=rows,
-        columns=octets // rows,
-        number_of_frames=1,
-        samples_per_pixel=1,
-        bits_allocated=8,
-        bits_stored=8,
-        pixel_representation=0,
-        photometric_interpretation="MONOCHROME2",
-    )
-    return bytes(decoded)
-
-
-def _turned(name: str, inside: np.ndarray, grid: Grid | None, planes: Planes) -> _Frame:
+def _turned(name: str, inside: np.ndarray, frame: FrameGroups, planes: Planes) -> _Frame:
     """A frame's (column, row) pixels on the image's grid. They are turned, never resampled."""
+    grid = frame.grid(planes.path)
     if grid is None and planes.grid.shape == (*inside.shape, 1):
         grid = planes.grid  # The frames of a radiograph have no position.
     if grid is None:

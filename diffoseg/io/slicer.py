@@ -4,7 +4,7 @@ import gzip
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import count, groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -38,20 +38,18 @@ class Segment(NamedTuple):
 
 def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segment]:
     """Before Slicer 4.11, each segment had a layer to itself."""
-    segments: list[Segment] = []
+    segments = []
     with decoding(path, "a Slicer segmentation"):
-        while True:
-            key = f"Segment{len(segments)}"
-            name = tags.get(f"{key}_Name", tags.get(f"{key}_ID"))
+        for n in count():
+            name = tags.get(f"Segment{n}_Name", tags.get(f"Segment{n}_ID"))
             if name is None:
-                return segments
-            layer = int(tags.get(f"{key}_Layer", len(segments) if layers > 1 else 0))
+                break
+            layer = int(tags.get(f"Segment{n}_Layer", n if layers > 1 else 0))
             if not 0 <= layer < layers:
                 raise ValueError(f"{name} is in layer {layer} of {layers}")
-            value = int(tags.get(f"{key}_LabelValue", 1 if layers > 1 else len(segments) + 1))
-            segments.append(
-                Segment(tidied(name), layer, value, is_slicer_marked(tags, len(segments)))
-            )
+            value = int(tags.get(f"Segment{n}_LabelValue", 1 if layers > 1 else n + 1))
+            segments.append(Segment(tidied(name), layer, value, is_slicer_marked(tags, n)))
+    return segments
 
 
 def segments_of(path: Path) -> list[Segment]:
@@ -65,7 +63,10 @@ def contents(path: Path) -> Contents:
     segments = segments_of(path)
     drawn = [each.machine_made for each in segments]
     if not all(drawn):
-        present = [_values_in(layer) for layer in read_raster(path).values]
+        present = [
+            {value for plane in layer.T for value in np.unique(plane[plane != 0]).tolist()}
+            for layer in read_raster(path).values
+        ]
         drawn = [each.machine_made or each.value in present[each.layer] for each in segments]
     names = [each.name for each, is_drawn in zip(segments, drawn, strict=True) if is_drawn]
     return Contents(
@@ -73,10 +74,6 @@ def contents(path: Path) -> Contents:
         [(each.name, "nothing drawn") for each in segments if each.name not in names],
         machine_made=frozenset(each.name for each in segments if each.machine_made),
     )
-
-
-def _values_in(layer: np.ndarray) -> set[int]:
-    return {value for plane in layer.T for value in np.unique(plane[plane != 0]).tolist()}
 
 
 def has_overlaps(path: Path) -> bool:
@@ -139,32 +136,23 @@ def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequenc
         }
         tags |= {f"Segment{index}_{key}": str(value) for key, value in own.items()}
     corner = grid.affine[:3] @ [*(side.start for side in origin), 1]
-    _save(path, layers, grid.affine[:3, :3], corner, tags)
+    _save(path, layers, np.column_stack([grid.affine[:3, :3], corner]), tags)
 
 
-def _save(
-    path: Path,
-    layers: list[np.ndarray],
-    axes: np.ndarray,
-    corner: np.ndarray,
-    tags: Mapping[str, str],
-) -> None:
+def _save(path: Path, layers: list[np.ndarray], affine: np.ndarray, tags: dict[str, str]) -> None:
     """ITK would call the layers a vector, which readers of Slicer's files refuse."""
-
-    def vector(values: np.ndarray) -> str:
-        return f"({','.join(map(repr, values.tolist()))})"
-
+    *axes, corner = (f"({','.join(map(repr, vector.tolist()))})" for vector in affine.T)
     several = len(layers) > 1
     fields = {
         "type": layers[0].dtype.name,
         "dimension": 3 + several,
         "space": "left-posterior-superior",
         "sizes": " ".join(map(str, [len(layers)] * several + [*layers[0].shape])),
-        "space directions": " ".join(["none"] * several + [*map(vector, axes.T)]),
+        "space directions": " ".join(["none"] * several + axes),
         "kinds": " ".join(["list"] * several + ["domain"] * 3),
         "endian": sys.byteorder,
         "encoding": "gzip",
-        "space origin": vector(corner),
+        "space origin": corner,
     }
     lines = [f"{name}: {value}" for name, value in fields.items()]
     lines += [f"{name}:={value}" for name, value in tags.items()]

@@ -1,10 +1,9 @@
 """Files of named structures, whatever their format: RTSTRUCT, SEG, Slicer's or NIfTI."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from diffoseg.io import file_kind, slicer
 from diffoseg.io.geometry import Geometry
@@ -55,26 +54,15 @@ def check_format(name: str) -> None:
         )
 
 
-class _Placed(Protocol):
-    """What a writer needs of a case."""
-
-    @property
-    def image(self) -> np.ndarray: ...
-    @property
-    def geometry(self) -> Geometry: ...
-    @property
-    def path(self) -> Path: ...
-
-
 class StructureWriter:
-    """Writes on the grid of `like`. Making one refuses a format that the case cannot have."""
+    """For the image at `path`. Making one refuses a format that the image cannot have."""
 
-    def __init__(self, like: _Placed, format: str) -> None:
-        self.format, self.geometry, self.shape = format, like.geometry, like.image.shape[1:]
+    def __init__(self, format: str, geometry: Geometry, shape: Sequence[int], path: Path) -> None:
+        self.format, self.geometry, self.shape = format, geometry, shape
         if format in ("seg", "rtstruct"):
             from diffoseg.io.dicom_writing import DicomSource
 
-            self._source = DicomSource(self.geometry, self.shape, like.path)
+            self._source = DicomSource(geometry, shape, path)
 
     def write(self, stem: Path, structures: Structures, title: str, *, several: bool) -> None:
         """One file, or in NIfTI a folder of them where there are `several` structures.
@@ -90,8 +78,7 @@ class StructureWriter:
             path = stem.with_name(stem.name + slicer.SUFFIX)
             slicer.write(path, structures, self.geometry, self.shape)
         else:
-            write = self._source.write_seg if self.format == "seg" else self._source.write_rtstruct
-            write(stem.with_name(f"{stem.name}.dcm"), structures, title)
+            self._source.write(stem.with_name(f"{stem.name}.dcm"), self.format, structures, title)
 
 
 def file_for(stem: Path, structure: str, *, several: bool) -> Path:

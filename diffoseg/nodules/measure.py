@@ -188,7 +188,9 @@ class Measurer:
             writer = None
             for point in own:
                 with trying(point):
-                    writer = writer or StructureWriter(scan, self.format)
+                    writer = writer or StructureWriter(
+                        self.format, scan.geometry, scan.image.shape[1:], scan.path
+                    )
                     point.result = measured(point, scan, writer)
                 yield
             del scan

@@ -45,7 +45,7 @@ class CaseResults:
         self._labels, self._named = model.labels, bool(model.structures)
         self._members = members(model.labels, model.structures)
         self._several = len(model.structures) > 1
-        self.writer = StructureWriter(case, format)
+        self.writer = StructureWriter(format, case.geometry, case.image.shape[1:], case.path)
         # By structure and author. Regions wait here only for formats with many to a file.
         self._sizes: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
         self._regions: dict[str, dict[str, Region]] = defaultdict(dict)

@@ -35,7 +35,9 @@ def case_of(scan):
 
 def write(scan, format, structures):
     regions = {name: Region.of(mask) for name, mask in structures.items()}
-    StructureWriter(case_of(scan), format).write(scan.folder / "tool", regions, "t", several=True)
+    case = case_of(scan)
+    writer = StructureWriter(format, case.geometry, case.image.shape[1:], case.path)
+    writer.write(scan.folder / "tool", regions, "t", several=True)
     return next(scan.folder.glob("tool*"))
 
 

@@ -7,10 +7,14 @@ import highdicom as hd
 import numpy as np
 import pydicom
 import pytest
+from pydicom.encaps import encapsulate
+from pydicom.pixels import get_encoder
+from pydicom.uid import RLELossless
 
 from diffoseg.data.opening import open_inputs
 from diffoseg.io.regions import Region
 from diffoseg.io.structures import StructureWriter
+from diffoseg.utils.errors import DiffosegError
 from tests.data.builders import load_one
 from tests.data.structure_builders import (
     FRAME,
@@ -35,7 +39,8 @@ def written(tmp_path, format, structures, scan):
     (entry,) = open_inputs(scan.folder / "dicom")
     case = entry.load()
     regions = {name: Region.of(mask) for name, mask in structures.items()}
-    StructureWriter(case, format).write(scan.folder / "tool", regions, "test", several=True)
+    writer = StructureWriter(format, case.geometry, case.image.shape[1:], case.path)
+    writer.write(scan.folder / "tool", regions, "test", several=True)
     return next(scan.folder.glob("tool*"))
 
 
@@ -72,9 +77,41 @@ def test_dciodvfy_finds_no_error(tmp_path, real_data, format):
     (entry,) = open_inputs(real_data / "dicom-objects" / "dcmqi-seg" / "24x38x3" / "image")
     case = entry.load()
     regions = {"GTV": Region.of(ragged(0, (3, 38, 24))), "none": Region.of(np.zeros((3, 38, 24)))}
-    StructureWriter(case, format).write(tmp_path / "tool", regions, "test", several=True)
+    writer = StructureWriter(format, case.geometry, case.image.shape[1:], case.path)
+    writer.write(tmp_path / "tool", regions, "test", several=True)
     said = subprocess.run(
         ["dciodvfy", tmp_path / "tool.dcm"], capture_output=True, text=True
     ).stderr
     assert ("Segmentation" if format == "seg" else "RTStructureSet") in said
     assert [line for line in said.splitlines() if "Error" in line] == []
+
+
+@pytest.mark.parametrize("format", ["seg", "rtstruct"])
+def test_a_name_that_dicom_cannot_hold_is_not_blamed_on_the_scan(tmp_path, format):
+    with pytest.raises(DiffosegError, match=r"^DICOM cannot hold the name"):
+        written(tmp_path, format, {"n" * 65: ragged(0)}, Scan(tmp_path / "case"))
+
+
+def test_a_seg_of_run_length_encoded_bits_is_read(tmp_path):
+    structures = {
+        "GTV": ragged(0) | box((1, 3), (0, 9), (0, 99)),
+        "b": box((2, 4), (3, 9), (5, 20)),
+    }
+    path = written(tmp_path, "seg", structures, Scan(tmp_path / "case"))
+    content = pydicom.dcmread(path)
+    packed = [np.packbits(frame, bitorder="little") for frame in content.pixel_array]
+    as_bytes = {
+        "rows": 1,
+        "columns": packed[0].size,
+        "number_of_frames": 1,
+        "samples_per_pixel": 1,
+        "bits_allocated": 8,
+        "bits_stored": 8,
+        "pixel_representation": 0,
+        "photometric_interpretation": "MONOCHROME2",
+    }
+    frames = [get_encoder(RLELossless).encode(each.tobytes(), **as_bytes) for each in packed]
+    content.PixelData = encapsulate(frames)
+    content.file_meta.TransferSyntaxUID = RLELossless
+    content.save_as(path)
+    same(masks_of(load_one(tmp_path)), {"tool": structures})

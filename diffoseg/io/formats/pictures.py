@@ -8,20 +8,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageSequence
+from PIL import ExifTags, Image, ImageSequence
 from PIL.PngImagePlugin import PngInfo
 
-from diffoseg.io.raster import (
-    EXIF_TAG,
-    Format,
-    Raster,
-    bare_raster,
-    check_size,
-    decoding,
-    inverse_orientation,
-    turned,
-    valid_orientation,
-)
+from diffoseg.io.raster import Format, Raster, bare_raster, check_size, decoding, turned
 from diffoseg.utils.errors import DiffosegError
 
 # Pillow knows formats that start other programs, so it is told which to try.
@@ -38,8 +28,6 @@ def _read_picture(path: Path) -> Raster:
             pixels = pixels.copy()
         else:
             pixels, palette, orientation = _decode(file)
-    if pixels.ndim == 2 and palette is None and orientation == 1:
-        return bare_raster(pixels[None], picture=True)
     raster = bare_raster(np.atleast_3d(pixels).transpose(2, 0, 1), picture=True)
     return replace(raster, colour=pixels.ndim == 3, palette=palette, orientation=orientation)
 
@@ -64,8 +52,14 @@ def _decode(file: BinaryIO) -> tuple[np.ndarray, np.ndarray | None, int]:
             if palette is not None and not (palette[0] == 255).all():
                 return np.array(picture.convert("RGBA")), None, 1
         pixels = np.array(picture.convert("RGB") if picture.mode == "CMYK" else picture)
-        orientation = picture.getexif().get(EXIF_TAG) if "exif" in picture.info else 1
-        return pixels, palette, valid_orientation(orientation)
+        orientation = (
+            picture.getexif().get(ExifTags.Base.Orientation) if "exif" in picture.info else 1
+        )
+        return pixels, palette, _valid(orientation)
+
+
+def _valid(orientation: object) -> int:
+    return int(orientation) if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
 def _open(file: BinaryIO | Path) -> Image.Image:
@@ -92,14 +86,15 @@ def _read_tiff(path: Path) -> Raster:
             shape, axes = (len(file.series), *shape), "Z" + axes  # Saved page by page.
         check_size(shape, path)
         white_is_zero = page.photometric == kinds.MINISWHITE
-        orientation = valid_orientation(page.tags.valueof(EXIF_TAG))
+        orientation = _valid(page.tags.valueof("Orientation"))
         if page.compression in tifffile.TIFF.DECOMPRESSORS:
             pixels = series.asarray() if shape == series.shape else file.asarray(key=slice(None))
         else:  # tifffile needs a large extra package for LZW and JPEG.
             with _open(path) as picture:
                 pixels = np.stack([np.array(frame) for frame in ImageSequence.Iterator(picture)])
-                # Pillow gives what a viewer shows, and tifffile what is stored.
-                pixels = turned(pixels, inverse_orientation(orientation), 1, 2)
+                # Pillow gives what a viewer shows, and tifffile what is stored. 6 and 8 undo
+                # each other, and every other orientation undoes itself.
+                pixels = turned(pixels, {6: 8, 8: 6}.get(orientation, orientation), 1, 2)
                 pixels = ~pixels if white_is_zero and picture.mode in ("1", "L") else pixels
         pixels = pixels.reshape(shape)
         palette = None if page.colormap is None else (page.colormap.T >> 8).astype(np.uint8)
