@@ -345,7 +345,7 @@ class Model:
         if not self.trained_raters or not self.network.options.given:
             raise DiffosegError(
                 "this model has not learnt to draw from a given mask.",
-                "With the fast network and cases that two raters read, run `diffoseg train DATA "
+                "With the default method and cases that two raters read, run `diffoseg train DATA "
                 "--init MODEL --stage 2 --set prompts.given=true --out NEW`.",
                 self.path,
             )

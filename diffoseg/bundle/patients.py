@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Protocol, Self, TypeVar
+from typing import Annotated, Any, Protocol, Self
 
 from pydantic import Field
 
@@ -21,6 +21,7 @@ from diffoseg.data.layouts.search import Search
 from diffoseg.data.options import DataOptions
 from diffoseg.data.profiles import LIDC
 from diffoseg.data.structure_names import structure_identity
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import identity
 from diffoseg.utils.problems import collect
@@ -41,9 +42,6 @@ class Named(Protocol):
 
     @property
     def patient(self) -> str: ...
-
-
-AnyCase = TypeVar("AnyCase", bound=Named)
 
 
 class Patients(Settings):
@@ -106,13 +104,12 @@ class Patients(Settings):
         return sorted(patients)
 
     def seen_by_id(self, entries: Iterable[Named]) -> set[str]:
-        trained = set(self.trained)
-
-        def is_seen(case: Named) -> bool:
+        trained, seen = set(self.trained), set()
+        for case in entries:
             found = filter(None, (patient_in(case.id, pattern) for pattern in self.namings))
-            return not trained.isdisjoint([*self._keys(case), *map(self._key, found)])
-
-        return {entry.patient for entry in entries if is_seen(entry)}
+            if not trained.isdisjoint([*self._keys(case), *map(self._key, found)]):
+                seen.add(case.patient)
+        return seen
 
     def splits_by_image(self, entries: Iterable[CaseFiles]) -> dict[str, str]:
         """As `splits_of`, for cases that have been renamed."""
@@ -128,12 +125,16 @@ class Patients(Settings):
         splits = {key: name for name in reversed(SPLITS) for key in self.split.get(name, ())}
         return {e.id: splits[key] for e in entries for key in self._keys(e) if key in splits}
 
-    def listed_among(self, cases: Sequence[AnyCase]) -> list[AnyCase]:
-        """Those that `data.cases` kept. Where only their patients are known, all of theirs."""
+    def listed_among(self, cases: list[CaseFiles]) -> list[CaseFiles]:
+        """Those that `data.cases` kept, if any. Where only patients are known, all of theirs."""
         if listed := set(self.listed):
-            return [case for case in cases if self._case_key(case) in listed]
-        known = set(self.splits_of(cases))
-        return [case for case in cases if case.id in known]
+            kept = [case for case in cases if self._case_key(case) in listed]
+        else:
+            known = self.splits_of(cases)
+            kept = [case for case in cases if case.id in known]
+        if kept:
+            log.info("The model's data.cases keeps %d cases. data.cases=null reads all.", len(kept))
+        return kept or cases
 
     def digested(self) -> Self:
         if self.salt is not None:
@@ -210,9 +211,8 @@ def spells_an_id(text: str, ids: Iterable[str]) -> bool:
     return any(len(name) >= _SHORTEST_ID and name in text for name in map(identity, ids))
 
 
-def naming_patients(options: DataOptions, ids: Iterable[str]) -> tuple[str, ...]:
+def naming_patients(options: DataOptions, ids: Sequence[str]) -> tuple[str, ...]:
     """The settings that hold a path, a series' UID, or one of `ids`."""
-    ids = list(ids)
     texts = {"patient": options.patient or "", "image": ",".join(options.image)}
     named = {key: bool(text) and spells_an_id(text, ids) for key, text in texts.items()}
     named |= {"cases": options.cases is not None, "series": bool(_UID.search(options.series or ""))}
@@ -229,8 +229,7 @@ def pattern_withheld(path: Path) -> DiffosegError:
 
 def without(settings: Iterable[str]) -> dict[str, Any]:
     """The overrides that put these `data.` settings back to their defaults."""
-    plain = DataOptions()
-    return {f"data.{key}": getattr(plain, key) for key in settings}
+    return {f"data.{key}": getattr(DataOptions(), key) for key in settings}
 
 
 def _is_public(patient: str) -> bool:

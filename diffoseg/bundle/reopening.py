@@ -8,9 +8,8 @@ from typing import cast
 
 from diffoseg.bundle.patients import Patients, pattern_withheld, restored
 from diffoseg.bundle.spec import ModelSpec
-from diffoseg.data.case import CaseFiles
 from diffoseg.data.dataset import SPLITS, Dataset
-from diffoseg.data.opening import DataSource, Keep, open_data
+from diffoseg.data.opening import DataSource, open_data
 from diffoseg.data.options import DataOptions
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
@@ -43,7 +42,7 @@ def reopen(
     if "patient" in missing:
         raise pattern_withheld(source.path)
     options = restored(options, named, spec.config.data, patients, source.path)
-    keep = listed_cases(patients) if "cases" in missing else None
+    keep = patients.listed_among if "cases" in missing else None
     read = partial(
         open_data, source.path, real_only=source.real_only, candidate=candidate, keep=keep
     )
@@ -53,15 +52,6 @@ def reopen(
     if "observers" in named or not spec.config.data.structures:
         return read(options)
     return _with_known_observers(read, options, spec.fingerprint.raters, candidate)
-
-
-def listed_cases(patients: Patients) -> Keep:
-    def listed(cases: list[CaseFiles]) -> list[CaseFiles]:
-        if kept := patients.listed_among(cases):
-            log.info("The model's data.cases keeps %d cases. data.cases=null reads all.", len(kept))
-        return kept or cases
-
-    return listed
 
 
 def with_own_split(cohort: Dataset, patients: Patients, named: Collection[str]) -> Dataset:

@@ -44,7 +44,7 @@ def cases_for_saved(
     origins = {each.author: each for each in noted if each.model}
     if not origins or source.options is not None:
         return source.to_score(settings, need_images=False, leave_out=folder)
-    from diffoseg.bundle.reopening import listed_cases, named_in, with_own_split  # Imports MONAI.
+    from diffoseg.bundle.reopening import named_in, with_own_split  # Imports MONAI.
 
     named, records = named_in(overrides), [origin.record() for origin in origins.values()]
     groupings = [
@@ -71,7 +71,7 @@ def cases_for_saved(
         )
     own = record.patients if record and is_split and len(records) == 1 else None
     if own and "cases" in set(own.withheld) - named:
-        source = replace(source, keep=listed_cases(own))
+        source = replace(source, keep=own.listed_among)
     cohort = source.to_score(data_settings(options), need_images=False, leave_out=folder)
     return with_own_split(cohort, own, named) if own else cohort
 

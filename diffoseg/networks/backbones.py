@@ -5,6 +5,7 @@ import inspect
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import partial
 from typing import Any
@@ -62,20 +63,14 @@ def stored_form(backbone: str | BackboneFactory) -> tuple[str, dict[str, Any]]:
     bound = backbone if isinstance(backbone, partial) else partial(backbone)
     name = getattr(bound.func, "__name__", type(bound.func).__name__)
     if monai_backbones().get(name) is bound.func and not bound.args:
-        try:
+        with suppress(TypeError):  # Arguments that are objects cannot be stored.
             arguments = json.loads(json.dumps(bound.keywords))
-        except TypeError:
-            return USER_PREFIX + name, {}  # Arguments that are objects cannot be stored.
-        return name, {key: value for key, value in arguments.items() if key not in _ARGUMENTS}
+            return name, {key: value for key, value in arguments.items() if key not in _ARGUMENTS}
     return USER_PREFIX + name, {}
 
 
 class Backbone(nn.Module):
-    """Pads the input to a size that the wrapped network takes, and checks what it returns.
-
-    Attributes:
-        normalises_per_image: Its features depend on how much of the image it sees.
-    """
+    """Pads the input to a size that the wrapped network takes, and checks what it returns."""
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__()

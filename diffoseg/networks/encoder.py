@@ -9,12 +9,11 @@ from torch.nn import functional
 
 from diffoseg.networks.backbones import Backbone
 from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions, NetworkSettings
-from diffoseg.networks.layers import conv, conv_norm_relu
+from diffoseg.networks.layers import ConvNormReLU, conv
 from diffoseg.networks.prompts import ExpertPromptBlock
 from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.settings import setting
 
-LEVELS = 4
 _CANDIDATE_VOTE = 0.02
 
 
@@ -29,15 +28,15 @@ class Encoder(nn.Module):
         super().__init__()
         widths = [width, 2 * width, 4 * width, 6 * width]
         pairs = list(pairwise(widths))
-        self.stem = conv_norm_relu(dims, in_channels, width)
+        self.stem = ConvNormReLU(dims, in_channels, width)
         self.down = nn.ModuleList(
             nn.Sequential(
-                conv_norm_relu(dims, fine, coarse, stride=2), conv_norm_relu(dims, coarse, coarse)
+                ConvNormReLU(dims, fine, coarse, stride=2), ConvNormReLU(dims, coarse, coarse)
             )
             for fine, coarse in pairs
         )
         self.narrow = nn.ModuleList(conv(dims, coarse, fine, 1) for fine, coarse in pairs[::-1])
-        self.up = nn.ModuleList(conv_norm_relu(dims, fine, fine) for fine, _ in pairs[::-1])
+        self.up = nn.ModuleList(ConvNormReLU(dims, fine, fine) for fine, _ in pairs[::-1])
 
     def forward(self, image: Tensor) -> Tensor:
         skips = [self.stem(image)]
@@ -95,7 +94,7 @@ class EncoderNetwork(MultiRaterNetwork):
     """
 
     Settings: ClassVar[type[EncoderSettings]] = EncoderSettings
-    size_multiple = 2 ** (LEVELS - 1)
+    size_multiple = 8  # `Encoder` halves an image three times.
 
     def __init__(self, options: NetworkOptions) -> None:
         super().__init__(options)
@@ -123,9 +122,9 @@ class EncoderNetwork(MultiRaterNetwork):
 
     def pooling(self, features: Tensor) -> Tensor:
         """(B, 1, *S) weights for summing up an image. With a local latent nothing is pooled."""
-        return (
-            torch.zeros_like(features[:, :1]) if self.options.local else self.foreground(features)
-        )
+        if self.options.local:
+            return torch.zeros_like(features[:, :1])
+        return self.foreground(features)
 
     def candidates(self, features: Tensor) -> Tensor:
         return self.foreground(features)[:, 0] > _CANDIDATE_VOTE

@@ -18,7 +18,11 @@ def conv(dims: int, inputs: int, outputs: int, size: int = 3, **options: Any) ->
     return Conv[Conv.CONV, dims](inputs, outputs, size, padding=padding, **options)
 
 
-class _ConvNormReLU(nn.Sequential):
+class ConvNormReLU(nn.Sequential):
+    def __init__(self, dims: int, inputs: int, outputs: int, stride: int = 1) -> None:
+        layer = conv(dims, inputs, outputs, bias=False, stride=stride)
+        super().__init__(layer, Norm[Norm.BATCH, dims](outputs), nn.ReLU(inplace=True))
+
     def forward(self, maps: Tensor) -> Tensor:
         layer, norm, _ = cast(Any, self)
         if norm.training or not _sampling():
@@ -29,16 +33,6 @@ class _ConvNormReLU(nn.Sequential):
         bias = norm.bias.addcmul(norm.running_mean, scale, value=-1)
         convolve = functional.conv2d if maps.ndim == 4 else functional.conv3d
         return convolve(maps, kernel, bias, layer.stride, layer.padding, layer.dilation).relu_()
-
-
-def conv_norm_relu(
-    dims: int, inputs: int, outputs: int, size: int = 3, **options: Any
-) -> nn.Module:
-    return _ConvNormReLU(
-        conv(dims, inputs, outputs, size, bias=False, **options),
-        Norm[Norm.BATCH, dims](outputs),
-        nn.ReLU(inplace=True),
-    )
 
 
 def padded(maps: Tensor, multiple: int, mode: str, *, two_blocks: bool = False) -> Tensor:

@@ -55,9 +55,8 @@ def register_method(name: str) -> Callable[[Method], Method]:
         if not issubclass(method.Settings, base.Settings):
             fix = f"Write: class Settings({base.__name__}.Settings)."
             raise DiffosegError(f"{method.__name__}.Settings lacks the usual settings.", fix)
-        for key, field in (
-            method.Settings.model_fields | method.PromptSettings.model_fields
-        ).items():
+        fields = method.Settings.model_fields | method.PromptSettings.model_fields
+        for key, field in fields.items():
             if key in (*_SIZES, "seed", "user_backbone") or field.is_required():
                 fix = "Give it a default, and a name that is no argument of build_network."
                 raise DiffosegError(f"{method.__name__} cannot have the setting {key}.", fix)

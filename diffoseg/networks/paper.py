@@ -53,10 +53,6 @@ class PaperPromptBlock(ExpertPromptBlock):
             zeroed(conv(dims, channels + 1, channels, 1)),
         )
 
-    def input_term(self, rater: Tensor, like: Tensor) -> Tensor:
-        """What constant one-hot input channels add to the first convolution's output."""
-        return self.code(over_space(CODE_HEIGHT * rater, like).expand(-1, -1, *like.shape[2:]))
-
     def _residual(self, features: Tensor, rater: Tensor, foreground: Tensor | None) -> Tensor:
         weights = self.choose(features.flatten(2).mean(2)).softmax(1)
         # Resizing is linear, so shrinking the bank first gives the same sum for less work.
@@ -67,15 +63,13 @@ class PaperPromptBlock(ExpertPromptBlock):
         return self.fuse(torch.cat([features, own], 1))
 
 
-class PaperPromptSettings(MethodSection):
-    conditioning: Conditioning = conditioning("both")
-
-
 @register_method("paper")
 class PaperNetwork(MultiRaterNetwork):
     """Its sizes are fixed. configs/paper.yaml has the paper's schedule of training."""
 
-    PromptSettings = PaperPromptSettings
+    class PromptSettings(MethodSection):
+        conditioning: Conditioning = conditioning("both")
+
     size_multiple = 2 ** (len(_CHANNELS) - 1)
     pixels_at_once = 2**16
     pool_factor = 1  # Each mask takes many seconds on a CPU.
@@ -138,7 +132,9 @@ class PaperNetwork(MultiRaterNetwork):
         time = unet.time_embed(get_timestep_embedding(timesteps, _CHANNELS[0]))
         hidden = unet.conv_in(inputs)
         if self.options.conditioning != "block":
-            hidden = hidden + block.input_term(prompt, inputs)
+            # What constant one-hot input channels would add to the first convolution's output.
+            code = over_space(CODE_HEIGHT * prompt, inputs).expand(-1, -1, *inputs.shape[2:])
+            hidden = hidden + block.code(code)
         skips = [hidden]
         for down in unet.down_blocks:
             hidden, outputs = down(hidden, time)

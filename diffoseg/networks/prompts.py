@@ -66,10 +66,7 @@ class ExpertPromptBlock(nn.Module):
 
     @checked_arguments
     def __init__(
-        self,
-        spatial_dims: SpatialDims,
-        channels: PositiveInt,
-        num_raters: PositiveInt,
+        self, spatial_dims: SpatialDims, channels: PositiveInt, num_raters: PositiveInt
     ) -> None:
         super().__init__()
         self.dims, self.channels, self.num_raters = spatial_dims, channels, num_raters

@@ -128,8 +128,12 @@ class RestoreGridd(MapTransform):
         for key in self.key_iterator(item):
             masks, meta = item[key], dict(getattr(item[key], "meta", {}))
             if "spatial_shape" not in meta:
-                masks = torch.as_tensor(masks)
-                meta = self._covering(item.get(self.image_key), masks.shape[1:])
+                masks, image = torch.as_tensor(masks), item.get(self.image_key)
+                if image is None or "spatial_shape" not in getattr(image, "meta", {}):
+                    cause = f"neither the masks nor {self.image_key!r} say what grid the image had."
+                    raise DiffosegError(cause, "Keep the preprocessed image in the dictionary.")
+                affine = resized_affine(image.affine, image.shape[1:], masks.shape[1:])
+                meta = image.meta | {"affine": affine}
             masks, shape = masks.as_subclass(Tensor), original_shape(meta)
             if masks.ndim != 1 + len(shape):
                 cause = f"{key} is {tuple(masks.shape)}, but its image was {shape}."
@@ -145,14 +149,6 @@ class RestoreGridd(MapTransform):
             item[key] = with_meta(masks, meta, like)
             item[key].applied_operations = []
         return item
-
-    def _covering(self, image: Any, shape: Sequence[int]) -> dict[str, Any]:
-        if "spatial_shape" not in getattr(image, "meta", {}):
-            raise DiffosegError(
-                f"neither the masks nor {self.image_key!r} say what grid the image had.",
-                "Keep the preprocessed image in the dictionary.",
-            )
-        return image.meta | {"affine": resized_affine(image.affine, image.shape[1:], shape)}
 
 
 def spacing_of(affine: Any, dims: int) -> tuple[float, ...]:

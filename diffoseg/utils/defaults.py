@@ -2,7 +2,7 @@
 
 NUM_SAMPLES = 16
 PRESET = "fast"
-BENCHMARK_PRESETS = ("fast", "unet", "prob-unet", "paper")
+BENCHMARK_PRESETS = (PRESET, "unet", "prob-unet", "paper")
 SEED = 0
 DEMO_FOLDER = "diffoseg-demo"
 DEMO_MINUTES = 1.5

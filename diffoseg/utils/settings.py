@@ -218,6 +218,5 @@ def _dotted(values: Overrides, sections: set[str], prefix: str = "") -> Iterator
 
 def nearest_key(key: str, known: Collection[str], separator: str = ".") -> str:
     # People often leave the section out, so the last part counts on its own too.
-    by_name = {k.rpartition(separator)[2]: k for k in known}
-    spellings = {**by_name, **{k: k for k in known}}
+    spellings = {k.rpartition(separator)[2]: k for k in known} | {k: k for k in known}
     return spellings[get_close_matches(key, spellings, n=1, cutoff=0)[0]]

@@ -14,7 +14,7 @@ from diffoseg.diffusion.process import step_back
 from diffoseg.inferers.tiling import regions_around, standard_size
 from diffoseg.inferers.windows import EncodedImages
 from diffoseg.networks.fast import network as fast
-from diffoseg.networks.layers import conv_norm_relu, halve
+from diffoseg.networks.layers import ConvNormReLU, halve
 from diffoseg.utils.boxes import box_shape, intersection
 
 WAITS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero", "item")
@@ -90,7 +90,7 @@ def test_a_step_of_the_chain_compiles_as_one_graph(lidc):
 @pytest.mark.parametrize("dims", [2, 3])
 def test_the_shortcuts_of_sampling_give_what_the_layers_give(dims):
     torch.manual_seed(0)
-    layer, maps = conv_norm_relu(dims, 3, 5, stride=2), torch.randn(2, 3, *(8, 11, 6)[:dims])
+    layer, maps = ConvNormReLU(dims, 3, 5, stride=2), torch.randn(2, 3, *(8, 11, 6)[:dims])
     for values in layer[1].state_dict().values():
         values.copy_(torch.rand(values.shape) + 0.5)
     expected = layer.eval()(maps), halve(maps)

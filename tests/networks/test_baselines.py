@@ -6,7 +6,7 @@ from torch.distributions import Normal, kl_divergence
 import diffoseg
 from diffoseg import metrics
 from diffoseg.data.phantoms import make_phantom
-from diffoseg.networks.baselines.latent import gaussian_kl
+from diffoseg.networks.baselines import gaussian_kl
 from diffoseg.networks.baselines.unet import level_sets
 from diffoseg.networks.foreground import with_background
 from diffoseg.utils.rng import seeded

@@ -6,20 +6,21 @@ import onnxruntime
 import pytest
 import torch
 from monai import bundle
+from monai.networks.nets import DiffusionModelUNet
 
 import diffoseg
-from diffoseg.networks import build_network
+from diffoseg.networks import build_network, paper
 from diffoseg.utils.rng import seeded
 from tests.networks.test_networks import disturb
 
 NETWORKS = {
-    "local": {"kind": "fast", "latent": "local"},
-    "prob-unet": {"kind": "prob-unet"},
+    "local": {"kind": "fast", "latent": "local", "width": 4, "readings": 4},
+    "prob-unet": {"kind": "prob-unet", "width": 4},
     "paper": {"kind": "paper"},
-    "SegResNet in 3-D": {"kind": "unet", "backbone": "SegResNet", "spatial_dims": 3}
+    "SegResNet in 3-D": {"kind": "unet", "backbone": "SegResNet", "spatial_dims": 3, "width": 4}
     | {"backbone_args": {"blocks_down": [1, 1], "blocks_up": [1]}},
 }
-SIZES = {2: [(1, 48, 48), (3, 37, 61), (2, 5, 8)], 3: [(1, 8, 8, 8), (2, 9, 21, 5)]}
+SIZES = {2: [(1, 48, 48), (3, 21, 37), (2, 5, 8)], 3: [(1, 8, 8, 8), (2, 9, 21, 5)]}
 
 
 def stored(name, folder):
@@ -39,6 +40,10 @@ def stored(name, folder):
     return network, {key: str(file) for key, file in files.items()}
 
 
+def with_one_block_a_level(dims, **arguments):
+    return DiffusionModelUNet(dims, **arguments | {"num_res_blocks": 1})
+
+
 def nodules(count, *sides):
     """Discs of several sizes, on which the shipped model's typical masks differ."""
     axes = torch.meshgrid([torch.arange(side) - (side - 1) / 2 for side in sides], indexing="ij")
@@ -51,10 +56,12 @@ def nodules(count, *sides):
 
 
 @pytest.mark.parametrize("name", ["lidc", *NETWORKS])
-def test_both_exports_take_any_batch_and_image_size(name, tmp_path):
+def test_both_exports_take_any_batch_and_image_size(name, tmp_path, monkeypatch):
+    # An export takes time for each layer, and a level's second block has no new kind of layer.
+    monkeypatch.setattr(paper, "DiffusionModelUNet", with_one_block_a_level)
     network, given = stored(name, tmp_path)
     # From an example of one image, PyTorch may conclude that there is always one.
-    given["input_shape"] = (2, 2, *[32] * network.dims)
+    given["input_shape"] = (2, 2, 32, 32) if network.dims == 2 else (2, 2, 16, 16, 16)
     bundle.ckpt_export("network_def", tmp_path / "model.ts", **given)
     scripted = torch.jit.load(tmp_path / "model.ts")
     axes = {"input_names": ["image"], "dynamic_axes": {"image": [0, *range(2, 2 + network.dims)]}}

@@ -42,11 +42,16 @@ def test_a_rival_learns_the_panel_and_its_raters_and_reloads(phantoms, tmp_path,
     torch.testing.assert_close(torch.jit.script(model.network)(batch), model.network(batch))
 
 
+@pytest.fixture(scope="module")
+def volumes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("volumes")
+    return diffoseg.data.write_phantoms(folder, cases=3, shape=(8, 8, 8), num_classes=3)
+
+
 @pytest.mark.parametrize("preset", RIVALS)
-def test_a_rival_takes_volumes_with_several_classes(tmp_path, preset):
-    data = diffoseg.data.write_phantoms(tmp_path / "data", cases=3, shape=(8, 8, 8), num_classes=3)
+def test_a_rival_takes_volumes_with_several_classes(volumes, tmp_path, preset):
     settings = {"input.spatial_dims": 3, "network.width": 4, "train.batch_size": 2}
-    model = diffoseg.train(data, tmp_path / "run", preset=preset, iterations=2, overrides=settings)
+    model = diffoseg.train(volumes, tmp_path, preset=preset, iterations=2, overrides=settings)
     image = make_phantom(0, shape=(8, 8, 8), num_classes=3).image[None]
     for rater in (None, "tight"):
         assert model.sample(image, 3, rater=rater, representative=True).shape == (1, 3, 8, 8, 8)

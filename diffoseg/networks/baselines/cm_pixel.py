@@ -5,11 +5,8 @@ from torch import Tensor, nn
 
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import WARM_UP, RivalSettings, VotingNetwork, loss_weight
-from diffoseg.networks.foreground import (
-    lesion_head,
-    with_background,
-)
+from diffoseg.networks.baselines import WARM_UP, RivalSettings, VotingNetwork, loss_weight
+from diffoseg.networks.foreground import lesion_head, with_background
 from diffoseg.networks.layers import conv, over_space, zeroed
 from diffoseg.networks.methods import register_method
 
@@ -32,10 +29,8 @@ class ConfusionMatrices(nn.Module):
         """(B, drawn class, true class, *S): log p(drawn | true), for the prompt's rater."""
         each = self.layers(features).float().unflatten(1, (prompt.shape[1], -1))
         logits = (each * over_space(prompt, each)).sum(1).unflatten(1, (self.num_classes, -1))
-        identity = torch.eye(self.num_classes, device=logits.device)
-        return (
-            logits + _DIAGONAL * identity.view(*identity.shape, *[1] * (each.ndim - 3))
-        ).log_softmax(1)
+        identity = over_space(torch.eye(self.num_classes, device=logits.device), features)
+        return (logits + _DIAGONAL * identity).log_softmax(1)
 
 
 @register_method("cm-pixel")
@@ -60,8 +55,7 @@ class ConfusionNetwork(VotingNetwork):
         self.prompt_block = ConfusionMatrices(self.dims, self.width, self.num_classes, num_raters)
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        drawn = self._drawn(features, prompt)[0].exp()
-        return drawn.repeat_interleave(noise.count, 0)
+        return self._drawn(features, prompt)[0].exp().repeat_interleave(noise.count, 0)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         drawn, trace = self._drawn(features, targets.prompt)

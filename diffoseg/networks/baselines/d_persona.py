@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import RivalSettings, loss_weight
+from diffoseg.networks.baselines import RivalSettings, loss_weight
 from diffoseg.networks.baselines.prob_unet import KL_WEIGHT, LATENT, ProbabilisticUNet
 from diffoseg.networks.foreground import (
     lesion_summary,
@@ -62,7 +62,7 @@ class DPersona(ProbabilisticUNet):
             logits = self._decode(features, self._personal(features, targets.prompt, bank))
             loss = summed_cross_entropy(logits, targets.mean)
             return TrainingOutput((pixel_weight(self.vote(features)) * loss).mean())
-        mean, log_deviation = self._prior(features, None).unsqueeze(1).chunk(2, 2)
+        mean, log_deviation = self._prior(features, None)
         drawn = torch.randn(len(mean), _BOUND_SAMPLES, LATENT, device=mean.device)
         logits = self._decode(features, mean + log_deviation.exp() * drawn)
         samples = with_background(logits).softmax(1).unflatten(0, (-1, _BOUND_SAMPLES))
@@ -72,7 +72,7 @@ class DPersona(ProbabilisticUNet):
 
     def _personal(self, features: Tensor, prompt: Tensor, drawn: Tensor) -> Tensor:
         """Normal numbers (B or 1, N, bank, latent) -> (B, N, latent)."""
-        mean, log_deviation = self._prior(features, None).unsqueeze(1).chunk(2, 2)
+        mean, log_deviation = self._prior(features, None)
         query = self.prompt_block(features, self.foreground(features), prompt)
         attention = (drawn * query[:, None, None]).sum(3, keepdim=True).softmax(2)
         return mean + log_deviation.exp() * (attention * drawn).sum(2)

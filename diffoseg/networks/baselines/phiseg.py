@@ -9,20 +9,10 @@ from torch.nn import functional
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import (
-    RivalSettings,
-    VotingNetwork,
-    gaussian_kl,
-    loss_weight,
-)
-from diffoseg.networks.foreground import (
-    lesion_head,
-    summed_cross_entropy,
-    with_background,
-)
-from diffoseg.networks.layers import conv, halve, resize, zeroed
+from diffoseg.networks.baselines import RivalSettings, VotingNetwork, gaussian_kl, loss_weight
+from diffoseg.networks.foreground import lesion_head, summed_cross_entropy, with_background
+from diffoseg.networks.layers import conv, for_each_sample, halve, resize, zeroed
 from diffoseg.networks.methods import register_method
-from diffoseg.utils.devices import in_fast_layout
 
 _LEVELS, _LATENT, _HIDDEN = 3, 2, 24
 
@@ -101,7 +91,7 @@ class PHiSeg(VotingNetwork):
             zip(self.levels, _pyramid(features), masks, strict=True)
         ):
             assert isinstance(level, _Level)
-            hidden = in_fast_layout(level.from_image(image).repeat_interleave(count, 0))
+            hidden = for_each_sample(level.from_image(image), count)
             if state is not None:
                 hidden = hidden + functional.interpolate(state, scale_factor=2)
             mean, log_deviation = prior = level.prior(hidden).float().chunk(2, 1)

@@ -7,12 +7,7 @@ from torch import Tensor, nn
 
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import (
-    WARM_UP,
-    LatentDecoderNetwork,
-    RivalSettings,
-    loss_weight,
-)
+from diffoseg.networks.baselines import WARM_UP, LatentDecoderNetwork, RivalSettings, loss_weight
 from diffoseg.networks.foreground import summed_cross_entropy, with_background
 from diffoseg.networks.methods import register_method
 
@@ -62,8 +57,7 @@ class Pionono(LatentDecoderNetwork):
         self.prompt_block = RaterGaussians(num_raters)
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        drawn = noise.normal(_LATENT)
-        return with_background(self._logits(features, prompt, drawn)).softmax(1)
+        return with_background(self._logits(features, prompt, noise.normal(_LATENT))).softmax(1)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         prompt = targets.prompt

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import (
+from diffoseg.networks.baselines import (
     LatentDecoderNetwork,
     RivalSettings,
     gaussian_kl,
@@ -60,7 +60,7 @@ class ProbabilisticUNet(LatentDecoderNetwork):
         self.prompt_block = _to_gaussian(self.width + 1 + num_raters)
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        mean, log_deviation = self._prior(features, prompt).unsqueeze(1).chunk(2, 2)
+        mean, log_deviation = self._prior(features, prompt)
         latent = mean + log_deviation.exp() * noise.normal(LATENT)
         return with_background(self._decode(features, latent)).softmax(1)
 
@@ -72,17 +72,17 @@ class ProbabilisticUNet(LatentDecoderNetwork):
         mean, log_deviation = self._posterior(features, masks[:, 1:], count).chunk(2, 2)
         latent = mean + log_deviation.exp() * torch.randn_like(mean)
         rebuilt = summed_cross_entropy(self._decode(features, latent), masks).view(-1, count)
-        prior_mean, prior_log = self._prior(features, targets.prompt).unsqueeze(1).chunk(2, 2)
-        divergence = gaussian_kl(mean, log_deviation, prior_mean, prior_log)
+        divergence = gaussian_kl(mean, log_deviation, *self._prior(features, targets.prompt))
         return self.with_vote((rebuilt + kl_weight * divergence).mean(1), features, targets)
 
-    def _prior(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+    def _prior(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, ...]:
+        """The (B, 1, latent) means and log deviations."""
         summary = lesion_summary(features, self.foreground(features))
         prior = self.prior(summary).float()
-        if prompt is None or self.prompt_block is None:
-            return prior
-        moved = self.prompt_block(torch.cat([summary, prompt], 1))
-        return prior + prompt.sum(1, keepdim=True) * moved
+        if prompt is not None and self.prompt_block is not None:
+            moved = self.prompt_block(torch.cat([summary, prompt], 1))
+            prior = prior + prompt.sum(1, keepdim=True) * moved
+        return prior.unsqueeze(1).chunk(2, 2)
 
     def _posterior(self, features: Tensor, masks: Tensor, count: int) -> Tensor:
         lesion, marked = self.foreground(features), masks.sum(1, keepdim=True)
@@ -90,8 +90,7 @@ class ProbabilisticUNet(LatentDecoderNetwork):
             part.repeat_interleave(count, 0)
             for part in (halve(features), halve(lesion), lesion_summary(features, lesion))
         )
-        inputs = torch.cat([image, halve(masks)], 1)
-        compared = self.compare(in_fast_layout(inputs))
+        compared = self.compare(in_fast_layout(torch.cat([image, halve(masks)], 1)))
         pooled = pool_where(compared, near.maximum(halve(marked)))
         summary = torch.cat([pooled, whole, lesion_size(marked)], 1)
         return self.posterior(summary).float().unflatten(0, (-1, count))

@@ -9,7 +9,7 @@ from torch.nn import functional
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.baselines.latent import RivalSettings, VotingNetwork, loss_weight
+from diffoseg.networks.baselines import RivalSettings, VotingNetwork, loss_weight
 from diffoseg.networks.foreground import (
     any_lesion_logit,
     lesion_head,
@@ -77,7 +77,6 @@ class StochasticSegmentationNetwork(VotingNetwork):
 def _marginal(logits: Tensor) -> Tensor:
     """(B, N, K - 1, *S) -> (B, K - 1, *S): the logits of the samples' mean probability."""
     background = -functional.softplus(any_lesion_logit(logits, 2))
-    background = background.reshape(*logits.shape[:2], 1, *logits.shape[3:])
     return (logits + background).logsumexp(1) - background.logsumexp(1)
 
 

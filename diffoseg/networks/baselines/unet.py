@@ -5,11 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffoseg.diffusion.noise import SamplingNoise
-from diffoseg.networks.base import (
-    NetworkOptions,
-    Targets,
-    TrainingOutput,
-)
+from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
 from diffoseg.networks.encoder import EncoderNetwork, LatentSettings
 from diffoseg.networks.foreground import (
     lesion_head,

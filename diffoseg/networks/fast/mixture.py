@@ -14,8 +14,6 @@ from torch.nn import functional
 from diffoseg.networks.foreground import (
     any_lesion_logit,
     lesion_head,
-    lesion_map,
-    lesion_summary,
     pixel_weight,
     summed_cross_entropy,
 )
@@ -48,10 +46,6 @@ class Mixture:
         if logits.shape[2] > 1:
             marked = marked & (logits == logits.amax(2, keepdim=True))
         return marked.float()
-
-    def empty_logit(self) -> Tensor:
-        """(B,) log odds of the empty component."""
-        return self.log_weights[:, 0] - self.log_weights[:, 1:].logsumexp(1)
 
     def at(self, quantiles: Tensor) -> Tensor:
         """Quantiles of area -> (B, N) components. Uniform ones give each its exact weight."""
@@ -105,14 +99,8 @@ class MixtureHead(nn.Module):
             nn.Linear(width + 1, 64), nn.SiLU(), zeroed(nn.Linear(64, count))
         )
 
-    def foreground(self, features: Tensor) -> Tensor:
-        """(B, 1, *S): the vote for any foreground class."""
-        return lesion_map(pointwise(self.vote, features))
-
-    def weight_logits(self, features: Tensor, lesion: Tensor) -> Tensor:
-        return self.shares(lesion_summary(features, lesion))
-
     def forward(self, features: Tensor, weight_logits: Tensor) -> Mixture:
+        """`weight_logits` are those of `shares`, as a prompt and a given mask have shifted them."""
         vote = pointwise(self.vote, features).float().flatten(2)
         departures = pointwise(self.departures, features).float()
         logits = vote.unsqueeze(1) + departures.view(vote.shape[0], -1, *vote.shape[1:])

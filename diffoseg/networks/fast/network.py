@@ -39,6 +39,7 @@ from diffoseg.networks.layers import (
     for_each_sample,
     halve,
     over_space,
+    pointwise,
     pool_where,
     resize,
     zeroed,
@@ -128,7 +129,7 @@ class FastNetwork(EncoderNetwork):
             )
 
     def foreground(self, features: Tensor) -> Tensor:
-        return self.head.foreground(features[:, : self.width])
+        return lesion_map(pointwise(self.head.vote, features[:, : self.width]))
 
     def condition_on_mask(
         self, features: Tensor, mask: Tensor, reference_rater: Tensor, prompt: Tensor | None
@@ -200,7 +201,8 @@ class FastNetwork(EncoderNetwork):
             loss = mixture.loss(masks, assigned, targets.vote.flatten(2))
         weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(mixture.vote_logits)
         denoise = self._around(features, mixture, assigned[:, :count].argmax(2))
-        return TrainingOutput(loss, denoise, weight.repeat_interleave(count), mixture.empty_logit())
+        empty_logit = mixture.log_weights[:, 0] - mixture.log_weights[:, 1:].logsumexp(1)
+        return TrainingOutput(loss, denoise, weight.repeat_interleave(count), empty_logit)
 
     def _mixture(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
         foreground = self.foreground(features)
@@ -218,7 +220,7 @@ class FastNetwork(EncoderNetwork):
 
     def _weight_logits(self, features: Tensor, foreground: Tensor, prompt: Tensor | None) -> Tensor:
         features, given = features[:, : self.width], features[:, self.width :]
-        logits = self.head.weight_logits(features, foreground)
+        logits = self.head.shares(lesion_summary(features, foreground))
         if given.shape[1]:
             logits = logits + given.flatten(2)[:, :, 0]
         if prompt is None or self.prompt_block is None:
@@ -237,7 +239,6 @@ class FastNetwork(EncoderNetwork):
         image = for_each_sample(self.from_image(halve(features)), int(chosen.shape[1]), rows)
         if rows is None:
             base = base.masked_fill(over_space(chosen.view(-1, 1) == 0, base), _NEVER)
-
         background = torch.zeros_like(base[:, :1])
 
         def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
