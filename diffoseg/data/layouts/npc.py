@@ -12,7 +12,7 @@ from diffoseg.data.dataset import Dataset, split_named
 from diffoseg.data.layouts.papers import HDF5
 from diffoseg.data.layouts.search import Search
 from diffoseg.data.listing import full_path
-from diffoseg.io import hdf5
+from diffoseg.io.arrays import open_hdf5, read_array
 from diffoseg.io.raster import Raster, bare_raster
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import case_id, natural
@@ -27,7 +27,7 @@ _SAMPLE = re.compile(r"(sample_\d+)(?:_slice_(\d+))?", re.IGNORECASE)
 def _is_npc(path: Path) -> bool:
     if _SAMPLE.fullmatch(path.stem):
         return True
-    with collect([]), hdf5.opened(path) as file:
+    with collect([]), open_hdf5(path) as file:
         return any(key in file for key in CHANNELS)
     return False
 
@@ -69,7 +69,7 @@ def find(search: Search) -> Dataset | None:
 
 
 def _sources(files: list[Path], with_masks: bool) -> Sources:
-    with hdf5.opened(files[0]) as file:
+    with open_hdf5(files[0]) as file:
         present = [rater for rater in RATERS if rater in file]
         spacing = _spacing(file)
 
@@ -85,7 +85,7 @@ def _spacing(file: Any) -> tuple[float, ...] | None:
     """The file lists it as (x, y, slice), against the order of its arrays."""
     if "voxel_spacing" not in file:
         return None
-    steps = hdf5.read_array(file, "voxel_spacing").astype(float).ravel()
+    steps = read_array(file, "voxel_spacing").astype(float).ravel()
     if len(steps) != 3 or not (np.isfinite(steps) & (steps > 0)).all():
         raise DiffosegError(
             f"its voxel_spacing is {steps.tolist()}.", "Store three positive lengths."
@@ -96,8 +96,8 @@ def _spacing(file: Any) -> tuple[float, ...] | None:
 def _raster(files: list[Path], key: str, spacing: tuple[float, ...] | None, place: Path) -> Raster:
     arrays: list[np.ndarray] = []
     for path in files:
-        with hdf5.opened(path) as file:
-            arrays.append(hdf5.read_array(file, key))
+        with open_hdf5(path) as file:
+            arrays.append(read_array(file, key))
         if arrays[-1].shape != arrays[0].shape:
             raise DiffosegError(
                 f"{key} is {arrays[-1].shape} here but {arrays[0].shape} in {files[0].name}.",

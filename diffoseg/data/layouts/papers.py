@@ -11,8 +11,8 @@ import numpy as np
 from diffoseg.data.case import CaseFiles, Source, Sources
 from diffoseg.data.dataset import Dataset, split_named
 from diffoseg.data.layouts.search import Search
-from diffoseg.io import file_kind, hdf5
-from diffoseg.io.pickles import load_arrays
+from diffoseg.io import file_kind
+from diffoseg.io.arrays import load_arrays, open_hdf5, read_array, unread_array
 from diffoseg.io.raster import Raster, about, bare_raster, decoding
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import case_id
@@ -80,7 +80,7 @@ def _in_pickle(path: Path) -> Iterator[_Slice]:
 
 
 def _in_hdf5(path: Path) -> Iterator[_Slice]:
-    with hdf5.opened(path) as file:
+    with open_hdf5(path) as file:
         groups = [name for name in file if split_named(name)]
         if not groups:
             raise DiffosegError(
@@ -89,7 +89,7 @@ def _in_hdf5(path: Path) -> Iterator[_Slice]:
             )
         for group in sorted(groups, key=lambda name: name.lower().startswith("te")):
             images, labels, names = (
-                hdf5.dataset(file, f"{group}/{key}") for key in ("images", "labels", "uids")
+                unread_array(file, f"{group}/{key}") for key in ("images", "labels", "uids")
             )
             if not len(images) == len(labels) == len(names):
                 raise DiffosegError(
@@ -99,7 +99,7 @@ def _in_hdf5(path: Path) -> Iterator[_Slice]:
             if not len(images):
                 continue
             axis = _rater_axis(images.shape[1:], labels.shape[1:])
-            for index, uid in enumerate(hdf5.read_array(file, f"{group}/uids")):
+            for index, uid in enumerate(read_array(file, f"{group}/uids")):
                 case = CaseFiles(case_id(group, str(index)), (), {}, _text(uid), split_named(group))
                 case.sources = partial(_row, path, group, index, axis)
                 yield case, labels.shape[1 + axis], case.patient
@@ -136,8 +136,8 @@ def _record(path: Path, key: Any, _: bool) -> Sources:
 
 
 def _row(path: Path, group: str, index: int, axis: int, with_masks: bool) -> Sources:
-    with hdf5.opened(path) as file:
-        read = partial(hdf5.read_array, file, index=index)
+    with open_hdf5(path) as file:
+        read = partial(read_array, file, index=index)
         masks = np.moveaxis(read(f"{group}/labels"), axis, 0) if with_masks else ()
         return _sources(f"{path}[{group} {index}]", read(f"{group}/images"), masks)
 

@@ -41,10 +41,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, BufferedIOBase]]:
         kind: Any = nib.Nifti2Header if start[4:7] in (b"n+2", b"ni2") else nib.Nifti1Header
         header = kind(start[: kind.sizeof_hdr], check=False)
         is_single = header["magic"].item()[:2] == b"n+"
-        is_pair = (
-            split_suffix(path.name)[1] == "Analyze" and header["sizeof_hdr"] == kind.sizeof_hdr
-        )
-        if not (is_single or is_pair):
+        is_pair = split_suffix(path.name)[1] == "Analyze"
+        if not (is_single or (is_pair and header["sizeof_hdr"] == kind.sizeof_hdr)):
             raise ValueError("no NIfTI header")
         check_size(header.get_data_shape(), path)
         if is_single:
@@ -128,10 +126,8 @@ def _grid(header: Any, path: Path) -> Grid:
     # ITK often prefers the qform, and takes the sform's spacing from pixdim.
     others = []
     if header["sform_code"]:
-        others.append(affine.copy())
-        others[0][:3, :3] *= (
-            header["pixdim"][1:4] * (unit or 1) / np.linalg.norm(affine[:3, :3], axis=0)
-        )
+        scales = header["pixdim"][1:4] * (unit or 1) / np.linalg.norm(affine[:3, :3], axis=0)
+        others.append(affine * [*scales, 1])
     if header["sform_code"] and header["qform_code"]:
         with suppress(ValueError):
             others.append(np.diag([*[unit or 1] * 3, 1]) @ LPS_TO_RAS @ header.get_qform())

@@ -1,14 +1,47 @@
-"""Unpickling that can build NumPy arrays of numbers and text, and can call nothing else."""
+"""Bare arrays in HDF5 files and pickles, read so that a file opens no other and runs no code."""
 
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from diffoseg.io.raster import decoding
+from diffoseg.io.raster import check_size, decoding
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.problems import some
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[Any]:
+    import h5py
+
+    with decoding(path, "HDF5"), h5py.File(path, "r") as file:
+        yield file
+
+
+def unread_array(file: Any, key: str) -> Any:
+    """The array `key`, which must lie in the file itself."""
+    import h5py
+
+    if key not in file:
+        raise DiffosegError(
+            f"has no array {key!r}, only {some(list(file)) or 'an empty root'}.",
+            "Download or write the file again.",
+        )
+    linked = isinstance(file.get(key, getlink=True), h5py.ExternalLink)
+    if linked or file[key].external or file[key].is_virtual:
+        raise DiffosegError(f"keeps {key!r} in another file.", "Store it in the file itself.")
+    return file[key]
+
+
+def read_array(file: Any, key: str, index: int | None = None) -> np.ndarray:
+    """The array `key`, or one item along its first axis."""
+    stored = unread_array(file, key)
+    check_size(stored.shape if index is None else stored.shape[1:])
+    return stored[()] if index is None else stored[index]
 
 
 class _Refused(pickle.UnpicklingError):
@@ -67,6 +100,8 @@ _ALLOWED = {
 
 
 class _ArrayUnpickler(pickle.Unpickler):
+    """It can build NumPy arrays of numbers and text, and can call nothing else."""
+
     def find_class(self, module: str, name: str) -> Any:
         key = (module.replace("numpy._core", "numpy.core"), name)
         if key not in _ALLOWED:
