@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.stats import ks_2samp
 
 import diffoseg
 from diffoseg.data.opening import open_data
 from tests.data.structure_builders import Scan
+from tests.stored.test_stored import assert_same_distribution
 
 STORED = Path(__file__).parent / "release4"
 
@@ -117,9 +117,7 @@ def test_a_model_keeps_its_distribution_of_masks(name, rater):
     then, image = np.unpackbits(stored, axis=-1), np.load(STORED / "masks.npz")["image"]
     model = diffoseg.load(STORED / name, device="cpu")
     now = model.sample(image[None], num_samples=len(then), rater=rater)[0].numpy()
-    # Four standard errors of the difference between two votes of one half.
-    assert np.abs(now.mean(0) - then.mean(0)).max() < 0.125
-    assert ks_2samp(now.sum((1, 2)), then.sum((1, 2))).pvalue > 0.001
+    assert_same_distribution(now, then)
 
 
 def test_a_cross_validated_benchmark_resumes_without_training_again(data, tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from monai import bundle
+from scipy.stats import ks_2samp
 
 import diffoseg
 from diffoseg.data.phantoms import make_phantom
@@ -87,26 +88,35 @@ def test_a_model_of_format_3_keeps_its_miss_weight():
     assert diffoseg.load(FORMAT_3 / "fast").config.train.miss_weight == 3
 
 
-def dice_with_stored(model, image, masks):
-    """The lowest Dice of any rater's best mask with the stored one, at the seed that suits best.
+def assert_same_distribution(now, then):
+    """Two sets of masks, (N, *S) each, differ in no pixel's vote by four standard errors."""
+    vote = np.concatenate([now, then]).mean(0)
+    error = np.sqrt(2 * vote * (1 - vote) / len(now))
+    assert then.any()
+    assert (np.abs(now.mean(0) - then.mean(0)) <= 4 * error).all()
+    assert ks_2samp(now.sum((1, 2)), then.sum((1, 2))).pvalue > 0.001
 
-    These `fast` models denoise their votes, with other noise than they had. By noise alone, their
-    own releases gave a Dice of 0.80 to 1 on these few pixels. Without the denoiser it is below 0.9.
+
+@pytest.mark.parametrize("preset", ["unet", "prob-unet"])
+def test_a_stored_model_still_draws_the_masks_that_it_drew(preset):
+    model, stored = diffoseg.load(FORMAT_2 / preset), np.load(FORMAT_2 / "masks.npz")
+    masks = np.stack([model.segment(stored["image"][None], rater) for rater in model.raters], 1)
+    assert stored[preset].any((1, 2)).all()
+    assert diffoseg.metrics.rater_dice(masks, stored[preset][None]).min() > 0.95
+
+
+@pytest.mark.parametrize("run", [FORMAT_2 / "fast", FORMAT_3 / "fast", RELEASE_3 / "run"])
+def test_a_stored_diffusion_model_keeps_its_distribution_of_masks(run):
+    """Its release drew 512 samples, and each rater's best mask at 32 seeds, since they vary.
+
+    Format 2's classifies presence, takes a given mask, and has an adapted rater.
     """
-    assert masks.any((1, 2)).all()
-    seeds = range(8 if model.network.diffuses else 1)
-    drawn = ([model.segment(image[None], rater, seed=n) for rater in model.raters] for n in seeds)
-    return max(diffoseg.metrics.rater_dice(np.stack(own, 1), masks[None]).min() for own in drawn)
-
-
-@pytest.mark.parametrize(
-    ("folder", "preset"),
-    [(FORMAT_2, "fast"), (FORMAT_2, "unet"), (FORMAT_2, "prob-unet"), (FORMAT_3, "fast")],
-)
-def test_a_stored_model_still_draws_the_masks_that_it_drew(folder, preset):
-    """Format 2's `fast` classifies presence, takes a given mask, and has an adapted rater."""
-    model, stored = diffoseg.load(folder / preset), np.load(folder / "masks.npz")
-    assert dice_with_stored(model, stored["image"], stored[preset]) > 0.95
+    model, then = diffoseg.load(run), np.load(run.parent / "draws.npz")
+    image = np.load(run.parent / "masks.npz")["image"][None]
+    assert_same_distribution(model.sample(image, 512)[0].numpy(), then["samples"])
+    for rater, best in zip(model.raters, then["best"], strict=True):
+        now = np.concatenate([model.segment(image, rater, seed=seed) for seed in range(32)])
+        assert_same_distribution(now, best)
 
 
 @pytest.fixture(scope="module")
@@ -115,11 +125,9 @@ def phantoms_of_release_3(tmp_path_factory):
     return diffoseg.data.write_phantoms(folder, cases=8, shape=(16, 16), raters=raters)
 
 
-def test_a_run_with_an_adapted_rater_draws_and_scores_as_it_did(phantoms_of_release_3, tmp_path):
-    model, stored = diffoseg.load(RELEASE_3 / "run"), np.load(RELEASE_3 / "masks.npz")
+def test_a_run_with_an_adapted_rater_scores_as_it_did(phantoms_of_release_3, tmp_path):
+    model = diffoseg.load(RELEASE_3 / "run")
     assert model.raters == ["generous", "tight", "halo"]
-    masks = np.stack([stored[rater] for rater in model.raters])
-    assert dice_with_stored(model, stored["image"], masks) > 0.95
     diffoseg.evaluate(model, phantoms_of_release_3, out=tmp_path, split="all")
     differences = diffoseg.compare(RELEASE_3 / "scores", tmp_path)["runs"][1]["differences"]
     unchanged = dict.fromkeys(("ged", "soft_dice", "hm_iou", "rater_dice"), 0)
