@@ -8,18 +8,10 @@ from typing import Any
 import numpy as np
 
 from diffoseg.bundle import pipeline
-from diffoseg.bundle.configs import CONFIGS
 from diffoseg.bundle.migrations import upgraded_config
 from diffoseg.bundle.patients import Patients, without
-from diffoseg.bundle.record import (
-    RECORD,
-    WEIGHTS,
-    Record,
-    model_folder,
-    read_record,
-    weights_digest,
-)
-from diffoseg.bundle.writing import METADATA, MODEL_FILES, PICTURE, versions, write_bundle
+from diffoseg.bundle.record import WEIGHTS, Record, model_folder, read_record, weights_digest
+from diffoseg.bundle.writing import PICTURE, versions, write_bundle
 from diffoseg.config import Config
 from diffoseg.data.opening import DataSource
 from diffoseg.model import Model, load
@@ -189,10 +181,7 @@ class TrainingRun:
             )
         if earlier and self.stages != (2,):
             inputs.append(earlier.path / WEIGHTS)
-        # Refuse now, and not after training, unless the model may be written.
-        folder.output.update([WEIGHTS, RECORD], inputs=inputs, force=folder.force or continues)
-        # A run killed before its first checkpoint has left only a curve.
-        folder.output.update(MODEL_FILES, force=folder.force or folder.resume or continues)
+        folder.claim(inputs, continues=continues)
         return earlier
 
     def _start(self, earlier: Model | None) -> None:
@@ -232,7 +221,7 @@ class TrainingRun:
         """Take up the interrupted run, if it is the one that is asked for."""
         stages, self.checkpoint = self.stages, self.folder.load()
         plan = self._follow(self.checkpoint["plan"])
-        self.folder.output.update([WEIGHTS, RECORD, *CONFIGS.values(), METADATA], force=True)
+        self.folder.claim_to_resume()
         fix = "Resume it as it was, or start again with --force."
         asked = self.given.applied_to(self.requested).flat() | self._user_parts
         stored = self.requested.flat() | plan.get("user_parts", {})

@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from diffoseg.bundle.record import RECORD, load_tensors, save_tensors
-from diffoseg.bundle.writing import CURVE, MODEL
+from diffoseg.bundle.configs import CONFIGS
+from diffoseg.bundle.record import RECORD, WEIGHTS, load_tensors, save_tensors
+from diffoseg.bundle.writing import CURVE, METADATA, MODEL, MODEL_FILES
 from diffoseg.outputs import Output
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
@@ -54,6 +55,15 @@ class RunFolder:
                 raise
             finally:
                 self._remove_leftovers()
+
+    def claim(self, inputs: Sequence[StrPath], *, continues: bool) -> None:
+        """Refuse now, and not after training, unless a new run may write its model."""
+        self.output.update([WEIGHTS, RECORD], inputs=inputs, force=self.force or continues)
+        # A run killed before its first checkpoint has left only a curve.
+        self.output.update(MODEL_FILES, force=self.force or self.resume or continues)
+
+    def claim_to_resume(self) -> None:
+        self.output.update([WEIGHTS, RECORD, *CONFIGS.values(), METADATA], force=True)
 
     def begin(self, stages: Sequence[int], *, resumed: bool) -> None:
         output, self._has_begun = self.output, True
