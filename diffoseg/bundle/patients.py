@@ -15,11 +15,10 @@ from pydantic import Field
 
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import SPLITS
-from diffoseg.data.identity.raters import name_raters
-from diffoseg.data.layouts.discovery import discover
-from diffoseg.data.layouts.search import Search
+from diffoseg.data.layouts.discovery import Search, discover
 from diffoseg.data.options import DataOptions
 from diffoseg.data.profiles import LIDC
+from diffoseg.data.raters import name_raters
 from diffoseg.data.structure_names import structure_identity
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError

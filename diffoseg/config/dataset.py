@@ -10,8 +10,7 @@ import numpy as np
 
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.profiles import DataProfile, profile_for
-from diffoseg.data.validation.statistics import CaseStats
-from diffoseg.data.validation.survey import Survey
+from diffoseg.data.validation.survey import CaseStats, Survey
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Settings

@@ -12,10 +12,13 @@ import numpy as np
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.raster import Raster
 from diffoseg.io.regions import Combinations, Contents, Region, Structures
-from diffoseg.utils.boxes import Box
+from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.labels import MISSING
+
+# The one structure of masks that name none.
+LABEL_MAP = ""
 
 
 class DrawnOn(NamedTuple):
@@ -111,13 +114,11 @@ class Case:
         return replace(self, masks=masks, structures={}, structure_names=())
 
     def regions(self, name: str) -> dict[str, Region]:
-        """One structure, by each rater who drew it."""
-        return {rater: own[name] for rater, own in self.structures.items() if name in own}
-
-    def real(self) -> Self:
-        """The case without its model-made masks, which may leave none."""
-        kept = {rater: rater for rater in self.raters if rater not in self.model_made}
-        return replace(self.with_raters(kept), model_made=frozenset())
+        """One structure, by each rater who drew it. The regions of LABEL_MAP hold its labels."""
+        if self.structures:
+            return {rater: own[name] for rater, own in self.structures.items() if name in own}
+        boxes = {rater: bounding_box(mask) for rater, mask in self.masks.items()}
+        return {rater: Region(box, self.masks[rater][box]) for rater, box in boxes.items()}
 
     def stack(self, raters: Sequence[str], labels: Sequence[int]) -> np.ndarray:
         """(M, *S) int8 positions in `labels`, with MISSING for a rater who has no mask."""
@@ -269,12 +270,14 @@ class CaseFiles:
         return {each.rater for each in self.outlines if each.model_made == model_made}
 
     def real(self) -> Self:
-        """One that loads as `Case.real`, with the same raters' names."""
+        """One that loads without its model-made masks, which may leave none. No rank changes."""
         return replace(self, load=partial(_load_real, self.load))
 
 
 def _load_real(load: Callable[[], Case]) -> Case:
-    return load().real()
+    case = load()
+    kept = {rater: rater for rater in case.raters if rater not in case.model_made}
+    return replace(case.with_raters(kept), model_made=frozenset())
 
 
 def folder_of(image: Image) -> Path:

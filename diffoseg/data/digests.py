@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from diffoseg.data.case import Case, CaseFiles
+from diffoseg.data.case import LABEL_MAP, Case, CaseFiles
 from diffoseg.outputs.manifest import digest
-from diffoseg.utils.boxes import bounding_box, whole_box
+from diffoseg.utils.boxes import whole_box
 
 
 def digest_of(*parts: Any) -> str:
@@ -23,25 +23,17 @@ def digest_of(*parts: Any) -> str:
     return total.hexdigest()
 
 
-def rater_digests(case: Case) -> dict[str, str]:
-    """Of what each rater drew, whatever the format and the number type of the files."""
-    digests = {}
-    for rater in case.raters:
-        if case.structures:
-            drawn = sorted(case.structures[rater].items())
-            parts = [part for name, own in drawn for part in (name, _ends(own.box), own.inside)]
-        else:
-            box = bounding_box(case.masks[rater])
-            parts = [_ends(box), case.masks[rater][box].astype("<u2")]
-        digests[rater] = digest_of(case.image.shape[1:], *parts)
-    return digests
-
-
 def case_digest(case: Case) -> str:
     """Of the image, its place in space, and each rater's name and masks. Not of the case's id."""
     image = case.block(whole_box(case.volume_shape)) if case.has_image else None
     place = (case.geometry.affine.round(4) + 0.0, case.geometry.physical, case.centred_crop)
-    return digest_of(image, *place, sorted(rater_digests(case).items()), sorted(case.model_made))
+    parts = [image, case.image.shape[1:], *place, sorted(case.raters), sorted(case.model_made)]
+    for name in sorted(case.structure_names) or [LABEL_MAP]:
+        for rater, region in sorted(case.regions(name).items()):
+            ends = [(int(side.start), int(side.stop)) for side in region.box]
+            smallest = np.min_scalar_type(region.inside.max(initial=0))  # Whatever the file's type.
+            parts += [name, rater, ends, region.inside.astype(smallest, copy=False)]
+    return digest_of(*parts)
 
 
 def cases_digest(entries: Iterable[CaseFiles]) -> str:
@@ -58,7 +50,3 @@ def files_digest(paths: Iterable[Path]) -> str:
             if file.is_file() and not any(part.startswith(".") for part in name):
                 parts.append((name, digest(file)))
     return digest_of(*parts)
-
-
-def _ends(box: tuple[slice, ...]) -> list[tuple[int, int]]:
-    return [(int(side.start), int(side.stop)) for side in box]

@@ -10,8 +10,9 @@ from diffoseg.utils.defaults import FUSIONS
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import natural
 
-# File names by folder, each folder given as its parts below the root.
-Listing = dict[tuple[str, ...], list[str]]
+# A folder, as its names below the root, and the names of the files in each.
+Place = tuple[str, ...]
+Listing = dict[Place, list[str]]
 
 TRIAGE_MAPS = ("between_raters", "against_panel")
 _SAMPLES = ("sample_0", "consensus.dcm", "masks.seg.nrrd")
@@ -34,18 +35,12 @@ def is_prediction(files: Collection[str]) -> bool:
     return "summary.json" in files and any(name.startswith(_SAMPLES) for name in files)
 
 
-def _is_triage(files: Collection[str]) -> bool:
-    """Whether `files` are the maps that `triage` writes for one case, and nothing else."""
-    is_as_many = len(files) == len(TRIAGE_MAPS)
-    return is_as_many and {name.partition(".")[0] for name in files} == set(TRIAGE_MAPS)
-
-
 def list_tree(root: Path, *, deep: bool = True) -> Listing:
     """Every folder under `root`, parents first, without the results that diffoseg wrote there."""
     listing: Listing = {}
     results: set[str] = set()
 
-    def visit(folder: Path, parts: tuple[str, ...], links: frozenset[Path]) -> None:
+    def visit(folder: Path, parts: Place, links: frozenset[Path]) -> None:
         try:
             finish_commit(folder)
             with os.scandir(folder) as found:
@@ -58,7 +53,8 @@ def list_tree(root: Path, *, deep: bool = True) -> Listing:
             cause = f"cannot be listed ({error.strerror})."
             raise DiffosegError(cause, "Check its permissions.", folder) from error
         names = {name for name in items if name[0] != "." and name.lower() not in _LITTER}
-        if parts and (is_prediction(names) or _is_triage(names)):
+        is_triage = len(names) == 2 and {n.partition(".")[0] for n in names} == set(TRIAGE_MAPS)
+        if parts and (is_prediction(names) or is_triage):
             return
         if MANIFEST not in items:
             names -= _unlisted_results(folder, names)

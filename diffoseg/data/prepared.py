@@ -13,18 +13,18 @@ import numpy as np
 from diffoseg.data.case import Case, CaseFiles, files_of
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import case_digest, digest_of, files_digest
-from diffoseg.data.layouts.folders.members import is_reserved
-from diffoseg.data.layouts.lidc_dicom.readings import series_of
-from diffoseg.data.listing import full_path
-from diffoseg.data.options import DataOptions
-from diffoseg.data.prepared_record import (
+from diffoseg.data.layouts.folders import (
     RECORD_FILE,
     CaseRecord,
     FolderRecord,
     ScanRecord,
     read_record,
 )
-from diffoseg.data.reading.cases import choose_raters
+from diffoseg.data.layouts.folders.members import is_reserved
+from diffoseg.data.layouts.lidc_dicom.readings import series_of
+from diffoseg.data.listing import full_path
+from diffoseg.data.opening import choose_raters
+from diffoseg.data.options import DataOptions
 from diffoseg.data.splits import SPLITS_FILE, write_splits
 from diffoseg.io.model_made import header_mark, marked
 from diffoseg.io.regions import Structures
@@ -134,18 +134,25 @@ class PreparedFolder:
             with collect([]):
                 case = entry.load()
                 warn_of(case.warnings)
-                self.write(case, entry.details, None, **about)
+                self.write(case, entry.details, **about)
 
     def write(
         self, case: Case, details: Details, more: Callable[[Path], None] | None = None, **about: Any
     ) -> None:
         """A case's folder, whole or not at all. `more` writes further files into it."""
         with self.output.writing(case.id) as scratch:
-            _write_case(scratch / case.id, case, details)
+            folder = scratch / case.id
+            # NIfTI has no 16-bit floats.
+            dtype = np.float32 if case.image.dtype == np.float16 else case.image.dtype
+            write_volume(folder / "image", case.image, case.geometry, dtype)
+            for rater, mask in (case.structures or case.masks).items():
+                write_rater(folder, rater, mask, case, model_made=rater in case.model_made)
+            if details:
+                write_json(folder / "characteristics.json", {"format": 1, **details})
             note = {"format": _NOTE_FORMAT, "case": self._digest(case, details), **about}
-            write_json(scratch / case.id / _NOTE, note)
+            write_json(folder / _NOTE, note)
             if more is not None:
-                more(scratch / case.id)
+                more(folder)
         self._written.add(case.id)
 
     def begin(self, dataset: Dataset) -> list[CaseFiles]:
@@ -157,21 +164,16 @@ class PreparedFolder:
             for name in filter(self.case_folder, lost):
                 raise_all(dataset.problems)
                 raise DiffosegError("is no longer in the data.", _REDO, self.folder / name)
-        pending = [
-            entry
-            for entry in progress(dataset.entries, "Looking for changes")
-            if entry.id not in self._written
-            and entry.id not in self._recalled
-            and self._is_due(entry)
-        ]
+        done = self._written | self._recalled
+        entries = progress(dataset.entries, "Looking for changes")
+        pending = [entry for entry in entries if entry.id not in done and self._is_due(entry)]
         is_whole = all(self.case_folder(entry.id) for entry in pending) and not self._written
         if self._record.complete and is_whole and not dataset.problems:
             self.output.update([RECORD_FILE])
         if kept := len(dataset.entries) - len(pending) - len(self._written):
             log.info(f"Resuming: {kept} unchanged cases are kept.")
-        self._record.rater_names = {
-            _file_stem(r, len(dataset.structures) > 1): r for r in dataset.raters
-        }
+        several = len(dataset.structures) > 1
+        self._record.rater_names = {_file_stem(rater, several): rater for rater in dataset.raters}
         self._record.raters = list(self._record.rater_names)
         self._record.structures = {_structure_stem(name): name for name in dataset.structures}
         self._record.lidc, self._record.ranked = dataset.lidc, dataset.ranked
@@ -253,17 +255,6 @@ def _file_stem(rater: str, as_folder: bool) -> str:
 
 def _structure_stem(name: str) -> str:
     return case_id(f"structure_{name}" if is_reserved(name) else name)
-
-
-def _write_case(folder: Path, case: Case, details: Details) -> None:
-    # NIfTI has no 16-bit floats.
-    dtype = np.float32 if case.image.dtype == np.float16 else case.image.dtype
-    write_volume(folder / "image", case.image, case.geometry, dtype)
-    for rater in case.raters:
-        mask = case.structures[rater] if case.structures else case.masks[rater]
-        write_rater(folder, rater, mask, case, model_made=rater in case.model_made)
-    if details:
-        write_json(folder / "characteristics.json", {"format": 1, **details})
 
 
 def write_rater(

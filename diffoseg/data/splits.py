@@ -1,32 +1,104 @@
-"""Which cases are read, and dividing their patients, never slices, into train, val and test."""
+"""Whose each case is, which cases are read, and dividing patients into train, val and test."""
 
 import csv
-import hashlib
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from hashlib import sha256
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from diffoseg.data.case import CaseFiles, SeriesFiles
 from diffoseg.data.dataset import Dataset, split_named
 from diffoseg.data.options import DataOptions
 from diffoseg.data.tables import NoHeader, Row, read_table
+from diffoseg.io import dicom_files
 from diffoseg.io.raster import about
+from diffoseg.io.structures import dicom_kind, identify_dicom
+from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
-from diffoseg.utils.names import case_id, identity
+from diffoseg.utils.names import Spellings, case_id, identity, is_placeholder
 from diffoseg.utils.problems import collect, some
 from diffoseg.utils.tables import inert
 
+_SHARED = "If cases share a patient, find it in their ids, as with --set 'data.patient=^[^_]+'."
+_APART = "If each case is a patient, pass --set 'data.patient=.+'."
 SPLITS_FILE = "splits.csv"
 _HELD_OUT_SHARE = 0.1
 _FEWEST_WITH_TEST = 5
 _DPERSONA_SEED = 1337
 _DPERSONA_FOLDS = 4
 _LIST_FIX = "List the ids that `diffoseg check` shows, or set data.cases=null to read all cases."
+
+
+def name_patients(dataset: Dataset, pattern: str | None) -> None:
+    """As the `pattern` says, else as the layout did, else as the DICOM headers do."""
+    if pattern is not None:
+        _by_pattern(dataset, pattern)
+        return
+    named: dict[str, list[CaseFiles]] = {}
+    blank = []
+    for case in (case for case in dataset.entries if case.own_patient):
+        ids = _patient_ids(case)
+        if patient := next((each for each in ids if not is_placeholder(each)), None):
+            case.patient, case.own_patient = patient, False
+            named.setdefault(identity(patient), []).append(case)
+        elif ids:
+            blank.append(f"{case.id} ({ids[0]!r})")
+    if len(dataset.entries) < 2:
+        return
+    if blank:
+        dataset.warnings.append(
+            f"The PatientID is blank or a placeholder in {counted(len(blank), 'case')}, so each "
+            f"counts as a patient: {some(blank, 3)}. {_SHARED} {_APART}"
+        )
+    elif [len(cases) for cases in named.values()] == [len(dataset.entries)]:
+        dataset.warnings.append(
+            f"All {len(dataset.entries)} cases have the PatientID {dataset.entries[0].patient!r}, "
+            f"so they count as one patient. An anonymiser may have given it to everyone. {_APART}"
+        )
+    elif dataset.nested and any(
+        case.own_patient and case.patient == case.id for case in dataset.entries
+    ):
+        dataset.notes.append(f"Each case folder counts as one patient. {_SHARED}")
+
+
+def _patient_ids(case: CaseFiles) -> list[str]:
+    """The outlines' come first, because a table may name a folder of many patients' scans."""
+    files: list[Path] = []
+    with collect([]):  # A file that cannot be opened is reported when it is read.
+        files += [file.path for file in case.mask_files if dicom_kind(file.path)]
+        for image in case.images:
+            own = image.files if isinstance(image, SeriesFiles) else dicom_files(image)
+            files += islice(own, 1)
+    return [each.patient for each in map(identify_dicom, files) if each.series or each.outlines]
+
+
+def join_spellings(dataset: Dataset) -> None:
+    patients, groups = Spellings("patient"), Spellings("group")
+    for case in dataset.entries:
+        case.patient = patients.first(case.patient)
+        case.attributes = {k: groups.first(v, within=k) for k, v in case.attributes.items()}
+    dataset.warnings += patients.warnings() + groups.warnings()
+
+
+def _by_pattern(dataset: Dataset, pattern: str) -> None:
+    fix = "Give data.patient a regular expression such as '^[^_]+'."
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise DiffosegError(f"data.patient cannot be {pattern!r} ({error}).", fix) from None
+    for case in dataset.entries:
+        match = expression.search(case.id)
+        if not match or not (patient := match[1 if expression.groups else 0]):
+            raise DiffosegError(f"data.patient finds no patient in the case id {case.id!r}.", fix)
+        case.patient = patient
 
 
 def parse_split(name: str, line: int) -> str:
@@ -53,7 +125,9 @@ def assign_splits(dataset: Dataset) -> None:
         cause = f"holds a duplicate of the case {name}."
         dataset.problems.append(DiffosegError(cause, "Remove or rename one.", dataset.path))
     patients = list(dict.fromkeys(case.patient for case in cases))
-    shuffled = _shuffled(patients, options.split_seed)
+    # By digest, so that the order is the same everywhere and a new patient moves few others.
+    seed = options.split_seed
+    shuffled = sorted(patients, key=lambda name: sha256(f"{seed}:{name!a}".encode()).digest())
     splits = dict.fromkeys(patients, "train")
     if options.fold is not None:
         test, origin = _fold(patients, shuffled, options)
@@ -66,7 +140,7 @@ def assign_splits(dataset: Dataset) -> None:
     else:
         test = _held_out(shuffled) if len(patients) >= _FEWEST_WITH_TEST else []
         splits |= dict.fromkeys(test, "test")
-        origin = f"drawn by patient with seed {options.split_seed}"
+        origin = f"drawn by patient with seed {seed}"
     training = [patient for patient in shuffled if splits[patient] == "train"]
     if "val" not in splits.values() and len(training) > 1:
         splits |= dict.fromkeys(_held_out(training), "val")
@@ -77,11 +151,6 @@ def assign_splits(dataset: Dataset) -> None:
     dataset.split_origin, dataset.has_split_problems = origin, len(dataset.problems) > unreadable
 
 
-def _shuffled(patients: Sequence[str], seed: int) -> list[str]:
-    # By digest, so that the order is the same everywhere and a new patient moves few others.
-    return sorted(patients, key=lambda name: hashlib.sha256(f"{seed}:{name!a}".encode()).digest())
-
-
 def _held_out(shuffled: Sequence[str]) -> list[str]:
     return list(shuffled[: max(1, round(_HELD_OUT_SHARE * len(shuffled)))])
 
@@ -89,9 +158,8 @@ def _held_out(shuffled: Sequence[str]) -> list[str]:
 def _fold(patients: list[str], shuffled: list[str], options: DataOptions) -> tuple[list[str], str]:
     if isinstance(options.fold, str):
         fold, folds = int(options.fold[-1]), _DPERSONA_FOLDS
-        order = [
-            patients[i] for i in np.random.RandomState(_DPERSONA_SEED).permutation(len(patients))
-        ]
+        order = list(patients)
+        np.random.RandomState(_DPERSONA_SEED).shuffle(order)
         origin = f"D-Persona's fold {fold}"
     else:
         fold, folds, order = options.fold or 0, options.folds, shuffled

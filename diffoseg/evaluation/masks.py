@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from diffoseg.data.case import Case
-from diffoseg.data.validation.copies import Copies, Place
+from diffoseg.data.validation.across_cases import Copies, Place
 from diffoseg.io.regions import Region
 from diffoseg.metrics.fusion import most_frequent
 from diffoseg.metrics.packing import PackedMasks, join, pack, pack_box

@@ -26,8 +26,7 @@ from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import case_digest, digest_of
 from diffoseg.data.opening import DataSource
-from diffoseg.data.validation.statistics import CaseStats
-from diffoseg.data.validation.survey import Survey, survey
+from diffoseg.data.validation.survey import CaseStats, Survey, survey
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.transforms.lesion_crops import as_lesion_crops

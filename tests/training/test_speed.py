@@ -8,9 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffoseg
-from diffoseg.data import write_phantoms
+from diffoseg.data import opening, write_phantoms
 from diffoseg.data.opening import open_data
-from diffoseg.data.reading import cases
 from diffoseg.training.budget import Budget
 from diffoseg.training.cases import read_once
 from tests.training.handlers import On
@@ -24,9 +23,9 @@ def data(tmp_path_factory):
 
 
 def test_each_case_is_read_once(data, tmp_path, monkeypatch):
-    plain, reads = cases.read_case, Counter()
+    plain, reads = opening.read_case, Counter()
     monkeypatch.setattr(
-        cases, "read_case", lambda files, *rest: reads.update([files.id]) or plain(files, *rest)
+        opening, "read_case", lambda files, *rest: reads.update([files.id]) or plain(files, *rest)
     )
     diffoseg.train(data, tmp_path, stage=1, iterations=1, device="cpu")
     assert {reads[entry.id] for entry in open_data(data).select("train")} == {1}

@@ -7,7 +7,7 @@ from pathlib import Path
 from diffoseg.data.case import CaseFiles, Sources
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.layouts import lidc_dicom, papers
-from diffoseg.data.layouts.search import Search, unused_masks
+from diffoseg.data.layouts.discovery import Search, unused_masks
 from diffoseg.data.listing import full_path
 from diffoseg.data.reading.images import file_source
 from diffoseg.utils.names import case_id, natural
@@ -37,17 +37,15 @@ def find(search: Search) -> Dataset | None:
         patient, nodule = (*top, *parts)[-2:]
         base = root.joinpath(*parts)
         spelled = {name: folders.get(name, name) for name in ("images", *raters)}
-        pictures = {
-            name: {f[:-4].lower(): f for f in listing.get((*parts, on_disk), ()) if _is_png(f)}
-            for name, on_disk in spelled.items()
-        }
+        pictures = {}
+        for name, on_disk in spelled.items():
+            listed = listing.get((*parts, on_disk), ())
+            pictures[name] = {f[:-4].lower(): f for f in listed if f[-4:].lower() == ".png"}
         # Masks count too, so that a lost image is reported and not passed over.
         for stem in sorted(set().union(*pictures.values()), key=natural):
             files = tuple(pictures[name].get(stem, f"{stem}.png") for name in spelled)
-            sources = partial(_sources, base, spelled, files)
-            cases.append(
-                CaseFiles(case_id(patient, nodule, stem), patient=patient, sources=sources)
-            )
+            name, sources = case_id(patient, nodule, stem), partial(_sources, base, spelled, files)
+            cases.append(CaseFiles(name, patient=patient, sources=sources))
     if not cases:
         return None
     folder = root.joinpath(*next(iter(nodules))[:-2])
@@ -66,10 +64,6 @@ def slice_id(path: Path) -> str | None:
     if folder.lower() == "images" and _NODULE_FOLDER.fullmatch(nodule):
         return case_id(patient, nodule, path.stem.lower())
     return None
-
-
-def _is_png(name: str) -> bool:
-    return name[-4:].lower() == ".png"
 
 
 def _sources(base: Path, folders: dict[str, str], files: tuple[str, ...], _: bool) -> Sources:

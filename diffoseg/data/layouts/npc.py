@@ -3,14 +3,13 @@
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from diffoseg.data.case import CaseFiles, Source, Sources
 from diffoseg.data.dataset import Dataset, split_named
+from diffoseg.data.layouts.discovery import Search
 from diffoseg.data.layouts.papers import HDF5
-from diffoseg.data.layouts.search import Search
 from diffoseg.data.listing import full_path
 from diffoseg.io.arrays import open_hdf5, read_array
 from diffoseg.io.raster import Raster, bare_raster
@@ -71,7 +70,13 @@ def find(search: Search) -> Dataset | None:
 def _sources(files: list[Path], with_masks: bool) -> Sources:
     with open_hdf5(files[0]) as file:
         present = [rater for rater in RATERS if rater in file]
-        spacing = _spacing(file)
+        spacing = None
+        if "voxel_spacing" in file:
+            steps = read_array(file, "voxel_spacing").astype(float).ravel()
+            if len(steps) != 3 or not (np.isfinite(steps) & (steps > 0)).all():
+                cause = f"its voxel_spacing is {steps.tolist()}."
+                raise DiffosegError(cause, "Store three positive lengths.")
+            spacing = tuple(steps[::-1].tolist())  # It is (x, y, slice), unlike the arrays.
 
     def source(key: str) -> Source:
         place = Path(f"{files[0]}[{key}]")
@@ -79,18 +84,6 @@ def _sources(files: list[Path], with_masks: bool) -> Sources:
 
     masks = {rater: source(rater) for rater in present if with_masks}
     return [source(key) for key in CHANNELS], masks
-
-
-def _spacing(file: Any) -> tuple[float, ...] | None:
-    """The file lists it as (x, y, slice), against the order of its arrays."""
-    if "voxel_spacing" not in file:
-        return None
-    steps = read_array(file, "voxel_spacing").astype(float).ravel()
-    if len(steps) != 3 or not (np.isfinite(steps) & (steps > 0)).all():
-        raise DiffosegError(
-            f"its voxel_spacing is {steps.tolist()}.", "Store three positive lengths."
-        )
-    return tuple(steps[::-1].tolist())
 
 
 def _raster(files: list[Path], key: str, spacing: tuple[float, ...] | None, place: Path) -> Raster:

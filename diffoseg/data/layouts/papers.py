@@ -10,7 +10,7 @@ import numpy as np
 
 from diffoseg.data.case import CaseFiles, Source, Sources
 from diffoseg.data.dataset import Dataset, split_named
-from diffoseg.data.layouts.search import Search
+from diffoseg.data.layouts.discovery import Search
 from diffoseg.io import file_kind
 from diffoseg.io.arrays import load_arrays, open_hdf5, read_array, unread_array
 from diffoseg.io.raster import Raster, about, bare_raster, decoding
@@ -68,7 +68,9 @@ def _in_pickle(path: Path) -> Iterator[_Slice]:
             f"Save a dict with a dict of {', '.join(_KEYS)} for each slice.",
         )
     for key, record in content.items() if isinstance(content, dict) else enumerate(content):
-        if not _is_record(record):
+        is_complete = isinstance(record, dict) and all(name in record for name in _KEYS)
+        masks: Any = record["masks"] if is_complete else None
+        if not (isinstance(masks, list | tuple) or getattr(masks, "ndim", 0) == 3):
             raise DiffosegError(
                 f"its entry {key!r} is not a dict of {', '.join(_KEYS)}.",
                 "Give each entry an image, a list of masks and a series_uid.",
@@ -76,7 +78,7 @@ def _in_pickle(path: Path) -> Iterator[_Slice]:
         uid = _text(record["series_uid"])
         patient = uid.partition("_")[0] if "_slice" in uid else uid
         case = CaseFiles(case_id(_text(key)), patient=patient, sources=partial(_record, path, key))
-        yield case, len(record["masks"]), uid
+        yield case, len(masks), uid
 
 
 def _in_hdf5(path: Path) -> Iterator[_Slice]:
@@ -111,12 +113,6 @@ def _rater(index: int) -> str:
 
 def _text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
-def _is_record(record: Any) -> bool:
-    complete = isinstance(record, dict) and all(key in record for key in _KEYS)
-    masks = record["masks"] if complete else None
-    return isinstance(masks, list | tuple) or (isinstance(masks, np.ndarray) and masks.ndim == 3)
 
 
 def _rater_axis(image: tuple[int, ...], labels: tuple[int, ...]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from diffoseg.data.case import CaseFiles, MaskFile
 from diffoseg.data.dataset import Dataset, split_named
-from diffoseg.data.layouts.search import Search
+from diffoseg.data.layouts.discovery import Search
 from diffoseg.data.splits import SPLITS_FILE, parse_split
 from diffoseg.data.tables import TABLE_SUFFIXES, NearHeader, NoHeader, Row, read_table
 from diffoseg.io.model_made import is_marked, unmarked
@@ -152,9 +152,8 @@ def _masks(
             )
         if twin := next((each.rater for each in earlier if each.path == file), None):
             log.warning(f"{path}: line {row.line} gives {rater} the mask file that {twin} has.")
-        masks.append(
-            MaskFile(rater, file, made, (row.cells[_STRUCTURE] or None) if named else None)
-        )
+        structure = row.cells[_STRUCTURE] if named else ""
+        masks.append(MaskFile(rater, file, made, structure or None))
     return masks
 
 
@@ -195,12 +194,10 @@ def _table_in(folder: Path, names: list[str], *, need_images: bool) -> Path | No
         if name.lower().endswith(TABLE_SUFFIXES) and name.lower() != SPLITS_FILE:
             try:
                 read_table(folder / name, _COLUMNS if need_images else _OF_MASKS, quiet=True)
-            except NearHeader as error:
-                log.warning(f"{error.path} is not read as a table of masks: it {error.cause}")
-                continue
-            except NoHeader:
-                continue
-            tables.append(name)
+                tables.append(name)
+            except NoHeader as error:
+                if isinstance(error, NearHeader):
+                    log.warning(f"{error.path} is not read as a table of masks: it {error.cause}")
     if len(tables) > 1:
         raise DiffosegError(
             f"holds several tables of masks: {some(tables)}.", "Give the path of one.", folder

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -37,7 +36,8 @@ def blank_case(masks: Sequence[Path], options: DataOptions) -> Case:
     problems: list[DiffosegError] = []
     for path in masks:
         with collect(problems):
-            grids[path] = _grid_of(path, options)
+            may_turn = file_kind(path) in ("picture", "TIFF") and options.exif is not False
+            grids[path] = as_shown(read_raster(path)).grid if may_turn else read_grid(path)
     raise_all(problems)
     largest = max(grids, key=lambda path: (math.prod(grids[path].shape), grids[path].physical))
     grid = grids[largest]
@@ -64,12 +64,6 @@ def case_on(grid: Grid, path: Path) -> Case:
     return Case("", "", image, {}, geometry, path.parent, has_image=False)
 
 
-def _grid_of(path: Path, options: DataOptions) -> Grid:
-    if file_kind(path) in ("picture", "TIFF") and options.exif is not False:
-        return as_shown(read_raster(path)).grid
-    return read_grid(path)
-
-
 def corners(grid: Grid) -> np.ndarray:
     """(8, 3) LPS positions."""
     indices = np.array(list(product(*((0, side - 1) for side in grid.shape))))
@@ -87,13 +81,14 @@ def covering(grid: Grid, points: np.ndarray, margin: float = _MARGIN_MM) -> Grid
     return replace(grid, shape=shape, affine=affine, header=None, readings=())
 
 
-class _Drawn(NamedTuple):
+class _Drawn:
     """A structure, or all of a SEG. `heights` are those of its planes, rising."""
 
-    path: Path
-    points: np.ndarray
-    heights: np.ndarray
-    wanted: bool
+    def __init__(self, path: Path, planes: Sequence[np.ndarray], normal: np.ndarray, wanted: bool):
+        if wanted and max(np.ptp(points @ normal) for points in planes) > _SAME_PLANE_MM:
+            raise DiffosegError("has tilted planes, and no scan to read them on.", _ADD_SCAN, path)
+        self.path, self.points, self.wanted = path, np.concatenate(planes), wanted
+        self.heights = _distinct(np.array([points[0] @ normal for points in planes]))
 
 
 def own_grid(files: Mapping[Path, Collection[str | None]]) -> Grid:
@@ -108,10 +103,10 @@ def own_grid(files: Mapping[Path, Collection[str | None]]) -> Grid:
     grid = next((own[0] for own in frames.values() if own), _AXIAL)
     normal = grid.affine[:3, 2] / grid.spacing[2]
     drawn = [
-        _drawn(path, [*map(corners, own)], normal, True) for path, own in frames.items() if own
+        _Drawn(path, [*map(corners, own)], normal, True) for path, own in frames.items() if own
     ]
     drawn += [
-        _drawn(path, contours, normal, name in names)
+        _Drawn(path, contours, normal, name in names)
         for path, names in files.items()
         for name, contours in (() if path in frames else rtstruct.named_contours(path))
         if contours
@@ -131,13 +126,6 @@ def own_grid(files: Mapping[Path, Collection[str | None]]) -> Grid:
     affine[:3, 2] = normal * step
     affine[:3, 3] += normal * (first - affine[:3, 3] @ normal)
     return covering(replace(grid, affine=affine), np.concatenate([each.points for each in wanted]))
-
-
-def _drawn(path: Path, outlines: Sequence[np.ndarray], normal: np.ndarray, wanted: bool) -> _Drawn:
-    if wanted and max(np.ptp(points @ normal) for points in outlines) > _SAME_PLANE_MM:
-        raise DiffosegError("has tilted planes, and no scan to read them on.", _ADD_SCAN, path)
-    heights = _distinct(np.array([points[0] @ normal for points in outlines]))
-    return _Drawn(path, np.concatenate(outlines), heights, wanted)
 
 
 def _distinct(heights: np.ndarray) -> np.ndarray:

@@ -70,11 +70,13 @@ def labels_on(
                 background = _background_value(values, options, warnings)
             elif isinstance(options.background, int):
                 background = options.background
-        if options.threshold is None:
-            labels = _integer_labels(_swapped(values, background), None)
-        else:
-            labels = _integer_labels(values, options.threshold)
-            labels = 1 - labels if background and background >= options.threshold else labels
+        if background and options.threshold is None:  # It changes places with 0.
+            stored = values
+            values = stored.astype(np.result_type(stored, np.min_scalar_type(background)))
+            values[stored == background], values[stored == 0] = 0, background
+        labels = _integer_labels(values, options.threshold)
+        if background and options.threshold is not None and background >= options.threshold:
+            labels = 1 - labels
     if ANALYZE in raster.tags and target.placed and options.align != "index":
         cause = "is Analyze 7.5, which has no orientation, so its place on the image is not known."
         fix = "Look at an overlay for swapped left and right, then pass --set data.align=index."
@@ -120,47 +122,36 @@ def _integer_labels(values: np.ndarray, threshold: float | None) -> np.ndarray:
         # A file that is already 0 and 1 would vanish under a threshold meant for 0 to 255.
         return (values >= (min(threshold, 1) if values.max() <= 1 else threshold)).astype(np.uint8)
     if values.dtype.kind == "f":
-        values = _rounded(values)
+        values, unrounded = np.rint(values), values
+        # By slice, to spare two more copies of a large volume.
+        for exact, whole in zip(unrounded.T, values.T, strict=True):
+            if (off := np.abs(exact - whole) > _NEAR_INTEGER).any():
+                raise DiffosegError(
+                    f"holds fractions such as {exact[off][0]:.3g}, so it is probabilities or an "
+                    "interpolated mask, not integer labels.",
+                    "Save integer labels, resampling by nearest neighbour, or cut it with "
+                    "--set data.threshold=0.5.",
+                )
     low, top = (0 if values.dtype.kind in "bu" else values.min()), int(values.max())
     if low < 0 or top > MAX_LABEL:
         raise DiffosegError(
             f"holds values from {int(low)} to {top}, but labels run from 0 to {MAX_LABEL}.",
             "Save background as 0. If this is an image, name it with --set data.image=NAME.",
         )
-    if top in (255, 65535):
+    if top in _WHITE:
         full = values == top
         if np.count_nonzero(full) == np.count_nonzero(values):
             return full.view(np.uint8)
     labels = values.astype(np.uint8 if top < 256 else np.uint16, copy=False)
-    if top > 1:
-        _refuse_grey(labels)
-    return labels
-
-
-def _rounded(values: np.ndarray) -> np.ndarray:
-    rounded = np.rint(values)
-    # By slice, to spare two more copies of a large volume.
-    for exact, whole in zip(values.T, rounded.T, strict=True):
-        off = np.abs(exact - whole) > _NEAR_INTEGER
-        if off.any():
-            raise DiffosegError(
-                f"holds fractions such as {exact[off][0]:.3g}, so it is probabilities or an "
-                "interpolated mask, not integer labels.",
-                "Save integer labels, resampling by nearest neighbour, or cut it with "
-                "--set data.threshold=0.5.",
-            )
-    return rounded
-
-
-def _refuse_grey(labels: np.ndarray) -> None:
-    found = labels_in(labels)
+    found = labels_in(labels) if top > 1 else []
     if len(found) >= MAX_CLASSES or _looks_blurred(labels, found):
         raise DiffosegError(
             f"holds {len(found)} grey levels ({some(found, 5)}), so it is blurred, "
             "JPEG-compressed or not a mask.",
-            f"Export it without smoothing, or cut it with --set data.threshold={found[-1] / 2:g}. "
+            f"Export it without smoothing, or cut it with --set data.threshold={top / 2:g}. "
             "If it is an image, name it with --set data.image=NAME.",
         )
+    return labels
 
 
 def _looks_blurred(labels: np.ndarray, found: list[int]) -> bool:
@@ -250,15 +241,6 @@ def _background_value(
             raise DiffosegError(f"{shade} along its border, and something else inside.", fix)
         warnings.append(DiffosegError(f"has {usual:g} along its border, read as a structure.", fix))
     return given or 0
-
-
-def _swapped(values: np.ndarray, background: float) -> np.ndarray:
-    """`background` as 0, and 0 as `background`."""
-    if not background:
-        return values
-    result = values.astype(np.result_type(values, np.min_scalar_type(background)))
-    result[values == background], result[values == 0] = 0, background
-    return result
 
 
 def interpolated_labels(

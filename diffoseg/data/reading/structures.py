@@ -1,7 +1,7 @@
 """Reading named structures onto a case's grid, once they are known to belong to that case."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -92,8 +92,9 @@ def _regions(
     """Each file is opened once, however many raters and structures it holds."""
     found: dict[Part, list[Region]] = defaultdict(list)
     problems: list[DiffosegError] = []
-    for path, names in _by_file(parts).items():
+    for path, wanted in _by_file(parts).items():
         with collect(problems):
+            names = [name for name in wanted if name is not None]
             regions = list(_read(path, names, like, options, warnings))
             is_cut = any(isinstance(each, CutAtEdge) and each.path == path for each in warnings)
             for written, region in regions:
@@ -116,38 +117,25 @@ def _regions(
 
 
 def _read(
-    path: Path,
-    wanted: Collection[str | None],
-    like: Case,
-    options: DataOptions,
-    warnings: list[DiffosegError],
+    path: Path, names: list[str], like: Case, options: DataOptions, warnings: list[DiffosegError]
 ) -> Iterable[tuple[str | None, Region]]:
-    names = [name for name in wanted if name is not None]
+    """Without `names`, the whole file is one structure."""
     if not names:
-        return _whole_file(path, like, options, warnings)
+        mask, _ = labels_on(like, read_shown(path, options), path, options, warnings)
+        region = Region.of(mask)
+        if region.inside.size and len(labels := labels_in(mask[region.box])) > 1:
+            cause = f"stands for one structure, but holds the labels {some(labels)}."
+            fix = "Save a file for each structure, or merge the labels with --set data.threshold=1."
+            raise DiffosegError(cause, fix, path)
+        return [(None, region)]
     if is_slicers(path):
-        return slicer.read(
-            path, names, like.geometry, like.image.shape[1:], options.align, warnings
-        )
+        shape = like.image.shape[1:]
+        return slicer.read(path, names, like.geometry, shape, options.align, warnings)
     from diffoseg.io import rtstruct, seg
 
     if dicom_kind(path) == "RTSTRUCT":
         return rtstruct.read(path, names, like.geometry, warnings)
     return seg.read(path, names, like.geometry, warnings, options.threshold)
-
-
-def _whole_file(
-    path: Path, like: Case, options: DataOptions, warnings: list[DiffosegError]
-) -> Iterator[tuple[None, Region]]:
-    mask, _ = labels_on(like, read_shown(path, options), path, options, warnings)
-    region = Region.of(mask)
-    if region.inside.size and len(labels := labels_in(mask[region.box])) > 1:
-        raise DiffosegError(
-            f"stands for one structure, but holds the labels {some(labels)}.",
-            "Save a file for each structure, or merge the labels with --set data.threshold=1.",
-            path,
-        )
-    yield None, region
 
 
 def _scan_of(case: Case) -> DrawnOn | None:

@@ -1,14 +1,15 @@
-"""What shows only between cases: duplicates, and labels or raters that were probably not meant."""
+"""What shows only over many masks: duplicates, copies, and labels or raters that were not meant."""
 
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from diffoseg.data.case import Case
+from diffoseg.data.case import LABEL_MAP, Case
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.options import set_flag
 from diffoseg.data.reading.legends import is_default_name
@@ -20,6 +21,10 @@ from diffoseg.utils.problems import some
 
 # Something is rare if it occurs at most this often, and in at most this share of its chances.
 _RARE_COUNT, _RARE_SHARE = 3, 0.15
+# Smaller outlines can be identical by chance.
+_FEWEST_PIXELS = 100
+
+Pair = tuple[str, str]
 
 
 class Clash(NamedTuple):
@@ -30,18 +35,15 @@ class Clash(NamedTuple):
 class Clashes:
     """Duplicate images, and segments that change their label."""
 
-    def __init__(self, *, duplicates: bool) -> None:
-        self._wants_duplicates = duplicates
+    def __init__(self) -> None:
         self._duplicates: list[Clash] = []
         self._images: dict[bytes, tuple[str, str, dict[str, int]]] = {}
         # The cases and their paths, by segment name and label.
         self._legends: dict[str, dict[int, dict[str, Path]]] = {}
 
-    def add(self, case: Case, *, is_blank: bool) -> None:
+    def add_legend(self, case: Case) -> None:
         for name, label in case.legend:
             self._legends.setdefault(name, {}).setdefault(label, {})[case.id] = case.path
-        if self._wants_duplicates and not is_blank:
-            self._check_duplicate(case)
 
     @property
     def legend(self) -> dict[int, set[str]]:
@@ -84,7 +86,7 @@ class Clashes:
                 log.warning(f"{listed} are all read as label {label}. data.legend can part them.")
         return clashes
 
-    def _check_duplicate(self, case: Case) -> None:
+    def add_image(self, case: Case) -> None:
         """A patient's image may recur with another lesion's masks."""
         digest = hashlib.sha1(np.ascontiguousarray(case.image).data, usedforsecurity=False).digest()
         sizes = {rater: int(np.count_nonzero(mask)) for rater, mask in case.masks.items()}
@@ -185,3 +187,50 @@ class LabelUsage:
 
     def _is_rare(self, what: str | int, chances: int) -> bool:
         return self._counts[what] <= min(_RARE_COUNT, _RARE_SHARE * chances)
+
+
+class Place(NamedTuple):
+    case: str
+    structure: str
+
+    def __str__(self) -> str:
+        return f"{self.structure} in {self.case}" if self.structure else self.case
+
+
+class Copies:
+    """Raters whose outlines are identical, which two people's hardly ever are."""
+
+    def __init__(self) -> None:
+        self._shared: Counter[Pair] = Counter()
+        self._identical: dict[Pair, list[tuple[Place, int]]] = defaultdict(list)
+
+    def add(self, case: Case) -> None:
+        for name in case.structure_names or [LABEL_MAP]:
+            regions = case.regions(name)
+            drawn = sorted(rater for rater, region in regions.items() if region.inside.size)
+            for pair in combinations(drawn, 2):
+                one, other = (regions[rater] for rater in pair)
+                is_same = one.box == other.box and np.array_equal(one.inside, other.inside)
+                self.note(pair, Place(case.id, name), one.size if is_same else None)
+
+    def note(self, pair: Pair, place: Place, size: int | None) -> None:
+        """Both have outlined something at `place`. `size` is given if the two are identical."""
+        self._shared[pair] += 1
+        if size is not None:
+            self._identical[pair].append((place, size))
+
+    def by_pair(self) -> dict[Pair, list[Place]]:
+        """The identical outlines that chance does not explain."""
+        found = {}
+        for pair, identical in self._identical.items():
+            is_all = len(identical) == self._shared[pair]
+            if telling := [place for place, size in identical if is_all or size >= _FEWEST_PIXELS]:
+                found[pair] = telling
+        return found
+
+    def found(self) -> list[str]:
+        return [
+            f"{one} and {other} are identical in {len(places)} of {self._shared[one, other]} "
+            f"outlines, so one is a copy: {some(list(map(str, places)), 3)}."
+            for (one, other), places in self.by_pair().items()
+        ]

@@ -3,18 +3,25 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
 
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
-from diffoseg.data.validation.across_cases import Clash, Clashes, LabelUsage
-from diffoseg.data.validation.copies import Copies
-from diffoseg.data.validation.statistics import CaseStats, measure
+from diffoseg.data.validation.across_cases import Clash, Clashes, Copies, LabelUsage
+from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all, warn_of
 
+_MAX_SAMPLE = 2**20
+# As a fraction of the largest piece.
+_SPECK = 0.05
+_RATERS_COMPARED = 4
+_FOREGROUND_QUANTILES = np.array([0.005, 0.995])
 _CHANNELS = (
     "has {} channels, but most cases have {}.",
     "Give all cases the same channels. For grey pictures among colour ones, save them as RGB and "
@@ -24,6 +31,80 @@ _DIMENSIONS = (
     "is {}-D, but most cases are {}-D.",
     "Keep slices and volumes in separate data sets.",
 )
+
+
+class CaseStats:
+    """A case in a few numbers, cheap enough to take for every slice of a large data set.
+
+    Attributes:
+        minimum, maximum, std: Of each channel.
+        foreground_range: The 0.5 and 99.5 percentiles under the union of the masks.
+        box: The bounding box of the union of the masks.
+        disputed_size: Pixels on which the raters differ.
+        largest_disputed_slice: The most of them in one slice.
+        empty: The raters whose mask is empty.
+        objects: The connected pieces of the union, leaving out specks.
+        object_size: Their median count of pixels.
+        thickness: Four times the union's area over its outline, in plane: a disc's diameter.
+        crossings: Of two raters, in how many separate places each marks what the other does not.
+            It is 0 if their masks are nested. Of a volume, the lesion's middle slice counts.
+    """
+
+    def __init__(self, case: Case, split: str) -> None:
+        self.id, self.patient, self.path, self.split = case.id, case.patient, case.path, split
+        self.shape, self.has_image = case.image.shape[1:], case.has_image
+        self.spacing, self.physical = case.geometry.spacing, case.geometry.physical
+        self.raters, self.model_made = tuple(case.masks), case.model_made
+        self.empty = tuple(rater for rater, mask in case.masks.items() if not mask.any())
+        pixels = case.image.reshape(len(case.image), -1) if case.has_image else np.zeros((1, 1))
+        self.minimum = tuple(map(float, pixels.min(axis=1)))
+        self.maximum = tuple(map(float, pixels.max(axis=1)))
+        self.std = tuple(_sample(pixels).astype(np.float64).std(axis=1).tolist())
+        union = np.zeros(self.shape, bool)
+        for mask in case.masks.values():
+            np.logical_or(union, mask, out=union)
+        self.union_size = int(np.count_nonzero(union))
+        self.box = box = bounding_box(union) if self.union_size else None
+        self.foreground_range: tuple[tuple[float, float], ...] | None = None
+        self.disputed_size = self.largest_disputed_slice = self.objects = 0
+        self.object_size = self.thickness = self.crossings = 0.0
+        if box is not None:
+            inside = np.sort(_sample(case.image[:, *box][:, union[box]]), axis=1)
+            ends = inside[:, np.rint(_FOREGROUND_QUANTILES * (inside.shape[1] - 1)).astype(int)]
+            self.foreground_range = tuple((float(low), float(high)) for low, high in ends)
+            self._compare_raters([mask[box] for mask in case.masks.values()])
+            self._measure_objects(union[box])
+
+    def _compare_raters(self, masks: list[np.ndarray]) -> None:
+        disputed = np.zeros(masks[0].shape, bool)
+        for mask in masks[1:]:
+            disputed |= mask != masks[0]
+        slices = disputed if disputed.ndim == 3 else disputed[None]
+        by_slice = [int(np.count_nonzero(each)) for each in slices]
+        self.disputed_size, self.largest_disputed_slice = sum(by_slice), max(by_slice)
+        planes = [(m[len(m) // 2] if m.ndim == 3 else m) > 0 for m in masks[:_RATERS_COMPARED]]
+        counts = [
+            min(ndimage.label(own, np.ones((3, 3)))[1] for own in (first > second, second > first))
+            for first, second in pairwise(planes)
+        ]
+        self.crossings = sum(counts) / max(len(counts), 1)
+
+    def _measure_objects(self, marked: np.ndarray) -> None:
+        pieces = ndimage.label(marked, np.ones((3,) * marked.ndim))[0]
+        sizes = np.bincount(pieces[marked])[1:]
+        sizes = sizes[sizes >= _SPECK * sizes.max()]
+        self.objects, self.object_size = len(sizes), float(np.median(sizes))
+        edges = sum(
+            np.count_nonzero(np.diff(marked, axis=axis, prepend=False, append=False))
+            for axis in (-2, -1)
+        )
+        # Pixel edges overstate a round outline by 4 / pi.
+        self.thickness = 16 / np.pi * self.union_size / edges
+
+
+def _sample(pixels: np.ndarray) -> np.ndarray:
+    # An odd stride does not fall on the same few columns of a power-of-two image.
+    return pixels[:, :: pixels.shape[1] // _MAX_SAMPLE | 1]
 
 
 @dataclass
@@ -78,36 +159,36 @@ def survey(
         mixed: Cases may differ in their channels and dimensions.
         as_classes: Take each combination of named structures as a label, and not all as one.
     """
-    found, paths = Survey(), dict[str, Path]()
+    found = Survey()
     cases = found.cases
     warnings: list[DiffosegError] = []
-    usage, clashes = LabelUsage(), Clashes(duplicates=not dataset.options.allow_duplicates)
-    copies = Copies()
+    usage, clashes, copies = LabelUsage(), Clashes(), Copies()
     for entry in progress(dataset.entries if entries is None else entries, "Checking"):
         with collect(found.unreadable.setdefault(entry.id, [])):
             read = entry.load()
             case = replace(read, masks=dict(read.masks)) if as_classes else read.merged()
-            cases.append(measure(case, entry.split))
-            paths[entry.id] = case.path
+            cases.append(CaseStats(case, entry.split))
             warnings += case.warnings
             usage.add(case)
             if not dataset.ranked:  # Ranks are neighbours in size, and no people.
                 copies.add(read)
-            clashes.add(case, is_blank=cases[-1].minimum == cases[-1].maximum)
+            clashes.add_legend(case)
+            if cases[-1].minimum != cases[-1].maximum and not dataset.options.allow_duplicates:
+                clashes.add_image(case)
             del case  # Or more large volumes would be held than are needed.
             if check is not None:
                 check(read)
             del read
 
     imaged = [case for case in cases if case.has_image]
-    found.channels, odd = _usual([len(case.mean) for case in imaged], imaged, paths, _CHANNELS)
+    found.channels, odd = _usual([len(case.std) for case in imaged], imaged, _CHANNELS)
     if imaged:
         cause, fix = "has no image.", "Only check, raters and score can use it."
-        warnings += [DiffosegError(cause, fix, paths[c.id]) for c in cases if not c.has_image]
-    found.spatial_dims, odd_dims = _usual([len(c.shape) for c in cases], cases, paths, _DIMENSIONS)
+        warnings += [DiffosegError(cause, fix, c.path) for c in cases if not c.has_image]
+    found.spatial_dims, odd_dims = _usual([len(c.shape) for c in cases], cases, _DIMENSIONS)
     found.labels, found.legend, found.copies = usage.labels, clashes.legend, copies.found()
     found.across_cases = across = clashes.found(named=bool(dataset.options.legend))
-    across += [Clash(each, frozenset(paths)) for each in usage.problems(dataset)]
+    across += [Clash(each, frozenset(c.id for c in cases)) for each in usage.problems(dataset)]
     if mixed:
         warnings += [clash.problem for clash in odd + odd_dims]
     else:
@@ -128,13 +209,13 @@ def survey(
 
 
 def _usual(
-    counts: list[int], cases: list[CaseStats], paths: dict[str, Path], message: tuple[str, str]
+    counts: list[int], cases: list[CaseStats], message: tuple[str, str]
 ) -> tuple[int, list[Clash]]:
     """The commonest count, and a problem for each case with another."""
     usual = Counter(counts).most_common(1)[0][0] if counts else 0
     cause, fix = message
     return usual, [
-        Clash(DiffosegError(cause.format(count, usual), fix, paths[case.id]), frozenset([case.id]))
+        Clash(DiffosegError(cause.format(count, usual), fix, case.path), frozenset([case.id]))
         for count, case in zip(counts, cases, strict=True)
         if count != usual
     ]

@@ -4,9 +4,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from pydantic import BaseModel, ValidationError
+
 from diffoseg.data.case import CaseFiles, MaskFile
 from diffoseg.data.dataset import Dataset, split_named
-from diffoseg.data.layouts.folders.dicom_files import Place, shared_place
+from diffoseg.data.layouts.discovery import Search
+from diffoseg.data.layouts.folders.dicom_files import shared_place
 from diffoseg.data.layouts.folders.exports import sort_into_cases
 from diffoseg.data.layouts.folders.members import (
     PLAIN_IMAGE_NAMES,
@@ -16,25 +19,100 @@ from diffoseg.data.layouts.folders.members import (
     as_masks,
     choose_images,
     is_visit,
-    looks_like_image,
 )
 from diffoseg.data.layouts.lidc_png import slice_id
-from diffoseg.data.layouts.search import Search
-from diffoseg.data.listing import full_path
+from diffoseg.data.listing import Place, full_path
 from diffoseg.data.options import DataOptions
-from diffoseg.data.prepared_record import FolderRecord, as_prepared, record_over
 from diffoseg.io import file_kind, split_suffix
 from diffoseg.io.model_made import unmarked
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import read_versioned_json
 from diffoseg.utils.names import case_id, composed, folded, shortest_ids
 from diffoseg.utils.problems import some
 
 # Last, as loose files may be anything.
 ORDER = 90
 
+RECORD_FILE = "diffoseg-data.json"
+_FORMAT = 1
 _TASK = re.compile(r"task[-_ ]?(\d+)[-_ ]", re.IGNORECASE)
 _PATIENT = re.compile(r"(p|pt|pat|patient|sub|subj|subject)[-_ ]?\d+", re.IGNORECASE)
+
+
+class CaseRecord(BaseModel):
+    patient: str
+    attributes: dict[str, str] = {}
+
+
+class ScanRecord(BaseModel):
+    patients: dict[str, str]
+    raters: list[str]
+
+
+class FolderRecord(BaseModel):
+    """The file in which `prepare` keeps what a folder per case cannot show.
+
+    Attributes:
+        source: A digest of the source's path and settings, which tells a rerun from other work.
+        complete: Every case has been tried.
+        raters: The names of the raters' files, in order.
+        rater_names: Each rater's own name, by the name of their files.
+        structures: Each named structure, by the name of its files.
+        scans: The finished scans of a LIDC download, by folder, with each case's patient.
+    """
+
+    format: int = _FORMAT
+    source: str
+    complete: bool = False
+    raters: list[str] = []
+    rater_names: dict[str, str] = {}
+    structures: dict[str, str] = {}
+    lidc: bool = False
+    ranked: bool = False
+    cases: dict[str, CaseRecord] = {}
+    scans: dict[str, ScanRecord] = {}
+
+
+def read_record(folder: Path) -> FolderRecord | None:
+    path = folder / RECORD_FILE
+    if not path.is_file():
+        return None
+    try:
+        return FolderRecord.model_validate(read_versioned_json(path, newest=_FORMAT))
+    except ValidationError as error:
+        field = ".".join(str(part) for part in error.errors()[0]["loc"])
+        raise DiffosegError(
+            f"has a missing or wrong field, {field}.",
+            "Delete it and run `diffoseg prepare` again.",
+            path,
+        ) from None
+
+
+def _record_over(folder: Path, cases: list[CaseFiles]) -> FolderRecord | None:
+    """The record of a prepared folder, also when `folder` is just one of its cases."""
+    alone = [case.id for case in cases] == [case_id(full_path(folder).name)]
+    return read_record(folder) or (read_record(full_path(folder).parent) if alone else None)
+
+
+def _as_prepared(dataset: Dataset, record: FolderRecord | None) -> Dataset:
+    """`dataset`, with what the record keeps of its raters and patients."""
+    if record is None:
+        return dataset
+    if not record.complete:
+        cause = "`diffoseg prepare` or `fill` was interrupted here, so cases are missing."
+        fix = "Run the same command again to finish it."
+        dataset.problems.append(DiffosegError(cause, fix, dataset.folder))
+    dataset.raters = tuple(record.rater_names.get(stem, stem) for stem in record.raters)
+    dataset.lidc, dataset.ranked = record.lidc, record.ranked
+    # A prepared case's folder is named by its id, which must not be escaped a second time.
+    ids = {case_id(name): name for name in record.cases}
+    for case in dataset.entries:
+        case.id = ids.get(case.id, case.id)
+        if own := record.cases.get(case.id):
+            case.patient, case.attributes = own.patient, own.attributes
+            case.own_patient = False
+    return dataset
 
 
 def find(search: Search) -> Dataset | None:
@@ -54,7 +132,7 @@ def _cases_with_masks(search: Search) -> Dataset | None:
         groups.pop((), None)  # Pictures beside the case folders belong to no case.
     groups = as_masks(root, groups, options)
     home, cases = _cases_in(root, list(groups))
-    if record := record_over(home, cases):
+    if record := _record_over(home, cases):
         groups = {parts: [_named(m, record) for m in own] for parts, own in groups.items()}
     task = _choose_task(groups, options.task, root)
     unread: set[str] = set()
@@ -62,8 +140,9 @@ def _cases_with_masks(search: Search) -> Dataset | None:
         folder, images = root.joinpath(*parts), []
         case.split = next(filter(None, map(split_named, reversed(parts[:-1]))), "")
         case.files = tuple(member.path for member in members if not member.is_named)
+        are_masks = all(member.mask_like and not member.is_namesake(folder) for member in members)
         try:
-            if search.need_images or options.image or not _are_masks(members, folder):
+            if search.need_images or options.image or not are_masks:
                 images = choose_images(members, options.image, folder)
         except DiffosegError as error:
             case.problems = (error,)
@@ -79,7 +158,7 @@ def _cases_with_masks(search: Search) -> Dataset | None:
     dataset.nested = _is_nested(list(groups))
     if unread:
         dataset.notes.append(f"Left out, as neither image nor mask: {some(sorted(unread))}.")
-    return as_prepared(dataset, record)
+    return _as_prepared(dataset, record)
 
 
 def _cases_in(root: Path, folders: list[Place]) -> tuple[Path, list[CaseFiles]]:
@@ -98,10 +177,8 @@ def _named(member: Member, record: FolderRecord) -> Member:
     """A prepared mask under its own names, which a file's name cannot always hold."""
     stem, structure = composed(split_suffix(member.path.name)[0]), member.structure
     if structure is not None:
-        stem, structure = (
-            composed(member.path.parent.name),
-            record.structures.get(stem, structure),
-        )
+        structure = record.structures.get(stem, structure)
+        stem = composed(member.path.parent.name)
     if not (name := record.rater_names.get(unmarked(stem))):
         return replace(member, structure=structure)
     if structure is None and len(record.structures) == 1 and not member.outlines:
@@ -115,19 +192,13 @@ def _mask_file(mask: Member) -> MaskFile:
     return MaskFile(mask.name, mask.path, mask.model_made, mask.structure, contents)
 
 
-def _are_masks(members: list[Member], folder: Path) -> bool:
-    is_namesake = folded(full_path(folder).name) in (folded(member.name) for member in members)
-    return all(member.mask_like for member in members) and not is_namesake
-
-
 def _is_spare(member: Member, images: list[Member], options: DataOptions) -> bool:
     """Whether a file that was not chosen is one more image, and so no rater's mask."""
     if not images:
         return False
-    if (options.image or images[0].drawn_on) and looks_like_image(member):
+    if (options.image or images[0].drawn_on) and member.looks_like_image:
         return True
-    is_plain = folded(images[0].name) in PLAIN_IMAGE_NAMES
-    return member.series and not member.mask_like and not is_plain
+    return member.series and not member.mask_like and not images[0].is_plain
 
 
 def _patient_above(parts: Place) -> str:
@@ -174,8 +245,8 @@ def _one_image(path: Path) -> Dataset:
     beside = sorted(path.parent.glob("*seg*.nii*")) if in_case else []
     cases = [CaseFiles(name, path, {mask.name: mask for mask in beside}, files=(path,))]
     dataset = Dataset("an image", path.parent, cases, lidc=bool(in_lidc))
-    record = record_over(path.parent, cases) if in_case else None
-    return replace(as_prepared(dataset, record), problems=[])
+    record = _record_over(path.parent, cases) if in_case else None
+    return replace(_as_prepared(dataset, record), problems=[])
 
 
 def _images_in(search: Search) -> Dataset | None:
@@ -199,7 +270,7 @@ def _images_in(search: Search) -> Dataset | None:
             unsure += [member.path for member in members if member not in kept]
             continue
         chosen[parts] = images
-        if not parts or folded(images[0].name) not in PLAIN_IMAGE_NAMES:
+        if not (parts and images[0].is_plain):
             unsure += [
                 m.path for m in members if m not in images and (m.structure or not m.mask_like)
             ]
@@ -208,8 +279,10 @@ def _images_in(search: Search) -> Dataset | None:
             f"Taken for masks, and not predicted: {some(unsure, 4)}. "
             "If one is an image, predict on its own path, or rename it."
         )
-    is_series = list(groups) == [()] and groups[()][0].series
-    home, cases = _cases_in(_case_folder(root) if is_series else root, list(chosen))
+    # A series' folder called dicom is a part of the case above it, as a file called image is.
+    is_series, top = list(groups) == [()] and groups[()][0].series, full_path(root)
+    is_part = is_series and SERIES_FOLDER.fullmatch(top.name) and top.parent.name
+    home, cases = _cases_in(top.parent if is_part else root, list(chosen))
     for case, (parts, own) in zip(cases, chosen.items(), strict=True):
         case.files = tuple(member.path for member in groups[parts])
         if isinstance(own, DiffosegError):
@@ -220,14 +293,8 @@ def _images_in(search: Search) -> Dataset | None:
             case.mask_files = [MaskFile(mask.name, mask.path) for mask in masks]
     for name, path in zip(shortest_ids(list(loose.values())), loose, strict=True):
         cases.append(CaseFiles(slice_id(path) or name, path))
-    dataset = as_prepared(Dataset("images", home, cases), record_over(home, cases))
+    dataset = _as_prepared(Dataset("images", home, cases), _record_over(home, cases))
     return dataset if cases or dataset.problems else None
-
-
-def _case_folder(series: Path) -> Path:
-    """A series' folder called dicom is a part of the case above it, as a file called image is."""
-    folder = full_path(series)
-    return folder.parent if SERIES_FOLDER.fullmatch(folder.name) and folder.parent.name else series
 
 
 def _case_images(
@@ -238,11 +305,11 @@ def _case_images(
         return choose_images(members, options.image, folder)
     if any(member.drawn_on for member in members):
         return choose_images(members, (), folder)
-    plain = any(folded(member.name) in PLAIN_IMAGE_NAMES for member in members)
+    plain = any(member.is_plain for member in members)
     with_masks = len({member.mask_like for member in members}) == 2
     if is_root and not (plain or with_masks or all(member.series for member in members)):
         return None
-    if not with_masks and sum(map(looks_like_image, members)) > 1:
+    if not with_masks and sum(member.looks_like_image for member in members) > 1:
         return None
     try:
         return choose_images(members, (), folder)

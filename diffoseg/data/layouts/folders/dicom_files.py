@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from diffoseg.data.listing import Place
 from diffoseg.io.regions import Contents
 from diffoseg.io.structures import contents_of, identify_dicom
 from diffoseg.utils.names import may_be_same, patient_key
@@ -14,24 +15,16 @@ from diffoseg.utils.problems import collect
 if TYPE_CHECKING:
     from diffoseg.io.dicom_headers import DicomIdentity
 
-# A folder, as its names below the root.
-Place = tuple[str, ...]
-
 
 @dataclass(eq=False)
 class Scan:
-    """One copy of a series of images.
-
-    Attributes:
-        header: That of its first file.
-        instances, numbers: Its files, by SOPInstanceUID and by InstanceNumber.
-    """
+    """One copy of a series, with its first `header`, and its files by InstanceNumber."""
 
     place: Place
     header: "DicomIdentity"
     files: list[Path]
-    instances: dict[str, Path] = field(default_factory=dict)
-    numbers: dict[str, Path] = field(default_factory=dict)
+    instance_uids: set[str] = field(default_factory=set)
+    by_number: dict[str, Path] = field(default_factory=dict)
 
     @property
     def patient(self) -> str:
@@ -41,7 +34,7 @@ class Scan:
         """Its position and a hash of its pixels. UIDs do not tell copies: systems renew them."""
         from diffoseg.io.dicom_headers import parsing, read_whole, text_of
 
-        path = self.numbers[sorted(self.numbers)[len(self.numbers) // 2]]
+        path = self.by_number[sorted(self.by_number)[len(self.by_number) // 2]]
         with collect([]), parsing(path):
             content = read_whole(path)
             return text_of(content, "ImagePositionPatient"), hash(content.PixelData)
@@ -83,8 +76,8 @@ def _scans_in(place: Place, headers: Mapping[Path, "DicomIdentity"]) -> list[Sca
     for path, header in headers.items():
         scan = series.setdefault((header.series, header.patient), Scan(place, header, []))
         scan.files.append(path)
-        scan.instances[header.instance] = path
-        scan.numbers[header.instance_number] = path
+        scan.instance_uids.add(header.instance)
+        scan.by_number[header.instance_number] = path
     scans = [scan for scan in series.values() if any(map(is_scan, scan.files))]
     whole = [scan for scan in scans if scan.header.series]
     if not whole:
@@ -103,10 +96,14 @@ def _joined(scans: Iterable[Scan]) -> list[Scan]:
     joined = []
     for scan in scans:
         earlier = series[scan.header.series, scan.header.patient]
-        if scan.header.series and earlier and earlier[-1].numbers.keys().isdisjoint(scan.numbers):
+        if (
+            scan.header.series
+            and earlier
+            and earlier[-1].by_number.keys().isdisjoint(scan.by_number)
+        ):
             earlier[-1].files += scan.files
-            earlier[-1].instances |= scan.instances
-            earlier[-1].numbers |= scan.numbers
+            earlier[-1].instance_uids |= scan.instance_uids
+            earlier[-1].by_number |= scan.by_number
         else:
             earlier.append(scan)
             joined.append(scan)

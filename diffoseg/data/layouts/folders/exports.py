@@ -5,27 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from diffoseg.data.layouts.folders.dicom_files import (
-    Outlines,
-    Place,
-    Scan,
-    shared_place,
-    sort_files,
-)
-from diffoseg.data.layouts.folders.members import (
-    PLAIN_IMAGE_NAMES,
-    Groups,
-    Member,
-    is_image,
-    members_by_folder,
-)
+from diffoseg.data.layouts.folders.dicom_files import Outlines, Scan, shared_place, sort_files
+from diffoseg.data.layouts.folders.members import Groups, Member, members_by_folder
 from diffoseg.data.layouts.folders.observers import Reading, is_serial, name_observers
-from diffoseg.data.listing import Listing, full_path
+from diffoseg.data.listing import Listing, Place, full_path
 from diffoseg.data.options import DataOptions
 from diffoseg.io import file_kind
 from diffoseg.io.model_made import is_marked, unmarked
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.names import distinct, folded, may_be_same, natural
+from diffoseg.utils.names import distinct, may_be_same, natural
 from diffoseg.utils.problems import collect, some
 
 
@@ -68,11 +56,15 @@ def sort_into_cases(
         place: [path for path in paths if kinds[path] not in (None, "DICOM")]
         for place, paths in files.items()
     }
-    groups = members_by_folder(root, others, scans, options.image)
+    groups = members_by_folder(root, others, scans, options)
     cases = [case for place, own in groups.items() for case in _by_patient(_Case(place, own))]
-    strays = _Index(cases).attach(outlines)
+    index, strays = _Index(cases), list[DiffosegError]()
+    for file in outlines:
+        with collect(strays):
+            owner, scan = index.find(file)
+            owner.outlines[file] = scan
     if not any(
-        is_image(m, root.joinpath(*c.place), options.image) for c in cases for m in c.members
+        m.is_image(root.joinpath(*c.place), options.image) for c in cases for m in c.members
     ):
         attached = {each for case in cases for each in case.outlines}
         cases += _without_scans([each for each in outlines if each not in attached], options)
@@ -110,8 +102,7 @@ def _without_scans(outlines: Sequence[Outlines], options: DataOptions) -> list[_
 def _by_patient(case: _Case) -> Iterator[_Case]:
     """Part a flat export. Other files among it belong to no patient."""
     # Beside a series called image, the others are masks, whose headers may be made up.
-    names = [folded(member.name) for member in case.members]
-    has_masks = len(names) > 1 and any(name in PLAIN_IMAGE_NAMES for name in names)
+    has_masks = len(case.members) > 1 and any(member.is_plain for member in case.members)
     if len(case.patients - {""}) < 2 or has_masks or (case.place and not case.only_dicom):
         yield case
         return
@@ -152,18 +143,10 @@ class _Index:
         self._patients = {place: {s.patient for s in own} for place, own in self._scans.items()}
         self._referred: dict[str, list[Scan]] = defaultdict(list)
         for scan in self._cases:
-            for uid in {scan.header.series, *scan.instances} - {""}:
+            for uid in {scan.header.series, *scan.instance_uids} - {""}:
                 self._referred[uid].append(scan)
 
-    def attach(self, outlines: Sequence[Outlines]) -> list[DiffosegError]:
-        strays: list[DiffosegError] = []
-        for each in outlines:
-            with collect(strays):
-                case, scan = self._find(each)
-                case.outlines[each] = scan
-        return strays
-
-    def _find(self, outlines: Outlines) -> tuple[_Case, Scan | None]:
+    def find(self, outlines: Outlines) -> tuple[_Case, Scan | None]:
         above = (outlines.place[:depth] for depth in range(len(outlines.place), -1, -1))
         if (near := next((place for place in above if place in self._under), None)) is None:
             raise _no_scan(outlines)
@@ -272,14 +255,11 @@ def _by_scan(case: _Case, options: DataOptions) -> Iterator[_Case]:
     if len(chosen) == 1 and case.outlines:
         scans = chosen
     if len(scans) < 2 or options.image or not case.only_dicom:
-        members = [_drawn_on(member, scans) for member in case.members]
-        yield replace(case, members=members)
+        yield replace(case, members=[_drawn_on(member, scans) for member in case.members])
         return
     names = ["-".join(filter(None, _when(scan)[:2])) or "scan" for scan in scans]
     if len(set(names)) < len(names):  # The phases of a 4-D CT may share a number.
-        own_folders = len({scan.place for scan in scans}) == len(scans) and all(
-            s.place for s in scans
-        )
+        own_folders = len({scan.place for scan in scans if scan.place}) == len(scans)
         extra = [s.place[-1] if own_folders else s.header.description for s in scans]
         names = distinct(
             f"{name}-{end}".rstrip("-") for name, end in zip(names, extra, strict=True)

@@ -13,9 +13,9 @@ import numpy as np
 
 from diffoseg.data.case import Image, SeriesFiles
 from diffoseg.data.dataset import split_named
-from diffoseg.data.layouts.folders.dicom_files import Outlines, Place, Scan
-from diffoseg.data.layouts.search import has_mask_name
-from diffoseg.data.listing import full_path
+from diffoseg.data.layouts.discovery import has_mask_name
+from diffoseg.data.layouts.folders.dicom_files import Outlines, Scan
+from diffoseg.data.listing import Place, full_path
 from diffoseg.data.options import DataOptions
 from diffoseg.data.structure_names import is_target, structure_identity
 from diffoseg.io import read_raster, split_suffix
@@ -75,26 +75,35 @@ class Member:
     def is_named(self) -> bool:
         return self.outlines is not None or self.structure is not None
 
+    @property
+    def is_plain(self) -> bool:
+        return folded(self.name) in PLAIN_IMAGE_NAMES
+
+    @property
+    def looks_like_image(self) -> bool:
+        return not self.mask_like and bool(_IMAGE_NAME.fullmatch(folded(self.name)))
+
+    def is_image(self, folder: Path, patterns: Sequence[str]) -> bool:
+        """Whether its name or its kind says so."""
+        by_name = self.series or self.looks_like_image or self.is_namesake(folder)
+        is_chosen = any(map(self.matches, patterns))
+        return not self.is_named and (is_chosen or (by_name and not self.mask_like))
+
+    def is_namesake(self, folder: Path) -> bool:
+        return folded(self.name) == folded(full_path(folder).name)
+
     def matches(self, pattern: str) -> bool:
         spellings = (folded(self.name), folded(self.path.name))
         return any(folded(pattern) == s or fnmatchcase(s, folded(pattern)) for s in spellings)
 
 
-Groups = dict[tuple[str, ...], list[Member]]
+Groups = dict[Place, list[Member]]
 
 
 def members_by_folder(
-    root: Path,
-    files: Mapping[Place, Sequence[Path]],
-    scans: Sequence[Scan],
-    patterns: Sequence[str],
+    root: Path, files: Mapping[Place, Sequence[Path]], scans: Sequence[Scan], options: DataOptions
 ) -> Groups:
-    """The images under `root`. A series, a `masks` folder or a rater's joins the one it serves.
-
-    Args:
-        files: Each folder's images, other than DICOM.
-        patterns: The `data.image` setting.
-    """
+    """`files` and `scans` by case: a series, a `masks` folder or a rater's joins its own."""
     series: dict[Place, list[Scan]] = defaultdict(list)
     for scan in scans:
         series[scan.place].append(scan)
@@ -113,7 +122,7 @@ def members_by_folder(
             members.append(Member(name, root.joinpath(*parts), True, in_masks, scans=own))
         if members:
             groups.setdefault(owner, []).extend(members)
-    _join_raters_folders(root, groups, patterns)
+    _join_raters_folders(root, groups, options.image)
     for parts, members in list(groups.items()):
         if _is_lone_series(root, parts, members):
             above = [parts[:depth] for depth in range(len(parts)) if parts[:depth] in groups]
@@ -129,22 +138,12 @@ def _is_lone_series(root: Path, parts: Place, members: list[Member]) -> bool:
     return bool(parts) and [member.path for member in members] == [root.joinpath(*parts)]
 
 
-def is_image(member: Member, folder: Path, patterns: Sequence[str]) -> bool:
-    """Whether its name or its kind says so."""
-    if member.is_named:
-        return False
-    as_folder = folded(member.name) == folded(full_path(folder).name)
-    return any(map(member.matches, patterns)) or (
-        not member.mask_like and (member.series or as_folder or looks_like_image(member))
-    )
-
-
 def _join_raters_folders(root: Path, groups: Groups, patterns: Sequence[str]) -> None:
     """A folder with no image, beside one, holds one rater's structures."""
     imaged = {
         parts
         for parts, own in groups.items()
-        if any(is_image(member, root.joinpath(*parts), patterns) for member in own)
+        if any(member.is_image(root.joinpath(*parts), patterns) for member in own)
     }
     series = Counter(p[:-1] for p, own in groups.items() if _is_lone_series(root, p, own))
     for parts in [parts for parts in groups if parts and parts not in imaged]:
@@ -221,9 +220,9 @@ def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path
     plain = [member for member in members if not member.mask_like]
     for candidates in (
         [member for member in plain if member.drawn_on],
-        [member for member in plain if folded(member.name) in PLAIN_IMAGE_NAMES],
-        [member for member in plain if member.series or looks_like_image(member)],
-        [member for member in members if folded(member.name) == folded(full_path(folder).name)],
+        [member for member in plain if member.is_plain],
+        [member for member in plain if member.series or member.looks_like_image],
+        [member for member in members if member.is_namesake(folder)],
         plain,
     ):
         if len(candidates) == 1:
@@ -245,10 +244,6 @@ def choose_images(members: list[Member], patterns: tuple[str, ...], folder: Path
     )
 
 
-def looks_like_image(member: Member) -> bool:
-    return not member.mask_like and bool(_IMAGE_NAME.fullmatch(folded(member.name)))
-
-
 def as_masks(root: Path, groups: Groups, options: DataOptions) -> Groups:
     """Mark every file as a mask in each folder that has no image, be it a case's or a rater's."""
     decided: dict[str, bool] = {}
@@ -256,7 +251,7 @@ def as_masks(root: Path, groups: Groups, options: DataOptions) -> Groups:
     def lacks_image(place: Place, members: list[Member]) -> bool:
         if all(each.is_named for each in members):
             return False
-        if any(is_image(each, root.joinpath(*place), options.image) for each in members):
+        if any(each.is_image(root.joinpath(*place), options.image) for each in members):
             return False
         # Names do not tell scan7.nii beside ana.nii from bo.nii beside ana.nii.
         if not (unsure := [each for each in members if not each.mask_like]):

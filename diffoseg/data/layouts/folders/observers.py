@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 from operator import attrgetter
 
-from diffoseg.data.layouts.folders.dicom_files import Outlines, Place
+from diffoseg.data.layouts.folders.dicom_files import Outlines
 from diffoseg.data.layouts.folders.members import is_reserved, without_case
+from diffoseg.data.listing import Place
 from diffoseg.data.structure_names import structure_identity
 from diffoseg.io import split_suffix
 from diffoseg.utils.names import composed, identity, tidied
@@ -93,7 +94,7 @@ class _Places:
 
     def chosen(self, reading: Reading) -> str:
         """The name that a user gave it. In a flat export, a file's name is the system's."""
-        names = self._folders(reading) + [reading.stem] * (not self.is_flat(reading))
+        names = self._folders(reading) + [reading.stem] * (reading.place not in self._flat)
         return next(filter(reading.names_someone, names), "")
 
     def given(self, reading: Reading) -> str:
@@ -102,11 +103,8 @@ class _Places:
         names = [*self._folders(reading), stem]
         return next((name for name in names if not is_serial(name)), "")
 
-    def is_flat(self, reading: Reading) -> bool:
-        return reading.place in self._flat
-
     def is_exported(self, reading: Reading) -> bool:
-        return self.is_flat(reading) or any(map(is_serial, (*reading.folders, reading.stem)))
+        return reading.place in self._flat or any(map(is_serial, (*reading.folders, reading.stem)))
 
     def _folders(self, reading: Reading) -> list[str]:
         return [

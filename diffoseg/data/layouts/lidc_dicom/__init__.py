@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from diffoseg.data.dataset import Dataset
+from diffoseg.data.layouts.discovery import Search
 from diffoseg.data.layouts.lidc_dicom.readings import is_lidc_xml
-from diffoseg.data.layouts.search import Search
 from diffoseg.io import file_kind
 
 ORDER = 30

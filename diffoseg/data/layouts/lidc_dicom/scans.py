@@ -3,9 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import combinations
+from functools import partial
+from itertools import combinations, compress
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,8 @@ from scipy.spatial import KDTree
 
 from diffoseg.data.case import CaseFiles, Source, Sources
 from diffoseg.data.dataset import Dataset
+from diffoseg.data.layouts.discovery import Search
 from diffoseg.data.layouts.lidc_dicom.readings import Annotation, Reading, read_reading, series_of
-from diffoseg.data.layouts.search import Search
 from diffoseg.data.listing import full_path
 from diffoseg.io import dicom, file_kind
 from diffoseg.io.contours import centres_on, inside_polygons
@@ -36,24 +35,41 @@ _MARGIN_SLICES = 2
 _USUAL_SESSIONS = 4
 
 
-@dataclass(frozen=True)
 class _Placed:
-    """An annotation, with the index of the slice that each outline lies on."""
+    """An annotation on its scan. `points` are (n, 3) slices, rows and columns."""
 
-    annotation: Annotation
-    slices: tuple[int, ...]
-
-    @cached_property
-    def points(self) -> np.ndarray:
-        """(n, 3) slices, rows and columns."""
-        pairs = zip(self.slices, self.annotation.outlines, strict=True)
-        return np.concatenate([np.insert(o.points.astype(int), 0, k, axis=1) for k, o in pairs])
+    def __init__(self, annotation: Annotation, scan: Stack, xml: Path) -> None:
+        self.annotation = annotation
+        self._outlines = []
+        by_uid = {each.header.instance: index for index, each in enumerate(scan.slices)}
+        heights, grid = np.array([each.position[2] for each in scan.slices]), scan.grid
+        for outline in annotation.outlines:
+            index = by_uid.get(outline.uid)
+            if index is None and outline.z is not None:
+                nearest = int(np.abs(heights - outline.z).argmin())
+                index = nearest if abs(heights[nearest] - outline.z) < grid.spacing[2] / 2 else None
+            if index is None:
+                raise DiffosegError(
+                    f"the slice at z = {outline.z} is missing, "
+                    f"but {xml.name} has an outline on it.",
+                    "Download the series again.",
+                    scan.slices[0].path.parent,
+                )
+            if (outline.points >= grid.shape[1::-1]).any():
+                raise DiffosegError(
+                    f"an outline of {annotation.nodule_id!r} lies outside the scan's "
+                    f"{grid.shape[0]} x {grid.shape[1]} pixels.",
+                    "Use the scan and the file as LIDC-IDRI publishes them.",
+                    xml,
+                )
+            self._outlines.append((index, outline))
+        points = [np.insert(o.points.astype(int), 0, k, axis=1) for k, o in self._outlines]
+        self.points = np.concatenate(points)
 
     def draw(self, start: Sequence[int], shape: Sequence[int]) -> np.ndarray:
         """The mask in the block of `shape` whose first voxel is `start`."""
         mask = np.zeros(shape, bool)
-        pairs = zip(self.slices, self.annotation.outlines, strict=True)
-        for index, outline in sorted(pairs, key=lambda pair: not pair[1].inclusion):
+        for index, outline in sorted(self._outlines, key=lambda pair: not pair[1].inclusion):
             plane = mask[index - start[0]]
             points = outline.points.astype(int) - start[1:]
             plane[inside_polygons([points], np.array(plane.shape))] = outline.inclusion
@@ -74,7 +90,8 @@ def open_scans(search: Search, xml_files: list[Path]) -> Dataset:
         key = "/".join(parts)
         part = journal.recall(key) if journal else None
         if part is not None:
-            scans.count(part)
+            patients = {case.id.rpartition("_")[0]: case.patient for case in part.entries}
+            scans.by_patient.update(patients.values())
         else:
             part = scans.open(root.joinpath(*parts), names)
             if journal and part.entries and not part.problems:
@@ -106,15 +123,11 @@ class _Scans:
     def __init__(self, xml_files: list[Path], problems: list[DiffosegError]) -> None:
         self.opened: set[str] = set()
         self.unread: list[str] = []
-        self._by_patient: Counter[str] = Counter()
+        self.by_patient: Counter[str] = Counter()
         self._readings: dict[str, list[Path]] = {}
         for path in xml_files:
             with collect(problems):
                 self._readings.setdefault(series_of(path), []).append(path)
-
-    def count(self, part: Dataset) -> None:
-        scans = {case.id.rpartition("_")[0]: case.patient for case in part.entries}
-        self._by_patient.update(scans.values())
 
     def open(self, folder: Path, names: list[str]) -> Dataset:
         part = _nothing(folder)
@@ -129,18 +142,16 @@ class _Scans:
             if uid not in self._readings:
                 self.unread.append(f"a series of {patient}")
                 continue
-            self._by_patient[patient] += 1
-            number, before = self._by_patient[patient], len(part.entries)
+            self.by_patient[patient] += 1
+            number, before = self.by_patient[patient], len(part.entries)
             with collect(part.problems):
                 if uid in self.opened:
                     raise DiffosegError("is a duplicate of another series.", "Remove it.", folder)
                 self.opened.add(uid)
                 scan = patient if number == 1 else f"{patient}_scan-{number}"
-                _add_nodules(
-                    part, scan, patient, self._reading(uid, part), dicom.without_localisers(slices)
-                )
+                _add_nodules(part, scan, patient, self._reading(uid, part), slices)
                 if len(part.entries) == before:
-                    self._by_patient[patient] -= 1
+                    self.by_patient[patient] -= 1
         return part
 
     def _reading(self, uid: str, part: Dataset) -> Reading:
@@ -158,16 +169,49 @@ class _Scans:
         return chosen
 
 
-@dataclass(frozen=True)
 class _Nodule:
     """A block of a scan: its slices, its first (slice, row, column) in the scan, and its grid."""
 
-    slab: Stack
-    start: tuple[int, ...]
-    grid: Grid
-    xml: Path
-    sessions: int
-    members: tuple[_Placed, ...]
+    def __init__(self, members: list[_Placed], scan: Stack, reading: Reading) -> None:
+        self.members, self.xml, self.sessions = members, reading.path, reading.sessions
+        points = np.concatenate([each.points for each in members])
+        low, high = points.min(axis=0), points.max(axis=0)
+        centre = np.rint(points[:, 1:].mean(axis=0)).astype(int)
+        sides = np.maximum(_CROP, 2 * np.maximum(centre - low[1:], high[1:] + 1 - centre))
+        row, column = (centre - sides // 2).tolist()
+        first = max(int(low[0]) - _MARGIN_SLICES, 0)
+        slices = scan.slices[first : high[0] + 1 + _MARGIN_SLICES]
+        if scan.nearest is None:
+            # The whole scan's step is less rounded than that of a few slices.
+            affine = scan.grid.affine.copy()
+            affine[:, 3] = affine @ [0, 0, first, 1]
+            self.slab = Stack(slices, Grid((*scan.grid.shape[:2], len(slices)), affine))
+        else:
+            self.slab = dicom.stack(slices)
+        affine = self.slab.grid.affine.copy()
+        affine[:, 3] = affine @ [column, row, 0, 1]
+        self.start = (first, row, column)
+        self.grid = Grid((int(sides[1]), int(sides[0]), self.slab.grid.shape[2]), affine)
+
+    def sources(self, with_masks: bool) -> Sources:
+        sessions = range(self.sessions if with_masks else 0)
+        masks = {f"session{n}": Source(self.xml, partial(self._mask, n)) for n in sessions}
+        return [Source(self.slab.slices[0].path.parent, self._image)], masks
+
+    def _image(self) -> Raster:
+        slab = dicom.read_stack(self.slab)
+        # Beyond the scan's edge its last pixel repeats, which keeps the nodule in the centre.
+        axes = zip(self.grid.shape[:2], self.start[:0:-1], slab.grid.shape[:2], strict=True)
+        columns, rows = (np.clip(first + np.arange(n), 0, limit - 1) for n, first, limit in axes)
+        return Raster(slab.values[:, columns][:, :, rows], self.grid, warnings=slab.warnings)
+
+    def _mask(self, session: int) -> Raster:
+        mask = np.zeros((len(self.slab.slices), *self.grid.shape[1::-1]), bool)
+        for member in self.members:
+            if member.annotation.session == session:
+                mask |= member.draw(self.start, mask.shape)
+        nearest = self.slab.nearest
+        return Raster((mask[list(nearest)] if nearest else mask).T[None], self.grid)
 
 
 def _add_nodules(
@@ -178,7 +222,7 @@ def _add_nodules(
         return
     if reading.sessions > len(dataset.raters):
         dataset.raters = tuple(f"session{index}" for index in range(reading.sessions))
-    ordered = dicom.order_slices(slices, drop_repeats=True)
+    ordered = dicom.order_slices(dicom.without_localisers(slices), drop_repeats=True)
     try:
         dicom.refuse_gaps(ordered)
     except DiffosegError as gap:
@@ -187,9 +231,8 @@ def _add_nodules(
             f"{scan}: {gap.cause} Its nodules are read from the slices that it has."
         )
     volume = dicom.stack(ordered)
-    grid = volume.grid
-    placed = [_place(annotation, ordered, grid, reading.path) for annotation in reading.annotations]
-    tolerance = ordered[0].thickness or float(grid.spacing[2])
+    placed = [_Placed(annotation, volume, reading.path) for annotation in reading.annotations]
+    tolerance = ordered[0].thickness or float(volume.grid.spacing[2])
     groups = _group_annotations(placed, tolerance, max(_USUAL_SESSIONS, reading.sessions))
     for number, group in enumerate(groups):
         name = case_id(scan, f"nodule-{number}")
@@ -210,84 +253,8 @@ def _add_nodules(
                 for each in group
             ],
         }
-        sources = partial(_sources, _block(group, volume, reading))
+        sources = _Nodule(group, volume, reading).sources
         dataset.entries.append(CaseFiles(name, patient=patient, details=details, sources=sources))
-
-
-def _place(annotation: Annotation, ordered: list[Slice], grid: Grid, xml: Path) -> _Placed:
-    by_uid = {each.header.instance: index for index, each in enumerate(ordered)}
-    heights = np.array([each.position[2] for each in ordered])
-    indices = []
-    for outline in annotation.outlines:
-        index = by_uid.get(outline.uid)
-        if index is None and outline.z is not None:
-            nearest = int(np.abs(heights - outline.z).argmin())
-            index = nearest if abs(heights[nearest] - outline.z) < grid.spacing[2] / 2 else None
-        if index is None:
-            raise DiffosegError(
-                f"the slice at z = {outline.z} is missing, but {xml.name} has an outline on it.",
-                "Download the series again.",
-                ordered[0].path.parent,
-            )
-        if (outline.points >= grid.shape[1::-1]).any():
-            raise DiffosegError(
-                f"an outline of {annotation.nodule_id!r} lies outside the scan's "
-                f"{grid.shape[0]} x {grid.shape[1]} pixels.",
-                "Use the scan and the file as LIDC-IDRI publishes them.",
-                xml,
-            )
-        indices.append(index)
-    return _Placed(annotation, tuple(indices))
-
-
-def _block(group: list[_Placed], scan: Stack, reading: Reading) -> _Nodule:
-    points = np.concatenate([each.points for each in group])
-    low, high = points.min(axis=0), points.max(axis=0)
-    centre = np.rint(points[:, 1:].mean(axis=0)).astype(int)
-    sides = np.maximum(_CROP, 2 * np.maximum(centre - low[1:], high[1:] + 1 - centre))
-    row, column = (centre - sides // 2).tolist()
-    first = max(int(low[0]) - _MARGIN_SLICES, 0)
-    slices = scan.slices[first : high[0] + 1 + _MARGIN_SLICES]
-    if scan.nearest is None:
-        # The whole scan's step is less rounded than that of a few slices.
-        affine = scan.grid.affine.copy()
-        affine[:, 3] = affine @ [0, 0, first, 1]
-        slab = Stack(slices, Grid((*scan.grid.shape[:2], len(slices)), affine))
-    else:
-        slab = dicom.stack(slices)
-    affine = slab.grid.affine.copy()
-    affine[:, 3] = affine @ [column, row, 0, 1]
-    grid = Grid((int(sides[1]), int(sides[0]), slab.grid.shape[2]), affine)
-    return _Nodule(slab, (first, row, column), grid, reading.path, reading.sessions, tuple(group))
-
-
-def _sources(nodule: _Nodule, with_masks: bool) -> Sources:
-    masks = {
-        f"session{index}": Source(nodule.xml, partial(_mask, nodule, index))
-        for index in range(nodule.sessions if with_masks else 0)
-    }
-    return [Source(nodule.slab.slices[0].path.parent, partial(_image, nodule))], masks
-
-
-def _image(nodule: _Nodule) -> Raster:
-    slab = dicom.read_stack(nodule.slab)
-    # Beyond the scan's edge its last pixel repeats, which keeps the nodule in the centre.
-    columns, rows = (
-        np.clip(np.arange(side) + first, 0, limit - 1)
-        for side, first, limit in zip(
-            nodule.grid.shape[:2], nodule.start[:0:-1], slab.grid.shape[:2], strict=True
-        )
-    )
-    return Raster(slab.values[:, columns][:, :, rows], nodule.grid, warnings=slab.warnings)
-
-
-def _mask(nodule: _Nodule, session: int) -> Raster:
-    mask = np.zeros((len(nodule.slab.slices), *nodule.grid.shape[1::-1]), bool)
-    for member in nodule.members:
-        if member.annotation.session == session:
-            mask |= member.draw(nodule.start, mask.shape)
-    nearest = nodule.slab.nearest
-    return Raster((mask[list(nearest)] if nearest else mask).T[None], nodule.grid)
 
 
 def _group_annotations(
@@ -299,12 +266,11 @@ def _group_annotations(
     returned as they are, and masks that mostly overlap are always joined.
     They come in order of their lowest slice.
     """
-    points = [each.points for each in placed]
     gaps = np.zeros((len(placed), len(placed)))
-    for first, own in enumerate(points):
-        tree = KDTree(own)
-        for second in range(first):
-            gaps[first, second] = gaps[second, first] = tree.query(points[second])[0].min()
+    for first, own in enumerate(placed):
+        tree = KDTree(own.points)
+        for second, other in enumerate(placed[:first]):
+            gaps[first, second] = gaps[second, first] = tree.query(other.points)[0].min()
     while True:
         count, members = connected_components(gaps <= tolerance, directed=False)
         if np.bincount(members).max() <= most or tolerance < _SMALLEST_TOLERANCE:
@@ -315,10 +281,8 @@ def _group_annotations(
     for first, second in combinations(range(len(placed)), 2):
         joined[first, second] = joined[first, second] or _is_part(placed[first], placed[second])
     count, members = connected_components(joined, directed=False)
-    groups = [
-        [placed[i] for i in np.flatnonzero(members == group).tolist()] for group in range(count)
-    ]
-    return sorted(groups, key=lambda group: min(min(each.slices) for each in group))
+    groups = [list(compress(placed, members == group)) for group in range(count)]
+    return sorted(groups, key=lambda group: min(each.points[:, 0].min() for each in group))
 
 
 def _is_part(one: _Placed, other: _Placed) -> bool:

@@ -1,14 +1,14 @@
-"""Who drew what, as labels or as named structures, in the files that a layout has listed."""
+"""Who drew what, as labels or as named structures, settled once for every layout and command."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from diffoseg.data.case import CaseFiles, MaskFile, files_of, folder_of
+from diffoseg.data.case import LABEL_MAP, CaseFiles, MaskFile, files_of, folder_of
 from diffoseg.data.dataset import Dataset
-from diffoseg.data.identity.machines import leave_out_machines
 from diffoseg.data.options import DataOptions, set_flag
 from diffoseg.data.reading.legends import legend_of
 from diffoseg.data.structure_names import (
@@ -18,6 +18,7 @@ from diffoseg.data.structure_names import (
     split_off,
     structure_identity,
 )
+from diffoseg.io.model_made import has_header_mark
 from diffoseg.io.structures import contents_of, dicom_kind, is_slicers
 from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -26,11 +27,7 @@ from diffoseg.utils.problems import collect, some
 
 
 def name_raters(dataset: Dataset, candidate: str | None = None) -> None:
-    """Settle each case's `outlines`, and the data set's raters and structures.
-
-    Args:
-        candidate: A rater to read even if a machine made its outlines.
-    """
+    """Settle the cases' `outlines`, raters and structures. A `candidate` may be a machine."""
     options = dataset.options
     if candidate and options.observers:
         options = options.model_copy(update={"observers": (*options.observers, candidate)})
@@ -38,15 +35,17 @@ def name_raters(dataset: Dataset, candidate: str | None = None) -> None:
         return
     for case in dataset.entries:
         case.mask_files = [*map(_with_contents, case.mask_files)]
-    leave_out_machines(dataset, options, candidate)
+    _leave_out_machines(dataset, options, candidate)
     for case in dataset.entries:
         case.outlines = case.mask_files
     if _has_names(dataset, options):
-        _name_structures(dataset, options, candidate)
-    else:
-        _join_raters(dataset)
-        _refuse_crossed_names(dataset, options)
-        _note_legend(dataset)
+        return _name_structures(dataset, options, candidate)
+    _join_raters(dataset)
+    _refuse_crossed_names(dataset, options)
+    legend = dataset.options.legend
+    if len(set(legend.values())) > 1 and any(map(is_slicers, files_of(dataset.entries))):
+        labels = some([f"{name} is {label}" for name, label in legend.items()])
+        dataset.notes.append(f"Each segment has its label by its name (data.legend): {labels}.")
 
 
 def _with_contents(file: MaskFile) -> MaskFile:
@@ -107,7 +106,10 @@ def _name_structures(dataset: Dataset, options: DataOptions, candidate: str | No
     cases = [case for case in dataset.entries if not case.problems]
     skipped = [line for case in cases for line in _list_structures(case, options)]
     if not options.observers:
-        _suggest_observers(cases, dataset)
+        lone = [case for case in cases if len({each.rater for each in case.outlines}) == 1]
+        held = (file.contents for case in lone for file in case.mask_files)
+        if words := likely_observers([[*c.drawn, *c.machine_made] for c in held if c]):
+            dataset.observers_fix = set_flag("observers", ",".join(words))
     skipped += _split_observers(cases, dataset, _observers(options), candidate)
     names = StructureNames(chain(*map(_names_by_rater, cases)), options.rename, options.structures)
     if _leaves_sets_unused(cases, len(names.spellings), options):
@@ -171,13 +173,6 @@ def _whole_file(file: MaskFile, options: DataOptions) -> MaskFile:
     if file.structure is None and (split := split_off(file.rater, known)):
         return file._replace(structure=split[0], rater=split[1])
     return file
-
-
-def _suggest_observers(cases: list[CaseFiles], dataset: Dataset) -> None:
-    lone = [case for case in cases if len({each.rater for each in case.outlines}) == 1]
-    files = (file.contents for case in lone for file in case.mask_files)
-    if words := likely_observers([[*c.drawn, *c.machine_made] for c in files if c]):
-        dataset.observers_fix = set_flag("observers", ",".join(words))
 
 
 def _split_observers(
@@ -267,15 +262,12 @@ def _names_by_rater(case: CaseFiles) -> Iterable[list[str]]:
 
 
 def _observers(options: DataOptions) -> Sequence[str]:
-    return () if _says_none(options) else options.observers
-
-
-def _says_none(options: DataOptions) -> bool:
-    return [name.lower() for name in options.observers[:1]] == ["none"]
+    says_none = options.observers and options.observers[0].lower() == "none"
+    return () if says_none else options.observers
 
 
 def _refuse_crossed_names(dataset: Dataset, options: DataOptions) -> None:
-    if options.raters or _says_none(options) or not (words := crossed_words(dataset.raters)):
+    if options.raters or options.observers or not (words := crossed_words(dataset.raters)):
         return
     heads, tails = (set_flag("structures", ",".join(each)) for each in words)
     cause = (
@@ -289,8 +281,83 @@ def _refuse_crossed_names(dataset: Dataset, options: DataOptions) -> None:
     dataset.problems.append(DiffosegError(cause, fix, dataset.folder))
 
 
-def _note_legend(dataset: Dataset) -> None:
-    legend = dataset.options.legend
-    if len(set(legend.values())) > 1 and any(map(is_slicers, files_of(dataset.entries))):
-        labels = some([f"{name} is {label}" for name, label in legend.items()])
-        dataset.notes.append(f"Each segment has its label by its name (data.legend): {labels}.")
+def _leave_out_machines(dataset: Dataset, options: DataOptions, candidate: str | None) -> None:
+    """What a machine made is no rater's, unless the user names it as one.
+
+    Where nothing else is there, it is all read as model-made, so that `check` can show it.
+    """
+    unnamed = [_unnamed(case, options, candidate, dataset.names_raters) for case in dataset.entries]
+    listed = [
+        (file, names)
+        for case, own in zip(dataset.entries, unnamed, strict=True)
+        for file, names in zip(case.mask_files, own, strict=True)
+    ]
+    if not (left := [(file, names) for file, names in listed if names]):
+        return
+    raters = ",".join(sorted({file.rater for file, _ in listed}, key=natural))
+    fix = f"To count them, name the raters: {set_flag('raters', raters)}."
+    dataset.machines_fix = fix
+    only_machines = all(names == _held(file) for file, names in listed)
+    kept = []
+    for case, own in zip(dataset.entries, unnamed, strict=True):
+        if only_machines or any(own):
+            case.files += tuple(file.path for file in case.mask_files)
+        if only_machines:
+            case.mask_files = [file._replace(model_made=True) for file in case.mask_files]
+        else:
+            case.mask_files = list(filter(None, map(_without, case.mask_files, own)))
+        if case.mask_files or not any(own):
+            kept.append(case)
+    dataset.entries = kept
+    if only_machines:
+        return
+    dataset.skipped += [
+        f"{name} in {file.path}: made by a machine".removeprefix(" in ")
+        for file, names in left
+        for name in sorted(names)
+    ]
+    if any(names != _held(file) for file, names in left):
+        fix += " Beside a rater's own structures, they must be in data.structures too."
+    files = some([file.path for file, _ in left], 3)
+    dataset.warnings.append(f"Left out, as made by a machine: outlines in {files}. {fix}")
+
+
+def _unnamed(
+    case: CaseFiles, options: DataOptions, candidate: str | None, all_named: bool
+) -> list[set[str]]:
+    """For each of a case's files, what a machine made in it that does not count."""
+    made = [(file, _by_machine(file)) for file in case.mask_files]
+    people = {identity(f.rater) for f, own in made if _held(f) - own and not f.model_made}
+
+    def counts(file: MaskFile, name: str) -> bool:
+        rater, observers = identity(file.rater), options.observers
+        if (candidate and rater == identity(candidate)) or split_off(name or file.rater, observers):
+            return True
+        if not (all_named or rater in map(identity, (*options.raters, *observers))):
+            return False
+        # A consensus that was imported into someone's own set is not theirs.
+        asked = map(structure_identity, options.structures)
+        return rater not in people or not name or structure_identity(name) in asked
+
+    return [{name for name in own if not counts(file, name)} for file, own in made]
+
+
+def _held(file: MaskFile) -> set[str]:
+    return set(file.contents.drawn) if file.contents else {LABEL_MAP}
+
+
+def _by_machine(file: MaskFile) -> set[str]:
+    if file.model_made:  # It is marked as such already.
+        return set()
+    if file.contents:
+        return set(file.contents.machine_made) & _held(file)
+    return {LABEL_MAP} if file.path.is_file() and has_header_mark(file.path) else set()
+
+
+def _without(file: MaskFile, names: set[str]) -> MaskFile | None:
+    if not names:
+        return file
+    if not file.contents or names == _held(file):
+        return None
+    drawn = tuple(name for name in file.contents.drawn if name not in names)
+    return file._replace(contents=replace(file.contents, drawn=drawn))
