@@ -21,7 +21,7 @@ from diffoseg.adaptation.examples import (
 from diffoseg.adaptation.learning import Learner, Learnt
 from diffoseg.bundle.record import read_record
 from diffoseg.bundle.writing import ADAPTATION, LICENCE, MODEL, MODEL_FILES, PROMPTS, write_bundle
-from diffoseg.data.validation.survey import survey
+from diffoseg.data.validation.survey import Survey
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.io.model_made import MARK
@@ -90,7 +90,7 @@ def adapt(
         masks = masks_named(cohort, rater)
         # As `train` checks its data, except that slices may lie among volumes.
         classes = cohort.as_classes()
-        survey(classes, classes.entries, mixed=True, as_classes=True).raise_problems()
+        Survey(classes, classes.entries, mixed=True, as_classes=True).raise_problems()
         budget = replace(budget, started=time.monotonic())
         examples = gather(cohort, masks, base, budget, seed)
         learnt = Learner(examples, base, budget, seed).learn()

@@ -9,7 +9,7 @@ import numpy as np
 from diffoseg.data.dataset import SPLITS, Dataset
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import data_options
-from diffoseg.data.validation.survey import Survey, survey
+from diffoseg.data.validation.survey import Survey
 from diffoseg.utils.console import counted
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.settings import Overrides
@@ -109,7 +109,7 @@ def check(data: StrPath, *, overrides: Overrides | None = None) -> DataReport:
 def inspect(data: StrPath, overrides: Overrides | None) -> DataReport:
     """As `check`, but leaving the problems in the report."""
     dataset = open_data(data, data_options(overrides), need_images=False)
-    return DataReport(dataset, survey(dataset))
+    return DataReport(dataset, Survey(dataset))
 
 
 def _titled(title: str, lines: list[str]) -> list[tuple[str, str]]:

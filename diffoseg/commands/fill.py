@@ -20,7 +20,7 @@ from diffoseg.data.digests import files_digest
 from diffoseg.data.opening import DataSource
 from diffoseg.data.options import data_options
 from diffoseg.data.prepared import PreparedFolder, write_rater
-from diffoseg.data.validation.survey import survey
+from diffoseg.data.validation.survey import Survey
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.io.regions import Region, Structures, members
 from diffoseg.model import Model, load
@@ -103,7 +103,7 @@ def fill(
         if not prepared.resuming:
             prepared.output.update([_SUMMARY])
         filler.refuse_if_idle(entries, cohort.path)
-        survey(cohort, entries, mixed=True).raise_if_cases_clash()
+        Survey(cohort, entries, mixed=True).raise_if_cases_clash()
         everyone = tuple(dict.fromkeys((*filler.known, *cohort.raters, *filler.samples)))
         due = prepared.begin(replace(cohort, entries=entries, raters=everyone))
         for entry in progress(due, "Filling"):

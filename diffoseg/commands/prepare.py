@@ -5,7 +5,7 @@ from pathlib import Path
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.data.prepared import PreparedFolder
-from diffoseg.data.validation.survey import survey
+from diffoseg.data.validation.survey import Survey
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.problems import collect, raise_all
@@ -38,7 +38,7 @@ def prepare(
         problems = list(dataset.problems)
         # The copy has no segment names, so it could not show that they clash.
         if not prepared.has_scans:
-            survey(dataset).raise_if_cases_clash()
+            Survey(dataset).raise_if_cases_clash()
         for entry in progress(prepared.begin(dataset), "Preparing"):
             with collect(problems):
                 prepared.write(entry.load(), entry.details)
@@ -48,5 +48,5 @@ def prepare(
     raise_all(problems)
     if prepared.has_scans:
         copy = open_data(prepared.folder, DataOptions(allow_duplicates=options.allow_duplicates))
-        survey(copy).raise_if_cases_clash()
+        Survey(copy).raise_if_cases_clash()
     return prepared.folder

@@ -42,7 +42,7 @@ class Dataset:
         names_raters: The user has named each file's rater, as in a table.
         notes: What was decided, to tell the user.
         warnings: What was decided and may be wrong, for a report to repeat.
-        problems: What is wrong beyond any one case. `select` raises them; `survey` lists them.
+        problems: What is wrong beyond any one case. `select` raises them; a `Survey` lists them.
         has_split_problems: Some of `problems` concern the cases' ids or splits.
         split_origin: Where the splits came from, in words.
         unused: Finds the files that look like masks and that no case reads.

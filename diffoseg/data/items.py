@@ -123,8 +123,7 @@ class MultiRaterDataset(monai.data.Dataset):
         real_only: bool = False,
         overrides: Overrides | None = None,
     ) -> None:
-        dataset = open_data(data, data_options(overrides), real_only=real_only)
-        dataset = dataset.as_classes()
+        dataset = open_data(data, data_options(overrides), real_only=real_only).as_classes()
         entries = dataset.select(split)
         if not entries:
             raise DiffosegError(

@@ -53,14 +53,13 @@ def open_data(
     """
     if leave_out is None and candidate and Path(candidate).is_dir():
         leave_out = candidate
-    dataset = discover(
-        Search(Path(path), options or DataOptions(), journal, leave_out, need_images=need_images)
-    )
+    options = options or DataOptions()
+    dataset = discover(Search(Path(path), options, journal, leave_out, need_images=need_images))
     name_raters(dataset, candidate)
     if not dataset.entries:
         raise_all(dataset.problems)
         raise DiffosegError("holds no cases.", "Check the path.", path)
-    name_patients(dataset, dataset.options.patient)
+    name_patients(dataset, options.patient)
     join_spellings(dataset)
     keep_listed(dataset)
     if keep is not None:
@@ -121,10 +120,7 @@ def open_scan(path: StrPath, options: DataOptions) -> CaseFiles:
 class DataSource:
     """A command's `data`: a path, or the path, settings and cases of a dataset.
 
-    Attributes:
-        options: None for a path, which brings no settings of its own.
-        cases: The ids of a dataset's cases.
-        keep: Chooses among the cases, before they are split.
+    A path brings neither `options` nor the ids of `cases`. The rest is for `open_data`.
     """
 
     path: Path

@@ -147,12 +147,17 @@ def _list_structures(case: CaseFiles, options: DataOptions) -> list[str]:
     """Make an outline of each structure in the case's files, and say what gives no mask."""
     outlines: list[MaskFile] = []
     problems: list[DiffosegError] = []
-    skipped = []
+    skipped, known = [], [*options.structures, *options.rename]
     for file in case.mask_files:
         with collect(problems):
             contents = file.contents or contents_of(file.path)
             if contents is None or (file.structure and is_slicers(file.path)):
-                outlines.append(_whole_file(file, options))
+                # Its name may hold both its rater and its structure, as GTV_ana does.
+                if file.structure is None and (split := split_off(file.rater, _observers(options))):
+                    file = file._replace(rater=split[0], structure=split[1])
+                elif file.structure is None and (split := split_off(file.rater, known)):
+                    file = file._replace(structure=split[0], rater=split[1])
+                outlines.append(file)
                 continue
             outlines += [
                 file._replace(structure=tidied(name), written=name)
@@ -163,16 +168,6 @@ def _list_structures(case: CaseFiles, options: DataOptions) -> list[str]:
             skipped += [f"{name} in {file.path}: {why}" for name, why in contents.skipped]
     case.outlines, case.problems = outlines, tuple(problems)
     return skipped
-
-
-def _whole_file(file: MaskFile, options: DataOptions) -> MaskFile:
-    """Its name may hold both its rater and its structure, as GTV_ana does."""
-    if file.structure is None and (split := split_off(file.rater, _observers(options))):
-        return file._replace(rater=split[0], structure=split[1])
-    known = [*options.structures, *options.rename]
-    if file.structure is None and (split := split_off(file.rater, known)):
-        return file._replace(structure=split[0], rater=split[1])
-    return file
 
 
 def _split_observers(
@@ -287,11 +282,8 @@ def _leave_out_machines(dataset: Dataset, options: DataOptions, candidate: str |
     Where nothing else is there, it is all read as model-made, so that `check` can show it.
     """
     unnamed = [_unnamed(case, options, candidate, dataset.names_raters) for case in dataset.entries]
-    listed = [
-        (file, names)
-        for case, own in zip(dataset.entries, unnamed, strict=True)
-        for file, names in zip(case.mask_files, own, strict=True)
-    ]
+    files = (file for case in dataset.entries for file in case.mask_files)
+    listed = list(zip(files, chain(*unnamed), strict=True))
     if not (left := [(file, names) for file, names in listed if names]):
         return
     raters = ",".join(sorted({file.rater for file, _ in listed}, key=natural))
@@ -318,8 +310,8 @@ def _leave_out_machines(dataset: Dataset, options: DataOptions, candidate: str |
     ]
     if any(names != _held(file) for file, names in left):
         fix += " Beside a rater's own structures, they must be in data.structures too."
-    files = some([file.path for file, _ in left], 3)
-    dataset.warnings.append(f"Left out, as made by a machine: outlines in {files}. {fix}")
+    paths = some([file.path for file, _ in left], 3)
+    dataset.warnings.append(f"Left out, as made by a machine: outlines in {paths}. {fix}")
 
 
 def _unnamed(

@@ -237,7 +237,13 @@ def keep_listed(dataset: Dataset) -> None:
         groups.setdefault(("patient", identity(case.id)), groups["patient", identity(case.patient)])
     kept, unknown = set(), []
     for row in _rows(path):
-        kind, parts = _named(row)
+        cells = row.cells
+        if "case" in cells:
+            kind, parts = "case", [cells["case"]]
+        else:
+            below = [(name, cells[name]) for name in ("nodule", "slice") if cells.get(name)]
+            kind, parts = ("patient", "nodule", "case")[len(below)], [cells["patient"]]
+            parts += [c if c.casefold().startswith(name) else f"{name}-{c}" for name, c in below]
         # A folder's name is escaped in its case's id, but people type it as they see it.
         spellings = ("_".join(parts), case_id(*parts))
         listed = [each for name in spellings for each in groups.get((kind, identity(name)), ())]
@@ -256,15 +262,3 @@ def _rows(path: Path) -> list[Row]:
         with suppress(NoHeader):
             return read_table(path, [column])
     raise DiffosegError("has no column named case or patient.", "Give it such a header.", path)
-
-
-def _named(row: Row) -> tuple[str, list[str]]:
-    cells = row.cells
-    if "case" in cells:
-        return "case", [cells["case"]]
-    below = [
-        cells[name] if cells[name].casefold().startswith(name) else f"{name}-{cells[name]}"
-        for name in ("nodule", "slice")
-        if cells.get(name)
-    ]
-    return ("patient", "nodule", "case")[len(below)], [cells["patient"], *below]

@@ -2,11 +2,12 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from bs4 import UnicodeDammit
 
@@ -42,63 +43,48 @@ def read_table(
 ) -> list[Row]:
     """The rows under the first line that names every `required` column, by lower-case name.
 
-    Args:
-        naming: Gives the columns' names for a header's lower-case cells.
+    `naming` gives the columns' names for a header's lower-case cells.
     """
     with decoding(path, "a CSV or TSV table"):
         if path.stat().st_size > MAX_TABLE_BYTES:
-            raise NoHeader(f"is over the limit of {MAX_TABLE_BYTES:,} bytes.", "Split it.", path)
+            raise NoHeader(f"is over the limit of {MAX_TABLE_BYTES:,} bytes.", "Split it.")
         text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", _WINDOWS])
-        nearest: list[str] = []
-        for delimiter in ",;\t|":
-            reader = csv.reader(
-                io.StringIO(text.unicode_markup, newline=None),
-                delimiter=delimiter,
-                skipinitialspace=True,
+        header, reader = _find_header(text.unicode_markup, required, naming)
+        if not (quiet or (text.original_encoding or "").startswith("utf")):
+            log.warning(
+                f"{path} is not UTF-8, so it is read as {text.original_encoding}. "
+                "If names come out wrong, save it as CSV in UTF-8."
             )
-            header = _find_header(reader, required, naming)
-            present = [name for name in required if name in header]
-            if len(present) == len(required):
-                if not (quiet or (text.original_encoding or "").startswith("utf")):
-                    log.warning(
-                        f"{path} is not UTF-8, so it is read as {text.original_encoding}. "
-                        "If names come out wrong, save it as CSV in UTF-8."
-                    )
-                return _rows(header, [(reader.line_num, row) for row in reader], naming)
-            nearest = max(nearest, present, key=len)
-    missing = [name for name in required if name not in nearest]
+        for name in header:
+            if name and header.count(name) > 1:
+                raise DiffosegError(f"has two columns named {name}.", "Remove or rename one.")
+        rows = []
+        for raw in reader:
+            line, cells = reader.line_num, [tidied(cell) for cell in raw]
+            if any(cells[len(header) :]):
+                raise DiffosegError(
+                    f"line {line} has more cells than the header.",
+                    "Put quotes around values that hold the separator.",
+                )
+            cells = (cells + [""] * len(header))[: len(header)]
+            if any(cells) and naming([folded(cell) for cell in cells]) != header:
+                rows.append(Row(line, {k: v for k, v in zip(header, cells, strict=True) if k}))
+        return rows
+
+
+def _find_header(text: str | None, needed: Sequence[str], naming: Naming) -> tuple[list[str], Any]:
+    """The first line with all of `needed`, and a CSV reader of the lines below it."""
+    missing = list(needed)
+    for delimiter in ",;\t|":
+        lines = io.StringIO(text, newline=None)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        with suppress(csv.Error):  # Text that is no table at all.
+            for cells in islice(reader, _HEADER_SEARCH_ROWS):
+                header = naming([folded(cell) for cell in cells])
+                missing = min(missing, [name for name in needed if name not in header], key=len)
+                if not missing:
+                    return header, reader
     raise (NearHeader if len(missing) == 1 else NoHeader)(
         f"has no column named {', '.join(missing)}.",
-        f"Give it a header line with the columns {', '.join(required)}.",
-        path,
+        f"Give it a header line with the columns {', '.join(needed)}.",
     )
-
-
-def _find_header(lines: Iterator[list[str]], required: Sequence[str], naming: Naming) -> list[str]:
-    """The first line with all of `required`, else the nearest."""
-    best: set[str] = set()
-    with suppress(csv.Error):  # Text that is no table at all.
-        for cells in islice(lines, _HEADER_SEARCH_ROWS):
-            header = naming([folded(cell) for cell in cells])
-            if set(required) <= set(header):
-                return header
-            best = max(best, set(required) & set(header), key=len)
-    return list(best)
-
-
-def _rows(header: list[str], lines: list[tuple[int, list[str]]], naming: Naming) -> list[Row]:
-    for name in header:
-        if name and header.count(name) > 1:
-            raise DiffosegError(f"has two columns named {name}.", "Remove or rename one.")
-    rows = []
-    for line, raw in lines:
-        cells = [tidied(cell) for cell in raw]
-        if any(cells[len(header) :]):
-            raise DiffosegError(
-                f"line {line} has more cells than the header.",
-                "Put quotes around values that hold the separator.",
-            )
-        cells = (cells + [""] * len(header))[: len(header)]
-        if any(cells) and naming([folded(cell) for cell in cells]) != header:
-            rows.append(Row(line, {k: v for k, v in zip(header, cells, strict=True) if k}))
-    return rows

@@ -12,13 +12,11 @@ from functools import cached_property
 
 import numpy as np
 
-from diffoseg.data.case import Case
+from diffoseg.data.case import LABEL_MAP, Case
 from diffoseg.data.validation.across_cases import Copies, Place
 from diffoseg.io.regions import Region
 from diffoseg.metrics.fusion import most_frequent
 from diffoseg.metrics.packing import PackedMasks, join, pack, pack_box
-
-LABEL_MAP = ""
 
 # One mask by each rater who drew a structure.
 Panel = Mapping[str, PackedMasks]

@@ -10,7 +10,7 @@ from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.opening import DataSource
 from diffoseg.data.options import data_options, data_settings
-from diffoseg.data.validation.survey import survey
+from diffoseg.data.validation.survey import Survey
 from diffoseg.evaluation.authorship import GROUPING, Origin
 from diffoseg.evaluation.locating import predicted_cases
 from diffoseg.utils.console import log
@@ -127,7 +127,7 @@ def check_cases(
 
     # The layouts that fix their labels are large public sets, with nothing to clash.
     read = cohort.entries if cohort.labels is None else entries
-    found = survey(cohort, read, check=check_chosen, mixed=True)
+    found = Survey(cohort, read, check=check_chosen, mixed=True)
     problems = [problem for entry in entries for problem in found.unreadable.get(entry.id, ())]
     raise_all(problems + [clash.problem for clash in found.across_cases if clash.cases & ids])
     if found.problems:

@@ -26,7 +26,7 @@ from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import case_digest, digest_of
 from diffoseg.data.opening import DataSource
-from diffoseg.data.validation.survey import CaseStats, Survey, survey
+from diffoseg.data.validation.survey import CaseStats, Survey
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.transforms.lesion_crops import as_lesion_crops
@@ -83,7 +83,7 @@ class TrainingData:
                 self._contents[case.id] = case_digest(case)
             self._images[case.id] = image_digest(case)
 
-        findings = survey(self.dataset, check=note, as_classes=True)
+        findings = Survey(self.dataset, check=note, as_classes=True)
         findings.raise_problems()
         _refuse_raters_named_after_patients(findings, self.dataset.path)
         return findings

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 import diffoseg
 from diffoseg.cli.main import cli
 from diffoseg.data.opening import open_data
-from diffoseg.data.validation.survey import survey
+from diffoseg.data.validation.survey import Survey
 from tests.data.builders import blob, noise, problems_of, save, save_case, save_cases
 
 PLANE = (12, 14)
@@ -81,15 +81,15 @@ def test_survey_measures_each_case(tmp_path):
     masks[1, 2, 4, 1] = 2
     for name, array in zip(("image", "a", "b"), (image, *masks), strict=True):
         save(tmp_path / f"{name}.nii.gz", array)
-    result = survey(open_data(tmp_path))
+    result = Survey(open_data(tmp_path))
     (stats,) = result.cases
     inside = image[masks.any(axis=0)]
     assert (result.labels, result.channels, result.spatial_dims) == ((0, 2, 5), 1, 3)
     assert stats.box == (slice(1, 3), slice(2, 5), slice(1, 5))
     assert (stats.union_size, stats.disputed_size, stats.largest_disputed_slice) == (17, 4, 3)
     assert stats.foreground_range == ((inside.min(), inside.max()),)
-    assert (*stats.mean, *stats.std, *stats.maximum) == pytest.approx(
-        (image.mean(), image.std(), image.max())
+    assert (*stats.minimum, *stats.std, *stats.maximum) == pytest.approx(
+        (image.min(), image.std(), image.max())
     )
 
 

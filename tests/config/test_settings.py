@@ -12,7 +12,7 @@ from diffoseg import DiffosegError
 from diffoseg.config import Config, preset_config, read_settings
 from diffoseg.config.dataset import DataSummary
 from diffoseg.data.opening import open_data
-from diffoseg.data.validation.survey import survey
+from diffoseg.data.validation.survey import Survey
 from tests.data.builders import save, save_nifti, save_npc
 
 CLEAN = "# réglages\ntrain:\n  batch_size: 3\n"
@@ -21,7 +21,7 @@ CLEAN = "# réglages\ntrain:\n  batch_size: 3\n"
 def derived(path, **overrides):
     cohort = open_data(path)
     config = Config().updated(overrides)
-    return config.derived(DataSummary.of(cohort, survey(cohort), config.input.spatial_dims, None))
+    return config.derived(DataSummary.of(cohort, Survey(cohort), config.input.spatial_dims, None))
 
 
 def squares(root, *, side, size, low, high, corner=None, cases=12):

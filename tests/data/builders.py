@@ -10,7 +10,7 @@ from PIL import Image
 
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions
-from diffoseg.data.validation.survey import survey
+from diffoseg.data.validation.survey import Survey
 
 
 def load_one(path, **options):
@@ -19,7 +19,7 @@ def load_one(path, **options):
 
 
 def problems_of(path, **options):
-    return [str(problem) for problem in survey(open_data(path, DataOptions(**options))).problems]
+    return [str(problem) for problem in Survey(open_data(path, DataOptions(**options))).problems]
 
 
 def noise(shape, seed=0):

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data.opening import open_data
-from diffoseg.data.validation.survey import survey
+from diffoseg.data.validation.survey import Survey
 from tests.data.builders import blob, itk_image, load_one, noise, save, save_case, save_cases
 
 PLANE = (24, 30)
@@ -109,7 +109,7 @@ def test_check_names_each_mask_that_no_case_reads(tmp_path, name):
     save_cases(tmp_path, 2)
     (tmp_path / "case00/notes.txt").write_text("no mask")
     (tmp_path / name).write_bytes(b"unread")
-    assert list(survey(open_data(tmp_path)).unused) == [tmp_path / name]
+    assert list(Survey(open_data(tmp_path)).unused) == [tmp_path / name]
     assert name.partition("/")[2] in str(diffoseg.check(tmp_path))
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from diffoseg.data.digests import case_digest, cases_digest, files_digest, rater_digests
+from diffoseg.data.digests import case_digest, cases_digest, files_digest
 from diffoseg.data.opening import open_data
 from diffoseg.io.regions import Region, nothing
 from tests.data.builders import blob, itk_image, load_one, noise, save, save_case, save_cases
@@ -54,7 +54,11 @@ def test_a_missing_structure_an_empty_one_and_a_renamed_one_differ(tmp_path):
         "missing": {"A": region},
         "renamed": {"B": region},
     }
-    digests = rater_digests(load_one(save_case(tmp_path)).with_structures(drawn, ("A", "B")))
+    case = load_one(save_case(tmp_path))
+    digests = {
+        name: case_digest(case.with_structures({"ana": own}, ("A", "B")))
+        for name, own in drawn.items()
+    }
     assert digests["whole"] == digests["same"]
     assert len(set(digests.values())) == 4
 

@@ -189,8 +189,7 @@ def test_monochrome1_keeps_its_hounsfield_units(tmp_path, rle):
     assert np.array_equal(values, hounsfield())
 
 
-@pytest.mark.parametrize("rle", [False, True])
-def test_enhanced_frames_are_placed_and_rescaled_one_by_one(tmp_path, rle):
+def write_enhanced(path, **tags):
     order = [3, 0, 7, 1, 6, 2, 5, 4]
     frames = [
         item(
@@ -207,10 +206,25 @@ def test_enhanced_frames_are_placed_and_rescaled_one_by_one(tmp_path, rle):
         "PerFrameFunctionalGroupsSequence": frames,
         "SharedFunctionalGroupsSequence": [shared],
     }
-    write(tmp_path / "all.dcm", EnhancedCTImageStorage, PIXELS[order], rle=rle, **groups)
+    write(path, EnhancedCTImageStorage, PIXELS[order], **groups, **tags)
+
+
+@pytest.mark.parametrize("rle", [False, True])
+def test_enhanced_frames_are_placed_and_rescaled_one_by_one(tmp_path, rle):
+    write_enhanced(tmp_path / "all.dcm", rle=rle)
     values, affine = read(tmp_path)
     assert np.array_equal(values, 2 * PIXELS.astype(int) - np.arange(8)[:, None, None])
     assert np.abs(np.diag(affine)[:3]) == pytest.approx([0.6, 0.5, 2])
+
+
+def test_two_enhanced_files_without_uids_at_the_same_positions_are_refused(tmp_path):
+    for path in tmp_path / "arterial.dcm", tmp_path / "venous.dcm":
+        write_enhanced(path)
+        content = pydicom.dcmread(path)
+        del content.SOPInstanceUID, content.SeriesInstanceUID
+        content.save_as(path)
+    with pytest.raises(DiffosegError, match=r"venous\.dcm: lies at the same position as arterial"):
+        read(tmp_path)
 
 
 def test_a_jump_within_the_plane_is_refused(tmp_path):

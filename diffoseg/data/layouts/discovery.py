@@ -36,6 +36,7 @@ _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 FindCases = Callable[[Path], Iterable[CaseFiles] | None]
+_Layout = Callable[["Search"], Dataset | None]
 # The user's own, which are asked first.
 LAYOUTS: list[FindCases] = []
 
@@ -54,10 +55,8 @@ class Search:
     """A path that may hold a layout's data.
 
     Attributes:
-        leave_out: A folder that holds no rater's masks, even if it lies in `path`.
         need_masks: False where only images are wanted, to predict on.
-        need_images: False accepts cases that have only masks.
-        whole_scans: Give DICOM scans whole, not as a block around each outlined lesion.
+        leave_out, need_images, whole_scans: As `open_data` and `open_inputs` take them.
     """
 
     path: Path
@@ -157,7 +156,8 @@ def register_layout(find: FindCases) -> FindCases:
 def discover(search: Search) -> Dataset:
     """What the first layout that finds anything reports."""
     path = existing(search.path)
-    for find in (*(partial(_registered, each) for each in LAYOUTS), *_built_in()):
+    own: list[_Layout] = [partial(_registered, each) for each in LAYOUTS]
+    for find in own + _built_in():
         if (dataset := find(search)) is not None:
             dataset.path, dataset.options = path, search.options
             if search.options.lidc is not None:
@@ -182,7 +182,7 @@ def discover(search: Search) -> Dataset:
 
 
 @cache
-def _built_in() -> list[Callable[[Search], Dataset | None]]:
+def _built_in() -> list[_Layout]:
     names = (each.name for each in pkgutil.iter_modules(layouts.__path__, f"{layouts.__name__}."))
     modules = [module for module in map(import_module, names) if hasattr(module, "ORDER")]
     return [module.find for module in sorted(modules, key=attrgetter("ORDER"))]

@@ -41,12 +41,12 @@ def find(search: Search) -> Dataset | None:
     path, is_pickle = files[0], files[0].name.lower().endswith(PICKLES)
     with about(path):
         slices = list(_in_pickle(path) if is_pickle else _in_hdf5(path))
-    for case, *_ in slices:
-        case.files = (path,)
     counts = {count for _, count, _ in slices}
     raters = tuple(map(_rater, range(max(counts, default=0))))
     layout = "a pickle of slices" if is_pickle else "HDF5 slices"
     dataset = Dataset(layout, path.parent, [case for case, *_ in slices], raters)
+    for case in dataset.entries:
+        case.files = (path,)
     if (lidc := search.options.lidc) is None:
         signs = any(map(_LIDC_SIGNS.search, (path.name, *(uid for *_, uid in slices[:1]))))
         lidc = counts == {_LIDC_READERS} and signs

@@ -72,7 +72,13 @@ def find(search: Search) -> Dataset | None:
         with collect(dataset.problems if need_masks else []), about(path):
             patient = _agreed(rows, "patient", identity)
             case.patient, case.own_patient = patient or name, not patient
-            case.split = _split(rows, case.patient)
+            splits = {parse_split(r.cells["split"], r.line) for r in rows if r.cells.get("split")}
+            if len(splits) > 1:
+                raise DiffosegError(
+                    f"the patient {case.patient} is in two splits, {' and '.join(sorted(splits))}.",
+                    f"Give every line of the case {rows[0].cells['case']} the same split.",
+                )
+            case.split = next(iter(splits), "")
         dataset.entries.append(case)
     dataset.warnings += names.warnings()
     return dataset
@@ -118,16 +124,6 @@ def _agreed(rows: list[Row], column: str, key: Callable[[str], str]) -> str:
             f"Give each case one {column}, and different cases different names.",
         )
     return next((row.cells[column] for row in given.values()), "")
-
-
-def _split(rows: list[Row], patient: str) -> str:
-    splits = {parse_split(r.cells["split"], r.line) for r in rows if r.cells.get("split")}
-    if len(splits) > 1:
-        raise DiffosegError(
-            f"the patient {patient} is in two splits, {' and '.join(sorted(splits))}.",
-            f"Give every line of the case {rows[0].cells['case']} the same split.",
-        )
-    return next(iter(splits), "")
 
 
 def _masks(

@@ -84,22 +84,20 @@ def covering(grid: Grid, points: np.ndarray, margin: float = _MARGIN_MM) -> Grid
 class _Drawn:
     """A structure, or all of a SEG. `heights` are those of its planes, rising."""
 
-    def __init__(self, path: Path, planes: Sequence[np.ndarray], normal: np.ndarray, wanted: bool):
+    def __init__(
+        self, path: Path, planes: Sequence[np.ndarray], normal: np.ndarray, wanted: bool
+    ) -> None:
         if wanted and max(np.ptp(points @ normal) for points in planes) > _SAME_PLANE_MM:
             raise DiffosegError("has tilted planes, and no scan to read them on.", _ADD_SCAN, path)
         self.path, self.points, self.wanted = path, np.concatenate(planes), wanted
         self.heights = _distinct(np.array([points[0] @ normal for points in planes]))
 
 
-def own_grid(files: Mapping[Path, Collection[str | None]]) -> Grid:
-    """A SEG's own pixels, or else axial ones, on the planes that most files are drawn on.
-
-    Args:
-        files: The structures that are read from each.
-    """
+def own_grid(named: Mapping[Path, Collection[str | None]]) -> Grid:
+    """A SEG's own pixels, or else axial ones, on the planes that most files are drawn on."""
     from diffoseg.io import rtstruct, seg
 
-    frames = {path: seg.frame_grids(path) for path in files if dicom_kind(path) == "SEG"}
+    frames = {path: seg.frame_grids(path) for path in named if dicom_kind(path) == "SEG"}
     grid = next((own[0] for own in frames.values() if own), _AXIAL)
     normal = grid.affine[:3, 2] / grid.spacing[2]
     drawn = [
@@ -107,14 +105,14 @@ def own_grid(files: Mapping[Path, Collection[str | None]]) -> Grid:
     ]
     drawn += [
         _Drawn(path, contours, normal, name in names)
-        for path, names in files.items()
+        for path, names in named.items()
         for name, contours in (() if path in frames else rtstruct.named_contours(path))
         if contours
     ]
-    steps = {path: _usual_step([each for each in drawn if each.path == path]) for path in files}
+    steps = {path: _usual_step([each for each in drawn if each.path == path]) for path in named}
     if not (known := [step for step in steps.values() if step]):
         cause = "has under two planes, and no scan to give their thickness."
-        raise DiffosegError(cause, _ADD_SCAN, next(iter(files)))
+        raise DiffosegError(cause, _ADD_SCAN, next(iter(named)))
     step = float(np.quantile(known, 0.5, method="higher"))
     wanted = [each for each in drawn if each.wanted] or drawn
     usual = [each for each in wanted if abs((steps[each.path] or step) / step - 1) < _OFF]

@@ -13,7 +13,7 @@ from diffoseg.data.reading.blank_image import blank_case, case_on
 from diffoseg.data.reading.masks import labels_on, refuse_cuts
 from diffoseg.io import read_grid, read_raster, split_suffix
 from diffoseg.io.alignment import align
-from diffoseg.io.geometry import Grid, standard_geometry
+from diffoseg.io.geometry import standard_geometry
 from diffoseg.io.raster import Raster, as_shown
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all
@@ -154,23 +154,16 @@ def _unstack_channels(raster: Raster, masks: Mapping[str, Source], options: Data
         return raster
     axis = max(axis for axis in range(3) if grid.shape[axis] == depth)
     plane = (*grid.shape[:axis], *grid.shape[axis + 1 :], 1)
-    if options.channels is not None:
-        stacked = options.channels == depth
-    else:
-        stacked = depth <= _MAX_STACKED_CHANNELS and _all_planes(masks, plane)
-    if not stacked:
+    shapes = set()
+    if options.channels is None and depth <= _MAX_STACKED_CHANNELS:
+        for source in masks.values():
+            with collect([]):  # A damaged mask is reported when it is read as one.
+                is_nifti = split_suffix(source.path.name)[1] == "NIfTI"
+                shapes.add((read_grid(source.path) if is_nifti else source.read().grid).shape)
+    if options.channels != depth and shapes != {plane}:
         return raster
     values = np.moveaxis(raster.values[0], axis, 0)[..., None]
     return Raster(values, replace(grid, shape=plane, ndim=2, placed=grid.placed and axis == 2))
-
-
-def _all_planes(masks: Mapping[str, Source], plane: tuple[int, ...]) -> bool:
-    grids: list[Grid] = []
-    for source in masks.values():
-        with collect([]):  # A damaged mask is reported when it is read as one.
-            is_nifti = split_suffix(source.path.name)[1] == "NIfTI"
-            grids.append(read_grid(source.path) if is_nifti else source.read().grid)
-    return bool(grids) and all(grid.shape == plane for grid in grids)
 
 
 def _check_intensities(values: np.ndarray, path: Path) -> None:

@@ -13,7 +13,6 @@ from diffoseg.data.options import DataOptions, set_flag
 from diffoseg.data.structure_names import StructureNames
 from diffoseg.io import slicer
 from diffoseg.io.raster import Raster
-from diffoseg.io.slicer import segments_in
 from diffoseg.io.structures import is_slicers
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import folded
@@ -71,7 +70,7 @@ def segment_labels(
     raster: Raster, path: Path, options: DataOptions, warnings: list[DiffosegError]
 ) -> tuple[np.ndarray, Legend]:
     """Flatten the layers of a Slicer segmentation."""
-    segments = segments_in(raster.tags, len(raster.values), path)
+    segments = slicer.segments_in(raster.tags, len(raster.values), path)
     names = [segment.name for segment in segments]
     labels = [segment.value for segment in segments]
     known = {folded(name): label for name, label in options.legend.items() if name[:1] != "#"}

@@ -33,9 +33,10 @@ class Clash(NamedTuple):
 
 
 class Clashes:
-    """Duplicate images, and segments that change their label."""
+    """Duplicate images, and segments that change their label. `legend` has each label's names."""
 
     def __init__(self) -> None:
+        self.legend: dict[int, set[str]] = {}
         self._duplicates: list[Clash] = []
         self._images: dict[bytes, tuple[str, str, dict[str, int]]] = {}
         # The cases and their paths, by segment name and label.
@@ -43,16 +44,8 @@ class Clashes:
 
     def add_legend(self, case: Case) -> None:
         for name, label in case.legend:
+            self.legend.setdefault(label, set()).add(name)
             self._legends.setdefault(name, {}).setdefault(label, {})[case.id] = case.path
-
-    @property
-    def legend(self) -> dict[int, set[str]]:
-        """The segments' names that each label has."""
-        names: dict[int, set[str]] = {}
-        for name, places in self._legends.items():
-            for label in places:
-                names.setdefault(label, set()).add(name)
-        return names
 
     def found(self, *, named: bool) -> list[Clash]:
         """`named` says that a legend has given each name its label."""

@@ -1,10 +1,9 @@
 """Reading every case once, to find all problems and the figures that settings derive from."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain, pairwise
-from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
@@ -107,9 +106,13 @@ def _sample(pixels: np.ndarray) -> np.ndarray:
     return pixels[:, :: pixels.shape[1] // _MAX_SAMPLE | 1]
 
 
-@dataclass
 class Survey:
-    """What a data set holds.
+    """What `entries`, or the whole data set, are found to hold, read one case at a time.
+
+    Args:
+        check: Raises a further problem of one case.
+        mixed: Cases may differ in their channels and dimensions.
+        as_classes: Take each combination of named structures as a label, and not all as one.
 
     Attributes:
         labels: The user's label values, rising from 0.
@@ -122,20 +125,63 @@ class Survey:
         copies: The raters whose outlines are identical, and where.
     """
 
-    labels: tuple[int, ...] = (0,)
-    channels: int = 0
-    spatial_dims: int = 0
-    cases: list[CaseStats] = field(default_factory=list)
-    problems: list[DiffosegError] = field(default_factory=list)
-    across_cases: list[Clash] = field(default_factory=list)
-    unreadable: dict[str, list[DiffosegError]] = field(default_factory=dict)
-    unused: Sequence[Path] = ()
-    warnings: Sequence[str] = ()
-    legend: Mapping[int, set[str]] = field(default_factory=dict)
-    copies: Sequence[str] = ()
+    def __init__(
+        self,
+        dataset: Dataset,
+        entries: Sequence[CaseFiles] | None = None,
+        *,
+        check: Callable[[Case], object] | None = None,
+        mixed: bool = False,
+        as_classes: bool = False,
+    ) -> None:
+        self.cases = cases = list[CaseStats]()
+        self.unreadable: dict[str, list[DiffosegError]] = {}
+        warnings: list[DiffosegError] = []
+        usage, clashes, copies = LabelUsage(), Clashes(), Copies()
+        for entry in progress(dataset.entries if entries is None else entries, "Checking"):
+            with collect(self.unreadable.setdefault(entry.id, [])):
+                read = entry.load()
+                case = replace(read, masks=dict(read.masks)) if as_classes else read.merged()
+                cases.append(CaseStats(case, entry.split))
+                warnings += case.warnings
+                usage.add(case)
+                if not dataset.ranked:  # Ranks are neighbours in size, and no people.
+                    copies.add(read)
+                clashes.add_legend(case)
+                if cases[-1].minimum != cases[-1].maximum and not dataset.options.allow_duplicates:
+                    clashes.add_image(case)
+                del case  # Or more large volumes would be held than are needed.
+                if check is not None:
+                    check(read)
+                del read
+
+        if imaged := [case for case in cases if case.has_image]:
+            cause, fix = "has no image.", "Only check, raters and score can use it."
+            warnings += [DiffosegError(cause, fix, c.path) for c in cases if not c.has_image]
+        self.channels, odd = _usual({case: len(case.std) for case in imaged}, *_CHANNELS)
+        self.spatial_dims, odd_dims = _usual({c: len(c.shape) for c in cases}, *_DIMENSIONS)
+        self.labels, self.legend, self.copies = usage.labels, clashes.legend, copies.found()
+        self.across_cases = across = clashes.found(named=bool(dataset.options.legend))
+        across += [Clash(each, frozenset(c.id for c in cases)) for each in usage.problems(dataset)]
+        if mixed:
+            warnings += [clash.problem for clash in odd + odd_dims]
+        else:
+            across += odd + odd_dims
+        self.problems = [*dataset.problems, *chain(*self.unreadable.values())]
+        self.problems += [each.problem for each in across]
+        if cases and not self.problems and self.labels == (0,) and entries is None:
+            cause, fix = "every mask is empty.", "Export them again."
+            self.problems.append(DiffosegError(cause, fix, dataset.path))
+        usage.warn(of_labels=not dataset.structures)
+        self.unused = dataset.unused() if dataset.unused else []
+        cause = "looks like a mask, but is not used."
+        fix = "`diffoseg check` lists all such files. To use one, save it as the other masks are."
+        warnings += [DiffosegError(cause, fix, path) for path in self.unused]
+        self.warnings = [*warn_of(warnings), *self.copies]
+        for line in self.copies:
+            log.warning(line)
 
     def raise_problems(self) -> None:
-        """Raise one error that lists every problem, if there is any."""
         raise_all(self.problems)
 
     def raise_if_cases_clash(self) -> None:
@@ -144,78 +190,11 @@ class Survey:
             self.raise_problems()
 
 
-def survey(
-    dataset: Dataset,
-    entries: Sequence[CaseFiles] | None = None,
-    *,
-    check: Callable[[Case], object] | None = None,
-    mixed: bool = False,
-    as_classes: bool = False,
-) -> Survey:
-    """Read `entries`, or the whole data set, one case at a time.
-
-    Args:
-        check: Raises a further problem of one case.
-        mixed: Cases may differ in their channels and dimensions.
-        as_classes: Take each combination of named structures as a label, and not all as one.
-    """
-    found = Survey()
-    cases = found.cases
-    warnings: list[DiffosegError] = []
-    usage, clashes, copies = LabelUsage(), Clashes(), Copies()
-    for entry in progress(dataset.entries if entries is None else entries, "Checking"):
-        with collect(found.unreadable.setdefault(entry.id, [])):
-            read = entry.load()
-            case = replace(read, masks=dict(read.masks)) if as_classes else read.merged()
-            cases.append(CaseStats(case, entry.split))
-            warnings += case.warnings
-            usage.add(case)
-            if not dataset.ranked:  # Ranks are neighbours in size, and no people.
-                copies.add(read)
-            clashes.add_legend(case)
-            if cases[-1].minimum != cases[-1].maximum and not dataset.options.allow_duplicates:
-                clashes.add_image(case)
-            del case  # Or more large volumes would be held than are needed.
-            if check is not None:
-                check(read)
-            del read
-
-    imaged = [case for case in cases if case.has_image]
-    found.channels, odd = _usual([len(case.std) for case in imaged], imaged, _CHANNELS)
-    if imaged:
-        cause, fix = "has no image.", "Only check, raters and score can use it."
-        warnings += [DiffosegError(cause, fix, c.path) for c in cases if not c.has_image]
-    found.spatial_dims, odd_dims = _usual([len(c.shape) for c in cases], cases, _DIMENSIONS)
-    found.labels, found.legend, found.copies = usage.labels, clashes.legend, copies.found()
-    found.across_cases = across = clashes.found(named=bool(dataset.options.legend))
-    across += [Clash(each, frozenset(c.id for c in cases)) for each in usage.problems(dataset)]
-    if mixed:
-        warnings += [clash.problem for clash in odd + odd_dims]
-    else:
-        across += odd + odd_dims
-    found.problems += chain(dataset.problems, *found.unreadable.values())
-    found.problems += [each.problem for each in across]
-    if cases and not found.problems and found.labels == (0,) and entries is None:
-        found.problems = [DiffosegError("every mask is empty.", "Export them again.", dataset.path)]
-    usage.warn(of_labels=not dataset.structures)
-    found.unused = dataset.unused() if dataset.unused else []
-    cause = "looks like a mask, but is not used."
-    fix = "`diffoseg check` lists all such files. To use one, save it as the other masks are."
-    warnings += [DiffosegError(cause, fix, path) for path in found.unused]
-    found.warnings = [*warn_of(warnings), *found.copies]
-    for line in found.copies:
-        log.warning(line)
-    return found
-
-
-def _usual(
-    counts: list[int], cases: list[CaseStats], message: tuple[str, str]
-) -> tuple[int, list[Clash]]:
+def _usual(counts: dict[CaseStats, int], cause: str, fix: str) -> tuple[int, list[Clash]]:
     """The commonest count, and a problem for each case with another."""
-    usual = Counter(counts).most_common(1)[0][0] if counts else 0
-    cause, fix = message
+    usual = Counter(counts.values()).most_common(1)[0][0] if counts else 0
     return usual, [
         Clash(DiffosegError(cause.format(count, usual), fix, case.path), frozenset([case.id]))
-        for count, case in zip(counts, cases, strict=True)
+        for case, count in counts.items()
         if count != usual
     ]

@@ -151,9 +151,7 @@ def _cases_with_masks(search: Search) -> Dataset | None:
         spare = [member for member in others if _is_spare(member, images, options)]
         unread.update(member.path.name for member in spare)
         case.image = [member.image for member in images]
-        case.mask_files = [
-            _mask_file(m) for m in others if m not in spare and _task_of(m) in (None, task)
-        ]
+        case.mask_files = [m.mask for m in others if m not in spare and _task_of(m) in (None, task)]
     dataset = Dataset("a folder per case", home, cases, problems=strays)
     dataset.nested = _is_nested(list(groups))
     if unread:
@@ -184,12 +182,6 @@ def _named(member: Member, record: FolderRecord) -> Member:
     if structure is None and len(record.structures) == 1 and not member.outlines:
         (structure,) = record.structures.values()
     return replace(member, name=name, mask_like=True, any_task=True, structure=structure)
-
-
-def _mask_file(mask: Member) -> MaskFile:
-    # An empty one is opened again, which reports it if it is damaged.
-    contents = mask.outlines.contents if mask.outlines and mask.outlines.contents.drawn else None
-    return MaskFile(mask.name, mask.path, mask.model_made, mask.structure, contents)
 
 
 def _is_spare(member: Member, images: list[Member], options: DataOptions) -> bool:

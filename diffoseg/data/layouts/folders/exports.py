@@ -63,9 +63,8 @@ def sort_into_cases(
         with collect(strays):
             owner, scan = index.find(file)
             owner.outlines[file] = scan
-    if not any(
-        m.is_image(root.joinpath(*c.place), options.image) for c in cases for m in c.members
-    ):
+    members = ((root.joinpath(*case.place), member) for case in cases for member in case.members)
+    if not any(member.is_image(folder, options.image) for folder, member in members):
         attached = {each for case in cases for each in case.outlines}
         cases += _without_scans([each for each in outlines if each not in attached], options)
     cases = _around_outlines(_without_copies(cases), options)
@@ -174,12 +173,8 @@ class _Index:
         """Of several copies, the nearest."""
         contents = outlines.contents
         for uid in (contents.series, *sorted(contents.images)):
-            scans = [
-                scan
-                for scan in self._referred.get(uid, ())
-                if may_be_same(scan.patient, outlines.patient)
-            ]
-            if scans:
+            referred = self._referred.get(uid, ())
+            if scans := [scan for scan in referred if may_be_same(scan.patient, outlines.patient)]:
                 return [max(scans, key=lambda s: len(shared_place([s.place, outlines.place])))]
         return []
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diffoseg.data.case import Image, SeriesFiles
+from diffoseg.data.case import Image, MaskFile, SeriesFiles
 from diffoseg.data.dataset import split_named
 from diffoseg.data.layouts.discovery import has_mask_name
 from diffoseg.data.layouts.folders.dicom_files import Outlines, Scan
@@ -70,6 +70,12 @@ class Member:
         files = tuple(file for scan in self.scans for file in scan.files)
         uid = self.scans[0].header.series if len(self.scans) == 1 else ""
         return SeriesFiles(self.path, files, uid) if files else self.path
+
+    @property
+    def mask(self) -> MaskFile:
+        # An empty one is opened again, which reports it if it is damaged.
+        held = self.outlines.contents if self.outlines and self.outlines.contents.drawn else None
+        return MaskFile(self.name, self.path, self.model_made, self.structure, held)
 
     @property
     def is_named(self) -> bool:

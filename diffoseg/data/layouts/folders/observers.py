@@ -46,6 +46,15 @@ class Reading:
         self.by_hand = set(contents.drawn) - contents.machine_made
         self.structures = set(map(structure_identity, self.by_hand or contents.drawn))
 
+    def own_folders(self) -> list[str]:
+        """Innermost first."""
+        return [self.without_case(name) for name in reversed(self.folders) if not is_reserved(name)]
+
+    def any_name(self) -> str:
+        """Its folder's or its file's, also if that is a number."""
+        stem = _UID.sub("", self.stem).strip("-_. ")
+        return next((name for name in (*self.own_folders(), stem) if not is_serial(name)), "")
+
     def without_case(self, name: str) -> str:
         """Eclipse puts the kind of file before the patient, as in RS.case07.ana."""
         name = composed(name)
@@ -69,66 +78,43 @@ def is_serial(name: str) -> bool:
 
 def name_observers(cases: Cases) -> list[list[str]]:
     """Each file's observer. Two files of a case share a name if nothing tells them apart."""
-    by_place = _Places(cases)
-    names = {each: by_place.chosen(each) for case in cases for each in case}
+    readings = [each for case in cases for each in case]
+    # A folder that holds everyone's outlines is nobody's.
+    common: set[str] = set()
+    if not _tells_apart(cases, lambda each: "anyone"):
+        common = set(readings[0].folders).intersection(*(each.folders for each in readings))
+    holding = Counter(place for case in cases for place in {each.place for each in case})
+    names, exported = {}, set()
+    for each in readings:
+        is_flat = holding[each.place] > 1  # In a flat export, a file's name is the system's.
+        if is_flat or any(map(is_serial, (*each.folders, each.stem))):
+            exported.add(each)
+        each.folders = tuple(name for name in each.folders if name not in common)
+        given = each.own_folders() + ([] if is_flat else [each.stem])
+        names[each] = next(filter(each.names_someone, given), "")
     known = set(names.values())
     for each in [each for each, name in names.items() if not name]:
         # The only observer of a case has a copy of its scan, in a folder named as elsewhere.
         names[each] = next((name for name in each.place if name in known), "")
     unnamed = [own for case in cases if (own := [each for each in case if not names[each]])]
-    naming = _best_naming(unnamed, by_place)
+    naming = _best_naming(unnamed, any(not names[each] for each in exported))
     return [[names[each] or naming(each) or each.stem for each in case] for case in cases]
 
 
-class _Places:
-    """The names that folders and files give."""
-
-    def __init__(self, cases: Cases) -> None:
-        readings = [each for case in cases for each in case]
-        # A folder that holds everyone's outlines is nobody's.
-        self._common: set[str] = set()
-        if not _tells_apart(cases, lambda each: "anyone"):
-            self._common = set(readings[0].folders).intersection(*(r.folders for r in readings))
-        holding = Counter(place for case in cases for place in {r.place for r in case})
-        self._flat = {place for place, count in holding.items() if count > 1}
-
-    def chosen(self, reading: Reading) -> str:
-        """The name that a user gave it. In a flat export, a file's name is the system's."""
-        names = self._folders(reading) + [reading.stem] * (reading.place not in self._flat)
-        return next(filter(reading.names_someone, names), "")
-
-    def given(self, reading: Reading) -> str:
-        """Any name, also a number."""
-        stem = _UID.sub("", reading.stem).strip("-_. ")
-        names = [*self._folders(reading), stem]
-        return next((name for name in names if not is_serial(name)), "")
-
-    def is_exported(self, reading: Reading) -> bool:
-        return reading.place in self._flat or any(map(is_serial, (*reading.folders, reading.stem)))
-
-    def _folders(self, reading: Reading) -> list[str]:
-        return [
-            reading.without_case(name)
-            for name in reversed(reading.folders)
-            if name not in self._common and not is_reserved(name)
-        ]
-
-
-def _best_naming(cases: Cases, places: _Places) -> Naming:
+def _best_naming(cases: Cases, exported: bool) -> Naming:
     """The first that tells each case's files apart, if possible with names that recur."""
     by_label = _label_or_operator(cases)
     # A consensus that was imported again has no operator, and must not decide for the people.
     by_people = [own for case in cases if (own := [each for each in case if each.by_hand])]
-    exported = any(places.is_exported(each) for case in cases for each in case)
     if not exported and all(len(case) < 2 for case in cases):
-        return places.given
+        return Reading.any_name
     cases = by_people or cases
     readings = [each for case in cases for each in case]
     in_header: list[Naming] = [by_label, attrgetter("operator")]
     namings = in_header.copy()
     # Where labels name people, one that comes twice is two versions, and no second person.
     if all(len({by_label(r) for r in case if r.names_someone(r.label)}) < 2 for case in cases):
-        namings += [attrgetter("description"), places.given]
+        namings += [attrgetter("description"), Reading.any_name]
     namings = [each for each in namings if all(map(each, readings)) and _tells_apart(cases, each)]
     # Labels such as CT_1 and CT_2 are dealt out in the order of export.
     namings.sort(key=lambda naming: not any(each.names_someone(naming(each)) for each in readings))

@@ -18,24 +18,34 @@ _HEAD_BYTES = 2**14
 _MAX_COORDINATE = 2**15
 
 
-@dataclass(frozen=True)
 class Outline:
     """`points` are (n, 2) rows and columns just outside the nodule. A hole has no `inclusion`."""
 
-    uid: str
-    z: float | None
-    inclusion: bool
-    points: np.ndarray
+    def __init__(self, roi: Element) -> None:
+        edges = roi.findall("{*}edgeMap")
+        points = np.array([(int(_text(e, "{*}yCoord")), int(_text(e, "{*}xCoord"))) for e in edges])
+        if points.min() < 0 or points.max() >= _MAX_COORDINATE:
+            raise ValueError("an outline lies outside any image")
+        inclusion = _text(roi, "{*}inclusion").upper() or "TRUE"
+        if inclusion not in ("TRUE", "FALSE"):
+            raise ValueError(f"inclusion is {inclusion!r}")
+        self.points, self.inclusion = points.astype(np.int16), inclusion == "TRUE"
+        z = _text(roi, "{*}imageZposition")
+        self.uid, self.z = _text(roi, "{*}imageSOP_UID"), float(z) if z else None
 
 
-@dataclass(frozen=True)
 class Annotation:
     """One session's outlines of one nodule."""
 
-    session: int
-    nodule_id: str
-    characteristics: dict[str, int]
-    outlines: tuple[Outline, ...]
+    def __init__(self, nodule: Element, session: int) -> None:
+        self.session, self.nodule_id = session, _text(nodule, "{*}noduleID")
+        self.characteristics = {
+            rating.tag.rpartition("}")[2]: int(float(rating.text))
+            for rating in nodule.findall("{*}characteristics/*")
+            if rating.text and rating.text.strip()
+        }
+        rois = nodule.findall("{*}roi")
+        self.outlines = [Outline(roi) for roi in rois if roi.find("{*}edgeMap") is not None]
 
 
 @dataclass(frozen=True)
@@ -83,7 +93,7 @@ def read_reading(path: Path) -> Reading:
             raise ValueError("it names no SeriesInstanceUid")
         sessions = root.findall("{*}readingSession")
         annotations = [
-            _annotation(nodule, index)
+            Annotation(nodule, index)
             for index, session in enumerate(sessions)
             for nodule in session.findall("{*}unblindedReadNodule")
         ]
@@ -94,32 +104,3 @@ def read_reading(path: Path) -> Reading:
 
 def _text(element: Element, query: str) -> str:
     return (element.findtext(query) or "").strip()
-
-
-def _annotation(nodule: Element, session: int) -> Annotation:
-    characteristics = {
-        rating.tag.rpartition("}")[2]: int(float(rating.text))
-        for rating in nodule.findall("{*}characteristics/*")
-        if rating.text and rating.text.strip()
-    }
-    outlines = tuple(
-        _outline(roi) for roi in nodule.findall("{*}roi") if roi.find("{*}edgeMap") is not None
-    )
-    return Annotation(session, _text(nodule, "{*}noduleID"), characteristics, outlines)
-
-
-def _outline(roi: Element) -> Outline:
-    points = np.array(
-        [
-            (int(_text(point, "{*}yCoord")), int(_text(point, "{*}xCoord")))
-            for point in roi.findall("{*}edgeMap")
-        ]
-    )
-    if points.min() < 0 or points.max() >= _MAX_COORDINATE:
-        raise ValueError("an outline lies outside any image")
-    inclusion = _text(roi, "{*}inclusion").upper() or "TRUE"
-    if inclusion not in ("TRUE", "FALSE"):
-        raise ValueError(f"inclusion is {inclusion!r}")
-    z = _text(roi, "{*}imageZposition")
-    uid = _text(roi, "{*}imageSOP_UID")
-    return Outline(uid, float(z) if z else None, inclusion == "TRUE", points.astype(np.int16))
