@@ -273,7 +273,7 @@ class Model:
         # A correction works on the model's grid, and then moves the mask to the image's own.
         size = batch.working_size if rater.is_corrected else batch.output_size
         options |= {"output_size": size, "given": given, "encoded": self._encoded(batch)}
-        if self.config.diffusion.denoise_votes:
+        if self.config.diffusion.fitted_windows:
             options["level_sets"] = False
         steps = self.steps_or_default(steps)
         inferer = self.inferer.replace(num_samples=count, steps=steps, representative=False)
@@ -353,6 +353,7 @@ class Model:
     def _encoded(self, batch: Batch) -> EncodedImages:
         batch.encoded = batch.encoded or self.inferer.encoded(batch.inputs, self.network)
         batch.encoded.keep = batch.reused
+        batch.encoded.fitted = self.config.diffusion.fitted_windows
         return batch.encoded
 
     def _batched(self, images: Iterable[Batch]) -> Iterator[Batch]:

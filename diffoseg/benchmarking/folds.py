@@ -11,7 +11,6 @@ from types import CodeType
 from typing import Any
 
 from diffoseg import __version__
-from diffoseg import training as train
 from diffoseg.benchmarking.methods import Method
 from diffoseg.bundle.writing import PROMPTS
 from diffoseg.data.case import CaseFiles
@@ -25,6 +24,7 @@ from diffoseg.model import Model
 from diffoseg.outputs import finish_commit
 from diffoseg.scoring.cases import Sampling
 from diffoseg.scoring.evaluate import score_model
+from diffoseg.training import train
 from diffoseg.training.settings import SharedSettings
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError

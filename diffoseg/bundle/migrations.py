@@ -58,9 +58,9 @@ def upgraded_config(config: Any, version: Any) -> Any:
         return config
     config = config | {name: before | config.get(name, {}) for name, before in _BEFORE.items()}
     network, diffusion = config["network"], config["diffusion"]
-    # The one sampler leaves the denoiser out of a best mask, which would change these models'.
+    # Standard windows, and a best mask without the denoiser, would change these models' masks.
     if diffusion.pop("sampler") == "single" and network.get("kind") == "fast":
-        diffusion["denoise_votes"] = network["latent"] != "local"
+        diffusion["fitted_windows"] = network["latent"] != "local"
     return config
 
 

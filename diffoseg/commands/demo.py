@@ -3,7 +3,6 @@
 from itertools import count
 from pathlib import Path
 
-from diffoseg import training as train
 from diffoseg.bundle.record import RECORD
 from diffoseg.bundle.writing import MODEL
 from diffoseg.data.opening import open_data
@@ -16,6 +15,7 @@ from diffoseg.report.headline import summary
 from diffoseg.report.pictures import render
 from diffoseg.scoring.evaluate import evaluate
 from diffoseg.scoring.results import SCORES
+from diffoseg.training import train
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import DEMO_FOLDER, DEMO_MINUTES, NUM_SAMPLES

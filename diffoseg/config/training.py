@@ -80,9 +80,9 @@ class DiffusionSettings(Section):
         needs=(_DIFFUSION[0], lambda c: c.method.diffuses or c.diffusion.steps in (1, AUTO)),
     )
     loss: LossKind = setting(DEFAULT_LOSS, "The denoiser's", needs=_DIFFUSION)
-    denoise_votes: bool = setting(
+    fitted_windows: bool = setting(
         False,
-        "The masks that vote on a rater's best mask go through the denoiser",
+        "Fit each window to its lesion, and denoise a best mask's votes. It is slower",
         needs=_DIFFUSION,
     )
 

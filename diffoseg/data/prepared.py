@@ -134,7 +134,7 @@ class PreparedFolder:
             with collect([]):
                 case = entry.load()
                 warn_of(case.warnings)
-                self.write(case, entry.details, **about)
+                self.write(case, entry.details, None, **about)
 
     def write(
         self, case: Case, details: Details, more: Callable[[Path], None] | None = None, **about: Any

@@ -73,6 +73,7 @@ class EncodedImages:
         centred: Try the middle of a plane first, and all of it if that is too small.
         keep: Hold on to the windows if they are small, so that the images are encoded once for all
             raters. The network must not change meanwhile.
+        fitted: Give each window the lesion's size, not a standard one, and pad with zeros.
     """
 
     network: MultiRaterNetwork
@@ -80,6 +81,7 @@ class EncodedImages:
     patch: Sequence[int] | None
     centred: bool
     keep: bool = False
+    fitted: bool = False
     _kept: list[Found] | None = field(default=None, init=False)
     _middles: tuple[Box, Tensor] | None = field(default=None, init=False)
 
@@ -173,7 +175,7 @@ class EncodedImages:
         sides = planes.shape[2:]
         size = [round_up(side, self.network.size_multiple) for side in sides]
         inputs = sent(planes.float(), self.device)
-        if self.patch is not None:
+        if self.patch is not None and not self.fitted:
             # Zeros beside a dark image would be outlined as a bright line. So the edge is repeated,
             # along the axes on which training patches needed no padding.
             axes = zip(sides, size, self.patch, strict=False)
@@ -204,7 +206,7 @@ class EncodedImages:
             for box, own in self._regions(marked):
                 window = Window(tile, shifted(box, view), own)
                 if intersection(window.box, tile.box):
-                    by_shape[box_shape(box)].append((window, pixels[row, *box]))
+                    by_shape[box_shape(box)].append((window, pixels[row][box]))
         for found in by_shape.values():
             windows, cuts = zip(*found, strict=True)
             yield windows, torch.stack(cuts).movedim(-1, 1)
@@ -215,9 +217,10 @@ class EncodedImages:
             return [Region(whole)]
         if network.options.local:
             return regions_around(candidates, network.size_multiple)
-        # The margin is narrow, because a standard size mostly adds to it.
-        if (box := window_around(candidates, network.window_multiple, cells=1)) is None:
-            return []
+        # A standard size mostly adds to the margin, so that may be narrow.
+        box = window_around(candidates, network.window_multiple, cells=2 if self.fitted else 1)
+        if box is None or self.fitted:
+            return [Region(box)] if box else []
         # A window is summed up as a whole, so only what no training patch could hold is parted.
         apart = self.patch and any(np.divide(box_shape(box), self.patch) > _LONGEST_WINDOW)
         if apart and not self.centred:

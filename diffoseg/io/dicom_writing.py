@@ -281,5 +281,6 @@ def _is_valid(header: Dataset, tag: BaseTag) -> bool:
 
 def _item(**values: Any) -> Dataset:
     item = Dataset()
-    item.update(values)
+    for keyword, value in values.items():
+        setattr(item, keyword, value)
     return item

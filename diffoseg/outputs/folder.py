@@ -232,8 +232,8 @@ class Output:
         lost = [n for n in replaced + removed if new.get(n) not in self._manifest.files[n].digests]
         self._keep_copies([name for name in lost if self._manifest.files[name].adopted])
         if self._kind.parts:  # Their earlier files are only in their own manifests so far.
-            earlier = {name: digest(self.folder / name) for name in replaced + removed}
-            self._manifest.add(self._kind.name, earlier)
+            theirs = {name: digest(self.folder / name) for name in replaced + removed}
+            self._manifest.add(self._kind.name, theirs)
         self._manifest.add(self._kind.name, new)
         commit(self.staging, self.folder, removed)
         self._obsolete.clear()

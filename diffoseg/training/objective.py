@@ -52,7 +52,7 @@ class Objective(nn.Module):
         self.network, self.scheduler, self.diffusion_loss = network, own.scheduler, loss or own
         self._config, self._negatives = config, negatives
         self._device = next(network.parameters()).device
-        self.bfloat16 = _uses_bfloat16(config, self._device)
+        self.in_bfloat16 = _uses_bfloat16(config, self._device)
         self._stage = 1 if network.prompt_block is None else 2
 
     def forward(self, batch: dict[str, Tensor], generator: Generator) -> Tensor:
@@ -128,7 +128,7 @@ class Objective(nn.Module):
         return Targets(x_0, means[0::2], means[1::2], missed, prompt, generosity)
 
     def _precision(self) -> torch.autocast:
-        return torch.autocast(self._device.type, torch.bfloat16, enabled=self.bfloat16)
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self.in_bfloat16)
 
     def _loss_given_one(
         self, generator: Generator, features: Tensor, raters: Tensor, quantiles: Tensor

@@ -107,7 +107,7 @@ class TrainingRun:
             return batches(key, early if budget.progress < _FIRST_PATCH_SHARE else full)
 
         objective = Objective(network, spec, self.loss, negatives)
-        return Stage(network, learner, batch, objective, objective.bfloat16)
+        return Stage(network, learner, batch, objective, objective.in_bfloat16)
 
     def write(self, network: Any) -> None:
         self.summaries[-1] |= self._user_parts

@@ -116,12 +116,12 @@ class CallingConfig:
                 "Keep diffoseg.networks.build_network. To train with another network inside it, "
                 "override network_def#backbone.",
             )
-        written = {}
+        written, options = {}, vars(network.options)
         for key, built in self._resolver.resolved_content.items():
             if built is network and isinstance(item := self._resolver.items[key], ConfigComponent):
                 written = {name: _or_none(value) for name, value in item.resolve_args().items()}
                 break
-        kept = {name: value for name, value in vars(network.options).items() if name in own}
+        kept = {name: value for name, value in options.items() if name in own}
         return as_settings(written | kept, "network", "prompts", "input")
 
     def refuse_unread(self, own: Mapping[str, Any]) -> None:
