@@ -63,12 +63,8 @@ class Model:
         preprocessing, network, inferer, postprocessing: The parts that an image passes through.
 
     Example:
-        >>> model = diffoseg.load("diffoseg-demo/run")
-        >>> images = diffoseg.data.MultiRaterDataset("diffoseg-demo/phantoms")[0]["image"][None]
-        >>> tuple(model.sample(images, num_samples=4).shape)
-        (1, 4, 32, 32)
-        >>> bool(model.segment(images, "tight").sum() <= model.segment(images, "generous").sum())
-        True
+        >>> diffoseg.load("diffoseg-demo/run").labels
+        (0, 1)
     """
 
     def __init__(
@@ -170,6 +166,11 @@ class Model:
             given: (B, *S) classes that someone drew on these images. The result is then what
                 `rater`, or the rest of the panel, would have drawn on the same case.
             given_by: Who drew `given`, if it was one of `raters`.
+
+        Example:
+            >>> image = diffoseg.data.MultiRaterDataset("diffoseg-demo/phantoms")[0]["image"]
+            >>> diffoseg.load("diffoseg-demo/run").sample(image[None], num_samples=4).shape
+            torch.Size([1, 4, 32, 32])
         """
         options: dict[str, Any] = {"rater": rater, "steps": steps, "seed": seed}
         options |= {"num_samples": num_samples, "representative": representative}
@@ -189,7 +190,13 @@ class Model:
         given: Any = None,
         given_by: str | None = None,
     ) -> Tensor:
-        """The mask with the best expected Dice, which may be empty: (B, C, *S) -> (B, *S)."""
+        """The mask with the best expected Dice, which may be empty: (B, C, *S) -> (B, *S).
+
+        Example:
+            >>> image = diffoseg.data.MultiRaterDataset("diffoseg-demo/phantoms")[0]["image"]
+            >>> diffoseg.load("diffoseg-demo/run").segment(image[None], "tight").shape
+            torch.Size([1, 32, 32])
+        """
         masks: list[Tensor] = []
         for batch in self._batched(self._prepare_each(images, spacing, given, given_by, rater)):
             masks += self.segment_batch(batch, rater=rater, steps=steps, seed=seed)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.benchmarking.folder import resumable, started_with
-from diffoseg.benchmarking.folds import Fold, FoldRunner, Transform, description
+from diffoseg.benchmarking.folds import Fold, FoldRunner, Transform
 from diffoseg.benchmarking.methods import (
     LEVEL_SETS,
     Method,
@@ -17,11 +17,11 @@ from diffoseg.benchmarking.methods import (
     methods_to_train,
     saved_masks,
 )
+from diffoseg.benchmarking.own_code import code_digest
 from diffoseg.benchmarking.results import FILES, MEASURES, Results
 from diffoseg.bundle.migrations import as_started
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.config import Config
-from diffoseg.data.digests import digest_of
 from diffoseg.data.listing import full_path
 from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
@@ -78,7 +78,7 @@ def benchmark(
         backbones: Further rows by name: `fast` with each of these as its backbone.
         masks: Further rows: folders of masks as `score` takes them, by name or named by folder.
         transform: As `train` takes it, for every row that is trained. A resume refuses another.
-        metrics: As `evaluate` takes them, for every row. A resume scores again if they change.
+        metrics: As `evaluate` takes them, for every row. A resume computes them again.
         minutes: The budget of each training run, as is `iterations`.
         split: The cases to score, "val" by default.
         folds: Score every case by cross-validation over patients, in place of one split.
@@ -139,6 +139,9 @@ def benchmark(
         )
     each_fold = _folds(data, methods[0].config.data, split, folds, listed)
     runner = FoldRunner(each_fold, num_samples, convention, device, transform, metrics or {})
+    code = {m.name: code_digest([m.config.method, m.backbone]) for m in methods}
+    if given:
+        code[_GIVEN] = code_digest([given.config.method, given.network.options.user_backbone])
     record = {
         "model": given and _fingerprint(given),
         "cases": list(runner.fold_of),
@@ -150,7 +153,8 @@ def benchmark(
         "convention": convention,
         "folds": folds,
         "seeds": listed,
-        "transform": None if transform is None else digest_of(description(transform)),
+        "transform": None if transform is None else code_digest(transform),
+        "code": resumed.get("code", {}) | {f"the code of {row}": own for row, own in code.items()},
     }
     # While one benchmark replaces another, each has its own record.
     records = (stored, started_with(out, _RECORD, resume=False) or {}, record)

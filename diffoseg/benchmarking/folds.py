@@ -1,13 +1,11 @@
 """Training and scoring a method fold by fold, keeping whatever an earlier call has finished."""
 
 import copy
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from diffoseg import __version__
@@ -105,7 +103,7 @@ class FoldRunner:
                 preset=method.config.preset,
                 overrides=SharedSettings({**method.changes(), **fold.settings, "seed": fold.seed}),
                 backbone=method.backbone,
-                transform=copy.deepcopy(self.transform),  # Calls can change its `description`.
+                transform=copy.deepcopy(self.transform),  # Calls can change its `code_digest`.
                 stage=stage,
                 init=None if init is None or run.exists() else init / fold.folder,
                 resume=run.exists(),
@@ -116,15 +114,15 @@ class FoldRunner:
         self, name: str, models: Iterable[Model], out: Path, steps: int | None, kind: str
     ) -> list[Path]:
         """Score each model on the cases that its fold held out. Returns the folders."""
-        metrics = {title: description(metric) for title, metric in self.metrics.items()}
         representative = kind == REPRESENTATIVE
         for fold, trained in zip(self.folds, models, strict=True):
             model = _without_raters(trained) if representative else trained
             sampling = Sampling(self.num_samples, representative, steps, fold.seed)
             (split, cases), own = fold.split_and_digest, out / fold.folder
-            terms = (FORMAT, __version__, self.convention, sampling, metrics)
+            terms = (FORMAT, __version__, self.convention, sampling, list(self.metrics))
             inputs = digest_of(cases, _model_digest(model), *terms)
-            if _scored_from(own) == inputs:
+            # A user's metric may read anything, so its earlier values prove nothing.
+            if not self.metrics and _scored_from(own) == inputs:
                 log.info(f"{fold.title(name)} is already scored.")
                 continue
             log.info(f"Scoring the {kind} samples of {fold.title(name)}.")
@@ -139,35 +137,6 @@ class FoldRunner:
 def every_setting(options: DataOptions) -> dict[str, Any]:
     """Defaults too, so that no model's own settings choose other cases."""
     return {f"data.{key}": value for key, value in options.flat().items()}
-
-
-def description(part: Any, depth: int = 12) -> str:
-    """A user's transform or metric as text, by which a resume notices that it has changed.
-
-    A function counts by its code, defaults and closure, but not by the globals that it reads.
-    An object counts by its class, the constructor's arguments that it keeps, and the callables
-    that it holds. Its other attributes may be the state of its last call.
-    """
-    inner: Iterable[Any] = ()
-    if part is None or isinstance(part, str | bytes | int | float):
-        return repr(part)
-    if isinstance(part, list | tuple):
-        inner = part
-    elif isinstance(part, dict):
-        inner = part.items()
-    elif isinstance(part, partial):
-        inner = (part.func, part.args, part.keywords)
-    elif isinstance(part, CodeType):
-        inner = (part.co_code, part.co_consts, part.co_names)
-    elif inspect.isfunction(part):
-        closure = [cell.cell_contents for cell in part.__closure__ or ()]
-        inner = (part.__code__, part.__defaults__, part.__kwdefaults__, closure)
-    elif callable(part):
-        arguments = inspect.signature(type(part).__init__).parameters
-        kept = getattr(part, "__dict__", {}).items()
-        inner = [(key, value) for key, value in kept if key in arguments or callable(value)]
-    name = getattr(part, "__name__", type(part).__name__)
-    return f"{name}({', '.join(description(each, depth - 1) for each in inner if depth)})"
 
 
 def _scored_from(folder: Path) -> str | None:

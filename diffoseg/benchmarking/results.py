@@ -230,7 +230,10 @@ class Results:
                 own = listed[case.id].read(case, labels, dataset.options)[structure]
                 samples[row] = own.samples[:_PICTURED_SAMPLES]
             title, masks = ", ".join(filter(None, [case.id, structure])), join([*samples.values()])
-            pictured += close_ups(title, case.image, raters, masks, slices=1, of_methods=True)[-1:]
+            rows = close_ups(
+                title, case.image, raters, masks, slices=1, of_methods=True, labels=labels
+            )
+            pictured.append(rows[-1])
         methods = {marked_name(row, leakage[row]): len(own) for row, own in samples.items()}
         figure = partial(side_by_side, pictured, methods, dataset.raters, note=_ZOOMED, ink="black")
         return as_file(figure, format="pdf", dpi=300, metadata={"CreationDate": None})

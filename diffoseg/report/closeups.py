@@ -32,6 +32,11 @@ class CloseUp:
     uncertainty: np.ndarray | None
     disagreement: np.ndarray
     classes: int
+    labels: Sequence[int] = ()
+
+    def label(self, index: int) -> int:
+        """What the user's files call a class."""
+        return self.labels[index] if self.labels else index
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,7 @@ class Gallery:
     So cases are chosen in one pass, and in bounded memory.
     """
 
-    def __init__(self, shown: int = _CASES_SHOWN) -> None:
-        self._shown = shown
+    def __init__(self) -> None:
         self._scores: dict[str, float] = {}
         self._kept: dict[str, GalleryCase] = {}
 
@@ -59,26 +63,19 @@ class Gallery:
         """`draw` is called only if the case is kept."""
         self._scores[case] = score
         ranked = sorted([*self._kept, case], key=self._scores.__getitem__)
-        inner = ranked[self._shown : -self._shown]
+        inner = ranked[_CASES_SHOWN:-_CASES_SHOWN]
         dropped = self._by_distance_from_median(inner)[_MIDDLING_KEPT:]
         if case not in dropped:
             self._kept[case] = GalleryCase(case, score, draw())
         for name in dropped:
             self._kept.pop(name, None)
 
-    def ranking(self) -> list[str]:
-        """Every case offered, from the highest score down."""
-        return sorted(self._scores, key=self._scores.__getitem__)[::-1]
-
-    def highest(self) -> list[GalleryCase]:
-        return [self._kept[case] for case in self.ranking()[: self._shown]]
-
     def thirds(self) -> list[list[GalleryCase]]:
         """The lowest, the typical and the highest. With few cases, some lists are empty."""
         ranked = sorted(self._kept, key=self._scores.__getitem__)
-        ends = min(self._shown, (len(ranked) + 1) // 3)
+        ends = min(_CASES_SHOWN, (len(ranked) + 1) // 3)
         inner = self._by_distance_from_median(ranked[ends : len(ranked) - ends])
-        groups = (ranked[:ends], inner[: self._shown], ranked[::-1][:ends])
+        groups = (ranked[:ends], inner[:_CASES_SHOWN], ranked[::-1][:ends])
         return [[self._kept[name] for name in group] for group in groups]
 
     def _by_distance_from_median(self, names: list[str]) -> list[str]:
@@ -94,6 +91,7 @@ def close_ups(
     prompted: Mapping[str, PackedMasks] | None = None,
     slices: int = _SLICES_OF_A_VOLUME,
     of_methods: bool = False,
+    labels: Sequence[int] = (),
 ) -> list[CloseUp]:
     """A row or two for a (C, *S) slice, and a row for each of a volume's most disputed slices.
 
@@ -109,7 +107,8 @@ def close_ups(
         )
         drawn = [samples.labels(i, rows) for i in range(len(samples))] if samples else []
         stack = np.reshape(drawn, (-1, *shape))
-        return close_up(name, pixels, outlines, stack, as_raters, of_methods=of_methods)
+        zoomed = close_up(name, pixels, outlines, stack, as_raters, of_methods=of_methods)
+        return replace(zoomed, labels=labels)
 
     if image.ndim == 3:
         # The red of a colour photograph alone can hide what was outlined.

@@ -13,6 +13,8 @@ from diffoseg.report.headline import Scores, parts
 from diffoseg.utils.console import counted
 
 _MOST_GAPS = 2
+# Less than the last digit that is printed.
+_UNSEEN = 5e-4
 
 
 def verdict(scores: Scores) -> str:
@@ -23,8 +25,10 @@ def verdict(scores: Scores) -> str:
         count = counted(scores["patients"], "patient")
         return f"Scores on {count} cannot tell how good the model is."
     differences = scores["differences"]
-    if _side(differences["nothing"]["ged"]) >= 0:
-        return "The model is not detectably better than predicting nothing."
+    if (side := _side(differences["nothing"]["ged"])) >= 0:
+        return (
+            f"The model is {'worse' if side else 'not detectably better'} than predicting nothing."
+        )
     if "between_raters" not in differences:
         return "The model is better than predicting nothing. No case has two raters to compare."
     return {
@@ -59,6 +63,9 @@ def _references(scores: Scores) -> Iterator[str]:
         said = _compared(gap, "higher", "lower")
         if _side(gap) > 0 and scores["samples"] > 1:
             said += " That is usual for a consensus, and does not make it more correct."
+        own = raters["dice"]["mean"] + gap["mean"]
+        if abs(own - scores["metrics"]["dice"]["mean"]) > _UNSEEN:
+            said = f"On the cases that several raters read, the model has {own:.3f}. {said}"
         yield f"One rater has a Dice of {shown(raters['dice'])} with another. {said}"
     for row, name in (("majority", "The raters' majority vote"), ("nothing", "Predicting nothing")):
         said = _compared(differences[row]["ged"], "worse", "better")

@@ -85,7 +85,8 @@ def render(rows: Sequence[CloseUp], raters: Sequence[str] = ()) -> bytes:
     columns += ["Uncertainty"] * (drawn > 0) + ["Disagreement"]
     keys = list(pens.items())
     if classes > 2 and drawn:
-        keys += [(f"Class {k}", _Pen(_class_colour(k), width=7)) for k in range(1, classes)]
+        for k in range(1, classes):
+            keys.append((f"Label {rows[0].label(k)}", _Pen(_class_colour(k), width=7)))
     note = "As a rater: the model's mask, under that rater's own outline in dashes. " * bool(
         prompts
     )
@@ -114,8 +115,9 @@ def side_by_side(
             yield _outlined(row.image, [(mask, _Pen(None)) for mask in masks])
 
     keys, classes = list(pens.items()), max(row.classes for row in rows)
-    for label in range(1, classes):
-        keys.append(("One sample" + f", class {label}" * (classes > 2), _Pen(_class_colour(label))))
+    for k in range(1, classes):
+        name = f"One sample, label {rows[0].label(k)}" if classes > 2 else "One sample"
+        keys.append((name, _Pen(_class_colour(k))))
     return _sheet(list(methods), [(row.title, tiles(row)) for row in rows], keys, note, ink)
 
 

@@ -142,7 +142,8 @@ def score_model(
 
         scored = context.map_stream(score_each, entries)
         loop(add, progress(scored, "Evaluating", len(entries)), len(entries))
-        about = {"preset": loaded.config.preset, "seed": sampling.seed, "steps": sampling.steps}
+        steps = loaded.steps_or_default(sampling.steps) if loaded.network.diffuses else None
+        about = {"preset": loaded.config.preset, "seed": sampling.seed, "steps": steps}
         about |= {"inputs": inputs} if inputs else {}
         scores = context.on_main(lambda: results.write(output, loaded.path, split, **about))
         context.on_main(lock.close)

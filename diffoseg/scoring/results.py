@@ -76,7 +76,7 @@ class Results:
         name = max(scored.geds, key=scored.geds.__getitem__)
         title = ", ".join(filter(None, [entry.id, name, f"GED {scored.geds[name]:.3f}"]))
         shown = (case.image, raters[name], masks[name].samples, masks[name].prompted)
-        return scored, partial(close_ups, title, *shown)
+        return scored, partial(close_ups, title, *shown, labels=self.scoring.labels)
 
     def keep(self, case: ScoredCase, draw: Draw) -> None:
         """`draw` is called only if the gallery wants the case."""

@@ -1,20 +1,25 @@
 """A user's method, transform and metrics reach every row, and the check of a resume."""
 
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from monai.networks.layers import Conv
 from monai.transforms import Compose, RandAxisFlipd, RandShiftIntensityd
 from torch.nn import functional
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.benchmarking.folds import description
+from diffoseg.benchmarking.own_code import code_digest
 from diffoseg.data import write_phantoms
 from diffoseg.networks import EncoderNetwork, TrainingOutput, register_method, setting
 
 SMALL = {"train.batch_size": 2, "network.width": 4}
-PATCHES = []
+SETTINGS = SimpleNamespace(offset=0.0)
 
 
 class Noisy(EncoderNetwork):
@@ -35,9 +40,17 @@ class Noisy(EncoderNetwork):
         return (logits + shift).flatten(0, 1).softmax(1)
 
 
-def counted(patch):
-    PATCHES.append(patch["image"].shape)
-    return patch
+def shifted(patch):
+    print("a patch")
+    return patch | {"image": patch["image"] + SETTINGS.offset}
+
+
+class Scaled:
+    def __init__(self, factor):
+        self.weights = torch.tensor([factor])
+
+    def __call__(self, patch):
+        return patch | {"image": patch["image"] * self.weights}
 
 
 def constant(value):
@@ -51,19 +64,20 @@ def benchmark(scratch):
     return partial(diffoseg.benchmark, data, out="out", iterations=2, num_samples=2, device="cpu")
 
 
-def test_own_parts_reach_every_row_and_the_resume(benchmark, scratch):
+def test_own_parts_reach_every_row_and_the_resume(benchmark, scratch, capsys):
     diffoseg.raters("data", out="fused", write=["majority"])
     benchmark = partial(
         benchmark,
         preset=["unet", "noisy"],
         masks=["fused/majority"],
-        transform=counted,
+        transform=shifted,
         metrics={"count": constant(1)},
         overrides=SMALL | {"network.spread": 3},
     )
-    PATCHES.clear()
     results = benchmark()
-    assert len(PATCHES) == 2 * 2 * 2  # Methods, iterations and patches in a batch.
+    assert (
+        capsys.readouterr().out.count("a patch") == 2 * 2 * 2
+    )  # Methods, iterations and patches in a batch.
     assert diffoseg.load("out/runs/noisy").config.network.spread == 3
     assert "network.spread" not in diffoseg.load("out/runs/unet").config.flat()
     runs = results["independent"]["runs"]
@@ -82,7 +96,21 @@ def test_own_parts_reach_every_row_and_the_resume(benchmark, scratch):
             benchmark(resume=True, **changed)
     again = benchmark(resume=True, representative=False, metrics={"count": constant(5)})
     assert [run["metrics"]["count"]["mean"] for run in again["independent"]["runs"]] == [10, 10, 5]
-    assert len(PATCHES) == 8
+    assert "a patch" not in capsys.readouterr().out
+
+    count = {"count": lambda samples, raters: [outside["value"]]}
+    for value in (3, 4):
+        outside = {"value": value}
+        again = benchmark(resume=True, representative=False, metrics=count)
+        assert again["independent"]["runs"][0]["metrics"]["count"]["mean"] == value
+    for owner, name, value, key in [
+        (SETTINGS, "offset", 0.5, "transform"),
+        (Noisy, "sample", lambda self, features, prompt, noise: None, "the code of noisy"),
+    ]:
+        with pytest.MonkeyPatch.context() as changed:
+            changed.setattr(owner, name, value)
+            with pytest.raises(DiffosegError, match=f"other data or settings: {key}"):
+                benchmark(resume=True)
 
 
 def test_parts_that_cannot_work_are_refused_before_training(benchmark, scratch):
@@ -97,10 +125,19 @@ def test_parts_that_cannot_work_are_refused_before_training(benchmark, scratch):
     "make",
     [
         constant,
+        Scaled,
+        lambda value: Scaled(value).__call__,
         lambda value: partial(pow, value),
         lambda value: [Compose([RandShiftIntensityd("image", offsets=value)])],
         lambda value: (lambda x: x + 1) if value == 1 else (lambda x: x - 1),
     ],
 )
 def test_a_part_is_known_by_its_code_and_arguments(make):
-    assert description(make(1)) == description(make(1)) != description(make(2))
+    assert code_digest(make(1)) == code_digest(make(1)) != code_digest(make(2))
+
+
+def test_a_network_has_one_digest_in_every_process():
+    code = "from tests.benchmarking.test_own_parts import *; print(code_digest([Noisy, shifted]))"
+    root = Path(__file__).parents[2]
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
+    assert printed.strip() == code_digest([Noisy, shifted])

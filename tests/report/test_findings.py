@@ -77,6 +77,17 @@ def test_the_sentences_hold_the_known_figures(scored):
     assert "is empty" not in text and "is worse where" not in text
 
 
+def test_a_difference_from_the_raters_is_stated_on_the_cases_that_it_is_of(scored):
+    text = said(scored([(5, 10, 10)] * 6 + [(10, 10)] * 6))
+    assert "Its mask has a Dice of 0.778" in text
+    assert "several raters read, the model has 0.667. The model's is lower by 0.333" in text
+
+
+def test_a_tool_that_marks_what_nobody_did_is_worse_than_nothing(scored):
+    scores = scored([(9, 0, 0)] * 6 + [(9, 0, 1)])
+    assert verdict(scores) == "The model is worse than predicting nothing."
+
+
 def test_misses_the_worse_site_and_the_worst_case_are_named(scored):
     cases = [(10, 10, 10)] * 6 + [(5, 10, 10)] * 5 + [(0, 10, 10)]
     text = said(scored(cases, sites=["north"] * 6 + ["south"] * 6))

@@ -10,6 +10,7 @@ import subprocess
 import matplotlib
 import numpy as np
 import pytest
+from matplotlib.text import Text
 from PIL import Image
 
 import diffoseg
@@ -141,3 +142,10 @@ def test_soft_tissue_shows_beside_air_and_bone():
     image[:16], image[-16:], image[30:70, 30:70], mask[25:75, 25:75] = -1000, 1200, 140, 1
     grey = close_up("", image, {"a": mask}, mask[None], {}).image.astype(int)
     assert grey[40, 40] - grey[40, 2] > 128
+
+
+def test_a_legend_calls_a_class_by_its_label_in_the_files():
+    mask = pack(np.arange(16).reshape(1, 4, 4) % 3, 3)
+    rows = close_ups("c", np.zeros((1, 4, 4)), {"a": mask}, mask, labels=(0, 3, 7))
+    legends = side_by_side(rows, {"Model": 1}).findobj(Text)
+    assert {"One sample, label 3", "One sample, label 7"} <= {text.get_text() for text in legends}
