@@ -84,13 +84,15 @@ def preprocessing(spec: ModelSpec, *, position: bool = True) -> Part:
     numbers = reading.model_dump(include={"channels", "lidc"}, exclude_defaults=True)
     overrides = {f"data.{key}": value for key, value in numbers.items()}
     shape = {"channels": fingerprint.channels, "spatial_dims": spec.dims}
-    intensities = {
+    intensities: dict[str, Any] = {
         "normalisation": settings.normalisation,
         "window": settings.window,
         "trained_range": fingerprint.intensities,
         "smallest_peak": fingerprint.smallest_peak,
         "scale_crops": fingerprint.profile.centred_crops,
     }
+    if settings.channel_windows:
+        intensities["channel_windows"] = settings.channel_windows
     steps = [
         Part(LoadCased, {**image, "image_only": True, "overrides": overrides}),
         Part(CheckImaged, {**image, **shape, "largest_crop": spec.largest_crop}),

@@ -1,9 +1,11 @@
 """What the training data is like: the facts that a model keeps, and those that rules ask for."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 from typing import Self
 
 import numpy as np
@@ -22,6 +24,7 @@ _CROWDED = 0.005
 # Raters who add or leave out whole parts cross once at most. Real panels cross 9 times or more.
 _CROSSINGS = 3
 _RARE = 0.1
+_FEWEST_PAIRS = 8
 
 
 class DatasetFingerprint(Settings):
@@ -142,6 +145,18 @@ class DataSummary:
         """Whether patches from anywhere meet enough objects. Aiming at them would bias the vote."""
         cover = np.mean([case.union_size / math.prod(case.shape) for case in self.cases])
         return self.many_objects and bool(cover > _CROWDED)
+
+    @property
+    def paired(self) -> bool:
+        """Whether some structure keeps to one side of another, as paired organs do."""
+        before = defaultdict(list)
+        for case in self.cases:
+            for (one, own), (other, theirs) in permutations(case.spans.items(), 2):
+                # Their boxes may overlap, as those of the lungs do.
+                apart = (own.mean(1) < theirs[:, 0]) & (own[:, 1] < theirs.mean(1))
+                before[one, other].append(apart)
+        least = min(len(self.marked), _FEWEST_PAIRS)
+        return any(len(own) >= least and np.mean(own, 0).max() >= 0.9 for own in before.values())
 
     @property
     def misses(self) -> float:

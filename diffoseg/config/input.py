@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from diffoseg.config.dataset import DatasetFingerprint, DataSummary
-from diffoseg.transforms.preprocessing import Normalisation, Position, check_window
+from diffoseg.transforms.preprocessing import Normalisation, Position, Window, check_window
 from diffoseg.transforms.resampling import Resampled
 from diffoseg.utils.boxes import round_up
 from diffoseg.utils.errors import DiffosegError
@@ -17,22 +17,49 @@ from diffoseg.utils.settings import AUTO, Section, SpatialDims, setting
 # In pixels of the model's grid. Raters' outlines differ by more than a seventh of an object.
 _THICKNESS = 7
 _COMMON_SIDE = 96
+_AIR = -500
+# The least that the brightest pixel of 8-bit images is.
+_DIMMEST = 64
 # By number of spatial axes.
 _LESION_SIDE = {2: 48, 3: 32}
 
 
+def _channel_windows(data: DataSummary, config: Any) -> tuple[Window | None, ...] | None:
+    """Only where one rule for all channels would flatten some, or lose their units."""
+    if data.fingerprint.channels == 1 or data.centred_crops:
+        return None
+    if (config.input.normalisation, config.input.window) != (AUTO, AUTO):
+        return None
+    lows = np.array([case.minimum for case in data.cases])
+    highs = np.max([case.maximum for case in data.cases], 0)
+    is_8_bit, windows = _normalisation(data, config) == "8-bit", list[Window | None]()
+    for channel, (low, high) in enumerate(zip(lows.min(0), highs, strict=True)):
+        if low >= 0 and 0.25 <= high <= 1 < highs.max():  # A probability.
+            windows.append((0, 1))
+        elif is_8_bit:
+            windows.append((0, float(high) if 0 < high < _DIMMEST else 255))
+        else:
+            is_ct = np.median(lows[:, channel]) < _AIR
+            windows.append(_ct_window(data, channel) if is_ct else None)
+    return None if set(windows) in ({None}, {(0, 255)}) else tuple(windows)
+
+
 def _normalisation(data: DataSummary, config: Any) -> str:
     low, high = data.fingerprint.intensities
-    if data.centred_crops or (low >= 0 and 64 <= high <= 255):
+    if data.centred_crops or (low >= 0 and _DIMMEST <= high <= 255):
         return "8-bit"
-    air = np.median([case.minimum[0] for case in data.cases]) < -500
+    air = np.median([case.minimum[0] for case in data.cases]) < _AIR
     return "ct" if air and data.fingerprint.channels == 1 else "mr"
 
 
 def _window(data: DataSummary, config: Any) -> tuple[float, float] | None:
     if config.input.normalisation != "ct":
         return (0, 255) if config.input.normalisation == "8-bit" else None
-    ranges = np.array([case.foreground_range[0] for case in data.cases if case.foreground_range])
+    return _ct_window(data, 0)
+
+
+def _ct_window(data: DataSummary, channel: int) -> Window:
+    ranges = np.array([c.foreground_range[channel] for c in data.cases if c.foreground_range])
     low, high = np.quantile(ranges[:, 0], 0.1), np.quantile(ranges[:, 1], 0.9)
     # The tissue next to the lesion has to show too.
     margin = max((high - low) / 4, 100)
@@ -71,7 +98,7 @@ def _spacing(data: DataSummary, config: Any) -> tuple[float, ...] | None:
 
 
 def _position(data: DataSummary, config: Any) -> str:
-    """`axes` where lesions keep to one side, as when only the left kidney is outlined."""
+    """`axes` where lesions keep to one side, as the left kidney does, of the image or the right."""
     if data.centred_crops:
         return "centre"
     sides = [
@@ -82,23 +109,37 @@ def _position(data: DataSummary, config: Any) -> str:
         for case in data.cases
         if case.box
     ]
-    return "axes" if len(sides) >= 8 and np.abs(np.mean(sides, 0)).max() >= 0.9 else "none"
+    one_side = len(sides) >= 8 and np.abs(np.mean(sides, 0)).max() >= 0.9
+    return "axes" if one_side or data.paired else "none"
+
+
+def _one_rule(config: Any) -> bool:
+    return config.input.channel_windows in (None, AUTO)
 
 
 class InputSettings(Section):
     """Masks always come back on the input's own grid."""
 
     spatial_dims: SpatialDims = setting(2, "2 trains on the slices of volumes, 3 on 3-D patches")
+    channel_windows: tuple[Window | None, ...] | None = setting(
+        None,
+        "In place of the next two, where channels differ in kind. A `null` one is as for `mr`",
+        auto=_channel_windows,
+    )
     normalisation: Normalisation = setting(
         ...,
         "`8-bit` within 0 to 255, `ct` if it reaches below -500, else `mr`: mean 0, deviation 1",
         auto=_normalisation,
+        needs=("input.channel_windows=null", _one_rule),
     )
     window: tuple[float, float] | None = setting(
         None,
         "The intensities that are kept. For `ct`, the lesions' range with a margin",
         auto=_window,
-        needs=("input.normalisation=ct or 8-bit", lambda c: c.input.normalisation != "mr"),
+        needs=(
+            "input.normalisation=ct or 8-bit, and input.channel_windows=null",
+            lambda c: c.input.normalisation != "mr" and _one_rule(c),
+        ),
     )
     size: tuple[PositiveInt, ...] | None = setting(
         None, "Resize to this: about 96 for pictures cropped to their object", auto=_size
@@ -111,7 +152,7 @@ class InputSettings(Section):
     )
     position: Position = setting(
         "none",
-        "Extra channels: `centre` for LIDC, `axes` if lesions keep to one side, or `none`",
+        "Extra channels: `centre` for LIDC, `axes` if a structure keeps to one side, or `none`",
         auto=_position,
     )
 

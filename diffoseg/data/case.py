@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
+from hashlib import sha256
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,7 +12,7 @@ import numpy as np
 
 from diffoseg.io.geometry import Geometry
 from diffoseg.io.raster import Raster
-from diffoseg.io.regions import Combinations, Contents, Region, Structures
+from diffoseg.io.regions import Combinations, Contents, Region, Structures, nothing
 from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
@@ -51,6 +52,7 @@ class Case:
         has_image: False where the case has only masks. Its `image` is then blank, on their grid.
         black_and_white: The raters whose file held only 0 and 255, which was read as 0 and 1.
         drawn_on: Where the raters' outlines are DICOM, the scan that a tool's must be on too.
+        undrawn: By rater, the structures that `completed` has put in, as bits of a label.
     """
 
     id: str
@@ -69,6 +71,7 @@ class Case:
     has_image: bool = True
     black_and_white: tuple[str, ...] = ()
     drawn_on: DrawnOn | None = None
+    undrawn: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def volume_shape(self) -> tuple[int, ...]:
@@ -102,6 +105,24 @@ class Case:
             drawn = {new: self.structures[old] for new, old in names.items()}
             return self.with_structures(drawn, self.structure_names)
         return replace(self, masks={new: self.masks[old] for new, old in names.items()})
+
+    def completed(self) -> Self:
+        """With another rater's outline, or else an empty one, for each that a rater lacks."""
+        if not self.structures:
+            return self
+        names = self.structure_names
+        stand_ins = dict.fromkeys(names, nothing(self.image.ndim - 1))
+        # They take turns by case, so that no rater counts twice throughout.
+        for rater in sorted(
+            self.structures, key=lambda name: sha256(f"{self.id, name}".encode()).digest()
+        ):
+            stand_ins |= self.structures[rater]
+        whole = {rater: {**stand_ins, **own} for rater, own in self.structures.items()}
+        undrawn = {
+            rater: sum(1 << bit for bit, name in enumerate(names) if name not in own)
+            for rater, own in self.structures.items()
+        }
+        return replace(self.with_structures(whole, names), undrawn=undrawn)
 
     def merged(self) -> Self:
         """With all of a rater's named structures as one binary mask."""

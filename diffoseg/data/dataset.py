@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from diffoseg.data.case import CaseFiles, files_of
+from diffoseg.data.case import Case, CaseFiles, files_of
 from diffoseg.data.options import DataOptions, set_flag
 from diffoseg.data.profiles import DataProfile, profile_for
 from diffoseg.io.regions import check_combinable
@@ -78,8 +79,8 @@ class Dataset:
     def structures(self) -> tuple[str, ...]:
         return tuple(self.spellings)
 
-    def as_classes(self) -> Self:
-        """The cases that a model can learn from: those where a rater drew every structure."""
+    def as_classes(self, *, complete: bool = False) -> Self:
+        """The cases where a rater drew every structure, or all of them as `Case.completed`."""
         if not self.structures:
             return self
         check_combinable(self.structures)
@@ -91,9 +92,18 @@ class Dataset:
         ]
         whole = {entry.id for entry, _, own in drawn if len(own) == len(self.structures)}
         fix = "Choose the structures that they share with --set data.structures=A,B."
+        if complete:
+            fix = "To learn only some structures, pass --set data.structures=A,B."
         if any(is_slicers(file) for file in files_of(self.entries)):
             flag = set_flag("legend", {name: n for n, name in enumerate(self.structures, 1)})
             fix += f" If an unpainted segment means that there is none, pass {flag}."
+        if complete and lacking:
+            log.warning(
+                f"Some readings lack a structure ({len(lacking)}): {some(lacking, 4)}. Each "
+                f"teaches those that it has, and nothing about the rest. {fix}"
+            )
+            entries = [replace(e, load=partial(_completed, e.load)) for e in self.entries]
+            return replace(self, entries=entries)
         if drawn and not whole:
             cause = f"no rater drew every structure in any case. Missing: {some(lacking, 4)}."
             raise DiffosegError(cause, fix, self.path)
@@ -116,3 +126,7 @@ class Dataset:
         if not (wanted := split_named(split)):
             raise DiffosegError(f"{split!r} is not a split.", suggest(split, (*SPLITS, "all")))
         return [entry for entry in self.entries if entry.split == wanted]
+
+
+def _completed(load: Callable[[], Case]) -> Case:
+    return load().completed()

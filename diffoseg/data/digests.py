@@ -28,6 +28,7 @@ def case_digest(case: Case) -> str:
     image = case.block(whole_box(case.volume_shape)) if case.has_image else None
     place = (case.geometry.affine.round(4) + 0.0, case.geometry.physical, case.centred_crop)
     parts = [image, case.image.shape[1:], *place, sorted(case.raters), sorted(case.model_made)]
+    parts += sorted(item for item in case.undrawn.items() if item[1])
     for name in sorted(case.structure_names) or [LABEL_MAP]:
         for rater, region in sorted(case.regions(name).items()):
             ends = [(int(side.start), int(side.stop)) for side in region.box]

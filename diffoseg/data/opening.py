@@ -1,5 +1,6 @@
 """Opening a data set of any layout: its cases, their patients and splits, and how each is read."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -120,13 +121,13 @@ def open_scan(path: StrPath, options: DataOptions) -> CaseFiles:
 class DataSource:
     """A command's `data`: a path, or the path, settings and cases of a dataset.
 
-    A path brings neither `options` nor the ids of `cases`. The rest is for `open_data`.
+    A path brings neither `options` nor `cases`, the count of each id. The rest is for `open_data`.
     """
 
     path: Path
     options: DataOptions | None = None
     real_only: bool = False
-    cases: frozenset[str] | None = None
+    cases: Counter[str] | None = None
     keep: Keep | None = None
 
     @classmethod
@@ -141,7 +142,7 @@ class DataSource:
                 "the dataset has a transform, which the model would not repeat on other images.",
                 "Pass a dataset without one. To augment, give train the transform as transform=.",
             )
-        return replace(whole._source, cases=frozenset(item["case"].id for item in items))
+        return replace(whole._source, cases=Counter(item["case"].id for item in items))
 
     @property
     def settings(self) -> Overrides:

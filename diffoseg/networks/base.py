@@ -129,6 +129,14 @@ class ClassifiesPresence(Protocol):
 
 
 @runtime_checkable
+class PredictsVote(Protocol):
+    """A network that has each pixel's probabilities without sampling."""
+
+    def pixel_probabilities(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        """(B, K, *S)."""
+
+
+@runtime_checkable
 class ConditionsOnMask(Protocol):
     """A network that can learn to draw one rater's mask from another's."""
 

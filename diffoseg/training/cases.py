@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO
 
@@ -47,6 +48,7 @@ class TrainingData:
         found: The data as it was opened.
         dataset: Its cases as the model learns from them, or holds them out.
         named: The `data.` settings that the user gave.
+        repeats: How often the user's dataset holds each training case.
     """
 
     def __init__(
@@ -66,10 +68,13 @@ class TrainingData:
                 found = with_exact_split(found, record.patients)
             elif (as_before := with_own_split(found, record.patients, named)).select("train"):
                 found = as_before
-        dataset = _only_given_cases(found.as_classes(), source)
+        # A run begun before format 5 has no classes for the readings that lack a structure.
+        complete = not (is_same_run and record and record.cases_digest is None)
+        dataset = _only_given_cases(found.as_classes(complete=complete), source)
         dataset = as_lesion_crops(dataset, record.facts) if record else dataset
         self.found, self.named = found, named
         self.dataset = read_once(dataset, config.train.cache_gb * 2**30)
+        self.repeats = [(source.cases or {}).get(e.id, 1) for e in self.dataset.select("train")]
         self._contents: dict[str, str] = {}
         self._images: dict[str, str | None] = {}
 
@@ -154,7 +159,8 @@ class TrainingData:
 
     def _digest(self) -> str:
         entries = self.dataset.select("train")
-        return digest_of(*(self._contents.get(e.id) or case_digest(e.load()) for e in entries))
+        each = (self._contents.get(e.id) or case_digest(e.load()) for e in entries)
+        return digest_of(*chain(*map(repeat, each, self.repeats)))
 
 
 def _refuse_other_model(config: Config, earlier: Model, findings: Survey, path: Path) -> None:
@@ -240,6 +246,7 @@ class CaseCache:
     Attributes:
         points: For each case, some pixels that a rater marked, (P, axes).
         areas: For each case, how many pixels each rater marked, (M,).
+        undrawn: For each case, as in `Case`, (M,).
     """
 
     def __init__(
@@ -248,13 +255,16 @@ class CaseCache:
         self.ids = [entry.id for entry in entries]
         self.points: list[np.ndarray] = []
         self.areas: list[np.ndarray] = []
+        self.undrawn: list[list[int]] = []
         self.bytes_in_memory = 0
         self._file: IO[bytes] | None = None
         self._places: dict[int, list[tuple[np.dtype, int, tuple[int, ...]]]] = {}
         self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         steps = preprocessing(spec, position=False).build()
         for index, entry in enumerate(progress(entries, "Preparing cases")):
-            image, raters = _prepared(entry.load(), steps, spec)
+            image, raters = _prepared(case := entry.load(), steps, spec)
+            self.undrawn.append([case.undrawn.get(name, 0) for name in spec.fingerprint.raters])
+            del case  # Or two large volumes would be held at once.
             self.points.append(_lesion_points(raters))
             self.areas.append(marked_areas(raters))
             if self.bytes_in_memory + image.nbytes + raters.nbytes <= limit_bytes:

@@ -89,6 +89,7 @@ def _cases(run: TrainingRun) -> Iterator[tuple[str, Tensor, Tensor]]:
     position = AddPositiond("image", settings.position, settings.spatial_dims)
     for index, name in enumerate(cache.ids):
         image, raters = map(torch.from_numpy, cache.arrays(index))
+        raters = raters[torch.tensor(cache.undrawn[index]) == 0]
         if not present_raters(raters[None]).any():
             continue
         if image.ndim - 1 > settings.spatial_dims:

@@ -15,6 +15,7 @@ from diffoseg.inferers.tiling import pad_to
 from diffoseg.networks.base import ClassifiesPresence, ConditionsOnMask, MultiRaterNetwork, Targets
 from diffoseg.networks.layers import over_space
 from diffoseg.training.patches import on_device
+from diffoseg.training.readings import imputed, vote_of
 from diffoseg.transforms.augmentation import augment
 from diffoseg.utils.devices import has_fast_bfloat16, sent
 from diffoseg.utils.errors import DiffosegError
@@ -53,6 +54,7 @@ class Objective(nn.Module):
         self._config, self._negatives = config, negatives
         self._device = next(network.parameters()).device
         self.in_bfloat16 = _uses_bfloat16(config, self._device)
+        self._labels = torch.tensor(spec.fingerprint.labels, device=self._device)
         self._stage = 1 if network.prompt_block is None else 2
 
     def forward(self, batch: dict[str, Tensor], generator: Generator) -> Tensor:
@@ -68,9 +70,11 @@ class Objective(nn.Module):
         else:
             quantiles = inputs.new_full(raters.shape[:2], 0.5)
         real = len(inputs) - self._negatives
-        targets = self.draw_targets(raters[:real], generator, quantiles[:real])
         with self._precision():
             features = self.network.encode(inputs)
+        self._impute(raters[:real], batch["undrawn"][:real], features[:real], generator)
+        targets = self.draw_targets(raters[:real], generator, quantiles[:real])
+        with self._precision():
             loss = self._loss(features[:real], targets, generator)
             if self._negatives:
                 marked = (raters.flatten(1).amax(1) > 0).float()
@@ -126,6 +130,19 @@ class Objective(nn.Module):
         generosity = (mixing.unflatten(0, (-1, draws)) * quantiles.unsqueeze(1)).sum(2)
         x_0 = x_0.unflatten(0, (len(raters), draws))
         return Targets(x_0, means[0::2], means[1::2], missed, prompt, generosity)
+
+    def _impute(
+        self, raters: Tensor, undrawn: Tensor, features: Tensor, generator: Generator
+    ) -> None:
+        """Fill in, in place, the structures that each reading lacks."""
+        for rater in undrawn.any(0).nonzero()[:, 0].tolist():
+            prompts = torch.eye(raters.shape[1], device=self._device)
+            rows = sent(undrawn[:, rater].nonzero()[:, 0], self._device)
+            prompt = prompts[rater].expand(len(rows), -1) if self._stage == 2 else None
+            with self._precision():
+                vote = vote_of(self.network, features.detach()[rows], prompt, self.scheduler)
+            bits = sent(undrawn[:, rater], self._device)[rows]
+            raters[rows, rater] = imputed(raters[rows, rater], bits, self._labels, vote, generator)
 
     def _precision(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self.in_bfloat16)

@@ -14,6 +14,7 @@ from diffoseg.bundle.pipeline import transformed
 from diffoseg.config import Config
 from diffoseg.consensus import present_raters
 from diffoseg.training.cases import CaseCache, marked_areas
+from diffoseg.training.readings import Readings
 from diffoseg.transforms.preprocessing import Position, pixel_indices, position_maps
 from diffoseg.utils.devices import sent
 from diffoseg.utils.errors import DiffosegError, unwrapped
@@ -58,22 +59,26 @@ class PatchBatches:
 
     A batch has "image" (B, C, *S) and "raters" (B, M, *S).
     "boxes" and, after a transform, "affine" say where each patch lies in its image.
+    "undrawn" (B, M) has the structures to impute, as bits.
 
     Attributes:
         negatives: How many patches with a false centre follow the `count` real ones.
         quantiles: With these, a batch has "rater_quantiles" too, (B, M).
+        by_name: The raters are learnt apart, as in Stage II.
     """
 
     cache: CaseCache
+    readings: Readings
     config: Config
     count: int
     negatives: int = 0
     transform: Callable[[Any], Any] | None = None
     quantiles: RaterQuantiles | None = None
+    by_name: bool = False
 
     def __call__(self, key: tuple[int, ...], size: tuple[int, ...]) -> dict[str, Tensor]:
         rng, patch = np.random.default_rng(key), np.array(size)
-        cases = rng.integers(len(self.cache.ids), size=self.count + self.negatives).tolist()
+        cases = self.readings.cases(self.count + self.negatives, rng)
         cuts = [self._cut(case, patch, rng, n >= self.count) for n, case in enumerate(cases)]
         images = np.zeros((len(cuts), len(cuts[0][0]), *size), np.float16)
         raters = np.zeros((len(cuts), len(cuts[0][1]), *size), np.int8)
@@ -90,6 +95,9 @@ class PatchBatches:
         if self.quantiles is not None:
             ranks = [self.quantiles(*each, rng) for each in zip(cases, raters, strict=True)]
             batch["rater_quantiles"] = torch.from_numpy(np.array(ranks, np.float32))
+        shown = np.array([self.readings.shown(case, rng) for case in cases])
+        batch["raters"][torch.from_numpy(~shown)] = MISSING
+        batch["undrawn"] = self.readings.unknown(cases, by_name=self.by_name)
         return batch | {"boxes": torch.from_numpy(boxes)}
 
     def _cut(

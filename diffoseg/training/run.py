@@ -21,6 +21,7 @@ from diffoseg.training.budget import Budget
 from diffoseg.training.cases import CaseCache, TrainingData
 from diffoseg.training.objective import Loss, Objective
 from diffoseg.training.patches import PatchBatches, RaterQuantiles, transform_name
+from diffoseg.training.readings import Readings
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.training.settings import GivenSettings, announce, refuse_unused, turned_off
 from diffoseg.training.trainer import Stage, Weights
@@ -97,7 +98,16 @@ class TrainingRun:
         learns_presence = network.options.spotter and learner is network
         negatives = -(-count // _PATCHES_PER_NEGATIVE) if learns_presence else 0
         quantiles = RaterQuantiles(self._cache.areas) if config.network.local else None
-        batches = PatchBatches(self._cache, config, count, negatives, self.transform, quantiles)
+        batches = PatchBatches(
+            self._cache,
+            self._readings,
+            config,
+            count,
+            negatives,
+            self.transform,
+            quantiles,
+            number == 2,
+        )
         first, full = config.train.first_patch_size, config.train.patch_size
         # Small patches buy more iterations, so they are of use only against the clock.
         grows = number == 1 and self._patches_grow and budget.iterations is None
@@ -132,10 +142,12 @@ class TrainingRun:
         return stored
 
     def _read(self, *, validates: bool) -> None:
-        dataset = (self._data or self._reopened(self.requested, self.record)).dataset
+        data = self._data or self._reopened(self.requested, self.record)
         spec, folder, limit = self.record.spec, self.folder.path, self.settings.cache_gb * 2**30
-        self._cache = CaseCache(dataset.select("train"), spec, folder, limit)
-        held_out = dataset.select("val") if validates else []
+        self._cache = CaseCache(data.dataset.select("train"), spec, folder, limit)
+        present = ~np.isnan(self._cache.areas)
+        self._readings = Readings(present, np.array(self._cache.undrawn), data.repeats)
+        held_out = data.dataset.select("val") if validates else []
         order = np.random.default_rng(0).permutation(len(held_out))[:_MOST_VALIDATION_CASES]
         entries = [held_out[index].real() for index in order]
         self.validation = CaseCache(entries, spec, folder, limit - self._cache.bytes_in_memory)

@@ -168,8 +168,8 @@ class Trainer(engines.Trainer):
         left = context.on_main(lambda: total - (time.monotonic() - self._started))
         self.budget = stage_budget(settings, self.stage, run.stages, left)
         self._parts = parts = run.stage(self.stage, earlier, self.budget, context)
-        self.network = parts.network.eval().requires_grad_(False)
-        parts.learner.train().requires_grad_(True)
+        self.network = parts.network
+        _train_only(parts.learner, self.network)
         self.average = MovingAverage(self.network, settings.moving_average)
         self.optimizer = Optimiser(parts.learner, settings)
         self._objective = parts.objective
@@ -286,7 +286,8 @@ class Trainer(engines.Trainer):
             return
         self.loss = float(torch.stack(self._losses).mean())
         self._losses.clear()
-        weights = [p.detach().abs().max() for p in self._parts.learner.parameters() if p.numel()]
+        learnt = (p for p in self._parts.learner.parameters() if p.requires_grad and p.numel())
+        weights = [p.detach().abs().max() for p in learnt]
         largest = float(torch.stack(weights).max())
         if not (self.loss < _DIVERGED_LOSS and largest < _DIVERGED_WEIGHT):
             raise DiffosegError(
@@ -334,6 +335,18 @@ class Trainer(engines.Trainer):
         self.budget.done, self.budget.seconds = snapshot["done"], snapshot["seconds"]
         self.budget.started -= snapshot["elapsed"]
         self.loss = snapshot["loss"]
+
+
+def _train_only(learner: nn.Module, network: nn.Module) -> None:
+    """What its maker froze stays frozen, and so do the running statistics in there."""
+    learnt = [each for each in learner.parameters() if each.requires_grad]
+    network.eval().requires_grad_(False)
+    learner.train()
+    for each in learnt:
+        each.requires_grad_(True)
+    for module in learner.modules():
+        if (own := list(module.parameters())) and not any(each.requires_grad for each in own):
+            module.eval()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +24,7 @@ from diffoseg.utils.settings import Overrides, SpatialDims, checked_arguments
 
 Keys = str | tuple[str, ...]
 Normalisation = Literal["8-bit", "ct", "mr"]
+Window = tuple[float, float]
 Position = Literal["none", "centre", "axes"]
 
 # How far an image may stray from the training images before it is taken for another scale.
@@ -192,6 +194,7 @@ class NormaliseIntensityd(TensorTransform):
             clearly on another scale is refused. None accepts any.
         smallest_peak: The least that any training image's largest absolute intensity was.
         scale_crops: First scale each slice of a centred crop from its own extremes to 0 to 255.
+        channel_windows: One for each channel, in place of `window`. None is as for "mr".
 
     Example:
         >>> import torch
@@ -211,9 +214,13 @@ class NormaliseIntensityd(TensorTransform):
         trained_range: tuple[float, float] | None = None,
         smallest_peak: float = 0,
         scale_crops: bool = False,
+        channel_windows: tuple[Window | None, ...] | None = None,
     ) -> None:
         super().__init__(keys)
         check_window(normalisation, window)
+        for own in filter(None, channel_windows or ()):
+            check_window("ct", own)
+        self.channel_windows = channel_windows
         self.normalisation, self.window, self.scale_crops = normalisation, window, scale_crops
         self.trained_range, self.smallest_peak = trained_range, smallest_peak
 
@@ -223,17 +230,35 @@ class NormaliseIntensityd(TensorTransform):
             image = scale_slices(image)
         self._check(image, meta.get(SOURCE))
         image = np.array(image, dtype=np.float32, order="C")
-        values = torch.from_numpy(image)
-        if self.normalisation == "mr" or self.window is None:
-            for channel in values:
-                deviation, mean = torch.std_mean(channel, correction=0)
-                channel.sub_(mean).div_(deviation.clamp_min(1e-12))
-            return values
-        low, high = self.window
-        image.clip(low, high, out=image)
-        image -= (low + high) / 2
-        image /= (high - low) / 2
-        return values
+        shared = None if self.normalisation == "mr" else self.window
+        self._check_channels(image, meta.get(SOURCE))
+        for channel, window in zip(image, self.channel_windows or repeat(shared), strict=False):
+            if window is None:
+                deviation, mean = torch.std_mean(own := torch.from_numpy(channel), correction=0)
+                own.sub_(mean).div_(deviation.clamp_min(1e-12))
+            else:
+                low, high = window
+                channel.clip(low, high, out=channel)
+                channel -= (low + high) / 2
+                channel /= (high - low) / 2
+        return torch.from_numpy(image)
+
+    def _check_channels(self, image: np.ndarray, path: str | None) -> None:
+        """Channels in another order, or a probability saved as bytes, would just be clipped."""
+        if self.channel_windows is None:
+            return
+        if len(self.channel_windows) != len(image):
+            cause = f"input.channel_windows does not have one for each of {len(image)} channel(s)."
+            raise DiffosegError(cause, "Give one [low, high] or null for each.", path)
+        for number, (own, window) in enumerate(zip(image, self.channel_windows, strict=True), 1):
+            low, high = float(own.min()), float(own.max())
+            if window == (0, 1) and max(-low, high) > 1 + _RANGES_OUTSIDE:
+                raise DiffosegError(
+                    f"channel {number} runs from {low:.4g} to {high:.4g}, but the model takes "
+                    "0 to 1 there.",
+                    "Give the channels in the order and on the scales of the training files.",
+                    path,
+                )
 
     def _check(self, image: np.ndarray, path: str | None) -> None:
         low, high = float(image.min()), float(image.max())

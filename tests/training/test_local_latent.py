@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
-from tests.training.test_settings import derived
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
 from diffoseg.inferers import tiling
 from diffoseg.training.patches import RaterQuantiles
+from tests.config.test_settings import derived
 from tests.data.builders import save
 
 KEEPS = {"ann": 0.35, "bob": 0.75}
@@ -127,7 +127,7 @@ def test_it_trains_on_volumes_with_several_classes(tmp_path, preset):
 
 
 def test_a_network_without_a_local_latent_says_so(data, tmp_path):
-    with pytest.raises(DiffosegError, match="no local latent"):
+    with pytest.raises(DiffosegError, match="latent would have no effect"):
         diffoseg.train(data, tmp_path, preset="paper", overrides={"network.latent": "local"})
 
 

@@ -8,6 +8,7 @@ from monai.transforms import Compose, RandFlipd, RandRotate90d, RandSpatialCropd
 from diffoseg.config import Config
 from diffoseg.inferers.tiling import pad_to
 from diffoseg.training.patches import PatchBatches, on_device
+from diffoseg.training.readings import Readings
 from diffoseg.transforms import AddPositiond
 
 
@@ -28,7 +29,14 @@ class OneCase:
 
 def cut(cache, position, count, negatives, transform=None):
     config = Config().updated({"input.position": position, "train.foreground_share": 0.7})
-    batches = PatchBatches(cache, config, count, negatives, transform)
+    batches = PatchBatches(
+        cache,
+        Readings(np.array([[True, False]]), np.zeros((1, 2), int), [1]),
+        config,
+        count,
+        negatives,
+        transform,
+    )
     return on_device(batches((0, 1, 0, 0), (16, 16)), position, torch.device("cpu"))
 
 

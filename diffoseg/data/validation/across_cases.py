@@ -198,9 +198,10 @@ class Copies:
         self._identical: dict[Pair, list[tuple[Place, int]]] = defaultdict(list)
 
     def add(self, case: Case) -> None:
-        for name in case.structure_names or [LABEL_MAP]:
+        for bit, name in enumerate(case.structure_names or [LABEL_MAP]):
             regions = case.regions(name)
-            drawn = sorted(rater for rater, region in regions.items() if region.inside.size)
+            own = (rater for rater in regions if not case.undrawn.get(rater, 0) >> bit & 1)
+            drawn = sorted(rater for rater in own if regions[rater].inside.size)
             for pair in combinations(drawn, 2):
                 one, other = (regions[rater] for rater in pair)
                 is_same = one.box == other.box and np.array_equal(one.inside, other.inside)

@@ -11,7 +11,7 @@ from scipy import ndimage
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.validation.across_cases import Clash, Clashes, Copies, LabelUsage
-from diffoseg.utils.boxes import bounding_box
+from diffoseg.utils.boxes import Box, bounding_box
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all, warn_of
@@ -47,6 +47,7 @@ class CaseStats:
         thickness: Four times the union's area over its outline, in plane: a disc's diameter.
         crossings: Of two raters, in how many separate places each marks what the other does not.
             It is 0 if their masks are nested. Of a volume, the lesion's middle slice counts.
+        spans: The first and last row and column of each structure, or of each of several labels.
     """
 
     def __init__(self, case: Case, split: str) -> None:
@@ -67,12 +68,24 @@ class CaseStats:
         self.foreground_range: tuple[tuple[float, float], ...] | None = None
         self.disputed_size = self.largest_disputed_slice = self.objects = 0
         self.object_size = self.thickness = self.crossings = 0.0
+        self.spans: dict[str | int, np.ndarray] = {}
         if box is not None:
+            self._find_spans(case, box)
             inside = np.sort(_sample(case.image[:, *box][:, union[box]]), axis=1)
             ends = inside[:, np.rint(_FOREGROUND_QUANTILES * (inside.shape[1] - 1)).astype(int)]
             self.foreground_range = tuple((float(low), float(high)) for low, high in ends)
             self._compare_raters([mask[box] for mask in case.masks.values()])
             self._measure_objects(union[box])
+
+    def _find_spans(self, case: Case, box: Box) -> None:
+        boxes: dict[str | int, Box] = {}
+        for own in case.structures.values():
+            boxes |= {name: region.box for name, region in own.items() if region.inside.size}
+        for mask in () if case.structures else case.masks.values():
+            if (inside := mask[box]).max() > 1:
+                boxes |= {k: own for k, own in enumerate(ndimage.find_objects(inside), 1) if own}
+        for name, own_box in boxes.items():
+            self.spans[name] = np.array([(side.start, side.stop - 1) for side in own_box[-2:]])
 
     def _compare_raters(self, masks: list[np.ndarray]) -> None:
         disputed = np.zeros(masks[0].shape, bool)

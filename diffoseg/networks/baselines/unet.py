@@ -14,6 +14,7 @@ from diffoseg.networks.foreground import (
     level_sets,
     pixel_weight,
     summed_cross_entropy,
+    with_background,
 )
 from diffoseg.networks.layers import conv, over_space, zeroed
 from diffoseg.networks.methods import register_method
@@ -67,6 +68,9 @@ class LevelSetUNet(EncoderNetwork):
 
     def foreground(self, features: Tensor) -> Tensor:
         return lesion_map(self.panel(features))
+
+    def pixel_probabilities(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        return with_background(self._logits(features, prompt)).softmax(1)
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         quantiles, rho = noise.rater_quantiles, self.options.field_rho

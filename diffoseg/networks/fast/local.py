@@ -105,8 +105,7 @@ class LocalFastNetwork(FastNetwork):
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         if noise.level_sets:
-            vote = self.head.vote(self._prompted(features, prompt, self.pooling(features)))
-            return level_sets(vote, noise.rater_quantiles)
+            return level_sets(self._vote_logits(features, prompt), noise.rater_quantiles)
         features, logits = self._drawn(features, prompt, noise.rater_quantiles)
         # The logits of a smooth field that is uniform at each pixel.
         fields = noise.smooth_normal(self.options.field_sigma).flatten(0, 1).unsqueeze(1)
@@ -146,6 +145,9 @@ class LocalFastNetwork(FastNetwork):
         denoise = self.objects.around(features, own[:, :count].flatten(0, 1).detach(), count)
         weight = _DENOISER_WEIGHT * per_pixel * math.prod(features.shape[2:])
         return TrainingOutput(loss, denoise, weight)
+
+    def _vote_logits(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        return self.head.vote(self._prompted(features, prompt, self.pooling(features)))
 
     def _drawn(
         self, features: Tensor, prompt: Tensor | None, quantiles: Tensor

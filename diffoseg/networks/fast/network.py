@@ -155,7 +155,7 @@ class FastNetwork(EncoderNetwork):
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
         if not self.diffuses:
-            return self._vote_level_sets(features, noise)
+            return level_sets(self._vote_logits(features, None), noise.rater_quantiles)
         features, mixture = self._mixture(features, prompt)
         chosen = mixture.at(noise.rater_quantiles)
         if noise.level_sets:
@@ -171,13 +171,15 @@ class FastNetwork(EncoderNetwork):
         own.diffuses, own.prompt_block = False, None
         return own
 
-    def _vote_level_sets(self, features: Tensor, noise: SamplingNoise) -> Tensor:
-        """The panel's vote, cut like a U-Net's map."""
+    def pixel_probabilities(self, features: Tensor, prompt: Tensor | None) -> Tensor:
+        return with_background(self._vote_logits(features, prompt).float()).softmax(1)
+
+    def _vote_logits(self, features: Tensor, prompt: Tensor | None) -> Tensor:
         # The vote is that of the raters who mark anything, so it is scaled by their fraction.
-        logits = self.head.vote(features)
-        foreground, marking = lesion_map(logits), 1 - self.empty_probability(features, None)
+        logits = self.head.vote(self._prompted(features, prompt, self.foreground(features)))
+        foreground, marking = lesion_map(logits), 1 - self.empty_probability(features, prompt)
         scaled = (foreground * over_space(marking.unsqueeze(1), foreground)).logit(1e-7)
-        return level_sets(logits - any_lesion_logit(logits, 1) + scaled, noise.rater_quantiles)
+        return logits - any_lesion_logit(logits, 1) + scaled
 
     def empty_probability(self, features: Tensor, prompt: Tensor | None) -> Tensor:
         """(B,): a sample with a lower rater quantile is empty."""
