@@ -74,7 +74,7 @@ class TrainingData:
         dataset = as_lesion_crops(dataset, record.facts) if record else dataset
         self.found, self.named = found, named
         self.dataset = read_once(dataset, config.train.cache_gb * 2**30)
-        self.repeats = [(source.cases or {}).get(e.id, 1) for e in self.dataset.select("train")]
+        self.repeats = [source.cases[e.id] if source.cases else 1 for e in dataset.select("train")]
         self._contents: dict[str, str] = {}
         self._images: dict[str, str | None] = {}
 
