@@ -47,8 +47,9 @@ class Batch:
     encoded: EncodedImages | None = field(default=None, init=False)
 
     @classmethod
-    def of_one(cls, source: Case | MetaTensor, preprocessing: Transform) -> Self:
-        item = transformed(preprocessing, {"image": source})
+    def of_one(cls, source: Case | MetaTensor, preprocessing: Transform, prior: Any = None) -> Self:
+        item = {"image": source} | ({} if prior is None else {"prior": prior})
+        item = transformed(preprocessing, item)
         image = item.get("image") if isinstance(item, Mapping) else None
         if not isinstance(image, MetaTensor) or "spatial_shape" not in image.meta:
             raise DiffosegError(
@@ -164,6 +165,16 @@ def checked_given(given: Any, images: Any, num_classes: int) -> Tensor:
     if classes.min() < 0:
         raise DiffosegError("a given mask is -1, which means not read.", "Give a real one.")
     return classes
+
+
+def checked_priors(prior: Any, images: Any, channels: int) -> np.ndarray:
+    """One for each image."""
+    maps = np.array(_as_array(prior))
+    if not channels:
+        raise DiffosegError("the model was not trained with data.prior.", "Leave prior out.")
+    if maps.shape[:1] != _as_array(images).shape[:1]:
+        raise DiffosegError(f"prior has the shape {maps.shape}.", "Pass one for each image.")
+    return maps
 
 
 def _as_array(images: Any) -> np.ndarray:

@@ -15,7 +15,7 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-from diffoseg.batches import Batch, Transform, batched, checked_given, each_image
+from diffoseg.batches import Batch, Transform, batched, checked_given, checked_priors, each_image
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.patients import Patients
 from diffoseg.bundle.record import (
@@ -23,7 +23,6 @@ from diffoseg.bundle.record import (
     WEIGHTS,
     Calibration,
     Record,
-    load_tensors,
     model_folder,
     read_record,
 )
@@ -49,6 +48,7 @@ from diffoseg.utils.devices import DeviceName, batch_factor, choose_device
 from diffoseg.utils.errors import DiffosegError, whole_number
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.installed import shipped_bundles
+from diffoseg.utils.tensors import load_tensors
 
 # How many masks vote on a best mask.
 _VOTES = 16
@@ -149,6 +149,7 @@ class Model:
         representative: bool = False,
         given: Any = None,
         given_by: str | None = None,
+        prior: Any = None,
     ) -> Tensor:
         """Independent draws: (B, C, *S) -> (B, N, *S) uint8 classes, on the device of `images`.
 
@@ -166,6 +167,7 @@ class Model:
             given: (B, *S) classes that someone drew on these images. The result is then what
                 `rater`, or the rest of the panel, would have drawn on the same case.
             given_by: Who drew `given`, if it was one of `raters`.
+            prior: (B, K - 1, *S) probabilities, for a model that was trained with `data.prior`.
 
         Example:
             >>> image = diffoseg.data.MultiRaterDataset("diffoseg-demo/phantoms")[0]["image"]
@@ -175,7 +177,8 @@ class Model:
         options: dict[str, Any] = {"rater": rater, "steps": steps, "seed": seed}
         options |= {"num_samples": num_samples, "representative": representative}
         masks: list[Tensor] = []
-        for batch in self._batched(self._prepare_each(images, spacing, given, given_by, rater)):
+        each = self._prepare_each(images, spacing, given, given_by, rater, prior)
+        for batch in self._batched(each):
             masks += self.sample_batch(batch, **options)
         return batch_like(masks, images)
 
@@ -189,6 +192,7 @@ class Model:
         spacing: Sequence[float] | None = None,
         given: Any = None,
         given_by: str | None = None,
+        prior: Any = None,
     ) -> Tensor:
         """The mask with the best expected Dice, which may be empty: (B, C, *S) -> (B, *S).
 
@@ -198,7 +202,8 @@ class Model:
             torch.Size([1, 32, 32])
         """
         masks: list[Tensor] = []
-        for batch in self._batched(self._prepare_each(images, spacing, given, given_by, rater)):
+        each = self._prepare_each(images, spacing, given, given_by, rater, prior)
+        for batch in self._batched(each):
             masks += self.segment_batch(batch, rater=rater, steps=steps, seed=seed)
         return batch_like(masks, images)
 
@@ -298,7 +303,9 @@ class Model:
         """For each slice, how likely a lesion is at its centre. It needs `network.spotter`."""
         return self._encoded(batch).presence()
 
-    def prepare(self, source: Case | MetaTensor | Batch, *, own_noise: bool = True) -> Batch:
+    def prepare(
+        self, source: Case | MetaTensor | Batch, *, own_noise: bool = True, prior: Any = None
+    ) -> Batch:
         """A batch of one, which is encoded only once however often it is sampled.
 
         Args:
@@ -306,7 +313,7 @@ class Model:
         """
         if isinstance(source, Batch):
             return source
-        batch = Batch.of_one(source, self.preprocessing)
+        batch = Batch.of_one(source, self.preprocessing, prior)
         if own_noise:
             batch.identities = [(self.inferer.digest(batch.inputs[0]), 0)]
         return batch
@@ -373,6 +380,7 @@ class Model:
         given: Any,
         given_by: str | None,
         rater: Rater,
+        prior: Any,
     ) -> Iterator[Batch]:
         if given is None and given_by is not None:
             raise DiffosegError("given_by is set, but given is not.", "Pass that rater's mask.")
@@ -383,8 +391,10 @@ class Model:
                 raise DiffosegError(cause, "Ask for another rater.")
             given = checked_given(given, images, len(self.labels))
         copies: Counter[object] = Counter()
+        if prior is not None:
+            prior = checked_priors(prior, images, self.spec.fingerprint.priors)
         for index, source in enumerate(each_image(images, spacing)):
-            image = self.prepare(source)
+            image = self.prepare(source, prior=None if prior is None else prior[index])
             digest = image.identities[0][0]
             # Copies of one image in a batch are independent draws too.
             image.identities = [(digest, copies[digest])]

@@ -18,6 +18,7 @@ from diffoseg.networks.backbones import BackboneFactory, is_users
 from diffoseg.networks.base import MultiRaterNetwork
 from diffoseg.transforms import (
     AddPositiond,
+    AddPriord,
     CheckImaged,
     LoadCased,
     NormaliseIntensityd,
@@ -98,6 +99,8 @@ def preprocessing(spec: ModelSpec, *, position: bool = True) -> Part:
         Part(CheckImaged, {**image, **shape, "largest_crop": spec.largest_crop}),
         Part(NormaliseIntensityd, {**image, **intensities}),
     ]
+    if fingerprint.priors:
+        steps.append(Part(AddPriord, {**image, "channels": fingerprint.priors}))
     if settings.spacing or settings.size:
         steps.append(Part(Resampled, settings.resampling(fingerprint)))
     if position and settings.position != "none":

@@ -39,7 +39,7 @@ class ModelSpec:
             **self.config.network.model_dump(),
             **(self.config.prompts.model_dump() if prompts else {}),
             "spatial_dims": self.dims,
-            "in_channels": self.fingerprint.channels + positions,
+            "in_channels": self.fingerprint.channels + self.fingerprint.priors + positions,
             "num_classes": self.num_classes,
             "num_raters": len(self.fingerprint.raters) if prompts else 0,
         }
@@ -58,7 +58,7 @@ def npc_spec() -> ModelSpec:
     unknown = resolved.diffusion.model_copy(update={"lowest_level": None, "steps": None})
     known = {"channels": len(npc.CHANNELS), "raters": npc.RATERS, "labels": (0, 1)}
     fingerprint: dict[str, Any] = dict.fromkeys(DatasetFingerprint.model_fields)
-    fingerprint |= known | {"physical": True, "smallest_peak": 0}
+    fingerprint |= known | {"physical": True, "smallest_peak": 0, "priors": 0}
     return ModelSpec(
         resolved.model_copy(update={"diffusion": unknown}),
         DatasetFingerprint.model_construct(**fingerprint),

@@ -157,7 +157,8 @@ def _data_format(spec: ModelSpec) -> dict[str, Any]:
         }
 
     positions = spec.network_arguments(prompts=False)["in_channels"] - fingerprint.channels
-    channels = ["image"] * fingerprint.channels + ["position"] * positions
+    channels = ["image"] * fingerprint.channels + ["prior's log odds"] * fingerprint.priors
+    channels += ["position"] * (positions - fingerprint.priors)
     modality = fingerprint.profile.modality or _MODALITIES.get(config.input.normalisation, "n/a")
     classes = ["background", *(f"label {label}" for label in fingerprint.labels[1:])]
     if names := config.data.structures:

@@ -38,6 +38,7 @@ class DatasetFingerprint(Settings):
         spacing: The median pixel size along the model's axes, assumed for input that states none.
         physical: Whether that size is in millimetres.
         largest_shape: The largest image along the model's axes.
+        priors: The channels of `data.prior`.
     """
 
     layout: str
@@ -50,6 +51,7 @@ class DatasetFingerprint(Settings):
     spacing: tuple[float, ...]
     physical: bool
     largest_shape: tuple[int, ...]
+    priors: int = 0
 
     @property
     def profile(self) -> DataProfile:
@@ -107,6 +109,7 @@ class DataSummary:
             spacing=tuple(round(float(size), 6) for size in spacing),
             physical=bool(measured),
             largest_shape=np.max([case.shape[-dims:] for case in survey.cases], axis=0).tolist(),
+            priors=cases[0].priors,
         )
         return cls(cases, fingerprint, dims, backbone)
 

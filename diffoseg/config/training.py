@@ -95,10 +95,11 @@ def _takes_whole_images(data: DataSummary, config: Any) -> bool:
         return False
     # A backbone that normalises would see other statistics in a whole image than in a patch.
     own = {"backbone": data.backbone} if is_users(config.network.backbone) else {}
+    positions = position_channels(config.input.position, data.dims)
     return build_network(
         **config.network.without_data().model_dump() | own,
         spatial_dims=data.dims,
-        in_channels=data.fingerprint.channels + position_channels(config.input.position, data.dims),
+        in_channels=data.fingerprint.channels + data.fingerprint.priors + positions,
         num_classes=len(data.fingerprint.labels),
         num_raters=0,
     ).normalises_per_image

@@ -53,6 +53,7 @@ class Case:
         black_and_white: The raters whose file held only 0 and 255, which was read as 0 and 1.
         drawn_on: Where the raters' outlines are DICOM, the scan that a tool's must be on too.
         undrawn: By rater, the structures that `completed` has put in, as bits of a label.
+        prior: (P, *S), another model's probabilities.
     """
 
     id: str
@@ -72,6 +73,7 @@ class Case:
     black_and_white: tuple[str, ...] = ()
     drawn_on: DrawnOn | None = None
     undrawn: Mapping[str, int] = field(default_factory=dict)
+    prior: np.ndarray | None = None
 
     @property
     def volume_shape(self) -> tuple[int, ...]:
@@ -220,6 +222,7 @@ class CaseFiles:
         mask_files: `masks`, for a layout that knows more of them.
         sources: Stands for `image` and `masks` where their pixels have no files of their own. It is
             told whether the masks are wanted, and can be pickled, for workers.
+        prior: The file that `data.prior` names.
         own_patient: Nothing has named the patient yet, so the case stands for one.
         problems: What is known to be wrong. Loading raises it, so that only this case fails.
         outlines: What is read of `mask_files`, once it is settled who drew what.
@@ -242,6 +245,7 @@ class CaseFiles:
     files: tuple[Path, ...] = ()
     mask_files: Sequence[MaskFile] = ()
     sources: Callable[[bool], Sources] | None = None
+    prior: Path | None = None
     own_patient: bool = False
     problems: tuple[DiffosegError, ...] = ()
     outlines: Sequence[MaskFile] = ()

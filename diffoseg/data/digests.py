@@ -29,6 +29,7 @@ def case_digest(case: Case) -> str:
     place = (case.geometry.affine.round(4) + 0.0, case.geometry.physical, case.centred_crop)
     parts = [image, case.image.shape[1:], *place, sorted(case.raters), sorted(case.model_made)]
     parts += sorted(item for item in case.undrawn.items() if item[1])
+    parts += [] if case.prior is None else [case.prior]
     for name in sorted(case.structure_names) or [LABEL_MAP]:
         for rater, region in sorted(case.regions(name).items()):
             ends = [(int(side.start), int(side.stop)) for side in region.box]

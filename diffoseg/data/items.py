@@ -64,9 +64,10 @@ def with_meta(values: Tensor, meta: dict[str, Any], like: MetaTensor) -> MetaTen
 
 
 def image_item(case: Case) -> dict[str, Any]:
-    """The "image", "id" and "patient" of `case`."""
+    """The "image", "id" and "patient" of `case`, and its "prior" if it has one."""
     image = placed(case.image.astype(np.float32), case.geometry, **_about(case))
-    return {"image": image, "id": case.id, "patient": case.patient}
+    prior = {} if case.prior is None else {"prior": placed(case.prior, case.geometry)}
+    return {"image": image, "id": case.id, "patient": case.patient, **prior}
 
 
 def case_item(

@@ -14,6 +14,7 @@ from diffoseg.data.layouts.discovery import Journal, Search, discover
 from diffoseg.data.options import DataOptions, data_options, data_settings
 from diffoseg.data.raters import name_raters
 from diffoseg.data.reading.images import assemble, read_files, series_by_slice
+from diffoseg.data.reading.priors import read_prior
 from diffoseg.data.reading.structures import read_structures
 from diffoseg.data.splits import assign_splits, join_spellings, keep_listed, name_patients
 from diffoseg.utils.console import counted, log
@@ -183,8 +184,10 @@ def read_case(
     if files.sources:
         return assemble(*files.sources(masks), options, masks)
     if structures:
-        return read_structures(files, structures, options)
-    return read_files(files.images, {each.rater: each.path for each in files.used}, options, masks)
+        case = read_structures(files, structures, options)
+    else:
+        case = read_files(files.images, {e.rater: e.path for e in files.used}, options, masks)
+    return replace(case, prior=read_prior(files.prior, case, options)) if files.prior else case
 
 
 def _read_image(files: CaseFiles, options: DataOptions, centred: bool, by_slice: bool) -> Case:

@@ -49,6 +49,7 @@ class DataOptions(Settings):
     """The `data` section of the settings."""
 
     image: Names = setting((), "Names or patterns of a case's image files, in channel order")
+    prior: str | None = setting(None, "The name of each case's probability map by another model")
     raters: Names = setting((), "The raters to read, in order. Empty means all.")
     structures: Names = setting((), "The named structures to read, in order. Empty means all.")
     rename: Annotated[dict[str, str], BeforeValidator(_renaming)] = setting(

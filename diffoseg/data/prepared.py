@@ -33,7 +33,7 @@ from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.outputs.manifest import DATA_SET
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath, read_versioned_json, write_json
+from diffoseg.utils.files import StrPath, read_versioned_json, safe_name, write_json
 from diffoseg.utils.names import case_id
 from diffoseg.utils.problems import collect, raise_all, warn_of
 
@@ -145,6 +145,9 @@ class PreparedFolder:
             # NIfTI has no 16-bit floats.
             dtype = np.float32 if case.image.dtype == np.float16 else case.image.dtype
             write_volume(folder / "image", case.image, case.geometry, dtype)
+            if case.prior is not None and self._options.prior:
+                name = folder / safe_name(self._options.prior)
+                write_volume(name, case.prior, case.geometry, np.float32)
             for rater, mask in (case.structures or case.masks).items():
                 write_rater(folder, rater, mask, case, model_made=rater in case.model_made)
             if details:

@@ -16,7 +16,7 @@ import torch
 from pydantic import Field, NonNegativeInt, ValidationError
 from torch import Tensor
 
-from diffoseg.bundle.record import RECORD, Record, load_tensors, save_tensors
+from diffoseg.bundle.record import RECORD, Record, save_tensors
 from diffoseg.bundle.writing import PROMPTS
 from diffoseg.metrics.functional import dice_matrix
 from diffoseg.metrics.fusion import best_expected_dice
@@ -24,6 +24,7 @@ from diffoseg.named_raters.correction import REACH, RaterCorrection, Refiner, Wo
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.rng import seeded
 from diffoseg.utils.settings import Settings
+from diffoseg.utils.tensors import load_tensors
 
 FORMAT = 1
 

@@ -10,8 +10,10 @@ from torch.nn import functional
 from diffoseg.networks.backbones import Backbone
 from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions, NetworkSettings
 from diffoseg.networks.layers import ConvNormReLU, conv
+from diffoseg.networks.pretrained import Depth, ResNetEncoder, depth_of
 from diffoseg.networks.prompts import ExpertPromptBlock
 from diffoseg.utils.devices import in_fast_layout
+from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import setting
 
 _CANDIDATE_VOTE = 0.02
@@ -52,6 +54,12 @@ class Encoder(nn.Module):
 
 class EncoderSettings(NetworkSettings):
     width: int = setting(16, "The encoder's channels at full resolution", ge=4)
+    pretrained: str | None = setting(None, "A ResNet to start from: a name on the Hub, or a file")
+    resnet: Depth | None = setting(
+        None,
+        "The depth of the ResNet in the encoder: that of `network.pretrained`, or none",
+        auto=lambda _, config: config.network.pretrained and depth_of(config.network.pretrained),
+    )
 
 
 class LatentSettings(EncoderSettings):
@@ -100,7 +108,15 @@ class EncoderNetwork(MultiRaterNetwork):
         super().__init__(options)
         self.width = options.width
         self.encoder: nn.Module
-        if options.backbone is None:
+        if options.resnet or options.pretrained:
+            if self.dims != 2 or options.backbone is not None or not options.resnet:
+                raise DiffosegError(
+                    "network.pretrained is a 2-D encoder, and takes the place of a backbone.",
+                    "With it, set input.spatial_dims=2, network.backbone=null and "
+                    "network.resnet=auto.",
+                )
+            self.encoder = ResNetEncoder(options.resnet, options.in_channels, self.width)
+        elif options.backbone is None:
             self.encoder = Encoder(self.dims, options.in_channels, self.width)
         else:
             self.encoder = Backbone(options)

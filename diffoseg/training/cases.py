@@ -177,6 +177,9 @@ def _refuse_other_model(config: Config, earlier: Model, findings: Survey, path: 
                 "Leave them out, or train a new model.",
             )
     known = earlier.spec.fingerprint
+    if findings.cases[0].priors != known.priors:
+        cause = f"the model that training starts from has {known.priors} channel(s) of data.prior."
+        raise DiffosegError(cause, "Give data with as many, or train a new model.", path)
     if findings.channels != known.channels or not set(findings.labels) <= set(known.labels):
         raise DiffosegError(
             f"has {findings.channels} channel(s) and the labels {list(findings.labels)}, but the "

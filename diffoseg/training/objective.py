@@ -55,6 +55,7 @@ class Objective(nn.Module):
         self._device = next(network.parameters()).device
         self.in_bfloat16 = _uses_bfloat16(config, self._device)
         self._labels = torch.tensor(spec.fingerprint.labels, device=self._device)
+        self._channels = spec.fingerprint.channels
         self._stage = 1 if network.prompt_block is None else 2
 
     def forward(self, batch: dict[str, Tensor], generator: Generator) -> Tensor:
@@ -62,7 +63,7 @@ class Objective(nn.Module):
         inputs, raters = augment(
             *on_device(batch, self._config.input.position, self._device),
             self._config.augment,
-            image_channels=batch["image"].shape[1],
+            image_channels=self._channels,
             generator=generator,
         )
         if "rater_quantiles" in batch:

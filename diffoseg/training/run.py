@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,14 @@ from diffoseg.bundle import pipeline
 from diffoseg.bundle.migrations import upgraded_config
 from diffoseg.bundle.patients import Patients, without
 from diffoseg.bundle.record import WEIGHTS, Record, model_folder, read_record, weights_digest
+from diffoseg.bundle.spec import ModelSpec
 from diffoseg.bundle.writing import PICTURE, versions, write_bundle
 from diffoseg.config import Config
 from diffoseg.data.opening import DataSource
 from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory
 from diffoseg.networks.methods import method_named
+from diffoseg.networks.pretrained import starting_weights, stored_name
 from diffoseg.training.budget import Budget
 from diffoseg.training.cases import CaseCache, TrainingData
 from diffoseg.training.objective import Loss, Objective
@@ -33,6 +35,7 @@ from diffoseg.utils.files import StrPath
 _MOST_VALIDATION_CASES = 128
 _PATCHES_PER_NEGATIVE = 4
 _FIRST_PATCH_SHARE = 0.75
+_RESNET = "encoder.resnet"
 
 
 @dataclass
@@ -210,6 +213,9 @@ class TrainingRun:
         self._data = data = TrainingData(self.source, requested, self.given.named, before)
         spec = data.spec(requested, earlier, self.backbone)
         refuse_unused(given, spec.config.unused() | turned_off(requested, spec.config))
+        self._weights = earlier.network.state_dict() if earlier else None
+        if not earlier and (source := getattr(spec.config.network, "pretrained", None)):
+            spec, self._weights = _from_pretrained(spec, source)
         origin: dict[str, Any] = {}
         if before and earlier and earlier.path.resolve() == self.folder.path.resolve():
             origin = before.model_dump(include={"started_from", "init_digest"})
@@ -227,7 +233,6 @@ class TrainingRun:
         self.record = data.noted_in(record)
         self.check(self.record)
         announce(requested, self.record, data.dataset)
-        self._weights = earlier.network.state_dict() if earlier else None
 
     def _resume(self) -> None:
         """Take up the interrupted run, if it is the one that is asked for."""
@@ -266,6 +271,7 @@ class TrainingRun:
         # Training fits these to the data, so the record need not hold what was asked for.
         fitted = {"train.patch_size", "data.legend", *without(record.patients.withheld)}
         for key, value in self.given.applied_to(record.config).flat().items():
+            value = stored_name(value) if value and key == "network.pretrained" else value
             if value not in ("auto", stored.get(key, value)) and key not in fitted:
                 cause = f"holds a finished run with {key}={stored[key]}, not {value}."
                 raise DiffosegError(cause, fix, path)
@@ -293,3 +299,12 @@ class TrainingRun:
     def _reopened(self, requested: Config, record: Record) -> TrainingData:
         config = self.given.applied_to(requested)
         return TrainingData(self.source, config, self.given.named, record, is_same_run=True)
+
+
+def _from_pretrained(spec: ModelSpec, source: str) -> tuple[ModelSpec, Weights]:
+    """The weights to start from, and `spec` without the path of a file."""
+    resnet = pipeline.new_network(spec, prompts=False).get_submodule(_RESNET)
+    weights = starting_weights(source, resnet, spec.fingerprint.channels)
+    name = {"network.pretrained": stored_name(source)}
+    own = {f"{_RESNET}.{key}": weight for key, weight in weights.items()}
+    return replace(spec, config=spec.config.updated(name)), own

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from diffoseg.bundle.configs import CONFIGS
-from diffoseg.bundle.record import RECORD, WEIGHTS, load_tensors, save_tensors
+from diffoseg.bundle.record import RECORD, WEIGHTS, save_tensors
 from diffoseg.bundle.writing import CURVE, METADATA, MODEL, MODEL_FILES
 from diffoseg.outputs import Output
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.tensors import load_tensors
 
 _FORMAT = 1
 

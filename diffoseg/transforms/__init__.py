@@ -3,6 +3,7 @@
 from diffoseg.transforms.augmentation import RandAugmentd, RandConsensusd
 from diffoseg.transforms.preprocessing import (
     AddPositiond,
+    AddPriord,
     CheckImaged,
     LoadCased,
     NormaliseIntensityd,
@@ -11,6 +12,7 @@ from diffoseg.transforms.resampling import Resampled, RestoreGridd
 
 __all__ = [
     "AddPositiond",
+    "AddPriord",
     "CheckImaged",
     "LoadCased",
     "NormaliseIntensityd",

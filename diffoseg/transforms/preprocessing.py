@@ -32,6 +32,7 @@ _RANGES_OUTSIDE = 3
 _TIMES_FAINTER = 25
 _TIMES_APART_MR = 100
 _CENTRE_REACH = 12
+_SUREST = 6
 
 
 class TensorTransform(MapTransform):
@@ -299,6 +300,42 @@ class NormaliseIntensityd(TensorTransform):
             or max(trained_low - low, high - trained_high) > _RANGES_OUTSIDE * span
             or max(trained_low - median, median - trained_high) > span / 10
         )
+
+
+class AddPriord(MapTransform):
+    """Append the log odds of the item's "prior", which is another model's probabilities.
+
+    Example:
+        >>> import torch
+        >>> from diffoseg.transforms import AddPriord
+        >>> item = {"image": torch.ones(1, 1, 2), "prior": torch.tensor([[[0.5, 1]]])}
+        >>> AddPriord("image", channels=1)(item)["image"].tolist()
+        [[[1.0, 1.0]], [[0.0, 2.0]]]
+    """
+
+    @checked_arguments
+    def __init__(self, keys: Keys, channels: PositiveInt) -> None:
+        super().__init__(keys)
+        self.channels = channels
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        item = dict(data)
+        for key in self.key_iterator(item):
+            image = item[key] if isinstance(item[key], MetaTensor) else MetaTensor(item[key])
+            prior = torch.as_tensor(item.get("prior", ())).as_subclass(Tensor).float()
+            wanted = (self.channels, *image.shape[1:])
+            if prior.shape != wanted or not 0 <= prior.min() <= prior.max() <= 1:
+                raise DiffosegError(
+                    f"the model needs a prior of the shape {wanted}, with values from 0 to 1.",
+                    "Name its files with data.prior, or pass prior= beside the images.",
+                    image.meta.get(SOURCE),
+                )
+            # A confident model's doubt shows only in the log odds.
+            odds = prior.logit().clamp(-_SUREST, _SUREST) * (2 / _SUREST)
+            item[key] = with_meta(
+                torch.cat([image.as_subclass(Tensor), odds]), dict(image.meta), image
+            )
+        return item
 
 
 def position_channels(position: Position, spatial_dims: int) -> int:

@@ -17,6 +17,7 @@ from diffoseg.data.case import CaseFiles, files_of
 from diffoseg.data.dataset import SPLITS, Dataset, split_named
 from diffoseg.data.listing import Listing, existing, full_path, list_tree
 from diffoseg.data.options import DataOptions
+from diffoseg.data.reading.priors import prefix_of, with_priors
 from diffoseg.io import file_kind, other_of_pair
 from diffoseg.io.structures import dicom_kind
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -71,6 +72,9 @@ class Search:
     def listing(self) -> Listing:
         """The files under `path`, if that is a folder."""
         listing = list_tree(self.path) if existing(self.path).is_dir() else {}
+        if prior := self.options.prior:
+            for names in listing.values():
+                names[:] = [name for name in names if prefix_of(name, prior) is None]
         root, left = full_path(self.path), full_path(Path(self.leave_out or self.path))
         if root not in left.parents:
             return listing
@@ -162,6 +166,8 @@ def discover(search: Search) -> Dataset:
             dataset.path, dataset.options = path, search.options
             if search.options.lidc is not None:
                 dataset.lidc = search.options.lidc
+            if search.options.prior and search.need_images:
+                dataset.entries = with_priors(dataset.entries, search.options.prior, dataset.folder)
             if dataset.unused is None:
                 dataset.unused = partial(unused_masks, search, [*dataset.entries])
             return dataset

@@ -53,6 +53,7 @@ class CaseStats:
     def __init__(self, case: Case, split: str) -> None:
         self.id, self.patient, self.path, self.split = case.id, case.patient, case.path, split
         self.shape, self.has_image = case.image.shape[1:], case.has_image
+        self.priors = 0 if case.prior is None else len(case.prior)
         self.spacing, self.physical = case.geometry.spacing, case.geometry.physical
         self.raters, self.model_made = tuple(case.masks), case.model_made
         self.empty = tuple(rater for rater, mask in case.masks.items() if not mask.any())

@@ -1,0 +1,109 @@
+"""An encoder that starts from an ImageNet ResNet, as timm and torchvision store them."""
+
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+import torch
+from monai.networks.nets import ResNet
+from monai.utils import optional_import
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffoseg.networks.layers import ConvNormReLU, conv, padded
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.tensors import load_tensors
+
+Depth = Literal[18, 34, 50]
+
+# The blocks in each of the first three stages. The fourth sees further than any patch reaches.
+_BLOCKS: dict[Depth, tuple[int, ...]] = {18: (2, 2, 2), 34: (3, 4, 6), 50: (3, 4, 6)}
+_STRIDE = 16
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+_FIX = "Give a ResNet-18, 34 or 50 of timm or torchvision, such as timm/resnet18.a1_in1k."
+
+
+class ResNetEncoder(nn.Module):
+    """A U-Net whose way down is a ResNet's, with `width` features per pixel."""
+
+    def __init__(self, depth: Depth, in_channels: int, width: int) -> None:
+        super().__init__()
+        block, wider = ("bottleneck", 4) if depth == 50 else ("basic", 1)
+        sizes = ([*_BLOCKS[depth], 1], [64, 128, 256, 1], 2, in_channels)
+        self.resnet = ResNet(block, *sizes, conv1_t_stride=2, bias_downsample=False)
+        del self.resnet.layer4, self.resnet.fc
+        self.resnet.is_pretrained = True  # type: ignore[assignment]
+        widths = [6 * width, 4 * width, 2 * width, 2 * width, width]
+        skips = [256 * wider, 128 * wider, 64 * wider, 64]
+        self.stem = ConvNormReLU(2, in_channels, width)
+        self.skips = nn.ModuleList(conv(2, *pair, 1) for pair in zip(skips, widths, strict=False))
+        self.narrow = nn.ModuleList(conv(2, *pair, 1) for pair in pairwise(widths))
+        self.up = nn.ModuleList(ConvNormReLU(2, own, own) for own in widths[1:])
+
+    def forward(self, image: Tensor) -> Tensor:
+        net, whole = self.resnet, padded(image, _STRIDE, "replicate")
+        levels = [net.act(net.bn1(net.conv1(whole)))]
+        for stage in (nn.Sequential(net.maxpool, net.layer1), net.layer2, net.layer3):
+            levels.append(stage(levels[-1]))
+        skips = [skip(own) for skip, own in zip(self.skips, levels[::-1], strict=True)]
+        features = skips[0]
+        for narrow, up, skip in zip(
+            self.narrow, self.up, [*skips[1:], self.stem(whole)], strict=True
+        ):
+            features = up(functional.interpolate(narrow(features), scale_factor=2) + skip)
+        return features[:, :, *map(slice, image.shape[2:])]
+
+
+def stored_name(source: str) -> str:
+    """A run keeps no path."""
+    return Path(source).name if _is_file(source) else source
+
+
+def _is_file(source: str) -> bool:
+    return source.endswith(_FILES) or not _HUB_NAME.fullmatch(source) or Path(source).exists()
+
+
+def pretrained_weights(source: str) -> dict[str, Tensor]:
+    """Of a file, or of a model on the Hugging Face Hub. No code is run from either."""
+    hub, has_hub = optional_import("huggingface_hub")
+    safetensors, has_safetensors = optional_import("safetensors.torch")
+    path = Path(source).expanduser()
+    if _is_file(source) and path.suffix != ".safetensors":
+        return load_tensors(path, _FIX)
+    if not (has_hub and has_safetensors):
+        fix = 'Run pip install "diffoseg[pretrained]".'
+        raise DiffosegError("network.pretrained needs huggingface_hub and safetensors.", fix)
+    try:
+        file = path if _is_file(source) else hub.hf_hub_download(source, "model.safetensors")
+        return safetensors.load_file(file)
+    except Exception as error:  # These libraries' errors share no other base.
+        reason = str(error).partition("\n")[0]
+        fix = f"{_FIX} With no network, give the path of its model.safetensors."
+        raise DiffosegError(f"cannot be loaded ({reason}).", fix, source) from None
+
+
+def depth_of(source: str) -> Depth:
+    names = pretrained_weights(source)
+    return (
+        50 if "layer1.0.conv3.weight" in names else 34 if "layer1.2.conv1.weight" in names else 18
+    )
+
+
+def starting_weights(source: str, resnet: nn.Module, image_channels: int) -> Mapping[str, Tensor]:
+    """The state of `resnet`. Its input's further channels, such as positions, start unseen."""
+    stored, own = pretrained_weights(source), resnet.state_dict()
+    own = {name: each for name, each in own.items() if each.is_floating_point()}
+    for name, tensor in own.items():
+        shape, wanted = getattr(stored.get(name), "shape", None), tensor.shape
+        if shape != ((wanted[0], 3, *wanted[2:]) if name == "conv1.weight" else wanted):
+            raise DiffosegError(f"has no weight {name} of such a ResNet.", _FIX, source)
+    if deeper := [n for n in stored if re.match(r"layer[123]\..*weight", n) and n not in own]:
+        raise DiffosegError(f"has the weight {deeper[0]}, which such a ResNet lacks.", _FIX, source)
+    colours, first = stored["conv1.weight"].float(), torch.zeros_like(own["conv1.weight"])
+    # Channels that are all alike then give what a grey picture gave.
+    grey = colours.sum(1, keepdim=True) / image_channels
+    first[:, :image_channels] = colours if image_channels == 3 else grey
+    return {name: stored[name] for name in own} | {"conv1.weight": first}
