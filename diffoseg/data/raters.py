@@ -4,8 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, combinations
 from pathlib import Path
+
+import numpy as np
 
 from diffoseg.data.case import LABEL_MAP, CaseFiles, MaskFile, files_of, folder_of
 from diffoseg.data.dataset import Dataset
@@ -14,16 +16,23 @@ from diffoseg.data.reading.legends import legend_of
 from diffoseg.data.structure_names import (
     StructureNames,
     crossed_words,
+    is_target,
+    last_word,
     likely_observers,
     split_off,
     structure_identity,
 )
+from diffoseg.io import read_raster
 from diffoseg.io.model_made import has_header_mark
 from diffoseg.io.structures import contents_of, dicom_kind, is_slicers
 from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.names import Spellings, identity, natural, tidied
 from diffoseg.utils.problems import collect, some
+
+_CASES_COMPARED = 5
+# The share of one mask that lies in another, where both are readings of one thing.
+_ALIKE, _INSIDE = 0.75, 0.99
 
 
 def name_raters(dataset: Dataset, candidate: str | None = None) -> None:
@@ -273,7 +282,29 @@ def _refuse_crossed_names(dataset: Dataset, options: DataOptions) -> None:
         f"If the names hold structures, pass {tails} or {heads}. "
         "If each is a rater, pass --set data.observers=none."
     )
-    dataset.problems.append(DiffosegError(cause, fix, dataset.folder))
+    if _outline_one_thing(dataset.entries, words):
+        dataset.warnings.append(f"{cause} All outline the same thing, so each is a rater. {fix}")
+    else:
+        dataset.problems.append(DiffosegError(cause, fix, dataset.folder))
+
+
+def _outline_one_thing(cases: list[CaseFiles], words: tuple[list[str], list[str]]) -> bool:
+    """Two structures lie apart, or one inside the other. Two readings of one do neither."""
+    if any(map(is_target, chain(*words))):
+        return False
+    overlaps = defaultdict(list)
+    for case in cases[:: max(len(cases) // _CASES_COMPARED, 1)][:_CASES_COMPARED]:
+        marked = {}
+        for file in case.mask_files:
+            with collect([]):  # A damaged mask is reported when it is read.
+                marked[last_word(file.rater)] = np.flatnonzero(read_raster(file.path).values)
+        for one, other in combinations(sorted(marked), 2):
+            differ = tuple(pair for pair in zip(one, other, strict=True) if pair[0] != pair[1])
+            if len(differ) == 1 and all(sizes := (len(marked[one]), len(marked[other]))):
+                shared = np.intersect1d(marked[one], marked[other], assume_unique=True)
+                overlaps[differ].append(np.divide(len(shared), sizes))
+    usual = [np.median(own, axis=0) for own in overlaps.values()]
+    return bool(usual) and all(_ALIKE < own.min() <= own.max() < _INSIDE for own in usual)
 
 
 def _leave_out_machines(dataset: Dataset, options: DataOptions, candidate: str | None) -> None:

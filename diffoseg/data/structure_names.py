@@ -60,8 +60,8 @@ def likely_observers(sets: Sequence[Sequence[str]]) -> list[str]:
 
     attempts: list[tuple[Callable[[str], tuple[str, str]], Callable[[str], object]]] = [
         (_in_brackets, lambda word: folded(word) not in ("l", "r", "left", "right")),
-        (_last_word, is_name),
-        (_last_word, _NUMBER_OR_LETTER.fullmatch),
+        (last_word, is_name),
+        (last_word, _NUMBER_OR_LETTER.fullmatch),
         (first_word, lambda word: is_name(word) and not is_target(word)),
     ]
     for strict in (True, False):
@@ -98,7 +98,7 @@ def _in_brackets(name: str) -> tuple[str, str]:
 
 def crossed_words(raters: Sequence[str]) -> tuple[list[str], list[str]] | None:
     """The two lists of words whose every pairing is a rater, as of ana_cup to bob_disc."""
-    pairs = set(map(_last_word, raters))
+    pairs = set(map(last_word, raters))
     heads, tails = (sorted({pair[side] for pair in pairs}, key=natural) for side in (0, 1))
     is_grid = min(len(heads), len(tails)) > 1 and len(pairs) == len(heads) * len(tails)
     if not is_grid or "" in heads or all(map(str.isdigit, tails)):
@@ -106,7 +106,7 @@ def crossed_words(raters: Sequence[str]) -> tuple[list[str], list[str]] | None:
     return heads, tails
 
 
-def _last_word(name: str) -> tuple[str, str]:
+def last_word(name: str) -> tuple[str, str]:
     match = re.fullmatch(r"(.+?)[-_ .]+([^-_ .]+)", name)
     return (match[1], match[2]) if match else ("", name)
 

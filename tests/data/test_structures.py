@@ -213,6 +213,20 @@ def test_an_archives_own_set_does_not_become_a_rater(tmp_path):
     assert load_one(tmp_path, structures="GTV").raters == ["ana", "RS"]
 
 
+@pytest.mark.parametrize(("shift", "grow", "raters"), [(1, 0, 4), (0, 1, 0), (8, 0, 0)])
+def test_crossed_names_are_raters_only_if_all_outline_one_thing(tmp_path, shift, grow, raters):
+    save(tmp_path / "case" / "image.nii.gz", noise((1, 32, 32)))
+    for row, rater in enumerate(("ana", "bo")):
+        for second, word in enumerate(("brush", "lasso")):
+            mask, start = np.zeros((1, 32, 32), np.uint8), second * shift
+            mask[0, row : row + 12, start : start + 12 + second * grow] = 1
+            save(tmp_path / "case" / f"{rater}_{word}.nii.gz", mask)
+    if raters:
+        assert len(load_one(tmp_path).masks) == raters
+    else:
+        assert "data.structures=brush,lasso" in problems_of(tmp_path)[0]
+
+
 def test_flat_files_and_tables_name_structures_too(tmp_path):
     drawn = {r: {"cup": box(*GTV), "disc": box(*PTV)} for r in ("ana", "bo")}
     save(tmp_path / "case" / "image.nii.gz", noise(SHAPE))

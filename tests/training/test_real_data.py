@@ -59,3 +59,17 @@ def test_qubiq_needs_no_flag_but_the_budget(real_data, tmp_path, name):
     assert scores["metrics"]["soft_dice"]["mean"] > 0.6
     cases = diffoseg.predict(model, real_data / name, tmp_path / "masks", num_samples=1, steps=1)
     assert len(cases) >= 20
+
+
+@pytest.mark.parametrize(
+    ("name", "raters"),
+    [
+        ("named-raters/cells", 10),
+        ("named-raters/stare", 2),
+        ("named-raters/cfos", 5),
+        ("papila", 2),
+    ],
+)
+def test_the_sets_with_named_raters_need_no_setting(real_data, name, raters):
+    cases = diffoseg.data.MultiRaterDataset(real_data / name, "train", labels=[0, 1, 2])
+    assert len(cases[0]["raters"]) == raters
