@@ -17,7 +17,6 @@ from diffoseg.benchmarking.methods import (
     methods_to_train,
     saved_masks,
 )
-from diffoseg.benchmarking.own_code import code_digest
 from diffoseg.benchmarking.results import FILES, MEASURES, Results
 from diffoseg.bundle.migrations import as_started
 from diffoseg.bundle.record import WEIGHTS
@@ -29,6 +28,7 @@ from diffoseg.evaluation.per_case import UserMetrics, check_options
 from diffoseg.model import Model, load
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.outputs.manifest import MANIFEST
+from diffoseg.training.own_code import code_digest
 from diffoseg.training.settings import GivenSettings
 from diffoseg.utils.console import counted, log
 from diffoseg.utils.defaults import CONVENTION, NUM_SAMPLES, SEED, TOLERANCE

@@ -93,7 +93,7 @@ def preprocessing(spec: ModelSpec, *, position: bool = True) -> Part:
         "scale_crops": fingerprint.profile.centred_crops,
     }
     if settings.channel_windows:
-        intensities["channel_windows"] = settings.channel_windows
+        intensities |= {"window": None, "channel_windows": settings.channel_windows}
     steps = [
         Part(LoadCased, {**image, "image_only": True, "overrides": overrides}),
         Part(CheckImaged, {**image, **shape, "largest_crop": spec.largest_crop}),

@@ -149,7 +149,7 @@ class DataSummary:
         cover = np.mean([case.union_size / math.prod(case.shape) for case in self.cases])
         return self.many_objects and bool(cover > _CROWDED)
 
-    @property
+    @cached_property
     def paired(self) -> bool:
         """Whether some structure keeps to one side of another, as paired organs do."""
         before = defaultdict(list)
@@ -159,7 +159,15 @@ class DataSummary:
                 apart = (own.mean(1) < theirs[:, 0]) & (own[:, 1] < theirs.mean(1))
                 before[one, other].append(apart)
         least = min(len(self.marked), _FEWEST_PAIRS)
-        return any(len(own) >= least and np.mean(own, 0).max() >= 0.9 for own in before.values())
+        if any(len(own) >= least and np.mean(own, 0).max() >= 0.9 for own in before.values()):
+            return True
+        # Where each case has only one of the pair, they keep to opposite halves of the image.
+        halves = defaultdict(list)
+        for case in self.cases:
+            for name, own in case.spans.items():
+                halves[name].append(np.sign(own - np.divide(case.shape[-2:], 2)[:, None]).mean(1))
+        usual = [np.mean(own, 0) for own in halves.values() if 2 * len(own) >= least > 2]
+        return bool(usual) and bool((np.ptp(usual, axis=0) >= 1.8).any())
 
     @property
     def misses(self) -> float:

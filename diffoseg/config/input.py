@@ -18,6 +18,7 @@ from diffoseg.utils.settings import AUTO, Section, SpatialDims, setting
 _THICKNESS = 7
 _COMMON_SIDE = 96
 _AIR = -500
+_LEAST_SEEN = 0.04
 # The least that the brightest pixel of 8-bit images is.
 _DIMMEST = 64
 # By number of spatial axes.
@@ -160,6 +161,20 @@ class InputSettings(Section):
         self.check_axes("input.spacing", self.spacing)
         self.check_axes("input.size", self.size)
         check_window(self.normalisation, self.window)
+
+    def check_scale(self, data: DataSummary) -> None:
+        """A window that was set for other data can leave nothing of these images."""
+        if self.window is None or self.normalisation == "mr" or self.channel_windows:
+            return
+        (low, high), (least, most) = self.window, data.fingerprint.intensities
+        is_seen = min(high, most) - max(low, least) > _LEAST_SEEN * (high - low)
+        is_bytes = self.normalisation == "8-bit" and self.window == (0, 255)
+        if not is_seen or (is_bytes and (least < _AIR or most > 4 * high)):
+            raise DiffosegError(
+                f"input.window is {list(self.window)}, but the intensities run from {least:.4g} to "
+                f"{most:.4g}.",
+                "Pass --set input.normalisation=auto --set input.window=auto.",
+            )
 
     def check_axes(self, key: str, value: Sequence[float] | None) -> None:
         if value is not None and len(value) != self.spatial_dims:

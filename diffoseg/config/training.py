@@ -12,6 +12,7 @@ from diffoseg.diffusion.scheduler import ScheduleName, StartingLevel
 from diffoseg.diffusion.schedules import default_steps, lowest_level
 from diffoseg.losses import DEFAULT_LOSS, LossKind
 from diffoseg.networks.backbones import is_users
+from diffoseg.networks.base import PredictsVote
 from diffoseg.networks.methods import build_network
 from diffoseg.transforms.preprocessing import position_channels
 from diffoseg.utils.boxes import round_up
@@ -22,6 +23,7 @@ from diffoseg.utils.settings import AUTO, Need, Proportion, Section, setting
 _PATCH_SIDES = {2: (48, 96), 3: (32, 48)}
 _WHOLE_IMAGE_SIDE = {2: 256, 3: 64}
 _LEAST_FIRST_SIDE = 32
+_NEARLY_ALL = 0.8
 _PIXELS_PER_BATCH = 32 * 48 * 48
 
 _DIFFUSION: Need = ("a method that diffuses", lambda config: config.method.diffuses)
@@ -134,6 +136,16 @@ def _batch_size(data: DataSummary, config: Any) -> int:
     return min(max(pixels // math.prod(config.train.patch_size), 2), 32)
 
 
+def _has_vote(config: Any) -> bool:
+    return issubclass(config.method, PredictsVote)
+
+
+def _early_prompts(data: DataSummary, config: Any) -> bool:
+    """Or the network would learn by heart which cases each rater read, and not their styles."""
+    read = np.mean([len(case.raters) for case in data.cases]) / len(data.fingerprint.raters)
+    return _has_vote(config) and bool(read < _NEARLY_ALL)
+
+
 class TrainSettings(Section):
     """Budget, patches and optimisation."""
 
@@ -179,6 +191,12 @@ class TrainSettings(Section):
     weight_decay: NonNegativeFloat = setting(0.05, "Decoupled, and not on biases")
     moving_average: Annotated[float, Field(ge=0, lt=1)] = setting(0.999, "Its largest decay")
     freeze_stage1: bool = setting(True, "Stage II trains the prompt block alone")
+    early_prompts: bool = setting(
+        False,
+        "Tell Stage I who drew each mask: on if over a fifth of the panel's readings are missing",
+        auto=_early_prompts,
+        needs=("a method with a vote, such as `fast`", _has_vote),
+    )
     precision: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "`bfloat16` where the machine has it, else `float32`"
     )

@@ -56,7 +56,7 @@ def open_data(
     if leave_out is None and candidate and Path(candidate).is_dir():
         leave_out = candidate
     options = options or DataOptions()
-    dataset = discover(Search(Path(path), options, journal, leave_out, need_images=need_images))
+    dataset = discover(Search(_path(path), options, journal, leave_out, need_images=need_images))
     name_raters(dataset, candidate)
     if not dataset.entries:
         raise_all(dataset.problems)
@@ -90,7 +90,7 @@ def open_inputs(
         by_slice: The caller reads pixels through `Case.block` alone.
     """
     options = options or DataOptions()
-    dataset = discover(Search(Path(path), options, need_masks=False, whole_scans=whole_scans))
+    dataset = discover(Search(_path(path), options, need_masks=False, whole_scans=whole_scans))
     name_patients(dataset, None)
     # What the layout could not open fails as one more case, so that the rest are written.
     cases = dataset.entries + [
@@ -103,6 +103,13 @@ def open_inputs(
     for case, name in zip(cases, distinct(case.id for case in cases), strict=True):
         case.id, case.split, case.outlines = name, "test", case.mask_files
     return [replace(c, load=partial(_read_image, c, options, centred, by_slice)) for c in cases]
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | PathLike):
+        fix = "Give a path. Only train, evaluate and score also take a dataset."
+        raise DiffosegError(f"the data is a {type(path).__name__}.", fix)
+    return Path(path)
 
 
 def open_scan(path: StrPath, options: DataOptions) -> CaseFiles:

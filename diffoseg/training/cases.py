@@ -94,7 +94,12 @@ class TrainingData:
         return findings
 
     def spec(
-        self, config: Config, earlier: Model | None, backbone: BackboneFactory | None
+        self,
+        config: Config,
+        earlier: Model | None,
+        backbone: BackboneFactory | None,
+        *,
+        may_mirror: bool,
     ) -> ModelSpec:
         """Of the model that learns these cases. One that continues another has their raters."""
         dataset, findings = self.dataset, self.findings
@@ -110,7 +115,18 @@ class TrainingData:
             data = DataSummary.of(dataset, findings, earlier.spec.dims, backbone)
             raters = {"raters": data.fingerprint.raters}
             data = replace(data, fingerprint=earlier.spec.fingerprint.model_copy(update=raters))
-        return ModelSpec(config.derived(data), data.fingerprint)
+        config = config.derived(data)
+        if earlier is None:
+            config.input.check_scale(data)
+        if (config.augment.flips or config.augment.turns) and not may_mirror and data.paired:
+            position = "" if earlier else " --set input.position=axes"
+            raise DiffosegError(
+                "has structures that keep to their sides, as left and right organs do, but the "
+                "settings that training starts from would mirror them.",
+                f"Pass --set augment.flips=false --set augment.turns=false{position}.",
+                dataset.path,
+            )
+        return ModelSpec(config, data.fingerprint)
 
     def figures(self) -> str:
         """What a checkpoint of format 4 or earlier knows of its training cases."""

@@ -46,7 +46,12 @@ class Objective(nn.Module):
     """The loss as a module's forward, which is what DistributedDataParallel wraps."""
 
     def __init__(
-        self, network: MultiRaterNetwork, spec: ModelSpec, loss: Loss | None, negatives: int
+        self,
+        network: MultiRaterNetwork,
+        spec: ModelSpec,
+        loss: Loss | None,
+        negatives: int,
+        stage: int,
     ) -> None:
         super().__init__()
         own, config = pipeline.loss(spec).build(), spec.config
@@ -56,7 +61,7 @@ class Objective(nn.Module):
         self.in_bfloat16 = _uses_bfloat16(config, self._device)
         self._labels = torch.tensor(spec.fingerprint.labels, device=self._device)
         self._channels = spec.fingerprint.channels
-        self._stage = 1 if network.prompt_block is None else 2
+        self._stage, self._by_name = stage, network.prompt_block is not None
 
     def forward(self, batch: dict[str, Tensor], generator: Generator) -> Tensor:
         """Encode each patch once, and learn from several targets of it."""
@@ -75,8 +80,13 @@ class Objective(nn.Module):
             features = self.network.encode(inputs)
         self._impute(raters[:real], batch["undrawn"][:real], features[:real], generator)
         targets = self.draw_targets(raters[:real], generator, quantiles[:real])
+        seen = features[:real]
+        if self._stage == 1 and targets.prompt is not None:
+            # To fit the panel's targets, the encoder would have to tell who read each case.
+            is_named = over_space(targets.prompt.any(1, keepdim=True), seen)
+            seen = torch.where(is_named, seen, seen.detach())
         with self._precision():
-            loss = self._loss(features[:real], targets, generator)
+            loss = self._loss(seen, targets, generator)
             if self._negatives:
                 marked = (raters.flatten(1).amax(1) > 0).float()
                 presence = cast(ClassifiesPresence, self.network).presence_logit(features, inputs)
@@ -109,10 +119,10 @@ class Objective(nn.Module):
         if (stage == 2 and frozen) or config.network.local:
             draws = min(draws, config.train.noisy_draws)
         has_panel = not config.method.panel_is_raters
-        teach_panel = has_panel and (among is not None or not frozen)
+        teach_panel = has_panel and (among is not None or not frozen or stage == 1)
         among = present_raters(raters) if among is None else among
         prompt = None
-        if stage == 2:
+        if self._by_name:
             prompt = draw_weights(among, law="single", generator=generator)
             if teach_panel:
                 chances = uniform((len(prompt), 1), generator, prompt.device)
@@ -139,7 +149,7 @@ class Objective(nn.Module):
         for rater in undrawn.any(0).nonzero()[:, 0].tolist():
             prompts = torch.eye(raters.shape[1], device=self._device)
             rows = sent(undrawn[:, rater].nonzero()[:, 0], self._device)
-            prompt = prompts[rater].expand(len(rows), -1) if self._stage == 2 else None
+            prompt = prompts[rater].expand(len(rows), -1) if self._by_name else None
             with self._precision():
                 vote = vote_of(self.network, features.detach()[rows], prompt, self.scheduler)
             bits = sent(undrawn[:, rater], self._device)[rows]

@@ -1,5 +1,6 @@
 """A run that trains a segmentation model: what it learns, from what, and whether it may."""
 
+import copy
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from diffoseg.networks.pretrained import starting_weights, stored_name
 from diffoseg.training.budget import Budget
 from diffoseg.training.cases import CaseCache, TrainingData
 from diffoseg.training.objective import Loss, Objective
+from diffoseg.training.own_code import code_digest
 from diffoseg.training.patches import PatchBatches, RaterQuantiles, transform_name
 from diffoseg.training.readings import Readings
 from diffoseg.training.run_folder import RunFolder
@@ -61,6 +63,7 @@ class TrainingRun:
         parts = {"transform": self.transform, "loss": self.loss}
         # No checkpoint can hold the user's code, so it keeps the names.
         self._user_parts = {k: transform_name(v) for k, v in parts.items() if v is not None}
+        self._code = code_digest([self.transform, self.loss, self.backbone])
         self.checkpoint: dict[str, Any] | None = None
         self._weights: Weights | None = None
         self._data: TrainingData | None = None
@@ -82,14 +85,16 @@ class TrainingRun:
         requested = self.requested.updated(without(self.record.patients.withheld))
         parts = {"requested": requested, "record": self.record}
         plan = {name: each.model_dump(mode="json") for name, each in parts.items()}
-        return json.dumps({**plan, "stages": self.stages, "user_parts": self._user_parts})
+        own = {"user_parts": self._user_parts, "code": self._code}
+        return json.dumps({**plan, "stages": self.stages, **own})
 
     def stage(
         self, number: int, earlier: Weights | None, budget: Budget, context: DistributedContext
     ) -> Stage:
         """Stage I trains the network. Stage II adds the prompt block, and trains that."""
         spec, config = self.record.spec, self.record.config
-        network = pipeline.new_network(spec, self.backbone, prompts=number == 2)
+        by_name = number == 2 or config.train.early_prompts
+        network = pipeline.new_network(spec, self.backbone, prompts=by_name)
         start = (earlier or self._weights or {}).items()
         kept = {name: weight for name, weight in start if not name.startswith("prompt_block.")}
         network.load_state_dict(kept, strict=False)
@@ -109,7 +114,7 @@ class TrainingRun:
             negatives,
             self.transform,
             quantiles,
-            number == 2,
+            by_name,
         )
         first, full = config.train.first_patch_size, config.train.patch_size
         # Small patches buy more iterations, so they are of use only against the clock.
@@ -119,11 +124,14 @@ class TrainingRun:
         def batch(key: tuple[int, ...]) -> Any:
             return batches(key, early if budget.progress < _FIRST_PATCH_SHARE else full)
 
-        objective = Objective(network, spec, self.loss, negatives)
+        objective = Objective(network, spec, self.loss, negatives, number)
         return Stage(network, learner, batch, objective, objective.in_bfloat16)
 
     def write(self, network: Any) -> None:
         self.summaries[-1] |= self._user_parts
+        if self.summaries[-1]["stage"] == 1 and network.prompt_block is not None:
+            network = copy.deepcopy(network)
+            network.prompt_block = None
         try:
             with self.folder.output.writing(PICTURE) as folder:
                 write_bundle(folder, self.record, network, self.folder.output)
@@ -211,7 +219,9 @@ class TrainingRun:
             unused["train.first_patch_size"] = needs
         refuse_unused(given, unused)
         self._data = data = TrainingData(self.source, requested, self.given.named, before)
-        spec = data.spec(requested, earlier, self.backbone)
+        named = {*given, *(self.given.overrides or {})} & {"augment.flips", "augment.turns"}
+        may_mirror = bool(named) or self.stages == (2,)
+        spec = data.spec(requested, earlier, self.backbone, may_mirror=may_mirror)
         refuse_unused(given, spec.config.unused() | turned_off(requested, spec.config))
         self._weights = earlier.network.state_dict() if earlier else None
         if not earlier and (source := getattr(spec.config.network, "pretrained", None)):
@@ -247,6 +257,11 @@ class TrainingRun:
             if asked.get(key) != stored.get(key) and key not in withheld:
                 cause = f"the interrupted run has {key}={stored.get(key)}, not {asked.get(key)}."
                 raise DiffosegError(cause, fix)
+        if plan.get("code", self._code) != self._code:
+            raise DiffosegError(
+                "the transform, loss or backbone is not as it was when the interrupted run began.",
+                "Make each anew as it was, or start again with --force.",
+            )
         if len(stages) == 1 and stages != self.stages:
             raise DiffosegError(f"the interrupted run is not --stage {stages[0]}.", fix)
         if self._has_other_init(self.record):

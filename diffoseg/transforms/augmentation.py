@@ -33,7 +33,7 @@ _CONTRAST, _FULL_SPREAD = 0.15, 0.15
 
 
 def _symmetric(data: Any, config: Any) -> bool:
-    return config.input.position != "axes"
+    return config.input.position != "axes" and not data.paired
 
 
 def _contrast(data: Any, config: Any) -> float:

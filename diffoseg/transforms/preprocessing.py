@@ -218,7 +218,10 @@ class NormaliseIntensityd(TensorTransform):
         channel_windows: tuple[Window | None, ...] | None = None,
     ) -> None:
         super().__init__(keys)
-        check_window(normalisation, window)
+        if channel_windows is None:
+            check_window(normalisation, window)
+        elif window is not None:
+            raise DiffosegError("both window and channel_windows are given.", "Leave window out.")
         for own in filter(None, channel_windows or ()):
             check_window("ct", own)
         self.channel_windows = channel_windows

@@ -12,7 +12,7 @@ from monai.transforms import Compose
 
 from diffoseg.bundle.configs import CONFIGS, workflow_configs
 from diffoseg.bundle.record import RECORD, Record, model_folder
-from diffoseg.bundle.spec import ModelSpec, npc_spec
+from diffoseg.bundle.spec import NPC_PRESET, ModelSpec, npc_spec
 from diffoseg.commands.predict import write_predictions
 from diffoseg.config import Config
 from diffoseg.data.items import MultiRaterDataset
@@ -60,6 +60,9 @@ class LazyDataset(Dataset):
     ) -> None:
         self.path = overrides.typed("dataset_dir", data)
         self.masks = overrides.typed("masks", masks)
+        if not (transform is None or callable(transform)):
+            fix = "To have none, set its transforms to []."
+            raise DiffosegError(f"the dataset's transform is {transform!r}.", fix)
         self.transform: Any = Compose() if transform is None else transform
 
     @cached_property
@@ -288,6 +291,9 @@ class Trainer(trainer.Trainer):
 
     def _own_spec(self) -> tuple[ModelSpec, bool]:
         folder = model_folder(self.options.bundle_root)
+        if self.options.preset not in (None, NPC_PRESET):
+            fix = "To train another method, run `diffoseg train` with --preset."
+            raise DiffosegError("a bundle trains the network that it shows.", fix)
         if self.options.preset and not (folder / RECORD).is_file():
             return npc_spec(), True
         record, weights = read_model(folder)

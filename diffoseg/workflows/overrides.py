@@ -12,6 +12,7 @@ from os import PathLike
 from types import SimpleNamespace, TracebackType
 from typing import Any
 
+from monai import bundle
 from monai.bundle import DEFAULT_MLFLOW_SETTINGS, ConfigComponent, ReferenceResolver
 from pydantic import TypeAdapter, ValidationError
 
@@ -103,10 +104,18 @@ class CallingConfig:
     """
 
     def __init__(self) -> None:
-        frames = traceback.walk_stack(inspect.currentframe())
-        callers = (frame.f_locals.get("self") for frame, _ in frames)
+        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        callers = (frame.f_locals.get("self") for frame in frames)
         resolvers = (each for each in callers if isinstance(each, ReferenceResolver))
         self._resolver = next(resolvers, ReferenceResolver())
+        runs = (
+            frame.f_locals["override"] for frame in frames if frame.f_code is bundle.run.__code__
+        )
+        for key, value in next(runs, {}).items():
+            item = self._resolver.get_item(key)
+            if value is None and (item is None or item.get_config() is not None):
+                cause = f"{key} is None, and MONAI drops such an override."
+                raise DiffosegError(cause, "Leave it out, or write null.")
 
     def network_settings(self, network: object, own: Mapping[str, Any]) -> dict[str, Any]:
         """All that the config wrote for `network`, and those of the `own` arguments it keeps."""

@@ -14,9 +14,9 @@ from torch.nn import functional
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.benchmarking.own_code import code_digest
 from diffoseg.data import write_phantoms
 from diffoseg.networks import EncoderNetwork, TrainingOutput, register_method, setting
+from diffoseg.training.own_code import code_digest
 
 SMALL = {"train.batch_size": 2, "network.width": 4}
 SETTINGS = SimpleNamespace(offset=0.0)

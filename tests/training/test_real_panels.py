@@ -1,5 +1,7 @@
 """Uneven panels, partial readings, paired organs, mixed channels and frozen layers."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -78,7 +80,9 @@ def test_a_rater_who_read_a_tenth_of_the_cases_is_half_of_the_panel(tmp_path):
         save(tmp_path / f"data/c{number}", {"image.png": picture(number, 150 * disc(7)), **masks})
     rows = "".join(f"c{number},train\n" for number in range(44))
     (tmp_path / "data/splits.csv").write_text("patient,split\n" + rows)
-    model = train(tmp_path, 80)
+    # Long enough to learn bo's four images by heart.
+    model = train(tmp_path, 300)
+    assert model.raters == []
     vote = model.sample(picture(99, 150 * disc(7))[None, None], 200)[0].float().mean(0)
     assert 0.35 < vote[disc(9) & ~disc(5)].mean() < 0.65
 
@@ -97,6 +101,8 @@ def test_repeated_cases_are_seen_as_often_and_a_resume_notices(tmp_path):
     many = {"train.batch_size": 100}
     train(tmp_path, 2, data=cases[[0] * 9 + [1]], transform=look, overrides=many)
     assert np.mean(bright) == pytest.approx(0.9, abs=0.06)
+    with pytest.raises(DiffosegError, match="Only train, evaluate and score"):
+        diffoseg.predict(tmp_path / "run", cases, out=tmp_path / "masks")
     with pytest.raises(DiffosegError, match="on other patients, images or masks"):
         train(tmp_path, 2, data=cases[[0, 1]], transform=look, overrides=many, resume=True)
 
@@ -187,6 +193,28 @@ def test_each_channel_gets_the_scale_of_its_kind(tmp_path, first, second, window
     assert model.config.input.channel_windows == windows
     inputs = model.preprocessing({"image": _item(tmp_path)})
     assert (inputs["image"][:2].flatten(1).std(1) > 0.3).all()
+
+
+def test_a_pair_is_known_though_each_case_has_one_of_it(tmp_path):
+    for number in range(12):
+        image, side = picture(number, 150 * (disc(4, 16, 8) | disc(4, 16, 24))), number % 2
+        files = {"image.png": image, f"ana/gland_{'LR'[side]}.png": disc(4, 16, 8 + 16 * side)}
+        save(tmp_path / f"data/c{number}", files)
+    assert train(tmp_path).config.input.position == "axes"
+
+
+def test_settings_from_other_data_that_would_spoil_these_are_refused(tmp_path, trained):
+    for number in range(4):
+        labels = disc(4, 16, 8) + 2 * disc(4, 16, 24)
+        files = {"image.tif": picture(number, 700 * (labels > 0)) - 1000, "ana.png": labels}
+        save(tmp_path / f"data/c{number}", files)
+    fixes = {}
+    for message in ("but the intensities run from -1000", "would mirror them"):
+        with pytest.raises(DiffosegError, match=message) as refusal:
+            train(tmp_path, config=trained.path, overrides=fixes)
+        fixes |= dict(re.findall(r"--set ([\w.]+)=(\w+)", refusal.value.fix))
+    settings = train(tmp_path, config=trained.path, overrides=fixes).config.input
+    assert (settings.normalisation, settings.position) == ("ct", "axes")
 
 
 def _item(folder):

@@ -143,6 +143,10 @@ def test_a_run_with_a_random_transform_resumes_exactly_and_only_with_it(few, tmp
         DiffosegError, match=r"transform=RandRotated\+RandAugmentd\+noisy, not None"
     ):
         train(few, tmp_path / "run", resume=True)
+    changed = random_transform()
+    changed.transforms[0].prob = 0.01
+    with pytest.raises(DiffosegError, match="is not as it was"):
+        train(few, tmp_path / "run", resume=True, transform=changed)
     counted = []
     counter = On(lambda engine: counted.append(engine.state.iteration))
     resumed = train(

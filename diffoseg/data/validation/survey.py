@@ -11,7 +11,7 @@ from scipy import ndimage
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.validation.across_cases import Clash, Clashes, Copies, LabelUsage
-from diffoseg.utils.boxes import Box, bounding_box
+from diffoseg.utils.boxes import Box, bounding_box, shifted
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import collect, raise_all, warn_of
@@ -83,8 +83,9 @@ class CaseStats:
         for own in case.structures.values():
             boxes |= {name: region.box for name, region in own.items() if region.inside.size}
         for mask in () if case.structures else case.masks.values():
-            if (inside := mask[box]).max() > 1:
-                boxes |= {k: own for k, own in enumerate(ndimage.find_objects(inside), 1) if own}
+            if mask[box].max() > 1:
+                found = ndimage.find_objects(mask[box])
+                boxes |= {k: shifted(own, box) for k, own in enumerate(found, 1) if own}
         for name, own_box in boxes.items():
             self.spans[name] = np.array([(side.start, side.stop - 1) for side in own_box[-2:]])
 
