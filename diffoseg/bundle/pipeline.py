@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from monai.transforms import Compose
 
 from diffoseg.bundle.spec import ModelSpec
+from diffoseg.config.input import has_views
 from diffoseg.data.options import DataOptions, data_options
 from diffoseg.diffusion import CategoricalScheduler
 from diffoseg.inferers import CategoricalDiffusionInferer
@@ -127,6 +128,8 @@ def inferer(spec: ModelSpec) -> Part:
         "centred": spec.config.input.position == "centre",
         "image_channels": spec.fingerprint.channels,
     }
+    if spec.config.input.views and has_views(spec.config):
+        arguments["views"] = True
     return Part(CategoricalDiffusionInferer, arguments)
 
 

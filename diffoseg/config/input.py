@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from diffoseg.config.dataset import DatasetFingerprint, DataSummary
+from diffoseg.networks.base import PredictsVote
 from diffoseg.transforms.preprocessing import Normalisation, Position, Window, check_window
 from diffoseg.transforms.resampling import Resampled
 from diffoseg.utils.boxes import round_up
@@ -17,6 +18,7 @@ from diffoseg.utils.settings import AUTO, Section, SpatialDims, setting
 # In pixels of the model's grid. Raters' outlines differ by more than a seventh of an object.
 _THICKNESS = 7
 _COMMON_SIDE = 96
+_MOST_PIXELS_FOR_VIEWS = 256**2
 _AIR = -500
 _LEAST_SEEN = 0.04
 # The least that the brightest pixel of 8-bit images is.
@@ -114,6 +116,19 @@ def _position(data: DataSummary, config: Any) -> str:
     return "axes" if one_side or data.paired else "none"
 
 
+def has_views(config: Any) -> bool:
+    return issubclass(config.method, PredictsVote) and config.augment.flips and config.augment.turns
+
+
+def _views(data: DataSummary, config: Any) -> bool:
+    """They take eight passes of the encoder, and were measured to gain less on large images."""
+    if any(len(case.shape) > 2 for case in data.cases) or not data.differ_locally:
+        return False
+    pixels = (config.input.zooms(data) * [case.shape for case in data.cases]).prod(1).max()
+    symmetric = config.input.position == "none" and not data.paired
+    return bool(has_views(config) and symmetric and pixels <= _MOST_PIXELS_FOR_VIEWS)
+
+
 def _one_rule(config: Any) -> bool:
     return config.input.channel_windows in (None, AUTO)
 
@@ -155,6 +170,13 @@ class InputSettings(Section):
         "none",
         "Extra channels: `centre` for LIDC, `axes` if a structure keeps to one side, or `none`",
         auto=_position,
+    )
+    views: bool = setting(
+        False,
+        "Sample from the mean features of eight flips and turns: on for small pictures whose "
+        "outlines often cross",
+        auto=_views,
+        needs=("a method with a vote, augment.flips and augment.turns", has_views),
     )
 
     def check(self, config: Any) -> None:

@@ -138,6 +138,14 @@ class SamplingNoise:
             fields = smoothed.view(*fields.shape[:-1], side)
         return fields
 
+    def smooth_gumbel(self, sigma: float, count: int) -> Tensor:
+        """(B * N, count, *S) smooth fields, independent of each other and of `smooth_normal`'s."""
+        fields = []
+        for number in range(count):
+            sources = [replace(own, key=(own.key, "class", number)) for own in self.sources]
+            fields.append(replace(self, sources=sources).smooth_normal(sigma).flatten(0, 1))
+        return -(-torch.special.log_ndtr(torch.stack(fields, 1))).clamp_min(1e-7).log()
+
     def uniforms(self, rows: Tensor | None = None) -> Iterator[Tensor]:
         """(B * N, *S) numbers for each step of a chain, or some `rows` of those.
 

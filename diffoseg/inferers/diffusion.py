@@ -41,6 +41,7 @@ class CategoricalDiffusionInferer(Inferer):
         centred: The lesion is at the image's centre, so look at a patch of the middle first.
             Unless it is given, it is off, or in a run's validation as the run has it.
         image_channels: How many of the input's channels are the image, if positions follow them.
+        views: Average the features of eight flips and turns, for a network that trained on those.
 
     Example:
         >>> import torch
@@ -64,10 +65,11 @@ class CategoricalDiffusionInferer(Inferer):
         patch_size: tuple[PositiveInt, ...] | None = None,
         centred: bool | None = None,
         image_channels: PositiveInt | None = None,
+        views: bool = False,
     ) -> None:
         super().__init__()
         self.scheduler, self.num_samples, self.steps = scheduler, num_samples, steps
-        self.seed, self.representative = seed, representative
+        self.seed, self.representative, self.views = seed, representative, views
         self.patch_size, self.centred, self.image_channels = patch_size, centred, image_channels
 
     def replace(self, **changes: Any) -> Self:
@@ -153,7 +155,7 @@ class CategoricalDiffusionInferer(Inferer):
                 f"{wanted[1]}.",
                 "Use the preprocessing and the scheduler of the network's own bundle.",
             )
-        return EncodedImages(network, images, self.patch_size, bool(self.centred))
+        return EncodedImages(network, images, self.patch_size, bool(self.centred), self.views)
 
     def digest(self, image: Tensor) -> bytes:
         """Seeding by a (C, *S) image keeps draws independent across cases, however batched."""

@@ -71,6 +71,7 @@ class EncodedImages:
     Attributes:
         patch: The size of the training patches.
         centred: Try the middle of a plane first, and all of it if that is too small.
+        turned: Average the features over flips and quarter turns in plane.
         keep: Hold on to the windows if they are small, so that the images are encoded once for all
             raters. The network must not change meanwhile.
         fitted: Give each window the lesion's size, not a standard one, and pad with zeros.
@@ -80,6 +81,7 @@ class EncodedImages:
     images: Tensor
     patch: Sequence[int] | None
     centred: bool
+    turned: bool = False
     keep: bool = False
     fitted: bool = False
     _kept: list[Found] | None = field(default=None, init=False)
@@ -185,6 +187,15 @@ class EncodedImages:
         return pad_to(inputs, size)
 
     def _encode(self, inputs: Tensor) -> Tensor:
+        features = self._encode_once(inputs)
+        if not self.turned:
+            return features
+        for swap, axes in list(product((False, True), ([], [-1], [-2], [-2, -1])))[1:]:
+            view = self._encode_once((inputs.mT if swap else inputs).flip(axes)).flip(axes)
+            features = features + (view.mT if swap else view)
+        return features / 8
+
+    def _encode_once(self, inputs: Tensor) -> Tensor:
         if self.patch is None or not self.network.normalises_per_image:
             return self.network.encode(inputs)
         # Over more than a training patch, such a network would meet statistics that it never saw.

@@ -78,6 +78,13 @@ class LatentSettings(EncoderSettings):
         needs=("a threshold that varies over the image", lambda config: config.network.has_field),
     )
 
+    class_fields: bool = setting(
+        False,
+        "Borders between classes vary from sample to sample too: on with several classes",
+        auto=lambda data, config: len(data.fingerprint.labels) > 2 and config.network.has_field,
+        needs=("a threshold that varies over the image", lambda config: config.network.has_field),
+    )
+
     @property
     def local(self) -> bool:
         return self.latent == "local"

@@ -64,7 +64,7 @@ def all_background(features: Tensor, count: int, num_classes: int) -> Tensor:
     return probabilities
 
 
-def level_sets(logits: Tensor, quantiles: Tensor) -> Tensor:
+def level_sets(logits: Tensor, quantiles: Tensor, gumbel: Tensor | None = None) -> Tensor:
     """Cut the foreground probability at 1 - quantile: (B, K - 1, *S) -> (B * N, K, *S).
 
     Args:
@@ -73,12 +73,16 @@ def level_sets(logits: Tensor, quantiles: Tensor) -> Tensor:
     logits = logits.repeat_interleave(quantiles.shape[1], 0)
     shift = quantiles.flatten(0, 1).unsqueeze(1).logit(1e-6)
     shift = over_space(shift, logits) if shift.ndim == 2 else shift
-    return with_background(shifted_logits(logits, shift)).softmax(1)
+    return with_background(shifted_logits(logits, shift, gumbel)).softmax(1)
 
 
-def shifted_logits(logits: Tensor, shift: Tensor) -> Tensor:
-    """Logits whose largest is above 0 where the log odds of any foreground exceed -`shift`."""
+def shifted_logits(logits: Tensor, shift: Tensor, gumbel: Tensor | None = None) -> Tensor:
+    """Logits whose largest is above 0 where the log odds of any foreground exceed -`shift`.
+
+    With `gumbel` noise, each class is the largest as often as its probability says.
+    """
     logits = logits.float()
     if logits.shape[1] > 1:
-        logits = logits - logits.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
+        drawn = logits if gumbel is None else logits + gumbel
+        logits = drawn - drawn.amax(1, keepdim=True) + any_lesion_logit(logits, 1)
     return logits + shift

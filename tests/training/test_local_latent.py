@@ -7,7 +7,9 @@ from scipy import ndimage
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
-from diffoseg.inferers import tiling
+from diffoseg.diffusion import CategoricalScheduler
+from diffoseg.inferers import CategoricalDiffusionInferer, tiling
+from diffoseg.networks import build_network
 from diffoseg.training.patches import RaterQuantiles
 from tests.config.test_settings import derived
 from tests.data.builders import save
@@ -137,3 +139,34 @@ def test_a_raters_quantile_is_the_rank_outside_the_patch():
     quantiles = RaterQuantiles([np.array([1050, 1000, np.nan]), np.array([500, 550, 70])])
     first, second, absent = quantiles(0, patch, np.random.default_rng(0))
     assert absent == 0 <= first < 0.5 <= second < 1
+
+
+@pytest.mark.parametrize("kind", ["unet", "fast"])
+def test_each_class_is_drawn_as_often_as_its_probability_says(kind):
+    sizes = {"spatial_dims": 2, "in_channels": 1, "num_classes": 3, "num_raters": 0}
+    own = {"field_rho": 0.3} if kind == "unet" else {"readings": 2}
+    network = build_network(kind=kind, latent="local", class_fields=True, **sizes, **own)
+    head, wanted = network.panel if kind == "unet" else network.head.vote, [0.2, 0.5, 0.3]
+    head.weight.data.zero_()
+    head.bias.data = torch.tensor(wanted[1:]).div(wanted[0]).log()
+    network.diffuses = False
+    inferer = CategoricalDiffusionInferer(CategoricalScheduler(num_classes=3), 1000, seed=0)
+    masks = inferer(torch.zeros(1, 1, 16, 16), network)[0]
+    assert [(masks == k).float().mean() for k in range(3)] == pytest.approx(wanted, abs=0.04)
+    assert (masks[:, 1:] == masks[:, :-1]).float().mean() > 0.9
+
+
+def test_with_views_a_turned_image_has_the_turned_features():
+    sizes = {"spatial_dims": 2, "in_channels": 1, "num_classes": 2, "num_raters": 0}
+    network, image = build_network(kind="unet", **sizes).eval(), torch.rand(1, 1, 16, 24)
+    network.candidates = lambda features: torch.ones_like(features[:, 0], dtype=torch.bool)
+
+    def gap(views):
+        inferer = CategoricalDiffusionInferer(CategoricalScheduler(num_classes=2), views=views)
+        plain, turned = (
+            next(inferer.encoded(own, network).windows())[1]
+            for own in (image, image.rot90(1, (2, 3)))
+        )
+        return (plain.rot90(1, (2, 3)) - turned).abs().max()
+
+    assert gap(True) < 1e-5 < gap(False) / 100

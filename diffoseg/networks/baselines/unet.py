@@ -73,12 +73,14 @@ class LevelSetUNet(EncoderNetwork):
         return with_background(self._logits(features, prompt)).softmax(1)
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        quantiles, rho = noise.rater_quantiles, self.options.field_rho
+        quantiles, rho, gumbel = noise.rater_quantiles, self.options.field_rho, None
         if rho < 1 and not noise.level_sets:
             field = noise.smooth_normal(self.options.field_sigma)
             overall = over_space((2 * quantiles.clamp_min(1e-7) - 1).erfinv(), field)
             quantiles = (1 + torch.erf(rho**0.5 * overall + ((1 - rho) / 2) ** 0.5 * field)) / 2
-        return level_sets(self._logits(features, prompt), quantiles)
+            if self.options.class_fields:
+                gumbel = noise.smooth_gumbel(self.options.field_sigma, self.num_classes - 1)
+        return level_sets(self._logits(features, prompt), quantiles, gumbel)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         loss = summed_cross_entropy(self._logits(features, targets.prompt), targets.mean)

@@ -110,14 +110,19 @@ class LocalFastNetwork(FastNetwork):
         # The logits of a smooth field that is uniform at each pixel.
         fields = noise.smooth_normal(self.options.field_sigma).flatten(0, 1).unsqueeze(1)
         threshold = torch.special.ndtr(fields).logit_(1e-6)
-        scores = shifted_logits(logits, threshold)
+        gumbel = None
+        if self.options.class_fields:
+            gumbel = noise.smooth_gumbel(self.options.field_sigma, self.num_classes - 1)
+        scores = shifted_logits(logits, threshold, gumbel)
+        if gumbel is not None:
+            threshold = threshold + gumbel - gumbel.mean(1, keepdim=True)
         if not self.diffuses:
             return with_background(scores).softmax(1)
         if not len(marked := (scores.flatten(1).amax(1) > 0).nonzero()[:, 0]):
             return all_background(features, noise.count, self.num_classes)
         kept, start = _KEPT_FIELD * threshold[marked], with_background(scores[marked])
         denoise = self.objects.around(features, logits[marked], noise.count, kept, marked)
-        del logits, threshold, scores  # The chain is where memory peaks.
+        del logits, threshold, gumbel, scores  # The chain is where memory peaks.
         drawn = reverse_chain(denoise, noise, marked, start)
         return all_background(features, noise.count, self.num_classes).index_copy_(0, marked, drawn)
 
