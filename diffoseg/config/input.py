@@ -184,19 +184,15 @@ class InputSettings(Section):
         self.check_axes("input.size", self.size)
         check_window(self.normalisation, self.window)
 
-    def check_scale(self, data: DataSummary) -> None:
+    def shows(self, data: DataSummary) -> bool:
         """A window that was set for other data can leave nothing of these images."""
-        if self.window is None or self.normalisation == "mr" or self.channel_windows:
-            return
+        in_use = self.normalisation != "mr" and self.channel_windows in (None, AUTO)
+        if not (in_use and isinstance(self.window, tuple)):
+            return True
         (low, high), (least, most) = self.window, data.fingerprint.intensities
-        is_seen = min(high, most) - max(low, least) > _LEAST_SEEN * (high - low)
-        is_bytes = self.normalisation == "8-bit" and self.window == (0, 255)
-        if not is_seen or (is_bytes and (least < _AIR or most > 4 * high)):
-            raise DiffosegError(
-                f"input.window is {list(self.window)}, but the intensities run from {least:.4g} to "
-                f"{most:.4g}.",
-                "Pass --set input.normalisation=auto --set input.window=auto.",
-            )
+        if self.window == (0, 255) and (least < _AIR or most > 4 * high):
+            return False
+        return min(high, most) - max(low, least) > _LEAST_SEEN * (high - low)
 
     def check_axes(self, key: str, value: Sequence[float] | None) -> None:
         if value is not None and len(value) != self.spatial_dims:

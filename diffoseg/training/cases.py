@@ -33,9 +33,10 @@ from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.boxes import round_up
-from diffoseg.utils.console import progress
+from diffoseg.utils.console import log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.labels import MISSING
+from diffoseg.utils.settings import AUTO
 
 _LESION_POINTS = 64
 _ALIGNMENT = 64
@@ -98,10 +99,13 @@ class TrainingData:
         config: Config,
         earlier: Model | None,
         backbone: BackboneFactory | None,
-        *,
-        may_mirror: bool,
+        kept: Collection[str],
     ) -> ModelSpec:
-        """Of the model that learns these cases. One that continues another has their raters."""
+        """Of the model that learns these cases. One that continues another has their raters.
+
+        Args:
+            kept: The settings that stay as they are, even if they do not suit these cases.
+        """
         dataset, findings = self.dataset, self.findings
         # The model reads all later data as this was read: these structures, in this order.
         read_with = dataset.options.updated({"structures": dataset.structures})
@@ -115,18 +119,9 @@ class TrainingData:
             data = DataSummary.of(dataset, findings, earlier.spec.dims, backbone)
             raters = {"raters": data.fingerprint.raters}
             data = replace(data, fingerprint=earlier.spec.fingerprint.model_copy(update=raters))
-        config = config.derived(data)
-        if earlier is None:
-            config.input.check_scale(data)
-        if (config.augment.flips or config.augment.turns) and not may_mirror and data.paired:
-            position = "" if earlier else " --set input.position=axes"
-            raise DiffosegError(
-                "has structures that keep to their sides, as left and right organs do, but the "
-                "settings that training starts from would mirror them.",
-                f"Pass --set augment.flips=false --set augment.turns=false{position}.",
-                dataset.path,
-            )
-        return ModelSpec(config, data.fingerprint)
+        return ModelSpec(
+            _suited(config, data, kept, is_new=not earlier).derived(data), data.fingerprint
+        )
 
     def figures(self) -> str:
         """What a checkpoint of format 4 or earlier knows of its training cases."""
@@ -177,6 +172,23 @@ class TrainingData:
         entries = self.dataset.select("train")
         each = (self._contents.get(e.id) or case_digest(e.load()) for e in entries)
         return digest_of(*chain(*map(repeat, each, self.repeats)))
+
+
+def _suited(config: Config, data: DataSummary, kept: Collection[str], *, is_new: bool) -> Config:
+    """Settings from another run or a preset are derived anew where they would spoil this data."""
+    unsuited = {}
+    if is_new and not config.input.shows(data):
+        unsuited["the intensities are on another scale"] = ["input.normalisation", "input.window"]
+    if True in (config.augment.flips, config.augment.turns) and data.paired:
+        keys = ["augment.flips", "augment.turns", *["input.position"] * is_new]
+        unsuited["some structures keep to their sides, as left and right organs do"] = keys
+    for reason, keys in unsuited.items():
+        if set(keys).isdisjoint(kept):
+            log.warning("%s, so these are derived anew: %s.", reason, ", ".join(keys))
+            config = config.updated(dict.fromkeys(keys, AUTO))
+        else:
+            log.warning("%s, so check these: %s.", reason, ", ".join(keys))
+    return config
 
 
 def _refuse_other_model(config: Config, earlier: Model, findings: Survey, path: Path) -> None:

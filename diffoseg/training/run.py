@@ -63,7 +63,7 @@ class TrainingRun:
         parts = {"transform": self.transform, "loss": self.loss}
         # No checkpoint can hold the user's code, so it keeps the names.
         self._user_parts = {k: transform_name(v) for k, v in parts.items() if v is not None}
-        self._code = code_digest([self.transform, self.loss, self.backbone])
+        self._code = code_digest([self.transform, self.loss])
         self.checkpoint: dict[str, Any] | None = None
         self._weights: Weights | None = None
         self._data: TrainingData | None = None
@@ -219,9 +219,7 @@ class TrainingRun:
             unused["train.first_patch_size"] = needs
         refuse_unused(given, unused)
         self._data = data = TrainingData(self.source, requested, self.given.named, before)
-        named = {*given, *(self.given.overrides or {})} & {"augment.flips", "augment.turns"}
-        may_mirror = bool(named) or self.stages == (2,)
-        spec = data.spec(requested, earlier, self.backbone, may_mirror=may_mirror)
+        spec = data.spec(requested, earlier, self.backbone, {*given, *(self.given.overrides or {})})
         refuse_unused(given, spec.config.unused() | turned_off(requested, spec.config))
         self._weights = earlier.network.state_dict() if earlier else None
         if not earlier and (source := getattr(spec.config.network, "pretrained", None)):
@@ -259,7 +257,7 @@ class TrainingRun:
                 raise DiffosegError(cause, fix)
         if plan.get("code", self._code) != self._code:
             raise DiffosegError(
-                "the transform, loss or backbone is not as it was when the interrupted run began.",
+                "the transform or the loss is not as it was when the interrupted run began.",
                 "Make each anew as it was, or start again with --force.",
             )
         if len(stages) == 1 and stages != self.stages:

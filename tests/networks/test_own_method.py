@@ -65,7 +65,9 @@ def test_its_settings_are_derived_given_stored_and_restored(data, tmp_path):
     diffoseg.train(data, run, config=tmp_path / "mine.yaml", iterations=2)
     stored = json.loads((run / RECORD).read_text())["config"]
     own = {"kind": "heads", "width": 4, "heads": 4, "loss": "sum", "note": ""}
-    assert stored["network"] == own | {"backbone": None, "backbone_args": {}}
+    assert stored["network"] == own | dict.fromkeys(("backbone", "pretrained", "resnet")) | {
+        "backbone_args": {}
+    }
     assert stored["prompts"] == {}
     assert (stored["train"]["batch_size"], stored["consensus"]["draws"]) == (4, 2)
     from_bundle = bundle.load(run.name, bundle_dir=run.parent, device="cpu")

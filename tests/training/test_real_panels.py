@@ -1,7 +1,5 @@
 """Uneven panels, partial readings, paired organs, mixed channels and frozen layers."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -203,18 +201,22 @@ def test_a_pair_is_known_though_each_case_has_one_of_it(tmp_path):
     assert train(tmp_path).config.input.position == "axes"
 
 
-def test_settings_from_other_data_that_would_spoil_these_are_refused(tmp_path, trained):
+def test_settings_from_other_data_that_would_spoil_these_are_derived_anew(tmp_path, phantoms):
     for number in range(4):
         labels = disc(4, 16, 8) + 2 * disc(4, 16, 24)
         files = {"image.tif": picture(number, 700 * (labels > 0)) - 1000, "ana.png": labels}
         save(tmp_path / f"data/c{number}", files)
-    fixes = {}
-    for message in ("but the intensities run from -1000", "would mirror them"):
-        with pytest.raises(DiffosegError, match=message) as refusal:
-            train(tmp_path, config=trained.path, overrides=fixes)
-        fixes |= dict(re.findall(r"--set ([\w.]+)=(\w+)", refusal.value.fix))
-    settings = train(tmp_path, config=trained.path, overrides=fixes).config.input
-    assert (settings.normalisation, settings.position) == ("ct", "axes")
+    eight_bit = {"input.normalisation": "8-bit", "input.window": [0, 255]}
+    earlier = diffoseg.train(
+        phantoms, tmp_path / "earlier", iterations=1, overrides=QUICK | eight_bit
+    )
+    assert earlier.config.augment.flips
+    config = train(tmp_path, config=earlier.path).config
+    assert (config.input.normalisation, config.input.position) == ("ct", "axes")
+    assert not (config.augment.flips or config.augment.turns)
+    asked = {"augment.flips": True, "input.window": [0, 9]}
+    config = train(tmp_path, config=earlier.path, overrides=asked, force=True).config
+    assert (config.augment.flips, config.input.window) == (True, (0, 9))
 
 
 def _item(folder):
