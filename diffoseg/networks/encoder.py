@@ -10,7 +10,7 @@ from torch.nn import functional
 from diffoseg.networks.backbones import Backbone
 from diffoseg.networks.base import MultiRaterNetwork, NetworkOptions, NetworkSettings
 from diffoseg.networks.layers import ConvNormReLU, conv
-from diffoseg.networks.pretrained import Depth, ResNetEncoder, depth_of
+from diffoseg.networks.pretrained import Depth, ResNetFeatures, depth_of
 from diffoseg.networks.prompts import ExpertPromptBlock
 from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.errors import DiffosegError
@@ -26,7 +26,9 @@ class Encoder(nn.Module):
     to moving full-size maps. Batch normalisation makes the result independent of tiling.
     """
 
-    def __init__(self, dims: int, in_channels: int, width: int) -> None:
+    def __init__(
+        self, dims: int, in_channels: int, width: int, resnet: Depth | None = None
+    ) -> None:
         super().__init__()
         widths = [width, 2 * width, 4 * width, 6 * width]
         pairs = list(pairwise(widths))
@@ -39,11 +41,14 @@ class Encoder(nn.Module):
         )
         self.narrow = nn.ModuleList(conv(dims, coarse, fine, 1) for fine, coarse in pairs[::-1])
         self.up = nn.ModuleList(ConvNormReLU(dims, fine, fine) for fine, _ in pairs[::-1])
+        self.pretrained = ResNetFeatures(resnet, in_channels, widths[1:]) if resnet else None
 
     def forward(self, image: Tensor) -> Tensor:
         skips = [self.stem(image)]
-        for down in self.down:
-            skips.append(down(skips[-1]))
+        added = self.pretrained(image) if self.pretrained else None
+        for level, down in enumerate(self.down):
+            maps = down(skips[-1])
+            skips.append(maps + added[level] if added else maps)
         features = skips.pop()
         for narrow, up in zip(self.narrow, self.up, strict=True):
             features = up(
@@ -54,7 +59,7 @@ class Encoder(nn.Module):
 
 class EncoderSettings(NetworkSettings):
     width: int = setting(16, "The encoder's channels at full resolution", ge=4)
-    pretrained: str | None = setting(None, "A ResNet to start from: a name on the Hub, or a file")
+    pretrained: str | None = setting(None, "A ResNet for the encoder: a name on the Hub, or a file")
     resnet: Depth | None = setting(
         None,
         "The depth of the ResNet in the encoder: that of `network.pretrained`, or none",
@@ -115,16 +120,14 @@ class EncoderNetwork(MultiRaterNetwork):
         super().__init__(options)
         self.width = options.width
         self.encoder: nn.Module
-        if options.resnet or options.pretrained:
-            if self.dims != 2 or options.backbone is not None or not options.resnet:
-                raise DiffosegError(
-                    "network.pretrained is a 2-D encoder, and takes the place of a backbone.",
-                    "With it, set input.spatial_dims=2, network.backbone=null and "
-                    "network.resnet=auto.",
-                )
-            self.encoder = ResNetEncoder(options.resnet, options.in_channels, self.width)
-        elif options.backbone is None:
-            self.encoder = Encoder(self.dims, options.in_channels, self.width)
+        is_possible = self.dims == 2 and options.backbone is None and options.resnet
+        if (options.resnet or options.pretrained) and not is_possible:
+            raise DiffosegError(
+                "network.pretrained joins the default encoder of a 2-D model, and no backbone.",
+                "With it, set input.spatial_dims=2, network.backbone=null and network.resnet=auto.",
+            )
+        if options.backbone is None:
+            self.encoder = Encoder(self.dims, options.in_channels, self.width, options.resnet)
         else:
             self.encoder = Backbone(options)
             self.normalises_per_image = self.encoder.normalises_per_image

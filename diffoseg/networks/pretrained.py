@@ -1,8 +1,7 @@
-"""An encoder that starts from an ImageNet ResNet, as timm and torchvision store them."""
+"""Features of an ImageNet ResNet, from weights as timm and torchvision store them."""
 
 import re
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +11,7 @@ from monai.utils import optional_import
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.networks.layers import ConvNormReLU, conv, padded
+from diffoseg.networks.layers import conv, padded, zeroed
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.tensors import load_tensors
 
@@ -26,35 +25,35 @@ _FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 _FIX = "Give a ResNet-18, 34 or 50 of timm or torchvision, such as timm/resnet18.a1_in1k."
 
 
-class ResNetEncoder(nn.Module):
-    """A U-Net whose way down is a ResNet's, with `width` features per pixel."""
+class ResNetFeatures(nn.Module):
+    """What a frozen ResNet adds to an encoder at a half, a quarter and an eighth of the size.
 
-    def __init__(self, depth: Depth, in_channels: int, width: int) -> None:
+    It starts at zero, so the encoder learns as it would alone, and takes what helps.
+    """
+
+    def __init__(self, depth: Depth, in_channels: int, widths: Sequence[int]) -> None:
         super().__init__()
         block, wider = ("bottleneck", 4) if depth == 50 else ("basic", 1)
         sizes = ([*_BLOCKS[depth], 1], [64, 128, 256, 1], 2, in_channels)
         self.resnet = ResNet(block, *sizes, conv1_t_stride=2, bias_downsample=False)
         del self.resnet.layer4, self.resnet.fc
-        self.resnet.is_pretrained = True  # type: ignore[assignment]
-        widths = [6 * width, 4 * width, 2 * width, 2 * width, width]
-        skips = [256 * wider, 128 * wider, 64 * wider, 64]
-        self.stem = ConvNormReLU(2, in_channels, width)
-        self.skips = nn.ModuleList(conv(2, *pair, 1) for pair in zip(skips, widths, strict=False))
-        self.narrow = nn.ModuleList(conv(2, *pair, 1) for pair in pairwise(widths))
-        self.up = nn.ModuleList(ConvNormReLU(2, own, own) for own in widths[1:])
+        self.resnet.requires_grad_(False)
+        self.narrow = nn.ModuleList(
+            nn.Sequential(nn.BatchNorm2d(own, affine=False), zeroed(conv(2, own, width, 1)))
+            for own, width in zip([64, 64 * wider, 384 * wider], widths, strict=True)
+        )
 
-    def forward(self, image: Tensor) -> Tensor:
-        net, whole = self.resnet, padded(image, _STRIDE, "replicate")
-        levels = [net.act(net.bn1(net.conv1(whole)))]
-        for stage in (nn.Sequential(net.maxpool, net.layer1), net.layer2, net.layer3):
-            levels.append(stage(levels[-1]))
-        skips = [skip(own) for skip, own in zip(self.skips, levels[::-1], strict=True)]
-        features = skips[0]
-        for narrow, up, skip in zip(
-            self.narrow, self.up, [*skips[1:], self.stem(whole)], strict=True
-        ):
-            features = up(functional.interpolate(narrow(features), scale_factor=2) + skip)
-        return features[:, :, *map(slice, image.shape[2:])]
+    def forward(self, image: Tensor) -> list[Tensor]:
+        net = self.resnet
+        half = net.act(net.bn1(net.conv1(padded(image, _STRIDE, "replicate"))))
+        quarter = net.layer1(net.maxpool(half))
+        eighth = net.layer2(quarter)
+        context = functional.interpolate(net.layer3(eighth), scale_factor=2)
+        levels = zip(self.narrow, (half, quarter, torch.cat([eighth, context], 1)), strict=True)
+        return [
+            narrow(maps)[:, :, : image.shape[2] // step, : image.shape[3] // step]
+            for (narrow, maps), step in zip(levels, (2, 4, 8), strict=True)
+        ]
 
 
 def stored_name(source: str) -> str:

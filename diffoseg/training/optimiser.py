@@ -11,8 +11,6 @@ from diffoseg.config.training import TrainSettings
 _MUON_RATE_FACTOR = 5
 _MUON_MOMENTUM = 0.9
 _FEWEST_CHANNELS = 16
-# At the full rate, pretrained weights would soon be forgotten.
-_PRETRAINED_RATE = 0.1
 # Muon's quintic, which drives every singular value to about 1 in five rounds.
 _QUINTIC, _ROUNDS = (3.4445, -4.775, 2.0315), 5
 
@@ -46,20 +44,14 @@ class Optimiser:
 
     def __init__(self, network: nn.Module, settings: TrainSettings) -> None:
         self._decay = settings.weight_decay
-        parts = (each for each in network.modules() if getattr(each, "is_pretrained", False))
-        pretrained = dict.fromkeys(p for part in parts for p in part.parameters())
-        hidden = _hidden_kernels(network) if settings.optimiser == "muon" else []
-        self._kernels = [kernel for kernel in hidden if kernel not in pretrained]
+        self._kernels = _hidden_kernels(network) if settings.optimiser == "muon" else []
         self._momenta = [torch.zeros_like(kernel) for kernel in self._kernels]
-        apart = {*self._kernels, *pretrained}
-        others = [p for p in network.parameters() if p not in apart]
+        others = [p for p in network.parameters() if all(p is not k for k in self._kernels)]
         # Decay would pull the mixture components' thresholds, which are biases, together.
         groups = [
             {"params": [p for p in others if p.ndim > 1], "weight_decay": self._decay},
             {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0},
         ]
-        if pretrained:
-            groups.append({"params": [*pretrained], "weight_decay": 0, "share": _PRETRAINED_RATE})
         fused = all(p.device.type in ("cpu", "cuda") for p in others)
         self._adam = torch.optim.AdamW(groups, fused=fused)
 
@@ -71,7 +63,7 @@ class Optimiser:
     @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         for group in self.param_groups:
-            group["lr"] = learning_rate * group.get("share", 1)
+            group["lr"] = learning_rate
         self._adam.step()
         rate = _MUON_RATE_FACTOR * learning_rate
         for kernel, momentum in zip(self._kernels, self._momenta, strict=True):

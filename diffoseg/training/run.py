@@ -37,7 +37,7 @@ from diffoseg.utils.files import StrPath
 _MOST_VALIDATION_CASES = 128
 _PATCHES_PER_NEGATIVE = 4
 _FIRST_PATCH_SHARE = 0.75
-_RESNET = "encoder.resnet"
+_RESNET = "encoder.pretrained.resnet"
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch.nn import functional
 import diffoseg
 from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
-from diffoseg.networks.pretrained import ResNetEncoder, pretrained_weights, starting_weights
+from diffoseg.networks.pretrained import ResNetFeatures, pretrained_weights, starting_weights
 from diffoseg.utils.rng import seeded
 
 NAME = "timm/resnet18.a1_in1k"
@@ -55,14 +55,15 @@ def by_hand(weights, image):
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_the_encoder_computes_what_the_resnet_does(weights, channels):
-    encoder, seen = ResNetEncoder(18, channels + 1, 8).eval(), []
+    encoder, seen = ResNetFeatures(18, channels + 1, (8, 8, 8)).eval(), []
     encoder.resnet.load_state_dict(starting_weights(NAME, encoder.resnet, channels), strict=False)
     encoder.resnet.layer3.register_forward_hook(lambda *given: seen.append(given[-1]))
     picture, position = torch.randn(2, 1, 3, 32, 48, generator=seeded(0))
     if channels != 3:
         picture = picture[:, :1].expand(-1, 3, -1, -1)
     image = picture if channels == 3 else picture[:, :1].expand(-1, channels, -1, -1)
-    assert encoder(torch.cat([image, position[:, :1]], 1)).shape == (1, 8, 32, 48)
+    added = encoder(torch.cat([image, position[:, :1]], 1))
+    assert [maps.shape[2] for maps in added] == [16, 8, 4] and not any(map(torch.any, added))
     torch.testing.assert_close(seen[0], by_hand(weights, picture), atol=1e-3, rtol=1e-3)
 
 
@@ -74,8 +75,10 @@ def test_a_run_starts_from_a_file_and_needs_it_no_more(weights, train, scratch, 
     train(path)
     path.unlink()
     assert train(path, resume=True).config.network.pretrained == path.name
-    kernel = diffoseg.load("run").network.encoder.resnet.layer2[0].conv1.weight
-    assert 0 < (kernel - weights["layer2.0.conv1.weight"]).abs().max() < 0.002
+    own = diffoseg.load("run").network.encoder.pretrained
+    for name in ("layer2.0.conv1.weight", "layer2.0.bn1.running_var"):
+        assert torch.equal(own.resnet.state_dict()[name], weights[name])
+    assert all(narrow[1].weight.any() for narrow in own.narrow)
     assert not any(b"private" in file.read_bytes() for file in scratch.glob("run/*/*.*"))
 
 
@@ -95,7 +98,7 @@ def test_what_is_no_such_resnet_is_refused(weights, train, scratch):
         ("a.safetensors", {}, "has no weight layer2"),
         ("cut.safetensors", {}, "cannot be loaded"),
         ("absent.pth", {}, "cannot be read"),
-        (NAME, {"network.backbone": "SegResNet"}, "takes the place of a backbone"),
+        (NAME, {"network.backbone": "SegResNet"}, "and no backbone"),
     ]:
         with pytest.raises(DiffosegError, match=message):
             train(source, settings)
