@@ -3,10 +3,11 @@
 import inspect
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import PurePath
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,21 @@ from torch import Tensor
 from diffoseg.data.digests import digest_of
 
 _VALUES = (str, bytes, int, float, PurePath, np.generic, np.ndarray)
+_NAMESPACES = (Namespace, SimpleNamespace)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def code_digest(part: Any) -> str:
-    """Of the code and of every value that it reaches: arguments, closures, globals, attributes."""
-    return digest_of(*_walk(part, {}))
+def code_digest(part: Any, *, deep: bool = True) -> str:
+    """Of the code and of every value that it reaches: arguments, closures, globals, attributes.
+
+    Args:
+        deep: Without it, only code and plain arguments count. The rest may rightly differ on a
+            resume, as a script's own options do.
+    """
+    return digest_of(*_walk(part, {}, deep))
 
 
-def _walk(part: Any, seen: dict[int, Any]) -> Iterator[Any]:
+def _walk(part: Any, seen: dict[int, Any], deep: bool) -> Iterator[Any]:
     if part is None or isinstance(part, _VALUES):
         yield part
     elif isinstance(part, Tensor):
@@ -36,17 +43,17 @@ def _walk(part: Any, seen: dict[int, Any]) -> Iterator[Any]:
         is_ours = str(getattr(part, "__module__", "")).startswith("diffoseg.")
         if (inspect.isroutine(part) or isinstance(part, type)) and not is_ours:
             yield part.__name__
-        for inner in _reached(part):
-            yield from _walk(inner, seen)
+        for inner in _reached(part, deep):
+            yield from _walk(inner, seen, deep)
 
 
-def _reached(part: Any) -> Iterable[Any]:
+def _reached(part: Any, deep: bool) -> Iterable[Any]:
     if isinstance(part, list | tuple):
         return part
     if isinstance(part, dict):
-        return part.items()
+        return part.items() if deep else ()
     if isinstance(part, partial):
-        return part.func, part.args, part.keywords
+        return part.func, part.args, list(part.keywords.items())
     if isinstance(part, CodeType):
         return part.co_code, part.co_consts, part.co_names
     if isinstance(part, property):
@@ -56,6 +63,8 @@ def _reached(part: Any) -> Iterable[Any]:
     if isinstance(part, staticmethod | classmethod):
         return [part.__func__]
     if inspect.isfunction(part):
+        if not deep:
+            return [part.__code__] * _is_users(part)
         closure = [cell.cell_contents for cell in part.__closure__ or ()]
         if not _is_users(part):
             return closure
@@ -67,7 +76,7 @@ def _reached(part: Any) -> Iterable[Any]:
     if isinstance(part, ModuleType):
         return [part.__name__]
     kept = getattr(part, "__dict__", {}).items()
-    if _is_users(type(part)) or type(part).__module__ in ("argparse", "types"):
+    if not kept or (deep and (_is_users(type(part)) or isinstance(part, _NAMESPACES))):
         return type(part), list(kept)
     # The other attributes of MONAI's transforms are the state of their last call.
     arguments = inspect.signature(type(part).__init__).parameters
@@ -80,10 +89,15 @@ def _names(code: CodeType) -> list[str]:
 
 
 def _named(space: dict[str, Any], names: list[str]) -> list[Any]:
-    """The values with these names, also in the user's own modules, as in `settings.STRENGTH`."""
+    """The values with these names, also in the user's modules and options, as in `settings.STRENGTH`."""
     found = [space[name] for name in names if name in space]
-    modules = [vars(each) for each in found if isinstance(each, ModuleType) and _is_users(each)]
-    return found + [module[name] for module in modules for name in names if name in module]
+    inner = [vars(each) for each in found if _holds_names(each)]
+    found = [each for each in found if not _holds_names(each)]
+    return found + [own[name] for own in inner for name in names if name in own]
+
+
+def _holds_names(part: Any) -> bool:
+    return isinstance(part, _NAMESPACES) or (isinstance(part, ModuleType) and _is_users(part))
 
 
 def _is_users(part: Any) -> bool:

@@ -95,8 +95,7 @@ class PatchBatches:
         if self.quantiles is not None:
             ranks = [self.quantiles(*each, rng) for each in zip(cases, raters, strict=True)]
             batch["rater_quantiles"] = torch.from_numpy(np.array(ranks, np.float32))
-        shown = np.array([self.readings.shown(case, rng) for case in cases])
-        batch["raters"][torch.from_numpy(~shown)] = MISSING
+        batch["raters"][torch.from_numpy(~self.readings.shown(cases, rng))] = MISSING
         batch["undrawn"] = self.readings.unknown(cases, by_name=self.by_name)
         return batch | {"boxes": torch.from_numpy(boxes)}
 

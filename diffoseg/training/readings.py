@@ -51,10 +51,11 @@ class Readings:
     def cases(self, count: int, rng: np.random.Generator) -> list[int]:
         return rng.choice(len(self._weights), count, p=self._shares).tolist()
 
-    def shown(self, case: int, rng: np.random.Generator) -> np.ndarray:
-        """(M,) booleans."""
-        weights = self._weights[case]
-        return weights > rng.random() * rng.choice(weights, p=weights / weights.sum())
+    def shown(self, cases: list[int], rng: np.random.Generator) -> np.ndarray:
+        """(B, M) booleans. The level lies below the weight of a rater who is drawn by weight."""
+        weights = self._weights[cases]
+        drawn = (weights / rng.exponential(size=weights.shape)).argmax(1, keepdims=True)
+        return weights > rng.random(drawn.shape) * np.take_along_axis(weights, drawn, 1)
 
 
 @torch.no_grad()

@@ -63,7 +63,7 @@ class TrainingRun:
         parts = {"transform": self.transform, "loss": self.loss}
         # No checkpoint can hold the user's code, so it keeps the names.
         self._user_parts = {k: transform_name(v) for k, v in parts.items() if v is not None}
-        self._code = code_digest([self.transform, self.loss])
+        self._code = code_digest([self.transform, self.loss], deep=False)
         self.checkpoint: dict[str, Any] | None = None
         self._weights: Weights | None = None
         self._data: TrainingData | None = None

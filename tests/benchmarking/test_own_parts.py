@@ -141,3 +141,9 @@ def test_a_network_has_one_digest_in_every_process():
     root = Path(__file__).parents[2]
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
     assert printed.strip() == code_digest([Noisy, shifted])
+
+
+def test_an_option_that_a_part_does_not_read_may_change(monkeypatch):
+    before = code_digest(shifted), code_digest(shifted, deep=False)
+    monkeypatch.setattr(SETTINGS, "resume", True, raising=False)
+    assert (code_digest(shifted), code_digest(shifted, deep=False)) == before

@@ -46,8 +46,8 @@ def shares(present, repeats, draws=4000):
     """Of the targets, where a method weighs the raters that it is shown alike."""
     readings, rng = Readings(present, 0 * present, repeats), np.random.default_rng(0)
     total = np.zeros(present.shape)
-    for case in readings.cases(draws, rng):
-        shown = readings.shown(case, rng)
+    cases = readings.cases(draws, rng)
+    for case, shown in zip(cases, readings.shown(cases, rng), strict=True):
         total[case] += shown / shown.sum() / draws
     return total
 
@@ -66,7 +66,7 @@ def test_each_rater_teaches_equally_and_each_of_their_readings_too(seed):
 
 def test_a_whole_panel_is_shown_whole_and_a_single_reading_does_not_take_over():
     readings = Readings(np.ones((3, 4), bool), np.zeros((3, 4), int), [1, 1, 1])
-    assert all(readings.shown(0, np.random.default_rng(seed)).all() for seed in range(50))
+    assert readings.shown([0] * 50, np.random.default_rng(0)).all()
     present = np.arange(400)[:, None] < [400, 1]
     share = shares(present, [1] * 400)[:, 1].sum()
     assert share == pytest.approx(MOST_WEIGHT / (400 + MOST_WEIGHT), abs=0.012)
