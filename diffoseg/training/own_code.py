@@ -89,7 +89,7 @@ def _names(code: CodeType) -> list[str]:
 
 
 def _named(space: dict[str, Any], names: list[str]) -> list[Any]:
-    """The values with these names, also in the user's modules and options, as in `settings.STRENGTH`."""
+    """The values with these names, also within modules and options, as `settings.STRENGTH`."""
     found = [space[name] for name in names if name in space]
     inner = [vars(each) for each in found if _holds_names(each)]
     found = [each for each in found if not _holds_names(each)]
