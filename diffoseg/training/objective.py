@@ -80,13 +80,14 @@ class Objective(nn.Module):
             features = self.network.encode(inputs)
         self._impute(raters[:real], batch["undrawn"][:real], features[:real], generator)
         targets = self.draw_targets(raters[:real], generator, quantiles[:real])
-        seen = features[:real]
-        if self._stage == 1 and targets.prompt is not None:
-            # To fit the panel's targets, the encoder would have to tell who read each case.
-            is_named = over_space(targets.prompt.any(1, keepdim=True), seen)
-            seen = torch.where(is_named, seen, seen.detach())
+        panel = None
+        if self._stage == 1 and self._by_name:
+            panel = self.draw_targets(raters[:real], generator, quantiles[:real], by_name=False)
         with self._precision():
-            loss = self._loss(seen, targets, generator)
+            loss = self._loss(features[:real], targets, generator)
+            if panel is not None:
+                # To fit the panel's targets, the encoder would have to tell who read each case.
+                loss = loss + self._loss(features[:real].detach(), panel, generator)
             if self._negatives:
                 marked = (raters.flatten(1).amax(1) > 0).float()
                 presence = cast(ClassifiesPresence, self.network).presence_logit(features, inputs)
@@ -105,13 +106,19 @@ class Objective(nn.Module):
         return loss
 
     def draw_targets(
-        self, raters: Tensor, generator: Generator, quantiles: Tensor, among: Tensor | None = None
+        self,
+        raters: Tensor,
+        generator: Generator,
+        quantiles: Tensor,
+        among: Tensor | None = None,
+        by_name: bool = True,
     ) -> Targets:
         """Stage I draws from the consensus. Stage II takes one rater's own mask for each image.
 
         Args:
             quantiles: (B, M), how generous each rater is in the rest of the image, from 0 to 1.
             among: (B, M), the raters to draw from when another's mask is given.
+            by_name: False asks for the panel's targets, though the network has prompts.
         """
         config, stage, num_classes = self._config, self._stage, self.network.num_classes
         consensus, frozen = config.consensus, config.train.freeze_stage1
@@ -119,10 +126,10 @@ class Objective(nn.Module):
         if (stage == 2 and frozen) or config.network.local:
             draws = min(draws, config.train.noisy_draws)
         has_panel = not config.method.panel_is_raters
-        teach_panel = has_panel and (among is not None or not frozen or stage == 1)
+        teach_panel = has_panel and (among is not None or not frozen)
         among = present_raters(raters) if among is None else among
         prompt = None
-        if self._by_name:
+        if self._by_name and by_name:
             prompt = draw_weights(among, law="single", generator=generator)
             if teach_panel:
                 chances = uniform((len(prompt), 1), generator, prompt.device)
