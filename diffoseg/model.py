@@ -63,8 +63,10 @@ class Model:
         preprocessing, network, inferer, postprocessing: The parts that an image passes through.
 
     Example:
-        >>> diffoseg.load("diffoseg-demo/run").labels
-        (0, 1)
+        >>> model = diffoseg.load("diffoseg-demo/run")
+        >>> images = diffoseg.data.MultiRaterDataset("diffoseg-demo/phantoms")[0]["image"][None]
+        >>> bool(model.segment(images, "tight").sum() <= model.segment(images, "generous").sum())
+        True
     """
 
     def __init__(

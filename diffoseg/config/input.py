@@ -101,7 +101,7 @@ def _spacing(data: DataSummary, config: Any) -> tuple[float, ...] | None:
 
 
 def _position(data: DataSummary, config: Any) -> str:
-    """`axes` where lesions keep to one side, as the left kidney does, of the image or the right."""
+    """`axes` where lesions keep to one side of the image, or one structure of another."""
     if data.centred_crops:
         return "centre"
     sides = [
@@ -116,8 +116,12 @@ def _position(data: DataSummary, config: Any) -> str:
     return "axes" if one_side or data.paired else "none"
 
 
+def has_vote(config: Any) -> bool:
+    return issubclass(config.method, PredictsVote)
+
+
 def has_views(config: Any) -> bool:
-    return issubclass(config.method, PredictsVote) and config.augment.flips and config.augment.turns
+    return has_vote(config) and config.augment.flips and config.augment.turns
 
 
 def _views(data: DataSummary, config: Any) -> bool:

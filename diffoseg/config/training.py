@@ -7,12 +7,12 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from diffoseg.config.dataset import DataSummary
+from diffoseg.config.input import has_vote
 from diffoseg.consensus import DEFAULT_ALPHA, DEFAULT_LAW, Hardening, Law
 from diffoseg.diffusion.scheduler import ScheduleName, StartingLevel
 from diffoseg.diffusion.schedules import default_steps, lowest_level
 from diffoseg.losses import DEFAULT_LOSS, LossKind
 from diffoseg.networks.backbones import is_users
-from diffoseg.networks.base import PredictsVote
 from diffoseg.networks.methods import build_network
 from diffoseg.transforms.preprocessing import position_channels
 from diffoseg.utils.boxes import round_up
@@ -136,14 +136,10 @@ def _batch_size(data: DataSummary, config: Any) -> int:
     return min(max(pixels // math.prod(config.train.patch_size), 2), 32)
 
 
-def _has_vote(config: Any) -> bool:
-    return issubclass(config.method, PredictsVote)
-
-
 def _early_prompts(data: DataSummary, config: Any) -> bool:
     """Or the network would learn by heart which cases each rater read, and not their styles."""
     read = np.mean([len(case.raters) for case in data.cases]) / len(data.fingerprint.raters)
-    return _has_vote(config) and bool(read < _NEARLY_ALL)
+    return has_vote(config) and bool(read < _NEARLY_ALL)
 
 
 class TrainSettings(Section):
@@ -195,7 +191,7 @@ class TrainSettings(Section):
         False,
         "Tell Stage I who drew each mask: on if over a fifth of the panel's readings are missing",
         auto=_early_prompts,
-        needs=("a method with a vote, such as `fast`", _has_vote),
+        needs=("a method with a vote, such as `fast`", has_vote),
     )
     precision: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "`bfloat16` where the machine has it, else `float32`"
