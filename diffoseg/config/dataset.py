@@ -17,7 +17,7 @@ from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Settings
 
-_FEW_CASES = 1000
+_FEW_CASES, _FEWEST_CASES = 1000, 30
 # A network of vessels is one object, but spans many times its own thickness.
 _SPANS = 20
 _CROWDED = 0.005
@@ -66,12 +66,14 @@ class DataSummary:
         cases: Each one's figures, such as its `shape` and its `raters`.
         dims: The model's spatial axes.
         backbone: The user's own, which no setting can hold.
+        on_gpu: Whether it is a CUDA device that trains.
     """
 
     cases: Sequence[CaseStats]
     fingerprint: DatasetFingerprint
     dims: int
     backbone: BackboneFactory | None = None
+    on_gpu: bool = False
 
     @classmethod
     def of(
@@ -131,6 +133,13 @@ class DataSummary:
     @property
     def scarce(self) -> bool:
         return len(self.cases) < _FEW_CASES and not self.centred_crops
+
+    @property
+    def few_objects(self) -> bool:
+        """Whether a network would soon know every object by heart."""
+        pictures = all(len(case.shape) == 2 for case in self.cases)
+        few = self.scarce and len(self.cases) < _FEWEST_CASES
+        return pictures and few and not self.many_objects
 
     @property
     def thin_objects(self) -> bool:

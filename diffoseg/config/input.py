@@ -18,7 +18,7 @@ from diffoseg.utils.settings import AUTO, Section, SpatialDims, setting
 # In pixels of the model's grid. Raters' outlines differ by more than a seventh of an object.
 _THICKNESS = 7
 _COMMON_SIDE = 96
-_MOST_PIXELS_FOR_VIEWS = 256**2
+_MOST_PIXELS_FOR_VIEWS = 768**2
 _AIR = -500
 _LEAST_SEEN = 0.04
 # The least that the brightest pixel of 8-bit images is.
@@ -125,11 +125,11 @@ def has_views(config: Any) -> bool:
 
 
 def _views(data: DataSummary, config: Any) -> bool:
-    """They take eight passes of the encoder, and were measured to gain less on large images."""
-    if any(len(case.shape) > 2 for case in data.cases) or not data.differ_locally:
+    """They take eight passes of the encoder."""
+    if any(len(case.shape) > 2 for case in data.cases):
         return False
     pixels = (config.input.zooms(data) * [case.shape for case in data.cases]).prod(1).max()
-    symmetric = config.input.position == "none" and not data.paired
+    symmetric = config.input.position != "axes" and not data.paired
     return bool(has_views(config) and symmetric and pixels <= _MOST_PIXELS_FOR_VIEWS)
 
 
@@ -177,8 +177,7 @@ class InputSettings(Section):
     )
     views: bool = setting(
         False,
-        "Sample from the mean features of eight flips and turns: on for small pictures whose "
-        "outlines often cross",
+        "Sample from the mean features of eight flips and turns: on for 2-D images up to 768 x 768",
         auto=_views,
         needs=("a method with a vote, augment.flips and augment.turns", has_views),
     )
@@ -209,6 +208,11 @@ class InputSettings(Section):
         """The arguments of `Resampled`."""
         usual = {"assumed_spacing": fingerprint.spacing, "physical": fingerprint.physical}
         return {"keys": "image", "spacing": self.spacing, "size": self.size, **usual}
+
+    def lesion_sides(self, data: DataSummary) -> np.ndarray:
+        """(marked cases, axes): of each lesion's box, on the model's grid."""
+        is_marked = [case.box is not None for case in data.cases]
+        return data.extents[:, -self.spatial_dims :] * self.zooms(data)[is_marked]
 
     def zooms(self, data: DataSummary) -> np.ndarray:
         """(cases, axes): how much larger each case is on the model's grid."""

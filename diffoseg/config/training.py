@@ -68,7 +68,7 @@ class DiffusionSettings(Section):
     schedule: ScheduleName = setting("geometric", "Of the noise", needs=_DIFFUSION)
     lowest_level: StartingLevel = setting(
         ...,
-        "Smallest `alpha_bar`: 0.25 / sqrt(largest disputed region), at most 0.03. If `local`, 0.5",
+        "Smallest `alpha_bar`: 0.25 / sqrt(largest disputed region), at most 0.03. For `fast`, 0.5",
         auto=_lowest_level,
         needs=_GEOMETRIC,
     )
@@ -77,7 +77,7 @@ class DiffusionSettings(Section):
     )
     steps: PositiveInt = setting(
         1,
-        "Sampling steps: enough for each to at most double `alpha_bar`. If `local`, 2 or 5",
+        "Sampling steps: enough for each to at most double `alpha_bar`. For `fast`, 1 to 5",
         auto=_steps,
         needs=(_DIFFUSION[0], lambda c: c.method.diffuses or c.diffusion.steps in (1, AUTO)),
     )
@@ -112,9 +112,11 @@ def _patch_size(
 ) -> tuple[int, ...]:
     """A patch that holds `share` of the lesions."""
     dims, zooms = data.dims, config.input.zooms(data)
-    lesions = data.extents[:, -dims:] * zooms[[case.box is not None for case in data.cases]]
+    lesions = config.input.lesion_sides(data)
     image = np.median([case.shape[-dims:] for case in data.cases] * zooms, axis=0)
     sides = (least or _PATCH_SIDES[dims][0], _PATCH_SIDES[dims][1])
+    if data.crowded:  # Many small patches tell more than a few large ones.
+        sides = (_PATCH_SIDES[dims][0], _PATCH_SIDES[dims][0])
     if _takes_whole_images(data, config):
         sides = (_WHOLE_IMAGE_SIDE[dims], _WHOLE_IMAGE_SIDE[dims])
     wanted = np.clip(np.quantile(lesions, share, axis=0) + 8, *sides)
@@ -132,14 +134,20 @@ def _first_patch_size(data: DataSummary, config: Any) -> tuple[int, ...] | None:
 
 def _batch_size(data: DataSummary, config: Any) -> int:
     # Where each patch holds many decisions, more steps do more than larger ones.
-    pixels = _PIXELS_PER_BATCH // (2 if config.network.local or data.many_objects else 1)
-    return min(max(pixels // math.prod(config.train.patch_size), 2), 32)
+    pixels = _PIXELS_PER_BATCH // (2 if data.many_objects else 1)
+    count = min(max(pixels // math.prod(config.train.patch_size), 2), 32)
+    # A GPU spends so small a batch's time on starting its kernels.
+    return count * (4 if data.on_gpu else 1)
 
 
 def _early_prompts(data: DataSummary, config: Any) -> bool:
     """Or the network would learn by heart which cases each rater read, and not their styles."""
     read = np.mean([len(case.raters) for case in data.cases]) / len(data.fingerprint.raters)
     return has_vote(config) and bool(read < _NEARLY_ALL)
+
+
+def _has_denoiser_and_vote(config: Any) -> bool:
+    return config.method.diffuses and has_vote(config)
 
 
 class TrainSettings(Section):
@@ -155,7 +163,15 @@ class TrainSettings(Section):
         ..., "Holds 95% of lesions, at 48 to 96 a side (32 to 48 in 3-D)", auto=_patch_size
     )
     batch_size: PositiveInt = setting(
-        1, "About 74,000 pixels, in 2 to 32 patches, over all processes", auto=_batch_size
+        1,
+        "About 74,000 pixels in 2 to 32 patches, or four times that on a GPU, over all processes",
+        auto=_batch_size,
+    )
+    denoiser_share: Annotated[float, Field(gt=0, le=1)] = setting(
+        1,
+        "The last part of Stage I, in which the denoiser learns too: 0.15 for `fast`",
+        auto=lambda _, config: 0.15 if _has_denoiser_and_vote(config) else 1,
+        needs=("a method that diffuses and has a vote, such as `fast`", _has_denoiser_and_vote),
     )
     noisy_draws: PositiveInt = setting(
         2,

@@ -193,7 +193,10 @@ class MultiRaterNetwork(nn.Module):
         return image
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        """For learning `targets`. Costly parts take only the first `count` masks of an image."""
+        """For learning `targets`. Costly parts take only the first `count` masks of an image.
+
+        One with a vote and a denoiser gets a `count` of 0 until `train.denoiser_share` is left.
+        """
         raise NotImplementedError(f"{type(self).__name__} defines no `training_output`")
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:

@@ -7,8 +7,9 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.networks.foreground import lesion_size
+from diffoseg.networks.foreground import lesion_size, lesion_summary
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
+from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import SpatialDims, checked_arguments, setting
 
@@ -18,7 +19,7 @@ BANK_SIZE = 5
 _CODE_SIZE = 32
 # The one-hot channels' value. At 1, their weights grow too slowly at the paper's learning rate.
 CODE_HEIGHT = 10
-_HIDDEN = 24
+_HIDDEN, _HEAD_WIDTH = 24, 32
 STYLE_SIZE = 96
 
 
@@ -46,6 +47,26 @@ class ChannelAttentionBlock(nn.Module):
         body = self.body(maps)
         squeezed = body.flatten(2).mean(2) if weight is None else pool_where(body, weight)
         return maps + body * over_space(self.excite(squeezed), body)
+
+
+class RaterHeads(nn.Module):
+    """Each rater's difference from the panel, in `outputs` channels. It starts at zero."""
+
+    def __init__(self, dims: int, width: int, outputs: int, num_raters: int) -> None:
+        super().__init__()
+        self.near = conv(dims, width, _HEAD_WIDTH)
+        self.whole = nn.Sequential(nn.Linear(width + 1, 96), nn.SiLU(), nn.Linear(96, _HEAD_WIDTH))
+        self.heads = zeroed(conv(dims, _HEAD_WIDTH, num_raters * outputs, 1))
+
+    def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+        whole = over_space(self.whole(lesion_summary(features, lesion)), features)
+        hidden = functional.relu(self.near(features) + whole).flatten(2).mT
+        # Mixing the kernels and not the maps keeps the cost the same for any number of raters.
+        kernel, bias = (
+            prompt @ each.reshape(prompt.shape[1], -1) for each in self.heads.parameters()
+        )
+        mixed = bias.unsqueeze(1).baddbmm(hidden, kernel.view(*bias.shape, -1).mT)
+        return mixed.view(len(mixed), *features.shape[2:], -1).movedim(-1, 1)
 
 
 class ExpertPromptBlock(nn.Module):
@@ -89,7 +110,8 @@ class ExpertPromptBlock(nn.Module):
             )
         rater = rater.to(features.device, torch.promote_types(features.dtype, torch.float32))
         residual = self._residual(features, rater, foreground)
-        return features + over_space(rater.sum(1, keepdim=True), features) * residual
+        weight = over_space(rater.sum(1, keepdim=True), features).to(residual.dtype)
+        return features + weight * residual
 
     def _add_layers(self) -> None:
         dims, channels = self.dims, self.channels
@@ -118,5 +140,7 @@ class ExpertPromptBlock(nn.Module):
         # The features at a deep network's bottleneck can be one pixel wide.
         coarse = halve if min(features.shape[2:]) > 1 else nn.Identity()
         hidden = functional.relu(self.enter(coarse(features)) * (1 + scale) + shift)
-        spatial = resize(self.leave(self.attend(hidden, coarse(foreground))), features.shape[2:])
-        return spatial + features * over_space(self.gain(style), features)
+        spatial = in_fast_layout(self.leave(self.attend(hidden, coarse(foreground))))
+        return resize(spatial, features.shape[2:]) + features * over_space(
+            self.gain(style), features
+        )

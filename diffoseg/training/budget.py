@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from diffoseg.config.training import TrainSettings
 
 _LONGEST_WARMUP_SHARE = 0.1
+_LEAST_ITERATIONS = 150
 
 
 @dataclass
@@ -13,6 +14,8 @@ class Budget:
     """One stage's allowance, in iterations or else in seconds.
 
     Attributes:
+        spare: The seconds that the next stage has. If those would be too few iterations at this
+            stage's pace, it gets up to half of their time together.
         agreed: The elapsed time that all processes go by, so that they take the same steps.
     """
 
@@ -21,6 +24,7 @@ class Budget:
     done: int = 0
     started: float = field(default_factory=time.monotonic)
     agreed: float | None = None
+    spare: float = 0
 
     @property
     def elapsed(self) -> float:
@@ -32,7 +36,18 @@ class Budget:
         if self.iterations is not None:
             return self.done / self.iterations
         elapsed = self.elapsed if self.agreed is None else self.agreed
-        return min(elapsed / max(self.seconds, 1e-9), 1) if self.done else 0
+        if not self.done:
+            return 0
+        seconds, both = self.seconds, self.seconds + self.spare
+        if self.spare:
+            seconds = min(seconds, both * max(1 / 2, self.done / (self.done + _LEAST_ITERATIONS)))
+        return min(elapsed / max(seconds, 1e-9), 1)
+
+    def in_last(self, share: float) -> bool:
+        """Whether the next iteration ends in the last `share` of the stage."""
+        return self.progress * (self.done + 1) >= (1 - share) * self.done and (
+            self.done > 0 or share == 1 or self.iterations == 1
+        )
 
 
 def stage_budget(
@@ -41,7 +56,7 @@ def stage_budget(
     """Split the command's budget. In seconds, Stage II takes whatever Stage I left."""
     if settings.iterations is None:
         share = 1 - settings.stage2_share if len(stages) > 1 and stage == 1 else 1
-        return Budget(None, seconds_left * share)
+        return Budget(None, seconds_left * share, spare=max(seconds_left, 0) * (1 - share))
     if len(stages) == 1:
         return Budget(settings.iterations, 0)
     second = max(round(settings.iterations * settings.stage2_share), 1)

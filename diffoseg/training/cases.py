@@ -100,6 +100,7 @@ class TrainingData:
         earlier: Model | None,
         backbone: BackboneFactory | None,
         kept: Collection[str],
+        device: torch.device,
     ) -> ModelSpec:
         """Of the model that learns these cases. One that continues another has their raters.
 
@@ -119,6 +120,7 @@ class TrainingData:
             data = DataSummary.of(dataset, findings, earlier.spec.dims, backbone)
             raters = {"raters": data.fingerprint.raters}
             data = replace(data, fingerprint=earlier.spec.fingerprint.model_copy(update=raters))
+        data = replace(data, on_gpu=device.type == "cuda")
         return ModelSpec(
             _suited(config, data, kept, is_new=not earlier).derived(data), data.fingerprint
         )

@@ -52,11 +52,12 @@ class Objective(nn.Module):
         loss: Loss | None,
         negatives: int,
         stage: int,
+        denoises: Callable[[], bool] = lambda: True,
     ) -> None:
         super().__init__()
         own, config = pipeline.loss(spec).build(), spec.config
         self.network, self.scheduler, self.diffusion_loss = network, own.scheduler, loss or own
-        self._config, self._negatives = config, negatives
+        self._config, self._negatives, self._denoises = config, negatives, denoises
         self._device = next(network.parameters()).device
         self.in_bfloat16 = _uses_bfloat16(config, self._device)
         self._labels = torch.tensor(spec.fingerprint.labels, device=self._device)
@@ -186,16 +187,16 @@ class Objective(nn.Module):
 
     def _loss(self, features: Tensor, targets: Targets, generator: Generator) -> Tensor:
         settings, scheduler = self._config.train, self.scheduler
-        count = min(settings.noisy_draws, targets.x_0.shape[1])
+        count = min(settings.noisy_draws, targets.x_0.shape[1]) * self._denoises()
         output = self.network.training_output(features, targets, count)
-        if output.denoise is None:
-            return torch.as_tensor(output.loss)
-        label = targets.x_0[:, :count].flatten(0, 1).unsqueeze(1)
-        timesteps = scheduler.training_timesteps(len(label), label.device, generator)
-        noisy = scheduler.add_noise(label, timesteps, generator)
-        logits = output.denoise(noisy, scheduler.alpha_bar(timesteps))
-        denoising = self.diffusion_loss(logits, label, noisy, timesteps)
-        loss = (output.weight * denoising).mean() + output.loss
+        loss = torch.as_tensor(output.loss)
+        if output.denoise is not None and count:
+            label = targets.x_0[:, :count].flatten(0, 1).unsqueeze(1)
+            timesteps = scheduler.training_timesteps(len(label), label.device, generator)
+            noisy = scheduler.add_noise(label, timesteps, generator)
+            logits = output.denoise(noisy, scheduler.alpha_bar(timesteps))
+            denoising = self.diffusion_loss(logits, label, noisy, timesteps)
+            loss = (output.weight * denoising).mean() + loss
         if output.empty_logit is None:
             return loss
         misses = functional.binary_cross_entropy_with_logits(output.empty_logit, targets.missed)

@@ -1,6 +1,7 @@
 """How weights change: Adam with Muon's orthogonal steps, and the moving average that is kept."""
 
 import copy
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,16 +13,22 @@ _MUON_RATE_FACTOR = 5
 _MUON_MOMENTUM = 0.9
 _FEWEST_CHANNELS = 16
 # Muon's quintic, which drives every singular value to about 1 in five rounds.
-_QUINTIC, _ROUNDS = (3.4445, -4.775, 2.0315), 5
+_QUINTIC = (3.4445, -4.775, 2.0315)
+# Rounding errors grow in the Gram matrix, so it is taken afresh between these.
+_ROUNDS = (2, 3)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """About U V^T for a matrix = U S V^T, by Newton-Schulz iteration."""
+    """About U V^T for a matrix = U S V^T, by Newton-Schulz iteration on its small Gram matrix."""
     first, third, fifth = _QUINTIC
     x = matrix / (matrix.norm() + 1e-7)
-    for _ in range(_ROUNDS):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=third, alpha=fifth), x, beta=first)
+    for rounds in _ROUNDS:
+        gram, factors = x @ x.T, list[Tensor]()
+        for _ in range(rounds):
+            gram = factors[-1] @ gram @ factors[-1] if factors else gram
+            factors.append(gram.addmm(gram, gram, beta=third, alpha=fifth))
+            factors[-1].diagonal().add_(first)
+        x = reduce(torch.matmul, factors) @ x
     return x
 
 

@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,7 @@ class TrainingRun:
         self._data: TrainingData | None = None
 
     def prepare(self, context: DistributedContext) -> bool:
+        self._device = context.device
         # A GPU takes as long over small patches, and a user's transform may expect one size.
         self._patches_grow = context.device.type == "cpu" and self.transform is None
         if not context.on_main(self._decide):
@@ -124,7 +126,8 @@ class TrainingRun:
         def batch(key: tuple[int, ...]) -> Any:
             return batches(key, early if budget.progress < _FIRST_PATCH_SHARE else full)
 
-        objective = Objective(network, spec, self.loss, negatives, number)
+        late = partial(budget.in_last, config.train.denoiser_share if number == 1 else 1)
+        objective = Objective(network, spec, self.loss, negatives, number, late)
         return Stage(network, learner, batch, objective, objective.in_bfloat16)
 
     def write(self, network: Any) -> None:
@@ -219,7 +222,8 @@ class TrainingRun:
             unused["train.first_patch_size"] = needs
         refuse_unused(given, unused)
         self._data = data = TrainingData(self.source, requested, self.given.named, before)
-        spec = data.spec(requested, earlier, self.backbone, {*given, *(self.given.overrides or {})})
+        kept = {*given, *(self.given.overrides or {})}
+        spec = data.spec(requested, earlier, self.backbone, kept, self._device)
         refuse_unused(given, spec.config.unused() | turned_off(requested, spec.config))
         self._weights = earlier.network.state_dict() if earlier else None
         if not earlier and (source := getattr(spec.config.network, "pretrained", None)):

@@ -176,8 +176,8 @@ class Trainer(engines.Trainer):
         if context.size > 1:
             # A 1 x 1 kernel is in both layouts at once, which PyTorch takes for a mismatch.
             warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
-            # A static graph allows the layers that MONAI's U-Net holds and never uses.
-            self._objective = DistributedDataParallel(parts.objective, static_graph=True)
+            # A denoiser may join late, and MONAI's U-Net holds layers that it never uses.
+            self._objective = DistributedDataParallel(parts.objective, find_unused_parameters=True)
         self.loss = math.nan
         self._losses: list[Tensor] = []
 

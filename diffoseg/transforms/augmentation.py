@@ -38,26 +38,41 @@ def _symmetric(data: Any, config: Any) -> bool:
 
 def _contrast(data: Any, config: Any) -> float:
     """Less for dim images, in which the usual offset would drown the objects' own brightness."""
+    if data.few_objects:
+        return 2 * _CONTRAST
     if (window := config.input.window) is None or not data.scarce:
         return _CONTRAST * data.scarce
     spread = np.median([max(case.std) for case in data.cases]) / (window[1] - window[0])
     return round(_CONTRAST * min(spread / _FULL_SPREAD, 1) ** 2, 2)
 
 
+def _rotation(data: Any, config: Any) -> float:
+    return 180 if data.few_objects and config.augment.turns else 15 * data.scarce
+
+
 class AugmentSettings(Section):
-    """All in plane. Cases are scarce if there are under 1,000, LIDC aside."""
+    """All in plane. Cases are scarce if there are under 1,000, LIDC aside. Objects are few in
+    under 30 pictures of one each."""
 
     flips: bool = setting(False, "On unless `input.position=axes`", auto=_symmetric)
     turns: bool = setting(False, "Quarter turns, likewise", auto=_symmetric)
     # Interpolation roughens the masks of tiny lesions, so it pays only where cases are scarce.
     rotation: Annotated[float, Field(ge=0, le=180)] = setting(
-        0, "Largest angle: 15 degrees if cases are scarce", auto=lambda data, _: 15 * data.scarce
+        0, "Largest angle: 15 degrees if cases are scarce, 180 if objects are few", auto=_rotation
     )
     zoom: Annotated[float, Field(ge=0, lt=1)] = setting(
-        0, "Largest change of size: 0.1 if cases are scarce", auto=lambda data, _: 0.1 * data.scarce
+        0,
+        "Largest change of size: 0.1 or 0.2, likewise",
+        auto=lambda data, _: 0.1 * (data.scarce + data.few_objects),
+    )
+    warped_share: Proportion = setting(
+        1,
+        "Patches that are rotated and zoomed: all, or half if images hold many or thin objects",
+        auto=lambda data, _: 0.5 if data.many_objects else 1,
+        needs=("augment.rotation or augment.zoom", lambda c: c.augment.rotation or c.augment.zoom),
     )
     contrast: Proportion = setting(
-        0, "Largest change of gain and offset: up to 0.15 if cases are scarce", auto=_contrast
+        0, "Largest change of gain and offset: up to 0.15, or 0.3, likewise", auto=_contrast
     )
     noise: NonNegativeFloat = setting(0.0, "Deviation of Gaussian noise")
 
@@ -105,7 +120,9 @@ def augment(
     Channels after `image_channels` hold positions. They move with the image and get no noise.
     """
     grid = _moved_grid(inputs, settings, generator)
-    inputs = _warp(inputs, grid, "bilinear")
+    # Linear interpolation would blur the training patches, and no image later. MPS has no other.
+    is_cubic = (settings.rotation or settings.zoom) and not inputs.is_mps
+    inputs = _warp(inputs, grid, "bicubic" if is_cubic else "bilinear")
     raters = _warp(raters.float(), grid, "nearest").to(torch.int8)
     image = inputs[:, :image_channels]
     if contrast := settings.contrast:
@@ -120,12 +137,13 @@ def augment(
 def _moved_grid(inputs: Tensor, settings: AugmentSettings, generator: torch.Generator) -> Tensor:
     count, (rows, columns) = len(inputs), inputs.shape[-2:]
     turn, tilt, zoom, flip_x, flip_y = uniform((5, count), generator, inputs.device)
-    angle = (2 * tilt - 1) * math.radians(settings.rotation)
+    warped = torch.arange(count, device=inputs.device) < settings.warped_share * count
+    angle = warped * (2 * tilt - 1) * math.radians(settings.rotation)
     if settings.turns:
         # A quarter turn of an oblong patch would fill it with mirrored copies.
         ways = 4 if rows == columns else 2
         angle = angle + (turn * ways).floor() * 2 * math.pi / ways
-    scale = 1 + (2 * zoom - 1) * settings.zoom
+    scale = 1 + warped * (2 * zoom - 1) * settings.zoom
     flip_chance = 0.5 if settings.flips else 0
     x, y = (torch.where(flip < flip_chance, -scale, scale) for flip in (flip_x, flip_y))
     cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)

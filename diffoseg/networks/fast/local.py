@@ -1,7 +1,7 @@
 """The default network for raters who differ from place to place.
 
 A sample draws a component for the whole image, from tight to generous, and a smooth random
-threshold that decides what it keeps here and drops there. A denoiser makes that like a rater's.
+threshold that decides what it keeps here and drops there. A denoiser then mends its pieces.
 """
 
 import math
@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.diffusion.chain import Denoiser, reverse_chain
+from diffoseg.diffusion.chain import Denoiser
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
 from diffoseg.networks.fast.network import FastNetwork, noise_level
+from diffoseg.networks.fast.thresholds import mended, thresholded
 from diffoseg.networks.foreground import (
     all_background,
     level_sets,
     pixel_weight,
-    shifted_logits,
     summed_cross_entropy,
     with_background,
 )
@@ -30,8 +30,6 @@ from diffoseg.utils.rng import pick
 _WIDTHS = (16, 32, 32)
 # Components start closer together than the level sets of a single lesion do.
 _COMPONENT_SPREAD = 0.2
-# A denoiser's most likely mask leans to the majority. This much of the threshold undoes that.
-_KEPT_FIELD = 0.35
 _COMPONENT_WEIGHT = _DENOISER_WEIGHT = 0.5
 
 
@@ -57,7 +55,6 @@ class ObjectDenoiser(nn.Module):
         features: Tensor,
         logits: Tensor,
         count: int,
-        bias: Tensor | float = 0,
         rows: Tensor | None = None,
     ) -> Denoiser:
         """For (B, D, *S) features, and the logits of `count` samples of each, or of some `rows`."""
@@ -81,7 +78,7 @@ class ObjectDenoiser(nn.Module):
                 hidden = hidden + up(hidden).relu_()
             change = resize(self.leave(hidden).float().contiguous(), logits.shape[2:])
             shift, gain = change.chunk(2, 1)
-            return with_background(logits * (1 + gain / 4) + shift + bias)
+            return with_background(logits * (1 + gain / 4) + shift)
 
         return denoise
 
@@ -107,42 +104,39 @@ class LocalFastNetwork(FastNetwork):
         if noise.level_sets:
             return level_sets(self._vote_logits(features, prompt), noise.rater_quantiles)
         features, logits = self._drawn(features, prompt, noise.rater_quantiles)
-        # The logits of a smooth field that is uniform at each pixel.
-        fields = noise.smooth_normal(self.options.field_sigma).flatten(0, 1).unsqueeze(1)
-        threshold = torch.special.ndtr(fields).logit_(1e-6)
-        gumbel = None
-        if self.options.class_fields:
-            gumbel = noise.smooth_gumbel(self.options.field_sigma, self.num_classes - 1)
-        scores = shifted_logits(logits, threshold, gumbel)
-        if gumbel is not None:
-            threshold = threshold + gumbel - gumbel.mean(1, keepdim=True)
+        cut, shift = thresholded(logits, noise, self.options)
         if not self.diffuses:
-            return with_background(scores).softmax(1)
-        if not len(marked := (scores.flatten(1).amax(1) > 0).nonzero()[:, 0]):
+            return with_background(cut).softmax(1)
+        if not len(marked := (cut.flatten(1).amax(1) > 0).nonzero()[:, 0]):
             return all_background(features, noise.count, self.num_classes)
-        kept, start = _KEPT_FIELD * threshold[marked], with_background(scores[marked])
-        denoise = self.objects.around(features, logits[marked], noise.count, kept, marked)
-        del logits, threshold, gumbel, scores  # The chain is where memory peaks.
-        drawn = reverse_chain(denoise, noise, marked, start)
+        denoise = self.objects.around(features, logits[marked], noise.count, marked)
+        cut, shift = cut[marked], shift[marked]
+        del logits  # The chain is where memory peaks.
+        drawn = mended(denoise, cut, shift, noise, marked, self.options.edits)
         return all_background(features, noise.count, self.num_classes).index_copy_(0, marked, drawn)
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
         return self.objects.around(*self._drawn(features, prompt, quantiles), quantiles.shape[1])
 
+    def _median_logits(self, features: Tensor, quantile: Tensor) -> Tensor:
+        return self._drawn(features, None, quantile)[1]
+
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
-        share_logits = self._share_logits(features, targets.prompt)
+        plain, features = features, self._prompted(features, targets.prompt, self.pooling(features))
+        vote = self.head.vote(features).float()
+        per_pixel = pixel_weight(vote, shared=True)[0]
+        # Who marks nothing in a patch has not missed the image, so every rater votes.
+        loss = summed_cross_entropy(vote, targets.mean).mean()
+        if not count:
+            return TrainingOutput(per_pixel * loss)
+        share_logits = self._share_logits(plain, targets.prompt)
         last = share_logits.shape[1] - 1
         chosen = (targets.rater_quantiles * (last + 1)).long().clamp_max(last)
-        features = self._prompted(features, targets.prompt, self.pooling(features))
-        vote = self.head.vote(features).float()
         # The encoder learns best from the mean alone: one rater's mask is a noisy target. A prompt
         # must fit the components too, or its rater's bias would count twice.
         features = features.detach() if targets.prompt is None else features
         own = self._logits(features, chosen)
         masks = one_hot(targets.x_0.flatten(0, 1), self.num_classes)
-        per_pixel = pixel_weight(vote, shared=True)[0]
-        # Who marks nothing in a patch has not missed the image, so every rater votes.
-        loss = summed_cross_entropy(vote, targets.mean).mean()
         loss = loss + _COMPONENT_WEIGHT * summed_cross_entropy(own.flatten(0, 1), masks).mean()
         loss = per_pixel * loss - share_logits.log_softmax(1).gather(1, chosen).mean()
         if not self.objects.training:

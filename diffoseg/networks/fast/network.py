@@ -2,19 +2,19 @@
 
     p(x_0 | image) = sum_j weight_j(image) * p_diffusion(x_0 | component j, image)
 
-A sample draws one mixture component, and a denoiser of three convolutions at half resolution
-turns noise into a mask that varies around it as the raters' masks do.
+A sample draws one mixture component and cuts it at a smooth random threshold. A denoiser of three
+convolutions at half resolution then mends its pieces.
 """
 
 import copy
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from diffoseg.diffusion.chain import Denoiser, reverse_chain
 from diffoseg.diffusion.noise import SamplingNoise
-from diffoseg.diffusion.process import one_hot
+from diffoseg.diffusion.process import most_likely, one_hot
 from diffoseg.networks.base import (
     MethodSection,
     NetworkOptions,
@@ -25,6 +25,7 @@ from diffoseg.networks.base import (
 from diffoseg.networks.encoder import EncoderNetwork, LatentSettings
 from diffoseg.networks.fast.mixture import Mixture, MixtureHead
 from diffoseg.networks.fast.prompts import MaskConditioningBlock, MixturePromptBlock, OneHotPrompt
+from diffoseg.networks.fast.thresholds import mended, thresholded
 from diffoseg.networks.foreground import (
     all_background,
     any_lesion_logit,
@@ -44,7 +45,7 @@ from diffoseg.networks.layers import (
     resize,
     zeroed,
 )
-from diffoseg.networks.prompts import Conditioning, conditioning
+from diffoseg.networks.prompts import Conditioning, RaterHeads, conditioning
 from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.settings import AUTO, setting
 
@@ -54,17 +55,25 @@ _NEVER = -1e4
 
 
 def _steps(data: Any, config: Any) -> int | str:
-    return (5 if data.thin_objects else 2) if config.network.local else AUTO
+    if not config.network.has_field:
+        return AUTO
+    # Each step drops more pieces, and where objects are many and small, most are real.
+    return 5 if data.thin_objects else 1 if data.many_objects else 2
 
 
 class FastSettings(LatentSettings):
-    # A local chain starts from a mask that is nearly right, and so at little noise.
+    # After a threshold, the chain starts from a mask that is nearly right, and so at little noise.
     rules = {
-        "diffusion.lowest_level": lambda _, config: 0.5 if config.network.local else AUTO,
+        "diffusion.lowest_level": lambda _, config: 0.5 if config.network.has_field else AUTO,
         "diffusion.steps": _steps,
     }
 
     readings: int = setting(12, "Mixture components, the empty one included", ge=2)
+    edits: Literal["all", "drop", "join"] = setting(
+        "all",
+        "What the denoiser may do: `drop` whole pieces, or `join` them too if they are thin",
+        auto=lambda data, _: "join" if data.thin_objects else "drop",
+    )
     spotter: bool = setting(
         False,
         "Also learn whether there is a lesion at the centre, for `--at`",
@@ -73,12 +82,21 @@ class FastSettings(LatentSettings):
     )
 
     @property
+    def has_field(self) -> bool:
+        return self.latent != "global" or self.edits != "all"
+
+    @property
     def predicts_misses(self) -> bool:
         return not self.local
 
 
 class FastPromptSettings(MethodSection):
     conditioning: Conditioning = conditioning("block")
+    rater_heads: bool = setting(
+        False,
+        "Each rater also has a head of their own at full resolution: on if `local`",
+        auto=lambda _, config: config.network.local,
+    )
     given: bool = setting(
         False,
         "Also learn to draw from another rater's mask",
@@ -122,6 +140,8 @@ class FastNetwork(EncoderNetwork):
         else:
             both = options.conditioning == "both"
             self.prompt_block = MixturePromptBlock(self.dims, *sizes, one_hot=both)
+        if options.rater_heads:
+            self.prompt_block.heads = RaterHeads(self.dims, self.width, self.width, num_raters)
         if options.given:
             # Inside the prompt block, so that it is trained and stored with Stage II.
             self.prompt_block.given = MaskConditioningBlock(
@@ -154,16 +174,26 @@ class FastNetwork(EncoderNetwork):
         return self.spotter(torch.cat([at_centre, summary], 1))[:, 0].float()
 
     def sample(self, features: Tensor, prompt: Tensor | None, noise: SamplingNoise) -> Tensor:
-        if not self.diffuses:
+        if not self.diffuses and self.options.edits == "all":
             return level_sets(self._vote_logits(features, None), noise.rater_quantiles)
         features, mixture = self._mixture(features, prompt)
         chosen = mixture.at(noise.rater_quantiles)
         if noise.level_sets:
-            logits = mixture.logits_of(chosen).masked_fill_(chosen.view(-1, 1, 1) == 0, _NEVER)
-            return with_background(logits).softmax(1).unflatten(2, features.shape[2:])
+            return with_background(_component_logits(mixture, chosen, features)).softmax(1)
         if not len(marked := chosen.flatten().nonzero()[:, 0]):
             return all_background(features, noise.count, self.num_classes)
-        drawn = reverse_chain(self._around(features, mixture, chosen, marked), noise, marked)
+        denoise, edits = self._around(features, mixture, chosen, marked), self.options.edits
+        if edits == "all":
+            drawn = reverse_chain(denoise, noise, marked)
+        else:
+            logits = _component_logits(mixture, chosen, features)[marked]
+            cut, shift = thresholded(logits, noise, self.options, marked)
+            # The weights alone say how many samples are empty.
+            drawn = _unless_empty(
+                with_background(cut).softmax(1), with_background(logits).softmax(1)
+            )
+            if self.diffuses:
+                drawn = _unless_empty(mended(denoise, cut, shift, noise, marked, edits), drawn)
         return all_background(features, noise.count, self.num_classes).index_copy_(0, marked, drawn)
 
     def without_diffusion(self) -> Self:
@@ -191,8 +221,14 @@ class FastNetwork(EncoderNetwork):
         return self._around(features, mixture, mixture.at(quantiles))
 
     def typical_logits(self, image: Tensor) -> Tensor:
-        denoise = self.denoiser(self.encode(image), None, image.new_full((1, 1), 0.5))
-        return without_evidence(denoise, image, self.num_classes)
+        features, median = self.encode(image), image.new_full((1, 1), 0.5)
+        if self.options.edits == "all":
+            return without_evidence(self.denoiser(features, None, median), image, self.num_classes)
+        return with_background(self._median_logits(features, median))
+
+    def _median_logits(self, features: Tensor, quantile: Tensor) -> Tensor:
+        features, mixture = self._mixture(features, None)
+        return _component_logits(mixture, mixture.at(quantile), features)
 
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         features, mixture = self._mixture(features, targets.prompt)
@@ -201,9 +237,11 @@ class FastNetwork(EncoderNetwork):
         with torch.autocast(features.device.type, enabled=False):
             assigned = mixture.assign(masks)
             loss = mixture.loss(masks, assigned, targets.vote.flatten(2))
+        empty_logit = mixture.log_weights[:, 0] - mixture.log_weights[:, 1:].logsumexp(1)
+        if not count:
+            return TrainingOutput(loss, empty_logit=empty_logit)
         weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(mixture.vote_logits)
         denoise = self._around(features, mixture, assigned[:, :count].argmax(2))
-        empty_logit = mixture.log_weights[:, 0] - mixture.log_weights[:, 1:].logsumexp(1)
         return TrainingOutput(loss, denoise, weight.repeat_interleave(count), empty_logit)
 
     def _mixture(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
@@ -218,7 +256,10 @@ class FastNetwork(EncoderNetwork):
         features = in_fast_layout(features)
         if prompt is None or self.prompt_block is None:
             return features
-        return self.prompt_block(features, prompt, pooling)
+        prompted = self.prompt_block(features, prompt, pooling)
+        if self.options.rater_heads:
+            return prompted + self.prompt_block.heads(features, pooling, prompt)
+        return prompted
 
     def _weight_logits(self, features: Tensor, foreground: Tensor, prompt: Tensor | None) -> Tensor:
         features, given = features[:, : self.width], features[:, self.width :]
@@ -252,6 +293,17 @@ class FastNetwork(EncoderNetwork):
             return torch.cat([background, logits], 1)
 
         return denoise
+
+
+def _component_logits(mixture: Mixture, chosen: Tensor, like: Tensor) -> Tensor:
+    """(B, N) components -> (B * N, K - 1, *S)."""
+    logits = mixture.logits_of(chosen).masked_fill(chosen.view(-1, 1, 1) == 0, _NEVER)
+    return logits.view(-1, logits.shape[1], *like.shape[2:])
+
+
+def _unless_empty(probabilities: Tensor, otherwise: Tensor) -> Tensor:
+    is_marked = most_likely(probabilities).flatten(1).any(1, keepdim=True)
+    return torch.where(over_space(is_marked, otherwise), probabilities, otherwise)
 
 
 def noise_level(alpha_bar: Tensor, num_classes: int, like: Tensor) -> tuple[Tensor, Tensor]:
