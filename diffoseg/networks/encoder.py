@@ -146,8 +146,8 @@ class EncoderSettings(NetworkSettings):
 
 
 def _field_sigma(data: Any, config: Any) -> float:
-    if data.thin_objects and not data.centred_crops:
-        return 16
+    if data.many_objects:  # Twice their thickness, so that a threshold takes each one whole.
+        return 14
     return min(max(round(np.median(config.input.lesion_sides(data).max(1)) / 6), 4), 10)
 
 
@@ -161,7 +161,7 @@ class LatentSettings(EncoderSettings):
     )
     field_sigma: float = setting(
         16.0,
-        "The threshold's smoothness in pixels: 4 to 10 by the lesions' size, or 16 if thin",
+        "The threshold's smoothness: 4 to 10 by a lesion's size, 14 for many objects",
         ge=1,
         auto=_field_sigma,
         needs=("a threshold that varies over the image", lambda config: config.network.has_field),

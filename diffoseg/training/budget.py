@@ -1,12 +1,14 @@
 """How long each stage trains, and the learning rate that fits."""
 
+import math
 import time
 from dataclasses import dataclass, field
 
 from diffoseg.config.training import TrainSettings
 
 _LONGEST_WARMUP_SHARE = 0.1
-_LEAST_ITERATIONS = 150
+# Of Stage II in a timed run: its iterations, and the part of its planned time.
+_LEAST_ITERATIONS, _LEAST_PART = 150, 0.5
 
 
 @dataclass
@@ -14,8 +16,8 @@ class Budget:
     """One stage's allowance, in iterations or else in seconds.
 
     Attributes:
-        spare: The seconds that the next stage has. If those would be too few iterations at this
-            stage's pace, it gets up to half of their time together.
+        share: Its part of the time that it shares with the next stage. It gives up some, down to
+            half, if the next would get too few iterations at this one's pace.
         agreed: The elapsed time that all processes go by, so that they take the same steps.
     """
 
@@ -24,7 +26,7 @@ class Budget:
     done: int = 0
     started: float = field(default_factory=time.monotonic)
     agreed: float | None = None
-    spare: float = 0
+    share: float = 1
 
     @property
     def elapsed(self) -> float:
@@ -38,16 +40,14 @@ class Budget:
         elapsed = self.elapsed if self.agreed is None else self.agreed
         if not self.done:
             return 0
-        seconds, both = self.seconds, self.seconds + self.spare
-        if self.spare:
-            seconds = min(seconds, both * max(1 / 2, self.done / (self.done + _LEAST_ITERATIONS)))
+        share = min(self.share, max(self.done / (self.done + _LEAST_ITERATIONS), 1 / 2))
+        seconds = self.seconds * (share / self.share if self.share < 1 else 1)
         return min(elapsed / max(seconds, 1e-9), 1)
 
     def in_last(self, share: float) -> bool:
         """Whether the next iteration ends in the last `share` of the stage."""
-        return self.progress * (self.done + 1) >= (1 - share) * self.done and (
-            self.done > 0 or share == 1 or self.iterations == 1
-        )
+        one = self.progress / self.done if self.done else 1 / (self.iterations or math.inf)
+        return self.progress + one >= 1 - share
 
 
 def stage_budget(
@@ -55,8 +55,14 @@ def stage_budget(
 ) -> Budget:
     """Split the command's budget. In seconds, Stage II takes whatever Stage I left."""
     if settings.iterations is None:
-        share = 1 - settings.stage2_share if len(stages) > 1 and stage == 1 else 1
-        return Budget(None, seconds_left * share, spare=max(seconds_left, 0) * (1 - share))
+        if len(stages) == 1:
+            return Budget(None, seconds_left)
+        if stage == 1:
+            share = 1 - settings.stage2_share
+            return Budget(None, seconds_left * share, share=share)
+        # On a slow machine, scoring and storing Stage I can use up all that was left.
+        least = _LEAST_PART * 60 * (settings.minutes or 0) * settings.stage2_share
+        return Budget(None, max(seconds_left, least))
     if len(stages) == 1:
         return Budget(settings.iterations, 0)
     second = max(round(settings.iterations * settings.stage2_share), 1)

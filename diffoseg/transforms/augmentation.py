@@ -136,8 +136,8 @@ def augment(
 
 def _moved_grid(inputs: Tensor, settings: AugmentSettings, generator: torch.Generator) -> Tensor:
     count, (rows, columns) = len(inputs), inputs.shape[-2:]
-    turn, tilt, zoom, flip_x, flip_y = uniform((5, count), generator, inputs.device)
-    warped = torch.arange(count, device=inputs.device) < settings.warped_share * count
+    turn, tilt, zoom, flip_x, flip_y, warp = uniform((6, count), generator, inputs.device)
+    warped = warp < settings.warped_share
     angle = warped * (2 * tilt - 1) * math.radians(settings.rotation)
     if settings.turns:
         # A quarter turn of an oblong patch would fill it with mirrored copies.

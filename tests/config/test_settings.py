@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +19,11 @@ from tests.data.builders import save, save_nifti, save_npc
 CLEAN = "# réglages\ntrain:\n  batch_size: 3\n"
 
 
-def derived(path, **overrides):
+def derived(path, on_gpu=False, **overrides):
     cohort = open_data(path)
     config = Config().updated(overrides)
-    return config.derived(DataSummary.of(cohort, Survey(cohort), config.input.spatial_dims, None))
+    data = DataSummary.of(cohort, Survey(cohort), config.input.spatial_dims, None)
+    return config.derived(replace(data, on_gpu=on_gpu))
 
 
 def squares(root, *, side, size, low, high, corner=None, cases=12):
@@ -47,14 +49,31 @@ def test_normalisation_follows_the_intensities(tmp_path, low, high, normalisatio
     assert (settings.position, settings.spacing) == ("none", pytest.approx((0.8, 0.7)))
 
 
+def test_the_network_grows_with_the_budget_and_the_device(phantoms):
+    laptop, night = derived(phantoms), derived(phantoms, **{"train.minutes": 600})
+    counted, gpu = (
+        derived(phantoms, **{"train.minutes": None, "train.iterations": 50_000}),
+        derived(phantoms, True),
+    )
+    assert [each.network.width for each in (laptop, counted, night, gpu)] == [16, 24, 32, 32]
+    assert gpu.train.batch_size == 4 * laptop.train.batch_size
+
+
+def test_a_few_pictures_get_a_small_network_and_strong_augmentation(tmp_path, phantoms):
+    few = derived(squares(tmp_path, side=8, size=32, low=0, high=255), on_gpu=True)
+    assert (few.network.width, few.augment.rotation, few.augment.contrast) == (16, 180, 0.3)
+    assert derived(phantoms).augment.rotation == 15
+
+
 def test_a_large_one_sided_organ_is_coarsened_placed_and_never_flipped(tmp_path):
     data = squares(tmp_path, side=120, size=300, low=0, high=255, corner=(90, 170))
-    config = derived(data)
+    from_noise = {"network.edits": "all"}
+    config = derived(data, **from_noise)
     assert config.input.spacing == (2, 2)
     assert config.input.position == "axes"
     assert not config.augment.flips and not config.augment.turns
     assert config.diffusion.lowest_level == pytest.approx(0.25 / (48 * 42) ** 0.5, rel=0.03)
-    overridden = derived(data, **{"input.spacing": None, "augment.flips": True})
+    overridden = derived(data, **from_noise | {"input.spacing": None, "augment.flips": True})
     assert overridden.input.spacing is None and overridden.augment.flips
     assert overridden.diffusion.lowest_level == pytest.approx(0.25 / 120, rel=0.03)
 

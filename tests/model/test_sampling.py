@@ -57,7 +57,7 @@ def test_a_bad_given_mask_is_refused(trained, unseen, options, message):
 def test_a_centred_model_looks_past_the_middle_only_for_a_lesion_that_leaves_it(
     trained, monkeypatch, radius, seen
 ):
-    config = trained.config.updated({"input.position": "centre"})
+    config = trained.config.updated({"input.position": "centre", "input.views": False})
     spec = ModelSpec(config, trained.spec.fingerprint)
     network = build_network(**spec.network_arguments(prompts=False))
     sides = []

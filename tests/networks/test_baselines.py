@@ -29,6 +29,7 @@ def test_level_sets_are_nested_and_mark_each_pixel_as_often_as_its_map_says(clas
 @torch.no_grad()
 def test_a_models_own_level_sets_allow_for_the_raters_who_mark_nothing(trained):
     network = trained.network.without_diffusion().cpu()
+    network.options.edits = "all"  # As in a model that was stored without a threshold.
     features = network.encode(torch.randn(1, 1, 16, 16, generator=seeded(1)))
     network.head.vote.bias.add_(8)
     marked = network.sample(features, None, noise_at(EVEN)).argmax(1).float().mean(0)

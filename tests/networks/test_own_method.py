@@ -66,7 +66,9 @@ def test_its_settings_are_derived_given_stored_and_restored(data, tmp_path):
     stored = json.loads((run / RECORD).read_text())["config"]
     own = {"kind": "heads", "width": 4, "heads": 4, "loss": "sum", "note": ""}
     assert stored["network"] == own | dict.fromkeys(("backbone", "pretrained", "resnet")) | {
-        "backbone_args": {}
+        "backbone_args": {},
+        "stem_layers": 2,
+        "local_contrast": False,
     }
     assert stored["prompts"] == {}
     assert (stored["train"]["batch_size"], stored["consensus"]["draws"]) == (4, 2)

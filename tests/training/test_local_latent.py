@@ -56,7 +56,7 @@ def covered(samples, labels):
 def test_many_objects_get_the_local_latent_without_a_flag(data):
     config = derived(data)
     assert (config.network.latent, config.train.miss_weight) == ("local", 0)
-    assert (config.train.foreground_share, config.diffusion.steps) == (0, 2)
+    assert (config.train.foreground_share, config.diffusion.steps) == (0, 1)
     assert derived(data, **{"network.kind": "unet"}).network.field_rho == 0.3
     assert not derived(data, **{"network.kind": "prob-unet"}).network.local
 

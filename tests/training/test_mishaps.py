@@ -1,7 +1,7 @@
 """Real kills, signals and refused writes lose nothing."""
 
 import json
-import os
+import multiprocessing
 import random
 import shutil
 import signal
@@ -108,8 +108,8 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_model_and_says_so(command, wh
 
 
 def test_a_second_process_is_turned_away_and_harms_nothing(command, whole, tmp_path):
-    pause = partial(signal.raise_signal, signal.SIGSTOP)
-    first = Victim([*command, "--out", tmp_path], "stage 2", 1, pause)
+    go_on = multiprocessing.get_context("forkserver").Event()
+    first = Victim([*command, "--out", tmp_path], "stage 2", 1, go_on.wait)
     try:
         first.wait_for_mishap()
         for flag in ("--resume", "--force"):
@@ -117,7 +117,7 @@ def test_a_second_process_is_turned_away_and_harms_nothing(command, whole, tmp_p
             assert second.exit_code == 2
             assert "another diffoseg command is writing" in second.stderr
     finally:
-        os.kill(first.process.pid, signal.SIGCONT)
+        go_on.set()
     assert first.wait() == 0
     assert_same_weights(tmp_path, whole[0])
 

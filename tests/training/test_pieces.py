@@ -13,7 +13,7 @@ from diffoseg.transforms.augmentation import AugmentSettings, augment
 from diffoseg.utils.devices import has_fast_bfloat16
 from diffoseg.utils.rng import seeded
 
-PLAIN = {"flips": False, "turns": False, "rotation": 0, "zoom": 0, "contrast": 0}
+PLAIN = {"flips": False, "turns": False, "rotation": 0, "zoom": 0, "contrast": 0, "warped_share": 1}
 
 
 def augmented(masks, **settings):
@@ -112,8 +112,31 @@ def test_the_stages_share_one_budget():
     counted = TrainSettings(iterations=1000, stage2_share=0.3)
     assert [stage_budget(counted, s, (1, 2), 0).iterations for s in (1, 2)] == [700, 300]
     assert stage_budget(counted, 2, (2,), 0).iterations == 1000
-    timed = TrainSettings(stage2_share=0.25)
+    timed = TrainSettings(minutes=2, stage2_share=0.25)
     assert [stage_budget(timed, s, (1, 2), 100).seconds for s in (1, 2)] == [75, 100]
+    assert stage_budget(timed, 2, (1, 2), -5).seconds == 15
+
+
+@pytest.mark.parametrize(("pace", "seconds"), [(0.01, 80), (0.2, 70), (2, 50)])
+def test_a_slow_stage_one_leaves_time_for_stage_two_to_learn(pace, seconds):
+    budget = stage_budget(TrainSettings(), 1, (1, 2), 100)
+    while budget.progress < 1:
+        budget.done += 1
+        budget.agreed = pace * budget.done
+    assert budget.agreed == pytest.approx(seconds, abs=2 * pace)
+
+
+@pytest.mark.parametrize(("iterations", "late"), [(1, 1), (2, 1), (21, 4)])
+def test_a_stage_of_any_length_has_a_last_part(iterations, late):
+    marks = [Budget(iterations, 0, done).in_last(0.15) for done in range(iterations)]
+    assert marks == [False] * (iterations - late) + [True] * late
+    assert Budget(None, 100).in_last(1) and not Budget(None, 100).in_last(0.15)
+
+
+def test_only_a_share_of_the_patches_is_warped():
+    masks = torch.randint(2, (1, 2, 8, 8), generator=seeded(0)).expand(400, -1, -1, -1)
+    moved = augmented(masks, rotation=180, zoom=0.3, warped_share=0.25)[1]
+    assert (moved != masks).flatten(1).any(1).float().mean() == pytest.approx(0.25, abs=0.06)
 
 
 @pytest.mark.parametrize(("elapsed", "expected"), [(200, 1.0), (750, 0.55), (1000, 0.1)])
@@ -122,6 +145,17 @@ def test_the_learning_rate_falls_to_its_end_with_the_clock(elapsed, expected):
     budget = Budget(None, 1000, done=100)
     budget.started -= elapsed
     assert learning_rate(settings, budget) == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("rank", [2, 32])
+def test_orthogonalising_is_five_rounds_of_the_quintic_on_each_singular_value(rank):
+    matrix = torch.randn(32, rank, generator=seeded(1)) @ torch.randn(rank, 99, generator=seeded(2))
+    left, sizes, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    sizes = sizes / sizes.norm()
+    for _ in range(5):
+        sizes = 3.4445 * sizes - 4.775 * sizes**3 + 2.0315 * sizes**5
+    wanted = (left * sizes @ right).float()
+    torch.testing.assert_close(orthogonalised(matrix), wanted, atol=1e-3, rtol=0)
 
 
 def test_orthogonalising_keeps_the_directions_and_evens_their_sizes():

@@ -23,6 +23,7 @@ OTHERS = {
     "resnet": 18,
     "channel_windows": [[0, 99]],
     "latent": "local",
+    "edits": "drop",
     "conditioning": "both",
     "schedule": "cosine",
     "reduction": "mean",

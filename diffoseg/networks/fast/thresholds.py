@@ -29,10 +29,12 @@ def thresholded(
     # The logits of a smooth field that is uniform at each pixel.
     fields = noise.smooth_normal(options.field_sigma).flatten(0, 1)[rows].unsqueeze(1)
     shift = torch.special.ndtr(fields).logit_(1e-6)
-    if not options.class_fields:
-        return shifted_logits(logits, shift), shift
-    gumbel = noise.smooth_gumbel(options.field_sigma, logits.shape[1])[rows]
-    return shifted_logits(logits, shift, gumbel), shift + gumbel - gumbel.mean(1, keepdim=True)
+    gumbel = None
+    if options.class_fields:
+        gumbel = noise.smooth_gumbel(options.field_sigma, logits.shape[1])[rows]
+    cut = shifted_logits(logits, shift, gumbel)
+    # Where the denoiser draws the outline, it chooses among the classes too.
+    return cut, shift if options.edits == "all" and gumbel is None else cut - logits
 
 
 def mended(
