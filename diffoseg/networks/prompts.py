@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.networks.foreground import lesion_size, lesion_summary
+from diffoseg.networks.foreground import lesion_size
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
 from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.errors import DiffosegError
@@ -19,7 +19,7 @@ BANK_SIZE = 5
 _CODE_SIZE = 32
 # The one-hot channels' value. At 1, their weights grow too slowly at the paper's learning rate.
 CODE_HEIGHT = 10
-_HIDDEN, _HEAD_WIDTH = 24, 32
+_HIDDEN = 24
 STYLE_SIZE = 96
 
 
@@ -47,26 +47,6 @@ class ChannelAttentionBlock(nn.Module):
         body = self.body(maps)
         squeezed = body.flatten(2).mean(2) if weight is None else pool_where(body, weight)
         return maps + body * over_space(self.excite(squeezed), body)
-
-
-class RaterHeads(nn.Module):
-    """Each rater's difference from the panel, in `outputs` channels. It starts at zero."""
-
-    def __init__(self, dims: int, width: int, outputs: int, num_raters: int) -> None:
-        super().__init__()
-        self.near = conv(dims, width, _HEAD_WIDTH)
-        self.whole = nn.Sequential(nn.Linear(width + 1, 96), nn.SiLU(), nn.Linear(96, _HEAD_WIDTH))
-        self.heads = zeroed(conv(dims, _HEAD_WIDTH, num_raters * outputs, 1))
-
-    def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
-        whole = over_space(self.whole(lesion_summary(features, lesion)), features)
-        hidden = functional.relu(self.near(features) + whole).flatten(2).mT
-        # Mixing the kernels and not the maps keeps the cost the same for any number of raters.
-        kernel, bias = (
-            prompt @ each.reshape(prompt.shape[1], -1) for each in self.heads.parameters()
-        )
-        mixed = bias.unsqueeze(1).baddbmm(hidden, kernel.view(*bias.shape, -1).mT)
-        return mixed.view(len(mixed), *features.shape[2:], -1).movedim(-1, 1)
 
 
 class ExpertPromptBlock(nn.Module):

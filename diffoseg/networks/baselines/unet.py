@@ -1,7 +1,8 @@
 """A baseline whose samples are thresholds on one probability map."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
@@ -9,15 +10,33 @@ from diffoseg.networks.encoder import EncoderNetwork, LatentSettings
 from diffoseg.networks.foreground import (
     lesion_head,
     lesion_map,
+    lesion_summary,
     level_sets,
     pixel_weight,
     summed_cross_entropy,
     with_background,
 )
-from diffoseg.networks.layers import over_space
+from diffoseg.networks.layers import conv, over_space, zeroed
 from diffoseg.networks.methods import register_method
-from diffoseg.networks.prompts import RaterHeads
 from diffoseg.utils.settings import Proportion, setting
+
+_HIDDEN = 32
+
+
+class RaterHeads(nn.Module):
+    """Each rater's difference from the panel's logits."""
+
+    def __init__(self, dims: int, width: int, num_classes: int, num_raters: int) -> None:
+        super().__init__()
+        self.near = conv(dims, width, _HIDDEN)
+        self.whole = nn.Sequential(nn.Linear(width + 1, 96), nn.SiLU(), nn.Linear(96, _HIDDEN))
+        self.heads = zeroed(conv(dims, _HIDDEN, num_raters * (num_classes - 1), 1))
+
+    def forward(self, features: Tensor, lesion: Tensor, prompt: Tensor) -> Tensor:
+        whole = over_space(self.whole(lesion_summary(features, lesion)), features)
+        heads = self.heads(functional.relu(self.near(features) + whole)).float()
+        heads = heads.unflatten(1, (prompt.shape[1], -1))
+        return (heads * over_space(prompt, heads)).sum(1)
 
 
 @register_method("unet")
@@ -45,7 +64,7 @@ class LevelSetUNet(EncoderNetwork):
         self.panel = lesion_head(self.dims, self.width, self.num_classes)
 
     def add_prompts(self, num_raters: int) -> None:
-        self.prompt_block = RaterHeads(self.dims, self.width, self.num_classes - 1, num_raters)
+        self.prompt_block = RaterHeads(self.dims, self.width, self.num_classes, num_raters)
 
     def foreground(self, features: Tensor) -> Tensor:
         return lesion_map(self.panel(features))

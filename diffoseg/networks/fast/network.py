@@ -45,7 +45,7 @@ from diffoseg.networks.layers import (
     resize,
     zeroed,
 )
-from diffoseg.networks.prompts import Conditioning, RaterHeads, conditioning
+from diffoseg.networks.prompts import Conditioning, conditioning
 from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.settings import AUTO, setting
 
@@ -92,11 +92,6 @@ class FastSettings(LatentSettings):
 
 class FastPromptSettings(MethodSection):
     conditioning: Conditioning = conditioning("block")
-    rater_heads: bool = setting(
-        False,
-        "Each rater also has a head of their own at full resolution: on if `local`",
-        auto=lambda _, config: config.network.local,
-    )
     given: bool = setting(
         False,
         "Also learn to draw from another rater's mask",
@@ -140,8 +135,6 @@ class FastNetwork(EncoderNetwork):
         else:
             both = options.conditioning == "both"
             self.prompt_block = MixturePromptBlock(self.dims, *sizes, one_hot=both)
-        if options.rater_heads:
-            self.prompt_block.heads = RaterHeads(self.dims, self.width, self.width, num_raters)
         if options.given:
             # Inside the prompt block, so that it is trained and stored with Stage II.
             self.prompt_block.given = MaskConditioningBlock(
@@ -256,10 +249,7 @@ class FastNetwork(EncoderNetwork):
         features = in_fast_layout(features)
         if prompt is None or self.prompt_block is None:
             return features
-        prompted = self.prompt_block(features, prompt, pooling)
-        if self.options.rater_heads:
-            return prompted + self.prompt_block.heads(features, pooling, prompt)
-        return prompted
+        return self.prompt_block(features, prompt, pooling)
 
     def _weight_logits(self, features: Tensor, foreground: Tensor, prompt: Tensor | None) -> Tensor:
         features, given = features[:, : self.width], features[:, self.width :]
