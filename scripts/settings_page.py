@@ -40,7 +40,8 @@ _HEADINGS = {
     "consensus": "Targets",
     "network": "Method\n\nA key that names [methods](method.md#other-methods) is theirs alone.",
     "diffusion": "Diffusion",
-    "augment": "Augmentation\n\nAll of it is in plane. Under 1,000 cases are scarce, LIDC aside.",
+    "augment": "Augmentation\n\nAll of it is in plane. Under 1,000 cases are scarce, LIDC aside. "
+    "Objects are few in under 30\npictures of one each.",
     "train": "Training",
 }
 

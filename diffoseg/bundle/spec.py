@@ -50,9 +50,10 @@ def npc_spec() -> ModelSpec:
     config = preset_config(NPC_PRESET)
     expected = {
         "consensus.law": "single",
+        "network": {"stem_layers": 2, "field_sigma": 6, "edits": "drop"},
         "prompts.given": True,
-        "train": {"patch_size": config.input.size, "miss_weight": 7},
-        "diffusion.lowest_level": 0.01,
+        "train": {"patch_size": config.input.size, "miss_weight": 7, "denoiser_share": 0.15},
+        "diffusion.lowest_level": 0.5,
     }
     resolved = config.updated(expected).without_data()
     unknown = resolved.diffusion.model_copy(update={"lowest_level": None, "steps": None})

@@ -155,12 +155,16 @@ class TrainSettings(Section):
 
     minutes: PositiveFloat | None = setting(20.0, "The whole command's budget")
     iterations: PositiveInt | None = setting(None, "A budget in place of minutes")
-    stage2_share: Annotated[float, Field(gt=0, lt=1)] = setting(0.2, "Stage II's part of it")
+    stage2_share: Annotated[float, Field(gt=0, lt=1)] = setting(
+        0.2, "Stage II's part of it. Up to half of the minutes, if it needs them"
+    )
     first_patch_size: tuple[PositiveInt, ...] | None = setting(
         None, "Smaller patches early in a timed run on a CPU", auto=_first_patch_size
     )
     patch_size: tuple[PositiveInt, ...] = setting(
-        ..., "Holds 95% of lesions, at 48 to 96 a side (32 to 48 in 3-D)", auto=_patch_size
+        ...,
+        "Holds 95% of lesions, at 48 to 96 a side (32 to 48 in 3-D). 48 if crowded",
+        auto=_patch_size,
     )
     batch_size: PositiveInt = setting(
         1,
@@ -170,7 +174,7 @@ class TrainSettings(Section):
     denoiser_share: Annotated[float, Field(gt=0, le=1)] = setting(
         1,
         "The last part of Stage I, in which the denoiser learns too: 0.15 for `fast`",
-        auto=lambda _, config: 0.15 if _has_denoiser_and_vote(config) else 1,
+        auto=lambda *_: 1,
         needs=("a method that diffuses and has a vote, such as `fast`", _has_denoiser_and_vote),
     )
     noisy_draws: PositiveInt = setting(

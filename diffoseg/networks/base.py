@@ -195,7 +195,7 @@ class MultiRaterNetwork(nn.Module):
     def training_output(self, features: Tensor, targets: Targets, count: int) -> TrainingOutput:
         """For learning `targets`. Costly parts take only the first `count` masks of an image.
 
-        One with a vote and a denoiser gets a `count` of 0 until `train.denoiser_share` is left.
+        If `train.denoiser_share` is below 1, `count` is 0 until that much of Stage I is left.
         """
         raise NotImplementedError(f"{type(self).__name__} defines no `training_output`")
 

@@ -65,6 +65,12 @@ def test_a_few_pictures_get_a_small_network_and_strong_augmentation(tmp_path, ph
     assert derived(phantoms).augment.rotation == 15
 
 
+def test_a_denoiser_that_draws_the_outline_learns_throughout(phantoms):
+    usual, from_noise = derived(phantoms), derived(phantoms, **{"diffusion.schedule": "cosine"})
+    assert (usual.network.edits, usual.train.denoiser_share) == ("drop", 0.15)
+    assert (from_noise.network.edits, from_noise.train.denoiser_share) == ("all", 1)
+
+
 def test_a_large_one_sided_organ_is_coarsened_placed_and_never_flipped(tmp_path):
     data = squares(tmp_path, side=120, size=300, low=0, high=255, corner=(90, 170))
     from_noise = {"network.edits": "all"}

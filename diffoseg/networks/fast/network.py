@@ -61,18 +61,26 @@ def _steps(data: Any, config: Any) -> int | str:
     return 5 if data.thin_objects else 1 if data.many_objects else 2
 
 
+def _edits(data: Any, config: Any) -> str:
+    asked = config.diffusion
+    if asked.schedule != "geometric" or asked.lowest_level != AUTO:
+        return "all"  # Such a chain may start from more noise than a threshold's mask survives.
+    return "join" if data.thin_objects else "drop"
+
+
 class FastSettings(LatentSettings):
     # After a threshold, the chain starts from a mask that is nearly right, and so at little noise.
     rules = {
         "diffusion.lowest_level": lambda _, config: 0.5 if config.network.has_field else AUTO,
         "diffusion.steps": _steps,
+        "train.denoiser_share": lambda _, config: AUTO if config.network.edits == "all" else 0.15,
     }
 
     readings: int = setting(12, "Mixture components, the empty one included", ge=2)
     edits: Literal["all", "drop", "join"] = setting(
         "all",
-        "What the denoiser may do: `drop` whole pieces, or `join` them too if they are thin",
-        auto=lambda data, _: "join" if data.thin_objects else "drop",
+        "What the denoiser may do to a thresholded mask: `drop` pieces, or if thin `join` too",
+        auto=_edits,
     )
     spotter: bool = setting(
         False,
