@@ -70,7 +70,10 @@ class Rows:
         self.workload("One pass of `BasicUNet`, 1024 x 1024", "unet", 1024, 1024, sources=1)
 
     def volume(self) -> None:
-        self.workload("16 masks of 512 x 512 x 300, 3-D model", "volume", self.trained("volume"))
+        if not (scans := self.out / "scans").exists():
+            self.work(ROOT, "whole_scans", self.data, scans)
+        run = self.trained("volume", scans)
+        self.workload("16 masks of a 512 x 512 x 300 CT, 3-D model", "volume", run, scans)
         self.workload("A sliding-window pass of `BasicUNet`", "unet", 300, 512, 512, sources=1)
 
     def click(self) -> None:

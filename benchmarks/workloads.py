@@ -10,6 +10,7 @@ from functools import partial
 from itertools import cycle
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pydicom
 import torch
@@ -18,7 +19,7 @@ from monai.networks.nets import BasicUNet
 from pydicom.uid import generate_uid
 
 import diffoseg
-from diffoseg.data import MultiRaterDataset, write_phantoms
+from diffoseg.data import MultiRaterDataset
 
 WINDOW = (96, 96, 96)
 
@@ -54,25 +55,35 @@ def unet(*sides: str) -> dict:
         return {"seconds": count * median_of(lambda: network(inputs), 3)["seconds"]}
 
 
-def train_volume(run: str) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        data = write_phantoms(Path(folder, "data"), cases=60, shape=(32, 32, 32))
-        # Scaled by its own deviation, a scan of mostly background would look like no phantom.
-        settings = {"spatial_dims": 3, "normalisation": "8-bit", "window": (0, 1)}
-        diffoseg.train(data, run, iterations=400, overrides={"input": settings})
+def whole_scans(data: str, out: str) -> dict:
+    """The real scans with all of each reader's nodules. Only this revision runs it."""
+    from nodule_data import scan_nodules
+
+    nodules = scan_nodules(Path(data))
+    patients = sorted({nodule.patient for nodule in nodules})
+    for patient in patients:
+        own = [nodule for nodule in nodules if nodule.patient == patient]
+        masks, scan = np.any([nodule.readers for nodule in own], 0).astype("u1"), own[0].scan
+        (folder := Path(out, patient)).mkdir(parents=True)
+        arrays = {"image": scan.image[0]} | {f"reader{n}": mask for n, mask in enumerate(masks)}
+        for name, array in arrays.items():
+            nibabel.save(nibabel.Nifti1Image(array, scan.geometry.affine), folder / f"{name}.nii")
+    Path(out, "splits.csv").write_text(
+        "patient,split\n" + "".join(f"{p},train\n" for p in patients)
+    )
     return {}
 
 
-def volume(run: str) -> dict:
-    """Ten phantoms in the background of one."""
-    model = diffoseg.load(run)
-    with tempfile.TemporaryDirectory() as folder:
-        data = write_phantoms(Path(folder, "data"), cases=10, shape=(32, 32, 32), seed=1)
-        lesions = [item["image"].numpy() for item in MultiRaterDataset(data)]
-    scan = np.pad(lesions[0][:, :3], [(0, 0), (0, 297), (0, 480), (0, 480)], mode="symmetric")
-    for index, lesion in enumerate(lesions):
-        corner = (25 * index + 20, 45 * index + 30, 135 * index % 450 + 15)
-        scan[:, *(slice(start, start + 32) for start in corner)] = lesion
+def train_volume(run: str, scans: str) -> dict:
+    diffoseg.train(scans, run, iterations=400, overrides={"input.spatial_dims": 3})
+    return {}
+
+
+def volume(run: str, scans: str) -> dict:
+    """A real scan's slices, repeated back and forth to 300, as voxels of the model's own size."""
+    model, scan = diffoseg.load(run), MultiRaterDataset(scans, split="train")[0]["image"].numpy()
+    sides = zip(scan.shape[1:], (300, 512, 512), strict=True)
+    scan = np.pad(scan, [(0, 0), *((0, want - have) for have, want in sides)], mode="symmetric")
     return median_of(lambda: model.sample(scan[None]), 1)
 
 

@@ -27,7 +27,8 @@ def pieces(mask):
 def one_by_one(before, after, classes, joins):
     result, around = before.copy(), np.ones((3,) * before.ndim)
     for label in range(1, classes):
-        kept = [own for own in pieces(before == label) if (after[own] == label).any()]
+        largest = max(found := pieces(before == label), key=np.sum, default=None)
+        kept = [own for own in found if own is largest or (after[own] == label).any()]
         dropped = (before == label) & ~np.any([np.zeros(before.shape, bool), *kept], 0)
         result[dropped] = after[dropped]
         for added in pieces((after == label) & (before != label)) if joins else ():
@@ -83,7 +84,9 @@ def test_a_denoiser_that_rejects_everything_leaves_the_share_of_empty_masks():
     image = torch.zeros(1, 1, 32, 32)
     masks = inferer(image, network)
     network.correct[-1].bias.data.fill_(-50)
-    assert masks.any() and torch.equal(inferer(image, network), masks)
+    mended = inferer(image, network)
+    assert mended.sum() < masks.sum()
+    assert torch.equal(mended.flatten(2).any(2), masks.flatten(2).any(2))
 
 
 def test_the_denoiser_learns_only_in_the_last_part_of_stage_one(phantoms, tmp_path):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from diffoseg.diffusion.chain import Denoiser, reverse_chain
 from diffoseg.diffusion.noise import SamplingNoise
-from diffoseg.diffusion.process import most_likely, one_hot
+from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import (
     MethodSection,
     NetworkOptions,
@@ -190,11 +190,12 @@ class FastNetwork(EncoderNetwork):
             logits = _component_logits(mixture, chosen, features)[marked]
             cut, shift = thresholded(logits, noise, self.options, marked)
             # The weights alone say how many samples are empty.
-            drawn = _unless_empty(
-                with_background(cut).softmax(1), with_background(logits).softmax(1)
-            )
+            is_marked = over_space(cut.flatten(1).amax(1, keepdim=True) > 0, cut)
+            cut, shift = torch.where(is_marked, cut, logits), shift * is_marked
             if self.diffuses:
-                drawn = _unless_empty(mended(denoise, cut, shift, noise, marked, edits), drawn)
+                drawn = mended(denoise, cut, shift, noise, marked, edits)
+            else:
+                drawn = with_background(cut).softmax(1)
         return all_background(features, noise.count, self.num_classes).index_copy_(0, marked, drawn)
 
     def without_diffusion(self) -> Self:
@@ -297,11 +298,6 @@ def _component_logits(mixture: Mixture, chosen: Tensor, like: Tensor) -> Tensor:
     """(B, N) components -> (B * N, K - 1, *S)."""
     logits = mixture.logits_of(chosen).masked_fill(chosen.view(-1, 1, 1) == 0, _NEVER)
     return logits.view(-1, logits.shape[1], *like.shape[2:])
-
-
-def _unless_empty(probabilities: Tensor, otherwise: Tensor) -> Tensor:
-    is_marked = most_likely(probabilities).flatten(1).any(1, keepdim=True)
-    return torch.where(over_space(is_marked, otherwise), probabilities, otherwise)
 
 
 def noise_level(alpha_bar: Tensor, num_classes: int, like: Tensor) -> tuple[Tensor, Tensor]:

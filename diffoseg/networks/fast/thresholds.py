@@ -58,7 +58,8 @@ def mended(
 def edited(start: Tensor, denoised: Tensor, *, joins: bool) -> Tensor:
     """`start`, with `denoised` where that drops a whole piece or, with `joins`, joins two.
 
-    Both are (R, K, *S) probabilities.
+    Both are (R, K, *S) probabilities. Each class keeps its largest piece, since whether it is
+    there at all is for the vote to say.
     """
     before, after = (most_likely(each).cpu().numpy() for each in (start, denoised))
     changed = np.zeros(before.shape, bool)
@@ -67,7 +68,8 @@ def edited(start: Tensor, denoised: Tensor, *, joins: bool) -> Tensor:
             marked, wanted = own == label, theirs == label
             pieces, count = _pieces(marked)
             is_dropped = np.ones(count + 1, bool)
-            is_dropped[0] = is_dropped[pieces[wanted]] = False
+            largest = np.bincount(pieces[marked], minlength=1).argmax()
+            is_dropped[0] = is_dropped[largest] = is_dropped[pieces[wanted]] = False
             change[marked] |= is_dropped[pieces[marked]]
             if joins and count > 1:
                 change |= _joining(wanted & ~marked, pieces * ~change)
