@@ -67,9 +67,7 @@ def train_refiner(
     refiner = _fresh(grid, generator)
     optimiser = Optimiser(refiner, TrainSettings(optimiser="muon", weight_decay=_WEIGHT_DECAY))
     # Not zoom or free rotation, which would blur margins of a pixel.
-    settings = AugmentSettings(
-        flips=own.flips, turns=own.turns, rotation=0, zoom=0, contrast=_CONTRAST
-    )
+    settings = AugmentSettings(flips=own.flips, turns=own.turns, contrast=_CONTRAST).without_data()
     random = np.random.default_rng(seed)
     while (progress := budget.progress) < 1:
         patches = [
