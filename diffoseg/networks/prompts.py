@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from diffoseg.networks.foreground import lesion_size
 from diffoseg.networks.layers import conv, halve, over_space, pool_where, resize, zeroed
-from diffoseg.utils.devices import in_fast_layout
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import SpatialDims, checked_arguments, setting
 
@@ -90,8 +89,7 @@ class ExpertPromptBlock(nn.Module):
             )
         rater = rater.to(features.device, torch.promote_types(features.dtype, torch.float32))
         residual = self._residual(features, rater, foreground)
-        weight = over_space(rater.sum(1, keepdim=True), features).to(residual.dtype)
-        return features + weight * residual
+        return features + over_space(rater.sum(1, keepdim=True), features) * residual
 
     def _add_layers(self) -> None:
         dims, channels = self.dims, self.channels
@@ -120,7 +118,5 @@ class ExpertPromptBlock(nn.Module):
         # The features at a deep network's bottleneck can be one pixel wide.
         coarse = halve if min(features.shape[2:]) > 1 else nn.Identity()
         hidden = functional.relu(self.enter(coarse(features)) * (1 + scale) + shift)
-        spatial = in_fast_layout(self.leave(self.attend(hidden, coarse(foreground))))
-        return resize(spatial, features.shape[2:]) + features * over_space(
-            self.gain(style), features
-        )
+        spatial = resize(self.leave(self.attend(hidden, coarse(foreground))), features.shape[2:])
+        return spatial + features * over_space(self.gain(style), features)

@@ -183,9 +183,8 @@ class FastNetwork(EncoderNetwork):
             return with_background(_component_logits(mixture, chosen, features)).softmax(1)
         if not len(marked := chosen.flatten().nonzero()[:, 0]):
             return all_background(features, noise.count, self.num_classes)
-        denoise, edits = self._around(features, mixture, chosen, marked), self.options.edits
-        if edits == "all":
-            drawn = reverse_chain(denoise, noise, marked)
+        if (edits := self.options.edits) == "all":
+            drawn = reverse_chain(self._around(features, mixture, chosen, marked), noise, marked)
         else:
             logits = _component_logits(mixture, chosen, features)[marked]
             cut, shift = thresholded(logits, noise, self.options, marked)
@@ -193,6 +192,7 @@ class FastNetwork(EncoderNetwork):
             is_marked = over_space(cut.flatten(1).amax(1, keepdim=True) > 0, cut)
             cut, shift = torch.where(is_marked, cut, logits), shift * is_marked
             if self.diffuses:
+                denoise = self._around(features, mixture, chosen, marked)
                 drawn = mended(denoise, cut, shift, noise, marked, edits)
             else:
                 drawn = with_background(cut).softmax(1)
