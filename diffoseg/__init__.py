@@ -18,7 +18,7 @@ _HOMES = {
     "demo": "diffoseg.commands.demo",
     "evaluate": "diffoseg.scoring.evaluate",
     "fill": "diffoseg.commands.fill",
-    "load": "diffoseg.model",
+    "load": "diffoseg.loading",
     "measure": "diffoseg.nodules.measure",
     "predict": "diffoseg.commands.predict",
     "prepare": "diffoseg.commands.prepare",

@@ -20,6 +20,7 @@ import diffoseg
 from diffoseg.bundle import patients
 from diffoseg.cli.main import cli
 from diffoseg.commands import demo
+from diffoseg.training import train
 from tests.training.handlers import On
 
 PHASES = ("start-up", "stage 1", "stage 2", "saving", "publishing")
@@ -44,6 +45,12 @@ def kill():
 def fill_disk():
     """From here on the system refuses to write more than a few bytes to any file."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (10, resource.RLIM_INFINITY))
+
+
+def counted_training(data, out, *, minutes, device):
+    """For `demo`. By the clock, the same command would not always write the same files."""
+    small = {"train.batch_size": 2, "network.width": 4}
+    return train(data, out, iterations=round(minutes), device=device, overrides=small)
 
 
 class Victim:
@@ -101,7 +108,7 @@ def _run(words, phase, line, mishap, pipe):
         phases[0] = f"stage {engine.stage}"
 
     diffoseg.train = partial(diffoseg.train, handlers=[On(note_stage, Events.ITERATION_STARTED)])
-    demo._CASES, patients.COST = 6, 4
+    demo._CASES, demo.train, patients.COST = 6, counted_training, 4
     # A shell starts its background jobs with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with redirect_stderr(io.StringIO()) as messages:

@@ -25,7 +25,8 @@ from diffoseg.data.validation.survey import Survey
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.io.model_made import MARK
-from diffoseg.model import Model, load
+from diffoseg.loading import load
+from diffoseg.model import Model
 from diffoseg.named_raters.rater import save_raters
 from diffoseg.outputs import Output
 from diffoseg.training.budget import Budget

@@ -25,7 +25,8 @@ from diffoseg.data.listing import full_path
 from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE
 from diffoseg.evaluation.per_case import UserMetrics, check_options
-from diffoseg.model import Model, load
+from diffoseg.loading import load
+from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory
 from diffoseg.outputs.manifest import MANIFEST
 from diffoseg.training.own_code import code_digest

@@ -206,7 +206,7 @@ def measure(
     """
     if resume and force:
         raise click.UsageError("--resume keeps what is done, and --force replaces it. Give one.")
-    from diffoseg.model import load
+    from diffoseg.loading import load
     from diffoseg.nodules.measure import Measurer
 
     measurer = Measurer(load(model, device=device), **settings)

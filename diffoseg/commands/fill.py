@@ -23,7 +23,8 @@ from diffoseg.data.prepared import PreparedFolder, write_rater
 from diffoseg.data.validation.survey import Survey
 from diffoseg.evaluation.selection import select_cases
 from diffoseg.io.regions import Region, Structures, members
-from diffoseg.model import Model, load
+from diffoseg.loading import load
+from diffoseg.model import Model
 from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from diffoseg.data.opening import DataSource, open_inputs
 from diffoseg.evaluation.selection import cases_to_score, select_cases
-from diffoseg.model import Model, Rater, load
+from diffoseg.loading import load
+from diffoseg.model import Model, Rater
 from diffoseg.nodules.points import Points
 from diffoseg.nodules.predicting import predict_at
 from diffoseg.prediction.writer import PredictionWriter, image_options, write_cases

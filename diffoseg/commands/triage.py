@@ -9,9 +9,10 @@ from diffoseg.data.case import Case, files_of
 from diffoseg.data.listing import TRIAGE_MAPS
 from diffoseg.data.opening import open_inputs
 from diffoseg.io.writing import write_map
+from diffoseg.loading import load
 from diffoseg.metrics.agreement import Disagreement, disagreement
 from diffoseg.metrics.packing import PackedMasks, pack
-from diffoseg.model import Model, load
+from diffoseg.model import Model
 from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.utils.console import log, progress
 from diffoseg.utils.defaults import NUM_SAMPLES, SEED, TRIAGE_ORDERS, TRIAGE_TABLE

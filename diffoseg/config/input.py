@@ -9,6 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from diffoseg.config.dataset import DatasetFingerprint, DataSummary
 from diffoseg.networks.base import PredictsVote
+from diffoseg.networks.baselines import VotingNetwork
 from diffoseg.transforms.preprocessing import Normalisation, Position, Window, check_window
 from diffoseg.transforms.resampling import Resampled
 from diffoseg.utils.boxes import round_up
@@ -121,7 +122,9 @@ def has_vote(config: Any) -> bool:
 
 
 def has_views(config: Any) -> bool:
-    return has_vote(config) and config.augment.flips and config.augment.turns
+    # Whether a mean of features suits a user's own method is not known.
+    suits = has_vote(config) or issubclass(config.method, VotingNetwork)
+    return suits and config.augment.flips and config.augment.turns
 
 
 def _views(data: DataSummary, config: Any) -> bool:
@@ -179,7 +182,7 @@ class InputSettings(Section):
         False,
         "Sample from the mean features of eight flips and turns: on for 2-D images up to 768 x 768",
         auto=_views,
-        needs=("a method with a vote, augment.flips and augment.turns", has_views),
+        needs=("a method that learns a vote, augment.flips and augment.turns", has_views),
     )
 
     def check(self, config: Any) -> None:

@@ -14,7 +14,8 @@ from diffoseg.bundle.record import WEIGHTS, weights_digest
 from diffoseg.data.case import Case
 from diffoseg.data.digests import digest_of
 from diffoseg.io.structures import StructureWriter, check_format
-from diffoseg.model import Model, load
+from diffoseg.loading import load
+from diffoseg.model import Model
 from diffoseg.nodules import tables
 from diffoseg.nodules.measuring import VESSEL, Measurement, in_words
 from diffoseg.nodules.overlay import Outlines, save_overlay

@@ -17,9 +17,10 @@ from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, UserMe
 from diffoseg.evaluation.selection import cases_to_score, check_cases, select_cases
 from diffoseg.evaluation.table import BINARY
 from diffoseg.io.regions import members
+from diffoseg.loading import load
 from diffoseg.metrics.functional import pack_checked
 from diffoseg.metrics.packing import PackedMasks
-from diffoseg.model import Model, load
+from diffoseg.model import Model
 from diffoseg.outputs import Output
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.scoring.results import RESULTS, SCORES, Draw, Results

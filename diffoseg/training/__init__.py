@@ -10,7 +10,8 @@ from typing import Any
 from monai.transforms import Compose
 
 from diffoseg.data.opening import Data, DataSource
-from diffoseg.model import Model, load
+from diffoseg.loading import load
+from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.training.handlers import CurveHandler, GEDValidationHandler
 from diffoseg.training.run import TrainingRun

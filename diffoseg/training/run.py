@@ -17,7 +17,8 @@ from diffoseg.bundle.spec import ModelSpec
 from diffoseg.bundle.writing import PICTURE, versions, write_bundle
 from diffoseg.config import Config
 from diffoseg.data.opening import DataSource
-from diffoseg.model import Model, load
+from diffoseg.loading import load
+from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory
 from diffoseg.networks.methods import method_named
 from diffoseg.networks.pretrained import starting_weights, stored_name

@@ -22,8 +22,9 @@ from diffoseg.diffusion import CategoricalScheduler
 from diffoseg.diffusion.schedules import TIMESTEPS
 from diffoseg.evaluation.per_case import ScoringOptions
 from diffoseg.inferers import CategoricalDiffusionInferer
+from diffoseg.loading import has_prompts, read_model, with_weights
 from diffoseg.losses import CategoricalDiffusionLoss
-from diffoseg.model import Model, has_prompts, read_model, with_weights
+from diffoseg.model import Model
 from diffoseg.networks.backbones import is_users
 from diffoseg.prediction.writer import PredictionWriter
 from diffoseg.scoring.cases import Sampling

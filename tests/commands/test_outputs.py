@@ -20,7 +20,7 @@ from tests.nodules.test_measure import lung, save, table
 if sys.platform == "win32":
     pytest.skip("needs POSIX signals", allow_module_level=True)
 
-from tests.victim import Victim, fill_disk, kill
+from tests.victim import Victim, counted_training, fill_disk, kill
 
 SMALL = "--iterations=2 --set=train.batch_size=2 --set=network.width=4 --device=cpu"
 # What comes before --out, and what makes a second run's results differ from the first's.
@@ -41,7 +41,7 @@ COMMANDS = {
         f"diffoseg-npc {{npc}} --preset=unet --set=input.size=[16,16] {SMALL}",
         "--seed=1",
     ),
-    "demo": ("--minutes=0.005 --device=cpu", ""),
+    "demo": ("--device=cpu", "--minutes=4"),
 }
 
 
@@ -83,6 +83,7 @@ def earlier(request, inputs, run, tmp_path_factory):
     before = files(inputs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(demo, "_CASES", 6)
+        patch.setattr(demo, "train", counted_training)
         result = run(command.name, *command.words(folder, other=False))
         assert result.exit_code == 0, result.output
         (folder / "notes.txt").write_text("mine")
@@ -134,7 +135,7 @@ def test_a_kill_or_a_full_disk_leaves_the_earlier_results_or_the_new_ones(earlie
     assert changing
     draw = random.Random(command.name)
     for mishap, phase in ((kill, "moving"), (fill_disk, "owning")):
-        # The last lines only tidy up, and a budget in minutes makes their count vary.
+        # The last lines only tidy up, and reports come by the clock, so their count varies.
         line = draw.randint(1, whole.lines[phase] * 9 // 10)
         out, victim, status = replace(phase, phase, line, mishap)
         if mishap is kill:

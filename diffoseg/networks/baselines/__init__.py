@@ -10,7 +10,8 @@ from pydantic import field_validator
 from torch import Tensor, nn
 
 from diffoseg.networks.base import NetworkOptions, Targets
-from diffoseg.networks.encoder import EncoderNetwork, EncoderSettings
+from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.networks.encoder_settings import EncoderSettings
 from diffoseg.networks.foreground import lesion_head, lesion_map, pixel_weight, summed_cross_entropy
 from diffoseg.networks.layers import conv, for_each_sample, over_space
 from diffoseg.utils.settings import AUTO, setting

@@ -42,7 +42,7 @@ class _Level(nn.Module):
 class PHiSeg(VotingNetwork):
     """Latent maps at an eighth, a quarter and half of the resolution, each given the coarser ones.
 
-    Each adds a residual to the logits, and its KL term counts twice as much as the next finer one.
+    Each adds a residual to the logits, and its KL term counts four times the next finer one's.
     The paper has five levels, and separate encoders. Stage II is diffoseg's prompt block.
     """
 
@@ -99,7 +99,7 @@ class PHiSeg(VotingNetwork):
                 seen = hidden + level.from_mask(given)
                 mean, log_deviation = posterior = level.posterior(seen).float().chunk(2, 1)
                 own = gaussian_kl(*(part.flatten(1) for part in (*posterior, *prior)))
-                divergence = divergence + 2 ** (_LEVELS - 1 - depth) * own
+                divergence = divergence + 4 ** (_LEVELS - 1 - depth) * own
             state = level.mix(hidden + level.from_latent(mean + log_deviation.exp() * draw(mean)))
             logits.append(logits[-1] + resize(level.leave(state).float(), features.shape[2:]))
         return logits[1:], divergence

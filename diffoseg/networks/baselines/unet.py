@@ -6,7 +6,8 @@ from torch.nn import functional
 
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
-from diffoseg.networks.encoder import EncoderNetwork, LatentSettings
+from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.networks.encoder_settings import LatentSettings
 from diffoseg.networks.foreground import (
     lesion_head,
     lesion_map,

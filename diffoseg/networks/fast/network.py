@@ -22,7 +22,8 @@ from diffoseg.networks.base import (
     TrainingOutput,
     without_evidence,
 )
-from diffoseg.networks.encoder import EncoderNetwork, LatentSettings
+from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.networks.encoder_settings import LatentSettings
 from diffoseg.networks.fast.mixture import Mixture, MixtureHead
 from diffoseg.networks.fast.prompts import MaskConditioningBlock, MixturePromptBlock, OneHotPrompt
 from diffoseg.networks.fast.thresholds import mended, thresholded
