@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from nodule_data import Nodule, lung_voxels, point_at, scan_nodules, stacked_nodules, within
+from nodule_data import Nodule, lung_voxels, scan_nodules, stacked_nodules, within
 from scipy import ndimage
 from scipy.stats import binomtest
 
@@ -20,6 +20,7 @@ from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.nodules.measuring import Measurement
 from diffoseg.nodules.outlining import Outliner
+from diffoseg.nodules.points import point_at
 from diffoseg.transforms.lesion_crops import Crops
 from diffoseg.utils.defaults import NUM_SAMPLES
 

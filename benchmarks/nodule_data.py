@@ -1,6 +1,10 @@
-"""LIDC's nodules as scans with their readers' masks, for the benchmarks of points."""
+"""LIDC's nodules as scans with their readers' masks, for the benchmarks of points.
+
+python benchmarks/nodule_data.py DATA OUT    # writes the stacks of slices as a data set
+"""
 
 import csv
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,13 +12,15 @@ from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
-from scipy.interpolate import make_interp_spline
 
 from diffoseg.data.case import Case
 from diffoseg.data.opening import open_data, open_inputs
 from diffoseg.data.profiles import LIDC
 from diffoseg.io.geometry import Geometry
+from diffoseg.io.writing import write_map, write_mask
+from diffoseg.nodules import calibrating
 from diffoseg.utils.boxes import bounding_box
+from diffoseg.utils.tables import as_csv
 
 # Slice thickness, slice step and a Gaussian's sigma in millimetres, and an unsharp mask's weight.
 CHANGES = {
@@ -52,10 +58,6 @@ class Nodule:
         """Of the readers who outlined it, in mm^3."""
         voxels = self.readers.sum((1, 2, 3))
         return voxels[voxels > 0] * np.prod(self.scan.geometry.spacing)
-
-
-def point_at(scan: Case, index: np.ndarray) -> tuple[float, ...]:
-    return tuple(scan.geometry.affine[:3] @ [*index, 1])
 
 
 def scan_nodules(data: Path) -> list[Nodule]:
@@ -139,20 +141,10 @@ def with_lung_beyond(nodule: Nodule, depth: float = 6.0) -> Nodule:
 
 
 def rescanned(
-    nodule: Nodule, growth: float, random: np.random.Generator, noise: float = 20.0
+    nodule: Nodule, growth: float, random: np.random.Generator
 ) -> tuple[Case, np.ndarray]:
-    """A block around the nodule, with everything `growth` times the volume, moved by up to half a
-    voxel, and with more `noise` in Hounsfield units. Returns it and the nodule's centre in it."""
-    scan, zoom = nodule.scan, growth ** (1 / 3)
-    depth = np.ptp(np.flatnonzero(nodule.readers.any((0, 2, 3)))) + 1
-    shape = np.array([int(1.3 * depth) + 2 * int(4 / scan.geometry.spacing[0]) + 3, 128, 128])
-    centre = (shape - 1) / 2 + random.uniform(-0.5, 0.5, 3)
-    image = scan.image[0].clip(-1024).astype(np.float32)
-    for axis, (size, old, new) in enumerate(zip(shape, nodule.centre, centre, strict=True)):
-        places = ((np.arange(size) - new) / zoom + old).clip(0, image.shape[axis] - 1)
-        image = make_interp_spline(np.arange(image.shape[axis]), image, axis=axis)(places)
-    image = (image + random.normal(0, noise, image.shape)).astype(np.int16)
-    return replace(scan, image=image[None], geometry=Geometry(scan.geometry.spacing, True)), centre
+    slices = np.ptp(np.flatnonzero(nodule.readers.any((0, 2, 3)))) + 1
+    return calibrating.rescanned(nodule.scan, nodule.centre, slices, growth, random)
 
 
 def reconstructed(
@@ -181,3 +173,25 @@ def vessel_points(nodules: list[Nodule], count: int, seed: int) -> list[tuple[Ca
     random = np.random.default_rng(seed)
     turns = (pools[number % len(pools)] for number in range(count))
     return [(scan, pool[random.integers(len(pool))]) for scan, pool in turns]
+
+
+def write_stacks(data: Path, out: Path) -> None:
+    """As a data set of small scans: a fifth of the training nodules, and all the others."""
+    rows = [["case", "patient", "split", "image", "rater", "mask"]]
+    for split, every in (("train", 5), ("val", 1), ("test", 1)):
+        for nodule in map(with_lung_beyond, stacked_nodules(data, split, every)):
+            name, geometry = nodule.name, nodule.scan.geometry
+            (out / name).mkdir(parents=True)
+            write_map(out / name / "image", nodule.scan.image[0], geometry)
+            # The slices' masks are in no order, so a reader is a rank by size throughout.
+            for rank, mask in enumerate(nodule.readers, start=1):
+                write_mask(
+                    out / name / f"rank{rank}", mask.astype(np.uint8), geometry, model_made=False
+                )
+                files = [f"{name}/image.nii.gz", f"rank{rank}", f"{name}/rank{rank}.nii.gz"]
+                rows.append([name, nodule.patient, split, *files])
+    (out / "cases.csv").write_text(as_csv(rows))
+
+
+if __name__ == "__main__":
+    write_stacks(*map(Path, sys.argv[1:]))

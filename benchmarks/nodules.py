@@ -1,11 +1,9 @@
-"""`measure`: its calibration, and how its ranges, growth and warnings hold up.
+"""`measure`: how its ranges, growth and warnings hold up.
 
-    python benchmarks/nodules.py MODEL DATA calibrate    # writes MODEL/configs/diffoseg.json
     python benchmarks/nodules.py MODEL DATA coverage growth real_growth vessels robustness speed
 
-DATA holds lidc-dicom/, LIDC-IDRI-slices/ and lidc-nodules.csv. `calibrate` takes the form of the
-range from training patients and its width from validation patients. The others use test patients,
-and the two real scans, which are validation patients.
+DATA holds lidc-dicom/, LIDC-IDRI-slices/ and lidc-nodules.csv. These use test patients, and the two
+real scans, which are validation patients.
 """
 
 import argparse
@@ -18,7 +16,6 @@ from clicks import header, line
 from nodule_data import (
     CHANGES,
     Nodule,
-    point_at,
     reconstructed,
     rescanned,
     scan_nodules,
@@ -27,21 +24,17 @@ from nodule_data import (
     with_lung_beyond,
 )
 from processes import timed
-from scipy.optimize import brentq, minimize
 from scipy.stats import binomtest
 
 import diffoseg
-from diffoseg.bundle.record import RECORD, Calibration, read_record
 from diffoseg.data.case import Case
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.nodules.growth import RESIDUAL, Comparison, Growth, Measured
 from diffoseg.nodules.measuring import (
-    LEVEL,
     Measurement,
     Volume,
-    calibration_features,
 )
-from diffoseg.utils.files import write_json
+from diffoseg.nodules.points import point_at
 
 # How the later scan is reconstructed, and the true ratio of volumes.
 SCENARIOS = (
@@ -55,63 +48,8 @@ def measured(model: diffoseg.Model, scan: Case, index: np.ndarray) -> Measuremen
     return Measurement(model, scan, point_at(scan, index))
 
 
-def outline_volumes(found: Measurement, scan: Case) -> np.ndarray:
-    counts = found.panel[1].sum((1, 2, 3))
-    return counts[counts > 0] * np.prod(scan.geometry.spacing)
-
-
 def stacks(data: Path, split: str, every: int = 1):
     return map(with_lung_beyond, stacked_nodules(data, split, every))
-
-
-def errors(model: diffoseg.Model, data: Path, split: str, every: int) -> tuple:
-    """Each reader's features and log error, and how many readers' nodules were not found."""
-    features, logs, missed = [], [], 0
-    for nodule in stacks(data, split, every):
-        found = measured(model, nodule.scan, nodule.centre)
-        if found.volume is None:
-            missed += len(nodule.volumes)
-            continue
-        own = outline_volumes(found, nodule.scan)
-        features += [calibration_features(own, found.faintness)] * len(nodule.volumes)
-        logs += np.log(nodule.volumes / own.mean()).tolist()
-    return np.array(features), np.array(logs), missed
-
-
-def quantile_regression(features: np.ndarray, values: np.ndarray, level: float) -> np.ndarray:
-    def loss(weights: np.ndarray) -> float:
-        excess = values - features @ weights
-        return np.maximum(level * excess, (level - 1) * excess).mean()
-
-    return minimize(
-        loss, np.zeros(3), method="Nelder-Mead", options={"initial_simplex": np.eye(4, 3)}
-    ).x
-
-
-def calibrate(model: diffoseg.Model, data: Path, split: str) -> None:
-    features, logs, _ = errors(model, data, "train", every=3)
-    shift = quantile_regression(features, logs, 0.5)
-    width = quantile_regression(features, np.abs(logs - features @ shift), LEVEL)
-    features, logs, missed = errors(model, data, "val", every=1)
-    # A reader whose nodule was not found is not covered, however wide the range.
-    scores = np.append(np.abs(logs - features @ shift) / (features @ width), [np.inf] * missed)
-    width *= np.quantile(scores, LEVEL, method="higher")
-    model.calibration = Calibration(shift=shift.round(3), width=width.round(3), rescan=1)
-    random, pairs = np.random.default_rng(0), []
-    for nodule in stacks(data, "val"):
-        pair = [measured(model, *rescanned(nodule, 1, random)).volume for _ in range(2)]
-        pairs += [pair] if all(pair) else []
-
-    def holding(rescan: float) -> float:
-        scaled = ([replace(each, noise=rescan * each.noise) for each in pair] for pair in pairs)
-        growths = [Growth.between(*pair) for pair in scaled]
-        return np.mean([growth.low <= 1 <= growth.high for growth in growths]) - LEVEL
-
-    rescan = round(brentq(holding, 0, 5), 3) if holding(0) < 0 else 0.0
-    model.calibration = model.calibration.model_copy(update={"rescan": rescan})
-    record = read_record(model.path).model_copy(update={"calibration": model.calibration})
-    write_json(model.path / RECORD, record.model_dump(mode="json"))
-    print(model.calibration)
 
 
 def estimates(patients: list[str], totals: list, counts: list) -> list[str]:
@@ -129,7 +67,7 @@ def coverage(model: diffoseg.Model, data: Path, split: str) -> None:
         found, readers = measured(model, nodule.scan, nodule.centre), nodule.volumes
         totals, counts = [0.0] * 5, [len(readers), 0, 0, len(readers), 0]
         if volume := found.volume:
-            own = Volume.of(outline_volumes(found, nodule.scan), 1, 0, None)
+            own = Volume.of(found.volumes, 1, 0, None)
             held = [((v.low <= readers) & (readers <= v.high)).sum() for v in (volume, own)]
             bias = volume.estimate / np.median(readers)
             widths = [np.log(each.high / each.low) for each in (volume, own)]
@@ -147,7 +85,8 @@ def coverage(model: diffoseg.Model, data: Path, split: str) -> None:
             if nodule.texture <= 4
             else "Solid"
         )
-        rows.append(({"All", size, texture}, nodule.patient, totals, counts))
+        large = {"Ground glass over 8 mm"} if nodule.texture <= 3 and diameter > 8 else set()
+        rows.append(({"All", size, texture, *large}, nodule.patient, totals, counts))
     header(
         "Nodules",
         "n",
@@ -163,6 +102,7 @@ def coverage(model: diffoseg.Model, data: Path, split: str) -> None:
         "6 to 10 mm",
         "Over 10 mm",
         "Ground glass",
+        "Ground glass over 8 mm",
         "Part solid",
         "Solid",
     ):
@@ -267,7 +207,7 @@ def speed(model: diffoseg.Model, data: Path, split: str) -> None:
 
 
 def main() -> None:
-    jobs = (calibrate, coverage, growth, real_growth, vessels, robustness, speed)
+    jobs = (coverage, growth, real_growth, vessels, robustness, speed)
     parts = {job.__name__: job for job in jobs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")

@@ -18,6 +18,7 @@ from diffoseg.inferers.windows import EncodedImages, GivenMasks
 from diffoseg.io.geometry import Geometry
 from diffoseg.transforms.resampling import covers_original, original_shape, spacing_of
 from diffoseg.utils.errors import DiffosegError, whole_number
+from diffoseg.utils.labels import MISSING
 
 Transform = Callable[[Any], Any]
 
@@ -33,6 +34,7 @@ class Batch:
             preprocessing has turned or cropped the images.
         metas: Where each image's masks of that size lie.
         identities: What tells each image's random draws from those of the others.
+        clicks: (B, *the file's size) classes that the masks must have, and -1 elsewhere.
         reused: It may be drawn from more than once, so its encoding is worth the memory.
         encoded: Kept from the first draw for the next. So drop a batch before the network trains.
     """
@@ -43,6 +45,7 @@ class Batch:
     metas: Sequence[Mapping[str, Any]]
     identities: Sequence[tuple[object, ...]] = ((),)
     given: GivenMasks | None = None
+    clicks: Tensor | None = None
     reused: bool = True
     encoded: EncodedImages | None = field(default=None, init=False)
 
@@ -65,6 +68,21 @@ class Batch:
     @property
     def working_size(self) -> tuple[int, ...]:
         return tuple(self.inputs.shape[2:])
+
+    def working_clicks(self) -> Tensor | None:
+        """On the grid of `inputs`, where each falls in the pixel that holds its centre."""
+        if self.clicks is None or self.clicks.shape[1:] == self.working_size:
+            return self.clicks
+        rows, *places = (self.clicks >= 0).nonzero().T
+        sides = zip(places, self.working_size, self.clicks.shape[1:], strict=True)
+        moved = self.clicks.new_full((len(self.clicks), *self.working_size), MISSING)
+        pixels = [(2 * at + 1) * new // (2 * old) for at, new, old in sides]
+        moved[rows, *pixels] = self.clicks[rows, *places]
+        return moved
+
+    def is_marked(self, row: int) -> bool:
+        """Whether a click says that this image's masks are not empty."""
+        return self.clicks is not None and bool(self.clicks[row].max() > 0)
 
     def keys(self, seed: int) -> list[object]:
         """What seeds each image's draws."""
@@ -91,7 +109,12 @@ class Batch:
         if is_new and not torch.equal(result, result.clamp(0, num_classes - 1).to(torch.uint8)):
             cause = f"the postprocessing gave values other than 0 to {num_classes - 1}."
             raise DiffosegError(cause, 'Keep class indices in "pred".')
-        return result.to(torch.uint8)
+        result = result.to(torch.uint8)
+        if self.clicks is not None:
+            # Resampling, a rater's correction or the postprocessing may have moved a border.
+            known = self.clicks[row] >= 0
+            result[:, known] = self.clicks[row][known].byte()
+        return result
 
 
 def batched(images: Iterable[Batch], most_pixels: int) -> Iterator[Batch]:
@@ -119,8 +142,10 @@ def _joined(waiting: list[Batch]) -> Batch:
         return batches[0]
     if given := batches[0].given:
         given = replace(given, masks=torch.cat([one.given.masks for one in batches if one.given]))
+    clicks = [one.clicks for one in batches if one.clicks is not None]
     return replace(
         batches[0],
+        clicks=torch.cat(clicks) if clicks else None,
         items=[one.items[0] for one in batches],
         inputs=torch.cat([one.inputs for one in batches]),
         metas=[one.metas[0] for one in batches],
@@ -165,6 +190,20 @@ def checked_given(given: Any, images: Any, num_classes: int) -> Tensor:
     if classes.min() < 0:
         raise DiffosegError("a given mask is -1, which means not read.", "Give a real one.")
     return classes
+
+
+def checked_clicks(clicks: Any, images: Any, num_classes: int) -> Tensor:
+    """(B, *S) classes, with -1 where they are unknown."""
+    known, shape = np.array(_as_array(clicks)), _as_array(images).shape
+    fix = "Pass a class for each pixel, and -1 where it is unknown."
+    if known.shape != (shape := (*shape[:1], *shape[2:])):
+        raise DiffosegError(f"clicks has the shape {known.shape}, and not {shape}.", fix)
+    if known.dtype.kind in "bu":
+        raise DiffosegError(f"clicks is of type {known.dtype}, which cannot hold -1.", fix)
+    if (odd := known[~np.isin(known, range(MISSING, num_classes))]).size:
+        cause = f"clicks holds {odd[0]}, but the model's classes are 0 to {num_classes - 1}."
+        raise DiffosegError(cause, fix)
+    return torch.from_numpy(known.astype(np.int8))
 
 
 def checked_priors(prior: Any, images: Any, channels: int) -> np.ndarray:

@@ -97,7 +97,8 @@ def with_weights(
         raise DiffosegError("holds NaN or infinite weights.", _RESTORE, folder / WEIGHTS)
     network.place(choose_device(device))
     adapted = load_raters(folder, record, network.options.num_raters)
-    return Model(network, record.spec, folder, record.patients, adapted, record.calibration)
+    calibrations = record.calibration, record.outlines
+    return Model(network, record.spec, folder, record.patients, adapted, *calibrations)
 
 
 def _not_a_model(path: Path) -> DiffosegError:

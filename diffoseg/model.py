@@ -10,20 +10,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-from diffoseg.batches import Batch, Transform, batched, checked_given, checked_priors, each_image
+from diffoseg.bands import LEVELS, Bands, level_index, patients_needed
+from diffoseg.batches import (
+    Batch,
+    Transform,
+    batched,
+    checked_clicks,
+    checked_given,
+    checked_priors,
+    each_image,
+)
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.patients import Patients
 from diffoseg.bundle.record import (
     Calibration,
+    OutlineCalibration,
+    weights_digest,
 )
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.config import Config
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
+from diffoseg.data.items import PHYSICAL
 from diffoseg.data.profiles import DataProfile
 from diffoseg.inferers.diffusion import CategoricalDiffusionInferer, batch_like
 from diffoseg.inferers.representative import pool_size, representative_set
@@ -34,10 +47,11 @@ from diffoseg.named_raters.blending import blend_masks, blend_samples, rater_wei
 from diffoseg.named_raters.correction import WorkingGrid
 from diffoseg.named_raters.rater import NamedRater, marks, with_misses
 from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.transforms.resampling import resample_masks
-from diffoseg.utils.defaults import NUM_SAMPLES, SEED
+from diffoseg.panel import FOREGROUND, PANEL, image_kind, panels_in
+from diffoseg.transforms.resampling import resample_masks, spacing_of
+from diffoseg.utils.defaults import COVERAGE, NUM_SAMPLES, SEED
 from diffoseg.utils.devices import batch_factor
-from diffoseg.utils.errors import DiffosegError, whole_number
+from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 
 # How many masks vote on a best mask.
 _VOTES = 16
@@ -65,8 +79,9 @@ class Model:
         training_patients: Patients,
         adapted: Mapping[str, NamedRater] | None = None,
         calibration: Calibration | None = None,
+        outline_calibrations: Mapping[str, OutlineCalibration] | None = None,
     ) -> None:
-        self.calibration = calibration
+        self.calibration, self.outline_calibrations = calibration, dict(outline_calibrations or {})
         self.spec, self.path, self.training_patients = spec, path, training_patients
         self.preprocessing: Transform = pipeline.preprocessing(spec).build()
         self.network = network.eval()
@@ -75,6 +90,7 @@ class Model:
         self.trained_raters = () if network.prompt_block is None else spec.fingerprint.raters
         self.adapted = dict(adapted or {})
         self.grid = WorkingGrid.of(spec)
+        self._clicked: tuple[object, EncodedImages] | None = None
 
     def __repr__(self) -> str:
         return f"Model({str(self.path)!r}, preset={self.config.preset!r}, raters={self.raters})"
@@ -124,6 +140,11 @@ class Model:
         return self.spec.fingerprint.profile
 
     @property
+    def outlines_at_points(self) -> bool:
+        """Whether it can outline the lesion at a point of a scan."""
+        return self.config.input.position == "centre" and self.spec.dims == 2
+
+    @property
     def device(self) -> torch.device:
         return next(self.network.parameters()).device
 
@@ -140,6 +161,7 @@ class Model:
         given: Any = None,
         given_by: str | None = None,
         prior: Any = None,
+        clicks: Any = None,
     ) -> Tensor:
         """Independent draws: (B, C, *S) -> (B, N, *S) uint8 classes, on the device of `images`.
 
@@ -158,6 +180,7 @@ class Model:
                 `rater`, or the rest of the panel, would have drawn on the same case.
             given_by: Who drew `given`, if it was one of `raters`.
             prior: (B, K - 1, *S) probabilities, for a model that was trained with `data.prior`.
+            clicks: (B, *S) classes that the masks must have, and -1 where they are unknown.
 
         Example:
             >>> image = diffoseg.data.MultiRaterDataset("diffoseg-demo/phantoms")[0]["image"]
@@ -167,7 +190,7 @@ class Model:
         options: dict[str, Any] = {"rater": rater, "steps": steps, "seed": seed}
         options |= {"num_samples": num_samples, "representative": representative}
         masks: list[Tensor] = []
-        each = self._prepare_each(images, spacing, given, given_by, rater, prior)
+        each = self._prepare_each(images, spacing, given, given_by, rater, prior, clicks)
         for batch in self._batched(each):
             masks += self.sample_batch(batch, **options)
         return batch_like(masks, images)
@@ -183,6 +206,7 @@ class Model:
         given: Any = None,
         given_by: str | None = None,
         prior: Any = None,
+        clicks: Any = None,
     ) -> Tensor:
         """The mask with the best expected Dice, which may be empty: (B, C, *S) -> (B, *S).
 
@@ -192,10 +216,87 @@ class Model:
             torch.Size([1, 32, 32])
         """
         masks: list[Tensor] = []
-        each = self._prepare_each(images, spacing, given, given_by, rater, prior)
+        each = self._prepare_each(images, spacing, given, given_by, rater, prior, clicks)
         for batch in self._batched(each):
             masks += self.segment_batch(batch, rater=rater, steps=steps, seed=seed)
         return batch_like(masks, images)
+
+    def bands(
+        self,
+        images: Any,
+        coverage: float = COVERAGE,
+        *,
+        structure: str | None = None,
+        spacing: Sequence[float] | None = None,
+        prior: Any = None,
+    ) -> tuple[Tensor, Tensor]:
+        """An inner and an outer mask, each (B, *S), between which a rater's outline lies.
+
+        Of new patients' masks that are not empty, the share `coverage` or more are held: 95% of the
+        mask lies in the outer, and 95% of the inner in the mask. It needs `diffoseg.calibrate`.
+
+        Args:
+            structure: One of the names that `unpack` gives. By default all of them together.
+
+        Example:
+            >>> import torch
+            >>> from scipy.ndimage import gaussian_filter
+            >>> crop = torch.zeros(1, 1, 128, 128)
+            >>> crop[..., 58:70, 58:70] = 255
+            >>> inner, outer = diffoseg.load("lidc").bands(gaussian_filter(crop, 1), coverage=0.9)
+            >>> bool(inner.sum() < 144 < outer.sum())
+            True
+        """
+        tables, edges = members(self.labels, self.structures), []
+        if structure is not None and structure not in tables:
+            cause = f"the model has no structure {structure!r}."
+            raise DiffosegError(cause, suggest(str(structure), tables), self.path)
+        name = structure or (FOREGROUND if len(tables) > 1 else next(iter(tables)))
+        sources = each_image(images, spacing)
+        for batch in self._batched(
+            self._prepare_each(images, spacing, None, None, None, prior, None)
+        ):
+            width = self.band_width(image_kind(len(batch.output_size)), name, coverage)
+            for samples, source in zip(self.sample_batch(batch, **PANEL), sources, strict=False):
+                image, steps = source.as_subclass(Tensor).numpy(), self._spacing_of(source)
+                panel = panels_in(samples.numpy(), tables, image, steps)[name]
+                own = [edge.whole(panel.shape) for edge in Bands(panel).at(width)]
+                edges.append(torch.from_numpy(np.stack(own)).byte())
+        inner, outer = (batch_like([each[n] for each in edges], images) for n in range(2))
+        return inner, outer
+
+    def calibrated_for(self, kind: str | None) -> OutlineCalibration:
+        """For one kind of image, or for any."""
+        known = self.outline_calibrations
+        if known and (kind is None or kind in known):
+            return known[kind or next(iter(known))]
+        cause = "this model is not calibrated, so it has no level to state."
+        if known:
+            cause = f"this model is calibrated for {' and '.join(known)}, and not for {kind}."
+        fix = "Run `diffoseg calibrate MODEL DATA --out RUN` on such images, and use that run."
+        if f"{kind} at a point" in known:
+            fix = "Give the lesion's place in a scan, with `predict --at`."
+        raise DiffosegError(cause, fix, self.path)
+
+    def band_width(self, kind: str, structure: str, coverage: float) -> float:
+        index, calibration = level_index(coverage), self.calibrated_for(kind)
+        if index < len(widths := calibration.widths.get(structure, ())):
+            return widths[index]
+        name = structure or "all structures together"
+        reached = f"bands of up to {LEVELS[len(widths) - 1]:.0%}" if widths else "no bands"
+        raise DiffosegError(
+            f"this model has {reached} for {name}, from {calibration.patients} patients.",
+            f"For {LEVELS[index]:.0%}, calibrate it on {patients_needed(LEVELS[index])} or more "
+            "that have that structure. Each outline that the model misses takes more.",
+            self.path,
+        )
+
+    def _spacing_of(self, image: MetaTensor) -> tuple[float, ...]:
+        """Its own, or else that of the training data."""
+        dims, usual = image.ndim - 1, self.spec.fingerprint.spacing
+        if not image.meta.get(PHYSICAL) and len(usual) == dims:
+            return tuple(usual)
+        return spacing_of(image.affine, dims)
 
     def sample_batch(
         self,
@@ -226,8 +327,9 @@ class Model:
                 other_keys = [(key, "spares") for key in keys]
                 extra = self._draw(batch, named, max(count, _VOTES), steps, other_keys, **options)
             if named.misses:
-                for own, more, key in zip(drawn, extra, keys, strict=True):
-                    with_misses(own, named.misses, more, key, stratified=stratified)
+                for row, (own, more, key) in enumerate(zip(drawn, extra, keys, strict=True)):
+                    if not batch.is_marked(row):
+                        with_misses(own, named.misses, more, key, stratified=stratified)
             by_rater.append(named.corrected(drawn, batch.inputs, batch.output_size, self.grid))
         classes, results = len(self.labels), []
         for row, key in enumerate(keys):
@@ -243,7 +345,9 @@ class Model:
         """Each image's (*S) mask: a rater's with the best expected Dice, or a blend of those."""
         (raters, weights), classes, by_rater = self.blend_for(rater), len(self.labels), []
         for named in raters:
-            best = [named.best_mask(own, classes) for own in self.votes(batch, named, steps, seed)]
+            best, sure = [], replace(named, misses=0)
+            for row, own in enumerate(self.votes(batch, named, steps, seed)):
+                best.append((sure if batch.is_marked(row) else named).best_mask(own, classes))
             masks = batch_like(best, None).unsqueeze(1)
             by_rater.append(named.corrected(masks, batch.inputs, batch.output_size, self.grid))
         results = []
@@ -275,6 +379,7 @@ class Model:
         # A correction works on the model's grid, and then moves the mask to the image's own.
         size = batch.working_size if rater.is_corrected else batch.output_size
         options |= {"output_size": size, "given": given, "encoded": self._encoded(batch)}
+        options["clicks"] = batch.working_clicks()
         if self.config.diffusion.fitted_windows:
             options["level_sets"] = False
         steps = self.steps_or_default(steps)
@@ -316,6 +421,13 @@ class Model:
         masks = resample_masks(mask[None], image.working_size)
         return replace(image, given=GivenMasks(masks, rater))
 
+    def with_clicks(self, image: Batch, clicks: Tensor) -> Batch:
+        """A batch of one, with (*S) classes that are known, and -1 elsewhere."""
+        if clicks.shape != image.output_size:
+            cause = "the preprocessing turns or crops the images, so clicks have no place on them."
+            raise DiffosegError(cause, "Use the model's own preprocessing.", self.path)
+        return replace(image, clicks=clicks[None], reused=True)
+
     def batched_cases(
         self, entries: Iterable[CaseFiles]
     ) -> Iterator[tuple[list[tuple[CaseFiles, Case]], Batch]]:
@@ -355,10 +467,20 @@ class Model:
             )
 
     def _encoded(self, batch: Batch) -> EncodedImages:
+        if batch.encoded is None and batch.clicks is not None:
+            self._share_encoding(batch)
         batch.encoded = batch.encoded or self.inferer.encoded(batch.inputs, self.network)
         batch.encoded.keep = batch.reused
         batch.encoded.fitted = self.config.diffusion.fitted_windows
         return batch.encoded
+
+    def _share_encoding(self, batch: Batch) -> None:
+        """Clicks come call by call, so the last images that had any stay encoded."""
+        state = weights_digest(self.network), self.network, self.device, vars(self.inferer).copy()
+        last = self._clicked[1] if self._clicked and self._clicked[0] == state else None
+        if last is None or not torch.equal(last.images, batch.inputs):
+            last = self.inferer.encoded(batch.inputs, self.network)
+        self._clicked, batch.encoded, batch.inputs = (state, last), last, last.images
 
     def _batched(self, images: Iterable[Batch]) -> Iterator[Batch]:
         return batched(images, _BATCH_PIXELS * batch_factor(self.device))
@@ -371,6 +493,7 @@ class Model:
         given_by: str | None,
         rater: Rater,
         prior: Any,
+        clicks: Any,
     ) -> Iterator[Batch]:
         if given is None and given_by is not None:
             raise DiffosegError("given_by is set, but given is not.", "Pass that rater's mask.")
@@ -383,6 +506,8 @@ class Model:
         copies: Counter[object] = Counter()
         if prior is not None:
             prior = checked_priors(prior, images, self.spec.fingerprint.priors)
+        if clicks is not None:
+            clicks = checked_clicks(clicks, images, len(self.labels))
         for index, source in enumerate(each_image(images, spacing)):
             image = self.prepare(source, prior=None if prior is None else prior[index])
             digest = image.identities[0][0]
@@ -390,4 +515,5 @@ class Model:
             image.identities = [(digest, copies[digest])]
             copies[digest] += 1
             image.reused = isinstance(rater, Mapping) or rater in list(self.adapted)
+            image = image if clicks is None else self.with_clicks(image, clicks[index])
             yield image if given is None else self.with_given(image, given[index], given_by)

@@ -17,7 +17,7 @@ from monailabel.interfaces.exception import MONAILabelError, MONAILabelException
 from monailabel.interfaces.tasks.infer_v2 import InferTask, InferType
 from monailabel.tasks.activelearning.first import First
 
-_REQUEST = ("image", "foreground", "label", "all_segments")
+_REQUEST = ("image", "foreground", "background", "label", "all_segments")
 
 
 class Nodule(InferTask):
@@ -37,7 +37,7 @@ class Nodule(InferTask):
             InferType.DEEPGROW,
             labels=self._answer()["labels"],
             dimension=3,
-            description="Outlines the nodule at the last foreground point. For research only.",
+            description="Outlines a nodule, and obeys the points near it. For research only.",
             config={"all_segments": False},
         )
 

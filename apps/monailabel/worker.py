@@ -1,6 +1,7 @@
 """Answers the app's requests, a line of JSON each, in the Python that has diffoseg."""
 
 import json
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +13,8 @@ import SimpleITK as sitk
 import diffoseg
 
 CONSENSUS = "consensus"
+# In millimetres from the last foreground point.
+ONE_NODULE = 30
 
 
 def outline(model: diffoseg.Model, request: dict[str, Any], scratch: Path) -> dict[str, Any]:
@@ -21,11 +24,23 @@ def outline(model: diffoseg.Model, request: dict[str, Any], scratch: Path) -> di
     if not layered and label not in (CONSENSUS, *model.raters):
         fix = f"Select one of these segments: {', '.join([CONSENSUS, *model.raters])}."
         raise diffoseg.DiffosegError(f"the model has no rater {label!r}.", fix)
+    inside, outside = (
+        [in_millimetres(request["image"], voxel) for voxel in request[key] or ()]
+        for key in ("foreground", "background")
+    )
+    # The points of other nodules are still in the viewer.
+    inside, outside = (
+        [point for point in each if math.dist(point, inside[-1]) <= ONE_NODULE]
+        for each in (inside, outside)
+    )
+    is_corrected = len(inside) + len(outside) > 1
     (case,) = diffoseg.predict(
         model,
         request["image"],
         scratch,
-        at=in_millimetres(request["image"], request["foreground"][-1]),
+        at=inside[0],
+        inside=inside if is_corrected else None,
+        outside=outside or None,
         rater=model.raters if layered else None if label == CONSENSUS else label,
         representative=True,
         format="slicer" if layered else "nifti",

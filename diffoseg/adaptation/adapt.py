@@ -1,7 +1,6 @@
 """`adapt`: add a rater to a trained model from a few outlined cases, and say what it gained."""
 
 import math
-import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +19,7 @@ from diffoseg.adaptation.examples import (
 )
 from diffoseg.adaptation.learning import Learner, Learnt
 from diffoseg.bundle.record import read_record
-from diffoseg.bundle.writing import ADAPTATION, LICENCE, MODEL, MODEL_FILES, PROMPTS, write_bundle
+from diffoseg.bundle.writing import ADAPTATION, MODEL, MODEL_FILES, PROMPTS, write_copy
 from diffoseg.data.validation.survey import Survey
 from diffoseg.evaluation.measures import shown
 from diffoseg.evaluation.statistics import Bootstrap
@@ -30,12 +29,12 @@ from diffoseg.model import Model
 from diffoseg.named_raters.rater import save_raters
 from diffoseg.outputs import Output
 from diffoseg.training.budget import Budget
-from diffoseg.training.run_folder import RunFolder
+from diffoseg.training.run_folder import check_place_for_copy
 from diffoseg.utils.console import counted, log
 from diffoseg.utils.defaults import SEED
 from diffoseg.utils.devices import DeviceName
 from diffoseg.utils.errors import DiffosegError, whole_number
-from diffoseg.utils.files import StrPath, refuse_shipped, safe_name, write_json
+from diffoseg.utils.files import StrPath, safe_name, write_json
 from diffoseg.utils.names import folded, identity
 from diffoseg.utils.settings import Overrides
 from diffoseg.utils.tables import as_text
@@ -83,7 +82,7 @@ def adapt(
     base = load(model, device=device)
     _check_name(rater, base)
     record = read_record(base.path).shareable()
-    _check_place(Path(out), base)
+    check_place_for_copy(Path(out), base.path)
     with Output(out, MODEL, force=force) as output:
         output.replace([*MODEL_FILES, PROMPTS])
         cohort = open_cases(data, base, overrides, rater)
@@ -114,9 +113,7 @@ def adapt(
         with output.writing() as folder:
             write_json(folder / ADAPTATION, report | {"seconds": round(budget.elapsed, 1)})
             save_raters(folder, adapted.values())
-            write_bundle(folder, record, base.network, output)
-            if (base.path / LICENCE).is_file() and output.may_write(LICENCE):
-                shutil.copyfile(base.path / LICENCE, folder / LICENCE)
+            write_copy(folder, record, base.network, output, base.path)
     _announce(report)
     return load(output.folder, device=base.device, backbone=base.network.options.user_backbone)
 
@@ -150,15 +147,6 @@ def _check_name(rater: object, model: Model) -> None:
             "Choose another name. If the masks have this one, add --set data.raters=NAME too.",
             model.path,
         )
-
-
-def _check_place(out: Path, base: Model) -> None:
-    refuse_shipped(out)
-    if out.resolve().is_relative_to(base.path.resolve()):
-        cause = "is the model that adapting starts from, or lies in it. That is never changed."
-        raise DiffosegError(cause, "Choose another --out.", out)
-    if RunFolder(out).is_unfinished():
-        raise DiffosegError("holds an unfinished training run.", "Choose another --out.", out)
 
 
 def _describe(learnt: Learnt, examples: Sequence[Example], model: Model) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import AfterValidator, ValidationError, model_validator
+from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from diffoseg.bundle.migrations import FORMAT, upgraded_record
 from diffoseg.bundle.patients import Patients, hidden, naming_patients, spells_an_id, without
@@ -47,6 +47,23 @@ class Calibration(Settings):
     rescan: float
 
 
+class OutlineCalibration(Settings):
+    """How real outlines differ from a model's, in one kind of image of held-out patients.
+
+    Attributes:
+        widths: By structure, those of its bands at 50%, 51% and so on, as far as they are known.
+        scorer: The reviewer's weights, in Base64.
+        limits: By structure, the score that nine in ten real outlines stay within.
+    """
+
+    patients: int
+    widths: dict[str, tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...]]
+    scorer: Annotated[
+        str, Field(pattern=r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")
+    ]
+    limits: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]]
+
+
 class Record(Settings):
     """The content of RECORD.
 
@@ -55,6 +72,7 @@ class Record(Settings):
         stages: What each finished stage did.
         adapted: The raters added by `adapt`, in the order of their prompts' files.
         calibration: Of the volumes that `measure` reports, if these weights have one.
+        outlines: The calibration of bands and of the reviewer, by the kind of image.
         started_from: The name of the model that it was fine-tuned from.
         cases_digest, init_digest: Of the training cases' content and of that model's weights.
     """
@@ -67,6 +85,7 @@ class Record(Settings):
     versions: dict[str, str]
     adapted: tuple[str, ...] = ()
     calibration: Calibration | None = None
+    outlines: dict[str, OutlineCalibration] = Field(default_factory=dict)
     started_from: str | None = None
     cases_digest: str | None = None
     init_digest: str | None = None

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,15 @@ def write_bundle(folder: Path, record: Record, network: MultiRaterNetwork, outpu
     for name, text in ((LICENCE, _NO_LICENCE), (CARD, _card(record))):
         if output.may_write(name):
             write_text(folder / name, text)
+
+
+def write_copy(
+    folder: Path, record: Record, network: MultiRaterNetwork, output: Output, source: Path
+) -> None:
+    """Of the model in `source`, whose terms go with it."""
+    write_bundle(folder, record, network, output)
+    if (source / LICENCE).is_file() and output.may_write(LICENCE):
+        shutil.copyfile(source / LICENCE, folder / LICENCE)
 
 
 def _card(record: Record) -> str:

@@ -130,6 +130,20 @@ def adapt(**arguments: Any) -> None:
     help="Outline the lesion at this point of a whole scan, in LPS millimetres, with no spaces. "
     "Repeatable.",
 )
+@click.option(
+    "--inside",
+    metavar="X,Y,Z",
+    multiple=True,
+    help="With --at, a point that the outline must hold. Repeatable.",
+)
+@click.option(
+    "--outside", metavar="X,Y,Z", multiple=True, help="Likewise, one that it must leave out."
+)
+@click.option(
+    "--coverage",
+    type=float,
+    help="Also write the band that holds this share of raters' outlines, such as 0.9.",
+)
 @options.split
 @options.samples
 @options.representative
@@ -146,7 +160,8 @@ def adapt(**arguments: Any) -> None:
 @options.force
 def predict(**arguments: Any) -> None:
     """Draw masks for an image, or for every image in a folder."""
-    folders = diffoseg.predict(**arguments | {"at": arguments["at"] or None})
+    points = {name: arguments[name] or None for name in ("at", "inside", "outside")}
+    folders = diffoseg.predict(**arguments | points)
     if arguments["at"]:
         from diffoseg.nodules.predicting import headline
 

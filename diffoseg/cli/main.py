@@ -5,7 +5,7 @@ import io
 import os
 import sys
 
-from diffoseg.cli import drawing, scoring  # noqa: F401  They add their commands to the group.
+from diffoseg.cli import drawing, reviewing, scoring  # noqa: F401  They add their commands.
 from diffoseg.cli.group import cli
 
 

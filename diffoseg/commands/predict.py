@@ -6,8 +6,9 @@ from pathlib import Path
 from diffoseg.data.opening import DataSource, open_inputs
 from diffoseg.evaluation.selection import cases_to_score, select_cases
 from diffoseg.loading import load
+from diffoseg.metrics.features import Features
 from diffoseg.model import Model, Rater
-from diffoseg.nodules.points import Points
+from diffoseg.nodules.points import Clicks, Points, parse_points
 from diffoseg.nodules.predicting import predict_at
 from diffoseg.prediction.writer import PredictionWriter, image_options, write_cases
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
@@ -30,6 +31,10 @@ def predict(
     steps: int | None = None,
     seed: int = SEED,
     at: Points | None = None,
+    inside: Points | None = None,
+    outside: Points | None = None,
+    coverage: float | None = None,
+    metrics: Features | None = None,
     representative: bool = False,
     format: str = "nifti",
     overrides: Overrides | None = None,
@@ -47,6 +52,10 @@ def predict(
         at: Outline only the lesion at this point of one scan: (x, y, z) or "X,Y,Z", in LPS
             millimetres. A model trained on centred crops needs it for a whole scan. A list of
             points gives a folder for each, numbered from 1.
+        inside, outside: With one point `at`, points that every mask must hold, or leave out.
+        coverage: Also write `inner` and `outer`, a band that holds this share of raters' masks.
+        metrics: Features by name, each a function of `image` and `mask`. The summary has their
+            values for every mask.
         representative: Draw a set that covers the range evenly, not independent samples.
         format: Of the masks: "nifti", "seg", "rtstruct" or "slicer".
         overrides: Settings for reading the input, such as {"data.image": "t1"}.
@@ -58,7 +67,17 @@ def predict(
         ['sample_00.nii.gz', 'sample_01.nii.gz']
     """
     sampling = Sampling(num_samples, representative, steps, seed)
-    writer = PredictionWriter.checked(load(model, device=device), sampling, rater, format)
+    model = load(model, device=device)
+    writer = PredictionWriter.checked(model, sampling, rater, format, coverage, metrics)
+    if inside is not None or outside is not None:
+        if at is None or len(parse_points(at)) > 1 or split != "all":
+            cause = "--inside and --outside correct the lesion at one point."
+            raise DiffosegError(cause, "Give --at once. For arrays, pass clicks to Model.segment.")
+        if coverage is not None:
+            cause = "a band was not calibrated for outlines that clicks have corrected."
+            raise DiffosegError(cause, "Leave out --coverage, or --inside and --outside.")
+        clicks = Clicks(*(() if each is None else parse_points(each) for each in (inside, outside)))
+        return predict_at(writer, inputs, at, out, overrides, force, clicks=clicks)
     return write_predictions(writer, inputs, at, out, overrides, force, split=split)
 
 

@@ -135,6 +135,10 @@ class DataSummary:
         return len(self.cases) < _FEW_CASES and not self.centred_crops
 
     @property
+    def few_crops(self) -> bool:
+        return len(self.cases) < _FEW_CASES and self.centred_crops
+
+    @property
     def few_objects(self) -> bool:
         """Whether a network would soon know every object by heart."""
         pictures = all(len(case.shape) == 2 for case in self.cases)

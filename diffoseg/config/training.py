@@ -173,7 +173,7 @@ class TrainSettings(Section):
     )
     denoiser_share: Annotated[float, Field(gt=0, le=1)] = setting(
         1,
-        "The last part of Stage I, in which the denoiser learns too: 0.15 for `fast`",
+        "The last part of Stage I, in which the denoiser learns too: 0.15 or 0.35 for `fast`",
         auto=lambda *_: 1,
         needs=("a method that diffuses and has a vote, such as `fast`", _has_denoiser_and_vote),
     )

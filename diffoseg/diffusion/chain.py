@@ -42,7 +42,8 @@ def reverse_chain(
         noisy = expected_noisy(start, alpha_bar=levels[0])
 
     def predict(noisy: Tensor, alpha_bar: float) -> Tensor:
-        return denoise(noisy, torch.full(noisy.shape[:1], alpha_bar, device=noisy.device)).float()
+        logits = denoise(noisy, torch.full(noisy.shape[:1], alpha_bar, device=noisy.device))
+        return noise.obeyed(logits.float(), rows)
 
     for a, b in pairwise(levels):
         noisy = scheduler.step(predict(noisy, a), noisy, a, b, generator)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffoseg.diffusion.clicks import obeying
 from diffoseg.diffusion.scheduler import CategoricalScheduler
 from diffoseg.utils.boxes import Box, box_shape, intersection, relative, whole_box
 from diffoseg.utils.devices import sent
@@ -55,6 +56,8 @@ class SamplingNoise:
         level_sets: The samples' votes are to estimate probabilities. So a network may leave out
             its fields and its denoiser, which would only blur those.
         scheduler, alpha_bars: What a reverse chain steps with, and its rising noise levels.
+        clicks: (B, *S) classes that are known, and -1 elsewhere. The inferer has the samples obey
+            them in the end, and a method does better to heed them sooner, through `obeyed`.
     """
 
     rater_quantiles: Tensor
@@ -63,6 +66,7 @@ class SamplingNoise:
     level_sets: bool = False
     scheduler: CategoricalScheduler | None = None
     alpha_bars: Sequence[float] = ()
+    clicks: np.ndarray | None = None
 
     @classmethod
     def median(cls, images: Tensor) -> Self:
@@ -97,7 +101,25 @@ class SamplingNoise:
 
     def of_image(self, row: int) -> Self:
         own = slice(row, row + 1)
-        return replace(self, rater_quantiles=self.rater_quantiles[own], sources=self.sources[own])
+        quantiles, clicks = self.rater_quantiles[own], self.clicks
+        clicks = None if clicks is None else clicks[own]
+        return replace(self, rater_quantiles=quantiles, sources=self.sources[own], clicks=clicks)
+
+    def clicked(self) -> list[tuple[int, np.ndarray]]:
+        """The images that have clicks, each by its place in the batch."""
+        each = () if self.clicks is None else self.clicks
+        return [(image, own) for image, own in enumerate(each) if own.max() >= 0]
+
+    def obeyed(self, logits: Tensor, rows: Tensor | None = None) -> Tensor:
+        """(B * N, K, *S) logits, or some `rows` of those, bent so that they obey the clicks."""
+        if not (clicked := self.clicked()):
+            return logits
+        logits = logits.float().clone()
+        images = (torch.arange(len(logits)) if rows is None else rows.cpu()) // self.count
+        for image, clicks in clicked:
+            if len(own := (images == image).nonzero()[:, 0]):
+                logits[own] = obeying(logits[own], clicks)
+        return logits
 
     def normal(self, *shape: int) -> Tensor:
         """(B, N, *shape) standard normal numbers, and other ones at each call.

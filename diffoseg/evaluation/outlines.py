@@ -18,6 +18,7 @@ from diffoseg.evaluation.locating import Place, masks_in, visible
 from diffoseg.io import file_kind, split_suffix
 from diffoseg.io.regions import label_name
 from diffoseg.io.structures import contents_of, is_slicers
+from diffoseg.utils.defaults import BAND
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import composed, folded, tidied
 from diffoseg.utils.problems import some
@@ -167,7 +168,7 @@ def saved_parts(places: Iterable[Place], targets: Targets) -> dict[Place, Parts]
     find there. One that every case lacks, beside names that match nothing, may be misnamed.
     A case whose files hold only labels is left out.
     """
-    outlines: Outlines = {p: list(_outlines_in(p)) for p in places if _has_names(p, targets)}
+    outlines: Outlines = {p: _without_bands(p) for p in places if _has_names(p, targets)}
     target_of = _by_name(outlines, targets)
     outlines = _without_hand_drawn(outlines, target_of)
     found: dict[Place, Parts] = {}
@@ -314,6 +315,18 @@ def _has_one_structure(outlines: Outlines) -> bool:
             if name and part and part.written:
                 segments.add(structure_identity(name))
     return max(counts.values(), default=0) <= 1 and len(segments) <= 1
+
+
+def _without_bands(place: Place) -> list[Outline]:
+    """Beside samples, `inner` and `outer` are those of `predict --coverage`, and no structures."""
+
+    def is_band(outline: Outline) -> bool:
+        written = (outline.name or "") if outline.author == SOLE else outline.author
+        return written.rpartition("_")[2] in BAND and not _AUTHORED.fullmatch(outline.author)
+
+    outlines = list(_outlines_in(place))
+    has_samples = any(outline.author.startswith("sample_") for outline in outlines)
+    return [outline for outline in outlines if not (has_samples and is_band(outline))]
 
 
 def _outlines_in(place: Place) -> Iterator[Outline]:

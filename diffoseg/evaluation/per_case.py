@@ -21,6 +21,7 @@ from diffoseg.evaluation.measures import (
     OF_SETS,
 )
 from diffoseg.evaluation.table import BINARY, CaseInfo, CaseScores, Key, case_info
+from diffoseg.metrics.features import as_numbers, feature_values, is_feature, mean_and_deviation
 from diffoseg.metrics.fusion import majority
 from diffoseg.metrics.mask_sets import MaskPairs, MaskSets, Matched
 from diffoseg.metrics.packing import PackedMasks, align, check_convention, join
@@ -30,9 +31,10 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import identity
 
 GED = ("metrics", "ged")
-# The user's own, by name: metric(samples, raters) -> (B,), on tensors.
-UserMetrics = Mapping[str, Callable[[Any, Any], Any]]
+# The user's own, by name: metric(samples, raters) -> (B,) on tensors, or a feature.
+UserMetrics = Mapping[str, Callable[..., Any]]
 
+_OF_FEATURES = ("", "_sd", "_raters", "_raters_sd")
 _COLUMNS = ("case", "patient", "convention", "samples", "sampling", "leakage")
 _CONTRACT = (
     "A metric takes samples (B, N, *S) and raters (B, M, *S), and returns one number for each "
@@ -66,6 +68,9 @@ def check_options(convention: str, tolerance: float, metrics: UserMetrics | None
             raise DiffosegError(cause, "Give it another name.")
         if isinstance(metric, type) or not callable(metric):
             raise DiffosegError(f"the metric {name!r} is not a function.", _CONTRACT)
+    if len(set(names := user_measures(metrics))) < len(names):
+        cause = "a metric has the name of a feature's column, such as NAME_sd."
+        raise DiffosegError(cause, "Give it another name.")
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,7 @@ def score_case(
     for name, panel in raters.items():
         prediction, shape = predictions[name], next(iter(as_read[name].values())).shape
         own = _Structure(prediction, panel, case.geometry.spacing, scoring, shape).scores
+        _score_features(own, case, prediction.samples, panel, scoring)
         scores.include(own, name)
         geds[name] = own.mean(GED)
     sizes = {name: _sizes(panel) for name, panel in as_read.items()}
@@ -175,7 +181,8 @@ class _Structure:
             self.scores.put_ratio(("reliability", str(number), "observed"), observed, pixels)
         self._put_pairs(("metrics",), [(self.unprompted, rater) for rater in self.everyone])
         for name, metric in (self.scoring.metrics or {}).items():
-            self.scores.put_overall(("metrics", name), _user_score(name, metric, sets))
+            if not is_feature(metric):
+                self.scores.put_overall(("metrics", name), _user_score(name, metric, sets))
         return sets.ged()
 
     def _score_prompts(self) -> None:
@@ -230,6 +237,39 @@ class _Structure:
         masks, raters = np.transpose(pairs)
         for name, table in self.tables.items():
             self.scores.put((*key, prefix + name), table[:, masks, raters])
+
+
+def user_measures(metrics: UserMetrics | None) -> list[str]:
+    """A feature gives its mean and standard deviation over the samples, and over the raters."""
+    return [
+        f"{name}{suffix}"
+        for name, metric in (metrics or {}).items()
+        for suffix in (_OF_FEATURES if is_feature(metric) else [""])
+    ]
+
+
+def _score_features(
+    scores: CaseScores, case: Case, samples: PackedMasks, raters: Panel, scoring: ScoringOptions
+) -> None:
+    features = {name: each for name, each in (scoring.metrics or {}).items() if is_feature(each)}
+    if not features:
+        return
+    if not case.has_image or np.isnan(case.image).any() or case.image.shape[1:] != samples.shape:
+        cause = "has no image on the masks' grid, which a feature needs."
+        raise DiffosegError(cause, "Add the image, or leave the feature out.", case.path)
+    image, sets = as_numbers(case.image), (samples, join(list(raters.values())))
+    for name, feature in features.items():
+        rows = []
+        for label in range(1, len(scoring.labels)):
+            row: list[float] = []
+            for masks in sets:
+                each = (masks.labels(index) == label for index in range(len(masks)))
+                row += mean_and_deviation(
+                    feature_values(name, feature, image, each, case.geometry.spacing)
+                )
+            rows.append(row)
+        for suffix, values in zip(_OF_FEATURES, np.transpose(rows), strict=True):
+            scores.put(("metrics", name + suffix), values)
 
 
 def _user_score(name: str, metric: Callable[[Any, Any], Any], sets: MaskSets) -> float:

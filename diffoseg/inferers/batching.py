@@ -103,12 +103,14 @@ def window_batches(
     features: Tensor,
     groups: Sequence[Sequence[SampleGroup]],
     most_pixels: int,
+    clicks: np.ndarray | None,
     **noise: Any,
 ) -> Iterator[WindowBatch]:
     """All samples of the `windows`, in as few batches as `most_pixels` in each allows.
 
     Args:
         groups: Those of each image.
+        clicks: (images, planes, *S).
         noise: The other attributes of each batch's `SamplingNoise`.
     """
 
@@ -129,6 +131,8 @@ def window_batches(
             chosen = pairs[start : start + step]
             rows, pieces = map(list, zip(*chosen, strict=True))
             sources = [NoiseSource(g.key, g.samples.tolist(), windows[n].box) for n, g in chosen]
+            if clicks is not None:
+                noise["clicks"] = np.stack([windows[row].cut_from(clicks) for row in rows])
             yield WindowBatch(
                 [windows[row] for row in rows],
                 features if rows == list(range(len(windows))) else features[on_device(rows)],

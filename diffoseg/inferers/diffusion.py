@@ -27,6 +27,8 @@ from diffoseg.utils.devices import advising_on_memory, batch_factor
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import checked_arguments
 
+_LEAST = 1e-30
+
 
 class CategoricalDiffusionInferer(Inferer):
     """Draws `num_samples` masks for each image, by running the scheduler's reverse chain.
@@ -90,6 +92,7 @@ class CategoricalDiffusionInferer(Inferer):
         stratified: bool = False,
         level_sets: bool = False,
         given: GivenMasks | None = None,
+        clicks: Tensor | None = None,
         encoded: EncodedImages | None = None,
     ) -> Tensor:
         """Images (B, C, *S) -> uint8 classes (B, N, *S).
@@ -102,6 +105,7 @@ class CategoricalDiffusionInferer(Inferer):
             keys: For each image, what decides its randomness in place of the seed and its pixels.
             stratified, level_sets: As in `SamplingNoise`. Both estimate averages better.
             given: Masks that one rater drew on these images.
+            clicks: (B, *S) classes that the masks must have, and -1 where they are unknown.
             encoded: From `self.encoded`, if these same `inputs` are sampled more than once.
         """
         if encoded is None or encoded.images is not inputs or encoded.network is not network:
@@ -119,18 +123,23 @@ class CategoricalDiffusionInferer(Inferer):
         noise: dict[str, Any] = {"scheduler": self.scheduler, "alpha_bars": levels}
         noise |= {"stratified": stratified, "level_sets": level_sets}
         most_pixels = model.pixels_at_once * batch_factor(encoded.device)
+        known = None
+        if clicks is not None:
+            known = clicks.numpy(force=True).reshape(len(images), -1, *encoded.shape)
         fix = "Lower the number of samples, or give --device cpu."
         with _evaluating(network), advising_on_memory(encoded.device, fix), torch.inference_mode():
             # NumPy's zeros take no memory until written, and most of a volume never is.
             shape = (len(images), count, encoded.planes.shape[2], *size[-model.dims :])
             painted = np.zeros(shape, np.uint8)
-            for windows, features in encoded.windows(given, prompt):
-                for batch in window_batches(windows, features, groups, most_pixels, **noise):
+            for found in encoded.windows(given, prompt, known):
+                for batch in window_batches(*found, groups, most_pixels, known, **noise):
                     try:
                         drawn = model.sample(batch.features, batch.prompt, batch.noise)
                     except OneImageOnlyError:
                         drawn = torch.cat([model.sample(*one) for one in batch.one_by_one()])
                     _check_sampled(drawn, model, batch)
+                    if batch.noise.clicked():
+                        drawn = batch.noise.obeyed(drawn.clamp_min(_LEAST).log()).softmax(1)
                     batch.paint(drawn, painted, encoded.shape)
                     del batch, drawn  # Before the next ones are made.
         # Wrapped only now, because a caller could not change a tensor made in inference mode.

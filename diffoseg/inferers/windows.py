@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 import torch
 from monai.inferers import sliding_window_inference
+from scipy import ndimage
 from torch import Tensor
 
 from diffoseg.inferers.tiling import (
@@ -23,14 +24,24 @@ from diffoseg.inferers.tiling import (
     window_around,
 )
 from diffoseg.networks.base import ClassifiesPresence, ConditionsOnMask, MultiRaterNetwork
-from diffoseg.utils.boxes import Box, box_shape, intersection, round_up, shifted, whole_box
+from diffoseg.utils.boxes import (
+    Box,
+    box_shape,
+    intersection,
+    relative,
+    round_up,
+    shifted,
+    whole_box,
+)
 from diffoseg.utils.devices import batch_factor, sent
+from diffoseg.utils.labels import MISSING
 
 _PATCHES_AT_ONCE = 4
 _PIXELS_AT_ONCE = 2**19
 _MOST_KEPT_BYTES = 2**28
 # In training patches: the longest side of a window that is drawn as one.
 _LONGEST_WINDOW = 1.5
+_AROUND_CLICK = 6
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,12 @@ class Window:
     box: Box
     own: np.ndarray | None
 
+    def cut_from(self, clicks: np.ndarray) -> np.ndarray:
+        """Its part of (images, planes, *S) clicks. Its padding has none."""
+        own = clicks[self.tile.image, self.tile.plane][self.box]
+        ends = np.subtract(box_shape(self.box), own.shape).tolist()
+        return np.pad(own, [(0, end) for end in ends], constant_values=MISSING)
+
 
 # Windows of one shape, and their (B, D, *S) features.
 Found = tuple[Sequence[Window], Tensor]
@@ -85,6 +102,7 @@ class EncodedImages:
     keep: bool = False
     fitted: bool = False
     _kept: list[Found] | None = field(default=None, init=False)
+    _widened: bool = field(default=False, init=False)
     _middles: tuple[Box, Tensor] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -107,23 +125,34 @@ class EncodedImages:
         return network.presence_logit(self._middles[1], inputs).sigmoid().tolist()
 
     def windows(
-        self, given: GivenMasks | None = None, prompt: Tensor | None = None
+        self,
+        given: GivenMasks | None = None,
+        prompt: Tensor | None = None,
+        clicks: np.ndarray | None = None,
     ) -> Iterator[Found]:
-        """With `given` masks, the features also depend on those and on the (B, M) `prompt`."""
-        if given is None and self._kept is not None:
+        """With `given` masks, the features also depend on those and on the (B, M) `prompt`.
+
+        The windows hold every pixel that (B, planes, *S) `clicks` mark.
+        """
+        marked = None if clicks is None else clicks > 0
+        if given is None and self._kept is not None and _hold(self._kept, marked):
             yield from self._kept
             return
         kept, size = [], 0 if self.keep and given is None else math.inf
-        for found in self._search(given, prompt):
+        self._widened = False
+        for found in self._search(given, prompt, marked):
             size += found[1].nbytes
             kept.append(found)
             if size > _MOST_KEPT_BYTES:
                 kept.clear()
             yield found
-        if size <= _MOST_KEPT_BYTES:
+        # A later call must get the same windows, whichever clicks came before.
+        if size <= _MOST_KEPT_BYTES and not self._widened:
             self._kept = kept
 
-    def _search(self, given: GivenMasks | None, prompt: Tensor | None) -> Iterator[Found]:
+    def _search(
+        self, given: GivenMasks | None, prompt: Tensor | None, marked: np.ndarray | None
+    ) -> Iterator[Found]:
         places = list(product(range(len(self.planes)), range(self.planes.shape[2])))
         for box, seen in self.tiles:
             waiting = [Tile(image, plane, box, seen) for image, plane in places]
@@ -132,13 +161,17 @@ class EncodedImages:
                 fitting: list[Tile] = []
                 for tile in waiting:
                     fits = view == seen or given is None or self._holds(given, tile, view)
+                    if marked is not None and view != seen:
+                        plane = marked[tile.image, tile.plane]
+                        is_seen = plane[view].sum() == plane[seen].sum()
+                        fits, self._widened = fits and is_seen, self._widened or not is_seen
                     (fitting if fits else too_large).append(tile)
                 pixels = math.prod(box_shape(view))
                 at_once = max(batch_factor(self.device) * _PIXELS_AT_ONCE // pixels, 1)
                 for start in range(0, len(fitting), at_once):
                     some = fitting[start : start + at_once]
                     features = self._features(some, view, given, prompt)
-                    yield from self._windows_in(features, some, view, too_large)
+                    yield from self._windows_in(features, some, view, too_large, marked)
                     del features
                 waiting = too_large
 
@@ -205,12 +238,19 @@ class EncodedImages:
         return cast(Tensor, features)
 
     def _windows_in(
-        self, features: Tensor, some: list[Tile], view: Box, too_large: list[Tile]
+        self,
+        features: Tensor,
+        some: list[Tile],
+        view: Box,
+        too_large: list[Tile],
+        clicked: np.ndarray | None,
     ) -> Iterator[Found]:
         """A tile whose candidates reach the edge of a smaller view is added to `too_large`."""
         candidates = self.network.candidates(features).cpu().numpy()
         by_shape, pixels = defaultdict(list), features.movedim(1, -1)  # To stay channels-last.
         for row, (tile, marked) in enumerate(zip(some, candidates, strict=True)):
+            if clicked is not None:
+                marked = self._with_clicks(marked, clicked[tile.image, tile.plane][view])
             if view != tile.seen and _reaches_edge(marked, self.network.window_multiple):
                 too_large.append(tile)
                 continue
@@ -221,6 +261,17 @@ class EncodedImages:
         for found in by_shape.values():
             windows, cuts = zip(*found, strict=True)
             yield windows, torch.stack(cuts).movedim(-1, 1)
+
+    def _with_clicks(self, candidates: np.ndarray, clicked: np.ndarray) -> np.ndarray:
+        """With room around each marked pixel that their regions would leave out."""
+        outside = np.zeros_like(candidates)
+        outside[whole_box(clicked.shape)] = clicked
+        for box, own in self._regions(candidates):
+            outside[box] &= False if own is None else ~own
+        if not outside.any():
+            return candidates
+        self._widened = True
+        return candidates | ndimage.maximum_filter(outside, 2 * _AROUND_CLICK + 1)
 
     def _regions(self, candidates: np.ndarray) -> list[Region]:
         network, whole = self.network, whole_box(candidates.shape)
@@ -237,6 +288,18 @@ class EncodedImages:
         if apart and not self.centred:
             return regions_around(candidates, network.size_multiple)
         return [Region(standard_size(box, candidates.shape, network.window_multiple))]
+
+
+def _hold(kept: Sequence[Found], marked: np.ndarray | None) -> bool:
+    """Whether the windows draw all the `marked` of (images, planes, *S) pixels."""
+    if marked is None:
+        return True
+    outside = marked.copy()
+    for window in (window for windows, _ in kept for window in windows):
+        if box := intersection(window.box, window.tile.box):
+            drawn = True if window.own is None else window.own[relative(box, window.box)]
+            outside[window.tile.image, window.tile.plane][box] &= np.logical_not(drawn)
+    return not outside.any()
 
 
 def _reaches_edge(candidates: np.ndarray, grid: int) -> bool:

@@ -106,7 +106,8 @@ class Measurer:
         points = read_points(table, None if scans is None else Path(scans))
         if self.model.calibration is None:
             log.warning(
-                "this model's ranges are not calibrated, so they may hold under 90% of readers."
+                "this model's ranges are not calibrated, so they may hold few readers. "
+                "Run `diffoseg calibrate`."
             )
         names = distinct([*TABLES, *(case_id(point.id[:_LONGEST_FOLDER]) for point in points)])
         for point, name in zip(points, names[len(TABLES) :], strict=True):

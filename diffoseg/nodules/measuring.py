@@ -17,7 +17,7 @@ from diffoseg.io.regions import Region
 from diffoseg.model import Model
 from diffoseg.nodules.densities import Surroundings
 from diffoseg.nodules.outlining import Outliner
-from diffoseg.nodules.points import Point, from_ras, point_text
+from diffoseg.nodules.points import Clicks, Point, from_ras, point_at, point_text
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.errors import DiffosegError
 
@@ -106,6 +106,7 @@ class Measurement:
     panel: The outlines that it was estimated from, from tight to generous.
     outline: The voxels that most readers mark, and as many as make up the volume.
     probability: That a reader would outline a lesion here.
+    volumes: Of the `panel`'s outlines that are not empty.
     volume: If they did. None where nothing was found.
     part_missing: The scan ends where the lesion is still wide, or lacks slices through it.
     """
@@ -115,8 +116,10 @@ class Measurement:
     volume: Volume | None = None
     diameter: float | None = None
 
-    def __init__(self, model: Model, scan: Case, point: Point) -> None:
-        self.outliner = Outliner(model, scan, point)
+    def __init__(
+        self, model: Model, scan: Case, point: Point, clicks: Clicks | None = None
+    ) -> None:
+        self.outliner = Outliner(model, scan, point, clicks)
         self.panel = box, panel = self.outliner.panel(_READERS)
         votes = np.count_nonzero(panel, 0)
         if self.outliner.lesion is None or not votes.any():
@@ -124,13 +127,17 @@ class Measurement:
             self.warnings = [_NOTHING, *_if_gap(box, scan), *_if_ras(self.outliner)]
             return
         voxel, is_lung = float(np.prod(scan.geometry.spacing)), model.profile.scans is not None
-        calibration = model.calibration if scan.image.ndim == 4 else None
+        # An outline that a user has corrected is not what the range was fitted to.
+        calibration = (
+            model.calibration if scan.image.ndim == 4 and not self.outliner.clicks else None
+        )
         counts = np.count_nonzero(panel.reshape(len(panel), -1), 1)
         around = Surroundings(scan, _typical(box, panel))
         self.faintness = around.faintness if is_lung else 0.0
-        self.probability, volumes = self.outliner.lesion.support, counts[counts > 0] * voxel
-        self.volume = Volume.of(volumes, voxel, self.faintness, calibration, self.probability)
-        self.outline = Region.of(_most_marked(votes, round(self.volume.estimate / voxel)), box)
+        self.probability, self.volumes = self.outliner.lesion.support, counts[counts > 0] * voxel
+        self.volume = Volume.of(self.volumes, voxel, self.faintness, calibration, self.probability)
+        outline = _most_marked(votes, round(self.volume.estimate / voxel))
+        self.outline = Region.of(self.outliner.obeying(outline[None], outline[None], box)[0], box)
         self.diameter = diameter = longest_diameter(self.outline.inside, scan.geometry)
         step, vessel = max(scan.geometry.spacing), is_lung and around.is_vessel
         is_thick, gaps = is_lung and step > _THICK_SLICE, _if_gap(self.outline.box, scan)
@@ -154,7 +161,7 @@ class Measurement:
     def middle(self) -> Point:
         """The outline's centroid in LPS millimetres."""
         index = np.argwhere(self.outline.inside).mean(0) + [side.start for side in self.outline.box]
-        return tuple((self.outliner.scan.geometry.affine[:3] @ [*index, 1]).tolist())
+        return point_at(self.outliner.scan, index)
 
     def summary(self) -> dict[str, Any]:
         """The figures as every file and the screen give them."""
@@ -164,7 +171,7 @@ class Measurement:
             "volume": volume and round(volume.estimate, 1),
             "volume_low": volume and round(volume.low, 1),
             "volume_high": volume and round(volume.high, 1),
-            "level": LEVEL,
+            "level": LEVEL if self.calibrated else None,
             "calibrated": self.calibrated,
             "diameter": self.diameter and round(self.diameter, 1),
             "warnings": list(self.warnings),
@@ -193,9 +200,10 @@ def in_words(lesion: dict[str, Any], measure: str = "volume", unit: str = "mm^3"
     if lesion["volume"] is None:
         return "Nothing was found."
     kind = "calibrated" if lesion["calibrated"] else "not calibrated"
+    level = f"{lesion['level']:.0%} " if lesion["calibrated"] else ""
     return (
         f"A reader outlines it with probability {lesion['probability']:.2f}. If so: {measure} "
-        f"{lesion['volume']:,.1f} {unit} ({lesion['level']:.0%} range {lesion['volume_low']:,.1f} "
+        f"{lesion['volume']:,.1f} {unit} ({level}range {lesion['volume_low']:,.1f} "
         f"to {lesion['volume_high']:,.1f}, {kind}), diameter {lesion['diameter']:.1f} mm."
     )
 

@@ -12,6 +12,7 @@ from itertools import product
 from typing import Any, Self
 
 import numpy as np
+import torch
 from scipy import ndimage
 from torch import Tensor
 
@@ -19,11 +20,15 @@ from diffoseg.batches import Batch
 from diffoseg.data.case import Case
 from diffoseg.data.items import placed
 from diffoseg.io.geometry import Geometry
+from diffoseg.io.regions import members
 from diffoseg.model import Model, Rater
 from diffoseg.nodules.densities import Crowd, Haze
-from diffoseg.nodules.points import Point, index_in
-from diffoseg.transforms.lesion_crops import Centre, Crops
+from diffoseg.nodules.points import Clicks, Point, Voxel, index_in, point_text, voxels_of
+from diffoseg.panel import PANEL, PanelSamples, panels_in
+from diffoseg.transforms.lesion_crops import Centre, Crops, within
 from diffoseg.utils.boxes import Box, bounding_box
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.labels import MISSING
 
 # A slice and a crop's centre -> the fraction of the panel that marks each pixel of the crop, and
 # the probability that there is a lesion at all.
@@ -265,14 +270,22 @@ class Outliner:
     Attributes:
         index: The point's fractional (slice, row, column) in the scan.
         lesion: None if there is none at the point. All masks are then empty.
+        clicks: The (slice, row, column) voxels that every mask holds (True) or leaves out.
     """
 
-    def __init__(self, model: Model, scan: Case, point: Point) -> None:
+    def __init__(
+        self, model: Model, scan: Case, point: Point, clicks: Clicks | None = None
+    ) -> None:
         self.model, self.scan, self.point = model, scan, point
         self.index = index_in(scan, point)
         self._crops = Crops(scan, model.spec.fingerprint)
         self._seen: dict[tuple[int, Centre], list[tuple[np.ndarray, float]]] = {}
+        self.clicks = voxels_of(scan, clicks or Clicks())
+        self._known = {self._working_voxel(voxel): own for voxel, own in self.clicks.items()}
         self.lesion = self._locate(self._crops.working_index(self.index))
+        if self.lesion is None and any(self.clicks.values()):
+            first = np.array([next(voxel for voxel, own in self._known.items() if own)])
+            self.lesion = Lesion(_pixel_below(first[0]), [Section(first[0, 0], first, 0, 1)])
 
     def panel(self, count: int) -> tuple[Box, np.ndarray]:
         """As `sample`, but from tight to generous in even steps, and with nothing random."""
@@ -285,6 +298,15 @@ class Outliner:
         """
         draw = partial(self.model.sample_case, num_samples=num_samples, **options)
         return self._outline(draw, num_samples)
+
+    def panels(self) -> dict[str, PanelSamples]:
+        """By structure, as bands and the reviewer take them."""
+        (box, samples), scan = self.sample(**PANEL), self.scan
+        shape, tables = scan.image.shape[1:], members(self.model.labels, self.model.structures)
+        if len(shape) == 2:
+            place = (box[1:], shape)
+            return panels_in(samples[:, 0], tables, scan.image, scan.geometry.spacing, place)
+        return panels_in(samples, tables, scan.block, scan.geometry.spacing, (box, shape))
 
     def segment(self, rater: Rater, steps: int | None, seed: int) -> tuple[Box, np.ndarray]:
         """As `Model.segment`: the mask with the best expected Dice."""
@@ -315,15 +337,50 @@ class Outliner:
             voxel = tuple(slice(at, at + 1) for at in np.rint(self.index).astype(int).tolist())
             return voxel, np.zeros((count, 1, 1, 1), np.uint8)
         slices, centre = self.lesion.slices, self.lesion.centre
-        masks = draw(self._prepared(self._crops.cut(slices, centre))).numpy()
+        held = [slices[0], slices[-1], *(voxel[0] for voxel, own in self._known.items() if own)]
+        slices = range(min(held), max(held) + 1)
         corner = np.array([slices.start, *self._crops.corner(centre)])
+        masks = draw(self._clicked(self._crops.cut(slices, centre), corner)).numpy()
         typical = np.zeros(masks.shape[1:], np.uint8)
         typical[*(self.lesion.pixels - corner).T] = 1
         used = bounding_box(masks.any(0) | typical)
         box, on_scan = self._crops.on_scan(
             np.concatenate([typical[None], masks])[:, *used], corner + [side.start for side in used]
         )
-        return box, np.stack([whole_lesion(mask, on_scan[0]) for mask in on_scan[1:]])
+        whole = np.stack([whole_lesion(mask, on_scan[0]) for mask in on_scan[1:]])
+        return box, self.obeying(whole, on_scan[1:], box)
+
+    def _working_voxel(self, voxel: Voxel) -> Voxel:
+        return tuple(np.rint(self._crops.working_index(np.array(voxel))).astype(int).tolist())
+
+    def _clicked(self, crop: np.ndarray, corner: np.ndarray) -> Batch:
+        if not self.clicks:
+            return self._prepared(crop)
+        known = np.full(crop.shape[1:], MISSING, np.int8)
+        for voxel, is_inside in self._known.items():
+            if len(place := within((voxel - corner)[None], known.shape)):
+                known[*place[0]] = is_inside
+            elif is_inside:
+                raise DiffosegError(
+                    f"a point that is inside lies too far from {point_text(self.point)} to be of "
+                    "one lesion with it.",
+                    "Outline each lesion by itself.",
+                    self.scan.path,
+                )
+        return self.model.with_clicks(self._prepared(crop), torch.from_numpy(known))
+
+    def obeying(self, whole: np.ndarray, drawn: np.ndarray, box: Box) -> np.ndarray:
+        """A piece that was clicked stays, though it lies apart from the lesion."""
+        start = np.array([side.start for side in box])
+        # Those inside come first, or their pieces could cover one that is outside.
+        for voxel, is_inside in sorted(self.clicks.items(), key=lambda click: not click[1]):
+            for place in map(tuple, within((voxel - start)[None], whole.shape[1:])):
+                for mask, own in zip(whole, drawn, strict=True):
+                    if is_inside and own[place] and not mask[place]:
+                        pieces, _ = ndimage.label(own)
+                        np.copyto(mask, own, where=pieces == pieces[place])
+                    mask[place] = max(mask[place], 1) * is_inside
+        return whole
 
     def _look(self, index: int, centre: Centre) -> tuple[np.ndarray, float]:
         first = index - index % _LOOK_SLICES
@@ -337,6 +394,7 @@ class Outliner:
         if model.profile.scans and crop.max() < _ONLY_AIR:
             return [(np.zeros(plane.shape), 0.0) for plane in crop[0]]
         image = self._prepared(crop)
+        image.encoded = model.inferer.replace(views=False).encoded(image.inputs, model.network)
         presence = model.presence(image) if model.network.options.spotter else [1.0] * crop.shape[1]
         masks = model.sample_case(image, num_samples=_LOOK_SAMPLES, **_EVEN_STEPS).numpy()
         return list(zip(np.count_nonzero(masks, 0) / _LOOK_SAMPLES, presence, strict=True))

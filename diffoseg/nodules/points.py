@@ -30,6 +30,7 @@ from diffoseg.utils.problems import collect, some
 
 Point = tuple[float, ...]
 Points = str | Sequence[float] | Sequence[str | Sequence[float]]
+Voxel = tuple[int, ...]
 
 MOST_POINTS = 100_000
 _MOST_MARKUP_BYTES = 2**26
@@ -70,6 +71,31 @@ def point_text(point: Sequence[float]) -> str:
 
 def from_ras(point: Point) -> Point:
     return tuple((LPS_TO_RAS.diagonal()[:3] * point).tolist())
+
+
+@dataclass(frozen=True)
+class Clicks:
+    """Points that a lesion's outline must hold, and points that it must leave out."""
+
+    inside: Sequence[Point] = ()
+    outside: Sequence[Point] = ()
+
+
+def voxels_of(scan: Case, clicks: Clicks) -> dict[Voxel, bool]:
+    """Whether each clicked (slice, row, column) is inside."""
+    voxels: dict[Voxel, bool] = {}
+    for is_inside, flag in ((True, "--inside"), (False, "--outside")):
+        for point in clicks.inside if is_inside else clicks.outside:
+            voxel = tuple(np.rint(index_in(scan, point, flag)).astype(int).tolist())
+            if voxels.setdefault(voxel, is_inside) != is_inside:
+                cause = f"the voxel at {point_text(point)} is both inside and outside."
+                raise DiffosegError(cause, "Remove one of the two points.", scan.path)
+    return voxels
+
+
+def point_at(scan: Case, index: Sequence[float] | np.ndarray) -> Point:
+    """Of a (slice, row, column), or of a 2-D image's (row, column)."""
+    return tuple((scan.geometry.affine[:3] @ [0, *index, 1][-4:]).tolist())
 
 
 def index_in(scan: Case, point: Point, given_as: str = "--at") -> np.ndarray:

@@ -1,10 +1,11 @@
 """`predict --at`: a folder of masks for the lesion at each point of one scan."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,15 +13,23 @@ from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.options import DataOptions
 from diffoseg.io.regions import Region
 from diffoseg.io.structures import StructureWriter
+from diffoseg.metrics.features import Features
 from diffoseg.metrics.fusion import most_frequent
 from diffoseg.metrics.packing import pack
 from diffoseg.model import Model
 from diffoseg.nodules.measuring import Measurement, in_words, longest_diameter
 from diffoseg.nodules.overlay import RATER_COLOURS, Outlines, save_overlay
-from diffoseg.nodules.points import Point, Points, parse_points, point_text
+from diffoseg.nodules.points import Clicks, Point, Points, parse_points, point_text
 from diffoseg.nodules.scans import ScanPlace
+from diffoseg.panel import image_kind
 from diffoseg.prediction.files import CaseResults
-from diffoseg.prediction.writer import PredictionWriter, image_options, settings_in, write_cases
+from diffoseg.prediction.writer import (
+    PredictionWriter,
+    image_options,
+    save_bands,
+    settings_in,
+    write_cases,
+)
 from diffoseg.scoring.cases import CaseLoop, Sampling, plain_loop
 from diffoseg.utils.boxes import Box
 from diffoseg.utils.console import log
@@ -37,6 +46,7 @@ def predict_at(
     overrides: Overrides | None,
     force: bool,
     loop: CaseLoop = plain_loop,
+    clicks: Clicks | None = None,
 ) -> list[Path]:
     """`at` is one point or several, whose folders are then numbered from 1."""
     points = parse_points(at)
@@ -53,7 +63,7 @@ def predict_at(
     read = cache(scan.load)
 
     def write(entry: CaseFiles, folder: Path) -> None:
-        _write_lesion(writer, read(), points[names.index(entry.id)], folder)
+        _write_lesion(writer, read(), points[names.index(entry.id)], clicks, folder)
 
     return write_cases([replace(scan, id=name) for name in names], write, inputs, out, force, loop)
 
@@ -76,16 +86,22 @@ def scan_options(model: Model, overrides: Overrides | None) -> DataOptions:
     return image_options(model, overrides, unused=dict.fromkeys(("exif", "lidc"), reason))
 
 
-def _write_lesion(writer: PredictionWriter, scan: Case, point: Point, folder: Path) -> None:
-    found, sampling = Measurement(writer.model, scan, point), writer.sampling
-    results, samples = save_samples(found, folder, sampling, writer.format)
+def _write_lesion(
+    writer: PredictionWriter, scan: Case, point: Point, clicks: Clicks | None, folder: Path
+) -> None:
+    widths = writer.band_widths(image_kind(scan.image.ndim - 1, at_point=True))
+    found, sampling = Measurement(writer.model, scan, point, clicks), writer.sampling
+    results, samples = save_samples(found, folder, sampling, writer.format, writer.features)
+    if widths:
+        save_bands(results, found.outliner.panels(), widths)
     layers = [samples]
     for (name, rater), colour in zip(writer.raters.items(), cycle(RATER_COLOURS)):
         box, mask = found.outliner.segment(rater, sampling.steps, sampling.seed)
         results.save_rater(name, mask, box)
         layers.append(Outlines(f"As {name}", box, mask[None], colour))
     write_outline(results.writer, folder, found)
-    results.save_summary({**writer.settings(scan), "at": list(point)}, lesion=found.summary())
+    points = {"at": list(point), **(asdict(clicks) if clicks else {})}
+    results.save_summary(writer.settings(scan) | points, lesion=found.summary())
     save_overlay(folder, found, layers, folder.name, headline(folder))
     if found.volume is None:
         log.warning(
@@ -97,12 +113,17 @@ def _write_lesion(writer: PredictionWriter, scan: Case, point: Point, folder: Pa
 
 
 def save_samples(
-    found: Measurement, folder: Path, sampling: Sampling, format: str
+    found: Measurement,
+    folder: Path,
+    sampling: Sampling,
+    format: str,
+    features: Features | None = None,
 ) -> tuple[CaseResults, Outlines]:
     """The results lack their summary so far."""
     outliner = found.outliner
     box, samples = outliner.sample(**vars(sampling))
-    results = CaseResults(folder, outliner.scan, outliner.model, format, diameter=longest_diameter)
+    measures: dict[str, Any] = {"diameter": longest_diameter, "features": features}
+    results = CaseResults(folder, outliner.scan, outliner.model, format, **measures)
     results.save_samples(samples, box, _consensus(found, box, samples))
     return results, Outlines("Samples", box, samples)
 

@@ -46,7 +46,7 @@ def measurement_row(point: ListedPoint) -> Row:
         "diameter_mm": result.get("diameter"),
         "nodule_probability": result.get("probability"),
         "warning": _warning(point),
-        "level": LEVEL,
+        "level": LEVEL if result.get("calibrated") else None,
         "calibrated": "" if result.get("volume") is None else calibrated,
         "lesion": point.lesion,
         "date": str(point.day or ""),
@@ -76,7 +76,7 @@ def growth_rows(points: Sequence[ListedPoint], model: Model, read: Reader) -> li
             rows[first, second] = dict.fromkeys(_GROWTH_COLUMNS) | {
                 "patient": next((point.patient for point in history if point.patient), ""),
                 "lesion": first.lesion,
-                "level": LEVEL,
+                "level": LEVEL if model.calibration else None,
                 "days": (second.day - first.day).days if first.day and second.day else 0,
                 "first_id": first.id,
                 "second_id": second.id,
@@ -162,7 +162,7 @@ def write(output: Output, rows: list[Row], growth: list[Row], model: Model) -> N
         pictures=((row["id"], _picture(output, row["folder"])) for row in rows if row["folder"]),
         model=model.path.absolute().name,
         calibrated=model.calibration is not None,
-        level=f"{LEVEL:.0%}",
+        level=f"{LEVEL:.0%}" if model.calibration else "",
     )
     with output.writing(*TABLES) as folder:
         write_text(folder / TABLES[0], as_csv([list(rows[0]), *(list(r.values()) for r in rows)]))

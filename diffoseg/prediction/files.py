@@ -1,7 +1,9 @@
 """One case's predicted masks as files, and their sizes as summary.json."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,12 @@ from diffoseg.io.geometry import Geometry
 from diffoseg.io.regions import Region, members
 from diffoseg.io.structures import StructureWriter, file_for
 from diffoseg.io.writing import write_map, write_mask
+from diffoseg.metrics.features import Features, as_numbers, feature_values, mean_and_deviation
 from diffoseg.metrics.fusion import VoteMaps, most_frequent
 from diffoseg.metrics.packing import pack
 from diffoseg.model import Model
-from diffoseg.utils.boxes import Box
+from diffoseg.utils.boxes import Box, whole_box
+from diffoseg.utils.defaults import BAND
 from diffoseg.utils.files import safe_name, write_json
 from diffoseg.utils.names import case_id
 
@@ -40,7 +44,11 @@ class CaseResults:
         format: str,
         *,
         diameter: Callable[[np.ndarray, Geometry], float] | None = None,
+        features: Features | None = None,
     ) -> None:
+        self._features = features or {}
+        # By structure, feature and author.
+        self._values: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
         self.folder, self._case, self._diameter = folder, case, diameter
         self._labels, self._named = model.labels, bool(model.structures)
         self._members = members(model.labels, model.structures)
@@ -81,6 +89,17 @@ class CaseResults:
     def save_rater(self, name: str, mask: np.ndarray, box: Box | None = None) -> None:
         self._save(f"rater_{name}", mask, box)
 
+    def save_band(self, name: str, inner: Region, outer: Region) -> None:
+        """Of one structure. The bands of several may overlap, so they are never one label map."""
+        for author, region in zip(BAND, (inner, outer), strict=True):
+            if self.writer.format == "nifti":
+                several = len(self._members) > 1
+                self.writer.write(self.folder / author, {name: region}, author, several=several)
+            else:
+                self._regions[name][author] = region
+            size = round(region.size * float(np.prod(self._case.geometry.spacing)), 3)
+            self._sizes[name][author] = (size, 0.0)
+
     def save_summary(self, settings: dict[str, Any], **more: Any) -> None:
         """Ends the case."""
         for stem, title, regions in self._sets():
@@ -89,6 +108,10 @@ class CaseResults:
         classes = {}
         for key, name in zip(keys, self._members, strict=True):
             classes[key] = self._summary(name, 0)
+            if band := {edge: own[0] for edge, own in self._sizes[name].items() if edge in BAND}:
+                classes[key]["band"] = band
+            if features := self._values.get(name):
+                classes[key]["features"] = {k: _feature_summary(v) for k, v in features.items()}
             if self._diameter:
                 classes[key]["diameter"] = {"unit": "mm", **self._summary(name, 1)}
         dims, physical = len(self._case.geometry.spacing), self._case.geometry.physical
@@ -117,6 +140,9 @@ class CaseResults:
                     stem = f"{kind}s_{case_id(name)}" if len(found) > 1 else f"{kind}s"
                     if segments := {f"{name}_{a}": own[a] for a in own if a.startswith(kind)}:
                         yield stem, f"{kind}s", segments
+            edges = {f"{n}_{a}": own[a] for n, own in found.items() for a in BAND if a in own}
+            if edges:
+                yield "bands", "bands", edges
 
     def _summary(self, name: str, measure: int) -> dict[str, Any]:
         sizes = {author: own[measure] for author, own in self._sizes[name].items()}
@@ -143,6 +169,10 @@ class CaseResults:
         diameter = self._diameter(inside, geometry) if self._diameter else 0.0
         size = round(float(np.count_nonzero(inside) * np.prod(geometry.spacing)), 3)
         self._sizes[name][author] = (size, diameter)
+        for key, feature in self._features.items():
+            masks = [self._whole(inside, box).copy()]
+            (value,) = feature_values(key, feature, self._image, masks, geometry.spacing)
+            self._values[name].setdefault(key, {})[author] = value
         if self.writer.format != "nifti":
             self._regions[name][author] = Region.of(self._whole(inside, box))
         elif self._several:
@@ -161,6 +191,11 @@ class CaseResults:
         del probability
         save("uncertainty", self._whole(votes.uncertainty(), box))
 
+    @cached_property
+    def _image(self) -> np.ndarray:
+        case = self._case
+        return as_numbers(case.block(whole_box(case.volume_shape)).reshape(case.image.shape))
+
     def _whole(self, values: np.ndarray, box: Box | None) -> np.ndarray:
         if box is None:
             return values
@@ -169,6 +204,20 @@ class CaseResults:
         whole = np.zeros((*channels, *self._case.volume_shape), values.dtype)
         whole[(slice(None),) * len(channels) + box] = values
         return whole.reshape(*channels, *shape)
+
+
+def _feature_summary(values: dict[str, float]) -> dict[str, Any]:
+    """An empty mask has no value."""
+    known = {author: None if math.isnan(value) else value for author, value in values.items()}
+    samples = [author for author in values if author.startswith("sample_")]
+    mean, deviation = mean_and_deviation([values[author] for author in samples])
+    return {
+        "mean": None if math.isnan(mean) else mean,
+        "std": None if math.isnan(deviation) else deviation,
+        "samples": [known[author] for author in samples],
+        "consensus": known[_CONSENSUS],
+        "raters": {a[6:]: value for a, value in known.items() if a.startswith("rater_")},
+    }
 
 
 def _spread(sizes: Sequence[float]) -> dict[str, Any]:

@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from diffoseg import __version__
+from diffoseg.bands import LEVELS, Bands, level_index
 from diffoseg.bundle.pipeline import reading_options
 from diffoseg.bundle.record import weights_digest
 from diffoseg.data.case import Case, CaseFiles, files_of
 from diffoseg.data.options import DataOptions
 from diffoseg.evaluation.authorship import authorship
+from diffoseg.io.regions import members
 from diffoseg.io.structures import check_format
+from diffoseg.metrics.features import CONTRACT, Features, is_feature
 from diffoseg.model import Model, Rater
 from diffoseg.named_raters.blending import raters_by_name
 from diffoseg.networks.methods import is_built_in, method_named
 from diffoseg.outputs import Output, ResultKind, beside
+from diffoseg.panel import PANEL, PanelSamples, image_kind, panels_in
 from diffoseg.prediction.files import SUMMARY_FORMAT, CaseResults
 from diffoseg.scoring.cases import CaseLoop, Sampling
 from diffoseg.utils.console import log, progress
@@ -59,6 +63,8 @@ class PredictionWriter:
     sampling: Sampling
     raters: dict[str, Rater]
     format: str = "nifti"
+    coverage: float | None = None
+    features: Features | None = None
 
     @classmethod
     def checked(
@@ -67,21 +73,43 @@ class PredictionWriter:
         sampling: Sampling,
         rater: Rater | Sequence[Rater],
         format: str = "nifti",
+        coverage: float | None = None,
+        features: Features | None = None,
     ) -> Self:
         check_format(format)
+        if coverage is not None:
+            coverage = LEVELS[level_index(coverage)]
+            model.calibrated_for(None)
+        if features is not None and not (
+            isinstance(features, Mapping)
+            and all(
+                isinstance(n, str) and callable(f) and is_feature(f) for n, f in features.items()
+            )
+        ):
+            raise DiffosegError("metrics must hold features, by name.", CONTRACT)
         kind = model.config.network.kind
         is_single = is_built_in(kind) and not method_named(kind).diffuses
         if is_single and sampling.steps not in (None, 1, model.config.diffusion.steps):
             cause = f"--steps would have no effect, because {kind} draws a mask in one pass."
             raise DiffosegError(cause, "Leave --steps out.", model.path)
         sampling = replace(sampling, steps=model.steps_or_default(sampling.steps))
-        return cls(model, sampling, raters_by_name(rater, model.raters, model.path), format)
+        raters = raters_by_name(rater, model.raters, model.path)
+        return cls(model, sampling, raters, format, coverage, features)
 
     def write(self, entry: CaseFiles, folder: Path) -> None:
         case = entry.load()
-        results = CaseResults(folder, case, self.model, self.format)
+        results = CaseResults(folder, case, self.model, self.format, features=self.features)
         model, sampling = self.model, self.sampling
         image = model.prepare(case)
+        if widths := self.band_widths(image_kind(case.image.ndim - 1)):
+            tables, drawn = (
+                members(model.labels, model.structures),
+                model.sample_case(image, **PANEL),
+            )
+            save_bands(
+                results, panels_in(drawn.numpy(), tables, case.image, case.geometry.spacing), widths
+            )
+            del drawn
         samples = [model.sample_case(image, **vars(sampling)).numpy()]
         for name, rater in self.raters.items():
             mask = model.segment_case(image, rater=rater, steps=sampling.steps, seed=sampling.seed)
@@ -90,6 +118,16 @@ class PredictionWriter:
         del image
         results.save_samples(samples.pop())
         results.save_summary(self.settings(case))
+
+    def band_widths(self, kind: str) -> dict[str, float]:
+        """By structure, if bands are wanted."""
+        if self.coverage is None:
+            return {}
+        model = self.model
+        names = list(members(model.labels, model.structures))
+        # `calibrate` has said which structures had too few patients.
+        known = [name for name in names if name in model.calibrated_for(kind).widths] or names
+        return {name: model.band_width(kind, name, self.coverage) for name in known}
 
     @cached_property
     def _weights(self) -> str:
@@ -105,7 +143,15 @@ class PredictionWriter:
             "sampling": self.sampling.kind,
             "steps": self.sampling.steps,
             "seed": self.sampling.seed,
+            **({} if self.coverage is None else {"coverage": self.coverage}),
         }
+
+
+def save_bands(
+    results: CaseResults, panels: Mapping[str, PanelSamples], widths: Mapping[str, float]
+) -> None:
+    for name, width in widths.items():
+        results.save_band(name, *Bands(panels[name]).at(width))
 
 
 def write_cases(

@@ -61,7 +61,7 @@ def evaluate(
         convention: Two empty masks have IoU 1 under "standard" and 0 under "diffoseg".
         tolerance: Of surface Dice, in millimetres, or in pixels where the files give no size.
         metrics: Functions of your own by name. Each takes samples (B, N, *S) and raters (B, M, *S),
-            and returns (B,).
+            and returns (B,). One that takes `image` and `mask` is a feature, and gets its spread.
         overrides: `data.` settings, over those that the model was trained with.
 
     Returns:

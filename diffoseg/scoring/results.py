@@ -22,7 +22,7 @@ from diffoseg.evaluation.measures import (
     SCORES_FILE,
     measure_named,
 )
-from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, score_case
+from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, score_case, user_measures
 from diffoseg.evaluation.statistics import few_patients
 from diffoseg.evaluation.table import CaseScores, Key, ScoreTable, rounded, section_of
 from diffoseg.outputs import Output, ResultKind, beside
@@ -96,7 +96,7 @@ class Results:
         """`scored` is the model, or the folder of masks. Returns the content of scores.json."""
         table, keys, first = self._table, self._keys(), self._cases[0]
         estimates = table.estimates(keys)
-        own = list(self.scoring.metrics or ())
+        own = user_measures(self.scoring.metrics)
         measures = [name for name in (*MEASURES, *own) if name in estimates["metrics"]]
         if undefined := [name for name in own if name not in measures]:
             self.warn(f"These metrics were NaN in every case: {some(undefined)}.")

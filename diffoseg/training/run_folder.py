@@ -12,7 +12,7 @@ from diffoseg.bundle.writing import CURVE, METADATA, MODEL, MODEL_FILES
 from diffoseg.outputs import Output
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath
+from diffoseg.utils.files import StrPath, refuse_shipped
 from diffoseg.utils.tensors import load_tensors
 
 _FORMAT = 1
@@ -170,3 +170,12 @@ class RunFolder:
         self.discard_checkpoints()
         self._replacing.unlink(missing_ok=True)
         self._remove_leftovers()
+
+
+def check_place_for_copy(out: Path, model: Path) -> None:
+    refuse_shipped(out)
+    if out.resolve().is_relative_to(model.resolve()):
+        cause = "is the model that this starts from, or lies in it. That is never changed."
+        raise DiffosegError(cause, "Choose another --out.", out)
+    if RunFolder(out).is_unfinished():
+        raise DiffosegError("holds an unfinished training run.", "Choose another --out.", out)

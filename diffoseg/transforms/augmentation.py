@@ -29,7 +29,7 @@ from diffoseg.utils.labels import MISSING
 from diffoseg.utils.rng import seeded, uniform
 from diffoseg.utils.settings import Proportion, Section, setting
 
-_CONTRAST, _FULL_SPREAD = 0.15, 0.15
+_CONTRAST, _CONTRAST_OF_CROPS, _FULL_SPREAD = 0.15, 0.1, 0.15
 
 
 def _symmetric(data: Any, config: Any) -> bool:
@@ -38,8 +38,8 @@ def _symmetric(data: Any, config: Any) -> bool:
 
 def _contrast(data: Any, config: Any) -> float:
     """Less for dim images, in which the usual offset would drown the objects' own brightness."""
-    if data.few_objects:
-        return 2 * _CONTRAST
+    if data.few_objects or data.few_crops:
+        return 2 * _CONTRAST if data.few_objects else _CONTRAST_OF_CROPS
     if (window := config.input.window) is None or not data.scarce:
         return _CONTRAST * data.scarce
     spread = np.median([max(case.std) for case in data.cases]) / (window[1] - window[0])
@@ -47,12 +47,13 @@ def _contrast(data: Any, config: Any) -> float:
 
 
 def _rotation(data: Any, config: Any) -> float:
-    return 180 if data.few_objects and config.augment.turns else 15 * data.scarce
+    is_free = (data.few_objects or data.few_crops) and config.augment.turns
+    return 180 if is_free else 15 * data.scarce
 
 
 class AugmentSettings(Section):
-    """All in plane. Cases are scarce if there are under 1,000, LIDC aside. Objects are few in
-    under 30 pictures of one each."""
+    """All in plane. Cases are scarce if there are under 1,000. Objects are few in under 30
+    pictures of one each, or in scarce LIDC crops."""
 
     flips: bool = setting(False, "On unless `input.position=axes`", auto=_symmetric)
     turns: bool = setting(False, "Quarter turns, likewise", auto=_symmetric)
@@ -63,12 +64,12 @@ class AugmentSettings(Section):
     zoom: Annotated[float, Field(ge=0, lt=1)] = setting(
         0,
         "Largest change of size: 0.1 or 0.2, likewise",
-        auto=lambda data, _: 0.1 * (data.scarce + data.few_objects),
+        auto=lambda data, _: 0.2 if data.few_objects or data.few_crops else 0.1 * data.scarce,
     )
     warped_share: Proportion = setting(
         1,
-        "Patches that are rotated and zoomed: all, or half if images hold many or thin objects",
-        auto=lambda data, _: 0.5 if data.many_objects else 1,
+        "Patches that are rotated and zoomed: all, or half for LIDC and for many or thin objects",
+        auto=lambda data, _: 0.5 if data.many_objects or data.centred_crops else 1,
         needs=("augment.rotation or augment.zoom", lambda c: c.augment.rotation or c.augment.zoom),
     )
     contrast: Proportion = setting(

@@ -1,6 +1,6 @@
 """Boxes of an array. This needs no PyTorch, so the readers can share it with the metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -18,6 +18,16 @@ def bounding_box(region: np.ndarray) -> Box:
             return (slice(0, 0),) * region.ndim
         box[axis] = slice(int(marked[0]), int(marked[-1]) + 1)
     return tuple(box)
+
+
+def box_around(place: Iterable[int], reach: int) -> Box:
+    """It may end beyond the array."""
+    return tuple(slice(max(int(at) - reach, 0), int(at) + reach + 1) for at in place)
+
+
+def ball_radius(size: float, dims: int) -> float:
+    """Of the disc with this area, or of the ball with this volume."""
+    return float((size / (np.pi * (4 / 3 if dims == 3 else 1))) ** (1 / dims))
 
 
 def box_shape(box: Box) -> tuple[int, ...]:

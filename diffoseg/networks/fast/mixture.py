@@ -5,17 +5,21 @@ and each learns from the targets that it fits best. Drawing a component by its w
 where a short reverse chain would under-draw minority opinions.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffoseg.diffusion.clicks import weights_given
+from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.networks.foreground import (
     any_lesion_logit,
     lesion_head,
     pixel_weight,
     summed_cross_entropy,
+    with_background,
 )
 from diffoseg.networks.layers import conv, pointwise, zeroed
 from diffoseg.utils.rng import pick
@@ -46,6 +50,16 @@ class Mixture:
         if logits.shape[2] > 1:
             marked = marked & (logits == logits.amax(2, keepdim=True))
         return marked.float()
+
+    def given(self, noise: SamplingNoise) -> Self:
+        """With the weights that the components have once the clicks are known."""
+        if not (clicked := noise.clicked()):
+            return self
+        log_weights = self.log_weights.clone()
+        for image, clicks in clicked:
+            logits = with_background(self.logits[image]).unflatten(2, clicks.shape)
+            log_weights[image] = weights_given(log_weights[image], logits, clicks)
+        return replace(self, log_weights=log_weights)
 
     def at(self, quantiles: Tensor) -> Tensor:
         """Quantiles of area -> (B, N) components. Uniform ones give each its exact weight."""

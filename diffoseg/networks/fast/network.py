@@ -7,6 +7,7 @@ convolutions at half resolution then mends its pieces.
 """
 
 import copy
+from functools import partial
 from typing import Any, Literal, Self
 
 import torch
@@ -53,6 +54,8 @@ from diffoseg.utils.settings import AUTO, setting
 _DENOISER_WIDTH = 16
 _DENOISER_WEIGHT = 0.5
 _NEVER = -1e4
+# Joining vessels takes longer to learn than dropping specks.
+_DENOISER_SHARES = {"all": AUTO, "drop": 0.15, "join": 0.35}
 
 
 def _steps(data: Any, config: Any) -> int | str:
@@ -74,7 +77,7 @@ class FastSettings(LatentSettings):
     rules = {
         "diffusion.lowest_level": lambda _, config: 0.5 if config.network.has_field else AUTO,
         "diffusion.steps": _steps,
-        "train.denoiser_share": lambda _, config: AUTO if config.network.edits == "all" else 0.15,
+        "train.denoiser_share": lambda _, config: _DENOISER_SHARES[config.network.edits],
     }
 
     readings: int = setting(12, "Mixture components, the empty one included", ge=2)
@@ -179,22 +182,22 @@ class FastNetwork(EncoderNetwork):
         if not self.diffuses and self.options.edits == "all":
             return level_sets(self._vote_logits(features, None), noise.rater_quantiles)
         features, mixture = self._mixture(features, prompt)
-        chosen = mixture.at(noise.rater_quantiles)
+        chosen = mixture.given(noise).at(noise.rater_quantiles)
         if noise.level_sets:
             return with_background(_component_logits(mixture, chosen, features)).softmax(1)
         if not len(marked := chosen.flatten().nonzero()[:, 0]):
             return all_background(features, noise.count, self.num_classes)
+        logits = _component_logits(mixture, chosen, features)[marked]
+        denoiser = partial(self._around, features, logits, noise.count, marked)
         if (edits := self.options.edits) == "all":
-            drawn = reverse_chain(self._around(features, mixture, chosen, marked), noise, marked)
+            drawn = reverse_chain(denoiser(), noise, marked)
         else:
-            logits = _component_logits(mixture, chosen, features)[marked]
             cut, shift = thresholded(logits, noise, self.options, marked)
             # The weights alone say how many samples are empty.
             is_marked = over_space(cut.flatten(1).amax(1, keepdim=True) > 0, cut)
             cut, shift = torch.where(is_marked, cut, logits), shift * is_marked
             if self.diffuses:
-                denoise = self._around(features, mixture, chosen, marked)
-                drawn = mended(denoise, cut, shift, noise, marked, edits)
+                drawn = mended(denoiser(), cut, shift, noise, marked, edits)
             else:
                 drawn = with_background(cut).softmax(1)
         return all_background(features, noise.count, self.num_classes).index_copy_(0, marked, drawn)
@@ -221,7 +224,8 @@ class FastNetwork(EncoderNetwork):
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:
         """p(x_0 | x_t) at (B, N) rater quantiles, with all work on the images alone done."""
         features, mixture = self._mixture(features, prompt)
-        return self._around(features, mixture, mixture.at(quantiles))
+        logits = _component_logits(mixture, mixture.at(quantiles), features)
+        return self._around(features, logits, int(quantiles.shape[1]))
 
     def typical_logits(self, image: Tensor) -> Tensor:
         features, median = self.encode(image), image.new_full((1, 1), 0.5)
@@ -244,7 +248,8 @@ class FastNetwork(EncoderNetwork):
         if not count:
             return TrainingOutput(loss, empty_logit=empty_logit)
         weight = _DENOISER_WEIGHT * masks.shape[-1] * pixel_weight(mixture.vote_logits)
-        denoise = self._around(features, mixture, assigned[:, :count].argmax(2))
+        logits = _component_logits(mixture, assigned[:, :count].argmax(2), features)
+        denoise = self._around(features, logits.detach(), count)
         return TrainingOutput(loss, denoise, weight.repeat_interleave(count), empty_logit)
 
     def _mixture(self, features: Tensor, prompt: Tensor | None) -> tuple[Tensor, Mixture]:
@@ -271,17 +276,13 @@ class FastNetwork(EncoderNetwork):
         return logits + self.prompt_block.weight_shift(features, prompt, foreground)
 
     def _around(
-        self, features: Tensor, mixture: Mixture, chosen: Tensor, rows: Tensor | None = None
+        self, features: Tensor, base: Tensor, count: int, rows: Tensor | None = None
     ) -> Denoiser:
-        """The denoiser for (B, N) chosen components, or for some `rows` of those B * N."""
+        """The denoiser for the logits of `count` samples of each image, or of some `rows`."""
         space = features.shape[2:]
-        base = mixture.logits_of(chosen).detach()
-        base = (base if rows is None else base[rows]).view(-1, base.shape[1], *space)
         expected = with_background(base).softmax(1)[:, 1:]
         outline = halve(2 * expected - 1)
-        image = for_each_sample(self.from_image(halve(features)), int(chosen.shape[1]), rows)
-        if rows is None:
-            base = base.masked_fill(over_space(chosen.view(-1, 1) == 0, base), _NEVER)
+        image = for_each_sample(self.from_image(halve(features)), count, rows)
         background = torch.zeros_like(base[:, :1])
 
         def denoise(noisy: Tensor, alpha_bar: Tensor) -> Tensor:

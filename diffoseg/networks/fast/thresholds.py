@@ -47,12 +47,13 @@ def mended(
         logits[:, 1:].add_(shift, alpha=_KEPT_FIELD)
         return logits
 
-    drawn = reverse_chain(shifted, noise, rows, with_background(cut))
+    start = noise.obeyed(with_background(cut), rows)
+    drawn = reverse_chain(shifted, noise, rows, start)
     if edits == "all":
         return drawn
     # With the whole threshold, a denoiser that has learnt nothing changes nothing.
     drawn.clamp_min_(1e-30).log_()[:, 1:].add_(shift, alpha=1 - _KEPT_FIELD)
-    return edited(with_background(cut).softmax(1), drawn.softmax(1), joins=edits == "join")
+    return edited(start.softmax(1), noise.obeyed(drawn, rows).softmax(1), joins=edits == "join")
 
 
 def edited(start: Tensor, denoised: Tensor, *, joins: bool) -> Tensor:

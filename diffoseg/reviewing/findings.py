@@ -1,0 +1,110 @@
+"""What is wrong with an outline, in a sentence with lengths, and where."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial import KDTree
+
+from diffoseg.io.geometry import Geometry
+from diffoseg.io.regions import Region
+from diffoseg.panel import PanelSamples
+from diffoseg.reviewing.reference import border_of, count_holes, pieces_of
+from diffoseg.utils.console import counted
+
+# Along the negative and the positive of each axis: of LPS space, and of a picture.
+_IN_PATIENT = (("right", "left"), ("front", "back"), ("feet", "head"))
+_IN_PICTURE = (("first slice", "last slice"), ("top", "bottom"), ("left", "right"))
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`place` is the pixel that shows it best, or None if nothing is marked."""
+
+    sentence: str
+    place: tuple[int, ...] | None
+
+    @classmethod
+    def of(
+        cls, error: str | None, panel: PanelSamples, outline: Region, geometry: Geometry
+    ) -> Self:
+        """Lengths are to the consensus: the pixels that half of the panel's outlines hold."""
+        usual = consensus_of(panel)
+        if not (outline.size and usual.size):
+            share = f"{len(panel.regions)} of the panel's {panel.count} samples"
+            place = _deepest(outline if outline.size else usual)
+            if outline.size:
+                return cls(f"It is outlined, and {share} outline anything here.", place)
+            return cls(f"It is empty, and {share} outline something.", place)
+        unit = "mm" if geometry.physical else "px"
+        own, theirs = (_Outline(each, panel.spacing) for each in (outline, usual))
+        (beyond, outermost), (short, innermost) = own.beyond(theirs), theirs.beyond(own)
+        reach, farthest = (beyond, outermost) if beyond >= short else (short, innermost)
+
+        def towards(start: np.ndarray, end: np.ndarray) -> str:
+            return f"towards the {_side(end - start, geometry)}"
+
+        if error in ("too_large", "extra_part") and beyond:
+            what = "is too large" if error == "too_large" else "has an extra part"
+            text = f"It {what}: it reaches {beyond:.1f} {unit} beyond the panel's consensus"
+            return cls(f"{text}, {towards(theirs.centre, outermost)}.", tuple(outermost.tolist()))
+        if error in ("too_small", "missed_part") and short:
+            what = "is too small" if error == "too_small" else "misses a part"
+            text = f"It {what}: the panel's consensus reaches {short:.1f} {unit} beyond it"
+            return cls(f"{text}, {towards(own.centre, innermost)}.", tuple(innermost.tolist()))
+        gap = f"Its border lies up to {reach:.1f} {unit} from the panel's consensus."
+        if error == "shifted":
+            length = np.linalg.norm((own.centre - theirs.centre) * panel.spacing)
+            where = towards(theirs.centre, own.centre)
+            gap = f"It is shifted: its centre lies {length:.1f} {unit} from the panel's, {where}."
+        elif error == "broken":
+            gap = f"It is broken: it has {_parts(outline)}, against {_parts(usual)}. {gap}"
+        return cls(gap, tuple(farthest.tolist()))
+
+
+def consensus_of(panel: PanelSamples) -> Region:
+    if not panel.regions:
+        return Region.of(np.zeros((1,) * len(panel.shape), bool))
+    vote = panel.vote(box := panel.around(0))
+    return Region.of(vote >= min(vote.max(), 0.5), box)
+
+
+class _Outline:
+    def __init__(self, region: Region, spacing: tuple[float, ...]) -> None:
+        self.region, self.spacing = region, spacing
+        self.start = np.array([side.start for side in region.box])
+        self.centre = np.array(ndimage.center_of_mass(region.inside)) + self.start
+
+    def beyond(self, other: Self) -> tuple[float, np.ndarray]:
+        """The farthest that one of its pixels lies from the other's, and that pixel."""
+        outside = np.argwhere(self.region.inside & ~other.region.within(self.region.box))
+        if not len(outside):
+            return 0.0, np.rint(self.centre).astype(int)
+        border = np.argwhere(border_of(other.region.inside)) + other.start
+        distances, _ = KDTree(border * self.spacing).query((outside + self.start) * self.spacing)
+        return float(distances.max()), outside[distances.argmax()] + self.start
+
+
+def _deepest(region: Region) -> tuple[int, ...] | None:
+    if not region.size:
+        return None
+    places = np.argwhere(region.inside)
+    nearest = places[np.linalg.norm(places - places.mean(0), axis=1).argmin()]
+    return tuple(int(at + side.start) for at, side in zip(nearest, region.box, strict=True))
+
+
+def _parts(region: Region) -> str:
+    pieces, holes = pieces_of(region.inside)[1], count_holes(region.inside)
+    return f"{counted(pieces, 'piece')} and {counted(holes, 'hole')}"
+
+
+def _side(offset: np.ndarray, geometry: Geometry) -> str:
+    """Of the patient where the file places its image in one, and else of the picture."""
+    steps = np.pad(offset * geometry.spacing, (3 - len(offset), 0))
+    if not (geometry.physical and geometry.grid and geometry.grid.placed):
+        axis = int(np.abs(steps).argmax())
+        return f"image's {_IN_PICTURE[axis][int(steps[axis] > 0)]}"
+    moved = geometry.affine[:3, :3] @ np.pad(offset, (3 - len(offset), 0))
+    axis = int(np.abs(moved).argmax())
+    return f"patient's {_IN_PATIENT[axis][int(moved[axis] > 0)]}"

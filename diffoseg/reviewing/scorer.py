@@ -1,0 +1,135 @@
+"""The learned scorer: a sub-score for each kind of error, whose sum is the score.
+
+It learns from pairs of outlines of one image, by ER2Score's method (Liu et al., arXiv 2411.17301).
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffoseg.reviewing.reference import FEATURES, Reference
+from diffoseg.reviewing.spoiling import ERRORS, WAYS, Spoiler
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.rng import global_seed
+
+# Sub-scores and the true amounts, each (outlines, 1 + spoilt copies, errors) -> a loss.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+# An error counts as about 1 however large it is, which makes the score nearly the chance of an
+# error. Counting the amounts themselves flagged a tenth fewer of the spoilt outlines.
+_AMOUNTS, _BY_AMOUNT, _LARGEST = (0.6, 2.0), 0.25, 1.5
+_ANCHOR = 4
+_HIDDEN, _STEPS, _BATCH = 48, 600, 48
+_RATE, _DECAY = 5e-3, 0.1
+# Two sub-scores that should be equal may differ by this.
+_SLACK = 0.01
+
+
+@dataclass(frozen=True)
+class Examples:
+    """One real outline, which comes first, and spoilt copies of it.
+
+    Attributes:
+        amounts: (copies, errors), the true sub-scores.
+    """
+
+    features: np.ndarray
+    amounts: np.ndarray
+
+    @classmethod
+    def of(cls, reference: Reference, mask: np.ndarray, random: np.random.Generator) -> Self:
+        """With a copy for each kind of error, and one with two."""
+        spoiler, ways = Spoiler(mask, reference.steps, random), list(WAYS.values())
+        masks, amounts = [mask], np.zeros((len(ways) + 2, len(ways)), np.float32)
+        for row, kind in enumerate([*range(len(ways)), None], start=1):
+            source = masks[earlier := 0 if kind is not None else random.integers(1, row)]
+            if kind is None:
+                # Not its own kind again, nor the margin that would undo it.
+                done = {0, 1} if earlier <= 2 else {earlier - 1}
+                kind = random.choice([each for each in range(len(ways)) if each not in done])
+                spoiler, amounts[row] = Spoiler(source, reference.steps, random), amounts[earlier]
+            spoilt = ways[kind](spoiler, amount := np.exp(random.uniform(*np.log(_AMOUNTS))))
+            # A mask may be too small to spoil in some way.
+            is_spoilt = spoilt.any() and (spoilt != source).any()
+            masks.append(spoilt if is_spoilt else source)
+            amounts[row, kind] += (1 + _BY_AMOUNT * (amount - 1)) * is_spoilt
+        return cls(np.stack([reference.features(each) for each in masks]), amounts)
+
+
+def margin_loss(scores: Tensor, amounts: Tensor) -> Tensor:
+    """Over all pairs of one outline's copies, each sub-score and their sum should differ by at
+    least the true difference. A sub-score should not differ where there is none."""
+    found, true = (each[:, :, None] - each[:, None] for each in (scores, amounts))
+    each = torch.where(true == 0, found.abs() - _SLACK, true.abs() - true.sign() * found).relu()
+    total = true.sum(3)
+    return each.mean() + (total.abs() - total.sign() * found.sum(3)).relu().mean()
+
+
+def squared_loss(scores: Tensor, amounts: Tensor) -> Tensor:
+    return functional.mse_loss(scores, amounts)
+
+
+def anchored_margin_loss(scores: Tensor, amounts: Tensor) -> Tensor:
+    """Margins compare the outlines of one image. A flag compares images, so it needs a zero."""
+    return margin_loss(scores, amounts) + _ANCHOR * squared_loss(scores, amounts)
+
+
+class Scorer(nn.Module):
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.centre = nn.Parameter(torch.zeros(inputs), requires_grad=False)
+        self.scale = nn.Parameter(torch.ones(inputs), requires_grad=False)
+        self.layers = nn.Sequential(
+            *(nn.Linear(inputs, _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, _HIDDEN), nn.SiLU()),
+            nn.Linear(_HIDDEN, len(ERRORS)),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits = self.layers(((features - self.centre) / self.scale).clamp(-6, 6))
+        return _LARGEST * (logits - 2).sigmoid()
+
+    @torch.no_grad()
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        return self(torch.from_numpy(features)).numpy()
+
+    @classmethod
+    def fitted(cls, examples: Sequence[Examples], seed: int, loss: Loss) -> Self:
+        features = torch.from_numpy(np.stack([each.features for each in examples]))
+        amounts = torch.from_numpy(np.stack([each.amounts for each in examples]))
+        with global_seed(seed, "reviewer", device=torch.device("cpu")), torch.enable_grad():
+            scorer = cls(features.shape[2])
+            scorer.centre.copy_(features.mean((0, 1)))
+            scorer.scale.copy_(features.std((0, 1)).clamp_min(0.05))
+            optimiser = torch.optim.AdamW(scorer.layers.parameters(), weight_decay=_DECAY)
+            rates = torch.optim.lr_scheduler.OneCycleLR(optimiser, _RATE, total_steps=_STEPS)
+            for rows in torch.randint(len(features), (_STEPS, _BATCH)):
+                optimiser.zero_grad()
+                loss(scorer(features[rows]), amounts[rows]).backward()
+                optimiser.step()
+                rates.step()
+        return scorer
+
+    def packed(self) -> bytes:
+        """Its numbers as little-endian 16-bit floats."""
+        return (
+            nn.utils.parameters_to_vector(self.parameters())
+            .detach()
+            .numpy()
+            .astype("<f2")
+            .tobytes()
+        )
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Self:
+        with torch.random.fork_rng(devices=[]):
+            scorer = cls(FEATURES)
+        if len(packed) != len(scorer.packed()):
+            raise DiffosegError("the model's reviewer is damaged.", "Calibrate the model again.")
+        values = torch.from_numpy(np.frombuffer(packed, "<f2").astype(np.float32))
+        nn.utils.vector_to_parameters(values, scorer.parameters())
+        return scorer
