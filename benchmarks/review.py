@@ -144,7 +144,7 @@ def candidates(cases: list[Case], weak: diffoseg.Model) -> Iterator[tuple[Case, 
 
 def reviewer(slices: Slices) -> None:
     model, evidence = slices.model, Evidence(slices.model, NAMES, np.random.default_rng(0))
-    calibration, nearest = model.calibrated_for("2-D images"), []
+    calibration, nearest = model.outlines.of("2-D images"), []
 
     def panel_of(case: Case) -> tuple:
         panel = next(subjects_in(case, NAMES, model)).panel

@@ -24,10 +24,12 @@ LEVELS = tuple(percent / 100 for percent in range(50, 100))
 _HELD = Fraction(95, 100)
 # The vote is blurred a little, and a share of it widely, which orders the pixels that no sample
 # or every sample marks. The wide sigma grows with the radius.
-_SIGMA, _WIDE_SHARE, _WIDE_SIGMA = 0.5, 0.2, 0.2
+_SIGMA, _WIDE_SHARE, _WIDE_SIGMA = 0.7, 0.2, 0.2
 _LEAST_VOTE = 1e-6
-# A band is wider where the samples differ more, and where the image has less contrast.
-_POWER, _LEAST_BLUR, _CONTRASTS = 0.4, 0.1, (0.03, 1.0)
+# A band is wider where the samples differ more, where the image has less contrast, and where more
+# samples are empty. A stored calibration holds only for these numbers.
+_BY_BLUR, _BY_CONTRAST, _BY_EMPTY = 0.35, -0.25, 0.55
+_LEAST_BLUR, _CONTRASTS = 0.1, (0.03, 1.0)
 _SURROUNDINGS = 32
 
 
@@ -47,7 +49,8 @@ class Bands:
         vote = panel.vote(self.box)
         near, far = (ndimage.gaussian_filter(vote, s / panel.steps) for s in (_SIGMA, wide))
         smooth = (1 - _WIDE_SHARE) * near + _WIDE_SHARE * far
-        scale = ((panel.blur + _LEAST_BLUR) / _contrast(panel)) ** _POWER
+        scale = (panel.blur + _LEAST_BLUR) ** _BY_BLUR * _contrast(panel) ** _BY_CONTRAST
+        scale *= math.exp(_BY_EMPTY * (1 - len(panel.regions) / panel.count))
         self.depth = logit(np.minimum(smooth, 1 - _LEAST_VOTE)) / scale
         self.depth[smooth < _LEAST_VOTE] = -np.inf
 

@@ -15,7 +15,7 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-from diffoseg.bands import LEVELS, Bands, level_index, patients_needed
+from diffoseg.bands import Bands
 from diffoseg.batches import (
     Batch,
     Transform,
@@ -33,6 +33,7 @@ from diffoseg.bundle.record import (
     weights_digest,
 )
 from diffoseg.bundle.spec import ModelSpec
+from diffoseg.calibrations import OutlineCalibrations
 from diffoseg.config import Config
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
@@ -79,9 +80,9 @@ class Model:
         training_patients: Patients,
         adapted: Mapping[str, NamedRater] | None = None,
         calibration: Calibration | None = None,
-        outline_calibrations: Mapping[str, OutlineCalibration] | None = None,
+        outlines: Mapping[str, OutlineCalibration] | None = None,
     ) -> None:
-        self.calibration, self.outline_calibrations = calibration, dict(outline_calibrations or {})
+        self.calibration, self.outlines = calibration, OutlineCalibrations(outlines or {}, path)
         self.spec, self.path, self.training_patients = spec, path, training_patients
         self.preprocessing: Transform = pipeline.preprocessing(spec).build()
         self.network = network.eval()
@@ -240,10 +241,9 @@ class Model:
 
         Example:
             >>> import torch
-            >>> from scipy.ndimage import gaussian_filter
             >>> crop = torch.zeros(1, 1, 128, 128)
             >>> crop[..., 58:70, 58:70] = 255
-            >>> inner, outer = diffoseg.load("lidc").bands(gaussian_filter(crop, 1), coverage=0.9)
+            >>> inner, outer = diffoseg.load("lidc").bands(crop, coverage=0.9)
             >>> bool(inner.sum() < 144 < outer.sum())
             True
         """
@@ -256,7 +256,7 @@ class Model:
         for batch in self._batched(
             self._prepare_each(images, spacing, None, None, None, prior, None)
         ):
-            width = self.band_width(image_kind(len(batch.output_size)), name, coverage)
+            width = self.outlines.band_width(image_kind(len(batch.output_size)), name, coverage)
             for samples, source in zip(self.sample_batch(batch, **PANEL), sources, strict=False):
                 image, steps = source.as_subclass(Tensor).numpy(), self._spacing_of(source)
                 panel = panels_in(samples.numpy(), tables, image, steps)[name]
@@ -264,32 +264,6 @@ class Model:
                 edges.append(torch.from_numpy(np.stack(own)).byte())
         inner, outer = (batch_like([each[n] for each in edges], images) for n in range(2))
         return inner, outer
-
-    def calibrated_for(self, kind: str | None) -> OutlineCalibration:
-        """For one kind of image, or for any."""
-        known = self.outline_calibrations
-        if known and (kind is None or kind in known):
-            return known[kind or next(iter(known))]
-        cause = "this model is not calibrated, so it has no level to state."
-        if known:
-            cause = f"this model is calibrated for {' and '.join(known)}, and not for {kind}."
-        fix = "Run `diffoseg calibrate MODEL DATA --out RUN` on such images, and use that run."
-        if f"{kind} at a point" in known:
-            fix = "Give the lesion's place in a scan, with `predict --at`."
-        raise DiffosegError(cause, fix, self.path)
-
-    def band_width(self, kind: str, structure: str, coverage: float) -> float:
-        index, calibration = level_index(coverage), self.calibrated_for(kind)
-        if index < len(widths := calibration.widths.get(structure, ())):
-            return widths[index]
-        name = structure or "all structures together"
-        reached = f"bands of up to {LEVELS[len(widths) - 1]:.0%}" if widths else "no bands"
-        raise DiffosegError(
-            f"this model has {reached} for {name}, from {calibration.patients} patients.",
-            f"For {LEVELS[index]:.0%}, calibrate it on {patients_needed(LEVELS[index])} or more "
-            "that have that structure. Each outline that the model misses takes more.",
-            self.path,
-        )
 
     def _spacing_of(self, image: MetaTensor) -> tuple[float, ...]:
         """Its own, or else that of the training data."""

@@ -28,10 +28,11 @@ _LIDC = {
     "name": "diffoseg LIDC-IDRI",
     "task": "Multi-rater segmentation of lung nodules in CT",
     "description": "Draws the range of outlines that four radiologists would give a lung nodule.",
-    "version": "1.3.0",
+    "version": "2.0.0",
     "changelog": {
+        "2.0.0": "New weights, which see more large ground glass. It gives bands, and reviews.",
         "1.3.0": "Volumes have a calibrated range, and a sample takes three steps. The weights are "
-        "those of 1.1.0."
+        "those of 1.1.0.",
     },
 }
 _NPC = {

@@ -15,12 +15,16 @@ PUBLIC = {
     for name in module.__all__
     if callable(getattr(module, name))
 }
-PUBLIC |= {f"Model.{name}": getattr(diffoseg.Model, name) for name in ("sample", "segment")}
+PUBLIC |= {
+    f"Model.{name}": getattr(diffoseg.Model, name) for name in ("sample", "segment", "bands")
+}
 
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_the_example_runs(name, after_the_demo, monkeypatch):
     monkeypatch.setattr("diffoseg.commands.demo._CASES", 6)
+    monkeypatch.setattr("diffoseg.reviewing.calibrate._EXAMPLES", 1)
+    monkeypatch.setattr("diffoseg.reviewing.scorer._STEPS", 20)
     text = PUBLIC[name].__doc__ or ""
     example = doctest.DocTestParser().get_doctest(text, {"diffoseg": diffoseg}, name, None, 0)
     assert example.examples, f"{name} has no example"

@@ -15,11 +15,13 @@ from functools import partial
 from pathlib import Path
 
 from ignite.engine import Events
+from pytest import MonkeyPatch
 
 import diffoseg
 from diffoseg.bundle import patients
 from diffoseg.cli.main import cli
 from diffoseg.commands import demo
+from diffoseg.reviewing import calibrate, scorer
 from diffoseg.training import train
 from tests.training.handlers import On
 
@@ -33,8 +35,8 @@ _PHASE_IN = {"folder.py": "owning", "staging.py": "moving"}
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [__name__, "torch._dynamo", "matplotlib.backends.backend_agg"]
-    + [f"diffoseg.commands.{name}" for name in ("adapt", "fill", "predict", "triage")]
-    + ["diffoseg.benchmarking.benchmark"]
+    + [f"diffoseg.commands.{name}" for name in ("fill", "predict", "triage")]
+    + ["diffoseg.benchmarking.benchmark", "diffoseg.adaptation.adapt"]
 )
 
 
@@ -47,7 +49,15 @@ def fill_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (10, resource.RLIM_INFINITY))
 
 
-def counted_training(data, out, *, minutes, device):
+def make_small(patch):
+    """The work that no option of the commands shortens."""
+    patch.setattr(demo, "_CASES", 6)
+    patch.setattr(demo, "train", _counted_training)
+    patch.setattr(calibrate, "_EXAMPLES", 1)
+    patch.setattr(scorer, "_STEPS", 5)
+
+
+def _counted_training(data, out, *, minutes, device):
     """For `demo`. By the clock, the same command would not always write the same files."""
     small = {"train.batch_size": 2, "network.width": 4}
     return train(data, out, iterations=round(minutes), device=device, overrides=small)
@@ -108,7 +118,8 @@ def _run(words, phase, line, mishap, pipe):
         phases[0] = f"stage {engine.stage}"
 
     diffoseg.train = partial(diffoseg.train, handlers=[On(note_stage, Events.ITERATION_STARTED)])
-    demo._CASES, demo.train, patients.COST = 6, counted_training, 4
+    make_small(MonkeyPatch())
+    patients.COST = 4
     # A shell starts its background jobs with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with redirect_stderr(io.StringIO()) as messages:

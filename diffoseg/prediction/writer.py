@@ -79,7 +79,7 @@ class PredictionWriter:
         check_format(format)
         if coverage is not None:
             coverage = LEVELS[level_index(coverage)]
-            model.calibrated_for(None)
+            model.outlines.of(None)
         if features is not None and not (
             isinstance(features, Mapping)
             and all(
@@ -126,8 +126,8 @@ class PredictionWriter:
         model = self.model
         names = list(members(model.labels, model.structures))
         # `calibrate` has said which structures had too few patients.
-        known = [name for name in names if name in model.calibrated_for(kind).widths] or names
-        return {name: model.band_width(kind, name, self.coverage) for name in known}
+        known = [name for name in names if name in model.outlines.of(kind).widths] or names
+        return {name: model.outlines.band_width(kind, name, self.coverage) for name in known}
 
     @cached_property
     def _weights(self) -> str:

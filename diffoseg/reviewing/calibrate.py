@@ -65,11 +65,8 @@ def calibrate(
         overrides: `data.` settings, over those that the model was trained with.
 
     Example:
-        >>> data = diffoseg.data.write_phantoms("new", cases=12, shape=(32, 32), seed=5)
-        >>> _ = [case.rename(case.with_name(f"new_{case.name}")) for case in data.glob("phantom*")]
-        >>> (data / "splits.csv").unlink()
-        >>> model = diffoseg.calibrate("diffoseg-demo/run", data, out="sure", coverage=0.5)
-        >>> list(model.outline_calibrations)
+        >>> model = diffoseg.calibrate("diffoseg-demo/run", "diffoseg-demo/phantoms", out="sure")
+        >>> list(model.outlines.by_kind)
         ['2-D images']
     """
     needed = patients_needed(max(LEVELS[level_index(coverage)], LEVEL))

@@ -76,12 +76,14 @@ def review(
         The table's rows, the worst first.
 
     Example:
-        >>> diffoseg.review("diffoseg-demo/run", "diffoseg-demo/phantoms", rater="tight", out="r")
-        Traceback (most recent call last):
-        diffoseg.utils.errors.DiffosegError: ...is not calibrated...
+        >>> data = "diffoseg-demo/phantoms"
+        >>> model = diffoseg.calibrate("diffoseg-demo/run", data, out="sure")
+        >>> rows = diffoseg.review(model, data, rater="tight", out="reviewed", split="test")
+        >>> rows[0]["score"] >= rows[-1]["score"]
+        True
     """
     model = load(model, device=device)
-    model.calibrated_for(None)
+    model.outlines.of(None)
     cohort, rater = _opened(model, Path(data), rater, overrides)
     entries = select_cases(cohort, split)
     names = structures_for(model, cohort, each_a_lesion=True)
@@ -164,7 +166,7 @@ class _Reviewing:
         case, model = case.with_raters({self._rater: self._rater}), self._model
         self.cases.add(case.id)
         self.warnings += case.warnings
-        calibration = model.calibrated_for(kind_of(model, case))
+        calibration = model.outlines.of(kind_of(model, case))
         names = dict(self._reviewable(case, calibration.limits))
         reviewer, found = Reviewer(calibration), dict[str, tuple[Row, Picture | None]]()
         for subject in subjects_in(case, names, model) if names else ():

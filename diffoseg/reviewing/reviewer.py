@@ -69,7 +69,7 @@ class Reviewer:
         if not (outline.size and panel.regions):
             # Above 1, under a tenth of the panel would agree on whether there is anything.
             agreeing = len(panel.regions) if outline.size else panel.count - len(panel.regions)
-            surprise = math.log10((panel.count + 1) / (agreeing + 1))
+            surprise = math.log10(panel.count / max(agreeing, 0.5))
             return scores | {"extra_part" if outline.size else "missed_part": surprise}
         reference = Reference(panel)
         if (mask := reference.on_grid(outline)).any():

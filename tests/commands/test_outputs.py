@@ -10,7 +10,6 @@ import pytest
 
 import diffoseg
 from diffoseg.cli.main import cli
-from diffoseg.commands import demo
 from diffoseg.data import write_phantoms
 from diffoseg.outputs.manifest import digest
 from diffoseg.outputs.staging import finish_commit, locked
@@ -20,7 +19,7 @@ from tests.nodules.test_measure import lung, save, table
 if sys.platform == "win32":
     pytest.skip("needs POSIX signals", allow_module_level=True)
 
-from tests.victim import Victim, counted_training, fill_disk, kill
+from tests.victim import Victim, fill_disk, kill, make_small
 
 SMALL = "--iterations=2 --set=train.batch_size=2 --set=network.width=4 --device=cpu"
 # What comes before --out, and what makes a second run's results differ from the first's.
@@ -34,6 +33,8 @@ COMMANDS = {
     "score": ("{predictions} {data} --split=val", "--set=data.raters=tight"),
     "compare": ("{scores}", "--measure=ged"),
     "raters": ("{data}", "--split=train"),
+    "calibrate": ("{model} {unseen} --coverage=0.5", "--seed=1"),
+    "review": ("{calibrated} {data} --rater=tight", "--split=train"),
     "triage": ("{model} {data} --samples=2", "--seed=1"),
     "fill": ("{model} {data} --samples=1", "--seed=1"),
     "benchmark": (f"{{data}} --preset=unet --samples=2 {SMALL}", "--seed=1"),
@@ -59,6 +60,13 @@ def inputs(tmp_path_factory):
     model = diffoseg.train(data, root / "model", iterations=4, overrides=small, device="cpu")
     diffoseg.predict(model, data, root / "predictions", num_samples=2)
     diffoseg.evaluate(model, data, out=root / "scores", split="val", num_samples=2)
+    unseen = write_phantoms(root / "unseen", cases=9, shape=(16, 16), raters=["generous"], seed=1)
+    (unseen / "splits.csv").unlink()
+    for case in list(unseen.glob("phantom*")):
+        case.rename(unseen / f"new_{case.name}")
+    with pytest.MonkeyPatch.context() as patch:
+        make_small(patch)
+        diffoseg.calibrate(model, unseen, out=root / "calibrated", coverage=0.5)
     save(root / "scans/a.nii", lung(4)[5:12])
     table(root / "scans", "one,a.nii,56,56,6")
     for number, split in enumerate(("training", "validation", "testing")):
@@ -82,8 +90,7 @@ def earlier(request, inputs, run, tmp_path_factory):
     command, folder = Command(request.param, inputs), tmp_path_factory.mktemp("earlier")
     before = files(inputs)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(demo, "_CASES", 6)
-        patch.setattr(demo, "train", counted_training)
+        make_small(patch)
         result = run(command.name, *command.words(folder, other=False))
         assert result.exit_code == 0, result.output
         (folder / "notes.txt").write_text("mine")
@@ -153,7 +160,7 @@ def test_a_kill_or_a_full_disk_leaves_the_earlier_results_or_the_new_ones(earlie
         assert status != 0 or replaced
 
 
-@pytest.mark.parametrize("name", [name for name in COMMANDS if "{data}" in COMMANDS[name][0]][:8])
+@pytest.mark.parametrize("name", [name for name in COMMANDS if "{data}" in COMMANDS[name][0]][:9])
 @pytest.mark.parametrize("place", ["", "results", "phantom0001"])
 def test_output_inside_the_data_never_changes_how_it_reads(inputs, run, tmp_path, name, place):
     data = shutil.copytree(inputs / "data", tmp_path / "data")

@@ -12,6 +12,7 @@ from PIL import Image
 
 import diffoseg
 from diffoseg.nodules.growth import Comparison, Measured
+from diffoseg.nodules.points import point_at
 from diffoseg.nodules.visits import lung_at
 from diffoseg.transforms.lesion_crops import Crops
 
@@ -65,7 +66,7 @@ def test_a_click_gives_the_readers_nodule_and_so_does_one_beside_it(
 
 
 def test_each_nodules_lung_is_read_from_the_picture(nodules):
-    sides = [lung_at(n.scan, clicks.point_at(n.scan, n.centre)) for n in nodules.values()]
+    sides = [lung_at(n.scan, point_at(n.scan, n.centre)) for n in nodules.values()]
     assert sides == ["left", "left", "left", "left", "right"]
 
 
@@ -100,6 +101,4 @@ def test_a_click_in_ground_glass_under_a_solid_nodule_gives_the_ground_glass(lid
     thick, centre = reconstructed(
         faint.scan, faint.centre, "Slices of 5 mm", np.random.default_rng(1)
     )
-    assert Comparison(
-        lidc, own, replace(own, scan=thick, middle=clicks.point_at(thick, centre))
-    ).merged
+    assert Comparison(lidc, own, replace(own, scan=thick, middle=point_at(thick, centre))).merged

@@ -86,9 +86,9 @@ def test_calibrating_changes_no_mask_and_training_on_drops_it(
     image = diffoseg.data.MultiRaterDataset(phantoms)[0]["image"][None]
     assert torch.equal(trained.sample(image), calibrated.sample(image))
     held_out = sum(len(trained.training_patients.split[name]) for name in ("val", "test"))
-    assert calibrated.outline_calibrations["2-D images"].patients == held_out
+    assert calibrated.outlines.by_kind["2-D images"].patients == held_out
     further = diffoseg.train(phantoms, tmp_path, init=calibrated, iterations=2)
-    assert (further.outline_calibrations, further.calibration) == ({}, None)
+    assert (further.outlines.by_kind, further.calibration) == ({}, None)
 
 
 def test_too_few_unseen_patients_are_refused_with_the_number_needed(trained, phantoms, tmp_path):

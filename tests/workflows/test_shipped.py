@@ -45,7 +45,7 @@ def test_the_weights_carry_lidcs_credits(name):
 
 
 def test_the_card_gives_the_split_that_the_weights_had():
-    split = json.loads((LIDC / "configs/diffoseg.json").read_text())["split"]
+    split = json.loads((LIDC / "configs/diffoseg.json").read_text())["patients"]["split"]
     rows = re.findall(
         r"^\| (train|val|test) \| (\d+) ", (LIDC / "docs/README.md").read_text(), re.M
     )

@@ -41,7 +41,7 @@ class DPersona(ProbabilisticUNet):
 
     In Stage II a rater's head picks a latent by attention over 100 draws from the prior. Unlike in
     the paper, the bounds are of 4 samples and not 10, and the heads share their first layers. The
-    bound loss has the largest weight that was tried.
+    paper's posterior of all the masks, with a Dice loss, had a worse GED at these budgets.
     """
 
     class Settings(RivalSettings):
