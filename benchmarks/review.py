@@ -39,7 +39,7 @@ SIZES = {"Under 30 pixels": 30, "30 to 80": 80, "80 to 250": 250, "Over 250": np
 TEXTURES = {"Ground glass": 2, "Part solid": 4, "Solid": 5}
 LOSSES = {
     "Margins alone": scorer.margin_loss,
-    "Plain regression": scorer.squared_loss,
+    "Plain regression": torch.nn.functional.mse_loss,
 }
 
 

@@ -24,6 +24,8 @@ _GIVEN_TO_ALL = {
     "readings",
     "field_rho",
     "field_sigma",
+    "class_fields",
+    "edits",
     "conditioning",
     "spotter",
     "given",

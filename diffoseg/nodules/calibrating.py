@@ -60,7 +60,8 @@ def fitted_ranges(
     shift, width = np.zeros(3), np.array(_PLAIN_WIDTH, float)
     if len(found := [each for each in training if np.isfinite(each.logs).all()]) >= _LEAST_FOR_FORM:
         _, features, logs = _by_reader(found)
-        shift = _quantile_regression(features, logs, 0.5)
+        # A solid lesion of whose outline the model has no doubt is not corrected.
+        shift[1:] = _quantile_regression(features[:, 1:], logs, 0.5)
         width = _quantile_regression(features, np.abs(logs - features @ shift), LEVEL)
     patients, features, logs = _by_reader(held_out)
     scores = np.abs(logs - features @ shift) / np.maximum(features @ width, _LEAST_WIDTH)
@@ -126,5 +127,5 @@ def _quantile_regression(features: np.ndarray, values: np.ndarray, level: float)
         excess = values - features @ weights
         return np.maximum(level * excess, (level - 1) * excess).mean()
 
-    start = {"initial_simplex": np.eye(4, 3)}
-    return minimize(loss, np.zeros(3), method="Nelder-Mead", options=start).x
+    simplex = np.eye(features.shape[1] + 1, features.shape[1])
+    return minimize(loss, simplex[-1], method="Nelder-Mead", options={"initial_simplex": simplex}).x

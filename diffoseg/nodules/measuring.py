@@ -24,7 +24,7 @@ from diffoseg.utils.errors import DiffosegError
 LEVEL = 0.9
 # Of the readers who outline a lesion, from tight to generous.
 _PAIRED = np.linspace(0.1, 0.9, 9)
-# For a model without a calibration. It is about the shipped model's.
+# For a model without a calibration: the most that any has been measured to need.
 _RESCAN = 0.14
 # Readers differ by this much even where the model has no doubt.
 _NARROWEST = 0.15

@@ -17,7 +17,7 @@ LEVEL = 0.9
 _FOLDS = 5
 _LEAST_LIMIT = 0.05
 # What a part beyond the panel's surroundings scores at least.
-_FAR = 2.0
+_FAR = 3.0
 
 
 @dataclass(frozen=True)

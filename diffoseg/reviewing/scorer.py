@@ -20,10 +20,9 @@ from diffoseg.utils.rng import global_seed
 # Sub-scores and the true amounts, each (outlines, 1 + spoilt copies, errors) -> a loss.
 Loss = Callable[[Tensor, Tensor], Tensor]
 
-# An error counts as about 1 however large it is, which makes the score nearly the chance of an
-# error. Counting the amounts themselves flagged a tenth fewer of the spoilt outlines.
-_AMOUNTS, _BY_AMOUNT, _LARGEST = (0.6, 2.0), 0.25, 1.5
-_ANCHOR = 4
+_AMOUNTS = (0.6, 2.0)
+# Of the terms of the loss. A real outline is one in eight, so it counts more in the second.
+_MARGINS, _ANY_ERROR, _REAL = 0.1, 0.3, 4
 _HIDDEN, _STEPS, _BATCH = 48, 600, 48
 _RATE, _DECAY = 5e-3, 0.1
 # Two sub-scores that should be equal may differ by this.
@@ -35,7 +34,7 @@ class Examples:
     """One real outline, which comes first, and spoilt copies of it.
 
     Attributes:
-        amounts: (copies, errors), the true sub-scores.
+        amounts: (copies, errors), by how much each was spoilt in each way.
     """
 
     features: np.ndarray
@@ -57,7 +56,7 @@ class Examples:
             # A mask may be too small to spoil in some way.
             is_spoilt = spoilt.any() and (spoilt != source).any()
             masks.append(spoilt if is_spoilt else source)
-            amounts[row, kind] += (1 + _BY_AMOUNT * (amount - 1)) * is_spoilt
+            amounts[row, kind] += amount * is_spoilt
         return cls(np.stack([reference.features(each) for each in masks]), amounts)
 
 
@@ -70,13 +69,20 @@ def margin_loss(scores: Tensor, amounts: Tensor) -> Tensor:
     return each.mean() + (total.abs() - total.sign() * found.sum(3)).relu().mean()
 
 
-def squared_loss(scores: Tensor, amounts: Tensor) -> Tensor:
-    return functional.mse_loss(scores, amounts)
-
-
 def anchored_margin_loss(scores: Tensor, amounts: Tensor) -> Tensor:
-    """Margins compare the outlines of one image. A flag compares images, so it needs a zero."""
-    return margin_loss(scores, amounts) + _ANCHOR * squared_loss(scores, amounts)
+    """Margins compare the outlines of one image, but a flag compares images, and needs a scale.
+
+    So a score is also fitted as -log of the chance that there is no such error. Those of
+    independent errors add up, as sub-scores do.
+    """
+
+    def likelihood(score: Tensor, amount: Tensor) -> Tensor:
+        return torch.where(amount > 0, -torch.log(1e-6 - torch.expm1(-score)), score)
+
+    total = amounts.sum(2)
+    any_error = likelihood(scores.sum(2), total) * torch.where(total > 0, 1, _REAL)
+    anchor = likelihood(scores, amounts).mean() + _ANY_ERROR * any_error.mean()
+    return _MARGINS * margin_loss(scores, amounts) + anchor
 
 
 class Scorer(nn.Module):
@@ -91,7 +97,7 @@ class Scorer(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         logits = self.layers(((features - self.centre) / self.scale).clamp(-6, 6))
-        return _LARGEST * (logits - 2).sigmoid()
+        return functional.softplus(logits - 2)
 
     @torch.no_grad()
     def scores(self, features: np.ndarray) -> np.ndarray:

@@ -68,8 +68,8 @@ class AugmentSettings(Section):
     )
     warped_share: Proportion = setting(
         1,
-        "Patches that are rotated and zoomed: all, or half for LIDC and for many or thin objects",
-        auto=lambda data, _: 0.5 if data.many_objects or data.centred_crops else 1,
+        "Patches that are rotated and zoomed: all, or half for LIDC or many or thin objects",
+        auto=lambda data, _: 0.5 if data.many_objects or data.few_crops else 1,
         needs=("augment.rotation or augment.zoom", lambda c: c.augment.rotation or c.augment.zoom),
     )
     contrast: Proportion = setting(

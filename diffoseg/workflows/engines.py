@@ -315,7 +315,11 @@ class Trainer(trainer.Trainer):
         if type(self.loss_def) is CategoricalDiffusionLoss:
             shown["diffusion.loss"] = self.loss_def.kind
         shown |= overrides.scheduler_settings(scheduler)
-        return shown | overrides.as_settings(dict(augmentation.settings), "augment")
+        own = dict(augmentation.settings)
+        # Whoever takes the whole augmentation away has not asked for another share.
+        if own == dict(RandAugmentd().settings):
+            del own["warped_share"]
+        return shown | overrides.as_settings(own, "augment")
 
     def _users_loss(self) -> Any:
         """None for a loss that the settings describe whole."""

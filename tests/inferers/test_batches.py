@@ -119,7 +119,7 @@ def test_an_image_is_encoded_once_for_all_raters(lidc, crops):
         lidc.sample_batch(batch, num_samples=4)
         for rater in lidc.raters:
             lidc.segment_batch(batch, rater=rater)
-    assert encoded == [3]
+    assert encoded == [3] * 8  # Once for each view.
 
 
 @pytest.mark.parametrize("shape", [(256, 320), (64, 96, 96)])

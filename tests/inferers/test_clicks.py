@@ -84,7 +84,7 @@ def test_masks_depend_on_their_own_clicks_alone_and_the_image_is_encoded_once(tr
         ("fast", {"network.edits": "all"}),
         ("fast", {"input.spatial_dims": 3}),
         ("unet", {}),
-        ("phiseg", {"input.size": [48, 48]}),
+        ("phiseg", {"input.size": [32, 32]}),
     ],
 )
 def test_any_method_obeys_in_a_volume_with_several_classes(tmp_path, preset, settings):

@@ -108,7 +108,7 @@ def test_ranges_are_fitted_to_the_readers_errors_and_need_the_lesions_to_be_foun
     volume = Volume.of(
         np.arange(90.0, 110), 1, 0, Calibration(shift=(0,) * 3, width=(0,) * 3, rescan=1)
     )
-    training, held_out, rescans = list(lesions(400)), list(lesions(200)), [[volume, volume]]
+    training, held_out, rescans = list(lesions(2000)), list(lesions(200)), [[volume, volume]]
     fitted = fitted_ranges(training, held_out, rescans)
     assert fitted.shift == pytest.approx((0, 0, 0.3), abs=0.08)
     assert fitted.width == pytest.approx((0, 1.645, 0), abs=0.2)

@@ -113,7 +113,7 @@ def test_growth_is_between_successive_dates_in_any_order(lidc, tmp_path):
 
 def test_thick_slices_and_a_smooth_kernel_are_not_growth(lidc, tmp_path):
     save(tmp_path / "thin.nii", lung(3.5))
-    coarse = ndimage.gaussian_filter(lung(3.5)[1:].reshape(8, 2, 160, 160).mean(1), (0, 1.5, 1.5))
+    coarse = ndimage.gaussian_filter(lung(3.5)[1:].reshape(8, 2, 160, 160).mean(1), (0, 1.8, 1.8))
     save(tmp_path / "thick.nii", coarse, step=4, origin=(0, 0, 3))
     lines = f"thin.nii,{AT},n,2020-01-01", f"thick.nii,{AT},n,2021-01-01"
     points = table(tmp_path, *lines, header="scan,x,y,z,lesion,date")
@@ -246,8 +246,9 @@ def test_force_keeps_everything_if_an_earlier_point_cannot_be_measured_again(lid
     assert left == ["measurement.json", "outline.nii.gz", "overlay.png"]
 
 
-def test_a_folder_of_format_1_is_checked_by_measuring_again(lidc, tmp_path):
+def test_a_folder_of_format_1_is_checked_by_measuring_again(tmp_path):
     stored = Path(__file__).parents[1] / "stored/release4/measurements"
+    lidc = diffoseg.load(stored.with_name("lidc"), device="cpu")
     out = shutil.copytree(stored, tmp_path / "o")
     save(tmp_path / "a.nii", lung(4)[5:12])
     save(tmp_path / "b.nii", lung(3)[5:12])  # It was made from lung(5), of the same size.

@@ -59,7 +59,7 @@ def test_no_band_holds_a_mask_that_lies_far_away_or_where_nothing_is_drawn():
 
 
 def test_a_band_is_wide_on_the_side_where_the_samples_differ_and_where_contrast_is_low():
-    masks = [disc(8) | disc(8, (24, 24 + step)) for step in range(9)]
+    masks = [disc(8) | disc(8, (24, 24 + step)) for step in range(13)]
     inner, outer = (edge.whole((48, 48)) for edge in Bands(panel_of(masks)).at(2))
     band = outer & ~inner
     assert band[24, 24:].sum() >= 3 * band[24, :24].sum()

@@ -206,7 +206,7 @@ def test_weights_in_the_formats_that_can_hold_code_are_never_opened(tmp_path, mo
 
 def test_an_adapted_rater_who_misses_less_fills_the_samples_that_it_filled():
     """The areas are those that the release of format 3 gave, with the same weights."""
-    model = diffoseg.load("lidc", device="cpu")
+    model = diffoseg.load(Path(__file__).parent / "release4/lidc", device="cpu")
     model.adapted["keen"] = NamedRater(0, misses=-0.9)
     image = 30 + 150 * (np.hypot(*(np.indices((128, 128)) - 63.5)) < 1.6)
     areas = model.sample(image[None, None], rater="keen", steps=5)[0].sum((1, 2))

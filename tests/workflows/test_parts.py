@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 
 import diffoseg
 from diffoseg import DiffosegError
+from scripts.ship_bundles import ship
 from tests.training.test_backbones import Dilated
 from tests.workflows.test_workflows import (
     LIDC,
@@ -115,9 +117,7 @@ def test_the_parts_of_a_resampling_model_end_on_the_files_grid(few, tmp_path):
     "override",
     [
         {"inferer#num_samples": 3},
-        {"inferer#steps": 1},
         {"inferer#seed": 5},
-        {"scheduler#first_level": 0.4},
         {"preprocessing#transforms#2#window": [0, 400]},
         {
             "postprocessing#transforms#0": {
@@ -134,6 +134,15 @@ def test_the_parts_of_a_resampling_model_end_on_the_files_grid(few, tmp_path):
 def test_an_override_of_a_part_changes_the_masks(one, plain_masks, tmp_path, override):
     run(LIDC, "inference", one, tmp_path / "changed", **override)
     assert not np.array_equal(plain_masks, samples_in(tmp_path / "changed"))
+
+
+def test_an_override_of_the_chain_changes_the_masks_where_the_denoiser_draws_them(one, tmp_path):
+    ship(Path(__file__).parents[1] / "stored/release4/lidc", tmp_path)
+    found = []
+    for number, override in enumerate(({}, {"inferer#steps": 1}, {"scheduler#first_level": 0.4})):
+        run(tmp_path / "diffoseg_lidc", "inference", one, tmp_path / str(number), **override)
+        found.append(samples_in(tmp_path / str(number)).tobytes())
+    assert len(set(found)) == 3
 
 
 def test_masks_come_back_from_a_turned_image_and_the_consensus_follows_the_postprocessing(tmp_path):

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from diffoseg.diffusion.chain import Denoiser
+from diffoseg.diffusion.chain import Denoiser, reverse_chain
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import one_hot
 from diffoseg.networks.base import NetworkOptions, Targets, TrainingOutput
 from diffoseg.networks.fast.network import FastNetwork, noise_level
-from diffoseg.networks.fast.thresholds import mended, thresholded
+from diffoseg.networks.fast.thresholds import mended, thresholded, with_threshold
 from diffoseg.networks.foreground import (
     all_background,
     level_sets,
@@ -110,9 +110,10 @@ class LocalFastNetwork(FastNetwork):
         if not len(marked := (cut.flatten(1).amax(1) > 0).nonzero()[:, 0]):
             return all_background(features, noise.count, self.num_classes)
         denoise = self.objects.around(features, logits[marked], noise.count, marked)
-        cut, shift = cut[marked], shift[marked]
-        del logits  # The chain is where memory peaks.
-        drawn = mended(denoise, cut, shift, noise, marked, self.options.edits)
+        start, shift = noise.obeyed(with_background(cut[marked]), marked), shift[marked]
+        del logits, cut  # The chain is where memory peaks.
+        drawn = reverse_chain(with_threshold(denoise, shift), noise, marked, start)
+        drawn = mended(start, drawn, shift, noise, marked, self.options.edits)
         return all_background(features, noise.count, self.num_classes).index_copy_(0, marked, drawn)
 
     def denoiser(self, features: Tensor, prompt: Tensor | None, quantiles: Tensor) -> Denoiser:

@@ -27,7 +27,7 @@ from diffoseg.networks.encoder import EncoderNetwork
 from diffoseg.networks.encoder_settings import LatentSettings
 from diffoseg.networks.fast.mixture import Mixture, MixtureHead
 from diffoseg.networks.fast.prompts import MaskConditioningBlock, MixturePromptBlock, OneHotPrompt
-from diffoseg.networks.fast.thresholds import mended, thresholded
+from diffoseg.networks.fast.thresholds import mended, thresholded, with_threshold
 from diffoseg.networks.foreground import (
     all_background,
     any_lesion_logit,
@@ -197,7 +197,9 @@ class FastNetwork(EncoderNetwork):
             is_marked = over_space(cut.flatten(1).amax(1, keepdim=True) > 0, cut)
             cut, shift = torch.where(is_marked, cut, logits), shift * is_marked
             if self.diffuses:
-                drawn = mended(denoiser(), cut, shift, noise, marked, edits)
+                start = noise.obeyed(with_background(cut), marked)
+                drawn = reverse_chain(with_threshold(denoiser(), shift), noise, marked, start)
+                drawn = mended(start, drawn, shift, noise, marked, edits)
             else:
                 drawn = with_background(cut).softmax(1)
         return all_background(features, noise.count, self.num_classes).index_copy_(0, marked, drawn)

@@ -9,11 +9,11 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from diffoseg.diffusion.chain import Denoiser, reverse_chain
+from diffoseg.diffusion.chain import Denoiser
 from diffoseg.diffusion.noise import SamplingNoise
 from diffoseg.diffusion.process import most_likely
 from diffoseg.networks.base import NetworkOptions
-from diffoseg.networks.foreground import shifted_logits, with_background
+from diffoseg.networks.foreground import shifted_logits
 
 # With more of the threshold, each step of the chain would add it again. With less, it would fade.
 _KEPT_FIELD = 0.35
@@ -37,18 +37,21 @@ def thresholded(
     return cut, shift if options.edits == "all" and gumbel is None else cut - logits
 
 
-def mended(
-    denoise: Denoiser, cut: Tensor, shift: Tensor, noise: SamplingNoise, rows: Tensor, edits: str
-) -> Tensor:
-    """(R, K, *S) probabilities, from a chain that starts at what `thresholded` gave."""
+def with_threshold(denoise: Denoiser, shift: Tensor) -> Denoiser:
+    """For a chain that starts at what `thresholded` gave."""
 
     def shifted(noisy: Tensor, alpha_bar: Tensor) -> Tensor:
         logits = denoise(noisy, alpha_bar)
         logits[:, 1:].add_(shift, alpha=_KEPT_FIELD)
         return logits
 
-    start = noise.obeyed(with_background(cut), rows)
-    drawn = reverse_chain(shifted, noise, rows, start)
+    return shifted
+
+
+def mended(
+    start: Tensor, drawn: Tensor, shift: Tensor, noise: SamplingNoise, rows: Tensor, edits: str
+) -> Tensor:
+    """(R, K, *S) probabilities, from the logits that such a chain had at its start, and its end."""
     if edits == "all":
         return drawn
     # With the whole threshold, a denoiser that has learnt nothing changes nothing.
