@@ -160,9 +160,7 @@ def reviewer(slices: Slices) -> None:
     limit = conformal_limit(*map(list, zip(*nearest, strict=True)), LEVEL)
     reviewers = {"`review`": Reviewer(calibration)}
     for name, loss in LOSSES.items():
-        own = dict(
-            zip(("scorer", "limits"), fitted_reviewer(evidence.readings, 0, loss), strict=True)
-        )
+        own = fitted_reviewer(evidence.readings, 0, loss)
         reviewers[name] = Reviewer(calibration.model_copy(update=own))
     with tempfile.TemporaryDirectory() as folder:
         few = Path(folder, "few.csv")

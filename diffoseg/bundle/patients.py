@@ -160,6 +160,10 @@ class Patients(Settings):
             public_ids=own.public_ids and all(map(_is_public, patients)),
         )
 
+    def patient_key(self, patient: str) -> str:
+        """The digest of an id."""
+        return self._key(patient)
+
     def name_key(self, name: str) -> str:
         """The digest of a structure's name."""
         return self._key(structure_identity(name))

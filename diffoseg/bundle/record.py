@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import AfterValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError, model_validator
 
 from diffoseg.bundle.migrations import FORMAT, upgraded_record
 from diffoseg.bundle.patients import Patients, hidden, naming_patients, spells_an_id, without
@@ -26,6 +26,11 @@ RECORD = "configs/diffoseg.json"
 WEIGHTS = "models/model.pt"
 # Any of these makes a folder somebody's run, even if it is unfinished or damaged.
 _SIGNS_OF_A_RUN = (RECORD, WEIGHTS, "configs/metadata.json", "training/checkpoint*.pt")
+
+
+_Base64 = Annotated[
+    str, Field(pattern=r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")
+]
 
 
 class Calibration(Settings):
@@ -53,14 +58,16 @@ class OutlineCalibration(Settings):
     Attributes:
         widths: By structure, those of its bands at 50%, 51% and so on, as far as they are known.
         scorer: The reviewer's weights, in Base64.
+        without_fold: The same, as they were fitted without each fold of the patients.
+        folds: Those of the digests of the patients' ids, and of their images.
         limits: By structure, the score that nine in ten real outlines stay within.
     """
 
     patients: int
     widths: dict[str, tuple[Annotated[float, Field(ge=0, allow_inf_nan=False)], ...]]
-    scorer: Annotated[
-        str, Field(pattern=r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")
-    ]
+    scorer: _Base64
+    without_fold: tuple[_Base64, ...]
+    folds: dict[str, NonNegativeInt]
     limits: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]]
 
 

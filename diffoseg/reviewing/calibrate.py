@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from diffoseg.bands import LEVELS, Bands, conformal_limit, level_index, patients_needed
+from diffoseg.bundle.patients import Patients, image_digest
 from diffoseg.bundle.record import Calibration, OutlineCalibration, read_record
 from diffoseg.bundle.writing import MODEL, MODEL_FILES, PROMPTS, write_copy
 from diffoseg.data.case import Case, CaseFiles
@@ -84,8 +85,8 @@ def calibrate(
         evidence = Evidence(base, names, np.random.default_rng(seed))
         for entry in progress(held_out, "Calibrating"):
             evidence.add(entry.load(), len(held_out))
-        fitted = evidence.calibration(coverage, seed, cohort.path)
-        record = read_record(base.path)
+        record = read_record(base.path).shareable(e.patient for e in cohort.entries)
+        fitted = evidence.calibration(coverage, seed, record.patients, cohort.path)
         changes: dict[str, Any] = {"outlines": record.outlines | {evidence.kind: fitted}}
         if evidence.errors:
             changes["calibration"] = evidence.ranges(training)
@@ -134,7 +135,7 @@ class Evidence:
 
     def __init__(self, model: Model, names: dict[str, str], random: np.random.Generator) -> None:
         self._model, self._names, self._random = model, names, random
-        self.kind = ""
+        self.kind, self._images = "", dict[str, str]()
         self.widths: dict[str, list[tuple[float, str]]] = defaultdict(list)
         self.readings: list[Reading] = []
         self.errors: list[VolumeErrors] = []
@@ -146,6 +147,8 @@ class Evidence:
         if (kind := kind_of(self._model, case)) != self.kind:
             cause = f"the data mixes {self.kind} with {kind}."
             raise DiffosegError(cause, "Calibrate on one kind, then on the other.", case.path)
+        if digest := image_digest(case):
+            self._images[digest] = case.patient
         for subject in subjects_in(case, self._names, self._model):
             outlines = [outline for outline in subject.outlines.values() if outline.size]
             if not outlines:
@@ -171,8 +174,13 @@ class Evidence:
                 examples = [Examples.of(reference, mask, self._random) for _ in range(repeats)]
             self.readings.append(Reading(patient, subject.structure, examples))
 
-    def calibration(self, coverage: float, seed: int, path: Path) -> OutlineCalibration:
-        scorer, limits = fitted_reviewer(self.readings, seed)
+    def calibration(
+        self, coverage: float, seed: int, known: Patients, path: Path
+    ) -> OutlineCalibration:
+        reviewer = fitted_reviewer(self.readings, seed)
+        limits, by_id = reviewer.pop("limits"), reviewer.pop("folds")
+        folds = {known.patient_key(patient): fold for patient, fold in by_id.items()}
+        folds |= {key: by_id[own] for key, own in self._images.items() if own in by_id}
         widths, doubts = {}, []
         for name in dict.fromkeys(self._names.values()):
             scores = [width for width, _ in self.widths[name]]
@@ -193,7 +201,8 @@ class Evidence:
         return OutlineCalibration(
             patients=len({reading.patient for reading in self.readings}),
             widths=widths,
-            scorer=scorer,
+            folds=dict(sorted(folds.items())),
+            **reviewer,
             limits={name: limit for name, limit in limits.items() if name in widths},
         )
 

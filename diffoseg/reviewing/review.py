@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from diffoseg import __version__
+from diffoseg.bundle.patients import image_digest
 from diffoseg.bundle.record import weights_digest
 from diffoseg.bundle.reopening import named_in, reopen, with_own_split
 from diffoseg.data.case import Case, files_of
@@ -168,7 +169,8 @@ class _Reviewing:
         self.warnings += case.warnings
         calibration = model.outlines.of(kind_of(model, case))
         names = dict(self._reviewable(case, calibration.limits))
-        reviewer, found = Reviewer(calibration), dict[str, tuple[Row, Picture | None]]()
+        digests = image_digest(case), model.training_patients.patient_key(case.patient)
+        reviewer, found = Reviewer(calibration, digests), dict[str, tuple[Row, Picture | None]]()
         for subject in subjects_in(case, names, model) if names else ():
             outline = subject.outlines[self._rater]
             scores = reviewer.sub_scores(subject.panel, outline, subject.structure)

@@ -4,6 +4,7 @@ import base64
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from diffoseg.bands import conformal_limit
 from diffoseg.bundle.record import OutlineCalibration
@@ -31,8 +32,8 @@ class Reading:
 
 def fitted_reviewer(
     readings: Sequence[Reading], seed: int, loss: Loss = anchored_margin_loss
-) -> tuple[str, dict[str, float]]:
-    """The scorer as text, and a limit for each structure that can have one.
+) -> dict[str, Any]:
+    """Its part of an `OutlineCalibration`, but with `folds` by the patients' ids in clear.
 
     A limit comes from scorers that never met the patient whom they score.
     """
@@ -54,14 +55,21 @@ def fitted_reviewer(
         ]
         limit = conformal_limit(scores, [reading.patient for reading in own], LEVEL)
         limits |= {} if math.isinf(limit) else {structure: round(max(limit, _LEAST_LIMIT), 4)}
-    final = fitted(None)
-    return base64.b64encode(final.packed() if final else b"").decode(), limits
+    final, *others = (
+        base64.b64encode(each.packed() if each else b"").decode()
+        for each in (fitted(None), *scorers)
+    )
+    return {"scorer": final, "without_fold": tuple(others), "folds": folds, "limits": limits}
 
 
 class Reviewer:
-    def __init__(self, calibration: OutlineCalibration) -> None:
-        self._limits = calibration.limits
-        self._scorer = Scorer.unpacked(base64.b64decode(calibration.scorer))
+    """For a case with these digests. A scorer would pass any outline that it has learnt from."""
+
+    def __init__(self, calibration: OutlineCalibration, digests: Sequence[str | None] = ()) -> None:
+        self._limits, scorers = calibration.limits, dict(enumerate(calibration.without_fold))
+        fold = next((calibration.folds[key] for key in digests if key in calibration.folds), None)
+        packed = calibration.scorer if fold is None else scorers.get(fold, "")
+        self._scorer = Scorer.unpacked(base64.b64decode(packed))
 
     def sub_scores(self, panel: PanelSamples, outline: Region, structure: str) -> dict[str, float]:
         """An outline is flagged if their sum is above 1."""

@@ -1,7 +1,9 @@
 import csv
 import re
 import shutil
+from collections import defaultdict
 from dataclasses import replace
+from itertools import product
 
 import nibabel
 import numpy as np
@@ -67,6 +69,20 @@ def test_errors_are_flagged_and_named_and_the_worst_come_first(calibrated, train
     report = (tmp_path / "report.html").read_text()
     assert "data:image/png" in report
     assert "was trained on" not in report
+
+
+def test_the_calibrations_own_patients_are_flagged_as_others_are(calibrated, phantoms, tmp_path):
+    flagged = defaultdict(list)
+    for rater, split in product(calibrated.raters, ("val", "test")):
+        out = tmp_path / f"{rater}-{split}"
+        for row in diffoseg.review(calibrated, phantoms, rater=rater, split=split, out=out):
+            if not row["finding"].startswith("It is empty"):
+                flagged[row["patient"]].append(row["score"] > 1.005)
+    # The limit is a quantile of these very scores, in which one more patient counts as flagged.
+    expected = 1 - 0.9 * (len(flagged) + 1) / len(flagged)
+    share = np.mean([np.mean(own) for own in flagged.values()])
+    assert expected - 0.025 <= share <= expected
+    assert "phantom0" not in (calibrated.path / "configs/diffoseg.json").read_text()
 
 
 def test_an_unknown_rater_or_a_mask_on_another_grid_writes_nothing(calibrated, trainee, tmp_path):
