@@ -16,6 +16,9 @@ from diffoseg.utils.console import counted
 # Along the negative and the positive of each axis: of LPS space, and of a picture.
 _IN_PATIENT = (("right", "left"), ("front", "back"), ("feet", "head"))
 _IN_PICTURE = (("first slice", "last slice"), ("top", "bottom"), ("left", "right"))
+# A direction is named if the offset goes this share as far in it as in the main one.
+_NAMED = 0.35
+_OTHERWISE = "it may have a tunnel, a crack or a ragged border"
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,15 @@ class Finding:
         cls, error: str | None, panel: PanelSamples, outline: Region, geometry: Geometry
     ) -> Self:
         """Lengths are to the consensus: the pixels that half of the panel's outlines hold."""
-        usual = consensus_of(panel)
+        usual, unit = consensus_of(panel), "mm" if geometry.physical else "px"
         if not (outline.size and usual.size):
             share = f"{len(panel.regions)} of the panel's {panel.count} samples"
             place = _deepest(outline if outline.size else usual)
             if outline.size:
-                return cls(f"It is outlined, and {share} outline anything here.", place)
+                side = max(np.multiply(outline.inside.shape, panel.spacing))
+                text = f"A part {side:.1f} {unit} across lies where the panel outlines nothing."
+                return cls(text, place)
             return cls(f"It is empty, and {share} outline something.", place)
-        unit = "mm" if geometry.physical else "px"
         own, theirs = (_Outline(each, panel.spacing) for each in (outline, usual))
         (beyond, outermost), (short, innermost) = own.beyond(theirs), theirs.beyond(own)
         reach, farthest = (beyond, outermost) if beyond >= short else (short, innermost)
@@ -59,7 +63,9 @@ class Finding:
             where = towards(theirs.centre, own.centre)
             gap = f"It is shifted: its centre lies {length:.1f} {unit} from the panel's, {where}."
         elif error == "broken":
-            gap = f"It is broken: it has {_parts(outline)}, against {_parts(usual)}. {gap}"
+            parts = _parts(outline), _parts(usual)
+            how = "it has {}, against {}".format(*parts)
+            gap = f"It is broken: {how if len(set(parts)) > 1 else _OTHERWISE}. {gap}"
         return cls(gap, tuple(farthest.tolist()))
 
 
@@ -101,10 +107,10 @@ def _parts(region: Region) -> str:
 
 def _side(offset: np.ndarray, geometry: Geometry) -> str:
     """Of the patient where the file places its image in one, and else of the picture."""
-    steps = np.pad(offset * geometry.spacing, (3 - len(offset), 0))
-    if not (geometry.physical and geometry.grid and geometry.grid.placed):
-        axis = int(np.abs(steps).argmax())
-        return f"image's {_IN_PICTURE[axis][int(steps[axis] > 0)]}"
-    moved = geometry.affine[:3, :3] @ np.pad(offset, (3 - len(offset), 0))
-    axis = int(np.abs(moved).argmax())
-    return f"patient's {_IN_PATIENT[axis][int(moved[axis] > 0)]}"
+    offset, whose, names = np.pad(offset, (3 - len(offset), 0)), "image's", _IN_PICTURE
+    moved = offset * (0, *geometry.spacing)[-3:]
+    if geometry.physical and geometry.grid and geometry.grid.placed:
+        moved, whose, names = geometry.affine[:3, :3] @ offset, "patient's", _IN_PATIENT
+    lengths = np.abs(moved)
+    axes = [axis for axis in np.argsort(-lengths) if lengths[axis] >= _NAMED * lengths.max()]
+    return f"{whose} {' and '.join(names[axis][int(moved[axis] > 0)] for axis in axes)}"

@@ -51,7 +51,7 @@ Row = dict[str, Any]
 _FORMAT = 1
 _RECORD, _REPORT = "review.json", "report.html"
 _REVIEW = ResultKind("review", beside(_RECORD, REVIEW_TABLE, _REPORT))
-_PICTURED = 40
+_PICTURED, _POINTS = 40, 10
 
 
 def review(
@@ -171,7 +171,7 @@ class _Reviewing:
         names = dict(self._reviewable(case, calibration.limits))
         digests = image_digest(case), model.training_patients.patient_key(case.patient)
         reviewer, found = Reviewer(calibration, digests), dict[str, tuple[Row, Picture | None]]()
-        for subject in subjects_in(case, names, model) if names else ():
+        for subject in subjects_in(case, names, model, _POINTS) if names else ():
             outline = subject.outlines[self._rater]
             scores = reviewer.sub_scores(subject.panel, outline, subject.structure)
             scores = {error: round(score, 3) for error, score in scores.items()}

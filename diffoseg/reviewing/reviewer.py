@@ -17,7 +17,7 @@ from diffoseg.reviewing.spoiling import ERRORS
 LEVEL = 0.9
 _FOLDS = 5
 _LEAST_LIMIT = 0.05
-# What a part beyond the panel's surroundings scores at least.
+# What a difference from all that the panel draws scores at least.
 _FAR = 3.0
 
 
@@ -74,11 +74,14 @@ class Reviewer:
     def sub_scores(self, panel: PanelSamples, outline: Region, structure: str) -> dict[str, float]:
         """An outline is flagged if their sum is above 1."""
         scores = dict.fromkeys(ERRORS, 0.0)
-        if not (outline.size and panel.regions):
-            # Above 1, under a tenth of the panel would agree on whether there is anything.
-            agreeing = len(panel.regions) if outline.size else panel.count - len(panel.regions)
-            surprise = math.log10(panel.count / max(agreeing, 0.5))
-            return scores | {"extra_part" if outline.size else "missed_part": surprise}
+        if not outline.size:
+            # Above 1, under a tenth of the panel would leave it empty.
+            agreeing = panel.count - len(panel.regions)
+            return scores | {
+                "missed_part": math.log10(panel.count / agreeing) if agreeing else _FAR
+            }
+        if not panel.regions:
+            return scores | {"extra_part": _FAR}
         reference = Reference(panel)
         if (mask := reference.on_grid(outline)).any():
             found = self._scorer.scores(reference.features(mask)) / self._limits[structure]

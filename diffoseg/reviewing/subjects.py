@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from diffoseg.data.case import Case
 from diffoseg.data.dataset import Dataset
 from diffoseg.io.regions import Region, members, union
 from diffoseg.model import Model
 from diffoseg.nodules.measuring import Measurement
-from diffoseg.nodules.points import Point, point_at
+from diffoseg.nodules.points import point_at
 from diffoseg.panel import FOREGROUND, PANEL, PanelSamples, image_kind, panels_in
 from diffoseg.transforms.preprocessing import exceeds
 from diffoseg.utils.boxes import box_shape
@@ -68,9 +69,11 @@ def outlines_in(case: Case, name: str, model: Model) -> dict[str, Region]:
     return {rater: Region.of(inside[case.stack([rater], model.labels)[0]]) for rater in case.masks}
 
 
-def subjects_in(case: Case, names: Mapping[str, str], model: Model) -> Iterator[Subject]:
+def subjects_in(
+    case: Case, names: Mapping[str, str], model: Model, points: int = 1
+) -> Iterator[Subject]:
     """One for each structure, and for the foreground if `names` has it. In a scan that needs
-    points, one for each lesion that a structure holds."""
+    points, one for each lesion that a structure holds, sought at up to so many `points`."""
     outlines = {name: outlines_in(case, name, model) for name in names if name != FOREGROUND}
     dims = case.image.ndim - 1
     if FOREGROUND in names:
@@ -89,7 +92,7 @@ def subjects_in(case: Case, names: Mapping[str, str], model: Model) -> Iterator[
         for lesion in lesions_of(union(own.values(), dims), case):
             if is_too_large(lesion, case, model):
                 continue
-            found = Measurement(model, case, point_in(lesion, case))
+            found = lesion_in(lesion, case, model, points)
             parts = {
                 r: Region.of(mask.within(lesion.box) & lesion.inside, lesion.box)
                 for r, mask in own.items()
@@ -114,8 +117,21 @@ def is_too_large(lesion: Region, case: Case, model: Model) -> bool:
     return bool((np.multiply(box_shape(lesion.box)[-2:], spacing) > crop).any())
 
 
-def point_in(lesion: Region, case: Case) -> Point:
-    """The voxel that is nearest to its centroid."""
-    voxels = np.argwhere(lesion.inside)
-    gaps = np.linalg.norm((voxels - voxels.mean(0)) * case.geometry.spacing, axis=1)
-    return point_at(case, voxels[gaps.argmin()] + [side.start for side in lesion.box])
+def lesion_in(outline: Region, case: Case, model: Model, points: int) -> Measurement:
+    """What the model finds at the outline's middle, or else at the first of its other `points`.
+
+    The middle of an outline that has leaked, or lies beside its lesion, may be in clear tissue.
+    """
+    depths = ndimage.distance_transform_edt(np.pad(outline.inside, 1), case.geometry.spacing)
+    voxels, start = np.argwhere(outline.inside), [side.start for side in outline.box]
+    places = voxels * case.geometry.spacing
+    chosen = [
+        np.linalg.norm(places - places.mean(0), axis=1).argmin(),
+        depths[*(voxels + 1).T].argmax(),
+    ]
+    while len(chosen) < points:  # Each as far as can be from those before it.
+        chosen.append(KDTree(places[chosen]).query(places)[0].argmax())
+    for index in dict.fromkeys(chosen[:points]):
+        if (found := Measurement(model, case, point_at(case, voxels[index] + start))).volume:
+            break
+    return found

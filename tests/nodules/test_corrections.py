@@ -72,10 +72,13 @@ def test_the_band_at_a_point_holds_the_nodule(lidc, scan, tmp_path):
 def test_each_structure_of_a_whole_scan_is_reviewed_where_it_lies(lidc, tmp_path, caplog):
     far = np.zeros_like(TRUTH)
     far[tuple(slice(at - 1, at + 2) for at in voxel(CLEAR.split(",")))] = True
+    leak, (z, y, x) = np.zeros_like(TRUTH), voxel(NODULE)
+    leak[z - 1 : z + 2, y - 3 : y + 4, x : x + 72] = True
     masks = {
         "right": TRUTH,
         "wide": ndimage.distance_transform_edt(~TRUTH, (2, 0.7, 0.7)) <= 5,
         "with a stray": TRUTH | far,
+        "leaking": TRUTH | leak,
         "lung": np.ones_like(TRUTH),
     }
     (tmp_path / "data/p1/tool").mkdir(parents=True)
@@ -90,9 +93,11 @@ def test_each_structure_of_a_whole_scan_is_reviewed_where_it_lies(lidc, tmp_path
         "right": "no",
         "wide": "yes",
         "with a stray": "yes",
+        "leaking": "yes",
     }
     assert "is too large" in rows["wide"]["finding"]
     assert [rows["with a stray"][axis] for axis in "xyz"] == pytest.approx([-22, 16, -120], abs=1.1)
+    assert rows["leaking"]["x"] == pytest.approx(-42 + 71 * 0.7, abs=1)
     assert "lung in p1" in caplog.text
 
 

@@ -120,6 +120,8 @@ def test_too_few_unseen_patients_are_refused_with_the_number_needed(trained, pha
     [
         ("extra_part", disc(8) | disc(0, (24, 38)), "12.0 mm beyond .* image's right", (24, 38)),
         ("shifted", disc(8, (21, 24)), "centre lies 1.5 mm from .* image's top", None),
+        ("shifted", disc(8, (20, 25)), "2.8 mm .* (top and right|right and top)", None),
+        ("broken", disc(9), "tunnel", None),
         ("broken", disc(8) & ~disc(2), "1 piece and 1 hole, against 1 piece and 0 holes", None),
         ("missed_part", disc(-1), "It is empty, and 1 of the panel's 1 samples", (24, 24)),
     ],
