@@ -132,6 +132,14 @@ class Model:
                 cohort.path,
             )
 
+    def structures_in(self, cohort: Dataset) -> dict[str, str]:
+        """For each of the data's named structures, the model's name for it."""
+        if cohort.structures and set(cohort.structures) <= set(self.structures):
+            return {name: name for name in cohort.structures}
+        self.check_structures(cohort)
+        # If any is left, the data and the model each have just one, under two names.
+        return dict(zip(cohort.structures, members(self.labels, self.structures), strict=False))
+
     @property
     def config(self) -> Config:
         return self.spec.config

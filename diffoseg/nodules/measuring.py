@@ -18,7 +18,7 @@ from diffoseg.model import Model
 from diffoseg.nodules.densities import Surroundings
 from diffoseg.nodules.outlining import Outliner
 from diffoseg.nodules.points import Clicks, Point, from_ras, point_at, point_text
-from diffoseg.utils.boxes import Box
+from diffoseg.utils.boxes import Box, ball_radius
 from diffoseg.utils.errors import DiffosegError
 
 LEVEL = 0.9
@@ -64,7 +64,7 @@ class Volume:
 
     @property
     def radius(self) -> float:
-        return (3 * self.estimate / (4 * math.pi)) ** (1 / 3)
+        return ball_radius(self.estimate, 3)
 
     @classmethod
     def of(

@@ -8,7 +8,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from diffoseg.io.geometry import Geometry
-from diffoseg.io.regions import Region
+from diffoseg.io.regions import Region, nothing
 from diffoseg.panel import PanelSamples
 from diffoseg.reviewing.reference import border_of, count_holes, pieces_of
 from diffoseg.utils.console import counted
@@ -71,7 +71,7 @@ class Finding:
 
 def consensus_of(panel: PanelSamples) -> Region:
     if not panel.regions:
-        return Region.of(np.zeros((1,) * len(panel.shape), bool))
+        return nothing(len(panel.shape))
     vote = panel.vote(box := panel.around(0))
     return Region.of(vote >= min(vote.max(), 0.5), box)
 

@@ -42,12 +42,9 @@ def structures_for(model: Model, cohort: Dataset, *, each_a_lesion: bool = False
         each_a_lesion: A model of one lesion at a point may take structures of any names.
     """
     own = list(members(model.labels, model.structures))
-    if cohort.structures and set(cohort.structures) <= set(model.structures):
-        return {name: name for name in cohort.structures}
     if each_a_lesion and cohort.structures and len(own) == 1 and model.outlines_at_points:
         return dict.fromkeys(cohort.structures, own[0])
-    model.check_structures(cohort)
-    return dict(zip(cohort.structures or own, own, strict=False))
+    return model.structures_in(cohort) or {name: name for name in own}
 
 
 def is_at_points(model: Model, case: Case) -> bool:
@@ -80,8 +77,8 @@ def subjects_in(
         whole = [rater for rater in case.raters if all(rater in own for own in outlines.values())]
         each = list(outlines.values())
         outlines[FOREGROUND] = {rater: union((own[rater] for own in each), dims) for rater in whole}
-    tables = members(model.labels, model.structures)
     if not is_at_points(model, case):
+        tables = members(model.labels, model.structures)
         samples = model.sample_case(case, **PANEL).numpy()
         panels = panels_in(samples, tables, case.image, case.geometry.spacing)
         for name, own in outlines.items():

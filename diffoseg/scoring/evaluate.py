@@ -166,11 +166,7 @@ def _chosen_cases(cohort: Dataset, split: str | None, fallback: str) -> tuple[st
 def _structures_classes(model: Model, cohort: Dataset) -> dict[str, np.ndarray]:
     """Which of the model's classes lie in each of the data's named structures, if it has any."""
     classes = members(model.labels, model.structures)
-    if cohort.structures and set(cohort.structures) <= set(model.structures):
-        return {name: classes[name] for name in cohort.structures}
-    model.check_structures(cohort)
-    # If any is left, the data and the model each have just one, under two names.
-    return dict(zip(cohort.structures, classes.values(), strict=False))
+    return {name: classes[own] for name, own in model.structures_in(cohort).items()}
 
 
 def _predictions(
