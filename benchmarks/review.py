@@ -1,6 +1,6 @@
 """Bands, the reviewer and clicks, on the readers' masks of LIDC slices.
 
-    python benchmarks/review.py MODEL DATA bands reviewer clicks
+    python benchmarks/review.py MODEL DATA bands reviewer clicks volumes
 
 DATA holds LIDC-IDRI-slices/ and lidc-nodules.csv. MODEL is calibrated on the validation patients,
 and so is every baseline. The figures are of the test patients.
@@ -10,18 +10,19 @@ import argparse
 import csv
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from clicks import header, line
+from nodule_data import stacked_nodules, with_lung_beyond
 from scipy import ndimage
 
 import diffoseg
-from diffoseg.bands import conformal_limit
+from diffoseg.bands import Bands, conformal_limit
 from diffoseg.data.case import Case
 from diffoseg.data.opening import open_data
 from diffoseg.evaluation.statistics import Bootstrap
@@ -33,6 +34,7 @@ from diffoseg.reviewing.reference import largest_piece
 from diffoseg.reviewing.reviewer import Reviewer, fitted_reviewer
 from diffoseg.reviewing.spoiling import ERRORS
 from diffoseg.reviewing.subjects import subjects_in
+from diffoseg.utils.boxes import ball_radius
 
 LEVEL, LEAST_PIXELS, NAMES = 0.9, 80, {"label_1": "label_1"}
 SIZES = {"Under 30 pixels": 30, "30 to 80": 80, "80 to 250": 250, "Over 250": np.inf}
@@ -108,18 +110,24 @@ def bands(slices: Slices) -> None:
     line("Median area over the mask's", *(f"{np.median(own):.2f}" for own in areas.values()))
 
 
-def spoilt(mask: np.ndarray, random: np.random.Generator) -> dict[str, np.ndarray]:
+def spoilt(
+    mask: np.ndarray, random: np.random.Generator, steps: Sequence[float] = (1, 1)
+) -> dict[str, np.ndarray]:
     """By other code than the reviewer learnt from, in the order of ERRORS."""
-    radius, angle = np.sqrt(mask.sum() / np.pi), random.uniform(0, 2 * np.pi)
-    way, depth = np.array([np.sin(angle), np.cos(angle)]), ndimage.distance_transform_edt(mask)
-    places = np.moveaxis(np.indices(mask.shape), 0, -1) - np.argwhere(mask).mean(0)
+    radius, angle = (
+        ball_radius(mask.sum() * np.prod(steps), mask.ndim),
+        random.uniform(0, 2 * np.pi),
+    )
+    way = np.array([0, np.sin(angle), np.cos(angle)][-mask.ndim :])
+    depth = ndimage.distance_transform_edt(mask, steps)
+    places = (np.moveaxis(np.indices(mask.shape), 0, -1) - np.argwhere(mask).mean(0)) * steps
     return {
-        "Wider by half the radius": ndimage.distance_transform_edt(~mask) <= radius / 2,
+        "Wider by half the radius": ndimage.distance_transform_edt(~mask, steps) <= radius / 2,
         "Cut to 60% of its depth": depth > 0.4 * depth.max(),
-        "Moved by 0.6 radii": ndimage.shift(mask, np.rint(0.6 * radius * way), order=0),
+        "Moved by 0.6 radii": ndimage.shift(mask, np.rint(0.6 * radius * way / steps), order=0),
         "Half missing": mask & (places @ way > 0),
         "A lobe added": mask
-        | (np.linalg.norm(places - 1.3 * radius * way, axis=2) <= 0.7 * radius),
+        | (np.linalg.norm(places - 1.3 * radius * way, axis=-1) <= 0.7 * radius),
     }
 
 
@@ -198,6 +206,48 @@ def reviewer(slices: Slices) -> None:
     line("The top sub-score names the error", *map(shown, named.values()), "")
 
 
+def volumes(slices: Slices) -> None:
+    """Each nodule's slices as a small scan. Each outline is sought as `review` would seek it."""
+    model, random, rows = slices.model, np.random.default_rng(0), defaultdict(list)
+    kind, areas = "3-D images at a point", []
+    own, width = (
+        Reviewer(model.outlines.of(kind)),
+        model.outlines.band_width(kind, "label_1", LEVEL),
+    )
+
+    def subjects(scan: Case, masks: Sequence[np.ndarray]) -> Iterator:
+        named = {str(number): mask.astype(np.uint8) for number, mask in enumerate(masks)}
+        return subjects_in(replace(scan, masks=named), NAMES, model)
+
+    for nodule in map(with_lung_beyond, stacked_nodules(slices.data, slices.split)):
+        scan, patient = nodule.scan, nodule.patient
+        for subject in subjects(scan, nodule.readers):
+            panel = subject.panel
+            inner, outer = (edge.whole(panel.shape) for edge in Bands(panel).at(width))
+            for outline in (each for each in subject.outlines.values() if each.size):
+                mask = outline.whole(panel.shape)
+                rows["Held by the 90% band"].append((patient, holds(inner, outer, mask)))
+                areas.append((outer & ~inner).sum() / outline.size)
+                score = sum(own.sub_scores(panel, outline, "label_1").values())
+                rows["Real outlines flagged"].append((patient, score > 1))
+        large = [mask for mask in nodule.readers if mask.sum((1, 2)).max() >= LEAST_PIXELS]
+        if not large:
+            continue
+        kinds = spoilt(large[random.integers(len(large))], random, scan.geometry.spacing)
+        for (name, mask), error in zip(kinds.items(), ERRORS, strict=False):
+            each = [
+                own.sub_scores(s.panel, s.outlines["0"], "label_1") for s in subjects(scan, [mask])
+            ]
+            scores = max(each, key=lambda scores: sum(scores.values()))
+            for row in ("Spoilt outlines flagged", name):
+                rows[row].append((patient, sum(scores.values()) > 1))
+            rows["The error is named"].append((patient, max(scores, key=scores.get) == error))
+    header("Volumes", "Share")
+    for name, values in rows.items():
+        line(name, shown(values))
+    line("The band's median volume over the mask's", f"{np.median(areas):.2f}")
+
+
 def click(mask: np.ndarray, truth: np.ndarray, known: np.ndarray) -> None:
     """In the middle of the largest error."""
     error = max((largest_piece(truth & ~mask), largest_piece(mask & ~truth)), key=np.sum)
@@ -233,7 +283,7 @@ def clicks(slices: Slices) -> None:
 
 
 def main() -> None:
-    parts = {job.__name__: job for job in (bands, reviewer, clicks)}
+    parts = {job.__name__: job for job in (bands, reviewer, clicks, volumes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data", type=Path)

@@ -48,7 +48,7 @@ from diffoseg.named_raters.blending import blend_masks, blend_samples, rater_wei
 from diffoseg.named_raters.correction import WorkingGrid
 from diffoseg.named_raters.rater import NamedRater, marks, with_misses
 from diffoseg.networks.base import MultiRaterNetwork
-from diffoseg.panel import FOREGROUND, PANEL, image_kind, panels_in
+from diffoseg.panel import FOREGROUND, PANEL, PanelSamples, image_kind, panels_in
 from diffoseg.transforms.resampling import resample_masks, spacing_of
 from diffoseg.utils.defaults import COVERAGE, NUM_SAMPLES, SEED
 from diffoseg.utils.devices import batch_factor
@@ -260,18 +260,21 @@ class Model:
             cause = f"the model has no structure {structure!r}."
             raise DiffosegError(cause, suggest(str(structure), tables), self.path)
         name = structure or (FOREGROUND if len(tables) > 1 else next(iter(tables)))
-        sources = each_image(images, spacing)
-        for batch in self._batched(
-            self._prepare_each(images, spacing, None, None, None, prior, None)
-        ):
+        prepared = self._prepare_each(images, spacing, None, None, None, prior, None)
+        for batch, source in zip(prepared, each_image(images, spacing), strict=True):
             width = self.outlines.band_width(image_kind(len(batch.output_size)), name, coverage)
-            for samples, source in zip(self.sample_batch(batch, **PANEL), sources, strict=False):
-                image, steps = source.as_subclass(Tensor).numpy(), self._spacing_of(source)
-                panel = panels_in(samples.numpy(), tables, image, steps)[name]
-                own = [edge.whole(panel.shape) for edge in Bands(panel).at(width)]
-                edges.append(torch.from_numpy(np.stack(own)).byte())
-        inner, outer = (batch_like([each[n] for each in edges], images) for n in range(2))
+            image = source.as_subclass(Tensor).numpy()
+            panel = self.panels(batch, image, self._spacing_of(source))[name]
+            edges.append([torch.from_numpy(e.whole(panel.shape)) for e in Bands(panel).at(width)])
+        inner, outer = (batch_like([each[n].byte() for each in edges], images) for n in range(2))
         return inner, outer
+
+    def panels(
+        self, prepared: Case | Batch, image: np.ndarray, spacing: Sequence[float]
+    ) -> dict[str, PanelSamples]:
+        """For one image, by structure, as bands and the reviewer take them."""
+        samples = self.sample_case(prepared, **PANEL).numpy()
+        return panels_in(samples, members(self.labels, self.structures), image, spacing)
 
     def _spacing_of(self, image: MetaTensor) -> tuple[float, ...]:
         """Its own, or else that of the training data."""

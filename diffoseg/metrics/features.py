@@ -52,9 +52,8 @@ def feature_values(
 def mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
     """Of those that are not NaN. The standard deviation needs two."""
     own = [value for value in values if not math.isnan(value)]
-    return float(np.mean(own)) if own else math.nan, float(np.std(own, ddof=1)) if own[
-        1:
-    ] else math.nan
+    mean = float(np.mean(own)) if own else math.nan
+    return mean, float(np.std(own, ddof=1)) if len(own) > 1 else math.nan
 
 
 def _arguments(function: Callable[..., Any]) -> set[str]:

@@ -1,8 +1,9 @@
 """The size of the lesion at a point, and the range of its readers. Nothing in it is random."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from diffoseg.io.regions import Region
 from diffoseg.model import Model
 from diffoseg.nodules.densities import Surroundings
 from diffoseg.nodules.outlining import Outliner
-from diffoseg.nodules.points import Clicks, Point, from_ras, point_at, point_text
+from diffoseg.nodules.points import Clicks, Point, Voxel, from_ras, point_at, point_text
 from diffoseg.utils.boxes import Box, ball_radius
 from diffoseg.utils.errors import DiffosegError
 
@@ -108,6 +109,7 @@ class Measurement:
     probability: That a reader would outline a lesion here.
     volumes: Of the `panel`'s outlines that are not empty.
     volume: If they did. None where nothing was found.
+    doubts: What may be wrong with the outline, in words.
     part_missing: The scan ends where the lesion is still wide, or lacks slices through it.
     """
 
@@ -124,7 +126,7 @@ class Measurement:
         votes = np.count_nonzero(panel, 0)
         if self.outliner.lesion is None or not votes.any():
             self.outline = Region.of(votes, box)
-            self.warnings = [_NOTHING, *_if_gap(box, scan), *_if_ras(self.outliner)]
+            self.doubts = _if_gap(box, scan)
             return
         voxel, is_lung = float(np.prod(scan.geometry.spacing)), model.profile.scans is not None
         # An outline that a user has corrected is not what the range was fitted to.
@@ -148,14 +150,30 @@ class Measurement:
             "cut by the edge of the scan, so a part may be missing": cut > 0,
             f"thick slices ({step:.3g} mm)": is_thick,
             VESSEL: vessel,
+            "a point inside lies apart from the rest, and the sizes take in both": (
+                _has_clicked_island(self.outline, self.outliner.clicks)
+            ),
             "metal beside it": is_lung and around.has_metal,
             "ground glass, which readers often outline larger": (
                 self.faintness > _GROUND_GLASS and diameter > _LEAST_GROUND_GLASS
             ),
             f"over {_MASS} mm, so it may be outlined too small": is_lung and diameter > _MASS,
         }
-        self.warnings = gaps + [text for text, holds in doubts.items() if holds]
-        self.warnings += _if_ras(self.outliner) if vessel else []
+        self.doubts = gaps + [text for text, holds in doubts.items() if holds]
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """For someone who gave the point."""
+        if self.volume is None:
+            return [_NOTHING, *self.doubts, *_if_ras(self.outliner)]
+        return self.doubts + (_if_ras(self.outliner) if VESSEL in self.doubts else [])
+
+    @property
+    def outline_on_scan(self) -> Region:
+        """`outline` has three axes even where the scan is one slice, and this has the scan's."""
+        if self.outliner.scan.image.ndim == 4:
+            return self.outline
+        return Region(self.outline.box[1:], np.asarray(self.outline.inside.any(0)))
 
     @property
     def middle(self) -> Point:
@@ -219,6 +237,13 @@ def _most_marked(votes: np.ndarray, count: int) -> np.ndarray:
     chosen = np.zeros(votes.shape, bool)
     chosen.flat[np.argsort(-rank, axis=None, kind="stable")[: max(count, 1)]] = True
     return chosen & (rank > 1e-6)
+
+
+def _has_clicked_island(outline: Region, clicks: Mapping[Voxel, bool]) -> bool:
+    pieces, _ = ndimage.label(outline.inside, np.ones((3, 3, 3)))
+    start = np.array([side.start for side in outline.box])
+    clicked = {pieces[*(voxel - start)] for voxel, is_inside in clicks.items() if is_inside}
+    return bool(clicked and clicked - {np.bincount(pieces[outline.inside]).argmax()})
 
 
 def _share_at_edge(outline: Region, scan: Case) -> float:

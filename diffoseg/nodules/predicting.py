@@ -11,7 +11,6 @@ import numpy as np
 
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.options import DataOptions
-from diffoseg.io.regions import Region
 from diffoseg.io.structures import StructureWriter
 from diffoseg.metrics.features import Features
 from diffoseg.metrics.fusion import most_frequent
@@ -149,11 +148,8 @@ def _consensus(found: Measurement, box: Box, samples: np.ndarray) -> tuple[Box, 
 def write_outline(
     writer: StructureWriter, folder: Path, found: Measurement, name: str = "lesion"
 ) -> None:
-    """The one mask that has a measurement's volume. Its box has three axes, even in one slice."""
-    outline = found.outline
-    if len(writer.shape) == 2:
-        outline = Region(outline.box[1:], np.asarray(outline.inside.any(0)))
-    writer.write(folder / "outline", {name: outline}, "outline", several=False)
+    """The one mask that has a measurement's volume."""
+    writer.write(folder / "outline", {name: found.outline_on_scan}, "outline", several=False)
 
 
 def headline(folder: Path) -> str:

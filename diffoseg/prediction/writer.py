@@ -20,7 +20,7 @@ from diffoseg.model import Model, Rater
 from diffoseg.named_raters.blending import raters_by_name
 from diffoseg.networks.methods import is_built_in, method_named
 from diffoseg.outputs import Output, ResultKind, beside
-from diffoseg.panel import PANEL, PanelSamples, image_kind, panels_in
+from diffoseg.panel import PanelSamples, image_kind
 from diffoseg.prediction.files import SUMMARY_FORMAT, CaseResults
 from diffoseg.scoring.cases import CaseLoop, Sampling
 from diffoseg.utils.console import log, progress
@@ -102,14 +102,7 @@ class PredictionWriter:
         model, sampling = self.model, self.sampling
         image = model.prepare(case)
         if widths := self.band_widths(image_kind(case.image.ndim - 1)):
-            tables, drawn = (
-                members(model.labels, model.structures),
-                model.sample_case(image, **PANEL),
-            )
-            save_bands(
-                results, panels_in(drawn.numpy(), tables, case.image, case.geometry.spacing), widths
-            )
-            del drawn
+            save_bands(results, model.panels(image, case.image, case.geometry.spacing), widths)
         samples = [model.sample_case(image, **vars(sampling)).numpy()]
         for name, rater in self.raters.items():
             mask = model.segment_case(image, rater=rater, steps=sampling.steps, seed=sampling.seed)

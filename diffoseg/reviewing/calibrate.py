@@ -221,9 +221,9 @@ class Evidence:
 def _volume_errors(subject: Subject, names: dict[str, str]) -> VolumeErrors | None:
     """`measure` gives the volume of all the foreground, and only in a volume."""
     found, is_whole = subject.found, subject.structure == FOREGROUND or len(names) == 1
-    if not (found and is_whole and len(subject.panel.shape) == 3):
+    if not (found and is_whole and found.outliner.scan.image.ndim == 4):
         return None
-    voxel = math.prod(subject.panel.spacing)
+    voxel = math.prod(found.outliner.scan.geometry.spacing)
     volumes = [each.size * voxel for each in subject.outlines.values() if each.size]
     return VolumeErrors.of(found, volumes) if volumes else None
 

@@ -28,6 +28,7 @@ from diffoseg.reviewing.picture import Picture
 from diffoseg.reviewing.reviewer import Reviewer
 from diffoseg.reviewing.spoiling import ERRORS
 from diffoseg.reviewing.subjects import (
+    Subject,
     is_at_points,
     is_too_large,
     kind_of,
@@ -183,6 +184,7 @@ class _Reviewing:
             finding = Finding.of(error, subject.panel, outline, case.geometry)
             row = {"case": case.id, "structure": subject.name, "score": total}
             row |= {"flagged": "yes" if error else "no", **scores, "finding": finding.sentence}
+            row["doubts"] = _doubts(subject)
             row |= _place(case, finding.place) | {"patient": case.patient}
             place = finding.place if error else None
             found[subject.name] = row, Picture.of(subject.panel, outline, place) if place else None
@@ -212,6 +214,15 @@ class _Reviewing:
         if any(is_too_large(each, case, self._model) for each in lesions_of(outline, case)):
             return "they are wider than any lesion that this model outlines"
         return ""
+
+
+def _doubts(subject: Subject) -> str:
+    """Reasons to trust the panel less than usual here."""
+    marking, count = len(subject.panel.regions), subject.panel.count
+    doubts = list(subject.found.doubts) if subject.found else []
+    if 0 < marking < count / 2:
+        doubts.insert(0, f"only {marking} of the panel's {count} samples outline anything")
+    return "; ".join(doubts)
 
 
 def _place(case: Case, place: tuple[int, ...] | None) -> Row:

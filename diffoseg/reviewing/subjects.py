@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import ndimage
@@ -11,28 +12,36 @@ from diffoseg.data.case import Case
 from diffoseg.data.dataset import Dataset
 from diffoseg.io.regions import Region, members, union
 from diffoseg.model import Model
-from diffoseg.nodules.measuring import Measurement
+from diffoseg.nodules.measuring import VESSEL, Measurement
 from diffoseg.nodules.points import point_at
-from diffoseg.panel import FOREGROUND, PANEL, PanelSamples, image_kind, panels_in
+from diffoseg.panel import FOREGROUND, PanelSamples, image_kind
 from diffoseg.transforms.preprocessing import exceeds
 from diffoseg.utils.boxes import box_shape
 
 # Pieces that lie within so many millimetres, or two voxels, are of one lesion.
 _GAP = 5.0
+# A lesion with less probability is an outline's own only if it has this Dice with it.
+_LIKELY, _LEAST_DICE = 0.7, 0.1
 
 
 @dataclass(frozen=True)
 class Subject:
-    """Attributes:
-    name: The structure's in the data, and `structure` that in the model.
-    found: The lesion, if the model outlines what lies at a point.
-    """
+    """`name` is the structure's in the data, and `structure` that in the model."""
 
     name: str
     structure: str
     outlines: Mapping[str, Region]
-    panel: PanelSamples
-    found: Measurement | None = None
+    source: PanelSamples | Measurement
+
+    @property
+    def found(self) -> Measurement | None:
+        """The lesion, if the model outlines what lies at a point."""
+        return self.source if isinstance(self.source, Measurement) else None
+
+    @cached_property
+    def panel(self) -> PanelSamples:
+        own = self.source
+        return own.outliner.panels()[self.structure] if isinstance(own, Measurement) else own
 
 
 def structures_for(model: Model, cohort: Dataset, *, each_a_lesion: bool = False) -> dict[str, str]:
@@ -78,9 +87,7 @@ def subjects_in(
         each = list(outlines.values())
         outlines[FOREGROUND] = {rater: union((own[rater] for own in each), dims) for rater in whole}
     if not is_at_points(model, case):
-        tables = members(model.labels, model.structures)
-        samples = model.sample_case(case, **PANEL).numpy()
-        panels = panels_in(samples, tables, case.image, case.geometry.spacing)
+        panels = model.panels(case, case.image, case.geometry.spacing)
         for name, own in outlines.items():
             if own:
                 yield Subject(name, names[name], own, panels[names[name]])
@@ -94,7 +101,7 @@ def subjects_in(
                 r: Region.of(mask.within(lesion.box) & lesion.inside, lesion.box)
                 for r, mask in own.items()
             }
-            yield Subject(name, names[name], parts, found.outliner.panels()[names[name]], found)
+            yield Subject(name, names[name], parts, found)
 
 
 def lesions_of(outline: Region, case: Case) -> list[Region]:
@@ -118,6 +125,7 @@ def lesion_in(outline: Region, case: Case, model: Model, points: int) -> Measure
     """What the model finds at the outline's middle, or else at the first of its other `points`.
 
     The middle of an outline that has leaked, or lies beside its lesion, may be in clear tissue.
+    Its other points may be on specks that have nothing to do with it.
     """
     depths = ndimage.distance_transform_edt(np.pad(outline.inside, 1), case.geometry.spacing)
     voxels, start = np.argwhere(outline.inside), [side.start for side in outline.box]
@@ -128,7 +136,11 @@ def lesion_in(outline: Region, case: Case, model: Model, points: int) -> Measure
     ]
     while len(chosen) < points:  # Each as far as can be from those before it.
         chosen.append(KDTree(places[chosen]).query(places)[0].argmax())
+    first = None
     for index in dict.fromkeys(chosen[:points]):
-        if (found := Measurement(model, case, point_at(case, voxels[index] + start))).volume:
-            break
-    return found
+        found = Measurement(model, case, point_at(case, voxels[index] + start))
+        drawn, first = found.outline_on_scan, first or found
+        dice = 2 * (drawn.within(outline.box) & outline.inside).sum() / (drawn.size + outline.size)
+        if dice >= _LEAST_DICE or (found.probability >= _LIKELY and VESSEL not in found.doubts):
+            return found
+    return first or found

@@ -25,6 +25,7 @@ from diffoseg.evaluation.measures import (
 from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, score_case, user_measures
 from diffoseg.evaluation.statistics import few_patients
 from diffoseg.evaluation.table import CaseScores, Key, ScoreTable, rounded, section_of
+from diffoseg.metrics.features import is_feature
 from diffoseg.outputs import Output, ResultKind, beside
 from diffoseg.report.closeups import CloseUp, Gallery, close_ups
 from diffoseg.report.pages import scores_page
@@ -98,7 +99,7 @@ class Results:
         estimates = table.estimates(keys)
         own = user_measures(self.scoring.metrics)
         measures = [name for name in (*MEASURES, *own) if name in estimates["metrics"]]
-        if undefined := [name for name in own if name not in measures]:
+        if undefined := [name for name in own if all(key[-1] != name for key in keys)]:
             self.warn(f"These metrics were NaN in every case: {some(undefined)}.")
         self.warn(*few_patients(len(set(table.patients))))
         groups = self._groups([name for name in GROUPED if name in measures])
@@ -147,13 +148,18 @@ class Results:
         return as_csv([[*row, note] for row, note in noted])
 
     def _keys(self) -> list[Key]:
+        keys = list(self._table.columns)
+        if len(self.scoring.labels) > 2 or len({k[1] for k in keys if k[0] == "structures"}) > 1:
+            # A liver's density averaged with a lung's is that of nothing.
+            metrics = (self.scoring.metrics or {}).items()
+            features = user_measures({name: own for name, own in metrics if is_feature(own)})
+            keys = [key for key in keys if not (key[0] == "metrics" and key[1] in features)]
         if self._has_one_unit:
-            return list(self._table.columns)
+            return keys
         self.warn(
             "The cases mix millimetres with pixels, or slices with volumes, "
             "so surface distances and volume CRPS are left out."
         )
-        keys = self._table.columns
         return [key for key in keys if "cross_rater" in key or not measure_named(key[-1]).unit]
 
     def _groups(self, measures: list[str]) -> dict[str, Any]:

@@ -44,6 +44,24 @@ def test_a_feature_has_the_values_of_the_masks_that_are_written(trained, phantom
     assert [level["mean"], level["std"]] == pytest.approx(wanted[:2], rel=1e-3)
 
 
+@pytest.mark.parametrize("prefix", ["classes/", "structures/"])
+def test_a_feature_is_never_averaged_over_structures(tmp_path, prefix):
+    labels = np.repeat(np.uint8([0, 1, 2]), 48).reshape(12, 12)
+    files = {"data/p1/image": labels * np.float32(100)}
+    for folder in ("data/p1/ann", "data/p1/bob", "masks/p1"):
+        own = {f"{folder}/{name}": np.uint8(labels == int(name[-1])) for name in ("o1", "o2")}
+        files |= {folder: labels} if prefix == "classes/" else own
+    for name, values in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), tmp_path / f"{name}.nii.gz")
+    folders = {"out": tmp_path / "out", "metrics": {"level": brightness}}
+    scores = diffoseg.score(tmp_path / "masks", tmp_path / "data", **folders)
+    assert not [name for name in scores["metrics"] if "level" in name]
+    own = scores[prefix[:-1]].values()
+    assert [each["metrics"]["level_raters"]["mean"] for each in own] == [100, 200]
+    assert "NaN in every case: level_sd." in " ".join(scores["warnings"])
+
+
 @pytest.mark.parametrize(
     ("metric", "cause"),
     [

@@ -41,6 +41,14 @@ def test_every_mask_obeys_the_points_and_states_no_level(lidc, scan, tmp_path):
     assert (lesion["calibrated"], lesion["level"]) == (False, None)
 
 
+@pytest.mark.parametrize(("offset", "is_apart"), [(7, False), (22, True)])
+def test_a_point_inside_that_makes_an_island_is_pointed_out(lidc, scan, tmp_path, offset, is_apart):
+    inside = np.add(NODULE, [offset, 0, 0])
+    (case,) = diffoseg.predict(lidc, scan, tmp_path, at=AT, inside=inside, num_samples=1)
+    assert ndimage.label(read(case / "outline.nii.gz"))[1] == 1 + is_apart
+    assert ("lies apart" in (case / "summary.json").read_text()) == is_apart
+
+
 def test_a_point_inside_is_outlined_where_the_model_finds_nothing(lidc, scan, tmp_path):
     (case,) = diffoseg.predict(lidc, scan, tmp_path, at=CLEAR, inside=CLEAR, num_samples=2)
     assert read(case / "outline.nii.gz")[voxel(CLEAR.split(","))]
@@ -99,6 +107,21 @@ def test_each_structure_of_a_whole_scan_is_reviewed_where_it_lies(lidc, tmp_path
     assert [rows["with a stray"][axis] for axis in "xyz"] == pytest.approx([-22, 16, -120], abs=1.1)
     assert rows["leaking"]["x"] == pytest.approx(-42 + 71 * 0.7, abs=1)
     assert "lung in p1" in caplog.text
+
+
+def test_an_outline_in_clear_lung_is_not_judged_against_a_speck_at_its_edge(lidc, tmp_path):
+    pixels, (z, y, x) = sitk.GetArrayFromImage(IMAGE), voxel(CLEAR.split(","))
+    pixels[z, y - 2 : y + 2, x + 12 : x + 16] = -450
+    moved = np.zeros(TRUTH.shape, np.uint8)
+    moved[z - 2 : z + 3, y - 2 : y + 2, x - 15 : x + 16] = 1
+    (tmp_path / "data/p1").mkdir(parents=True)
+    sitk.WriteImage(changed(IMAGE, pixels), tmp_path / "data/p1/image.nii.gz")
+    sitk.WriteImage(changed(IMAGE, moved), tmp_path / "data/p1/tool.nii.gz")
+    at = IMAGE.TransformIndexToPhysicalPoint((x + 14, y, z))
+    (case,) = diffoseg.predict(lidc, tmp_path / "data/p1/image.nii.gz", tmp_path / "speck", at=at)
+    assert 0 < json.loads((case / "summary.json").read_text())["lesion"]["probability"] < 0.7
+    (row,) = diffoseg.review(lidc, tmp_path / "data", rater="tool", out=tmp_path / "out")
+    assert "lies where the panel outlines nothing" in row["finding"]
 
 
 def test_ranges_are_fitted_to_the_readers_errors_and_need_the_lesions_to_be_found():
