@@ -132,21 +132,25 @@ def spoilt(
 
 
 def candidates(cases: list[Case], weak: diffoseg.Model) -> Iterator[tuple[Case, list[tuple]]]:
-    """Each case with its outlines: their kind, the mask, and the error that it has if any."""
+    """Each case with its outlines: their kind, the mask, the error that it has if any, and for how
+    many masks it stands. One reader's mask is spoilt, and stands for all those of its slice."""
     random, by_id = np.random.default_rng(0), {case.id: case for case in cases}
     every = [(case.patient, mask) for case in cases for mask in masks_of(case, LEAST_PIXELS)]
     for case in cases:
-        own = [("Real, of any size", mask, None) for mask in masks_of(case)]
+        own = [("Real, of any size", mask, None, 1) for mask in masks_of(case)]
         if large := masks_of(case, LEAST_PIXELS):
-            own += [("Real", mask, None) for mask in large]
+            own += [("Real", mask, None, 1) for mask in large]
             kinds = spoilt(large[random.integers(len(large))], random).items()
-            own += [(kind, mask, error) for (kind, mask), error in zip(kinds, ERRORS, strict=False)]
+            made = [(kind, mask, error) for (kind, mask), error in zip(kinds, ERRORS, strict=False)]
             others = [mask for patient, mask in every if patient != case.patient]
-            own.append(("Another nodule's outline", others[random.integers(len(others))], None))
-            own.append(("A weak U-Net's mask", weak.segment(case.image[None])[0].numpy() > 0, None))
+            made.append(("Another nodule's outline", others[random.integers(len(others))], None))
+            made.append(
+                ("A weak U-Net's mask", weak.segment(case.image[None])[0].numpy() > 0, None)
+            )
             stem, _, number = case.id.rpartition("-")
             if (after := by_id.get(f"{stem}-{int(number) + 1}")) and masks_of(after):
-                own.append(("The next slice's mask", masks_of(after)[-1], None))
+                made.append(("The next slice's mask", masks_of(after)[-1], None))
+            own += [(*each, len(large)) for each in made]
         yield case, own
 
 
@@ -186,7 +190,7 @@ def reviewer(slices: Slices) -> None:
     flags, named = defaultdict(list), defaultdict(list)
     for case, outlines in candidates(slices.of(slices.split), weak):
         panel, samples = panel_of(case)
-        for kind, mask, error in outlines:
+        for kind, mask, error, count in outlines:
             found = {
                 name: each.sub_scores(panel, Region.of(mask), "label_1")
                 for name, each in reviewers.items()
@@ -197,9 +201,9 @@ def reviewer(slices: Slices) -> None:
             )
             for name, verdict in verdicts.items():
                 for row in (kind, *["All five"] * bool(error)):
-                    flags[row, name].append((case.patient, verdict))
+                    flags[row, name] += [(case.patient, verdict)] * count
             for name, scores in found.items() if error else ():
-                named[name].append((case.patient, max(scores, key=scores.get) == error))
+                named[name] += [(case.patient, max(scores, key=scores.get) == error)] * count
     header("Flagged", *verdicts)
     for row in dict.fromkeys(row for row, _ in flags):
         line(row, *(shown(flags[row, name]) for name in verdicts))
