@@ -44,7 +44,13 @@ def obeying(logits: Tensor, clicks: np.ndarray) -> Tensor:
             squares = sum(np.ix_(*((np.arange(n)[side] - at) ** 2 for n, side, at in sides)))
             bump = np.exp(-squares / (2 * sigma**2))
             heights += _OVERSHOOT * np.maximum(heights - _SURE, 0)
-            values[:, classes[index], *box] += np.multiply.outer(heights, bump)
+            # A click that only changes a lesion's class leaves the lesion's outline as it is.
+            renamed = (values[:, :, *place].argmax(1) > 0) & (classes[index] > 0)
+            renamed &= values[:, :, *place].argmax(1) != classes[index]
+            near = values[:, :, *box]
+            before = near[renamed, 1:].max(1, keepdims=True)
+            near[:, classes[index]] += np.multiply.outer(heights, bump)
+            near[renamed, 1:] += before - near[renamed, 1:].max(1, keepdims=True)
     # Only where clicks of two classes crowd each other is any left.
     values[:, classes, *places.T] += _lacking(values, places, classes)
     return torch.from_numpy(values).to(logits.device)

@@ -1,6 +1,7 @@
 """`review`: score one rater's or tool's outlines against a model's panel, and say what is wrong."""
 
 import base64
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -100,6 +101,8 @@ def review(
         own = [entry for entry in entries if entry.id in reviewing.cases]
         leaks = Leakage().check(model.training_patients, model.profile, cohort, own).warnings
         warnings = [*reviewing.left_out(), *leaks]
+        if skipped := cohort.skipped:
+            warnings.append(f"These give no mask ({len(skipped)}): {some(skipped, 20)}.")
         if not (rows := sorted(reviewing.rows, key=lambda row: -row["score"])):
             cause = " ".join([f"holds no outline by {rater} that can be reviewed.", *warnings])
             raise DiffosegError(cause, "Check --rater and --split.", cohort.path)
@@ -172,7 +175,9 @@ class _Reviewing:
         names = dict(self._reviewable(case, calibration.limits))
         digests = image_digest(case), model.training_patients.patient_key(case.patient)
         reviewer, found = Reviewer(calibration, digests), dict[str, tuple[Row, Picture | None]]()
+        lesions: Counter[str] = Counter()
         for subject in subjects_in(case, names, model, _POINTS) if names else ():
+            lesions[subject.name] += 1
             outline = subject.outlines[self._rater]
             scores = reviewer.sub_scores(subject.panel, outline, subject.structure)
             scores = {error: round(score, 3) for error, score in scores.items()}
@@ -188,6 +193,8 @@ class _Reviewing:
             row |= _place(case, finding.place) | {"patient": case.patient}
             place = finding.place if error else None
             found[subject.name] = row, Picture.of(subject.panel, outline, place) if place else None
+        for name in (name for name, count in lesions.items() if count > 1):
+            found[name][0]["finding"] += f" This is the worst of its {lesions[name]} lesions."
         self.rows += [row for row, _ in found.values()]
         self.worst += [(row, picture) for row, picture in found.values() if picture]
         self.worst = sorted(self.worst, key=lambda each: -each[0]["score"])[:_PICTURED]

@@ -19,6 +19,8 @@ _FOLDS = 5
 _LEAST_LIMIT = 0.05
 # What a difference from all that the panel draws scores at least.
 _FAR = 3.0
+# Outlining nothing where all the panel does, or the reverse, is worse than any misplaced border.
+_WORST = 100.0
 
 
 @dataclass(frozen=True)
@@ -76,15 +78,14 @@ class Reviewer:
         scores = dict.fromkeys(ERRORS, 0.0)
         if not outline.size:
             # Above 1, under a tenth of the panel would leave it empty.
-            agreeing = panel.count - len(panel.regions)
-            return scores | {
-                "missed_part": math.log10(panel.count / agreeing) if agreeing else _FAR
-            }
+            agreeing = (panel.count - len(panel.regions)) / panel.count
+            return scores | {"missed_part": ((1 - LEVEL) / agreeing) ** 2 if agreeing else _WORST}
         if not panel.regions:
-            return scores | {"extra_part": _FAR}
+            return scores | {"extra_part": _WORST}
         reference = Reference(panel)
         if (mask := reference.on_grid(outline)).any():
             found = self._scorer.scores(reference.features(mask)) / self._limits[structure]
+            found *= _WORST / max(found.sum(), _WORST)
             scores = dict(zip(ERRORS, found.tolist(), strict=True))
         else:
             scores["missed_part"] = _FAR

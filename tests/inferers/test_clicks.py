@@ -117,3 +117,13 @@ def test_any_method_obeys_in_a_volume_with_several_classes(tmp_path, preset, set
 def test_clicks_that_make_no_sense_are_refused(trained, clicks, cause):
     with pytest.raises(DiffosegError, match=cause):
         trained.segment(IMAGES[:1], clicks=clicks)
+
+
+def test_a_click_that_changes_a_lesions_class_takes_no_background():
+    lesion = np.hypot(*(np.indices((40, 40)) - 20)) <= 4
+    logits = np.stack([0 * lesion, np.where(lesion, 12, -4), np.where(lesion, -12, -4)])
+    clicks = np.full(lesion.shape, -1)
+    clicks[20, 20] = 2
+    mask = obeying(torch.tensor(logits[None]), clicks)[0].argmax(0).numpy()
+    assert np.array_equal(mask > 0, lesion)
+    assert (mask[18:23, 18:23] == 2).all()

@@ -19,6 +19,7 @@ from diffoseg.io.regions import Region
 from diffoseg.panel import panels_in
 from diffoseg.reviewing.findings import Finding
 from diffoseg.reviewing.reference import FEATURES, Reference
+from diffoseg.reviewing.reviewer import Reviewer
 from diffoseg.reviewing.scorer import Examples, margin_loss
 from diffoseg.reviewing.spoiling import ERRORS
 from tests.reviewing.test_bands import disc, panel_of
@@ -122,7 +123,9 @@ def test_too_few_unseen_patients_are_refused_with_the_number_needed(trained, pha
         ("shifted", disc(8, (21, 24)), "centre lies 1.5 mm from .* image's top", None),
         ("shifted", disc(8, (20, 25)), "2.8 mm .* (top and right|right and top)", None),
         ("broken", disc(9), "tunnel", None),
-        ("broken", disc(8) & ~disc(2), "1 piece and 1 hole, against 1 piece and 0 holes", None),
+        ("broken", disc(8) & ~disc(2), "1 piece and 1 hole, against 1 piece and 0 holes", (24, 24)),
+        ("broken", disc(8) & (np.arange(48) != 27), "2 pieces", (24, 27)),
+        ("too_large", disc(3, (40, 40)), "wholly beside", None),
         ("missed_part", disc(-1), "It is empty, and 1 of the panel's 1 samples", (24, 24)),
     ],
 )
@@ -131,6 +134,23 @@ def test_a_finding_gives_millimetres_on_pixels_that_are_not_square(error, mask, 
     found = Finding.of(error, panel, Region.of(mask), Geometry((0.5, 2.0), physical=True))
     assert re.search(words, found.sentence)
     assert place in (None, found.place)
+
+
+def test_a_length_that_one_sample_decides_comes_with_the_one_that_most_agree_on():
+    panel, pixels = panel_of([disc(8), disc(8) | disc(3, (24, 42))] * 2), Geometry((1, 1))
+    found = Finding.of("too_small", panel, Region.of(disc(6)), pixels)
+    assert re.search(r"reaches 15\.0 px .* split there.* at most 2\.\d px", found.sentence)
+    sure = Finding.of("too_small", panel_of([disc(16)]), Region.of(disc(6)), pixels)
+    assert "split" not in sure.sentence
+
+
+def test_a_lesion_that_is_left_out_scores_worse_than_any_outline_of_it(calibrated):
+    reviewer, panel = Reviewer(calibrated.outlines.of(None)), panel_of([disc(8)] * 48)
+    empty, *others = (
+        sum(reviewer.sub_scores(panel, Region.of(mask), "label_1").values())
+        for mask in (disc(-1), disc(0), disc(8, (24, 32)))
+    )
+    assert empty + 1e-3 >= max(others) > 1
 
 
 @pytest.mark.parametrize(("shape", "spacing"), [((200, 200), (1, 1)), ((12, 40, 40), (3, 1, 1))])
