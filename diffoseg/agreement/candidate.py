@@ -18,13 +18,13 @@ from diffoseg.data.dataset import Dataset
 from diffoseg.data.listing import full_path
 from diffoseg.evaluation.authorship import Leakage
 from diffoseg.evaluation.locating import LAYOUT, predicted_cases
-from diffoseg.evaluation.masks import CopiedOutlines, by_class, packed
+from diffoseg.evaluation.masks import CopiedOutlines, by_class, region_of
 from diffoseg.evaluation.outlines import Legend
 from diffoseg.evaluation.saved import SavedCase, SavedPredictions
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
-from diffoseg.evaluation.table import ScoreTable
-from diffoseg.io.regions import nothing
-from diffoseg.metrics.packing import PackedMasks, pack, ratio
+from diffoseg.evaluation.table import ScoreTable, rounded
+from diffoseg.io.regions import Region, nothing
+from diffoseg.metrics.packing import ratio
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.names import identity
@@ -72,22 +72,24 @@ class Candidate:
         saved = self._listed.get(case.id)
         return saved.widened(case, own, self._cohort.options) if saved else case
 
-    def masks(
+    def outlines(
         self, case: Case, structures: Sequence[str], labels: Sequence[int]
-    ) -> dict[str, PackedMasks]:
-        """Its binary mask of each structure, if only an empty one. Of samples, their consensus."""
-        shape, found = case.image.shape[1:], {}
+    ) -> dict[str, Region]:
+        """Its outline of each structure, if only an empty one. Of samples, their consensus."""
+        found: dict[str, Region] = {}
         if saved := self._listed.get(case.id):
             read = replace(saved, prompted={}).read(case, labels, self._cohort.options)
-            found = {name: own.unprompted for name, own in read.items()}
+            masks = by_class({name: own.unprompted for name, own in read.items()}, structures)
+            for name, mask in masks.items():
+                contours = read[name].contours if name in read else None
+                found[name] = replace(region_of(mask), contours=contours)
         elif drawn := case.structures.get(self.name):
-            found = {name: packed([region], shape) for name, region in drawn.items()}
+            found = dict(drawn)
         elif not case.structures and self.name in case.masks:
             # Label by label, because one that it alone uses is not judged.
             classes = zip(structures, labels[1:], strict=True)
-            found = {name: pack(case.masks[self.name][None] == label, 2) for name, label in classes}
-        empty = packed([nothing(len(shape))], shape)
-        return dict.fromkeys(structures, empty) | by_class(found, structures)
+            found = {name: Region.of(case.masks[self.name] == label) for name, label in classes}
+        return dict.fromkeys(structures, nothing(case.image.ndim - 1)) | found
 
     def judged(
         self, table: ScoreTable, structure: str, tolerance: float, left_out: Collection[str]
@@ -106,7 +108,8 @@ class Candidate:
         for name, own in values.items():
             if len(both := np.flatnonzero(~np.isnan(own).any(1))):
                 bootstrap = Bootstrap(patients[both].tolist(), own[both], np.ones((len(both), 2)))
-                differences[name] = bootstrap.difference(0, 1)
+                count = {"patients": int(bootstrap.patients[0])}
+                differences[name] = bootstrap.difference(0, 1) | count
         by_measure = verdicts(tested, self.margin)
         candidate, observers = tested["dice"].sum(0)
         return {
@@ -118,6 +121,7 @@ class Candidate:
             "failed_cases": [table.cases[row].id for row in np.flatnonzero(failed)],
             "copied_cases": [case.id for case in table.cases if case.id in copied],
             "difference": differences,
+            "by_patient": _by_patient(patients, values),
             "disagreement_ratio": float(candidate / observers) if observers else None,
         }
 
@@ -199,6 +203,21 @@ def overall(by_measure: Mapping[str, str]) -> str:
     if OUTSIDE in found:
         return OUTSIDE
     return WITHIN if found == {WITHIN} else UNKNOWN
+
+
+def _by_patient(patients: np.ndarray, values: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+    """Each measure's mean over a patient's cases, for both sides. The lowest Dice comes first."""
+    rows = []
+    for patient in dict.fromkeys(patients[~np.isnan(values["dice"][:, 0])].tolist()):
+        row: dict[str, Any] = {"patient": patient, "metrics": {}, "observers": {}}
+        for name, both in values.items():
+            for side, own in zip(
+                ("metrics", "observers"), both[patients == patient].T, strict=True
+            ):
+                if len(known := own[~np.isnan(own)]):
+                    row[side][name] = rounded(known.mean())
+        rows.append(row)
+    return sorted(rows, key=lambda row: (row["metrics"]["dice"], -row["metrics"][FAILED]))
 
 
 def _without_copies(measure: str, values: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -1,17 +1,20 @@
 """`raters --write`: consensus masks, in which structures nest as they do for every observer."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
+from statistics import mode
 
 import numpy as np
 from scipy import ndimage
 
+from diffoseg.agreement.direction import spread_of
 from diffoseg.agreement.measures import RaterMasks
-from diffoseg.data.case import Case
+from diffoseg.data.case import Case, CaseFiles
 from diffoseg.evaluation.masks import region_of
-from diffoseg.io.regions import Region, Structures, union
+from diffoseg.io.regions import Region, Structures, Style, union
 from diffoseg.io.structures import StructureWriter, file_for
 from diffoseg.io.writing import write_map, write_mask
 from diffoseg.metrics.agreement import staple
@@ -30,6 +33,7 @@ def write_fused(
     case: Case,
     panels: Sequence[RaterMasks],
     labels: Sequence[int],
+    styles: Mapping[str, Style],
 ) -> None:
     if format in ("seg", "rtstruct") and not case.has_image:
         raise DiffosegError(
@@ -50,6 +54,11 @@ def write_fused(
                 file = file_for(stem, panel.structures[0], several=several)
                 write_map(file, _shares(panel.masks), case.geometry)
                 continue
+            if fusion == "spread":
+                for own in map(panel.only, range(len(panel.structures))):
+                    file = file_for(stem, own.structures[0], several=several or bool(labels[2:]))
+                    write_map(file, _spread_map(own, case), case.geometry)
+                continue
             fused = nested_labels(panel.masks, majority if fusion == "majority" else _staple)
             if drawn or format != "nifti":
                 regions |= {name: region_of(fused, k) for k, name in enumerate(panel.structures)}
@@ -58,7 +67,28 @@ def write_fused(
                 write_mask(stem, values[fused.labels(0)], case.geometry, model_made=True)
         if regions:
             writer = StructureWriter(format, case.geometry, case.image.shape[1:], case.path)
-            writer.write(stem, nested_structures(regions, drawn), fusion, several=several)
+            writer.write(
+                stem, nested_structures(regions, drawn), fusion, several=several, styles=styles
+            )
+
+
+def styles_in(entry: CaseFiles) -> dict[str, Style]:
+    """For each structure, the colour and the type that most of the observers' files give it."""
+    given: dict[str, list[Style]] = defaultdict(list)
+    for each in entry.used:
+        if each.contents and (style := each.contents.styles.get(each.written or "")):
+            given[each.structure or ""].append(style)
+    return {
+        name: Style(*(mode([*filter(None, parts)] or parts) for parts in zip(*own, strict=True)))
+        for name, own in given.items()
+    }
+
+
+def _spread_map(panel: RaterMasks, case: Case) -> np.ndarray:
+    values = np.zeros(panel.masks.shape, np.float32)
+    if spread := spread_of(list(panel.regions(case).values()), case.geometry.spacing):
+        values[*spread.places.T] = spread.values
+    return values
 
 
 def _staple(masks: PackedMasks) -> PackedMasks:

@@ -9,9 +9,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from diffoseg.evaluation.masks import Panel
+from diffoseg.data.case import Case
+from diffoseg.evaluation.masks import Panel, region_of
 from diffoseg.evaluation.statistics import Bootstrap
 from diffoseg.evaluation.table import BINARY, CaseScores, Key, ScoreTable, rounded
+from diffoseg.io.regions import Region
 from diffoseg.metrics.agreement import fleiss_kappa, staple
 from diffoseg.metrics.packing import Overlap, PackedMasks, join, ratio
 from diffoseg.metrics.shapes import added_path_lengths, diagonal, surface_scores
@@ -19,10 +21,12 @@ from diffoseg.utils.tables import Cell
 
 DICE = ("metrics", "dice")
 DISTANCES = ("hd95", "hausdorff")
-MEASURES = ("dice", "surface_dice", *DISTANCES, "added_path_length", "conformity_index")
+MEAN_DISTANCE = "mean_surface_distance"
+_OF_SURFACES = ("surface_dice", *DISTANCES, MEAN_DISTANCE)
+MEASURES = ("dice", *_OF_SURFACES, "added_path_length", "conformity_index")
 PAIR_MEASURES = (*MEASURES, "volume", "volume_difference", "volume_bias")
 # These depend on the size of a pixel.
-LENGTHS = ("surface_dice", *DISTANCES, "added_path_length", "volume", "volume_difference")
+LENGTHS = (*_OF_SURFACES, "added_path_length", "volume", "volume_difference")
 FAILED = "failed"
 _PAIR_BYTES = len(PAIR_MEASURES) * 2 * np.dtype(float).itemsize
 
@@ -46,6 +50,12 @@ class RaterMasks:
 
     def by_rater(self) -> dict[str, PackedMasks]:
         return {name: self.masks[[index]] for index, name in enumerate(self.raters)}
+
+    def regions(self, case: Case) -> dict[str, Region]:
+        """Of its sole structure, by rater. A named one's keep their contours."""
+        if case.structures:
+            return {name: case.structures[name][self.structures[0]] for name in self.raters}
+        return {name: region_of(mask) for name, mask in self.by_rater().items()}
 
     def only(self, index: int) -> "RaterMasks":
         """That of one of its structures."""
@@ -87,12 +97,10 @@ class PairTables:
     ) -> None:
         self.names, self._has_candidate = names, len(masks) > len(names)
         overlap, pairs = Overlap.of(masks, masks), list(combinations(range(len(masks)), 2))
-        surface_dice, hd95, hausdorff = surface_scores(masks, pairs, spacing, tolerance)[:, 0]
+        surfaces = surface_scores(masks, pairs, spacing, tolerance)[:, 0]
         self._tables = {
             "dice": overlap.dice()[0],
-            "surface_dice": surface_dice,
-            "hd95": hd95,
-            "hausdorff": hausdorff,
+            **dict(zip(_OF_SURFACES, surfaces, strict=True)),
             "added_path_length": added_path_lengths(masks, spacing, tolerance),
         }
         self._shared, self._united = overlap.shared[0], (overlap.total - overlap.shared)[0]
@@ -103,7 +111,7 @@ class PairTables:
         self._failed = (self._volumes == 0) & (2 * len(outlined) > others)
         if self._has_candidate and self._failed[-1]:
             # No outline is further off, so giving nothing never beats giving something.
-            hd95[-1, outlined] = hausdorff[-1, outlined] = diagonal(masks.shape, spacing)
+            surfaces[1:, -1, outlined] = diagonal(masks.shape, spacing)
 
     def scores(self) -> CaseScores:
         """Over all pairs, for each observer, and for the candidate."""
@@ -199,7 +207,7 @@ class PairScores:
             defined = sums[..., 1].any(0) & np.isin(PAIR_MEASURES, list(measures))
             bootstrap = Bootstrap(patients, *np.moveaxis(sums[:, defined], -1, 0))
             for column, (other, measure) in enumerate(np.argwhere(defined).tolist()):
-                found[rater][raters[other]][PAIR_MEASURES[measure]] = bootstrap.estimate(column)
+                found[rater][raters[other]][PAIR_MEASURES[measure]] = bootstrap.counted(column)
         return {rater: dict(own) for rater, own in found.items()}
 
     def _read(self, block: _Block, rater: str) -> np.ndarray:

@@ -7,13 +7,16 @@ from itertools import chain
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from diffoseg import __version__
+from diffoseg.agreement.blinding import Names
 from diffoseg.agreement.candidate import Candidate
-from diffoseg.agreement.fusing import write_fused
+from diffoseg.agreement.dose.options import DoseOptions
+from diffoseg.agreement.fusing import styles_in, write_fused
 from diffoseg.agreement.measures import DICE
-from diffoseg.agreement.report import page
+from diffoseg.agreement.pages import Pages
+from diffoseg.agreement.record import INPUTS, LeftOut, checksums, command_line, files_read, made
 from diffoseg.agreement.study import MOST_PAIRED, Study
 from diffoseg.data.case import Case, CaseFiles, files_of
 from diffoseg.data.dataset import Dataset
@@ -37,9 +40,12 @@ from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
 from diffoseg.utils.tables import as_csv
 
-_FORMAT = 2
+if TYPE_CHECKING:
+    from diffoseg.model import Model
+
+_FORMAT = 3
 _RESULTS = ["raters.json", "cases.csv", "report.html"]
-_PAIRS = "pairs.csv"
+_PAIRS, _BLINDED, _KEY = "pairs.csv", "report-blinded.html", "blinding-key.csv"
 _MIXED = "the cases mix millimetres with pixels, or slices with volumes"
 _AGREEMENT = ResultKind("agreement report", beside(*_RESULTS, *(f"{name}/*" for name in FUSIONS)))
 
@@ -54,19 +60,29 @@ def raters(
     candidate: StrPath | None = None,
     margin: float = MARGIN,
     tolerance: float = TOLERANCE,
+    dose: bool = True,
+    plan: str | None = None,
+    dose_metrics: Sequence[str] = (),
+    constraints: StrPath | None = None,
+    model: "Model | StrPath | None" = None,
     force: bool = False,
     overrides: Overrides | None = None,
 ) -> dict[str, Any]:
-    """Measure the raters' agreement. Writes report.html, raters.json and two tables into `out`.
+    """Measure the raters' agreement. Writes report.html, raters.json and tables into `out`.
 
     Args:
-        write: Any of "majority", "staple" and "mean". Each gives `out/<name>/<case>` files.
+        write: Any of "majority", "staple", "mean" and "spread", for `out/<name>/<case>` files.
         format: Of the first two: "nifti", "seg", "rtstruct" or "slicer".
         candidate: A rater's name, or a folder of masks, to judge against the other raters.
         margin: By what share the candidate may disagree more than they do, and still be within.
             The default is about the range among real experts.
         tolerance: The distance that does not matter, for surface Dice, added path length and the
             verdict. In millimetres, or in pixels where the files give no size.
+        dose: Whether to give each outline's dose, where a case has an RTDOSE.
+        plan: Chooses among a patient's doses, by the plan's label or the file's name.
+        dose_metrics: Further ones, such as "D0.03cc" or "V20".
+        constraints: A table with the columns structure and constraint, such as "D95 >= 57 Gy".
+        model: Also give the dose to this model's samples.
         overrides: `data.` settings.
 
     Returns:
@@ -82,22 +98,37 @@ def raters(
     if candidate is None and margin != MARGIN:
         cause = "--margin is for judging a candidate, and none is given."
         raise DiffosegError(cause, "Name one with --candidate, or leave --margin out.")
-    options = _options(overrides, split, candidate)
+    options, wanted = (
+        _options(overrides, split, candidate),
+        DoseOptions(dose, plan, dose_metrics, constraints, model),
+    )
     # In full, so that a folder is never taken for a rater of its name.
     given = str(full_path(Path(candidate))) if isinstance(candidate, PathLike) else candidate
     with Output(out, _AGREEMENT, force=force) as output, TemporaryFile(dir=out) as scratch:
         cohort = open_data(data, options, real_only=True, need_images=False, candidate=given)
         entries = {entry.id: entry for entry in select_cases(cohort, split)}
         judged = None if candidate is None else Candidate(candidate, cohort, entries, margin)
-        inputs = chain(files_of(cohort.entries), judged.files() if judged else ())
+        name, chosen, omitted = judged.name if judged else None, list(entries.values()), LeftOut()
+        omitted.add("The files hold it, but it gives no mask", *cohort.skipped)
+        omitted.add(
+            "It is in another split", *(e.id for e in cohort.entries if e.id not in entries)
+        )
+        doses = wanted.found(cohort, chosen, omitted)
+        others = [*(judged.files() if judged else ()), *(each.path for each in doses.values())]
+        others += [Path(path) for path in (constraints, data) if path and Path(path).is_file()]
         # Staged, since fused masks of only some cases are no result.
-        output.replace([*_RESULTS, _PAIRS, *fusions], inputs=inputs, staged=True)
-        name, chosen = judged.name if judged else None, list(entries.values())
+        files = [*_RESULTS, _PAIRS, _BLINDED, _KEY, INPUTS, *wanted.results(doses), *fusions]
+        output.replace(files, inputs=chain(files_of(cohort.entries), others), staged=True)
         # Labels are known only once every case has been read. Names need no such first reading.
         checked = Checked(BINARY, (), {}) if cohort.structures else _labels(cohort, chosen, name)
         structures = cohort.structures or _label_names(checked, cohort.options)
         observers = [rater for rater in cohort.raters if rater != name]
-        study = Study(observers, structures, checked.labels, float(tolerance), judged, scratch)
+        dosed = wanted.study(
+            doses, cohort, structures, checked.labels, output.working_folder(), omitted
+        )
+        study = Study(
+            observers, structures, checked.labels, float(tolerance), judged, scratch, omitted, dosed
+        )
         if judged:
             judged.list_files(checked.labels, checked.legend)
 
@@ -105,31 +136,53 @@ def raters(
             case = judged.with_room(case, entries[case.id].files) if judged else case
             if panels := study.panels(case):
                 with output.writing() as folder:
-                    write_fused(folder, fusions, format, case, panels, study.labels)
+                    write_fused(
+                        folder,
+                        fusions,
+                        format,
+                        case,
+                        panels,
+                        study.labels,
+                        styles_in(entries[case.id]),
+                    )
                 study.add(entries[case.id], case, panels)
 
         if cohort.structures:
-            checked = check_cases(cohort, chosen, add)
+            checked = check_cases(cohort, chosen, add, "Comparing raters")
         else:
             for entry in progress(chosen, "Comparing raters"):
                 add(entry.load())
-        if DICE not in study.table.columns:
+        if DICE not in study.table.columns and not (dosed and study.table.cases and not judged):
             raise _no_pairs(cohort, name)
         if study.left_out and tolerance != TOLERANCE:
             fix = "Leave --tolerance out, or study each kind of case alone."
             raise DiffosegError(f"{_MIXED}, so no tolerance applies to all.", fix, cohort.path)
         results, source = study.results(), full_path(cohort.path).name
+        flags: dict[str, Any] = {"out": out, "split": split, "write": fusions, "format": format}
+        flags |= {"tolerance": tolerance, "candidate": candidate, "margin": judged and margin}
+        settings = data_settings(options)
+        command = command_line(data, flags | wanted.flags(), settings)
+        inputs = checksums(chain(files_read(chosen), others), cohort.path)
         content = {
             "format": _FORMAT,
             "cases": len(study.table.cases),
             "patients": len(set(study.table.patients)),
             "warnings": [*checked.warnings, *_warnings(study, results)],
             "source": {"data": source, "split": split, "diffoseg": __version__},
+            "record": made(command, settings, inputs),
+            "left_out": omitted.by_reason,
             "ranked": cohort.ranked,
             **results,
         }
+        pages, blinded = (
+            Pages(content, study),
+            Names.blinded(content, study.table.cases, structures, inputs),
+        )
         with output.writing() as folder:
-            write_text(folder / "report.html", page(content, study, cohort.skipped))
+            write_text(folder / "report.html", pages.page(Names()))
+            write_text(folder / _BLINDED, pages.page(blinded))
+            write_text(folder / _KEY, as_csv(blinded.key()))
+            write_text(folder / INPUTS, inputs)
             write_text(folder / "cases.csv", as_csv(study.case_rows()))
             # These two hold every pair of raters, so their text is never in memory whole.
             with (folder / _PAIRS).open("w", encoding="utf-8", newline="") as file:
@@ -172,7 +225,7 @@ def _checked(write: Sequence[str], format: str, margin: float, tolerance: float)
         if name not in FUSIONS:
             raise DiffosegError(f"{name!r} is not a kind of fused mask.", suggest(name, FUSIONS))
     check_format(format)
-    if format != "nifti" and not set(fusions) - {"mean"}:
+    if format != "nifti" and not set(fusions) - {"mean", "spread"}:
         cause = f"--format {format} is for fused masks, and none is asked for."
         raise DiffosegError(cause, "Add --write majority or --write staple.")
     check_options(CONVENTION, tolerance)
@@ -209,14 +262,17 @@ def _no_pairs(cohort: Dataset, candidate: str | None) -> DiffosegError:
 
 
 def _warnings(study: Study, results: dict[str, Any]) -> list[str]:
-    warnings = few_patients(len(set(study.patients_with(DICE))))
-    if alone := [name for name in study.structures if name not in results["structures"]]:
+    paired = results["structures"]
+    warnings = few_patients(len(set(study.patients_with(DICE) if paired else study.table.patients)))
+    if paired and (alone := [name for name in study.structures if name not in paired]):
         warnings.append(
             f"No case has two raters' outlines of {some(alone, 20)}. If a name is another "
             "structure's, join them with data.rename."
         )
     if study.candidate:
         warnings += study.candidate.warnings(results["structures"])
+    if study.dose:
+        warnings += study.dose.warnings()
     if study.left_out:
         warnings.append(f"Lengths are left out, because {_MIXED}.")
     if len(study.raters) > MOST_PAIRED:

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from itertools import combinations
 
+from diffoseg.agreement.blinding import Names
 from diffoseg.agreement.candidate import OUTSIDE, UNKNOWN, WITHIN
-from diffoseg.agreement.measures import MEASURES
-from diffoseg.agreement.study import Study
+from diffoseg.agreement.cells import Column, table
+from diffoseg.agreement.direction import DIRECTIONS
+from diffoseg.agreement.findings import findings
+from diffoseg.agreement.measures import DISTANCES, FAILED, MEAN_DISTANCE, MEASURES
 from diffoseg.evaluation.measures import YES, shown
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
 from diffoseg.report.headline import Rows, Scores
-from diffoseg.report.pages import heat_map, picture, render_page
 from diffoseg.utils.console import counted
 from diffoseg.utils.tables import as_text
 
-# With more raters, tables of pairs cannot be read, and the page leaves them to the files.
-_MOST_TABULATED = 20
 # Each measure's title and digits.
 _COLUMNS = {
     "dice": ("Dice", 3),
@@ -23,54 +23,49 @@ _COLUMNS = {
     "surface_dice": ("Surface Dice at {tolerance:g} {unit}", 3),
     "hd95": ("HD95, {unit}", 1),
     "hausdorff": ("Hausdorff, {unit}", 1),
+    MEAN_DISTANCE: ("Mean surface distance, {unit}", 1),
     "added_path_length": ("Added path, {unit}", 0),
     "conformity_index": ("Conformity index", 3),
     "volume": ("{size}, {unit}{power}", 0),
     "volume_bias": ("Volume bias", 2),
     "sensitivity": ("STAPLE sensitivity", 3),
     "specificity": ("STAPLE specificity", 4),
+    **{side: (f"{side.capitalize()}, mm", 1) for side in DIRECTIONS},
 }
 _TESTED = {"dice": "Dice", "hd95": "HD95", "hausdorff": "Hausdorff", "failed": "failures"}
 
 
 def summary(content: Scores) -> str:
     report, disputed = Report(content), [case["case"] for case in content["most_disputed"][:3]]
-    tables = [report.overall(), report.by_structure(), report.by_rater(), report.volume_biases()]
     lines = [
         f"{counted(content['cases'], 'case')} of {counted(content['patients'], 'patient')}. "
-        "Means, with 95% intervals over patients.\n",
-        *(as_text(rows) for rows in tables if rows),
-        report.outlier(content),
-        report.style(),
-        f"Most disputed: {', '.join(disputed)}.\n",
+        "Means, with 95% intervals over patients.\n"
     ]
+    if content["structures"]:
+        tables = [
+            report.overall(),
+            report.by_structure(),
+            report.by_rater(),
+            report.volume_biases(),
+        ]
+        lines += [as_text(rows) for rows in tables if rows]
+        lines += [
+            report.outlier(content),
+            report.style(),
+            f"Most disputed: {', '.join(disputed)}.\n",
+        ]
     if content["candidate"]:
         lines += [as_text(report.verdicts()), f"{report.rule()}\n"]
-    return "\n".join(lines)
-
-
-def page(content: Scores, study: Study, skipped: Sequence[str]) -> str:
-    names, pairs = study.raters, content["pairwise_dice"]
-    tabulated = names if len(names) <= _MOST_TABULATED else []
-    cases = [[case["case"], f"{case['dice']:.3f}"] for case in content["most_disputed"]]
-    return render_page(
-        "agreement.html",
-        "diffoseg.agreement",
-        content=content,
-        report=Report(content),
-        pairwise=heat_map([(name, None, pairs.get(name, {})) for name in tabulated], tabulated),
-        disputed=[["Case", "Pairwise Dice"], *cases],
-        picture=picture(study.disputed, names) if study.disputed else None,
-        pictures={name: picture([case], names) for name, case in study.worst.items()},
-        skipped=skipped,
-    )
+    return "\n".join([*lines, *findings(content, Names()), ""])
 
 
 class Report:
     """Made from the content of raters.json alone. A `part` is one of its "structures"."""
 
-    def __init__(self, content: Scores) -> None:
-        self._content, self._raters, self._parts = content, content["raters"], content["structures"]
+    def __init__(self, content: Scores, names: Names | None = None) -> None:
+        self._content, self._names = content, names or Names()
+        self._raters = self._names.in_order(content["raters"])
+        self._parts = {self._names.structure(n): own for n, own in content["structures"].items()}
         self._several = self._parts if len(self._parts) > 1 else {}
         # STAPLE cannot rate two: against their union, both are perfectly specific.
         self._rates = ("sensitivity", "specificity") if len(self._raters) > 2 else ()
@@ -81,51 +76,88 @@ class Report:
         return self._table("Over all pairs", rows, ("dice", "dice_marked", "fleiss_kappa"))
 
     def by_structure(self) -> Rows:
-        own = [(name, part["metrics"]) for name, part in self._parts.items()]
-        rows = self._table("Structure", own, MEASURES)
-        patients = ["Patients", *(str(part["patients"]) for part in self._parts.values())]
-        return [[name, count, *cells] for (name, *cells), count in zip(rows, patients, strict=True)]
+        rows = [(name, part["metrics"]) for name, part in self._parts.items()]
+        return self._table("Structure", rows, MEASURES)
 
     def by_rater(self, part: Scores | None = None) -> Rows:
-        found = (part or self._content)["by_rater"]
-        own = [(r, found.get(r, {})) for r in self._raters if r in found or not part]
-        names = (*MEASURES, "volume") if part else ("dice",)
-        rows = self._table("Against the others", own, (*names, "volume_bias", *self._rates))
+        own = self._of_raters(part)
+        names = MEASURES if part else ("dice", "volume_bias")
+        rows = self._table("Against the others", own, (*names, *self._rates))
         for row, (_, figures) in zip(rows[1:], own, strict=True):
-            if worst := figures.get("volume_bias", {}).get("structure"):
-                rows[0][2], row[2] = "Largest volume bias", f"{row[2]} in {worst}"
+            if not part and (worst := figures.get("volume_bias", {}).get("structure")):
+                rows[0][3] = "Largest volume bias"
+                row[3] += f" in {self._names.structure(worst)}"
         return rows
+
+    def sizes(self, part: Scores) -> Rows:
+        """Each observer's volume, and their margins and the candidate's."""
+        own = self._of_raters(part)
+        if self._content["candidate"]:
+            figures = part["candidate"]["metrics"]
+            own.append((self._candidate, {k: v for k, v in figures.items() if k != "volume"}))
+        rows = [(name, figures | figures.get("margins", {})) for name, figures in own]
+        sides = DIRECTIONS if any("margins" in figures for _, figures in own) else ()
+        return self._table("Against the others", rows, ("volume", "volume_bias", *sides))
 
     def volume_biases(self) -> Rows:
         rows = [
-            [name, *(_cell(part["by_rater"].get(r, {}), "volume_bias") for r in self._raters)]
+            (
+                name,
+                {
+                    r: own["volume_bias"]
+                    for r, own in part["by_rater"].items()
+                    if "volume_bias" in own
+                },
+            )
             for name, part in self._several.items()
         ]
-        return [["Volume bias", *self._raters], *rows] if rows else []
+        columns = {rater: (self._names.rater(rater), 2, "+") for rater in self._raters}
+        return table("Volume bias", rows, columns) if rows else []
 
     def by_pair(self, part: Scores) -> Rows:
         rows = [
-            (f"{first} against {second}", part["pairs"][first][second])
-            for first, second in combinations(self._raters, 2)
-            if second in part["pairs"].get(first, {})
+            (" against ".join(map(self._names.rater, pair)), part["pairs"][pair[0]][pair[1]])
+            for pair in combinations(self._raters, 2)
+            if pair[1] in part["pairs"].get(pair[0], {})
         ]
         return self._table("Pair", rows, (*MEASURES, "volume_bias"))
 
     def candidate(self, part: Scores) -> Rows:
-        own, name = part["candidate"], self._content["candidate"]["name"]
-        rows = [(f"{name} against each observer", own["metrics"])]
-        return [
-            *self._table("", rows, (*MEASURES, "volume_bias")),
-            ["The observers among themselves", *(_cell(own["observers"], m) for m in MEASURES), ""],
-            ["Difference", *(_cell(own["difference"], m, "+") for m in MEASURES), ""],
+        own = part["candidate"]
+        rows = [
+            (f"{self._candidate} against each observer", own["metrics"]),
+            ("The observers among themselves", own["observers"]),
         ]
+        signed = {m: (*self._column(m)[:2], "+") for m in MEASURES}
+        difference = table("", [("Difference", own["difference"])], signed)[1]
+        return [*self._table("", rows, MEASURES), difference]
+
+    def by_patient(self, part: Scores) -> Rows:
+        """The candidate's, worst first."""
+        measures, sides = ("dice", MEAN_DISTANCE, *DISTANCES), ("metrics", "observers")
+        rows = [
+            ["Patient", *(t for m in measures for t in (self._column(m)[0], "Theirs")), "Failed"]
+        ]
+        for own in part["candidate"]["by_patient"]:
+            figures = (
+                f"{own[side][m]:.{_COLUMNS[m][1]}f}" if m in own[side] else "n/a"
+                for m in measures
+                for side in sides
+            )
+            failed = "yes" if own["metrics"][FAILED] else "no"
+            rows.append([self._names.patient(own["patient"]), *figures, failed])
+        return rows
 
     def verdicts(self) -> Rows:
-        titles = ["Its Dice", "Their Dice", f"Its {self._title('hausdorff')}", "Theirs"]
+        titles = ["Its Dice", "Their Dice", f"Its {self._column('hausdorff')[0]}", "Theirs"]
         rows = [["Structure", "Verdict", "Patients", "Failed in", *titles, "Why"]]
         for name, part in self._parts.items():
             own, sides = part["candidate"], ("metrics", "observers")
-            figures = [_cell(own[side], m) for m in ("dice", "hausdorff") for side in sides]
+            figures = [
+                shown(own[side].get(m), _COLUMNS[m][1])
+                for m in ("dice", "hausdorff")
+                for side in sides
+            ]
             counts = [str(own["patients"]), str(own["failed_patients"])]
             reason = _reason(own)
             if copied := own["copied_cases"]:
@@ -138,10 +170,10 @@ class Report:
         leak = " It was trained on some of these patients, which flatters it."
         factor = 1 + test["margin"]
         return (
-            f"{test['name']} is within if each of its 1 - Dice, HD95, Hausdorff distance and share "
-            f"of failures is shown to be at most {factor:g} times the observers', and its Dice and "
-            f"share of successes at least theirs divided by {factor:g}. It is outside if one is "
-            "shown not to be. Their distances count as at least the tolerance. "
+            f"{self._candidate} is within if each of its 1 - Dice, HD95, Hausdorff distance and "
+            f"share of failures is shown to be at most {factor:g} times the observers', and its "
+            f"Dice and share of successes at least theirs divided by {factor:g}. It is outside if "
+            "one is shown not to be. Their distances count as at least the tolerance. "
             f"The tests are one-sided paired t-tests by patient, at {test['level']:.0%} for each "
             f"verdict.{leak if test['leakage'] == YES else ''}"
         )
@@ -150,10 +182,12 @@ class Report:
         outlier = part["outlier"]
         if outlier is None:
             return "With two raters, neither can be called the outlier."
-        gap = f"{shown(outlier['gap'])} in Dice below {outlier['next']}"
+        lowest, following = (self._names.rater(outlier[key]) for key in ("rater", "next"))
+        patients = counted(outlier["gap"]["patients"], "patient")
+        gap = f"{shown(outlier['gap'])} in Dice below {following}, in {patients}"
         if outlier["verdict"] == "outlier":
-            return f"The outlying rater is {outlier['rater']}: {gap}."
-        least = f"{outlier['rater']} agrees least, {gap}"
+            return f"The outlying rater is {lowest}: {gap}."
+        least = f"{lowest} agrees least, {gap}"
         if outlier["verdict"] == "cannot tell":
             few = counted(FEWEST_FOR_VERDICT, "patient")
             return f"We cannot tell whether a rater is an outlier: that takes {few}. {least}."
@@ -166,26 +200,34 @@ class Report:
         if share is None:
             needs = f"{FEWEST_FOR_VERDICT} patients in whom the sizes differ"
             return f"A personal style cannot be measured: that needs {needs}."
-        fact = f"Who drew a mask explains {shown(share, 2)} of the variance in size within a case."
+        fact = (
+            f"Who drew a mask explains {shown(share, 2)} of the variance in size within a case, in "
+            f"{counted(share['patients'], 'patient')}."
+        )
         if share["low"] > 0:
             return f"{fact} So these raters have a personal style, which prompts can learn."
         return f"{fact} So no personal style shows in size, and prompts may add little."
 
+    @property
+    def _candidate(self) -> str:
+        return self._names.rater(self._content["candidate"]["name"])
+
+    def _of_raters(self, part: Scores | None) -> list[tuple[str, Scores]]:
+        found = (part or self._content)["by_rater"]
+        shown_raters = (rater for rater in self._raters if rater in found or not part)
+        return [(self._names.rater(rater), found.get(rater, {})) for rater in shown_raters]
+
     def _table(
         self, corner: str, rows: Sequence[tuple[str, Scores]], measures: Sequence[str]
     ) -> Rows:
-        body = ([name, *(_cell(figures, m) for m in measures)] for name, figures in rows)
-        return [[corner, *map(self._title, measures)], *body]
+        return table(corner, rows, {measure: self._column(measure) for measure in measures})
 
-    def _title(self, measure: str) -> str:
-        content = self._content
+    def _column(self, measure: str) -> Column:
+        content, (title, digits) = self._content, _COLUMNS[measure]
         size, power = ("Area", "²") if content["spatial_dims"] == 2 else ("Volume", "³")
         unit, tolerance = content["unit"] or "n/a", content["tolerance"]
-        return _COLUMNS[measure][0].format(unit=unit, tolerance=tolerance, size=size, power=power)
-
-
-def _cell(figures: Scores, measure: str, sign: str = "") -> str:
-    return shown(figures.get(measure), _COLUMNS[measure][1], "+" if "bias" in measure else sign)
+        title = title.format(unit=unit, tolerance=tolerance, size=size, power=power)
+        return title, digits, "+" * (measure in ("volume_bias", *DIRECTIONS))
 
 
 def _reason(own: Scores) -> str:

@@ -92,7 +92,7 @@ def compare(runs: tuple[Path, ...], **settings: Any) -> None:
     "--write",
     type=click.Choice(FUSIONS),
     multiple=True,
-    help="Also write this fused mask for each case. Repeatable.",
+    help="Also write this fused mask or map for each case. Repeatable.",
 )
 @options.format
 @click.option(
@@ -108,6 +108,26 @@ def compare(runs: tuple[Path, ...], **settings: Any) -> None:
     help="By what share the candidate may disagree more than the others, and be within.",
 )
 @options.tolerance
+@click.option(
+    "--dose/--no-dose",
+    default=True,
+    show_default=True,
+    help="Give each outline's dose, where a patient has an RTDOSE.",
+)
+@click.option("--plan", help="Which of a patient's doses: the plan's label, or the file's name.")
+@click.option(
+    "--dose-metric",
+    "dose_metrics",
+    multiple=True,
+    metavar="NAME",
+    help="A further one, such as D0.03cc or V20. Repeatable.",
+)
+@click.option(
+    "--constraints",
+    type=options.EXISTING,
+    help="A table with the columns structure and constraint, such as D95 >= 57 Gy.",
+)
+@click.option("--model", help="Also give the dose to this model's samples.")
 @options.overrides
 @options.force
 def raters(data: Path, out: Path, **settings: Any) -> None:

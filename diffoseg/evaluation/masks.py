@@ -14,7 +14,7 @@ import numpy as np
 
 from diffoseg.data.case import LABEL_MAP, Case
 from diffoseg.data.validation.across_cases import Copies, Place
-from diffoseg.io.regions import Region
+from diffoseg.io.regions import Contours, Region
 from diffoseg.metrics.fusion import most_frequent
 from diffoseg.metrics.packing import PackedMasks, join, pack, pack_box
 
@@ -56,6 +56,8 @@ class Prediction:
 
     samples: PackedMasks
     prompted: Mapping[str, PackedMasks]
+    # Of a sole sample that was saved as such.
+    contours: Contours | None = None
 
     @cached_property
     def unprompted(self) -> PackedMasks:

@@ -99,7 +99,9 @@ class SavedCase:
         for name in case.structure_names or [LABEL_MAP]:
             masks = [mask(number, source, name) for number, source in enumerate(self.sources)]
             prompted = dict(zip(self.prompted, masks[count:], strict=True))
-            predictions[name] = Prediction(join(masks[:count]), prompted)
+            sole = regions.get("0", {}).get(name) if count == 1 else None
+            contours = sole.contours if sole else None
+            predictions[name] = Prediction(join(masks[:count]), prompted, contours)
         return predictions
 
     def _flattened(
@@ -144,7 +146,10 @@ class SavedCase:
         if not case.structures:
             return replace(larger, masks={rater: moved(mask) for rater, mask in case.masks.items()})
         drawn = {
-            rater: {name: Region.of(moved(region.whole(shape))) for name, region in regions.items()}
+            rater: {
+                name: replace(Region.of(moved(region.whole(shape))), contours=region.contours)
+                for name, region in regions.items()
+            }
             for rater, regions in case.structures.items()
         }
         return larger.with_structures(drawn, case.structure_names)

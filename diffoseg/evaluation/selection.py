@@ -116,7 +116,10 @@ class Checked(NamedTuple):
 
 
 def check_cases(
-    cohort: Dataset, entries: Sequence[CaseFiles], check: Callable[[Case], object] | None = None
+    cohort: Dataset,
+    entries: Sequence[CaseFiles],
+    check: Callable[[Case], object] | None = None,
+    title: str = "Checking",
 ) -> Checked:
     """Run the checks of `diffoseg check`, and raise the problems that touch `entries`."""
     ids = {entry.id for entry in entries}
@@ -127,7 +130,7 @@ def check_cases(
 
     # The layouts that fix their labels are large public sets, with nothing to clash.
     read = cohort.entries if cohort.labels is None else entries
-    found = Survey(cohort, read, check=check_chosen, mixed=True)
+    found = Survey(cohort, read, check=check_chosen, mixed=True, title=title)
     problems = [problem for entry in entries for problem in found.unreadable.get(entry.id, ())]
     raise_all(problems + [clash.problem for clash in found.across_cases if clash.cases & ids])
     if found.problems:

@@ -43,6 +43,10 @@ class Bootstrap:
     def estimate(self, column: int) -> Estimate:
         return interval(self.means[column], self.resampled[:, column], self.patients[column])
 
+    def counted(self, column: int) -> Estimate:
+        """With the number of patients that it is of."""
+        return self.estimate(column) | {"patients": int(self.patients[column])}
+
     def difference(self, column: int, baseline: int, *, among: int = 1) -> Estimate:
         """`column` minus `baseline`, and whether zero lies outside its interval.
 

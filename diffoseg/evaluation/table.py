@@ -109,13 +109,14 @@ class ScoreTable:
             target[known] = row[places[known]]
         return table[..., 0], table[..., 1]
 
-    def estimates(self, keys: Sequence[Key]) -> dict[str, Any]:
+    def estimates(self, keys: Sequence[Key], *, counted: bool = False) -> dict[str, Any]:
         """The mean and interval of each key that any case defines, nested as the keys say."""
         bootstrap = Bootstrap(self.patients, *self.values(keys))
         nested: dict[str, Any] = {}
         for column, key in enumerate(keys):
             if patients := bootstrap.patients[column]:
-                section, estimate = nested, bootstrap.estimate(column)
+                estimate = bootstrap.counted(column) if counted else bootstrap.estimate(column)
+                section = nested
                 for parent in key[:-1]:
                     section = section.setdefault(parent, {})
                 is_difference = section_of(key) == "differences"

@@ -1,7 +1,7 @@
 """Structures as an RTSTRUCT or a SEG on their source series, marked as an algorithm's."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,13 @@ from diffoseg import __version__
 from diffoseg.io.contours import trace
 from diffoseg.io.dicom_headers import numbers_of, parsing, read_tags
 from diffoseg.io.geometry import Geometry, Grid
-from diffoseg.io.model_made import DESCRIPTION, LABEL, MAKER, TITLE, colour, signed
-from diffoseg.io.regions import Region, Structures
+from diffoseg.io.model_made import DESCRIPTION, LABEL, MAKER, TITLE, signed
+from diffoseg.io.regions import Region, Structures, Style
+from diffoseg.io.seg import LAB_ORIGIN, LAB_STEPS
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import atomic
+
+Styles = Mapping[str, Style]
 
 _LONGEST_NAME = 64
 # The standard wants these present, if only empty, and anonymisers often remove them.
@@ -63,7 +66,9 @@ class DicomSource:
             if len(own := np.flatnonzero(shown == real))
         }
 
-    def write(self, path: Path, format: str, structures: Structures, title: str) -> None:
+    def write(
+        self, path: Path, format: str, structures: Structures, title: str, styles: Styles
+    ) -> None:
         for name in structures:
             if len(name) > _LONGEST_NAME or "\\" in name:
                 raise DiffosegError(
@@ -73,13 +78,15 @@ class DicomSource:
                 )
         build = self._seg if format == "seg" else self._rtstruct
         with warnings.catch_warnings(action="ignore"):  # The source's own faults are copied.
-            content = build(structures, f"{TITLE} {title}"[:_LONGEST_NAME])
+            content = build(structures, f"{TITLE} {title}"[:_LONGEST_NAME], styles)
             with atomic(path) as scratch:
                 content.save_as(scratch, enforce_file_format=True)
 
-    def _seg(self, structures: Structures, title: str) -> Dataset:
+    def _seg(self, structures: Structures, title: str, styles: Styles) -> Dataset:
         import highdicom as hd
         from pydicom.sr.codedict import codes
+        from pydicom.sr.coding import Code
+        from skimage.color import rgb2lab
 
         series, marked = self._series, [dict(self._planes(each)) for each in structures.values()]
         if len(self._headers) < len(series.files):
@@ -96,17 +103,23 @@ class DicomSource:
         algorithm = hd.AlgorithmIdentificationSequence(
             MAKER, codes.cid7162.ArtificialIntelligence, __version__
         )
-        tissue = codes.SCT.Tissue
+
+        def described(number: int, name: str) -> hd.seg.SegmentDescription:
+            category, kind = [Code(*own) for own in styles[name].codes] or [codes.SCT.Tissue] * 2
+            segment = hd.seg.SegmentDescription(
+                number, name, category, kind, "AUTOMATIC", algorithm
+            )
+            stored = (rgb2lab(np.divide(styles[name].colour, 255)) - LAB_ORIGIN) / LAB_STEPS
+            segment.RecommendedDisplayCIELabValue = [round(part) for part in stored.tolist()]
+            return segment
+
         try:
             _blank_invalid(sources[0])
             return hd.seg.Segmentation(
                 sources,
                 np.moveaxis(pixels, 0, -1),
                 "BINARY",
-                [
-                    hd.seg.SegmentDescription(number, name, tissue, tissue, "AUTOMATIC", algorithm)
-                    for number, name in enumerate(structures, 1)
-                ],
+                [described(number, name) for number, name in enumerate(structures, 1)],
                 series_instance_uid=generate_uid(),
                 series_number=900,
                 sop_instance_uid=generate_uid(),
@@ -125,7 +138,7 @@ class DicomSource:
             cause, file = f"cannot be the source of a SEG ({error}).", str(sources[0].filename)
             raise DiffosegError(cause, "Choose another --format.", file) from error
 
-    def _rtstruct(self, structures: Structures, title: str) -> Dataset:
+    def _rtstruct(self, structures: Structures, title: str, styles: Styles) -> Dataset:
         first, now = next(iter(self._headers.values())), datetime.now()
         _blank_invalid(first)
         images = [self._reference(real) for real in range(len(self._series.files))]
@@ -177,7 +190,7 @@ class DicomSource:
                     ROIGenerationDescription=DESCRIPTION,
                 )
             )
-            drawn = _item(ReferencedROINumber=number, ROIDisplayColor=list(colour(number - 1)))
+            drawn = _item(ReferencedROINumber=number, ROIDisplayColor=list(styles[name].colour))
             if contours := list(self._contours(region)):
                 drawn.ContourSequence = contours
             content.ROIContourSequence.append(drawn)
@@ -185,7 +198,7 @@ class DicomSource:
                 _item(
                     ObservationNumber=number,
                     ReferencedROINumber=number,
-                    RTROIInterpretedType="",
+                    RTROIInterpretedType=styles[name].kind,
                     ROIInterpreter="",
                 )
             )

@@ -135,6 +135,16 @@ class Geometry:
             to_file[axis, 3] = grid.shape[axis] - 1 if flipped else 0
         return grid.affine @ to_file
 
+    @property
+    def is_placed_volume(self) -> bool:
+        """Whether it has three axes, in millimetres, whose directions in the patient are known."""
+        return len(self.spacing) == 3 and self.physical and bool(self.grid and self.grid.placed)
+
+    def in_space(self, indices: np.ndarray) -> np.ndarray:
+        """(n, 3) fractional (slice, row, column) as LPS points."""
+        affine = self.affine
+        return indices @ affine[:3, :3].T + affine[:3, 3]
+
     def index_at(self, point: Sequence[float]) -> np.ndarray:
         """The fractional (slice, row, column) of an LPS point."""
         return np.linalg.solve(self.affine, [*point, 1.0])[:3]

@@ -78,15 +78,15 @@ def colour(index: int) -> tuple[int, ...]:
     return tuple(round(255 * part) for part in hsv_to_rgb(index * 0.382 % 1, 0.75, 0.95))
 
 
-def slicer_colour(index: int) -> str:
-    return " ".join(f"{part / 255:.3f}" for part in colour(index))
+def slicer_colour(parts: Sequence[int]) -> str:
+    return " ".join(f"{part / 255:.3f}" for part in parts)
 
 
 def is_slicer_marked(tags: Mapping[str, str], index: int) -> bool:
     """Slicer gives every segment tags. Without any, diffoseg's files are known by their colours."""
     if (own := tags.get(f"Segment{index}_Tags")) is not None:
         return SLICER_TAG in own + "|"
-    return tags.get(f"Segment{index}_Color") == slicer_colour(index)
+    return tags.get(f"Segment{index}_Color") == slicer_colour(colour(index))
 
 
 def signed(points: np.ndarray, normal: np.ndarray, pixel: float) -> np.ndarray:

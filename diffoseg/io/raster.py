@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from io import BufferedIOBase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from diffoseg.io.geometry import Grid, bare_grid
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import Problems
 
+_CHUNK = 2**18
 # Eight times a CT of 512 x 512 x 1000.
 MAX_VALUES = 2**31
 # The tag of a file in Analyze 7.5, which does not say how its axes lie.
@@ -123,6 +125,16 @@ def decoding(path: Path, kind: str) -> Iterator[None]:
             "Copy, download or export it again.",
             path,
         ) from error
+
+
+def read_into(array: np.ndarray, stream: BufferedIOBase) -> None:
+    # In pieces, since gzip would otherwise hold a second copy of the volume.
+    buffer = array.view(np.uint8)
+    for start in range(0, len(buffer), _CHUNK):
+        piece = buffer[start : start + _CHUNK]
+        if stream.readinto(piece.data) < len(piece):
+            raise EOFError("the pixels end early")
+    stream.read(1)  # Reaching the end makes gzip verify its checksum.
 
 
 def turned(pixels: np.ndarray, orientation: int, rows: int, columns: int) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Named structures: each outline in its bounding box, and what a file of them holds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,12 +22,45 @@ from diffoseg.utils.errors import DiffosegError
 MOST_COMBINED = 32
 
 
+class Plane(NamedTuple):
+    """A slice's closed contours, each (n, 3) in LPS, and the millimetres that the slice fills."""
+
+    contours: Sequence[np.ndarray]
+    thickness: float
+
+
+class Contours(NamedTuple):
+    """A structure as it was drawn, on slices that lie `step` or more apart along `normal`."""
+
+    planes: Sequence[Plane]
+    normal: np.ndarray
+    step: float
+
+
+class Style(NamedTuple):
+    """How a file shows a structure. Each part is empty where it does not say.
+
+    Attributes:
+        colour: Red, green and blue, from 0 to 255.
+        kind: A structure set's type, such as PTV.
+        codes: A SEG's category and type, each as its value, scheme and meaning.
+    """
+
+    colour: tuple[int, ...] = ()
+    kind: str = ""
+    codes: tuple[tuple[str, ...], ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
-    """`inside` holds booleans for the pixels of `box`. An empty region has an empty box."""
+    """`inside` holds booleans for the pixels of `box`. An empty region has an empty box.
+
+    It keeps its `contours` where those say more exactly what was drawn than its pixels do.
+    """
 
     box: Box
     inside: np.ndarray
+    contours: Contours | None = None
 
     @classmethod
     def of(cls, mask: np.ndarray, origin: Box | None = None) -> Self:
@@ -93,6 +126,17 @@ def union(regions: Iterable[Region], dims: int) -> Region:
     for region in marked:
         inside[relative(region.box, box)] |= region.inside
     return Region(box, inside)
+
+
+def held_by(regions: Sequence[Region], needed: int, dims: int) -> Region:
+    """The pixels that at least `needed` of them mark."""
+    if needed < 2:
+        return union(regions, dims)
+    box = common_box(regions, dims)
+    votes = np.zeros(box_shape(box), np.min_scalar_type(len(regions)))
+    for region in regions:
+        votes += region.within(box)
+    return Region.of(votes >= needed, box) if votes.size else nothing(dims)
 
 
 def label_name(label: int) -> str:
@@ -177,6 +221,7 @@ class Contents:
     images: frozenset[str] = frozenset()
     frames: Sequence[tuple[str, str]] = ()
     machine_made: frozenset[str] = frozenset()
+    styles: Mapping[str, Style] = field(default_factory=dict, compare=False)
 
     @property
     def frames_of_reference(self) -> frozenset[str]:

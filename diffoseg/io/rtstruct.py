@@ -1,7 +1,9 @@
 """Reading DICOM structure sets. A voxel is inside where its centre is."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +12,9 @@ import numpy as np
 from diffoseg.io.alignment import Planes
 from diffoseg.io.contours import fill, on_centres
 from diffoseg.io.dicom_headers import numbers_of, parsing, read_whole, text_of
-from diffoseg.io.geometry import Geometry
+from diffoseg.io.geometry import Geometry, Grid
 from diffoseg.io.model_made import LABEL, colour, is_signed, names_maker
-from diffoseg.io.regions import Contents, Region, told_apart
+from diffoseg.io.regions import Contents, Contours, Plane, Region, Style, told_apart
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
@@ -81,6 +83,10 @@ def contents(path: Path) -> Contents:
             for each in (*referred, *(contour for roi in rois for contour in roi.closed[:1]))
             for image in each.get("ContourImageSequence") or ()
         }
+        kinds_of_roi = {
+            numbers_of(each, "ReferencedROINumber"): text_of(each, "RTROIInterpretedType")
+            for each in content.get("RTROIObservationsSequence") or ()
+        }
         drawn, skipped = [], []
         for roi in rois:
             # A template's structure that nobody filled is missing. A tool's empty one is an answer.
@@ -99,6 +105,13 @@ def contents(path: Path) -> Contents:
             operator=text_of(content, "OperatorsName"),
             frames=[(r.name, text_of(r.header, "ReferencedFrameOfReferenceUID")) for r in rois],
             machine_made=frozenset(roi.name for roi in drawn if roi.by_machine),
+            styles={
+                roi.name: Style(
+                    tuple(min(max(round(part), 0), 255) for part in roi.colour if roi.colour[2:3]),
+                    kinds_of_roi.get(numbers_of(roi.header, "ROINumber"), ""),
+                )
+                for roi in drawn
+            },
         )
 
 
@@ -140,7 +153,16 @@ def read(
             "Close them in the planning system, or leave the structure out with data.structures.",
             path,
         )
-    return planes.structures((name, _filled(name, own, planes), mark) for name, own, mark in wanted)
+    filled = [(name, *_filled(name, own, planes), mark) for name, own, mark in wanted]
+    found = planes.structures((name, parts, mark) for name, parts, _, mark in filled)
+    # Where skipped slices have been filled, the contours are not all of it.
+    return [
+        (
+            name,
+            replace(region, contours=own) if region.size <= sum(p.size for p in parts) else region,
+        )
+        for (name, region), (_, parts, own, _) in zip(found, filled, strict=True)
+    ]
 
 
 def named_contours(path: Path) -> list[tuple[str, list[np.ndarray]]]:
@@ -162,9 +184,12 @@ def _points(contour: Any) -> np.ndarray:
     return points
 
 
-def _filled(name: str, contours: Sequence[np.ndarray], planes: Planes) -> list[Region]:
+def _filled(
+    name: str, contours: Sequence[np.ndarray], planes: Planes
+) -> tuple[list[Region], Contours | None]:
+    """A region for each slice, and the contours on those, unless they trace a mask's pixels."""
     if not (polygons := [planes.index(points).round(_DECIMALS) for points in contours]):
-        return []
+        return [], None
     # An image in another format may keep its slices along any axis.
     extents = sum(np.ptp(polygon, axis=0) for polygon in polygons)
     axis = 2 if planes.grid.series else 2 - int(np.argmin(np.flip(extents)))
@@ -182,8 +207,10 @@ def _filled(name: str, contours: Sequence[np.ndarray], planes: Planes) -> list[R
         if (stop > start).all():
             plane = fill([flat[index] - start for index in indices], stop - start)
             regions.append(planes.region(name, plane, start, axis, at))
+    is_traced = 2 * sum(map(on_centres, flat)) > len(flat)
+    drawn = None if is_traced or not by_slice else _in_space(polygons, by_slice, axis, planes.grid)
     if any(region.inside.size for region in regions):
-        return regions
+        return regions, drawn
     # What is smaller than a voxel was drawn all the same, and must not count as an empty outline.
     return [
         planes.region(
@@ -191,4 +218,18 @@ def _filled(name: str, contours: Sequence[np.ndarray], planes: Planes) -> list[R
         )
         for at, indices in by_slice.items()
         for index in indices
+    ], drawn
+
+
+def _in_space(
+    polygons: Sequence[np.ndarray], by_slice: Mapping[int, list[int]], axis: int, grid: Grid
+) -> Contours:
+    steps, origin = grid.affine[:3, :3], grid.affine[:3, 3]
+    rise = np.linalg.inv(steps)[axis]
+    step = float(1 / np.linalg.norm(rise))
+    # The even grid of an uneven series shows a thick slice several times.
+    planes = [
+        Plane([polygons[index] @ steps.T + origin for index in indices], step * len([*repeats]))
+        for indices, repeats in groupby(by_slice[at] for at in sorted(by_slice))
     ]
+    return Contours(planes, rise * step, step)

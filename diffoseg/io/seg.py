@@ -14,15 +14,17 @@ from pydicom.pixels import iter_pixels
 from pydicom.uid import RLELossless
 
 from diffoseg.io.alignment import Planes, allowed_drift
-from diffoseg.io.dicom_headers import FrameGroups, parsing, read_whole, text_of
+from diffoseg.io.dicom_headers import FrameGroups, numbers_of, parsing, read_whole, text_of
 from diffoseg.io.geometry import Geometry, Grid
 from diffoseg.io.model_made import MAKER, names_maker
 from diffoseg.io.raster import check_size
-from diffoseg.io.regions import Contents, Region, told_apart
+from diffoseg.io.regions import Contents, Region, Style, told_apart
 from diffoseg.utils.boxes import bounding_box
 from diffoseg.utils.errors import DiffosegError
 
 _DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"
+# How DICOM stores a CIELab colour in 16 bits.
+LAB_STEPS, LAB_ORIGIN = np.array([100, 255, 255]) / 65535, np.array([0, -128, -128])
 
 
 class _Frame(NamedTuple):
@@ -91,7 +93,25 @@ def contents(path: Path) -> Contents:
             operator=text_of(content, "OperatorsName") or creator,
             frames=[(name, text_of(content, "FrameOfReferenceUID")) for name in names.values()],
             machine_made=frozenset(names[number] for number in by_machine),
+            styles={
+                names[int(each.SegmentNumber)]: _style(each)
+                for each in content.SegmentSequence
+                if int(each.SegmentNumber) in names
+            },
         )
+
+
+def _style(segment: Any) -> Style:
+    items = (segment.get(f"SegmentedProperty{part}CodeSequence") for part in ("Category", "Type"))
+    parts = ("CodeValue", "CodingSchemeDesignator", "CodeMeaning")
+    codes = tuple(tuple(text_of(own[0], part) for part in parts) for own in items if own)
+    codes = codes if len(codes) == 2 and all(map(all, codes)) else ()
+    if len(stored := numbers_of(segment, "RecommendedDisplayCIELabValue")) != 3:
+        return Style(codes=codes)
+    from skimage.color import lab2rgb
+
+    colour = lab2rgb(np.multiply(stored, LAB_STEPS) + LAB_ORIGIN)
+    return Style(tuple(round(255 * part) for part in colour.tolist()), codes=codes)
 
 
 def frame_grids(path: Path) -> list[Grid]:

@@ -18,7 +18,7 @@ from diffoseg.io.geometry import Geometry
 from diffoseg.io.interpolation import interpolated
 from diffoseg.io.model_made import SLICER_TAG, is_slicer_marked, slicer_colour
 from diffoseg.io.raster import decoding
-from diffoseg.io.regions import Contents, Region, Structures, common_box, nothing
+from diffoseg.io.regions import Contents, Region, Structures, Style, common_box, nothing
 from diffoseg.utils.boxes import bounding_box, box_shape, relative, whole_box
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import atomic
@@ -34,6 +34,7 @@ class Segment(NamedTuple):
     layer: int
     value: int
     machine_made: bool
+    colour: tuple[int, ...] = ()
 
 
 def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segment]:
@@ -48,7 +49,9 @@ def segments_in(tags: Mapping[str, str], layers: int, path: Path) -> list[Segmen
             if not 0 <= layer < layers:
                 raise ValueError(f"{name} is in layer {layer} of {layers}")
             value = int(tags.get(f"Segment{n}_LabelValue", 1 if layers > 1 else n + 1))
-            segments.append(Segment(tidied(name), layer, value, is_slicer_marked(tags, n)))
+            parts = re.findall(r"\d*\.?\d+(?:e-\d+)?", tags.get(f"Segment{n}_Color", ""))
+            colour = tuple(round(255 * min(float(p), 1)) for p in parts if len(parts) == 3)
+            segments.append(Segment(tidied(name), layer, value, is_slicer_marked(tags, n), colour))
     return segments
 
 
@@ -73,6 +76,7 @@ def contents(path: Path) -> Contents:
         names,
         [(each.name, "nothing drawn") for each in segments if each.name not in names],
         machine_made=frozenset(each.name for each in segments if each.machine_made),
+        styles={each.name: Style(each.colour) for each in segments},
     )
 
 
@@ -101,14 +105,20 @@ def read(
         placed = align(values, raster.grid, target, path, mode=mode, warnings=warnings)
         labels = geometry.from_file(placed)[0]
         box = bounding_box(labels)
-        for name, _, value, machine_made in segments:
+        for name, _, value, machine_made, _ in segments:
             region = Region.of(labels[box] == value, box)
             if not machine_made:
                 region = interpolated(region, geometry, f"the structure {name!r}", path, warnings)
             yield name, region
 
 
-def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequence[int]) -> None:
+def write(
+    path: Path,
+    structures: Structures,
+    geometry: Geometry,
+    shape: Sequence[int],
+    styles: Mapping[str, Style],
+) -> None:
     """Each segment goes into the first layer where it overlaps nothing."""
     grid, box = geometry.file_grid(shape), whole_box(shape)
     marked = common_box(structures.values(), len(shape))
@@ -130,7 +140,7 @@ def write(path: Path, structures: Structures, geometry: Geometry, shape: Sequenc
             "Name": re.sub(r"\s", " ", name),
             "Layer": number,
             "LabelValue": index + 1,
-            "Color": slicer_colour(index),
+            "Color": slicer_colour(styles[name].colour),
             "Tags": SLICER_TAG,
             "Extent": " ".join(f"0 {side - 1}" for side in box_shape(origin)),
         }

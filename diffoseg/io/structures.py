@@ -1,13 +1,14 @@
 """Files of named structures, whatever their format: RTSTRUCT, SEG, Slicer's or NIfTI."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from diffoseg.io import file_kind, slicer
 from diffoseg.io.geometry import Geometry
-from diffoseg.io.regions import Contents, Structures
+from diffoseg.io.model_made import colour
+from diffoseg.io.regions import Contents, Structures, Style
 from diffoseg.io.writing import write_mask
 from diffoseg.utils.defaults import FORMATS
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -64,21 +65,32 @@ class StructureWriter:
 
             self._source = DicomSource(geometry, shape, path)
 
-    def write(self, stem: Path, structures: Structures, title: str, *, several: bool) -> None:
+    def write(
+        self,
+        stem: Path,
+        structures: Structures,
+        title: str,
+        *,
+        several: bool,
+        styles: Mapping[str, Style] | None = None,
+    ) -> None:
         """One file, or in NIfTI a folder of them where there are `several` structures.
 
         Args:
             title: What a DICOM file calls itself.
         """
+        given = ((name, (styles or {}).get(name, Style())) for name in structures)
+        styles = {n: s._replace(colour=s.colour or colour(k)) for k, (n, s) in enumerate(given)}
         if self.format == "nifti":
             for name, region in structures.items():
                 target = file_for(stem, name, several=several)
                 write_mask(target, region.whole(self.shape), self.geometry, model_made=True)
         elif self.format == "slicer":
             path = stem.with_name(stem.name + slicer.SUFFIX)
-            slicer.write(path, structures, self.geometry, self.shape)
+            slicer.write(path, structures, self.geometry, self.shape, styles)
         else:
-            self._source.write(stem.with_name(f"{stem.name}.dcm"), self.format, structures, title)
+            path = stem.with_name(f"{stem.name}.dcm")
+            self._source.write(path, self.format, structures, title, styles)
 
 
 def file_for(stem: Path, structure: str, *, several: bool) -> Path:

@@ -202,7 +202,7 @@ class MaskPairs:
         self.presence = (self.volumes > 0) == (self.rater_volumes > 0)
         self.dice_nonempty = np.where(self.rater_volumes > 0, self.dice, np.nan)
         self.missed = np.where(self.rater_volumes > 0, self.volumes == 0, np.nan)
-        surfaces = surface_scores(masks, pairs, spacing, tolerance)[..., :raters]
+        surfaces = surface_scores(masks, pairs, spacing, tolerance)[:3, ..., :raters]
         self.surface_dice, self.hd95_detected, _ = surfaces
         # Left out, a failure would improve the mean.
         self.hd95, self.hausdorff = np.where(self.presence, surfaces[1:], worst)

@@ -1,7 +1,7 @@
 """Scores of shape, where Dice counts pixels: of surfaces, of objects and of centre lines.
 
 Surface Dice is that of Nikolov et al. (2021), with the areas of their `surface-distance` package.
-HD95 and the Hausdorff distance are MONAI's. Both libraries take a distance transform of the whole
+The distances are MONAI's. Both libraries take a distance transform of the whole
 box for each pair, where a tree of each surface, built once, serves all its pairs.
 """
 
@@ -69,12 +69,13 @@ class _Surface:
         self.corners = _Points((codes > 0) & (codes < len(areas) - 1), spacing)
         self.areas = areas[codes.take(self.corners.places)]
 
-    def scores(self, other: "_Surface", tolerance: float) -> tuple[float, float, float]:
+    def scores(self, other: "_Surface", tolerance: float) -> tuple[float, ...]:
         near = self.areas[self.corners.near(other.corners, tolerance)].sum()
         near += other.areas[other.corners.near(self.corners, tolerance)].sum()
         dice = near / (self.areas.sum() + other.areas.sum())
         directed = [self.edge.distances_to(other.edge), other.edge.distances_to(self.edge)]
-        return dice, max(map(_percentile_95, directed)), max(each.max() for each in directed)
+        both = np.concatenate(directed)
+        return dice, max(map(_percentile_95, directed)), both.max(), both.mean()
 
 
 def surface_scores(
@@ -83,16 +84,16 @@ def surface_scores(
     spacing: Sequence[float],
     tolerance: float,
 ) -> np.ndarray:
-    """Surface Dice, HD95 and the Hausdorff distance.
+    """Surface Dice, HD95, the Hausdorff distance, and the mean distance in both directions.
 
     Surface Dice is the share of both surfaces' area that lies within `tolerance` of the other.
     HD95 is the larger of the two directed 95th percentiles, and the Hausdorff distance the largest
-    distance of all. One empty mask gives 0 and no distances, and two give NaN for all three.
+    distance of all. One empty mask gives 0 and no distances, and two give NaN for all four.
 
     Returns:
-        (3, F, n, n), and NaN for all but `pairs`, either way round.
+        (4, F, n, n), and NaN for all but `pairs`, either way round.
     """
-    scores = np.full((3, len(masks.bits), len(masks), len(masks)), np.nan)
+    scores = np.full((4, len(masks.bits), len(masks), len(masks)), np.nan)
     used = sorted({index for pair in pairs for index in pair})
     for foreground, volumes in enumerate(masks.volumes()):
         crops = zip(used, _crops(masks, foreground, used), strict=True)
@@ -121,6 +122,20 @@ def added_path_lengths(
     for given, wanted in permutations(range(len(masks)), 2):
         pixels[given, wanted] = np.count_nonzero(~contours[wanted].near(contours[given], tolerance))
     return pixels * np.mean(spacing[-2:])
+
+
+def local_spread(
+    consensus: np.ndarray, masks: Sequence[np.ndarray], spacing: Sequence[float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The (n, dims) edge pixels of `consensus`, and at each the standard deviation of the signed
+    distances to the edges of two or more `masks`, of which none is empty."""
+    own, *edges = (_Points(_edge(each, range(each.ndim)), spacing) for each in (consensus, *masks))
+    distances = [
+        own.distances_to(edge) * np.where(mask.take(own.places), -1, 1)
+        for edge, mask in zip(edges, masks, strict=True)
+    ]
+    places = np.column_stack(np.unravel_index(own.places, consensus.shape))
+    return places, np.std(distances, axis=0, ddof=1)
 
 
 def diagonal(shape: Sequence[int], spacing: Sequence[float]) -> float:

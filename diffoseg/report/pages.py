@@ -46,7 +46,7 @@ def heat_map(
 
 def picture(exhibits: Sequence[GalleryCase], raters: Sequence[str]) -> dict[str, Any]:
     rows = [row for exhibit in exhibits for row in exhibit.rows]
-    return {"source": _embedded(render(rows, raters)), "titles": [row.title for row in rows]}
+    return {"source": embedded(render(rows, raters)), "titles": [row.title for row in rows]}
 
 
 def scores_page(scores: Scores, thirds: Sequence[Sequence[GalleryCase]]) -> str:
@@ -62,7 +62,7 @@ def scores_page(scores: Scores, thirds: Sequence[Sequence[GalleryCase]]) -> str:
         rows=headline,
         leak=LEAK_NOTES.get(scores["leakage"], ""),
         cross_rater=partial(_cross_rater, scores),
-        calibration=_embedded(curve),
+        calibration=embedded(curve),
         gallery={name: picture(cases, scores["raters"]) for name, cases in exhibits.items()},
     )
 
@@ -72,7 +72,7 @@ def _overview(exhibits: Mapping[str, Sequence[GalleryCase]], raters: Sequence[st
     firsts = {name: cases[0].rows[0] for name, cases in exhibits.items()}
     rows = [replace(row, title=f"{name}: {row.title}") for name, row in firsts.items()]
     model = {"Model": len(rows[0].samples)}
-    return _embedded(as_png(lambda: side_by_side(rows, model, raters)))
+    return embedded(as_png(lambda: side_by_side(rows, model, raters)))
 
 
 def _cross_rater(scores: Scores, measure: str) -> list[tuple[str, list[HeatCell]]]:
@@ -109,5 +109,5 @@ def _reliability_curve(scores: Scores) -> Figure:
     return figure
 
 
-def _embedded(png: bytes) -> str:
+def embedded(png: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(png).decode()}"

@@ -1,6 +1,5 @@
 """`review`: score one rater's or tool's outlines against a model's panel, and say what is wrong."""
 
-import base64
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +22,7 @@ from diffoseg.loading import load
 from diffoseg.model import Model
 from diffoseg.nodules.points import point_at
 from diffoseg.outputs import Output, ResultKind, beside
+from diffoseg.report.pages import embedded
 from diffoseg.report.templating import template_named
 from diffoseg.reviewing.findings import Finding
 from diffoseg.reviewing.picture import Picture
@@ -110,10 +110,7 @@ def review(
             log.warning(warning)
         warnings += [*cohort.warnings, *warn_of(reviewing.warnings)]
         about = {"model": model.path.absolute().name, "rater": rater, "warnings": warnings}
-        pictures = [
-            (row, f"data:image/png;base64,{base64.b64encode(picture.png()).decode()}")
-            for row, picture in reviewing.worst
-        ]
+        pictures = [(row, embedded(picture.png())) for row, picture in reviewing.worst]
         page = template_named("review.html", "diffoseg.reviewing").render(
             about, rows=rows, pictures=pictures, errors=ERRORS, headline=headline(rows)
         )

@@ -9,7 +9,7 @@ DEMO_MINUTES = 1.5
 
 CONVENTION = "standard"
 TOLERANCE = 2.0
-FUSIONS = ("majority", "staple", "mean")
+FUSIONS = ("majority", "staple", "mean", "spread")
 FORMATS = ("nifti", "seg", "rtstruct", "slicer")
 MARGIN = 0.5
 COVERAGE = 0.9

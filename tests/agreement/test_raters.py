@@ -8,8 +8,7 @@ from PIL import Image
 
 import diffoseg
 from diffoseg import DiffosegError, metrics
-from diffoseg.agreement import report as agreement
-from diffoseg.agreement import study
+from diffoseg.agreement import pages, study
 from diffoseg.data.opening import open_data
 
 
@@ -148,12 +147,17 @@ def test_each_pairs_figures_are_of_the_cases_that_both_read(tmp_path):
     }
     assert pairs["y"]["z"]["dice"]["mean"] == pytest.approx((18 / 25 + 50 / 61) / 2)
     assert pairs["y"]["z"]["volume_bias"]["mean"] == pytest.approx(34 / 52 - 1)
-    assert found["pairwise_dice"]["z"]["x"] == {"mean": 8 / 20, "low": None, "high": None}
+    assert found["pairwise_dice"]["z"]["x"] == {
+        "mean": 8 / 20,
+        "low": None,
+        "high": None,
+        "patients": 1,
+    }
     assert json.loads((tmp_path / "out" / "raters.json").read_bytes()) == found
 
 
 def test_twice_the_raters_take_about_twice_the_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(agreement, "picture", lambda *_: {"source": "", "titles": []})
+    monkeypatch.setattr(pages, "picture", lambda *_: {"source": "", "titles": []})
     peaks = []
     for count in (2, 6, 12):  # The first run pays for the imports.
         masks = {f"r{n}": square(2 + n % 7) for n in range(count)}

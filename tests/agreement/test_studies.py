@@ -90,7 +90,9 @@ def test_masks_without_a_scan_give_the_same_study_but_no_dicom(tmp_path):
     out = tmp_path / "out"
     found = diffoseg.raters(tmp_path / "data", out=out, write="staple", format="slicer")
     assert found["structures"] == with_scan["structures"]
-    assert (out / "report.html").read_text().count("data:image/png") == 2
+    assert (out / "report.html").read_text().count(
+        "data:image/png"
+    ) == 2 * 2  # A slice and a surface.
     with pytest.raises(DiffosegError, match=r"(?s)no scan.*--format nifti"):
         diffoseg.raters(tmp_path / "data", out=out, write="staple", format="seg", force=True)
     assert (out / "staple" / "case.seg.nrrd").exists()

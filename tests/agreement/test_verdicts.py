@@ -7,8 +7,9 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.agreement import report as agreement
+from diffoseg.agreement import pages
 from diffoseg.agreement.candidate import TESTED, overall, verdicts
+from diffoseg.agreement.report import summary
 from diffoseg.data.opening import open_data
 from tests.data.builders import save
 from tests.data.structure_builders import Scan, box, save_structures
@@ -21,7 +22,8 @@ CORD = box((0, 5), (50, 54), (4, 8), SHAPE)
 
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
-    monkeypatch.setattr(agreement, "picture", lambda *_: {"source": "", "titles": []})
+    monkeypatch.setattr(pages, "picture", lambda *_: {"source": "", "titles": []})
+    monkeypatch.setattr(pages, "spread_figure", lambda *_: "")
 
 
 def tumour(grown):
@@ -48,7 +50,7 @@ def test_one_distant_voxel_is_outside_though_dice_and_hd95_miss_it(tmp_path):
     judged, found = judge(study(tmp_path, [tumour(1) | island] * 6))
     assert judged["GTV"]["verdicts"] == dict.fromkeys(TESTED, "within") | {"hausdorff": "outside"}
     assert (judged["GTV"]["verdict"], judged["Cord"]["verdict"]) == ("outside", "within")
-    assert "over the margin in Hausdorff" in agreement.summary(found)
+    assert "over the margin in Hausdorff" in summary(found)
 
 
 def test_a_distance_under_the_tolerance_does_not_count(tmp_path):
@@ -155,7 +157,7 @@ def test_no_overlap_is_outside_though_the_observers_have_little(tmp_path):
     dice = [judged["GTV"][side]["dice"]["mean"] for side in ("metrics", "observers")]
     assert dice == pytest.approx([0, 0.2])
     assert judged["GTV"]["verdicts"] == dict.fromkeys(TESTED, "within") | {"dice": "outside"}
-    assert "at least theirs divided by 1.5" in agreement.summary(found)
+    assert "at least theirs divided by 1.5" in summary(found)
 
 
 @pytest.mark.parametrize(
@@ -206,4 +208,4 @@ def test_a_model_judged_on_its_training_patients_is_marked(tmp_path, trained, ph
     diffoseg.predict(trained, phantoms / entry.id, tmp_path / "auto", num_samples=2)
     found = diffoseg.raters(phantoms, out=tmp_path / "out", candidate=tmp_path / "auto")
     assert found["candidate"]["leakage"] == "yes"
-    assert "trained on some of these patients" in agreement.summary(found)
+    assert "trained on some of these patients" in summary(found)

@@ -9,7 +9,7 @@ import surface_distance
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from monai.metrics import compute_hausdorff_distance
+from monai.metrics import compute_average_surface_distance, compute_hausdorff_distance
 from scipy import ndimage, stats
 
 from diffoseg.metrics.agreement import fleiss_kappa, staple
@@ -106,6 +106,7 @@ def test_distances_equal_monais(seed, spacing):
         compute_hausdorff_distance(*pair, percentile=percentile, **options).item()
         for percentile in (95, None)
     ]
+    expected.append(compute_average_surface_distance(*pair, symmetric=True, **options).item())
     assert surfaces(a, b, spacing, 2.0)[1:] == pytest.approx(expected, rel=1e-5)
 
 
@@ -125,10 +126,10 @@ def test_surface_dice_equals_its_authors_package(spacing, tolerance):
 def test_surface_scores_of_points_and_of_empty_masks():
     a, b, empty = np.zeros((3, 9, 9), bool)
     a[2, 4] = b[6, 4] = True
-    assert surfaces(a, b, (2.5, 1), 2) == (0, 10, 10)
-    assert surfaces(a, a, (1, 1), 0) == (1, 0, 0)
-    np.testing.assert_equal(surfaces(a, empty, (1, 1), 2), (0, np.nan, np.nan))
-    np.testing.assert_equal(surfaces(empty, empty, (1, 1), 2), (np.nan,) * 3)
+    assert surfaces(a, b, (2.5, 1), 2) == (0, 10, 10, 10)
+    assert surfaces(a, a, (1, 1), 0) == (1, 0, 0, 0)
+    np.testing.assert_equal(surfaces(a, empty, (1, 1), 2), (0, np.nan, np.nan, np.nan))
+    np.testing.assert_equal(surfaces(empty, empty, (1, 1), 2), (np.nan,) * 4)
 
 
 def test_added_path_is_what_lies_beyond_the_tolerance_on_its_own_slice():

@@ -86,7 +86,7 @@ def segment_labels(
         labels = list(range(1, len(labels) + 1))
     flat = np.zeros_like(raster.values[0], dtype=np.uint16)
     drawn = {}
-    for (name, layer, value, _), label in zip(segments, labels, strict=True):
+    for (name, layer, value, *_), label in zip(segments, labels, strict=True):
         inside = (raster.values[layer] == value) & (label > 0)
         if inside.any():
             drawn[name] = label

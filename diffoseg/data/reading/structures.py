@@ -11,13 +11,14 @@ from diffoseg.data.options import DataOptions
 from diffoseg.data.reading.blank_image import blank_case, case_on, own_grid
 from diffoseg.data.reading.images import read_files
 from diffoseg.data.reading.masks import labels_in, labels_on, read_shown, refuse_cuts
-from diffoseg.io import slicer
+from diffoseg.io import file_kind, slicer
 from diffoseg.io.alignment import CutAtEdge
 from diffoseg.io.regions import Contents, Region, union
 from diffoseg.io.structures import contents_of, dicom_kind, identify_dicom, is_slicers
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import may_be_same, patient_key
 from diffoseg.utils.problems import collect, raise_all, some
+from diffoseg.utils.threads import in_threads
 
 _IGNORE = "If an anonymiser broke the link and the positions hold, pass --set data.frame=ignore."
 
@@ -92,17 +93,28 @@ def _regions(
     """Each file is opened once, however many raters and structures it holds."""
     found: dict[Part, list[Region]] = defaultdict(list)
     problems: list[DiffosegError] = []
-    for path, wanted in _by_file(parts).items():
-        with collect(problems):
-            names = [name for name in wanted if name is not None]
-            regions = list(_read(path, names, like, options, warnings))
-            is_cut = any(isinstance(each, CutAtEdge) and each.path == path for each in warnings)
+    files = _by_file(parts)
+
+    def read(path: Path) -> tuple[list[DiffosegError], list[DiffosegError]]:
+        """Its warnings and its problems."""
+        notes, faults = list[DiffosegError](), list[DiffosegError]()
+        with collect(faults):
+            names = [name for name in files[path] if name is not None]
+            regions = list(_read(path, names, like, options, notes))
+            is_cut = any(isinstance(each, CutAtEdge) for each in notes)
             for written, region in regions:
                 if is_cut and not region.inside.size:  # Two of those would agree fully.
                     cause = f"no slice shows any of {written!r}, so it counts as missing."
-                    warnings.append(DiffosegError(cause, "Give the whole scan.", path))
+                    notes.append(DiffosegError(cause, "Give the whole scan.", path))
                 else:
                     found[Part(path, written)].append(region)
+        return notes, faults
+
+    # Reading DICOM is Python's own work, which threads cannot share.
+    is_dicom = any(file_kind(path) in ("DICOM", None) for path in files)
+    for notes, faults in map(read, files) if is_dicom else in_threads(read, list(files)):
+        warnings += notes
+        problems += faults
     raise_all(problems)
     refuse_cuts(like, warnings)
     dims = like.image.ndim - 1

@@ -128,6 +128,7 @@ class Survey:
         check: Raises a further problem of one case.
         mixed: Cases may differ in their channels and dimensions.
         as_classes: Take each combination of named structures as a label, and not all as one.
+        title: Of the progress bar.
 
     Attributes:
         labels: The user's label values, rising from 0.
@@ -148,12 +149,13 @@ class Survey:
         check: Callable[[Case], object] | None = None,
         mixed: bool = False,
         as_classes: bool = False,
+        title: str = "Checking",
     ) -> None:
         self.cases = cases = list[CaseStats]()
         self.unreadable: dict[str, list[DiffosegError]] = {}
         warnings: list[DiffosegError] = []
         usage, clashes, copies = LabelUsage(), Clashes(), Copies()
-        for entry in progress(dataset.entries if entries is None else entries, "Checking"):
+        for entry in progress(dataset.entries if entries is None else entries, title):
             with collect(self.unreadable.setdefault(entry.id, [])):
                 read = entry.load()
                 case = replace(read, masks=dict(read.masks)) if as_classes else read.merged()

@@ -1,13 +1,16 @@
 """NRRD, MetaImage and single DICOM files, through SimpleITK."""
 
+import math
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import igzip
 
 from diffoseg.io.geometry import Grid
-from diffoseg.io.raster import Format, Raster, check_size, checked_affine, decoding
+from diffoseg.io.raster import Format, Raster, check_size, checked_affine, decoding, read_into
 from diffoseg.utils.errors import DiffosegError
 
 _READERS = {"NRRD": "NrrdImageIO", "MetaImage": "MetaImageIO", "DICOM": "GDCMImageIO"}
@@ -48,11 +51,27 @@ def read_itk(path: Path, kind: str) -> Raster:
     reader = read_header(path, kind)
     grid = _header_grid(reader, path)
     with decoding(path, kind):
-        array = sitk.GetArrayFromImage(reader.Execute())
+        is_bytes = kind == "NRRD" and reader.GetPixelID() == sitk.sitkUInt8
+        if not is_bytes or (array := _inflated(path, reader.GetSize())) is None:
+            array = sitk.GetArrayFromImage(reader.Execute())
     components = reader.GetNumberOfComponents()
     blocks = array.reshape(-1, *grid.shape[::-1], components)
     values = blocks.transpose(0, 4, 3, 2, 1).reshape(-1, *grid.shape)
     return Raster(values, grid, colour=kind == "DICOM" and components == 3, tags=tags_of(reader))
+
+
+def _inflated(path: Path, size: tuple[int, ...]) -> np.ndarray | None:
+    """The bytes of an NRRD that has them gzipped after its header, as masks do, and else None.
+
+    A study reads a thousand of those, and ITK takes nearly twice as long.
+    """
+    with path.open("rb") as file:
+        fields = dict(line.partition(b":")[::2] for line in takewhile(bytes.strip, file))
+        is_plain = not any(name.lower().endswith((b"skip", b"file")) for name in fields)
+        if not (is_plain and fields.get(b"encoding", b"").strip() in (b"gzip", b"gz")):
+            return None
+        read_into(array := np.empty(math.prod(size), np.uint8), igzip.GzipFile(fileobj=file))
+    return array
 
 
 def tags_of(reader: Any) -> dict[str, str]:

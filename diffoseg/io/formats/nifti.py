@@ -1,6 +1,5 @@
 """NIfTI and Analyze, through nibabel, which keeps NaN where SimpleITK reads 0."""
 
-import gzip
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -9,11 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from isal import igzip
 from numpy.typing import DTypeLike
 
 from diffoseg.io import other_of_pair, split_suffix
 from diffoseg.io.geometry import LPS_TO_RAS, Grid
-from diffoseg.io.raster import ANALYZE, Format, Raster, check_size, checked_affine, decoding
+from diffoseg.io.raster import (
+    ANALYZE,
+    Format,
+    Raster,
+    check_size,
+    checked_affine,
+    decoding,
+    read_into,
+)
 from diffoseg.utils.errors import DiffosegError
 
 _MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}
@@ -21,14 +29,13 @@ _PLACEMENT_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
 )
-_CHUNK = 2**22
 
 
 @contextmanager
 def _unpacked(path: Path) -> Iterator[BufferedIOBase]:
     # By content, because browsers unpack .gz files and keep the name.
     with decoding(path, "NIfTI"), path.open("rb") as file:
-        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        yield igzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 @contextmanager
@@ -77,7 +84,7 @@ def _read(path: Path) -> Raster:
                 path,
             )
         stored = np.empty(np.prod(header.get_data_shape()), header.get_data_dtype())
-        _fill(stored, stream)
+        read_into(stored, stream)
         slope, intercept = header.get_slope_inter()
     if stored.dtype.names:  # A byte for each of red, green, blue and perhaps alpha.
         colours = stored.view(np.uint8).reshape(*grid.shape[::-1], -1)
@@ -88,16 +95,6 @@ def _read(path: Path) -> Raster:
         stored += intercept
     values = stored.reshape(-1, *grid.shape[::-1]).transpose(0, 3, 2, 1)
     return Raster(values, grid, tags={ANALYZE: ""} if _is_analyze(header) else {})
-
-
-def _fill(array: np.ndarray, stream: BufferedIOBase) -> None:
-    # In pieces, since gzip would otherwise hold a second copy of the volume.
-    buffer = array.view(np.uint8)
-    for start in range(0, len(buffer), _CHUNK):
-        piece = buffer[start : start + _CHUNK]
-        if stream.readinto(piece.data) < len(piece):
-            raise EOFError("the pixels end early")
-    stream.read(1)  # Reaching the end makes gzip verify its checksum.
 
 
 def _grid(header: Any, path: Path) -> Grid:
@@ -140,7 +137,6 @@ def write_nifti(
 ) -> None:
     """Write (C, i, j, k) slice by slice, so that a turned view is never copied whole."""
     import nibabel as nib
-    from isal import igzip
 
     header: Any = nib.Nifti1Header() if max(values.shape) < 2**15 else nib.Nifti2Header()
     header.set_data_dtype(dtype)

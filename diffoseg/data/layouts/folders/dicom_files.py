@@ -63,6 +63,11 @@ def sort_files(files: Mapping[Place, Sequence[Path]]) -> tuple[list[Scan], list[
         headers = {path: identify_dicom(path) for path in paths}
         scans += _scans_in(place, {p: h for p, h in headers.items() if not h.outlines})
         outlines += [Outlines(place, p, h) for p, h in headers.items() if h.outlines]
+    if outlines and not all(scan.place for scan in scans):
+        from diffoseg.io.dicom_headers import is_scan
+
+        # Beside outlines, a plan or a dose is in its place.
+        scans = [scan for scan in scans if scan.place or any(map(is_scan, scan.files))]
     for each in outlines:
         with collect([]):
             each.contents = contents_of(each.path) or each.contents
