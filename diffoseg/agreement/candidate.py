@@ -121,7 +121,7 @@ class Candidate:
             "failed_cases": [table.cases[row].id for row in np.flatnonzero(failed)],
             "copied_cases": [case.id for case in table.cases if case.id in copied],
             "difference": differences,
-            "by_patient": _by_patient(patients, values),
+            "by_patient": _by_patient(table, values),
             "disagreement_ratio": float(candidate / observers) if observers else None,
         }
 
@@ -205,11 +205,12 @@ def overall(by_measure: Mapping[str, str]) -> str:
     return WITHIN if found == {WITHIN} else UNKNOWN
 
 
-def _by_patient(patients: np.ndarray, values: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+def _by_patient(table: ScoreTable, values: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
     """Each measure's mean over a patient's cases, for both sides. The lowest Dice comes first."""
-    rows = []
+    rows, patients = [], np.array(table.patients)
     for patient in dict.fromkeys(patients[~np.isnan(values["dice"][:, 0])].tolist()):
-        row: dict[str, Any] = {"patient": patient, "metrics": {}, "observers": {}}
+        cases = [table.cases[n].id for n in np.flatnonzero(patients == patient)]
+        row: dict[str, Any] = {"patient": patient, "cases": cases, "metrics": {}, "observers": {}}
         for name, both in values.items():
             for side, own in zip(
                 ("metrics", "observers"), both[patients == patient].T, strict=True

@@ -45,7 +45,8 @@ def _agreement(content: Scores, names: Names) -> Iterator[str]:
             sentence += f" Their mean surface distance is {_with_count(distance, 1, unit)}."
         yield sentence
     if (outlier := content["outlier"]) and outlier["verdict"] == "outlier":
-        yield f"{names.rater(outlier['rater'])} agrees with the others detectably least."
+        name, count = names.rater(outlier["rater"]), counted(outlier["gap"]["patients"], "patient")
+        yield f"{name} agrees least with the others, by more than chance would explain in {count}."
 
 
 def _margins(content: Scores, names: Names) -> Iterator[str]:

@@ -13,6 +13,7 @@ from diffoseg.evaluation.measures import YES, shown
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT
 from diffoseg.report.headline import Rows, Scores
 from diffoseg.utils.console import counted
+from diffoseg.utils.problems import some
 from diffoseg.utils.tables import as_text
 
 # Each measure's title and digits.
@@ -145,7 +146,10 @@ class Report:
                 for side in sides
             )
             failed = "yes" if own["metrics"][FAILED] else "no"
-            rows.append([self._names.patient(own["patient"]), *figures, failed])
+            name = self._names.patient(own["patient"])
+            if not self._names.is_blind and own["cases"] != [name]:
+                name += f" ({some(own['cases'], 2)})"
+            rows.append([name, *figures, failed])
         return rows
 
     def verdicts(self) -> Rows:

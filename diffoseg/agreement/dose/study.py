@@ -86,6 +86,7 @@ class DoseStudy:
     ) -> None:
         self._files, self._constraints, self._samples = files, constraints, samples
         self._metrics = list(dict.fromkeys([*metrics, *(each.metric for each in constraints)]))
+        self._of_all = metrics
         self._folder, self._left_out, self._table = folder, left_out, ScoreTable()
         self.drawn: dict[str, list[Curves]] = defaultdict(list)
         self._outcomes: dict[tuple[str, str], dict[str, set[str]]] = {}
@@ -159,7 +160,8 @@ class DoseStudy:
 
     def _score(self, scores: CaseScores, name: str, rows: Sequence[_Dosed]) -> None:
         """One unknown value makes all that rest on it unknown, or a spread would seem smaller."""
-        for metric in self._metrics:
+        limited = (each.metric for each in self._constraints if each.structure == name)
+        for metric in dict.fromkeys([*self._of_all, *limited]):
             own = {
                 role: {r.rater: r.values[metric] for r in rows if r.role == role and r.volume}
                 for role in (OBSERVER, CANDIDATE, SAMPLE)
