@@ -19,6 +19,8 @@ import sys, pathlib, SimpleITK as sitk, surface_distance as package
 for first in sorted(pathlib.Path(sys.argv[1]).glob("*/oncologist/*.nrrd")):
     images = [sitk.ReadImage(f) for f in (first, first.parents[1] / "radiographer" / first.name)]
     masks = [sitk.GetArrayViewFromImage(image) > 0 for image in images]
+    if not (masks[0].any() and masks[1].any()):
+        continue
     distances = package.compute_surface_distances(*masks, images[0].GetSpacing()[::-1])
     package.compute_dice_coefficient(*masks)
     package.compute_surface_dice_at_tolerance(distances, 2)

@@ -30,16 +30,17 @@ def _with_count(estimate: Estimate, digits: int, unit: str = "") -> str:
 
 
 def _agreement(content: Scores, names: Names) -> Iterator[str]:
-    parts = sorted(
-        content["structures"].items(), key=lambda part: part[1]["metrics"]["dice"]["mean"]
-    )
-    if not parts:
+    # Two empty masks agree fully, which says nothing of how the structure is outlined.
+    parts = [part for part in content["structures"].items() if "dice_marked" in part[1]["metrics"]]
+    parts.sort(key=lambda part: part[1]["metrics"]["dice_marked"]["mean"])
+    if not content["structures"]:
         yield "No structure was drawn by two observers, so there is no agreement to measure."
+    if not parts:
         return
     shown_parts = {"agree least on": parts[0], "agree best on": parts[-1]}
     for how, (name, part) in (shown_parts if parts[1:] else {"outlined": parts[0]}).items():
         sentence = f"The observers {how} {names.structure(name)}: "
-        sentence += f"their Dice is {_with_count(part['metrics']['dice'], 2)}."
+        sentence += f"their Dice is {_with_count(part['metrics']['dice_marked'], 2)}."
         if distance := part["metrics"].get("mean_surface_distance"):
             unit = f" {content['unit']}"
             sentence += f" Their mean surface distance is {_with_count(distance, 1, unit)}."

@@ -338,7 +338,11 @@ def _check_same_cases(first: Run, other: Run) -> None:
 
 
 def _warnings(runs: dict[str, Run], patients: int) -> list[str]:
-    warnings = [f"{label}: {warning}" for label, run in runs.items() for warning in run.warnings]
+    whose: dict[str, list[str]] = {}
+    for label, run in runs.items():
+        for warning in run.warnings:
+            whose.setdefault(warning, []).append(label)
+    warnings = [f"{', '.join(labels)}: {warning}" for warning, labels in whose.items()]
     counts = [len(set(run.patients.values())) for run in runs.values()]
     if max(counts) > patients:
         warnings.append(

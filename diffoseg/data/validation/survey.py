@@ -35,6 +35,9 @@ _DIMENSIONS = (
 class CaseStats:
     """A case in a few numbers, cheap enough to take for every slice of a large data set.
 
+    Args:
+        of_lesions: Without it, the masks count as marking nothing. Measuring them takes longest.
+
     Attributes:
         minimum, maximum, std: Of each channel.
         foreground_range: The 0.5 and 99.5 percentiles under the union of the masks.
@@ -50,7 +53,7 @@ class CaseStats:
         spans: The first and last row and column of each structure, or of each of several labels.
     """
 
-    def __init__(self, case: Case, split: str) -> None:
+    def __init__(self, case: Case, split: str, *, of_lesions: bool = True) -> None:
         self.id, self.patient, self.path, self.split = case.id, case.patient, case.path, split
         self.shape, self.has_image = case.image.shape[1:], case.has_image
         self.priors = 0 if case.prior is None else len(case.prior)
@@ -62,7 +65,7 @@ class CaseStats:
         self.maximum = tuple(map(float, pixels.max(axis=1)))
         self.std = tuple(_sample(pixels).astype(np.float64).std(axis=1).tolist())
         union = np.zeros(self.shape, bool)
-        for mask in case.masks.values():
+        for mask in case.masks.values() if of_lesions else ():
             np.logical_or(union, mask, out=union)
         self.union_size = int(np.count_nonzero(union))
         self.box = box = bounding_box(union) if self.union_size else None
@@ -126,7 +129,8 @@ class Survey:
 
     Args:
         check: Raises a further problem of one case.
-        mixed: Cases may differ in their channels and dimensions.
+        mixed: It is for scoring, where cases may differ in their channels and dimensions, and no
+            setting derives from the lesions.
         as_classes: Take each combination of named structures as a label, and not all as one.
         title: Of the progress bar.
 
@@ -159,7 +163,7 @@ class Survey:
             with collect(self.unreadable.setdefault(entry.id, [])):
                 read = entry.load()
                 case = replace(read, masks=dict(read.masks)) if as_classes else read.merged()
-                cases.append(CaseStats(case, entry.split))
+                cases.append(CaseStats(case, entry.split, of_lesions=not mixed))
                 warnings += case.warnings
                 usage.add(case)
                 if not dataset.ranked:  # Ranks are neighbours in size, and no people.
