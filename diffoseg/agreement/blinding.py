@@ -2,14 +2,20 @@
 
 import hmac
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from diffoseg.data.case import CaseFiles
 from diffoseg.evaluation.table import CaseInfo
+from diffoseg.io.structures import dicom_kind
+from diffoseg.utils.names import folded
 from diffoseg.utils.tables import Cell
 
 RATER, PATIENT, CASE, STRUCTURE = "rater", "patient", "case", "structure"
+_PEOPLE = ("PatientName", "PatientID", "OperatorsName", "ReviewerName", "ContentCreatorName")
+# A word of fewer letters lies within others by chance, as ana does in canal.
+_TELLING = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Names:
         cases: Iterable[CaseInfo],
         structures: Iterable[str],
         secret: str,
+        people: Iterable[str],
     ) -> Self:
         """The `secret` shuffles the codes. In the order of the alphabet, they could be guessed."""
 
@@ -40,12 +47,12 @@ class Names:
         if len(by_case) > len(patients):
             by_case = {c: f"{by_case[c]}, case {n}" for n, c in enumerate(shuffled(owners), 1)}
         # People put their own names, and their patients', into those of structures.
-        words = [re.escape(name) for name in (*raters, *patients, *by_case) if len(name) > 1]
-        named = re.compile(rf"(?<![^\W_])({'|'.join(words) or '$^'})(?![^\W_])", re.IGNORECASE)
+        words = {word for name in (*raters, *patients, *by_case, *people) for word in _words(name)}
         hidden = {
             name: f"Structure {number}"
             for number, name in enumerate(structures, 1)
-            if named.search(name)
+            if words & _words(name)
+            or any(word in folded(name) for word in words if len(word) >= _TELLING)
         }
         return cls({RATER: raters, PATIENT: patients, CASE: by_case, STRUCTURE: hidden})
 
@@ -73,3 +80,21 @@ class Names:
             [kind, code, name] for kind, own in self.codes.items() for name, code in own.items()
         ]
         return [["kind", "code", "name"], *rows]
+
+
+def _words(name: str) -> set[str]:
+    """Its runs of letters and its long numbers, also where capitals part them, as in DrPatel."""
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[a-z])", " ", name)
+    return set(re.findall(r"[^\W\d_]{2,}|\d{3,}", folded(f"{name} {parted}")))
+
+
+def people_in(entries: Iterable[CaseFiles]) -> Iterator[str]:
+    """The names and ids of patients and operators that the files of outlines give."""
+    paths = {each.path for entry in entries for each in entry.outlines if each.contents}
+    for path in (path for path in paths if dicom_kind(path)):
+        from diffoseg.io.dicom_headers import parsing, read_tags, text_of
+
+        with parsing(path):
+            header = read_tags(path)
+            texts = [text_of(header, name) for name in _PEOPLE]
+        yield from texts

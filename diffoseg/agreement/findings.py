@@ -29,10 +29,16 @@ def _with_count(estimate: Estimate, digits: int, unit: str = "") -> str:
     return f"{mean}{unit}{''.join(interval)}, in {counted(estimate['patients'], 'patient')}"
 
 
+def _dice_of(part: Scores) -> tuple[str, Estimate]:
+    """Two empty masks agree fully, which says nothing of how a structure is outlined."""
+    every, marked = part["metrics"]["dice"], part["metrics"]["dice_marked"]
+    is_same = every["patients"] == marked["patients"]
+    return ("Dice", every) if is_same else ("Dice where either marks anything", marked)
+
+
 def _agreement(content: Scores, names: Names) -> Iterator[str]:
-    # Two empty masks agree fully, which says nothing of how the structure is outlined.
     parts = [part for part in content["structures"].items() if "dice_marked" in part[1]["metrics"]]
-    parts.sort(key=lambda part: part[1]["metrics"]["dice_marked"]["mean"])
+    parts.sort(key=lambda part: _dice_of(part[1])[1]["mean"])
     if not content["structures"]:
         yield "No structure was drawn by two observers, so there is no agreement to measure."
     if not parts:
@@ -40,7 +46,8 @@ def _agreement(content: Scores, names: Names) -> Iterator[str]:
     shown_parts = {"agree least on": parts[0], "agree best on": parts[-1]}
     for how, (name, part) in (shown_parts if parts[1:] else {"outlined": parts[0]}).items():
         sentence = f"The observers {how} {names.structure(name)}: "
-        sentence += f"their Dice is {_with_count(part['metrics']['dice_marked'], 2)}."
+        title, dice = _dice_of(part)
+        sentence += f"their {title} is {_with_count(dice, 2)}."
         if distance := part["metrics"].get("mean_surface_distance"):
             unit = f" {content['unit']}"
             sentence += f" Their mean surface distance is {_with_count(distance, 1, unit)}."
@@ -117,7 +124,7 @@ def _dose(content: Scores, names: Names) -> Iterator[str]:
         yield (
             f"{names.structure(each['structure'])}, {each['constraint']}, is met with one "
             f"observer's outline and failed with another's in {each['disputed']} of "
-            f"{counted(each['patients'], 'patient')}."
+            f"{counted(each['compared'], 'patient')} with two or more observers."
         )
     if unknown := [each for each in dose["constraints"] if each["unknown"]]:
         yield f"{counted(len(unknown), 'constraint')} could not be tested with every outline."

@@ -90,10 +90,16 @@ class PairTables:
 
     Args:
         names: The observers, whose masks come first. One more mask is the candidate's.
+        volumes: The masks', if their pixels may differ in size.
     """
 
     def __init__(
-        self, masks: PackedMasks, names: Sequence[str], spacing: Sequence[float], tolerance: float
+        self,
+        masks: PackedMasks,
+        names: Sequence[str],
+        spacing: Sequence[float],
+        tolerance: float,
+        volumes: Sequence[float] = (),
     ) -> None:
         self.names, self._has_candidate = names, len(masks) > len(names)
         overlap, pairs = Overlap.of(masks, masks), list(combinations(range(len(masks)), 2))
@@ -104,7 +110,7 @@ class PairTables:
             "added_path_length": added_path_lengths(masks, spacing, tolerance),
         }
         self._shared, self._united = overlap.shared[0], (overlap.total - overlap.shared)[0]
-        self._volumes = masks.volumes()[0] * float(np.prod(spacing))
+        self._volumes = np.array(volumes or masks.volumes()[0] * float(np.prod(spacing)))
         outlined = np.flatnonzero(self._volumes[: len(names)])
         others = len(names) - (np.arange(len(masks)) < len(names))
         # To fail is to give nothing, though most of the other observers outline something.

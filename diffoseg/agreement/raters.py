@@ -10,7 +10,7 @@ from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any
 
 from diffoseg import __version__
-from diffoseg.agreement.blinding import Names
+from diffoseg.agreement.blinding import Names, people_in
 from diffoseg.agreement.candidate import Candidate
 from diffoseg.agreement.dose.options import DoseOptions
 from diffoseg.agreement.fusing import styles_in, write_fused
@@ -114,7 +114,10 @@ def raters(
             "It is in another split", *(e.id for e in cohort.entries if e.id not in entries)
         )
         doses = wanted.found(cohort, chosen, omitted)
-        others = [*(judged.files() if judged else ()), *(each.path for each in doses.values())]
+        others = [
+            *(judged.files() if judged else ()),
+            *(f for each in doses.values() for f in each.files),
+        ]
         others += [Path(path) for path in (constraints, data) if path and Path(path).is_file()]
         # Staged, since fused masks of only some cases are no result.
         files = [*_RESULTS, _PAIRS, _BLINDED, _KEY, INPUTS, *wanted.results(doses), *fusions]
@@ -176,7 +179,7 @@ def raters(
         }
         pages, blinded = (
             Pages(content, study),
-            Names.blinded(content, study.table.cases, structures, inputs),
+            Names.blinded(content, study.table.cases, structures, inputs, people_in(chosen)),
         )
         with output.writing() as folder:
             write_text(folder / "report.html", pages.page(Names()))
@@ -264,6 +267,8 @@ def _no_pairs(cohort: Dataset, candidate: str | None) -> DiffosegError:
 def _warnings(study: Study, results: dict[str, Any]) -> list[str]:
     paired = results["structures"]
     warnings = few_patients(len(set(study.patients_with(DICE) if paired else study.table.patients)))
+    if paired and len(set(study.patients_with(DICE))) == 1 < len(set(study.table.patients)):
+        warnings = ["Only one patient has two raters' masks, so the agreement has no intervals."]
     if paired and (alone := [name for name in study.structures if name not in paired]):
         warnings.append(
             f"No case has two raters' outlines of {some(alone, 20)}. If a name is another "

@@ -194,7 +194,9 @@ class Report:
         least = f"{lowest} agrees least, {gap}"
         if outlier["verdict"] == "cannot tell":
             few = counted(FEWEST_FOR_VERDICT, "patient")
-            return f"We cannot tell whether a rater is an outlier: that takes {few}. {least}."
+            return (
+                f"We cannot tell whether a rater is an outlier: that takes {few} for each. {least}."
+            )
         return f"{least}, which may be chance. That neither shows an outlier nor rules one out."
 
     def style(self) -> str:

@@ -143,9 +143,11 @@ class Study:
             if candidate
             else panel.masks
         )
-        tables = PairTables(masks, panel.raters, geometry.spacing, self.tolerance)
-        scores = tables.scores()
         outlines = panel.regions(case) if geometry.is_placed_volume else {}
+        every = [*outlines.values(), *([candidate] if candidate and outlines else [])]
+        volumes = [each.volume(geometry) for each in every]
+        tables = PairTables(masks, panel.raters, geometry.spacing, self.tolerance, volumes)
+        scores = tables.scores()
         for rater, own in margins(outlines, candidate, geometry).items():
             whose = ("candidate", "metrics") if rater is None else ("by_rater", rater)
             for direction, margin in zip(DIRECTIONS, own.tolist(), strict=True):

@@ -73,6 +73,20 @@ class Grid:
         normal = np.cross(self.affine[:3, 0], self.affine[:3, 1])
         return normal / np.linalg.norm(normal)
 
+    def slice_edges(self, axis: int) -> np.ndarray:
+        """The fractional indices where each slice begins, and where the last one ends.
+
+        In an uneven series, the slices that show a real one share out its real thickness.
+        """
+        even = np.arange(self.shape[axis] + 1) - 0.5
+        if axis != 2 or not (self.series and self.series.shown):
+            return even
+        offsets = self.series.positions - self.affine[:3, 3]
+        real, starts = np.unique(self.series.shown, return_index=True)
+        heights = np.linalg.solve(self.affine[:3, :3], offsets.T)[2][real]
+        beyond = np.pad(heights, 1, "reflect", reflect_type="odd")
+        return np.interp(even + 0.5, [*starts, self.shape[2]], (beyond[:-1] + beyond[1:]) / 2)
+
     def size_text(self) -> str:
         return " x ".join(str(size) for size in self.shape[: self.ndim])
 
@@ -139,6 +153,12 @@ class Geometry:
     def is_placed_volume(self) -> bool:
         """Whether it has three axes, in millimetres, whose directions in the patient are known."""
         return len(self.spacing) == 3 and self.physical and bool(self.grid and self.grid.placed)
+
+    def slice_edges(self) -> tuple[int, np.ndarray]:
+        """Of a volume: which array axis runs across the file's slices, and their edges along it."""
+        axis = self.axes.index(2)
+        edges = self.file_grid(()).slice_edges(2)
+        return axis, len(edges) - 2 - edges[::-1] if self.flipped[axis] else edges
 
     def in_space(self, indices: np.ndarray) -> np.ndarray:
         """(n, 3) fractional (slice, row, column) as LPS points."""

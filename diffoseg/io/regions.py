@@ -1,5 +1,6 @@
 """Named structures: each outline in its bounding box, and what a file of them holds."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -20,21 +21,30 @@ from diffoseg.utils.errors import DiffosegError
 
 # Each structure is one bit of a label.
 MOST_COMBINED = 32
+_ROUNDING_MM = 0.06
 
 
 class Plane(NamedTuple):
-    """A slice's closed contours, each (n, 3) in LPS, and the millimetres that the slice fills."""
+    """A slice's closed contours, each (n, 3) in LPS, and the heights between which it lies."""
 
     contours: Sequence[np.ndarray]
-    thickness: float
+    low: float
+    high: float
 
 
 class Contours(NamedTuple):
-    """A structure as it was drawn, on slices that lie `step` or more apart along `normal`."""
+    """A structure as it was drawn, with heights along the unit vector `normal`."""
 
     planes: Sequence[Plane]
     normal: np.ndarray
-    step: float
+
+    def is_like(self, other: "Contours") -> bool:
+        """Whether each slice's contours reach as far as the other's, as those of a copy do."""
+        own, theirs = (
+            [[end(np.concatenate(p.contours), 0) for end in (np.min, np.max)] for p in each.planes]
+            for each in (self, other)
+        )
+        return len(own) == len(theirs) and np.allclose(own, theirs, rtol=0, atol=_ROUNDING_MM)
 
 
 class Style(NamedTuple):
@@ -91,6 +101,14 @@ class Region:
     @property
     def size(self) -> int:
         return int(np.count_nonzero(self.inside))
+
+    def volume(self, geometry: Geometry) -> float:
+        """With each slice of an uneven series at its real thickness."""
+        if not (geometry.is_placed_volume and self.inside.size):
+            return self.size * math.prod(geometry.spacing)
+        axis, edges = geometry.slice_edges()
+        areas = [np.count_nonzero(plane) for plane in np.moveaxis(self.inside, axis, 0)]
+        return float(areas @ np.diff(edges)[self.box[axis]]) * math.prod(geometry.spacing)
 
     def within(self, box: Box) -> np.ndarray:
         mask = np.zeros(box_shape(box), bool)

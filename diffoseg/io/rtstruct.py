@@ -226,10 +226,10 @@ def _in_space(
 ) -> Contours:
     steps, origin = grid.affine[:3, :3], grid.affine[:3, 3]
     rise = np.linalg.inv(steps)[axis]
-    step = float(1 / np.linalg.norm(rise))
+    normal, planes = rise / np.linalg.norm(rise), []
+    edges = origin @ normal + grid.slice_edges(axis) / np.linalg.norm(rise)
     # The even grid of an uneven series shows a thick slice several times.
-    planes = [
-        Plane([polygons[index] @ steps.T + origin for index in indices], step * len([*repeats]))
-        for indices, repeats in groupby(by_slice[at] for at in sorted(by_slice))
-    ]
-    return Contours(planes, rise * step, step)
+    for indices, repeats in groupby(sorted(by_slice), by_slice.__getitem__):
+        shown, contours = list(repeats), [polygons[index] @ steps.T + origin for index in indices]
+        planes.append(Plane(contours, edges[shown[0]], edges[shown[-1] + 1]))
+    return Contours(planes, normal)

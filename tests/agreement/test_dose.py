@@ -140,6 +140,59 @@ def test_contours_and_masks_on_a_scan_give_the_same_dose(tmp_path, direction):
     assert float(found["PTV", "skips"]["volume_cc"]) == pytest.approx(720 * voxel, rel=0.005)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_slice_of_an_uneven_series_has_its_real_thickness(tmp_path, order):
+    scan, heights = Scan(tmp_path / "data/p1"), np.array([-12, -7, -2, 0, 2, 7])[::order]
+    for header, file, height in zip(scan.headers, scan.files, heights.tolist(), strict=True):
+        header.ImagePositionPatient = [-8, -8, height]
+        header.save_as(file)
+    drawn = {"ana": [-12], "bo": [-7], "cy": [-2, 0, 2, 7]}
+    for rater, own in drawn.items():
+        scan.rtstruct(f"{rater}.dcm", {"PTV": block(z=own)})
+    scan.seg("di.dcm", [("PTV", box((0, 6), (0, 10), (0, 10)) & (heights == -7)[:, None, None])])
+    save_dose(scan.folder / "RD.dcm", lambda points: 40 + points[..., 2])
+    found, (cases,) = doses(tmp_path / "data"), rows_of(tmp_path / "out/cases.csv")
+    for rater, (area, low, high) in {
+        "ana": (80, -14.5, -9.5),
+        "bo": (80, -9.5, -4.5),
+        "cy": (80, -4.5, 9.5),
+        "di": (56, -9.5, -4.5),
+    }.items():
+        figures = [float(found["PTV", rater][key]) for key in ("volume_cc", "D98", "D2")]
+        wanted = [area * (high - low) / 1000, *(40 + np.quantile([low, high], [0.02, 0.98]))]
+        assert figures == pytest.approx(wanted, rel=0.003)
+    volumes = [float(cases[f"structures/PTV/by_rater/{r}/volume"]) for r in ("ana", "bo", "di")]
+    assert volumes == pytest.approx([volumes[1], volumes[0], 280])
+
+
+def test_the_gap_between_two_lesions_is_no_slices_thickness(tmp_path):
+    save_dose(save_sets(tmp_path / "data", {"ana": {"Mets": block(z=[-10, 10])}}) / "RD.dcm")
+    with pytest.raises(DiffosegError, match="no scan to give their thickness"):
+        doses(tmp_path / "data")
+
+
+def test_contours_that_only_fall_on_the_same_voxels_are_no_copy(tmp_path):
+    drawn = {"ana": block(), "bo": block((-5.1, 5.2)), "cy": block()}
+    data = save_sets(tmp_path / "data", {name: {"PTV": own} for name, own in drawn.items()})
+    warnings = diffoseg.raters(data, out=tmp_path / "out")["warnings"]
+    assert [text[:10] for text in warnings if "copy" in text] == ["ana and cy"]
+
+
+def test_a_tables_doses_are_found_and_a_patients_own_limit_replaces_the_general(tmp_path):
+    lines = ["case,rater,mask"]
+    for n in range(2):
+        save_sets(tmp_path / f"data/sets/{n}", TWO, f"P{n}", series=f"1.{n}")
+        save_dose(tmp_path / f"data/doses/{n}.dcm", PatientID=f"P{n}")
+        lines += [f"c{n},{rater},sets/{n}/{rater}.dcm" for rater in TWO]
+    (tmp_path / "data/cases.csv").write_text("\n".join(lines))
+    (limits := tmp_path / "limits.csv").write_text(
+        "structure,constraint,patient\nPTV,D50 > 30,\nPTV,D50 >= 60,c1\n"
+    )
+    diffoseg.raters(tmp_path / "data/cases.csv", out=tmp_path / "out", constraints=limits)
+    rows = [row for row in rows_of(tmp_path / "out/constraints.csv") if row["rater"] == "ana"]
+    assert [(row["case"], row["met"]) for row in rows] == [("c0", "yes"), ("c1", "no")]
+
+
 def test_what_depends_on_the_dose_outside_the_grid_is_blank(tmp_path, caplog):
     cord = {"Cord": block(z=range(-60, 13, 3))}
     data = save_sets(tmp_path / "data", {"ana": cord})

@@ -174,6 +174,18 @@ def test_the_blinded_report_has_the_figures_and_no_name(study):
     )
 
 
+def test_a_structure_that_is_named_after_anyone_gets_a_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(pages, "spread_figure", lambda *_: "")
+    named = ["DrPatel", "GTVPATEL", "CTVana", "ring Lindqvist2", "Bolus Hawthorne", "zMRN550"]
+    drawn = dict.fromkeys([*named, "Spinal canal"], block())
+    sets = dict.fromkeys(["Ana Lindqvist", "patel"], drawn)
+    data = save_sets(tmp_path / "data", sets, "MRN550", PatientName="Hawthorne^Anne")
+    diffoseg.raters(data, out=tmp_path / "out", overrides={"data.observers": "none"})
+    shown = re.findall("Structure: (.*)</h2>", (tmp_path / "out/report-blinded.html").read_text())
+    assert len(shown) == 7
+    assert [name for name in shown if not name.startswith("Structure")] == ["Spinal canal"]
+
+
 @pytest.mark.skipif(BROWSER is None, reason="It needs Chromium or Chrome.")
 def test_the_report_prints_on_a4_with_nothing_cut_off(study, tmp_path):
     page = (study[0] / "out/report.html").read_text().replace("@media print", "@media all")

@@ -330,3 +330,12 @@ def test_a_structure_with_open_outlines_is_never_scored_as_less(tmp_path):
     unclosed = scan.contour(4, [(5, 6), (5, 10), (8, 10), (8, 6)], "OPEN_PLANAR")
     scan.rtstruct("ana.dcm", {"GTV": [*scan.box(*BOXES["ana"]), unclosed]})
     assert "'GTV' are not closed" in problems_of(tmp_path)[0]
+
+
+def test_observers_folders_name_them_though_only_one_holds_the_scan(tmp_path):
+    for seed in range(2):
+        scan = Scan(tmp_path / f"ana/P{seed}", seed)
+        for place in (".", f"../../bo/P{seed}"):
+            drawn = {"GTV": scan.box((1, 4), (3, 9), (4, 9 + len(place)))}
+            scan.rtstruct(f"{place}/RS.1.2.826.0.{seed}.{len(place)}.dcm", drawn)
+    assert open_data(tmp_path).raters == ("ana", "bo")

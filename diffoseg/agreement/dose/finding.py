@@ -41,6 +41,11 @@ class DoseFile:
     kind: str
     units: str
     groups: int = 1
+    plan_file: Path | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, *filter(None, [self.plan_file])]
 
     def __str__(self) -> str:
         return f"{self.path.name} ({self.plan})" if self.plan else self.path.name
@@ -109,14 +114,17 @@ def doses_of(
 
 
 def _other_dicom(data: Path, homes: Sequence[_Home]) -> Iterator[Path]:
-    """The DICOM files that are in no case. Of a table's cases, those beside their files."""
+    """The DICOM files that are in no case. Under a table's folder, only if its cases are DICOM."""
     entries = [home.entry for home in homes]
     known = {each.path for entry in entries for each in entry.mask_files}
     known |= {f for e in entries for i in e.images if isinstance(i, SeriesFiles) for f in i.files}
     known = set(map(full_path, known))
     roots = {folder for home in homes for folder in (home.folder, *home.folders)}
-    for root in [full_path(data)] if data.is_dir() and homes else sorted(roots):
-        for place, names in list_tree(root, deep=data.is_dir()).items():
+    top, searched = full_path(data if data.is_dir() else data.parent), dict.fromkeys(roots, False)
+    if homes and (data.is_dir() or (homes[0].frames and homes[0].folder.is_relative_to(top))):
+        searched = {top: True} | {root: False for root in roots if not root.is_relative_to(top)}
+    for root, is_deep in sorted(searched.items()):
+        for place, names in list_tree(root, deep=is_deep).items():
             paths = (root.joinpath(*place, name) for name in names)
             yield from (path for path in paths if path not in known and file_kind(path) == "DICOM")
 
@@ -126,14 +134,15 @@ def _dose_files(paths: Sequence[Path]) -> Iterator[DoseFile]:
         return
     from diffoseg.io.dicom_headers import parsing, read_tags, text_of
 
-    plans, doses = dict[str, tuple[str, int]](), list[DoseFile]()
+    plans, doses = dict[str, tuple[str, int, Path]](), list[DoseFile]()
     for path in paths:
         with collect([]), parsing(path):  # What has no header is reported with the scans.
             header = read_tags(path)
             text = partial(text_of, header)
             if text("Modality") == "RTPLAN":
                 groups = len(header.get("FractionGroupSequence") or ())
-                plans[text("SOPInstanceUID")] = text("RTPlanLabel") or text("RTPlanName"), groups
+                label = text("RTPlanLabel") or text("RTPlanName")
+                plans[text("SOPInstanceUID")] = label, groups, path
             # Some systems export their histograms as a further RTDOSE, with no grid.
             elif text("Modality") == "RTDOSE" and ("Rows" in header or "DVHSequence" not in header):
                 referred = header.get("ReferencedRTPlanSequence") or [{}]
@@ -149,8 +158,8 @@ def _dose_files(paths: Sequence[Path]) -> Iterator[DoseFile]:
                 )
                 doses.append(dose)
     for dose in doses:
-        label, groups = plans.get(dose.plan_uid, ("", 1))
-        yield replace(dose, plan=label or dose.plan, groups=groups)
+        label, groups, file = plans.get(dose.plan_uid, ("", 1, None))
+        yield replace(dose, plan=label or dose.plan, groups=groups, plan_file=file)
 
 
 def _owners(

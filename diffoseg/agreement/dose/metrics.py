@@ -109,6 +109,14 @@ class Constraint:
         return None if np.isnan(value) else bool(_COMPARE[self.sign](value, self.limit))
 
 
+def in_force(constraints: Sequence[Constraint], structure: str, *names: str) -> list[Constraint]:
+    """For the case with these names. Its own limit on a metric takes the place of the general."""
+    every = [each for each in constraints if each.structure == structure]
+    own = [each for each in every if each.case in map(identity, names)]
+    taken = {(each.metric, each.sign[0]) for each in own}
+    return [c for c in every if not c.case and (c.metric, c.sign[0]) not in taken] + own
+
+
 def read_constraints(
     path: Path, structures: Sequence[str], cases: Iterable[str]
 ) -> list[Constraint]:

@@ -6,9 +6,11 @@ slice step, as planning systems give it, except next to a contour that is only a
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
 from scipy import ndimage
@@ -17,11 +19,12 @@ from scipy.stats import rankdata
 
 from diffoseg.io.contours import fill
 from diffoseg.io.geometry import Geometry
-from diffoseg.io.regions import Contours, Region, common_box, held_by
+from diffoseg.io.regions import Contours, Plane, Region, common_box, held_by
 
 # (n, 3) LPS points, and the mm^3 that each stands for.
 Points = tuple[np.ndarray, np.ndarray]
 Heights = np.ndarray | float
+T = TypeVar("T")
 
 # About so many pixels fill an outline's contours, and at most so many their boxes.
 _PIXELS, _BOX_PIXELS, _FINEST_MM = 100_000, 4_000_000, 0.02
@@ -47,62 +50,58 @@ def points_in(outlines: Sequence[Region], geometry: Geometry, finest: float) -> 
 
 
 def _are_parallel(outlines: Sequence[Contours]) -> bool:
-    return all(np.isclose(abs(each.normal @ outlines[0].normal), 1) for each in outlines)
+    return all(np.isclose(each.normal @ outlines[0].normal, 1) for each in outlines)
 
 
 def _in_voxels(region: Region, geometry: Geometry, finest: float) -> Iterator[Points]:
     voxel, done = abs(np.linalg.det(geometry.affine[:3, :3])), 0
     count = math.ceil(max(2 * _PIXELS / max(region.size, 1), 2 * voxel / finest**3))
-    start = np.array([side.start for side in region.box])
+    start, (axis, edges) = np.array([side.start for side in region.box]), geometry.slice_edges()
     for at, plane in enumerate(region.inside):
-        places = np.repeat(np.argwhere(plane[None]) + start + [at, 0, 0], count, axis=0)
-        within = (np.arange(done, done := done + len(places))[:, None] * _IN_CUBE + 0.5) % 1
-        yield geometry.in_space(places + within - 0.5), np.full(len(places), voxel / count)
+        voxels = np.repeat(np.argwhere(plane[None]) + start + [at, 0, 0], count, axis=0)
+        within = (np.arange(done, done := done + len(voxels))[:, None] * _IN_CUBE + 0.5) % 1
+        places, thickness = voxels + within - 0.5, np.diff(edges)[voxels[:, axis]]
+        places[:, axis] = edges[voxels[:, axis]] + within[:, axis] * thickness
+        yield geometry.in_space(places), thickness * voxel / count
 
 
 @dataclass(frozen=True)
 class _Slice:
+    """Its contours lie at `height`, between `low` and `high`."""
+
     height: float
-    thickness: float
+    low: float
+    high: float
     pixels: Region
 
 
 def _in_contours(outlines: Sequence[Contours], needed: int, finest: float) -> Iterator[Points]:
-    normal, step = outlines[0].normal, outlines[0].step
+    normal = outlines[0].normal
     first = np.cross(normal, np.eye(3)[np.abs(normal).argmin()])
     first /= np.linalg.norm(first)
     first = math.cos(_TURN) * first + math.sin(_TURN) * np.cross(normal, first)
     axes = np.array([first, np.cross(normal, first)])
-    planes = [
-        (
-            float(plane.contours[0].mean(0) @ normal),
-            plane.thickness,
-            [c @ axes.T for c in plane.contours],
-        )
-        for each in outlines
-        for plane in each.planes
-    ]
-    planes.sort(key=lambda plane: plane[0])
-    area = sum(_area(polygon) for *_, own in planes for polygon in own) / len(outlines)
-    boxes = sum(np.ptp(np.concatenate(own), axis=0).prod() for *_, own in planes) / len(outlines)
-    pixel = math.sqrt(max(area / _PIXELS, boxes / _BOX_PIXELS))
+    planes = sorted((plane for each in outlines for plane in each.planes), key=attrgetter("low"))
+    area = sum(_area(contour @ axes.T) for plane in planes for contour in plane.contours)
+    boxes = sum(np.ptp(np.concatenate(p.contours) @ axes.T, axis=0).prod() for p in planes)
+    pixel = math.sqrt(max(area / _PIXELS, boxes / _BOX_PIXELS) / len(outlines))
     pixel = min(max(pixel, _FINEST_MM), finest * 0.6)
-    starts = [n for n in range(len(planes)) if not n or planes[n][0] - planes[n - 1][0] > step / 2]
 
-    def slice_of(start: int, stop: int) -> _Slice:
-        heights, thicknesses, drawn = zip(*planes[start:stop], strict=True)
-        pixels = held_by([_filled([p / pixel for p in own]) for own in drawn], needed, 2)
-        return _Slice(float(np.mean(heights)), max(thicknesses), pixels)
+    def slice_of(own: Sequence[Plane]) -> _Slice:
+        filled = [_filled([each @ axes.T / pixel for each in plane.contours]) for plane in own]
+        height = np.mean([plane.contours[0].mean(0) @ normal for plane in own])
+        return _Slice(float(height), own[0].low, own[0].high, held_by(filled, needed, 2))
 
-    slices = (slice_of(start, stop) for start, stop in pairwise([*starts, len(planes)]))
-    runs, done = _runs([each for each in slices if each.pixels.inside.size], step), 0
-    for places, low, high in (columns for run in runs for columns in _columns(run)):
-        count = min(math.ceil(step / pixel / 2), 2)
-        along = (np.arange(done, done := done + len(places)) * _ALONG_LINE) % 1
-        for part in range(count):
-            heights = low + (high - low) * (part + along) / count
+    slices = map(slice_of, _runs(planes, lambda one, other: other.low - one.low))
+    drawn, done = [each for each in slices if each.pixels.inside.size], 0
+    for run in _runs(drawn, lambda below, above: above.low - below.high):
+        count = min(math.ceil((run[0].high - run[0].low) / pixel / 2), 2)
+        for places, low, high in _columns(run):
+            along = (np.arange(done, done := done + len(places)) * _ALONG_LINE) % 1
             volumes = np.broadcast_to(np.abs(high - low) * pixel**2 / count, len(places))
-            yield places * pixel @ axes + np.outer(heights, normal), volumes
+            for part in range(count):
+                heights = low + (high - low) * (part + along) / count
+                yield places * pixel @ axes + np.outer(heights, normal), volumes
 
 
 def _area(polygon: np.ndarray) -> float:
@@ -122,21 +121,16 @@ def _filled(polygons: Sequence[np.ndarray]) -> Region:
     return Region.of(inside, tuple(map(slice, start.tolist(), stop.tolist())))
 
 
-def _runs(slices: Sequence[_Slice], step: float) -> Iterator[Sequence[_Slice]]:
-    """Of slices with no empty one between them."""
-    starts = [
-        number
-        for number, (below, above) in enumerate(pairwise(slices), 1)
-        if above.height - below.height >= (below.thickness + above.thickness + step) / 2
-    ]
-    return (slices[start:stop] for start, stop in pairwise([0, *starts, len(slices)]) if slices)
+def _runs(items: Sequence[T], gap: Callable[[T, T], float]) -> Iterator[Sequence[T]]:
+    """Those with no gap between them."""
+    starts = [n for n, pair in enumerate(pairwise(items), 1) if gap(*pair) > _FINEST_MM]
+    return (items[start:stop] for start, stop in pairwise([0, *starts, len(items)]) if items)
 
 
 def _columns(run: Sequence[_Slice]) -> Iterator[tuple[np.ndarray, Heights, Heights]]:
     """(n, 2) pixels, with two heights between which each is inside."""
-    for last, way in ((run[0], -1), (run[-1], 1)):
-        places = np.argwhere(last.pixels.inside) + [side.start for side in last.pixels.box]
-        yield places, last.height, last.height + way * last.thickness / 2
+    for last, end in ((run[0], run[0].low), (run[-1], run[-1].high)):
+        yield np.argwhere(last.pixels.inside) + [s.start for s in last.pixels.box], last.height, end
     for number, (below, above) in enumerate(pairwise(run)):
         box = common_box([below.pixels, above.pixels], 2)
         lower, upper = below.pixels.within(box), above.pixels.within(box)

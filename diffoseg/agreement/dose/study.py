@@ -12,7 +12,7 @@ import numpy as np
 from diffoseg.agreement.dose.finding import DoseFile
 from diffoseg.agreement.dose.grid import DoseGrid
 from diffoseg.agreement.dose.histogram import Histogram
-from diffoseg.agreement.dose.metrics import DIGITS, Constraint, Metric
+from diffoseg.agreement.dose.metrics import DIGITS, Constraint, Metric, in_force
 from diffoseg.agreement.dose.points import points_in
 from diffoseg.agreement.dose.samples import ModelSamples
 from diffoseg.agreement.record import LeftOut
@@ -20,7 +20,6 @@ from diffoseg.data.case import Case
 from diffoseg.evaluation.table import CaseInfo, CaseScores, ScoreTable
 from diffoseg.io.regions import Region
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.names import identity
 from diffoseg.utils.problems import some
 from diffoseg.utils.tables import Cell, as_csv
 from diffoseg.utils.threads import in_threads
@@ -90,6 +89,7 @@ class DoseStudy:
         self._folder, self._left_out, self._table = folder, left_out, ScoreTable()
         self.drawn: dict[str, list[Curves]] = defaultdict(list)
         self._outcomes: dict[tuple[str, str], dict[str, set[str]]] = {}
+        self._compared: dict[tuple[str, str], set[str]] = defaultdict(set)
         self._disputed: list[dict[str, Any]] = []
         names = map(str, self._metrics)
         self._write(DOSE_TABLE, [[*_WHO, "volume_cc", *names, "outside_cc", "role", "patient"]])
@@ -182,8 +182,7 @@ class DoseStudy:
                     scores.put_overall((*key, "by_rater", rater), value - others)
 
     def _test(self, case: Case, name: str, rows: Sequence[_Dosed]) -> None:
-        names = ("", identity(case.id), identity(case.patient))
-        for constraint in (c for c in self._constraints if c.structure == name and c.case in names):
+        for constraint in in_force(self._constraints, name, case.id, case.patient):
             tested = [(r, v := r.values[constraint.metric], constraint.is_met(v)) for r in rows]
             words = {True: "yes", False: "no", None: None}
             cells = (
@@ -196,6 +195,8 @@ class DoseStudy:
             outcome = DISPUTED if theirs >= {True, False} else outcome
             outcomes = self._outcomes.setdefault((name, str(constraint)), defaultdict(set))
             outcomes[case.patient].add(outcome)
+            if sum(row.role == OBSERVER for row in rows) > 1:
+                self._compared[name, str(constraint)].add(case.patient)
             if not {is_met for row, _, is_met in tested if row.role != CONSENSUS} >= {True, False}:
                 continue
             samples = [met for row, _, met in tested if row.role == SAMPLE and met is not None]
@@ -231,8 +232,9 @@ class DoseStudy:
             order = (DISPUTED, FAILED, UNKNOWN, MET)
             each = [min(own, key=order.index) for own in patients.values()]
             counts = {outcome: each.count(outcome) for outcome in OUTCOMES}
-            named = {"structure": structure, "constraint": constraint}
-            constraints.append({**named, "patients": len(each), **counts})
+            named: dict[str, Any] = {"structure": structure, "constraint": constraint}
+            compared = len(self._compared[structure, constraint])
+            constraints.append({**named, "patients": len(each), "compared": compared, **counts})
         files = {case.id: self._files[case.id] for case in table.cases}
         return {
             "patients": len(set(table.patients)),

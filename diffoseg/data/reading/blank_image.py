@@ -110,8 +110,10 @@ def own_grid(named: Mapping[Path, Collection[str | None]]) -> Grid:
         if contours
     ]
     steps = {path: _usual_step([each for each in drawn if each.path == path]) for path in named}
-    if not (known := [step for step in steps.values() if step]):
-        cause = "has under two planes, and no scan to give their thickness."
+    if not (known := [step for step in steps.values() if step and step < _THICKEST_MM]):
+        cause = (
+            "has under two planes that are near each other, and no scan to give their thickness."
+        )
         raise DiffosegError(cause, _ADD_SCAN, next(iter(named)))
     step = float(np.quantile(known, 0.5, method="higher"))
     wanted = [each for each in drawn if each.wanted] or drawn

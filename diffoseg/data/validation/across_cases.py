@@ -205,6 +205,8 @@ class Copies:
             for pair in combinations(drawn, 2):
                 one, other = (regions[rater] for rater in pair)
                 is_same = one.box == other.box and np.array_equal(one.inside, other.inside)
+                if is_same and one.contours and other.contours:
+                    is_same = one.contours.is_like(other.contours)
                 self.note(pair, Place(case.id, name), one.size if is_same else None)
 
     def note(self, pair: Pair, place: Place, size: int | None) -> None:

@@ -300,7 +300,9 @@ def _named(root: Path, cases: Sequence[_Case]) -> Groups:
 
 def _reading(root: Path, case: _Case, outlines: Outlines, scan: Scan | None) -> Reading:
     places = [each.place for each in case.outlines]
-    if case.copied and len(places) > 1:
+    # As in ana/P1 and bo/P1, of which only one may hold the scan.
+    are_parallel = len(set(places)) > len({place[-1:] for place in places}) == 1
+    if are_parallel or (case.copied and len(places) > 1):
         shared = set(places[0]).intersection(*places)
         folders = tuple(name for name in outlines.place if name not in shared)
     else:
