@@ -36,7 +36,8 @@ class Names:
         """The `secret` shuffles the codes. In the order of the alphabet, they could be guessed."""
 
         def shuffled(names: Iterable[str]) -> list[str]:
-            key = secret.encode()
+            # HMAC's real key is the hash of a long one, and the report prints the secret's hash.
+            key = f"blinding {secret}".encode()
             return sorted(set(names), key=lambda name: hmac.digest(key, name.encode(), "sha256"))
 
         owners = {case.id: case.patient for case in cases}

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -98,10 +98,8 @@ def raters(
     if candidate is None and margin != MARGIN:
         cause = "--margin is for judging a candidate, and none is given."
         raise DiffosegError(cause, "Name one with --candidate, or leave --margin out.")
-    options, wanted = (
-        _options(overrides, split, candidate),
-        DoseOptions(dose, plan, dose_metrics, constraints, model),
-    )
+    options = _options(overrides, split, candidate)
+    wanted = DoseOptions(dose, plan, dose_metrics, constraints, model)
     # In full, so that a folder is never taken for a rater of its name.
     given = str(full_path(Path(candidate))) if isinstance(candidate, PathLike) else candidate
     with Output(out, _AGREEMENT, force=force) as output, TemporaryFile(dir=out) as scratch:
@@ -110,14 +108,11 @@ def raters(
         judged = None if candidate is None else Candidate(candidate, cohort, entries, margin)
         name, chosen, omitted = judged.name if judged else None, list(entries.values()), LeftOut()
         omitted.add("The files hold it, but it gives no mask", *cohort.skipped)
-        omitted.add(
-            "It is in another split", *(e.id for e in cohort.entries if e.id not in entries)
-        )
+        elsewhere = (entry.id for entry in cohort.entries if entry.id not in entries)
+        omitted.add("It is in another split", *elsewhere)
         doses = wanted.found(cohort, chosen, omitted)
-        others = [
-            *(judged.files() if judged else ()),
-            *(f for each in doses.values() for f in each.files),
-        ]
+        others = [file for each in doses.values() for file in each.files]
+        others += judged.files() if judged else ()
         others += [Path(path) for path in (constraints, data) if path and Path(path).is_file()]
         # Staged, since fused masks of only some cases are no result.
         files = [*_RESULTS, _PAIRS, _BLINDED, _KEY, INPUTS, *wanted.results(doses), *fusions]
@@ -138,16 +133,9 @@ def raters(
         def add(case: Case) -> None:
             case = judged.with_room(case, entries[case.id].files) if judged else case
             if panels := study.panels(case):
+                styles = styles_in(entries[case.id])
                 with output.writing() as folder:
-                    write_fused(
-                        folder,
-                        fusions,
-                        format,
-                        case,
-                        panels,
-                        study.labels,
-                        styles_in(entries[case.id]),
-                    )
+                    write_fused(folder, fusions, format, case, panels, study.labels, styles)
                 study.add(entries[case.id], case, panels)
 
         if cohort.structures:
@@ -177,23 +165,27 @@ def raters(
             "ranked": cohort.ranked,
             **results,
         }
-        pages, blinded = (
-            Pages(content, study),
-            Names.blinded(content, study.table.cases, structures, inputs, people_in(chosen)),
-        )
         with output.writing() as folder:
-            write_text(folder / "report.html", pages.page(Names()))
-            write_text(folder / _BLINDED, pages.page(blinded))
-            write_text(folder / _KEY, as_csv(blinded.key()))
-            write_text(folder / INPUTS, inputs)
-            write_text(folder / "cases.csv", as_csv(study.case_rows()))
-            # These two hold every pair of raters, so their text is never in memory whole.
-            with (folder / _PAIRS).open("w", encoding="utf-8", newline="") as file:
-                file.writelines(as_csv([row]) for row in study.pairs.rows(study.left_out))
-            with (folder / "raters.json").open("w", encoding="utf-8", newline="") as file:
-                json.dump(content, file, indent=2, ensure_ascii=False, allow_nan=False)
-                file.write("\n")
+            _write(folder, content, study, inputs, people_in(chosen))
     return content
+
+
+def _write(
+    folder: Path, content: dict[str, Any], study: Study, inputs: str, people: Iterable[str]
+) -> None:
+    pages = Pages(content, study)
+    blinded = Names.blinded(content, study.table.cases, study.structures, inputs, people)
+    write_text(folder / "report.html", pages.page(Names()))
+    write_text(folder / _BLINDED, pages.page(blinded))
+    write_text(folder / _KEY, as_csv(blinded.key()))
+    write_text(folder / INPUTS, inputs)
+    write_text(folder / "cases.csv", as_csv(study.case_rows()))
+    # These two hold every pair of raters, so their text is never in memory whole.
+    with (folder / _PAIRS).open("w", encoding="utf-8", newline="") as file:
+        file.writelines(as_csv([row]) for row in study.pairs.rows(study.left_out))
+    with (folder / "raters.json").open("w", encoding="utf-8", newline="") as file:
+        json.dump(content, file, indent=2, ensure_ascii=False, allow_nan=False)
+        file.write("\n")
 
 
 def _labels(cohort: Dataset, entries: Sequence[CaseFiles], candidate: str | None) -> Checked:

@@ -9,7 +9,8 @@ import pytest
 
 import diffoseg
 from diffoseg import DiffosegError
-from diffoseg.agreement import report as agreement
+from diffoseg.agreement import pages
+from diffoseg.agreement.report import summary
 from tests.data.builders import save
 from tests.data.structure_builders import Scan, box
 from tests.evaluation.test_saved_names import save_slicers, scan_with
@@ -25,7 +26,8 @@ RENAMED = {"data.rename": {"GTV_AI": "GTV"}}
 
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
-    monkeypatch.setattr(agreement, "picture", lambda *_: {"source": "", "titles": []})
+    monkeypatch.setattr(pages, "picture", lambda *_: {"source": "", "titles": []})
+    monkeypatch.setattr(pages, "spread_figure", lambda *_: "")
 
 
 def observed(root, seed, case=None, **tags):
@@ -163,7 +165,7 @@ def test_copied_outlines_are_named_and_gain_nothing_from_their_original(tmp_path
     said = "auto and ana are identical in 3 of 3 outlines, so one is a copy"
     assert said in "".join(found["warnings"]) and said in "".join(scored(tmp_path)["warnings"])
     assert said in (tmp_path / "study/report.html").read_text()
-    assert "observer's copy" in agreement.summary(found)
+    assert "observer's copy" in summary(found)
 
 
 def test_segments_keep_the_names_that_they_were_given(tmp_path):
