@@ -1,6 +1,6 @@
 """`raters` against the surface-distance package, and its doses against known ones.
 
-    python benchmarks/study.py DATA speed analytic
+    python benchmarks/study.py DATA speed memory analytic
 
 DATA holds head-neck-oars/ and dose-dvh/.
 """
@@ -32,17 +32,23 @@ METRICS = {"mean": "Dmean", "D99": "D99", "D95": "D95", "D5": "D5", "D1": "D1"}
 
 def speed(data: Path, scratch: Path) -> None:
     scans = sorted(each for each in (data / "head-neck-oars").iterdir() if each.is_dir())
-    (scratch / "few").mkdir()
-    for scan in scans[:: len(scans) // 2]:
-        (scratch / "few" / scan.name).symlink_to(scan.absolute())
     study = ("-m", "diffoseg", "raters", "--force", "--out", scratch / "out")
     print("| Work | Seconds | Peak GB |\n|---|---|---|")
     for name, arguments in {
         f"`raters`, {len(scans)} scans": (*study, data / "head-neck-oars"),
         "The surface-distance package": ("-c", BASELINE, data / "head-neck-oars"),
-        "`raters`, 2 scans": (*study, scratch / "few"),
     }.items():
         print("| {} | {:.0f} | {:.2f} |".format(name, *timed(*arguments)), flush=True)
+
+
+def memory(data: Path, scratch: Path) -> None:
+    """The same two scans, since the largest scan sets the peak."""
+    scans = sorted(each for each in (data / "head-neck-oars").iterdir() if each.is_dir())[:2]
+    for count in (2, 20):
+        for number in range(count):
+            shutil.copytree(scans[number % 2], scratch / f"{count}/p{number}")
+        study = ("raters", scratch / str(count), "--force", "--out", scratch / "out")
+        print(f"{count} patients: {timed('-m', 'diffoseg', *study)[1]:.2f} GB", flush=True)
 
 
 def analytic_errors(source: Path, scratch: Path) -> dict[tuple[str, str, str], float]:
@@ -80,7 +86,7 @@ def analytic(data: Path, scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {job.__name__: job for job in (speed, analytic)}
+    parts = {job.__name__: job for job in (speed, memory, analytic)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="+", choices=parts)
