@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from diffoseg.data.case import CaseFiles
 from diffoseg.evaluation.table import CaseInfo
+from diffoseg.io.dicom_headers import parsing, read_tags, text_of
 from diffoseg.io.structures import dicom_kind
 from diffoseg.utils.names import folded
 from diffoseg.utils.tables import Cell
@@ -93,8 +94,6 @@ def people_in(entries: Iterable[CaseFiles]) -> Iterator[str]:
     """The names and ids of patients and operators that the files of outlines give."""
     paths = {each.path for entry in entries for each in entry.outlines if each.contents}
     for path in (path for path in paths if dicom_kind(path)):
-        from diffoseg.io.dicom_headers import parsing, read_tags, text_of
-
         with parsing(path):
             header = read_tags(path)
             texts = [text_of(header, name) for name in _PEOPLE]

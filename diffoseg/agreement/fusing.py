@@ -55,7 +55,7 @@ def write_fused(
                 write_map(file, _shares(panel.masks), case.geometry)
                 continue
             if fusion == "spread":
-                for own in map(panel.only, range(len(panel.structures))):
+                for own in panel.by_structure():
                     file = file_for(stem, own.structures[0], several=several or bool(labels[2:]))
                     write_map(file, _spread_map(own, case), case.geometry)
                 continue

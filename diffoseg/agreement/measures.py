@@ -57,10 +57,10 @@ class RaterMasks:
             return {name: case.structures[name][self.structures[0]] for name in self.raters}
         return {name: region_of(mask) for name, mask in self.by_rater().items()}
 
-    def only(self, index: int) -> "RaterMasks":
-        """That of one of its structures."""
-        masks = replace(self.masks, bits=self.masks.bits[index : index + 1])
-        return RaterMasks([self.structures[index]], self.raters, masks, self.rates[:, [index]])
+    def by_structure(self) -> Iterator["RaterMasks"]:
+        for index, name in enumerate(self.structures):
+            masks = replace(self.masks, bits=self.masks.bits[index : index + 1])
+            yield RaterMasks([name], self.raters, masks, self.rates[:, [index]])
 
     def scores(self, pixel: float, labels: Sequence[int] = BINARY) -> CaseScores:
         """Those that can be pooled over structures.

@@ -86,7 +86,7 @@ class Study:
         its = judged.outlines(case, self.structures, self.labels) if judged else {}
         scores = self._scores(case, [panel for panel in panels if len(panel.raters) > 1], its)
         if self.dose:
-            each = [panel.only(n) for panel in panels for n in range(len(panel.structures))]
+            each = [own for panel in panels for own in panel.by_structure()]
             observers = {own.structures[0]: own.regions(case) for own in each}
             self.dose.add(case, observers, (judged.name, its) if judged else None)
         largest = max(panels, key=lambda panel: panel.masks.volumes().sum())
@@ -118,7 +118,7 @@ class Study:
         # The overall kappa and sizes of a label map are not the means of its labels'.
         if is_whole := any(len(panel.structures) > 1 for panel in panels):
             scores = panels[0].scores(pixel, self.labels)
-        each = [panel.only(n) for panel in panels for n in range(len(panel.structures))]
+        each = [own for panel in panels for own in panel.by_structure()]
         compared = in_threads(lambda own: self._compared(case, own, its), each)
         for own, (tables, contours) in zip(each, compared, strict=True):
             (name,) = own.structures

@@ -45,8 +45,8 @@ def obeying(logits: Tensor, clicks: np.ndarray) -> Tensor:
             bump = np.exp(-squares / (2 * sigma**2))
             heights += _OVERSHOOT * np.maximum(heights - _SURE, 0)
             # A click that only changes a lesion's class leaves the lesion's outline as it is.
-            renamed = (values[:, :, *place].argmax(1) > 0) & (classes[index] > 0)
-            renamed &= values[:, :, *place].argmax(1) != classes[index]
+            leading = values[:, :, *place].argmax(1)
+            renamed = (leading > 0) & (classes[index] > 0) & (leading != classes[index])
             near = values[:, :, *box]
             before = near[renamed, 1:].max(1, keepdims=True)
             near[:, classes[index]] += np.multiply.outer(heights, bump)

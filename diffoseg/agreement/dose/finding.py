@@ -2,19 +2,20 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from diffoseg.agreement.dose.grid import DoseGrid
 from diffoseg.data.case import CaseFiles, SeriesFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.digests import digest_of
 from diffoseg.data.listing import full_path, list_tree
 from diffoseg.io import dicom_files, file_kind
-from diffoseg.io.structures import identify_dicom
+from diffoseg.io.dicom_headers import identify, parsing, read_tags, text_of
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.names import folded, may_be_same, patient_key
 from diffoseg.utils.problems import collect, raise_all, some
@@ -71,7 +72,7 @@ class _Home:
             for each in self.entry.images
         ]
         paths = dict.fromkeys([*scans, *(each.path for each in self.entry.outlines)])
-        return [identify_dicom(path) for path in paths if file_kind(path) == "DICOM"]
+        return [identify(path) for path in paths if file_kind(path) == "DICOM"]
 
     @cached_property
     def patient(self) -> str:
@@ -98,7 +99,7 @@ def doses_of(
         by_folder[home.folder].append(home)
     found: dict[str, list[DoseFile]] = defaultdict(list)
     strays, wanted = [], {entry.id for entry in entries}
-    for dose in _dose_files(list(_other_dicom(cohort.path, homes))):
+    for dose in _dose_files(_other_dicom(cohort.path, homes)):
         owners = _owners(dose, by_folder, homes, full_path(cohort.path))
         strays += [] if owners else [dose.path]
         for home in owners:
@@ -129,11 +130,7 @@ def _other_dicom(data: Path, homes: Sequence[_Home]) -> Iterator[Path]:
             yield from (path for path in paths if path not in known and file_kind(path) == "DICOM")
 
 
-def _dose_files(paths: Sequence[Path]) -> Iterator[DoseFile]:
-    if not paths:
-        return
-    from diffoseg.io.dicom_headers import parsing, read_tags, text_of
-
+def _dose_files(paths: Iterable[Path]) -> Iterator[DoseFile]:
     plans, doses = dict[str, tuple[str, int, Path]](), list[DoseFile]()
     for path in paths:
         with collect([]), parsing(path):  # What has no header is reported with the scans.
@@ -213,8 +210,6 @@ def _choose(doses: Sequence[DoseFile], home: _Home, plan: str | None) -> DoseFil
 
 def _content(dose: DoseFile) -> str:
     """Observers often return the plan with their outlines, and systems renew its UIDs."""
-    from diffoseg.agreement.dose.grid import DoseGrid
-
     grid = DoseGrid.read(dose.path)
     return digest_of(grid.gray, grid.to_own, grid.heights)
 

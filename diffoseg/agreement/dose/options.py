@@ -34,7 +34,9 @@ class DoseOptions:
     def __post_init__(self) -> None:
         self.names = [self.names] if isinstance(self.names, str) else list(self.names)
         self._metrics = [Metric.named(name) for name in (*USUAL, *self.names)]
-        self._given = [f"--{flag}" for flag, own in self.flags().items() if own][not self.wanted :]
+        self._given = [
+            f"--{flag}" for flag, own in self.flags().items() if own and flag != "no-dose"
+        ]
         if self._given and not self.wanted:
             raise DiffosegError(f"{self._given[0]} has no use with --no-dose.", "Leave one out.")
 
