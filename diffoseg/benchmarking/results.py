@@ -34,11 +34,11 @@ from diffoseg.metrics.packing import join, pack
 from diffoseg.model import Model
 from diffoseg.outputs import Output
 from diffoseg.report.closeups import close_ups
-from diffoseg.report.comparison import TABLE_SUFFIXES, write_table
+from diffoseg.report.comparison import GROUPS_FILE, TABLE_SUFFIXES, groups_csv, write_table
 from diffoseg.report.pictures import as_file, as_png, side_by_side
 from diffoseg.scoring.score import score
 from diffoseg.utils.console import counted, log
-from diffoseg.utils.files import write_json
+from diffoseg.utils.files import write_json, write_text
 from diffoseg.utils.names import case_id
 from diffoseg.utils.tables import as_markdown
 
@@ -48,7 +48,7 @@ MEASURES = {
 }
 PLOT, FIGURE, _RESULTS = "ged-time.png", "masks.pdf", "results.json"
 _TABLES = {kind: [kind + suffix for suffix in TABLE_SUFFIXES] for kind in MEASURES}
-FILES = [*_TABLES[INDEPENDENT], *_TABLES[REPRESENTATIVE], PLOT, FIGURE, _RESULTS]
+FILES = [*_TABLES[INDEPENDENT], *_TABLES[REPRESENTATIVE], GROUPS_FILE, PLOT, FIGURE, _RESULTS]
 
 _FORMAT = 1
 _SECONDS = {INDEPENDENT: "seconds_per_mask", REPRESENTATIVE: "seconds_per_representative_mask"}
@@ -125,7 +125,9 @@ class Results:
         content = {"format": _FORMAT, **comparisons, "models": models, "ged_of_nothing": nothing}
         content |= {_SECONDS[kind]: own for kind, own in seconds.items()}
         leakage = {run["name"]: run["leakage"] for c in comparisons.values() for run in c["runs"]}
-        with self._output.writing(*_TABLES[REPRESENTATIVE]) as scratch:
+        with self._output.writing(*_TABLES[REPRESENTATIVE], GROUPS_FILE) as scratch:
+            if groups := groups_csv(comparisons[INDEPENDENT]):
+                write_text(scratch / GROUPS_FILE, groups)
             for kind, comparison in comparisons.items():
                 notes = self._notes(comparison, models, nothing)
                 for table in _TABLES[kind]:

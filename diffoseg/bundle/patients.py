@@ -219,6 +219,7 @@ def naming_patients(options: DataOptions, ids: Sequence[str]) -> tuple[str, ...]
     texts = {"patient": options.patient or "", "image": ",".join(options.image)}
     named = {key: bool(text) and spells_an_id(text, ids) for key, text in texts.items()}
     named |= {"cases": options.cases is not None, "series": bool(_UID.search(options.series or ""))}
+    named["attributes"] = options.attributes is not None
     return tuple(key for key, is_private in named.items() if is_private)
 
 

@@ -31,7 +31,7 @@ from diffoseg.utils.settings import Overrides
 
 _OF_MASKS_AND_SPLITS = (
     *("legend", "overlap", "threshold", "background", "align", "frame", "rank", "rename"),
-    *("cases", "patient", "allow_duplicates", "fold", "folds", "split_seed"),
+    *("cases", "attributes", "patient", "allow_duplicates", "fold", "folds", "split_seed"),
 )
 _PLAIN = DataOptions()
 

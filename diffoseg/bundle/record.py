@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import torch
 from pydantic import AfterValidator, Field, NonNegativeInt, ValidationError, model_validator
@@ -121,16 +121,23 @@ class Record(Settings):
         return self.model_copy(update={"config": config, "patients": patients})
 
 
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+
+
 def read_record(folder: Path) -> Record:
+    return read_record_as(Record, folder, RECORD)
+
+
+def read_record_as(kind: type[AnyRecord], folder: Path, name: str) -> AnyRecord:
     finish_commit(folder)
     try:
-        return Record.model_validate(read_versioned_json(folder / RECORD, newest=FORMAT))
+        return kind.model_validate(read_versioned_json(folder / name, newest=FORMAT))
     except ValidationError as error:
         first = error.errors()[0]
         raise DiffosegError(
             f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}.",
             "Restore the file from a copy, or upgrade diffoseg if a newer one wrote it.",
-            folder / RECORD,
+            folder / name,
         ) from None
 
 

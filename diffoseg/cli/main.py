@@ -5,7 +5,8 @@ import io
 import os
 import sys
 
-from diffoseg.cli import drawing, reviewing, scoring  # noqa: F401  They add their commands.
+# These add their commands.
+from diffoseg.cli import counterfactuals, drawing, reviewing, scoring  # noqa: F401
 from diffoseg.cli.group import cli
 
 

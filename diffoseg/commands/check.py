@@ -12,6 +12,8 @@ from diffoseg.data.options import data_options
 from diffoseg.data.validation.survey import Survey
 from diffoseg.utils.console import counted
 from diffoseg.utils.files import StrPath
+from diffoseg.utils.groups import Groups
+from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
 
 
@@ -25,10 +27,20 @@ class DataReport:
     def __repr__(self) -> str:
         rows = self._dataset_rows() + (self._survey_rows() if self.survey.cases else [])
         rows += _titled("Structures", self._structures())
+        rows += _titled("Attributes", self._attributes())
         rows += _titled("Copies", list(self.survey.copies))
         rows += _titled("Skipped", list(self.dataset.skipped))
         rows += _titled("Unused masks", [str(path) for path in self.survey.unused])
         return "\n".join(f"{title:<13}{text}" for title, text in rows)
+
+    def _attributes(self) -> list[str]:
+        entries, lines = self.dataset.entries, []
+        for name in dict.fromkeys(key for entry in entries for key in entry.attributes):
+            groups = Groups.of(values := [entry.attributes.get(name, "") for entry in entries])
+            counts = Counter(map(groups.name_of, values))
+            listed = some([f"{group} ({counts[group]})" for group in groups.names])
+            lines.append(f"{name}: {listed}" + f"; missing in {counts['']}" * bool(counts[""]))
+        return lines
 
     def _structures(self) -> list[str]:
         readings = [(r, own) for entry in self.dataset.entries for r, own in entry.drawn.items()]
@@ -49,6 +61,7 @@ class DataReport:
         cases = Counter(entry.split for entry in entries)
         patients = Counter({entry.patient: entry.split for entry in entries}.values())
         unread = len(entries) - len(self.survey.cases)
+        odd = {"unreadable": unread, "synthetic": sum(bool(entry.source) for entry in entries)}
         splits = [
             f"{split}: {counted(cases[split], 'case')}, {counted(patients[split], 'patient')}"
             for split in SPLITS
@@ -56,7 +69,7 @@ class DataReport:
         ]
         return [
             ("Layout", self.dataset.layout),
-            ("Cases", f"{len(entries)}" + (f", {unread} unreadable" if unread else "")),
+            ("Cases", ", ".join([str(len(entries)), *(f"{n} {k}" for k, n in odd.items() if n)])),
             ("Patients", str(patients.total())),
             *_titled("Splits", [self.dataset.split_origin, *splits]),
         ]

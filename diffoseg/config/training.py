@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from diffoseg.config.dataset import DataSummary
 from diffoseg.config.input import has_vote
 from diffoseg.consensus import DEFAULT_ALPHA, DEFAULT_LAW, Hardening, Law
+from diffoseg.data.options import Names
 from diffoseg.diffusion.scheduler import ScheduleName, StartingLevel
 from diffoseg.diffusion.schedules import default_steps, lowest_level
 from diffoseg.losses import DEFAULT_LOSS, LossKind
@@ -197,6 +198,7 @@ class TrainSettings(Section):
         "Patches aimed at a marked pixel: 0.7, or 0 in crowded images",
         auto=lambda data, _: 0 if data.crowded else 0.7,
     )
+    balance: Names | None = setting(None, "Attributes whose groups get equal shares of the patches")
     optimiser: Literal["muon", "adam"] = setting("muon", "Muon, with AdamW for some layers")
     learning_rate: PositiveFloat = setting(4e-3, "At the plateau")
     final_learning_rate: NonNegativeFloat = setting(0.0, "At the end of each stage")

@@ -216,7 +216,8 @@ class CaseFiles:
         masks: Each rater's file, by name.
         patient: By default the DICOM PatientID, and else the case itself.
         split: "train", "val" or "test", if the data set has splits of its own.
-        attributes: Extra columns of the user's table, such as site or sex.
+        attributes: From the user's tables, such as site or sex.
+        source: Of a synthetic case, the real one that it was made from.
         details: Facts that `prepare` keeps beside the case, such as LIDC's characteristics.
         files: The files and series' folders that it takes up, where they are loose files.
         mask_files: `masks`, for a layout that knows more of them.
@@ -241,6 +242,7 @@ class CaseFiles:
     split: str = ""
     _: KW_ONLY
     attributes: Mapping[str, str] = field(default_factory=dict)
+    source: str = ""
     details: Mapping[str, Any] | None = None
     files: tuple[Path, ...] = ()
     mask_files: Sequence[MaskFile] = ()

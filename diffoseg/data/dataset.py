@@ -51,6 +51,7 @@ class Dataset:
         skipped: What the files hold beside them, such as points.
         observers_fix, machines_fix: How to make raters of words in the structures' names, and of
             what a machine made.
+        learnt_from: The patients whom the generator of its synthetic cases was trained on.
     """
 
     layout: str
@@ -74,6 +75,7 @@ class Dataset:
     skipped: list[str] = field(default_factory=list)
     observers_fix: str = ""
     machines_fix: str = ""
+    learnt_from: Sequence[str] = ()
 
     @property
     def structures(self) -> tuple[str, ...]:

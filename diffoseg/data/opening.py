@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from diffoseg.data.case import Case, CaseFiles, SeriesFiles, folder_of
+from diffoseg.data.case_lists import join_attributes, keep_listed
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.layouts.discovery import Journal, Search, discover
 from diffoseg.data.options import DataOptions, data_options, data_settings
@@ -16,7 +17,7 @@ from diffoseg.data.raters import name_raters
 from diffoseg.data.reading.images import assemble, read_files, series_by_slice
 from diffoseg.data.reading.priors import read_prior
 from diffoseg.data.reading.structures import read_structures
-from diffoseg.data.splits import assign_splits, join_spellings, keep_listed, name_patients
+from diffoseg.data.splits import assign_splits, join_spellings, name_patients
 from diffoseg.utils.console import counted, log
 from diffoseg.utils.errors import DiffosegError, suggest
 from diffoseg.utils.files import StrPath
@@ -62,6 +63,7 @@ def open_data(
         raise_all(dataset.problems)
         raise DiffosegError("holds no cases.", "Check the path.", path)
     name_patients(dataset, options.patient)
+    join_attributes(dataset)
     join_spellings(dataset)
     keep_listed(dataset)
     if keep is not None:
@@ -216,7 +218,7 @@ def choose_raters(dataset: Dataset, *, real_only: bool = False) -> None:
             cause = f"has no rater {name!r} (data.raters)."
             raise DiffosegError(cause, suggest(name, raters), dataset.path)
     count = sum(len(case.raters(model_made=True)) for case in dataset.entries)
-    if real_only := real_only and count > 0:
+    if real_only := real_only and (count > 0 or any(case.source for case in dataset.entries)):
         real = {rater for case in dataset.entries for rater in case.raters(model_made=False)}
         raters, sorts = _panel(dataset, tuple(name for name in dataset.raters if name in real))
     elif count:
@@ -251,6 +253,7 @@ def _leave_out_model_made(dataset: Dataset, wanted: set[str], masks: int) -> Non
         case
         for case in dataset.entries
         if case.raters(model_made=False) & wanted or not case.raters(model_made=True)
+        if not case.source  # Even with someone's mask on it, its image is not real.
     ]
     if not (kept and dataset.raters):
         raise DiffosegError(

@@ -23,7 +23,7 @@ def _task_number(value: Any) -> Any:
 
 
 def _absolute(value: Any) -> Any:
-    """A model keeps the path, and may be scored from another folder."""
+    """A benchmark keeps the path, and may be resumed from another folder."""
     return str(Path(value).expanduser().absolute()) if isinstance(value, str | Path) else value
 
 
@@ -80,6 +80,9 @@ class DataOptions(Settings):
     patient: str | None = setting(None, "A regular expression that finds the patient in a case id")
     cases: Annotated[str | None, BeforeValidator(_absolute)] = setting(
         None, "A table of the cases or patients to keep"
+    )
+    attributes: Annotated[str | None, BeforeValidator(_absolute)] = setting(
+        None, "A table of the cases' or patients' attributes, by which scores are split"
     )
     allow_duplicates: bool = setting(False, "Accept cases with identical images")
     fold: NonNegativeInt | NamedFold | None = setting(None, "The fold, from 0, to test on")

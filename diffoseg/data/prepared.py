@@ -1,4 +1,4 @@
-"""A folder of NIfTI files per case, as `prepare` and `fill` write it and resume it."""
+"""A folder of NIfTI files per case, as `prepare`, `fill` and `augment` write it and resume it."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -181,9 +181,10 @@ class PreparedFolder:
         self._record.structures = {_structure_stem(name): name for name in dataset.structures}
         self._record.lidc, self._record.ranked = dataset.lidc, dataset.ranked
         self._record.cases = {
-            entry.id: CaseRecord(patient=entry.patient, attributes=dict(entry.attributes))
-            for entry in dataset.entries
+            e.id: CaseRecord(patient=e.patient, attributes=dict(e.attributes), source=e.source)
+            for e in dataset.entries
         }
+        self._record.learnt_from = list(dataset.learnt_from)
         self._save()
         if self.output.may_write(SPLITS_FILE):
             with self.output.writing() as folder:

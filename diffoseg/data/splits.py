@@ -1,11 +1,10 @@
-"""Whose each case is, which cases are read, and dividing patients into train, val and test."""
+"""Whose each case is, and dividing patients into train, val and test."""
 
 import csv
 import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from hashlib import sha256
 from itertools import islice
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 from diffoseg.data.case import CaseFiles, SeriesFiles
 from diffoseg.data.dataset import Dataset, split_named
 from diffoseg.data.options import DataOptions
-from diffoseg.data.tables import NoHeader, Row, read_table
+from diffoseg.data.tables import read_table
 from diffoseg.io import dicom_files
 from diffoseg.io.raster import about
 from diffoseg.io.structures import dicom_kind, identify_dicom
@@ -34,7 +33,6 @@ _HELD_OUT_SHARE = 0.1
 _FEWEST_WITH_TEST = 5
 _DPERSONA_SEED = 1337
 _DPERSONA_FOLDS = 4
-_LIST_FIX = "List the ids that `diffoseg check` shows, or set data.cases=null to read all cases."
 
 
 def name_patients(dataset: Dataset, pattern: str | None) -> None:
@@ -142,12 +140,13 @@ def assign_splits(dataset: Dataset) -> None:
         splits |= dict.fromkeys(test, "test")
         origin = f"drawn by patient with seed {seed}"
     training = [patient for patient in shuffled if splits[patient] == "train"]
-    if "val" not in splits.values() and len(training) > 1:
+    if "val" not in splits.values() and len(training) > 1 and not dataset.learnt_from:
         splits |= dict.fromkeys(_held_out(training), "val")
         if not origin.startswith("drawn"):
             origin += ", with validation patients drawn from training"
     for case in cases:
         case.split = splits[case.patient]
+    _check_synthetic(dataset)
     dataset.split_origin, dataset.has_split_problems = origin, len(dataset.problems) > unreadable
 
 
@@ -222,43 +221,17 @@ def _one_split_each(
     return splits
 
 
-def keep_listed(dataset: Dataset) -> None:
-    """A row of data.cases names a case, a patient, or for LIDC a nodule or one slice of it."""
-    if dataset.options.cases is None:
+def _check_synthetic(dataset: Dataset) -> None:
+    """A synthetic case tells of every patient whom its generator learnt from."""
+    if not any(case.source for case in dataset.entries):
         return
-    if not (path := Path(dataset.options.cases)).is_file():
-        raise DiffosegError("data.cases names this, but there is no such file.", _LIST_FIX, path)
-    groups: dict[tuple[str, str], list[str]] = {}
-    for case in dataset.entries:
-        nodule = case.id.rpartition("_slice-")[0]
-        for key in (("case", case.id), ("nodule", nodule), ("patient", case.patient)):
-            groups.setdefault((key[0], identity(key[1])), []).append(case.id)
-    for case in dataset.entries:  # A case's folder stands for its patient, as above.
-        groups.setdefault(("patient", identity(case.id)), groups["patient", identity(case.patient)])
-    kept, unknown = set(), []
-    for row in _rows(path):
-        cells = row.cells
-        if "case" in cells:
-            kind, parts = "case", [cells["case"]]
-        else:
-            below = [(name, cells[name]) for name in ("nodule", "slice") if cells.get(name)]
-            kind, parts = ("patient", "nodule", "case")[len(below)], [cells["patient"]]
-            parts += [c if c.casefold().startswith(name) else f"{name}-{c}" for name, c in below]
-        # A folder's name is escaped in its case's id, but people type it as they see it.
-        spellings = ("_".join(parts), case_id(*parts))
-        listed = [each for name in spellings for each in groups.get((kind, identity(name)), ())]
-        kept.update(listed)
-        if not listed or not any(parts):
-            unknown.append(f"{spellings[0]!r} (line {row.line})")
-    if unknown or not kept:
-        cause = f"lists {some(unknown, 3)}, which the data lacks." if unknown else "lists no case."
-        raise DiffosegError(cause, _LIST_FIX, path)
-    dataset.notes.append(f"{path.name} keeps {len(kept):,} of the {len(dataset.entries):,} cases.")
-    dataset.entries = [case for case in dataset.entries if case.id in kept]
-
-
-def _rows(path: Path) -> list[Row]:
-    for column in ("case", "patient"):
-        with suppress(NoHeader):
-            return read_table(path, [column])
-    raise DiffosegError("has no column named case or patient.", "Give it such a header.", path)
+    learnt = set(dataset.learnt_from)
+    if moved := {
+        e.patient: None for e in dataset.entries if e.patient in learnt and e.split != "train"
+    }:
+        cause = (
+            f"holds out {some(list(moved), 3)}, whom the generator of its synthetic cases learnt "
+            "from, so scores would flatter the model."
+        )
+        fix = "Keep its own splits. To cross-validate, run `generator` and `augment` for each fold."
+        dataset.problems.append(DiffosegError(cause, fix, dataset.path))

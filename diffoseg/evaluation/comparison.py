@@ -28,6 +28,7 @@ from diffoseg.evaluation.measures import (
     measure_named,
 )
 from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap, few_patients
+from diffoseg.evaluation.subgroups import joined_attributes, split_scores, splittable
 from diffoseg.outputs import finish_commit
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest
@@ -70,6 +71,7 @@ class Run:
     values: For each measure, (cases, 2) totals and counts, in the order of `cases`.
     leakage: Whether the model was trained on any of the patients.
     outdated: The measures that an earlier release defined otherwise, and which definition each has.
+    attributes: Each one's values, by case.
     """
 
     files: list[Path]
@@ -84,6 +86,7 @@ class Run:
     values: dict[str, np.ndarray]
     leakage: str
     outdated: dict[str, str]
+    attributes: dict[str, dict[str, str]]
 
     @property
     def patients(self) -> dict[str, str]:
@@ -207,6 +210,10 @@ def _parse(file: Path, scores: dict[str, Any]) -> Run:
         values=values,
         leakage=scores["leakage"],
         outdated=scores.get("outdated", {}),
+        attributes={
+            name: dict(zip(cases, map(str, own), strict=True))
+            for name, own in dict(table.get("attributes", {})).items()
+        },
     )
 
 
@@ -258,10 +265,12 @@ def _pool(parts: list[Run]) -> Run:
             for part in parts:
                 pooled[[place[case] for case in part.cases]] += part.values[name]
             values[name] = pooled / times
+    attributes, conflicts = joined_attributes(part.attributes for part in parts)
     return replace(
         parts[0],
+        attributes=attributes,
         files=[file for part in parts for file in part.files],
-        warnings=list(dict.fromkeys(warnings + _few_in(cases))),
+        warnings=list(dict.fromkeys(warnings + conflicts + _few_in(cases))),
         cases={case: cases[case] for case in place},
         values=values,
         leakage=min((part.leakage for part in parts), key=LEAKAGES.index),
@@ -310,7 +319,17 @@ def paired_comparison(runs: dict[str, Run], measures: Sequence[str] | None) -> C
         if scored and not _counts_matter([runs[label] for label in scored], name):
             for label, standing in _standings(bootstrap, scored, name).items():
                 rows[label]["standing"][name] = standing
-    warnings = [*_warnings(runs, len(set(patients))), *warnings]
+    attributes, conflicts = joined_attributes(run.attributes for run in runs.values())
+    ways = {name: [own.get(case, "") for case in first.cases] for name, own in attributes.items()}
+    kept, skipped = splittable(ways)
+    for label, run in runs.items():
+        scores = {name: run.values[name] for name in names if name in run.values}
+        paired = [n for n in scores if n in first.values and not _counts_matter([first, run], n)]
+        against = {name: first.values[name] for name in paired if label != baseline}
+        rows[label]["groups"] = {
+            n: split_scores(patients, ways[n], scores, against) for n in kept if scores
+        }
+    warnings = [*_warnings(runs, len(set(patients))), *warnings, *conflicts, *skipped]
     for warning in warnings:
         log.warning(warning)
     return {

@@ -30,6 +30,8 @@ def cases_to_score(model: "Model", source: DataSource, overrides: Overrides | No
         return source.to_score(overrides)
     options, named = data_options(overrides, model.config.data), named_in(overrides)
     patients = model.training_patients
+    if "attributes" in set(patients.withheld) - named:
+        log.info("A model keeps no table. To split scores by yours, --set data.attributes again.")
     cohort = reopen(replace(source, real_only=True), options, named, model.spec, patients)
     return with_own_split(cohort, patients, named)
 

@@ -12,7 +12,6 @@ from diffoseg.evaluation.masks import LABEL_MAP, Panel
 from diffoseg.evaluation.measures import MARKED_BY
 from diffoseg.evaluation.statistics import Bootstrap, with_verdict
 from diffoseg.utils.files import safe_name
-from diffoseg.utils.names import natural
 from diffoseg.utils.tables import Cell
 
 # Where a score goes in the JSON file, such as ("metrics", "ged").
@@ -123,36 +122,10 @@ class ScoreTable:
                 section[key[-1]] = with_verdict(estimate, patients) if is_difference else estimate
         return nested
 
-    def split(self, groups: Sequence[str], measures: Sequence[str]) -> dict[str, Any]:
-        """The `measures` in each of the cases' `groups`, and the gap from lowest to highest."""
-        values, patients = np.array([name or "(blank)" for name in groups]), np.array(self.patients)
-        members = {name: values == name for name in sorted(set(values.tolist()), key=natural)}
-        sums = self.values([("metrics", name) for name in measures])
-        # One bootstrap for all groups, since a patient can have cases in several.
-        bootstrap = Bootstrap(
-            self.patients, *(np.hstack([t * m[:, None] for m in members.values()]) for t in sums)
-        )
-        found: dict[str, Any] = {
-            name: {
-                "cases": int(inside.sum()),
-                "patients": len(set(patients[inside])),
-                "metrics": {},
-            }
-            for name, inside in members.items()
-        }
-        gaps = {}
-        for offset, measure in enumerate(measures):
-            places = {name: i * len(measures) + offset for i, name in enumerate(members)}
-            places = {name: place for name, place in places.items() if bootstrap.patients[place]}
-            for name, place in places.items():
-                found[name]["metrics"][measure] = bootstrap.estimate(place)
-            if len(places) > 1:
-                lowest, *_, highest = sorted(places, key=lambda n: bootstrap.means[places[n]])
-                gap = bootstrap.difference(
-                    places[highest], places[lowest], among=math.comb(len(places), 2)
-                )
-                gaps[measure] = {**gap, "highest": highest, "lowest": lowest}
-        return {"values": found, "gap": gaps}
+    def by_measure(self, measures: Sequence[str]) -> dict[str, np.ndarray]:
+        """(cases, 2) totals and counts."""
+        sums = np.stack(self.values([("metrics", name) for name in measures]), 2)
+        return dict(zip(measures, sums.swapaxes(0, 1), strict=True))
 
     def table(self, keys: Sequence[Key], constants: Mapping[str, Cell]) -> list[list[Cell]]:
         """A header, then a row per case. An undefined score is left blank."""

@@ -15,11 +15,12 @@ from diffoseg.evaluation.measures import (
     measure_named,
     shown,
 )
-from diffoseg.report.headline import conditions, counted
+from diffoseg.report.headline import conditions, counted, worst_group
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import write_text
 from diffoseg.utils.tables import Cell, as_booktabs, as_csv, as_markdown, as_text, latex_text
 
+GROUPS_FILE = "groups.csv"
 TABLE_SUFFIXES = (".md", ".csv", ".tex")
 _ARROWS = {"lower": r" $\downarrow$", "higher": r" $\uparrow$", None: ""}
 _LEAK_MARKS = {YES: r"$^\ddagger$", POSSIBLE: r"$^\S$"}
@@ -49,7 +50,44 @@ def summary(comparison: Comparison) -> str:
                 row += [shown(difference, digits, "+"), difference["verdict"] if difference else ""]
             rows.append(row)
         lines += ["", as_text(rows).rstrip()]
+    if worst := _worst_groups(comparison):
+        lines += ["", as_text(worst).rstrip()]
     return "\n".join(lines)
+
+
+def _worst_groups(comparison: Comparison) -> list[list[str]]:
+    """By the first measure. The gap is to the best group."""
+    measure, rows = comparison["measures"][0], list[list[str]]()
+    for attribute in comparison["runs"][0]["groups"]:
+        for run in comparison["runs"]:
+            if row := worst_group(run["groups"].get(attribute), measure):
+                rows.append([attribute, _label(run), *row])
+    header = ["Attribute", "Run", "Worst group", measure_named(measure).title, "Gap to the best"]
+    return [header, *rows] if rows else []
+
+
+def groups_csv(comparison: Comparison) -> str | None:
+    """A row per run and group, if the cases have attributes."""
+    bounds, measures = ("mean", "low", "high"), comparison["measures"]
+    header = ["model", "attribute", "group", "cases", "patients"]
+    for name in measures:
+        stems = (name, f"{name}_difference", f"{name}_gap")
+        header += [
+            *(stem + end for stem in stems for end in ("", "_low", "_high")),
+            f"{name}_worst",
+        ]
+    rows: list[list[Cell]] = [[*header, "leakage"]]
+    for run in comparison["runs"]:
+        for attribute, split in run["groups"].items():
+            for group, own in split["values"].items():
+                row: list[Cell] = [run["name"], attribute, group, own["cases"], own["patients"]]
+                for name in measures:
+                    parts = (own["metrics"], own.get("differences", {}), split["gap"])
+                    row += [part.get(name, {}).get(bound) for part in parts for bound in bounds]
+                    worst = split["gap"].get(name, {}).get("worst")
+                    row.append(worst and ("yes" if worst == group else "no"))
+                rows.append([*row, LEAK_NOTES.get(run["leakage"], "")])
+    return as_csv(rows) if rows[1:] else None
 
 
 def _wide(comparison: Comparison) -> list[list[str]]:
@@ -90,7 +128,8 @@ def _markdown(comparison: Comparison, notes: str) -> str:
     warnings = [[text] for text in comparison["warnings"]]
     # As a table, whose cells are escaped: warnings quote users' names.
     warned = as_markdown([["Warnings"], *warnings]) if warnings else ""
-    return "\n".join(filter(None, [as_markdown(_wide(comparison)), notes, warned]))
+    groups = as_markdown(worst) if (worst := _worst_groups(comparison)) else ""
+    return "\n".join(filter(None, [as_markdown(_wide(comparison)), groups, notes, warned]))
 
 
 def _latex(comparison: Comparison) -> str:

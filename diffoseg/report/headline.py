@@ -100,6 +100,21 @@ def by_group(scores: Scores, column: str) -> Rows:
     return table(scores, heading, rows, GROUPED[:5])
 
 
+def worst_group(split: Scores | None, measure: str) -> list[str]:
+    """Its name, its score, and the gap to the best group. Empty if no group is the worst."""
+    if not (split and (name := split["gap"].get(measure, {}).get("worst"))):
+        return []
+    own = split["values"][name]
+    label = f"{name} ({counted(own['cases'], 'case')}, {counted(own['patients'], 'patient')})"
+    return [label, _cell(own["metrics"], measure), _cell(split["gap"], measure)]
+
+
+def _worst_groups(scores: Scores) -> Rows:
+    groups = {name: split for name, split in scores["groups"].items() if name != MARKED_BY}
+    rows = [[name, *row] for name, split in groups.items() if (row := worst_group(split, "ged"))]
+    return [["Attribute", "Worst group", "GED", "Gap to the best"], *rows] if rows else []
+
+
 def prompt_verdict(scores: Scores) -> str:
     """Whether the prompts carry a person's style. Empty if there is too little to tell by.
 
@@ -158,7 +173,7 @@ def summary(scores: Scores) -> str:
         f"{counted(scores['cases'], 'case')} of {counted(scores['patients'], 'patient')} "
         f"(split: {scores['source']['split']}), {conditions(scores)}.\n"
         f"Means{', with 95% intervals over patients' if scores['patients'] > 1 else ''}.\n",
-        *(as_text(rows) for rows in (*tables, by_identity(scores)) if rows),
+        *(as_text(rows) for rows in (*tables, _worst_groups(scores), by_identity(scores)) if rows),
         *([f"{verdict}\n"] if verdict else []),
         *([as_text(own)] if (own := user_metrics(scores)) else []),
     ]

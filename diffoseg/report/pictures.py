@@ -44,6 +44,13 @@ class _Tile(NamedTuple):
     note: str = ""
 
 
+class Plane(NamedTuple):
+    """(rows, columns) bytes, and each rater's mask."""
+
+    image: np.ndarray
+    raters: Mapping[str, np.ndarray]
+
+
 _Row = tuple[str, Iterable[_Tile | None]]
 
 
@@ -121,6 +128,13 @@ def side_by_side(
     return _sheet(list(methods), [(row.title, tiles(row)) for row in rows], keys, note, ink)
 
 
+def before_and_after(rows: Sequence[tuple[str, Plane, Plane]], raters: Sequence[str]) -> bytes:
+    """A PNG of real cases, each beside the one that was made from it."""
+    pens = _pens((name for _, before, _ in rows for name in before.raters), raters)
+    tiles = [(t, [tile for p in pair for tile in _image_and_raters(p, pens)]) for t, *pair in rows]
+    return as_png(lambda: _sheet(["Made", "Its masks"], tiles, list(pens.items()), ""))
+
+
 def as_png(make: Callable[[], Figure]) -> bytes:
     return as_file(make, format="png", dpi=_DPI, facecolor=PAPER)
 
@@ -147,7 +161,7 @@ def _pens(shown: Iterable[str], order: Sequence[str]) -> dict[str, _Pen]:
     }
 
 
-def _image_and_raters(row: CloseUp, pens: Mapping[str, _Pen]) -> list[_Tile]:
+def _image_and_raters(row: CloseUp | Plane, pens: Mapping[str, _Pen]) -> list[_Tile]:
     # Later outlines are thinner, so that outlines that coincide all stay visible.
     count = len(row.raters)
     widths = np.linspace(0.9, min(0.6 + 0.35 * count, 2.2), count)[::-1]

@@ -5,10 +5,16 @@ from pathlib import Path
 
 from diffoseg.evaluation.comparison import Comparison, Run, RunPaths, paired_comparison, read_run
 from diffoseg.outputs import Output, ResultKind
-from diffoseg.report.comparison import check_table_path, is_table, write_table
+from diffoseg.report.comparison import (
+    GROUPS_FILE,
+    check_table_path,
+    groups_csv,
+    is_table,
+    write_table,
+)
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.files import StrPath
+from diffoseg.utils.files import StrPath, write_text
 
 
 def compare(
@@ -22,13 +28,14 @@ def compare(
     Args:
         runs: Each is a scores.json, its folder, or several of them to pool: a list, or a folder
             above them. Pooled folds add their cases, and pooled seeds are averaged by case.
-        out: A file for the table, ending in .md, .csv or .tex.
+        out: A file for the table, ending in .md, .csv or .tex. If the cases have attributes,
+            groups.csv is written beside it.
         measures: Keys of `metrics` in scores.json. The headline ones by default.
 
     Returns:
         `cases`, `patients`, `convention`, `sampling`, `warnings` and `runs`. Each run has its
-        `name`, `files`, `samples`, `leakage` and `metrics`. Each later run has `differences` from
-        the first, with a `verdict`.
+        `name`, `files`, `samples`, `leakage`, `metrics` and `groups`. Each later run has
+        `differences` from the first, with a `verdict`.
 
     Example:
         >>> data = diffoseg.data.write_phantoms("few", cases=3, shape=(32, 32))
@@ -50,9 +57,24 @@ def compare(
         path = Path(out)
         with Output(path.parent, ResultKind("table", _tables), force=force) as output:
             output.update([path.name])
+            if groups := groups_csv(comparison):
+                output.update([name := _groups_file(path, groups, output)], force=True)
+                log.info(f"Each group's scores are in {path.with_name(name)}.")
             with output.writing() as folder:
                 write_table(folder / path.name, comparison)
+                if groups:
+                    write_text(folder / name, groups)
     return comparison
+
+
+def _groups_file(table: Path, content: str, output: Output) -> str:
+    """groups.csv, unless that may belong to another table in the folder."""
+    usual, own = table.with_name(GROUPS_FILE), table.with_name(f"{table.stem}-{GROUPS_FILE}")
+    others = {Path(name).stem for name in output.earlier()} - {table.stem, usual.stem}
+    is_free = not usual.exists() or (
+        output.may_write(GROUPS_FILE) and (not others or usual.read_bytes() == content.encode())
+    )
+    return GROUPS_FILE if is_free and usual != table and not own.exists() else own.name
 
 
 def _tables(folder: Path) -> list[Path]:

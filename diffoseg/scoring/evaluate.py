@@ -67,7 +67,7 @@ def evaluate(
     Returns:
         The content of scores.json. Each score has its `mean`, and `low` and `high` over patients.
 
-        - `metrics`: the model's. `groups` splits some by each extra column of the data's table.
+        - `metrics`: the model's. `groups` splits some by each of the cases' attributes.
         - `references`: the same for the raters' `majority`, for `nothing`, and for each of the
           `raters` against the rest. `between_raters` is the mean of the rest against each.
         - `differences`: the model's minus those, case by case, and whether each is `detectable`.

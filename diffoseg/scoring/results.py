@@ -24,6 +24,7 @@ from diffoseg.evaluation.measures import (
 )
 from diffoseg.evaluation.per_case import GED, ScoredCase, ScoringOptions, score_case, user_measures
 from diffoseg.evaluation.statistics import few_patients
+from diffoseg.evaluation.subgroups import split_scores, splittable
 from diffoseg.evaluation.table import CaseScores, Key, ScoreTable, rounded, section_of
 from diffoseg.metrics.features import is_feature
 from diffoseg.outputs import Output, ResultKind, beside
@@ -38,8 +39,6 @@ from diffoseg.utils.tables import as_csv
 
 RESULTS = [SCORES_FILE, "cases.csv", "report.html"]
 SCORES = ResultKind("scores", beside(*RESULTS))
-# Beyond this a column is an id or a measurement, not a grouping.
-MOST_GROUPS = 50
 _SECTIONS = ("references", "differences", "cross_rater", "reliability", "classes", "structures")
 
 Draw = Callable[[], Sequence[CloseUp]]
@@ -129,7 +128,7 @@ class Results:
             "tolerance": float(self.scoring.tolerance),
             **{name: estimates.get(name, {}) for name in _SECTIONS},
             "groups": groups,
-            "per_case": self._per_case(measures),
+            "per_case": self._per_case(measures, set(groups) - {MARKED_BY}),
         }
         page = scores_page(scores, (self._gallery or self._unmarked).thirds())
         with output.writing() as folder:
@@ -163,16 +162,12 @@ class Results:
         return [key for key in keys if "cross_rater" in key or not measure_named(key[-1]).unit]
 
     def _groups(self, measures: list[str]) -> dict[str, Any]:
-        ways = self._table.groupings
-        skipped = [n for n, own in ways.items() if len(set(own)) > MOST_GROUPS and n != MARKED_BY]
-        if skipped:
-            self.warn(
-                f"Scores are not split by {some(skipped)}: there are over {MOST_GROUPS} values. "
-                "Put them into bands."
-            )
-        return {n: self._table.split(own, measures) for n, own in ways.items() if n not in skipped}
+        ways, scores = self._table.groupings, self._table.by_measure(measures)
+        names, warnings = splittable(ways)
+        self.warn(*warnings)
+        return {name: split_scores(self._table.patients, ways[name], scores) for name in names}
 
-    def _per_case(self, measures: list[str]) -> dict[str, Any]:
+    def _per_case(self, measures: list[str], attributes: set[str]) -> dict[str, Any]:
         """What `compare` needs, so that scores.json can travel alone."""
         compared = [name for name in measures if name not in MEASURES or MEASURES[name].better]
         totals, counts = self._table.values([("metrics", name) for name in compared])
@@ -181,6 +176,7 @@ class Results:
             "patient": self._table.patients,
             "fingerprint": [case.fingerprint for case in self._cases],
             "sizes": [case.sizes for case in self._cases],
+            "attributes": {n: own for n, own in self._table.groupings.items() if n in attributes},
             "total": {n: [rounded(v) for v in t] for n, t in zip(compared, totals.T, strict=True)},
             "count": dict(zip(compared, counts.T.astype(int).tolist(), strict=True)),
         }

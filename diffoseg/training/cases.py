@@ -30,6 +30,7 @@ from diffoseg.data.opening import DataSource
 from diffoseg.data.validation.survey import CaseStats, Survey
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory
+from diffoseg.training.balance import training_groups
 from diffoseg.transforms.lesion_crops import as_lesion_crops
 from diffoseg.transforms.resampling import resample_masks
 from diffoseg.utils.boxes import round_up
@@ -50,6 +51,8 @@ class TrainingData:
         dataset: Its cases as the model learns from them, or holds them out.
         named: The `data.` settings that the user gave.
         repeats: How often the user's dataset holds each training case.
+        groups: Each training case's, with `train.balance`.
+        images: The digest of each case's, once the `findings` have read it.
     """
 
     def __init__(
@@ -76,8 +79,9 @@ class TrainingData:
         self.found, self.named = found, named
         self.dataset = read_once(dataset, config.train.cache_gb * 2**30)
         self.repeats = [source.cases[e.id] if source.cases else 1 for e in dataset.select("train")]
+        self.groups = training_groups(dataset, config.train.balance or ())
         self._contents: dict[str, str] = {}
-        self._images: dict[str, str | None] = {}
+        self.images: dict[str, str | None] = {}
 
     @cached_property
     def findings(self) -> Survey:
@@ -87,7 +91,7 @@ class TrainingData:
         def note(case: Case) -> None:
             if case.id in training:
                 self._contents[case.id] = case_digest(case)
-            self._images[case.id] = image_digest(case)
+            self.images[case.id] = image_digest(case)
 
         findings = Survey(self.dataset, check=note, as_classes=True)
         findings.raise_problems()
@@ -143,7 +147,7 @@ class TrainingData:
         training = [entry for entry in entries if entry.split == "train"]
         patients = patients.with_trained(
             {entry.patient for entry in training},
-            (self._images.get(entry.id) for entry in training),
+            (self.images.get(entry.id) for entry in training),
             found.options.patient,
         )
         changes = {"withheld": tuple(withheld), "held_out": self._held_out()}
@@ -166,14 +170,14 @@ class TrainingData:
         splits = {}
         for entry in (entry for entry in self.found.entries if entry.split != "train"):
             with suppress(DiffosegError):  # Training has no need of a test case.
-                if digest := self._images.get(entry.id) or image_digest(entry.load()):
+                if digest := self.images.get(entry.id) or image_digest(entry.load()):
                     splits[digest] = entry.split
         return dict(sorted(splits.items()))
 
     def _digest(self) -> str:
         entries = self.dataset.select("train")
         each = (self._contents.get(e.id) or case_digest(e.load()) for e in entries)
-        return digest_of(*chain(*map(repeat, each, self.repeats)))
+        return digest_of(*chain(*map(repeat, each, self.repeats)), *self.groups)
 
 
 def _suited(config: Config, data: DataSummary, kept: Collection[str], *, is_new: bool) -> Config:

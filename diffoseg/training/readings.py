@@ -11,6 +11,7 @@ from diffoseg.diffusion import CategoricalScheduler
 from diffoseg.diffusion.noise import NoiseSource, SamplingNoise
 from diffoseg.io.regions import MOST_COMBINED
 from diffoseg.networks.base import MultiRaterNetwork, PredictsVote
+from diffoseg.training.balance import balanced
 from diffoseg.utils.boxes import whole_box
 
 # Or a rater with a case or two would make the model learn those by heart.
@@ -29,18 +30,27 @@ class Readings:
         present: (cases, M), who read what.
         undrawn: (cases, M), the structures that each reading lacks, as bits.
         repeats: (cases,), how often the user's dataset holds each.
+        groups: Each case's, if they are to be drawn equally often. That goes before the raters.
     """
 
-    def __init__(self, present: np.ndarray, undrawn: np.ndarray, repeats: Sequence[int]) -> None:
+    def __init__(
+        self,
+        present: np.ndarray,
+        undrawn: np.ndarray,
+        repeats: Sequence[int],
+        groups: Sequence[str] = (),
+    ) -> None:
         self._undrawn = undrawn
         self._by_nobody = np.bitwise_and.reduce(undrawn, 1, where=present)
         known = ~self._by_nobody[:, None] >> np.arange(MOST_COMBINED) & 1
         # Most patches would otherwise teach nothing about a structure that few cases have.
         rarity = (known / np.maximum(known.mean(0), 1 / _MOST_REPEATS)).max(1)
         often = rarity * repeats
+        often = balanced(often, groups) if groups else often
         counts = often @ present
         self._weights = present / np.maximum(counts, counts.max() / MOST_WEIGHT)
         shares = often * self._weights.sum(1)
+        shares = balanced(shares, groups) if groups else shares
         self._shares = None if np.ptp(shares) == 0 else shares / shares.sum()
 
     def unknown(self, cases: list[int], *, by_name: bool) -> Tensor:

@@ -5,14 +5,21 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.migrations import upgraded_config
 from diffoseg.bundle.patients import Patients, without
-from diffoseg.bundle.record import WEIGHTS, Record, model_folder, read_record, weights_digest
+from diffoseg.bundle.record import (
+    WEIGHTS,
+    Record,
+    model_folder,
+    read_record,
+    read_record_as,
+    weights_digest,
+)
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.bundle.writing import PICTURE, versions, write_bundle
 from diffoseg.config import Config
@@ -22,6 +29,7 @@ from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory
 from diffoseg.networks.methods import method_named
 from diffoseg.networks.pretrained import starting_weights, stored_name
+from diffoseg.training.balance import tell_shares
 from diffoseg.training.budget import Budget
 from diffoseg.training.cases import CaseCache, TrainingData
 from diffoseg.training.objective import Loss, Objective
@@ -37,7 +45,7 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 
 _MOST_VALIDATION_CASES = 128
-_PATCHES_PER_NEGATIVE = 4
+_PATCHES_PER_NEGATIVE, _EARLY_ITERATIONS_PER_PRESENCE = 4, 4
 _FIRST_PATCH_SHARE = 0.75
 _RESNET = "encoder.pretrained.resnet"
 
@@ -45,6 +53,8 @@ _RESNET = "encoder.pretrained.resnet"
 @dataclass
 class TrainingRun:
     """The arguments of `train`, and once it is prepared, the model's record and its cases.
+
+    A run of another network replaces the methods `opened`, `completed`, `read`, `stage` and `write`.
 
     Attributes:
         check: May refuse the record of a new run, before anything is trained.
@@ -60,6 +70,7 @@ class TrainingRun:
     transform: Callable[[Any], Any] | None = None
     loss: Loss | None = None
     check: Callable[[Record], None] = lambda record: None
+    record_type: ClassVar[type[Record]] = Record
 
     def __post_init__(self) -> None:
         parts = {"transform": self.transform, "loss": self.loss}
@@ -81,7 +92,8 @@ class TrainingRun:
         )
         self._follow(plan)
         self.settings, self.seed = self.record.config.train, self.record.config.seed
-        context.each(lambda: self._read(validates=context.is_main))
+        data = context.each(lambda: self._data or self._reopened(self.requested, self.record))
+        context.each(lambda: self.read(data, validates=context.is_main))
         return True
 
     def plan(self) -> str:
@@ -124,11 +136,15 @@ class TrainingRun:
         grows = number == 1 and self._patches_grow and budget.iterations is None
         early = tuple(map(min, first, full)) if first and grows else full
 
-        def batch(key: tuple[int, ...]) -> Any:
-            return batches(key, early if budget.progress < _FIRST_PATCH_SHARE else full)
-
         late = partial(budget.in_last, config.train.denoiser_share if number == 1 else 1)
-        objective = Objective(network, spec, self.loss, negatives, number, late)
+
+        def batch(key: tuple[int, ...]) -> Any:
+            # The vote comes first: false centres would take a fifth of its iterations.
+            is_due = late() or key[2] % _EARLY_ITERATIONS_PER_PRESENCE == 0
+            own = batches if is_due else replace(batches, negatives=0)
+            return own(key, early if budget.progress < _FIRST_PATCH_SHARE else full)
+
+        objective = Objective(network, spec, self.loss, number, late)
         return Stage(network, learner, batch, objective, objective.in_bfloat16)
 
     def write(self, network: Any) -> None:
@@ -136,36 +152,38 @@ class TrainingRun:
         if self.summaries[-1]["stage"] == 1 and network.prompt_block is not None:
             network = copy.deepcopy(network)
             network.prompt_block = None
-        try:
-            with self.folder.output.writing(PICTURE) as folder:
-                write_bundle(folder, self.record, network, self.folder.output)
-        except OSError as error:
-            raise DiffosegError(
-                f"the model could not be written ({error.strerror}). Any earlier one is kept.",
-                "Free some space, then run the same command with --resume.",
-                self.folder.path,
-            ) from None
+        with self.folder.writing(PICTURE) as folder:
+            write_bundle(folder, self.record, network, self.folder.output)
+
+    def opened(self, config: Config, record: Record | None, *, is_same_run: bool) -> TrainingData:
+        return TrainingData(self.source, config, self.given.named, record, is_same_run=is_same_run)
+
+    def completed(self, record: Record, data: TrainingData) -> Record:
+        """A new run's record as it is stored, once the user has been told of it."""
+        announce(self.requested, record, data.dataset)
+        return record
+
+    def read(self, data: TrainingData, *, validates: bool) -> None:
+        spec, folder, limit = self.record.spec, self.folder.path, self.settings.cache_gb * 2**30
+        self._cache = CaseCache(data.dataset.select("train"), spec, folder, limit)
+        present = ~np.isnan(self._cache.areas)
+        self._readings = Readings(present, np.array(self._cache.undrawn), data.repeats, data.groups)
+        if data.groups and validates:
+            tell_shares(data.groups)
+        held_out = data.dataset.select("val") if validates else []
+        order = np.random.default_rng(0).permutation(len(held_out))[:_MOST_VALIDATION_CASES]
+        entries = [held_out[index].real() for index in order]
+        self.validation = CaseCache(entries, spec, folder, limit - self._cache.bytes_in_memory)
 
     def _follow(self, plan: str) -> dict[str, Any]:
         """Take up a `plan`, of any release."""
         stored = json.loads(plan)
         requested = upgraded_config(stored["requested"], stored["record"].get("format"))
         self.requested: Config = Config.model_validate(requested)
-        self.record: Record = Record.model_validate(stored["record"])
+        self.record: Record = self.record_type.model_validate(stored["record"])
         # The trainer adds to the record's own list.
         self.stages, self.summaries = tuple(stored["stages"]), self.record.stages
         return stored
-
-    def _read(self, *, validates: bool) -> None:
-        data = self._data or self._reopened(self.requested, self.record)
-        spec, folder, limit = self.record.spec, self.folder.path, self.settings.cache_gb * 2**30
-        self._cache = CaseCache(data.dataset.select("train"), spec, folder, limit)
-        present = ~np.isnan(self._cache.areas)
-        self._readings = Readings(present, np.array(self._cache.undrawn), data.repeats)
-        held_out = data.dataset.select("val") if validates else []
-        order = np.random.default_rng(0).permutation(len(held_out))[:_MOST_VALIDATION_CASES]
-        entries = [held_out[index].real() for index in order]
-        self.validation = CaseCache(entries, spec, folder, limit - self._cache.bytes_in_memory)
 
     def _decide(self) -> bool:
         """Resume, start, or find that there is nothing left to do."""
@@ -174,7 +192,7 @@ class TrainingRun:
             self._resume()
             return True
         if folder.resume and folder.has_model():
-            record = read_record(folder.path)
+            record = read_record_as(self.record_type, folder.path, folder.kind.record)
             if record.stages[-1]["stage"] >= self.stages[-1]:
                 folder.refuse_stale_model()
                 self._refuse_other_run(record)
@@ -222,7 +240,7 @@ class TrainingRun:
             needs = "Stage I on a CPU, --minutes, and no transform of yours"
             unused["train.first_patch_size"] = needs
         refuse_unused(given, unused)
-        self._data = data = TrainingData(self.source, requested, self.given.named, before)
+        self._data = data = self.opened(requested, before, is_same_run=False)
         kept = {*given, *(self.given.overrides or {})}
         spec = data.spec(requested, earlier, self.backbone, kept, self._device)
         refuse_unused(given, spec.config.unused() | turned_off(requested, spec.config))
@@ -243,9 +261,8 @@ class TrainingRun:
             versions=versions(),
             **origin,
         )
-        self.record = data.noted_in(record)
-        self.check(self.record)
-        announce(requested, self.record, data.dataset)
+        self.check(record := data.noted_in(record))
+        self.record = self.completed(record, data)
 
     def _resume(self) -> None:
         """Take up the interrupted run, if it is the one that is asked for."""
@@ -315,8 +332,7 @@ class TrainingRun:
             backbone_factory(network.backbone, self.backbone)
 
     def _reopened(self, requested: Config, record: Record) -> TrainingData:
-        config = self.given.applied_to(requested)
-        return TrainingData(self.source, config, self.given.named, record, is_same_run=True)
+        return self.opened(self.given.applied_to(requested), record, is_same_run=True)
 
 
 def _from_pretrained(spec: ModelSpec, source: str) -> tuple[ModelSpec, Weights]:

@@ -4,18 +4,30 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffoseg.bundle.configs import CONFIGS
 from diffoseg.bundle.record import RECORD, WEIGHTS, save_tensors
 from diffoseg.bundle.writing import CURVE, METADATA, MODEL, MODEL_FILES
-from diffoseg.outputs import Output
+from diffoseg.outputs import Output, ResultKind
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath, refuse_shipped
 from diffoseg.utils.tensors import load_tensors
 
 _FORMAT = 1
+
+
+class RunKind(NamedTuple):
+    """What a run stores. A resumed one replaces its `rewritten` files, and a new one all `files`."""
+
+    result: ResultKind
+    record: str
+    rewritten: tuple[str, ...]
+    files: tuple[str, ...]
+
+
+_MODEL = RunKind(MODEL, RECORD, (WEIGHTS, RECORD, *CONFIGS.values(), METADATA), MODEL_FILES)
 
 
 class RunFolder:
@@ -25,12 +37,15 @@ class RunFolder:
         output: Owns the run folder. While an earlier model is being replaced, it holds back all.
     """
 
-    def __init__(self, path: StrPath, *, force: bool = False, resume: bool = False) -> None:
+    def __init__(
+        self, path: StrPath, kind: RunKind = _MODEL, *, force: bool = False, resume: bool = False
+    ) -> None:
         if resume and force:
             cause = "both resume and force are given."
             raise DiffosegError(cause, "Continue the run, or replace it.")
         self.path, self.force, self.resume = Path(path), force, resume
-        self.output = Output(path, MODEL, force=force, resumable=True, resume=resume)
+        self.kind = kind
+        self.output = Output(path, kind.result, force=force, resumable=True, resume=resume)
         self._folder = self.path / "training"
         self._latest = self._folder / "checkpoint.pt"
         self._previous = self._folder / "checkpoint-previous.pt"
@@ -59,12 +74,14 @@ class RunFolder:
 
     def claim(self, inputs: Sequence[StrPath], *, continues: bool) -> None:
         """Refuse now, and not after training, unless a new run may write its model."""
-        self.output.update([WEIGHTS, RECORD], inputs=inputs, force=self.force or continues)
+        self.output.update(
+            [WEIGHTS, self.kind.record], inputs=inputs, force=self.force or continues
+        )
         # A run killed before its first checkpoint has left only a curve.
-        self.output.update(MODEL_FILES, force=self.force or self.resume or continues)
+        self.output.update(self.kind.files, force=self.force or self.resume or continues)
 
     def claim_to_resume(self) -> None:
-        self.output.update([WEIGHTS, RECORD, *CONFIGS.values(), METADATA], force=True)
+        self.output.update(self.kind.rewritten, force=True)
 
     def begin(self, stages: Sequence[int], *, resumed: bool) -> None:
         output, self._has_begun = self.output, True
@@ -75,6 +92,18 @@ class RunFolder:
             output.replace((), keep=kept, force=True, staged=True)
         else:
             output.update((), staged=False)
+
+    @contextmanager
+    def writing(self, *replaced: str) -> Iterator[Path]:
+        try:
+            with self.output.writing(*replaced) as folder:
+                yield folder
+        except OSError as error:
+            raise DiffosegError(
+                f"the model could not be written ({error.strerror}). Any earlier one is kept.",
+                "Free some space, then run the same command with --resume.",
+                self.path,
+            ) from None
 
     def finish(self) -> None:
         """In this order, so that a kill leaves a run that resumes."""
@@ -108,7 +137,7 @@ class RunFolder:
             raise DiffosegError(cause, "Choose another --out, or move it away.", path)
 
     def has_model(self) -> bool:
-        return (self.path / RECORD).is_file()
+        return (self.path / self.kind.record).is_file()
 
     def has_checkpoint(self) -> bool:
         return self._latest.exists() or self._previous.exists()

@@ -17,3 +17,5 @@ BAND = ("inner", "outer")
 REVIEW_TABLE = "review.csv"
 TRIAGE_ORDERS = ("pixels", "relative")
 TRIAGE_TABLE = "triage.csv"
+CONDITIONINGS = ("causal", "undirected", "deterministic")
+MODES = ("edit", "sample")

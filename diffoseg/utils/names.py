@@ -87,6 +87,12 @@ class Spellings:
         return [warning] if joined else []
 
 
+def listed(names: str | Sequence[str] | None) -> list[str]:
+    """Each may hold several, with commas between them."""
+    given = [names] if isinstance(names, str) else names or ()
+    return [name.strip() for each in given for name in each.split(",") if name.strip()]
+
+
 def case_id(*parts: str) -> str:
     """`parts` as one visible folder name."""
     name = safe_name(composed("_".join(parts)))

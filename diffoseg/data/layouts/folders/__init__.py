@@ -35,7 +35,7 @@ from diffoseg.utils.problems import some
 ORDER = 90
 
 RECORD_FILE = "diffoseg-data.json"
-_FORMAT = 1
+_FORMAT = 2
 _TASK = re.compile(r"task[-_ ]?(\d+)[-_ ]", re.IGNORECASE)
 _PATIENT = re.compile(r"(p|pt|pat|patient|sub|subj|subject)[-_ ]?\d+", re.IGNORECASE)
 
@@ -43,6 +43,7 @@ _PATIENT = re.compile(r"(p|pt|pat|patient|sub|subj|subject)[-_ ]?\d+", re.IGNORE
 class CaseRecord(BaseModel):
     patient: str
     attributes: dict[str, str] = {}
+    source: str = ""
 
 
 class ScanRecord(BaseModel):
@@ -60,6 +61,7 @@ class FolderRecord(BaseModel):
         rater_names: Each rater's own name, by the name of their files.
         structures: Each named structure, by the name of its files.
         scans: The finished scans of a LIDC download, by folder, with each case's patient.
+        learnt_from: As in `Dataset`. Format 1 has no synthetic cases.
     """
 
     format: int = _FORMAT
@@ -72,6 +74,7 @@ class FolderRecord(BaseModel):
     ranked: bool = False
     cases: dict[str, CaseRecord] = {}
     scans: dict[str, ScanRecord] = {}
+    learnt_from: list[str] = []
 
 
 def read_record(folder: Path) -> FolderRecord | None:
@@ -100,17 +103,18 @@ def _as_prepared(dataset: Dataset, record: FolderRecord | None) -> Dataset:
     if record is None:
         return dataset
     if not record.complete:
-        cause = "`diffoseg prepare` or `fill` was interrupted here, so cases are missing."
+        cause = "`diffoseg prepare`, `fill` or `augment` was interrupted here: cases are missing."
         fix = "Run the same command again to finish it."
         dataset.problems.append(DiffosegError(cause, fix, dataset.folder))
     dataset.raters = tuple(record.rater_names.get(stem, stem) for stem in record.raters)
     dataset.lidc, dataset.ranked = record.lidc, record.ranked
+    dataset.learnt_from = record.learnt_from
     # A prepared case's folder is named by its id, which must not be escaped a second time.
     ids = {case_id(name): name for name in record.cases}
     for case in dataset.entries:
         case.id = ids.get(case.id, case.id)
         if own := record.cases.get(case.id):
-            case.patient, case.attributes = own.patient, own.attributes
+            case.patient, case.attributes, case.source = own.patient, own.attributes, own.source
             case.own_patient = False
     return dataset
 

@@ -1,0 +1,187 @@
+"""The attributes that a generator knows, as numbers or categories, and which causes which.
+
+Their values are held as (cases, variables) arrays: a number, a category's index, or NaN.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from typing import Self
+
+import numpy as np
+
+from diffoseg.data.case_lists import attribute_named, groups_of
+from diffoseg.data.dataset import Dataset
+from diffoseg.utils.console import log
+from diffoseg.utils.errors import DiffosegError, suggest
+from diffoseg.utils.groups import MOST_GROUPS, Groups, is_missing, is_same_value, number_in
+from diffoseg.utils.names import folded
+from diffoseg.utils.problems import some
+from diffoseg.utils.settings import Settings
+
+# Measured from the masks, where no table gives it.
+SIZE = "size"
+MOST_VARIABLES = 16
+_FEWEST_VALUES = 5
+_CODES = ({"0", "1"}, {"1", "2"})
+
+
+class Variable(Settings):
+    """Attributes:
+    categories: Empty for a number.
+    mechanism: The weights by which it follows from its causes.
+    """
+
+    name: str
+    causes: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    measured: bool = False
+    low: float = 0
+    high: float = 0
+    mean: float = 0
+    deviation: float = 1
+    mechanism: tuple[tuple[float, ...], ...] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) or 1
+
+    def value_of(self, text: str) -> float:
+        """NaN if it is missing, or none of this variable's."""
+        if not self.categories:
+            return np.nan if (number := number_in(text)) is None else number
+        same = (index for index, own in enumerate(self.categories) if is_same_value(own, text))
+        return next(same, np.nan)
+
+    def asked(self, text: str) -> float:
+        """A value that a user wants cases to have."""
+        value, span = self.value_of(text), self.high - self.low
+        if self.categories and np.isnan(value):
+            cause = f"no training case of the generator has {text!r} as its {self.name}."
+            raise DiffosegError(cause, suggest(text, self.categories))
+        if not (self.categories or self.low - span / 2 <= value <= self.high + span / 2):
+            raise DiffosegError(
+                f"{self.name} cannot be {text!r}.",
+                f"Give a number in or near the training cases' {self.low:g} to {self.high:g}.",
+            )
+        return value
+
+    def text_of(self, value: float) -> str:
+        return self.categories[int(value)] if self.categories else f"{value:.8g}"
+
+    def encoded(self, values: np.ndarray) -> np.ndarray:
+        """(cases, width): standardised, or one-hot."""
+        if self.categories:
+            return (values[:, None] == np.arange(self.width)).astype(float)
+        return (values[:, None] - self.mean) / self.deviation
+
+    def scaled_to(self, values: np.ndarray) -> Self:
+        if self.categories:
+            return self
+        if not np.ptp(known := values[~np.isnan(values)]):
+            raise _constant(self.name)
+        ends = {"low": known.min(), "high": known.max()}
+        return self.updated(ends | {"mean": known.mean(), "deviation": known.std()})
+
+
+def encoded(variables: Sequence[Variable], values: np.ndarray) -> np.ndarray:
+    return np.hstack([v.encoded(own) for v, own in zip(variables, values.T, strict=True)])
+
+
+def values_of(variables: Sequence[Variable], attributes: Mapping[str, str]) -> np.ndarray:
+    return np.array([each.value_of(attributes.get(each.name, "")) for each in variables], float)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What the user asked for.
+
+    Attributes:
+        causes: Of each attribute that was named, with causes before their effects.
+        is_whole: The user listed the attributes, so no other is added.
+    """
+
+    causes: Mapping[str, tuple[str, ...]]
+    categories: tuple[str, ...]
+    is_whole: bool
+
+    @classmethod
+    def of(
+        cls, arrows: Sequence[str], attributes: Sequence[str], categories: Sequence[str]
+    ) -> Self:
+        causes = {folded(name): dict[str, None]() for name in (*attributes, *categories)}
+        for arrow in arrows:
+            if len(ends := [folded(end) for end in arrow.split(":")]) != 2 or not all(ends):
+                fix = "Write one cause and its effect, as in --cause size:margin."
+                raise DiffosegError(f"{arrow!r} is not CAUSE:EFFECT.", fix)
+            causes.setdefault(ends[1], {})[ends[0]] = None
+        try:
+            order = list(TopologicalSorter(causes).static_order())
+        except CycleError as error:
+            cause = f"the causes form a cycle: {' causes '.join(error.args[1])}."
+            raise DiffosegError(cause, "Leave out one --cause of those.") from None
+        ordered = {name: tuple(causes.get(name, ())) for name in order}
+        return cls(ordered, tuple(map(folded, categories)), bool(attributes))
+
+    def variables(self, dataset: Dataset) -> tuple[Variable, ...]:
+        """Those that are named, and every category. Other numbers count only if none is named.
+
+        An edit holds each variable still, and a number may well be an effect of what is edited.
+        """
+        columns = list(dict.fromkeys(key for entry in dataset.entries for key in entry.attributes))
+        values = {
+            name: [entry.attributes.get(name, "") for entry in dataset.select("train")]
+            for name in columns
+        }
+        names = [
+            attribute_named(n, [*columns, *[SIZE] * (n == SIZE or bool(columns))])
+            for n in self.causes
+        ]
+        for name in () if self.is_whole else [name for name in columns if name not in names]:
+            groups = Groups.of(values[name])
+            is_wanted = not (self.causes and _is_number(groups))
+            if (
+                is_wanted
+                and 1 < len(groups.names) <= MOST_GROUPS
+                and _repeats(groups, values[name])
+            ):
+                names.append(name)
+        if not names:
+            fix = "Give their table with --set data.attributes=FILE, or pass --attribute size."
+            raise DiffosegError("the cases have no attribute to learn.", fix, dataset.path)
+        if len(names) > MOST_VARIABLES:
+            cause = f"there are {len(names)} attributes, and the limit is {MOST_VARIABLES}."
+            raise DiffosegError(cause, "Choose some with --attribute.")
+        if others := [name for name in columns if name not in names]:
+            log.info(f"Not learnt, unless --attribute names them: {some(others, 12)}.")
+        return tuple(self._variable(name, values.get(name)) for name in names)
+
+    def _variable(self, name: str, values: Sequence[str] | None) -> Variable:
+        causes = self.causes.get(name, ())
+        if values is None:
+            return Variable(name=name, causes=causes, measured=True)
+        groups = groups_of(name, values)
+        if (count := sum(bool(groups.name_of(value)) for value in values)) < _FEWEST_VALUES:
+            cause = f"only {count} of the training cases have a value of {name}."
+            raise DiffosegError(cause, f"Give it for {_FEWEST_VALUES} or more.")
+        if len(groups.names) < 2:
+            raise _constant(name)
+        if _is_number(groups) and name not in self.categories:
+            return Variable(name=name, causes=causes)
+        if groups.edges:  # Codes that were taken for measurements.
+            groups = groups_of(name, [f"#{v}" for v in values if not is_missing(v)])
+            return Variable(name=name, causes=causes, categories=tuple(n[1:] for n in groups.names))
+        return Variable(name=name, causes=causes, categories=groups.names)
+
+
+def _is_number(groups: Groups) -> bool:
+    return groups.of_numbers and set(groups.names) not in _CODES
+
+
+def _repeats(groups: Groups, values: Sequence[str]) -> bool:
+    """Ids and remarks do not."""
+    return groups.of_numbers or 2 * len(groups.names) <= sum(not is_missing(v) for v in values)
+
+
+def _constant(name: str) -> DiffosegError:
+    return DiffosegError(f"{name} is the same in every training case.", "Leave it out.")
