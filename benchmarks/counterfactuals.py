@@ -64,11 +64,15 @@ def digits(data: Path, out: Path) -> None:
     table = sets.save(folder := out / "digits", sets.digits(data / "morpho-mnist", 3000))
     graphs = {"": "thickness:intensity", ", arrow reversed": "intensity:thickness"}
     row("Set", "Conditioning", "Thickness after", "Its change", "Intensity after", "Its change")
-    for (note, arrow), (name, value) in product(graphs.items(), {"thickness": 3.5, "intensity": 220}.items()):
+    for (note, arrow), (name, value) in product(
+        graphs.items(), {"thickness": 3.5, "intensity": 220}.items()
+    ):
         made_by = generator(folder, table, out / arrow.replace(":", "-"), [arrow], minutes=2)
         for conditioning in CONDITIONINGS[: 1 if note else None]:
             more = out / f"{made_by.name}-{name}-{conditioning}"
-            diffoseg.augment(made_by, folder, more, do={name: value}, count=150, conditioning=conditioning)
+            diffoseg.augment(
+                made_by, folder, more, do={name: value}, count=150, conditioning=conditioning
+            )
             cases = (case for pair in pairs(more) for case in pair[:2])
             found = np.array([sets.thickness_and_intensity(case.image[0]) for case in cases])
             after, change = found[::2].T, (found[::2] - found[1::2]).T
@@ -81,7 +85,9 @@ def scored(data: Path, tested: Path, table: Path, out: Path, settings: dict, **b
     if not (out / "scores.json").exists():
         run = out.with_name(f"{out.name}-run")
         model = diffoseg.train(data, run, stage=1, overrides=settings, resume=True, **budget)
-        diffoseg.evaluate(model, tested, out=out, split="test", overrides={"data.attributes": table})
+        diffoseg.evaluate(
+            model, tested, out=out, split="test", overrides={"data.attributes": table}
+        )
 
 
 def by_group(runs: dict[str, list[Path]], attribute: str, against: str) -> None:
@@ -92,9 +98,17 @@ def by_group(runs: dict[str, list[Path]], attribute: str, against: str) -> None:
         parts = {"all": own} | {k: v for k, v in split["values"].items() if v["patients"] > 1}
         if name == next(iter(runs)):
             row("GED", *parts, "Gap")
-        row(name, *(shown(part["metrics"]["ged"]) for part in parts.values()), shown(split["gap"]["ged"]))
+        row(
+            name,
+            *(shown(part["metrics"]["ged"]) for part in parts.values()),
+            shown(split["gap"]["ged"]),
+        )
         if name != against:
-            row(f"... minus {against}", *(shown(p["differences"]["ged"], sign="+") for p in parts.values()), "")
+            row(
+                f"... minus {against}",
+                *(shown(p["differences"]["ged"], sign="+") for p in parts.values()),
+                "",
+            )
 
 
 def bias(_: Path, out: Path, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
@@ -111,13 +125,24 @@ def bias(_: Path, out: Path, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
         rows = {"no remedy": (data, {})} if known == 1 else {}
         rows[f"train.balance, {known:.0%} known"] = data, balance
         for how in product(CONDITIONINGS, MODES):
-            more, choice = folder / "-".join(how), dict(zip(("conditioning", "mode"), how, strict=True))
+            more, choice = (
+                folder / "-".join(how),
+                dict(zip(("conditioning", "mode"), how, strict=True)),
+            )
             if not (more / "report.html").exists():
                 diffoseg.augment(made_by, data, more, balance="size,texture", seed=seed, **choice)
             rows[f"{' '.join(how)}, {known:.0%} known"] = more, {}
         for name, (own, settings) in rows.items():
             runs.setdefault(name, []).append(scores := folder / f"scores of {name}")
-            scored(own, data, table, scores, settings | {"train.batch_size": 8}, iterations=300, seed=seed)
+            scored(
+                own,
+                data,
+                table,
+                scores,
+                settings | {"train.batch_size": 8},
+                iterations=300,
+                seed=seed,
+            )
     for known in ("100%", "10%"):
         chosen = {name: own for name, own in runs.items() if "%" not in name or known in name}
         by_group(chosen, "group", f"train.balance, {known} known")
@@ -150,8 +175,8 @@ def textures(table: Path, out: Path) -> Path:
     with table.open() as file, (named := out / "textures.csv").open("w") as written:
         print("patient,nodule,texture", file=written)
         for own in csv.DictReader(file):
-            rank = np.digitize(float(own["texture"]), [2.5, 3.5])
-            name = ("ground glass", "part solid", "solid")[rank]
+            rating = float(own["texture"])
+            name = ("ground glass", "part solid", "solid")[(rating > 2) + (rating >= 4)]
             print(own["patient"], own["nodule"], name, sep=",", file=written)
     return named
 

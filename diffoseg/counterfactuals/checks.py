@@ -8,8 +8,10 @@ import numpy as np
 
 from diffoseg.counterfactuals.cohort import Cohort
 from diffoseg.counterfactuals.editing import Editor
+from diffoseg.counterfactuals.examples import shares_by_rarity
 from diffoseg.counterfactuals.probes import Probe, measurements
 from diffoseg.counterfactuals.requests import Request
+from diffoseg.counterfactuals.variables import encoded
 from diffoseg.counterfactuals.window import View
 from diffoseg.data.case import Case
 from diffoseg.evaluation.measures import Estimate
@@ -47,10 +49,12 @@ class Checks:
         made = np.array([measurements(self.make(each)) for each in progress(some, "Measuring")])
         sources, asked = [each.source for each in some], np.array([each.new for each in some])
         patients = [cohort.patients[source] for source in sources]
-        for index, variable in enumerate(self.editor.record.variables):
+        variables = self.editor.record.variables
+        shares = shares_by_rarity(encoded(variables, cohort.values)) ** 2
+        for index, variable in enumerate(variables):
             if (~np.isnan(known := cohort.known[:, index])).sum() < _FEWEST_KNOWN:
                 continue
-            probe = Probe(variable, cohort.measured, known, cohort.patients)
+            probe = Probe(variable, cohort.measured, known, cohort.patients, shares)
             after, before = (
                 probe.error(probe(each), asked[:, index])
                 for each in (made, cohort.measured[sources])
@@ -64,7 +68,7 @@ class Checks:
         return found
 
     def distances(self, requests: Sequence[Request]) -> dict[str, Any]:
-        """From the source: after edits that change nothing, after an edit, and after its undoing."""
+        """From the source: after edits that change nothing, an edit, and its undoing."""
         some, rows, edited = evenly(requests, REPEATED), [], self.editor.edited
         for request in progress(some, "Editing back and forth"):
             source, rng = self.cohort.training[request.source].load(), np.random.default_rng(0)

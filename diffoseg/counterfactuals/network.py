@@ -63,7 +63,7 @@ def _perceptron(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
 
 
 class ConditionalVAE(nn.Module):
-    """With one latent vector. Both halves are told a `condition` vector, and maps that are `given`."""
+    """With one latent vector. Both halves see a `condition` vector and the `given` maps."""
 
     def __init__(
         self, sides: Sequence[int], width: int, maps: int, outputs: int, given: int, conditions: int

@@ -16,7 +16,7 @@ from diffoseg.data.case import Case
 from diffoseg.io.regions import Region, common_box
 
 _RING, _FOLDS, _MOST_CASES = 3, 4, 500
-_RIDGES, _BENDS = (1e-4, 1e-2, 0.1, 1), (0, 1)
+_RIDGES, _BENDS, _NEARLY = (1e-3, 1e-2, 0.1, 1), (0, 1), 1.25
 _OF_SHAPE, _OF_A_CHANNEL = 9, 8
 
 
@@ -60,15 +60,25 @@ class Probe:
 
     Attributes:
         patients, errors: Of those cases, each predicted without its patient.
+
+    Args:
+        shares: What each case weighs. Else one attribute is read off another that it goes with.
     """
 
     def __init__(
-        self, variable: Variable, measured: np.ndarray, values: np.ndarray, patients: Sequence[str]
+        self,
+        variable: Variable,
+        measured: np.ndarray,
+        values: np.ndarray,
+        patients: Sequence[str],
+        shares: np.ndarray,
     ) -> None:
         rows = np.flatnonzero(~np.isnan(values))
         rows = rows[:: -(-len(rows) // _MOST_CASES)]
+        doubt = np.median(shares[rows]) / shares[rows]
         self._variable, self.patients = variable, [patients[row] for row in rows]
-        self._mean, self._scale = measured[rows].mean(0), measured[rows].std(0) + 1e-9
+        self._mean, self._scale = measured[rows].mean(0), measured[rows].std(0)
+        self._scale[self._scale < 1e-12] = np.inf
         self._seen, targets = self._standard(measured[rows]), variable.encoded(values[rows])
         order = sorted(set(self.patients), key=lambda name: zlib.crc32(ascii(name).encode()))
         folds = np.array(
@@ -78,11 +88,14 @@ class Probe:
         for bend, ridge in ((bend, ridge) for bend in _BENDS for ridge in _RIDGES):
             kernel, held_out = self._kernel(self._seen, bend), np.zeros_like(targets)
             for out in (folds == fold for fold in set(folds) if (folds != fold).any()):
-                weights = _solved(kernel[~out][:, ~out], targets[~out], ridge)
+                weights = _solved(kernel[~out][:, ~out], targets[~out], ridge * doubt[~out])
                 held_out[out] = kernel[out][:, ~out] @ weights
-            trials.append((np.abs(held_out - targets).sum(), bend, ridge, held_out))
-        _, self._bend, ridge, held_out = min(trials, key=lambda trial: trial[:3])
-        self._weights = _solved(self._kernel(self._seen, self._bend), targets, ridge)
+            trials.append(((np.abs(held_out - targets).T / doubt).sum(), bend, ridge, held_out))
+        # The last bit of accuracy comes from traces that a made case need not have.
+        enough = _NEARLY * min(error for error, *_ in trials)
+        good = (trial[1:] for trial in trials if trial[0] <= enough)
+        self._bend, ridge, held_out = max(good, key=lambda trial: (trial[1], -trial[0]))
+        self._weights = _solved(self._kernel(self._seen, self._bend), targets, ridge * doubt)
         found = measured[rows, 0] if variable.measured else self._decoded(held_out)
         self.errors = self.error(found, values[rows])
 
@@ -108,5 +121,5 @@ class Probe:
         return outputs.argmax(1) if own.categories else own.mean + own.deviation * outputs[:, 0]
 
 
-def _solved(kernel: np.ndarray, targets: np.ndarray, ridge: float) -> np.ndarray:
-    return linalg.cho_solve(linalg.cho_factor(kernel + ridge * np.eye(len(kernel))), targets)
+def _solved(kernel: np.ndarray, targets: np.ndarray, ridges: np.ndarray) -> np.ndarray:
+    return linalg.cho_solve(linalg.cho_factor(kernel + np.diag(ridges)), targets)

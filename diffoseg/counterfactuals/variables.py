@@ -6,6 +6,7 @@ Their values are held as (cases, variables) arrays: a number, a category's index
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
+from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -137,15 +138,9 @@ class Graph:
             attribute_named(n, [*columns, *[SIZE] * (n == SIZE or bool(columns))])
             for n in self.causes
         ]
-        for name in () if self.is_whole else [name for name in columns if name not in names]:
-            groups = Groups.of(values[name])
-            is_wanted = not (self.causes and _is_number(groups))
-            if (
-                is_wanted
-                and 1 < len(groups.names) <= MOST_GROUPS
-                and _repeats(groups, values[name])
-            ):
-                names.append(name)
+        named = [values[name] for name in names if name in values]
+        if not self.is_whole:
+            names += [n for n in columns if n not in names and self._is_own_fact(values[n], named)]
         if not names:
             fix = "Give their table with --set data.attributes=FILE, or pass --attribute size."
             raise DiffosegError("the cases have no attribute to learn.", fix, dataset.path)
@@ -155,6 +150,14 @@ class Graph:
         if others := [name for name in columns if name not in names]:
             log.info(f"Not learnt, unless --attribute names them: {some(others, 12)}.")
         return tuple(self._variable(name, values.get(name)) for name in names)
+
+    def _is_own_fact(self, values: Sequence[str], named: Sequence[Sequence[str]]) -> bool:
+        """Ids and remarks are not. Nor is a repeat of the `named`, which would undo their edits."""
+        groups = Groups.of(values)
+        if _is_number(groups):
+            return len(groups.names) > 1 and not self.causes
+        most = min(sum(not is_missing(value) for value in values) / 2, MOST_GROUPS)
+        return 1 < len(groups.names) <= most and not _follows_from(values, named)
 
     def _variable(self, name: str, values: Sequence[str] | None) -> Variable:
         causes = self.causes.get(name, ())
@@ -178,9 +181,17 @@ def _is_number(groups: Groups) -> bool:
     return groups.of_numbers and set(groups.names) not in _CODES
 
 
-def _repeats(groups: Groups, values: Sequence[str]) -> bool:
-    """Ids and remarks do not."""
-    return groups.of_numbers or 2 * len(groups.names) <= sum(not is_missing(v) for v in values)
+def _follows_from(values: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
+    """Whether it only spells out the categories of `others`, or puts one's numbers into bands."""
+    rows = [row for row in zip(values, *others, strict=True) if not any(map(is_missing, row))]
+    kept = [n for n, own in enumerate(others, 1) if not _is_number(Groups.of(own))]
+    keys = [tuple(row[n] for n in kept) for row in rows]
+    if len(set(keys)) == len({(row[0], key) for row, key in zip(rows, keys, strict=True)}):
+        return bool(rows)
+    numbers = (n for n in range(1, len(others) + 1) if n not in kept)
+    orders = (sorted((number_in(row[n]) or 0, row[0]) for row in rows) for n in numbers)
+    runs = ([value for value, _ in groupby(value for _, value in order)] for order in orders)
+    return any(len(own) == len(set(own)) for own in runs)
 
 
 def _constant(name: str) -> DiffosegError:

@@ -5,7 +5,7 @@ can keep every detail of a rater's mask.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
@@ -72,8 +72,8 @@ class Window(Settings):
         thickness = np.median([case.thickness * own[-1] for case, own in marked]) / step[-1]
         if thickness < _LEAST_THICKNESS and step[-1] > 1.5 * spacing[-1]:
             raise DiffosegError(
-                f"the masks are too thin or scattered for a generator: across its {largest} pixels, "
-                f"an object would be {thickness:.1f} wide.",
+                f"the masks are too thin or scattered for a generator: across its {largest} "
+                f"pixels, an object would be {thickness:.1f} wide.",
                 "Crop each case to one lesion or organ, or choose one with data.structures.",
             )
         deviations = np.array([max(case.std) for case, _ in marked]).clip(1e-12)

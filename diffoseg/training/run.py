@@ -54,7 +54,7 @@ _RESNET = "encoder.pretrained.resnet"
 class TrainingRun:
     """The arguments of `train`, and once it is prepared, the model's record and its cases.
 
-    A run of another network replaces the methods `opened`, `completed`, `read`, `stage` and `write`.
+    A run of another network replaces `opened`, `completed`, `read`, `stage` and `write`.
 
     Attributes:
         check: May refuse the record of a new run, before anything is trained.

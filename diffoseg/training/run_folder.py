@@ -19,7 +19,7 @@ _FORMAT = 1
 
 
 class RunKind(NamedTuple):
-    """What a run stores. A resumed one replaces its `rewritten` files, and a new one all `files`."""
+    """What a run stores. A new one replaces all `files`, and a resumed one the `rewritten`."""
 
     result: ResultKind
     record: str
