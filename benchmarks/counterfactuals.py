@@ -61,17 +61,17 @@ def phantoms(_: Path, out: Path) -> None:
 
 
 def digits(data: Path, out: Path) -> None:
-    table = sets.save(folder := out / "digits", sets.digits(data / "morpho-mnist", 3000))
+    table = sets.save(folder := out / "digits", sets.digits(data / "morpho-mnist", 1000))
     graphs = {"": "thickness:intensity", ", arrow reversed": "intensity:thickness"}
     row("Set", "Conditioning", "Thickness after", "Its change", "Intensity after", "Its change")
     for (note, arrow), (name, value) in product(
         graphs.items(), {"thickness": 3.5, "intensity": 220}.items()
     ):
-        made_by = generator(folder, table, out / arrow.replace(":", "-"), [arrow], minutes=2)
+        made_by = generator(folder, table, out / arrow.replace(":", "-"), [arrow], minutes=1.5)
         for conditioning in CONDITIONINGS[: 1 if note else None]:
             more = out / f"{made_by.name}-{name}-{conditioning}"
             diffoseg.augment(
-                made_by, folder, more, do={name: value}, count=150, conditioning=conditioning
+                made_by, folder, more, do={name: value}, count=100, conditioning=conditioning
             )
             cases = (case for pair in pairs(more) for case in pair[:2])
             found = np.array([sets.thickness_and_intensity(case.image[0]) for case in cases])
@@ -120,43 +120,37 @@ def bias(_: Path, out: Path, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
         folder = out / f"bias-{seed}-{known}"
         cases = [*tested, *sets.biased(seed, tested=0)[:-10]]
         table, data = sets.save(folder / "data", cases, known), folder / "data"
-        made_by = generator(data, table, folder / "generator", causes, iterations=1500, seed=seed)
+        made_by = generator(data, table, folder / "generator", causes, iterations=1000, seed=seed)
         balance = {"data.attributes": table, "train.balance": "size,texture"}
-        rows = {"no remedy": (data, {})} if known == 1 else {}
-        rows[f"train.balance, {known:.0%} known"] = data, balance
+        # The longer run has the time of the generator and of `augment` too.
+        rows = {"no remedy": (data, {}, 300)} if known == 1 else {}
+        rows[f"train.balance, {known:.0%} known"] = data, balance, 300
+        rows[f"the same at equal time, {known:.0%} known"] = data, balance, 1000
         for how in product(CONDITIONINGS, MODES):
-            more, choice = (
-                folder / "-".join(how),
-                dict(zip(("conditioning", "mode"), how, strict=True)),
-            )
+            more = folder / "-".join(how)
+            choice = dict(zip(("conditioning", "mode"), how, strict=True))
             if not (more / "report.html").exists():
                 diffoseg.augment(made_by, data, more, balance="size,texture", seed=seed, **choice)
-            rows[f"{' '.join(how)}, {known:.0%} known"] = more, {}
-        for name, (own, settings) in rows.items():
+            rows[f"{' '.join(how)}, {known:.0%} known"] = more, {}, 300
+        for name, (own, settings, count) in rows.items():
             runs.setdefault(name, []).append(scores := folder / f"scores of {name}")
-            scored(
-                own,
-                data,
-                table,
-                scores,
-                settings | {"train.batch_size": 8},
-                iterations=300,
-                seed=seed,
-            )
+            settings = settings | {"train.batch_size": 8}
+            scored(own, data, table, scores, settings, iterations=count, seed=seed)
     for known in ("100%", "10%"):
         chosen = {name: own for name, own in runs.items() if "%" not in name or known in name}
-        by_group(chosen, "group", f"train.balance, {known} known")
+        for against in ("train.balance", "the same at equal time"):
+            by_group(chosen, "group", f"{against}, {known} known")
 
 
-def lidc(data: Path, out: Path, minutes: float = 12) -> None:
+def lidc(data: Path, out: Path, minutes: float = 10) -> None:
     """Each remedy has the same minutes, of which `generator` and `augment` use some."""
     slices, table = data / "LIDC-IDRI-slices", data / "lidc-nodules.csv"
     causes = ["size:spiculation", "size:margin", "texture:margin", "spiculation:margin"]
     if not (spent := out / "lidc-seconds.txt").exists():
         started = time.monotonic()
-        made_by = generator(slices, table, out / "lidc-generator", causes, minutes=minutes / 3)
+        made_by = generator(slices, table, out / "lidc-generator", causes, minutes=0.3 * minutes)
         print(f"Peak: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB")
-        diffoseg.augment(made_by, slices, out / "lidc-more", balance="texture", count=4000)
+        diffoseg.augment(made_by, slices, out / "lidc-more", balance="texture", count=3000)
         spent.write_text(str(time.monotonic() - started))
     left = minutes - float(spent.read_text()) / 60
     rows = {

@@ -15,12 +15,14 @@ from functools import partial
 from pathlib import Path
 
 from ignite.engine import Events
+from matplotlib.figure import Figure
 from pytest import MonkeyPatch
 
 import diffoseg
 from diffoseg.bundle import patients
 from diffoseg.cli.main import cli
 from diffoseg.commands import demo
+from diffoseg.counterfactuals import report
 from diffoseg.reviewing import calibrate, scorer
 from diffoseg.training import train
 from tests.training.handlers import On
@@ -55,6 +57,7 @@ def make_small(patch):
     patch.setattr(demo, "train", _counted_training)
     patch.setattr(calibrate, "_EXAMPLES", 1)
     patch.setattr(scorer, "_STEPS", 5)
+    patch.setattr(report, "_scatter", lambda *_: Figure((1, 1)))
 
 
 def _counted_training(data, out, *, minutes, device):

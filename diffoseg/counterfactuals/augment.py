@@ -99,7 +99,7 @@ def augment(
     options = data_options(overrides, record.config.data)
     if options.prior:
         raise DiffosegError("a synthetic case has no data.prior.", "Leave that setting out.")
-    about = {
+    about: dict[str, Any] = {
         "set": [variables[i].name for i in indices],
         "conditioning": conditioning,
         "mode": mode,
@@ -164,7 +164,11 @@ class _Maker:
         source = self.cohort.training[request.source]
         pairs = zip(self.editor.record.variables, request.new, strict=True)
         attributes = {each.name: each.text_of(value) for each, value in pairs}
-        own = {"attributes": attributes, "source": source.id, "load": partial(self.make, request)}
+        own: dict[str, Any] = {
+            "attributes": attributes,
+            "source": source.id,
+            "load": partial(self.make, request),
+        }
         return CaseFiles(request.id, patient=source.patient, split="train", **own)
 
     def make(self, request: Request) -> Case:
@@ -175,7 +179,7 @@ class _Maker:
         return replace(made, id=request.id, model_made=frozenset(made.raters))
 
 
-def _checked(maker: _Maker, requests: Sequence[Request], names: Any) -> dict[str, Any]:
+def _checked(maker: _Maker, requests: Sequence[Request], names: Sequence[str]) -> dict[str, Any]:
     checks = Checks(maker.cohort, maker.editor, maker.make)
     effectiveness = checks.effectiveness(requests)
     reasons = Counter(each.outside for each in requests if each.outside)

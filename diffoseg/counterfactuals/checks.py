@@ -29,9 +29,11 @@ def evenly(requests: Sequence[Request], count: int) -> list[Request]:
     return [requests[index] for index in order[:count]]
 
 
-def _mean(patients: Sequence[str], values: Sequence[float] | np.ndarray) -> Estimate:
-    column = np.reshape(values, (-1, 1))
-    return Bootstrap(patients, column, np.ones_like(column)).estimate(0)
+def _mean(
+    patients: Sequence[str], values: np.ndarray, weights: np.ndarray | None = None
+) -> Estimate:
+    counts = np.ones(len(values)) if weights is None else weights
+    return Bootstrap(patients, (values * counts)[:, None], counts[:, None]).estimate(0)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Checks:
                 "made": _mean(patients, after),
                 "unedited": _mean(patients, before),
                 "gain": _mean(patients, before - after),
-                "real": _mean(probe.patients, probe.errors),
+                "real": _mean(probe.patients, probe.errors, probe.weights),
             }
         return found
 
@@ -91,7 +93,7 @@ class Checks:
         difference = np.abs(source.image[:, *box].astype(float) - other.image[:, *box]).mean()
         before, after = source.merged().masks, other.merged().masks
         unlike = [
-            np.count_nonzero(mask != after[rater]) / max(np.count_nonzero(mask | after[rater]), 1)
+            (mask != after[rater]).sum() / (mask | after[rater]).sum().clip(1)
             for rater, mask in before.items()
         ]
         return float(difference), float(np.mean(unlike))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy import ndimage, special
+from scipy import ndimage
 from torch import Tensor
 
 from diffoseg.counterfactuals.examples import batch_of
@@ -55,18 +55,19 @@ class Editor:
         def latents(own: Tensor, *, drawn: bool) -> Tensor:
             return torch.cat([own, self._tensor(rng.normal(size=(1, LATENTS))) if drawn else own])
 
-        own = networks.outlines.encode(networks.outline_cues(batch.outline), conditions[:1], None)[
-            0
-        ]
-        decoded = networks.outline(latents(own, drawn=sample or not view.marked.any()), conditions)
-        is_kept = view.marked.any(0) & (not sample)
-        before = torch.where(
-            self._tensor(is_kept).view(-1, *[1] * view.ratio.size) > 0, decoded[0], batch.outline[0]
-        )
-        consensus = view.consensus + view.outward((decoded[1] - before).cpu().numpy())
+        had = np.asarray(view.marked.any(0))
+        anyone = networks.anyone_marks(conditions).sigmoid().cpu().numpy()
+        has = redrawn(had, anyone[0], anyone[1], rng.random()) & view.drawn.any(0)
+        seen = networks.outline_cues(batch.outline)
+        own = networks.outlines.encode(seen, conditions[:1], None)[0]
+        before, after = networks.outline(latents(own, drawn=sample or not had.any()), conditions)
+        anew = np.flatnonzero(~had | sample).tolist()
+        before[anew] = batch.outline[0, anew]
+        consensus = view.consensus + view.outward((after - before).cpu().numpy())
+        consensus[~has] = FAR
         outlines = torch.cat([batch.outline, self._tensor(view.inward(consensus))[None]])
-        panels = Raters(*(each.cpu().numpy() for each in networks.panel(conditions, outlines)))
-        marked = _who_marks(view, panels, rng)
+        panels = Raters(*(each.cpu() for each in networks.panel(conditions, outlines)))
+        marked = _who_marks(view, panels.marks.sigmoid().numpy(), rng.random()) & has
         distances = _outlines(view, consensus, marked, panels, rng)
 
         outlines[1] = self._tensor(view.inward(mean_outline(distances, marked)))
@@ -93,24 +94,24 @@ def redrawn(was: np.ndarray, before: np.ndarray, after: np.ndarray, quantile: fl
     return np.where(before == after, was, noise < after)
 
 
-def _who_marks(view: View, panels: Raters, rng: np.random.Generator) -> np.ndarray:
-    anyone, marks = (special.expit(np.asarray(p, float)) for p in (panels.anyone, panels.marks))
-    had, (first, second) = view.marked.any(0), rng.random(2)
-    has = redrawn(had, *anyone, first) & view.drawn.any(0)
-    marked = np.where(had, redrawn(view.marked, *marks, second), second < marks[1]) & view.drawn
-    likeliest = np.where(view.drawn, marks[1], -1).argmax(0)
-    marked[likeliest, np.arange(len(has))] |= ~marked.any(0)
-    return marked & has
+def _who_marks(view: View, chances: np.ndarray, quantile: float) -> np.ndarray:
+    """(M, P), given that someone does. `chances` are each rater's, before and after."""
+    before, after = chances
+    again = redrawn(view.marked, before, after, quantile)
+    marked = np.where(view.marked.any(0), again, quantile < after) & view.drawn
+    likeliest = np.where(view.drawn, after, -1).argmax(0)
+    marked[likeliest, np.arange(marked.shape[1])] |= ~marked.any(0)
+    return marked
 
 
 def _outlines(
     view: View, consensus: np.ndarray, marked: np.ndarray, panels: Raters, rng: np.random.Generator
 ) -> np.ndarray:
     """(M, P, *box). Each rater strays as before, by as much as fits the new attributes."""
-    apart, spreads = np.zeros_like(view.distances), np.exp(np.asarray(panels.log_spread))
+    apart, spreads = np.zeros_like(view.distances), panels.log_spread.exp().numpy()
     for rater, part in np.argwhere(marked):
         (bias, new_bias), (spread, new_spread) = (
-            each[:, rater, part] for each in (np.asarray(panels.bias), spreads)
+            each[:, rater, part] for each in (panels.bias.numpy(), spreads)
         )
         if view.marked[rater, part]:
             stray = (view.distances[rater, part] - view.consensus[part] - bias) / spread

@@ -60,7 +60,7 @@ class Examples:
         if rng is not None and len(self._rows) <= _MOST_CASES_TURNED:
             turns = rng.integers(TURNS, size=len(cases))
             for maps in arrays[:3]:
-                for own, turn in zip(maps, turns, strict=True):
+                for own, turn in zip(maps, turns.tolist(), strict=True):
                     own[:] = np.rot90(own[..., ::-1] if turn > 3 else own, turn, (-2, -1)).copy()
         return as_batch(arrays, turns, device)
 

@@ -89,8 +89,10 @@ def conditioned(
     for index, variable in enumerate(variables) if conditioning == "causal" else ():
         changed = {each.name for each, same in zip(variables, old == new, strict=True) if not same}
         if index not in settings and changed.intersection(variable.causes):
-            outputs = _basis(variables, variable, np.stack([old, new]))[0] @ variable.mechanism
-            new[index] = _counterfactual(variable, old[index], *outputs, rng)
+            before, after = (
+                _basis(variables, variable, np.stack([old, new]))[0] @ variable.mechanism
+            )
+            new[index] = _counterfactual(variable, old[index], before, after, rng)
     return new
 
 

@@ -120,12 +120,10 @@ class ConditionalVAE(nn.Module):
 
 class Raters(NamedTuple):
     """Attributes:
-    anyone: (B, P) logits that any rater marks a part.
-    marks: (B, M, P) logits that a rater does, if anyone does.
+    marks: (B, M, P) logits that a rater marks a part, if anyone does.
     bias, log_spread: (B, M, P), of that rater's distance from the consensus.
     """
 
-    anyone: Tensor
     marks: Tensor
     bias: Tensor
     log_spread: Tensor
@@ -194,11 +192,15 @@ class CaseNetworks(nn.Module):
         mean, spread = self.images.decode(latent, condition, cues(outline)).chunk(2, 1)
         return mean, (spread - 2).clamp(-7, 2)
 
+    def anyone_marks(self, condition: Tensor) -> Tensor:
+        """(B, P) logits."""
+        return 2 * self.anyone(condition[:, :-TURNS])
+
     def panel(self, condition: Tensor, outline: Tensor) -> Raters:
         attributes = condition[:, :-TURNS]
         each = self.raters(torch.cat([attributes, log_area(outline)], 1)).unflatten(1, self._panel)
         marks, bias, spread = each.unbind(3)
-        return Raters(2 * self.anyone(attributes), 2 * marks, bias, spread.clamp(-4, 4))
+        return Raters(2 * marks, bias, spread.clamp(-4, 4))
 
     def loss(self, batch: Batch, attributes: Tensor, generator: Generator) -> Tensor:
         condition, outline = torch.cat([attributes, batch.turn], 1), batch.outline
@@ -227,7 +229,8 @@ class CaseNetworks(nn.Module):
         panel, count = self.panel(condition, batch.outline), batch.marked.sum(1, keepdim=True)
         entropy = functional.binary_cross_entropy_with_logits
         anyone = (count > 0).float()
-        loss = entropy(panel.anyone, anyone[:, 0], reduction="none") * batch.drawn.amax(1)
+        loss = entropy(self.anyone_marks(condition), anyone[:, 0], reduction="none")
+        loss = loss * batch.drawn.amax(1)
         marks = entropy(panel.marks, batch.marked, reduction="none") * batch.drawn * anyone
         bias, variance = batch.deviations.unbind(3)
         square = (bias - panel.bias) ** 2 + variance + _LEAST_RATER_VARIANCE

@@ -59,7 +59,7 @@ class Probe:
     """Predicts one variable from `measurements`, having seen real cases whose value is known.
 
     Attributes:
-        patients, errors: Of those cases, each predicted without its patient.
+        patients, weights, errors: Of those cases, each predicted without its patient.
 
     Args:
         shares: What each case weighs. Else one attribute is read off another that it goes with.
@@ -74,9 +74,13 @@ class Probe:
         shares: np.ndarray,
     ) -> None:
         rows = np.flatnonzero(~np.isnan(values))
-        rows = rows[:: -(-len(rows) // _MOST_CASES)]
+        if len(rows) > _MOST_CASES:  # Half of the weighing is then done by choosing.
+            shares = np.sqrt(shares)
+            chances = shares[rows] / shares[rows].sum()
+            rows = np.random.default_rng(0).choice(rows, _MOST_CASES, replace=False, p=chances)
+        self.weights = shares[rows]
         doubt = np.median(shares[rows]) / shares[rows]
-        self._variable, self.patients = variable, [patients[row] for row in rows]
+        self._variable, self.patients = variable, [patients[row] for row in rows.tolist()]
         self._mean, self._scale = measured[rows].mean(0), measured[rows].std(0)
         self._scale[self._scale < 1e-12] = np.inf
         self._seen, targets = self._standard(measured[rows]), variable.encoded(values[rows])

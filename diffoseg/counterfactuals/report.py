@@ -108,7 +108,7 @@ def _scatter(
         if any(variables[index].name in wanted for index in pair)
     ][:_MOST_PANELS] or [(0, 0)]
     some, rng = evenly(requests, _MOST_POINTS), np.random.default_rng(0)
-    layers = {
+    layers: dict[str, tuple[Any, str]] = {
         "Training cases": (rng.permutation(cohort)[:_MOST_POINTS], "#aaaaaa"),
         "Made": ([each.new for each in some if not each.outside], PALETTE[1]),
         "Made, outside the data": ([each.new for each in some if each.outside], "#ff5533"),
@@ -120,7 +120,9 @@ def _scatter(
             points = np.reshape(rows, (-1, len(variables)))[:, pair]
             is_category = [bool(variables[index].categories) for index in pair]
             points = points + rng.uniform(-0.3, 0.3, points.shape) * is_category
-            axes.scatter(*points.T, s=7, c=colour, alpha=0.6, linewidths=0, label=label)
+            axes.scatter(
+                points[:, 0], points[:, 1], s=7, c=colour, alpha=0.6, linewidths=0, label=label
+            )
         for axis, index in zip((axes.xaxis, axes.yaxis), pair, strict=True):
             axis.set_label_text(variables[index].name)
             if categories := variables[index].categories:

@@ -68,7 +68,7 @@ def keep_listed(dataset: Dataset) -> None:
     if dataset.options.cases is None:
         return
     path, rows = _rows("cases", dataset.options.cases, _LIST_FIX)
-    index, kept, unknown = _Index(dataset.entries), set(), []
+    index, kept, unknown = _Index(dataset.entries), set[str](), []
     for row in rows:
         name, cases = index.find(row, ("nodule", "slice"))
         kept.update(case.id for case in cases)
