@@ -27,8 +27,10 @@ _HOMES = {
     "prepare": "diffoseg.commands.prepare",
     "protocol": "diffoseg.benchmarking.protocol",
     "raters": "diffoseg.agreement.raters",
+    "reports": "diffoseg.report_scoring.reports",
     "review": "diffoseg.reviewing.review",
     "score": "diffoseg.scoring.score",
+    "scorer": "diffoseg.report_scoring.training",
     "train": "diffoseg.training",
     "triage": "diffoseg.commands.triage",
 }

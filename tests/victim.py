@@ -57,6 +57,8 @@ def make_small(patch):
     patch.setattr(demo, "train", _counted_training)
     patch.setattr(calibrate, "_EXAMPLES", 1)
     patch.setattr(scorer, "_STEPS", 5)
+    patch.setattr("diffoseg.report_scoring.statistics._RESAMPLES", 10)
+    patch.setattr("diffoseg.report_scoring.training._STEPS", 5)
     patch.setattr(report, "_scatter", lambda *_: Figure((1, 1)))
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 
 # These add their commands.
-from diffoseg.cli import counterfactuals, drawing, reviewing, scoring  # noqa: F401
+from diffoseg.cli import counterfactuals, drawing, reports, reviewing, scoring  # noqa: F401
 from diffoseg.cli.group import cli
 
 

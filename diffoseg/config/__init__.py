@@ -1,10 +1,8 @@
 """A run's settings, section by section. Each is declared once, with its default and its rule."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Self
 
-import yaml
 from pydantic import Field, NonNegativeInt, SerializeAsAny, field_validator
 
 from diffoseg.config.dataset import DataSummary
@@ -17,12 +15,10 @@ from diffoseg.transforms.augmentation import AugmentSettings
 from diffoseg.utils.console import log
 from diffoseg.utils.defaults import PRESET, SEED
 from diffoseg.utils.errors import DiffosegError, suggest
-from diffoseg.utils.files import StrPath, read_at_most
+from diffoseg.utils.files import StrPath
 from diffoseg.utils.installed import preset_files
 from diffoseg.utils.settings import AUTO, Declaration, Overrides, Section, Settings, setting
-from diffoseg.utils.yaml_text import parse_yaml
-
-MAX_SETTINGS_BYTES = 2**20
+from diffoseg.utils.yaml_text import read_yaml
 
 
 class Config(Settings):
@@ -128,21 +124,7 @@ def preset_config(name: str) -> Config:
 
 def read_settings(path: StrPath) -> Overrides:
     """The settings in a YAML or JSON file."""
-    example = "Write YAML such as 'train: {batch_size: 16}', saved as UTF-8."
-    try:
-        raw = read_at_most(Path(path), MAX_SETTINGS_BYTES, "Give --config a YAML or JSON file.")
-        content = parse_yaml(raw)
-    except OSError as error:
-        raise DiffosegError(
-            f"cannot be read ({error.strerror}).", "Check --config.", path
-        ) from None
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise DiffosegError(f"{line}{error.problem}.", example, path) from None
-    except yaml.YAMLError:
-        raise DiffosegError("is not a text file in UTF-8.", example, path) from None
-    if not isinstance(content, dict | None):
-        raise DiffosegError("does not hold settings by name.", example, path)
+    content = read_yaml(path, "Write YAML such as 'train: {batch_size: 16}', saved as UTF-8.")
     if not content:
         log.warning("%s holds no settings, so it changes nothing.", path)
-    return content or {}
+    return content

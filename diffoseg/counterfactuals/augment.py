@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from diffoseg import __version__
 from diffoseg.bundle.record import WEIGHTS
 from diffoseg.bundle.reopening import named_in
 from diffoseg.counterfactuals.checks import Checks, doubts
-from diffoseg.counterfactuals.cohort import Cohort, open_cohort
+from diffoseg.counterfactuals.cohort import PREDICTED, Cohort, open_cohort
 from diffoseg.counterfactuals.editing import Editor
 from diffoseg.counterfactuals.mechanisms import conditioned
 from diffoseg.counterfactuals.record import RECORD, read_generator
@@ -88,7 +89,7 @@ def augment(
         if value not in choices:
             raise DiffosegError(f"{value!r} is not known.", suggest(str(value), choices))
     if bool(balance := listed(balance)) == bool(do):
-        raise DiffosegError("say which cases to make.", "Give either --balance or --do.")
+        raise DiffosegError("one option must say what to make.", "Give either --balance or --do.")
     if count is not None and whole_number("count", count, least=1) > MOST_CASES:
         raise DiffosegError(f"count is {count:,}.", f"Ask for at most {MOST_CASES:,} cases.")
     rng = np.random.default_rng(whole_number("seed", seed, least=0))
@@ -131,7 +132,7 @@ def augment(
         summary |= _checked(maker, requests, about["set"])
         outside = [[each.id, each.outside] for each in requests if each.outside]
         with prepared.output.writing() as scratch:
-            write_text(scratch / ATTRIBUTES, _attributes_csv(entries))
+            write_text(scratch / ATTRIBUTES, _attributes_csv(entries, cohort.predicted))
             write_text(scratch / OUTSIDE, as_csv([["case", "reason"], *outside]))
             write_json(scratch / SUMMARY, summary)
             write_text(scratch / REPORT, page(summary, record, cohort, requests, maker.make))
@@ -200,13 +201,15 @@ def _checked(maker: _Maker, requests: Sequence[Request], names: Sequence[str]) -
     }
 
 
-def _attributes_csv(entries: Sequence[CaseFiles]) -> str:
+def _attributes_csv(entries: Sequence[CaseFiles], predicted: Mapping[str, dict[str, str]]) -> str:
     def cell(text: str) -> Cell:
         # A negative number as text would get an apostrophe, lest it be taken for a formula.
         number = number_in(text)
         return text if number is None else int(number) if number.is_integer() else number
 
-    names = list(dict.fromkeys(name for entry in entries for name in entry.attributes))
-    rows = [[e.id, e.source, *(cell(e.attributes.get(n, "")) for n in names)] for e in entries]
+    given = [{**entry.attributes, **predicted.get(entry.id, {})} for entry in entries]
+    names = sorted(dict.fromkeys(chain(*given)), key=lambda name: name.startswith(PREDICTED))
+    pairs = zip(entries, given, strict=True)
+    rows = [[e.id, e.source, *(cell(own.get(n, "")) for n in names)] for e, own in pairs]
     header = ["case", "source", *(f"table/{n}" if n == "source" else n for n in names)]
     return as_csv([header, *rows])

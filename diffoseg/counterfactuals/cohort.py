@@ -22,6 +22,7 @@ from diffoseg.utils.console import counted, log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
+PREDICTED = "predicted "
 _OTHER_DATA = "Give the data that the generator was trained on, or train one on this."
 
 
@@ -42,6 +43,7 @@ class Cohort:
         training, patients: The cases that others are made from, and whose they are.
         known, values: Their variables, with NaN where one is missing, and with it predicted.
         measured: Their `measurements`.
+        predicted: By id, the values that were missing, each under PREDICTED and its name.
     """
 
     def __init__(self, dataset: Dataset, editor: Editor) -> None:
@@ -76,11 +78,14 @@ class Cohort:
         self.patients = [entry.patient for entry in self.training]
         self.measured = np.array([measured[entry.id] for entry in self.training])
         self.known = np.array([values_of(record.variables, e.attributes) for e in self.training])
-        self.values = self.known.copy()
+        self.values, self.predicted = self.known.copy(), dict[str, dict[str, str]]()
         lacking = np.flatnonzero(np.isnan(self.known).any(1)).tolist()
         for row in progress(lacking, "Predicting attributes"):
             predicted = editor.predicted(self.training[row].load())
             self.values[row] = np.where(np.isnan(self.known[row]), predicted, self.known[row])
+            each = zip(record.variables, predicted, np.isnan(self.known[row]), strict=True)
+            own = {PREDICTED + v.name: v.text_of(value) for v, value, is_new in each if is_new}
+            self.predicted[self.training[row].id] = own
         if lacking:
             log.info(
                 f"Missing attributes are predicted for {counted(len(lacking), 'training case')}."

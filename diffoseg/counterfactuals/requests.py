@@ -117,7 +117,7 @@ def outside_the_data(
         beyond = [
             f"{each.name} is not within {each.low:.4g} to {each.high:.4g}"
             for each, value in zip(variables, row, strict=True)
-            if not (each.categories or each.low <= value <= each.high)
+            if not (each.categories or each.holds(value))
         ]
         reasons.append(
             " and ".join(beyond) or "no training case has attributes like these" * bool(far)

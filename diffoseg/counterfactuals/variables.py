@@ -15,7 +15,7 @@ from diffoseg.data.case_lists import attribute_named, groups_of
 from diffoseg.data.dataset import Dataset
 from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError, suggest
-from diffoseg.utils.groups import MOST_GROUPS, Groups, is_missing, is_same_value, number_in
+from diffoseg.utils.groups import Groups, is_missing, is_same_value, number_in, why_no_groups
 from diffoseg.utils.names import folded
 from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Settings
@@ -56,16 +56,21 @@ class Variable(Settings):
 
     def asked(self, text: str) -> float:
         """A value that a user wants cases to have."""
-        value, span = self.value_of(text), self.high - self.low
+        value = self.value_of(text)
         if self.categories and np.isnan(value):
             cause = f"no training case of the generator has {text!r} as its {self.name}."
             raise DiffosegError(cause, suggest(text, self.categories))
-        if not (self.categories or self.low - span / 2 <= value <= self.high + span / 2):
+        if not (self.categories or self.holds(value, 1 / 2)) or (self.measured and value <= 0):
             raise DiffosegError(
                 f"{self.name} cannot be {text!r}.",
                 f"Give a number in or near the training cases' {self.low:g} to {self.high:g}.",
             )
         return value
+
+    def holds(self, value: float, margin: float = 1e-6) -> bool:
+        """Whether a number lies in the training cases' range, widened by a share of it."""
+        reach = margin * (self.high - self.low)
+        return self.low - reach <= value <= self.high + reach
 
     def text_of(self, value: float) -> str:
         return self.categories[int(value)] if self.categories else f"{value:.8g}"
@@ -156,8 +161,10 @@ class Graph:
         groups = Groups.of(values)
         if _is_number(groups):
             return len(groups.names) > 1 and not self.causes
-        most = min(sum(not is_missing(value) for value in values) / 2, MOST_GROUPS)
-        return 1 < len(groups.names) <= most and not _follows_from(values, named)
+        most = sum(not is_missing(value) for value in values) / 2
+        return 1 < len(groups.names) <= most and not (
+            why_no_groups(values) or _follows_from(values, named)
+        )
 
     def _variable(self, name: str, values: Sequence[str] | None) -> Variable:
         causes = self.causes.get(name, ())

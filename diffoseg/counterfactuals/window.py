@@ -14,7 +14,7 @@ from scipy import ndimage
 
 from diffoseg.data.case import Case
 from diffoseg.data.validation.survey import CaseStats
-from diffoseg.io.regions import Region, common_box
+from diffoseg.io.regions import Region, common_box, union
 from diffoseg.utils.boxes import Box, ball_radius, box_shape, round_up
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.settings import Settings
@@ -117,10 +117,20 @@ class Window(Settings):
 
 
 def size_of(case: Case) -> float:
-    """The diameter of a disc or ball as large as the median mask of those that mark anything."""
-    sizes = [size for size in map(case.size_of, case.raters) if size] or [0]
-    size = float(np.median(sizes) * np.prod(case.geometry.spacing))
-    return 2 * ball_radius(size, case.image.ndim - 1)
+    """The diameter of a disc or ball as large as the median mask that is not empty.
+
+    A mask of named structures is their union, and only the raters who drew the most of them count.
+    """
+    dims, sizes = case.image.ndim - 1, [case.size_of(rater) for rater in case.raters]
+    if case.structures:
+        bits = {name: 1 << bit for bit, name in enumerate(case.structure_names)}
+        drawn = [
+            [region for name, region in own.items() if not case.undrawn.get(rater, 0) & bits[name]]
+            for rater, own in case.structures.items()
+        ]
+        sizes = [union(own, dims).size for own in drawn if len(own) == max(map(len, drawn))]
+    size = np.median([size for size in sizes if size] or [0]) * np.prod(case.geometry.spacing)
+    return 2 * ball_radius(float(size), dims)
 
 
 class View:

@@ -1,7 +1,6 @@
 """Tables whose rows name cases: which ones to read, and their attributes."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from diffoseg.data.dataset import Dataset
 from diffoseg.data.tables import NoHeader, Row, read_table
 from diffoseg.utils.console import counted
 from diffoseg.utils.errors import DiffosegError, suggest
-from diffoseg.utils.groups import MOST_GROUPS, Groups, is_missing, is_same_value, number_in
+from diffoseg.utils.groups import Groups, is_missing, is_same_value, why_no_groups
 from diffoseg.utils.names import case_id, folded, identity
 from diffoseg.utils.problems import some
 from diffoseg.utils.tables import inert
@@ -165,13 +164,8 @@ def groups_of(name: str, values: Sequence[str]) -> Groups:
     groups = Groups.of(values)
     if not groups.names:
         raise DiffosegError(f"no training case has a value of {name}.", "Add some to its table.")
-    texts = Counter(v for v in values if groups.name_of(v) and number_in(v) is None)
-    if texts and len(groups.names) > 10 * len(texts):
-        cause = f"{name} holds numbers, but also {some([*map(repr, texts)], 3)}."
-        raise DiffosegError(cause, "Make each a number, or leave it blank.")
-    if len(groups.names) > MOST_GROUPS:
-        cause = f"{name} has {len(groups.names)} values, and the limit is {MOST_GROUPS} groups."
-        raise DiffosegError(cause, "Join some, or give numbers.")
+    if why := why_no_groups(values):
+        raise DiffosegError(f"{name} {why}.", "Give numbers and blanks alone, or a few categories.")
     return groups
 
 

@@ -140,8 +140,10 @@ def assign_splits(dataset: Dataset) -> None:
         splits |= dict.fromkeys(test, "test")
         origin = f"drawn by patient with seed {seed}"
     training = [patient for patient in shuffled if splits[patient] == "train"]
-    if "val" not in splits.values() and len(training) > 1 and not dataset.learnt_from:
-        splits |= dict.fromkeys(_held_out(training), "val")
+    if "val" not in splits.values() and len(training) > 1:
+        # Beside synthetic cases, they are those whom their generator held out.
+        unseen = set(training) - set(dataset.learnt_from)
+        splits |= dict.fromkeys(unseen if dataset.learnt_from else _held_out(training), "val")
         if not origin.startswith("drawn"):
             origin += ", with validation patients drawn from training"
     for case in cases:

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -39,11 +39,17 @@ class Row:
 
 
 def read_table(
-    path: Path, required: Sequence[str], *, quiet: bool = False, naming: Naming = list
+    path: Path,
+    required: Sequence[str],
+    *,
+    quiet: bool = False,
+    naming: Naming = list,
+    verbatim: Collection[str] = (),
 ) -> list[Row]:
     """The rows under the first line that names every `required` column, by lower-case name.
 
-    `naming` gives the columns' names for a header's lower-case cells.
+    `naming` gives the columns' names for a header's lower-case cells. The `verbatim` columns keep
+    their line breaks.
     """
     with decoding(path, "a CSV or TSV table"):
         if path.stat().st_size > MAX_TABLE_BYTES:
@@ -68,7 +74,9 @@ def read_table(
                 )
             cells = (cells + [""] * len(header))[: len(header)]
             if any(cells) and naming([folded(cell) for cell in cells]) != header:
-                rows.append(Row(line, {k: v for k, v in zip(header, cells, strict=True) if k}))
+                own = {k: v for k, v in zip(header, cells, strict=True) if k}
+                own |= {k: v for k, v in zip(header, raw, strict=False) if k in verbatim}
+                rows.append(Row(line, own))
         return rows
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from diffoseg.evaluation.measures import measure_named
-from diffoseg.evaluation.statistics import Bootstrap
-from diffoseg.utils.groups import MOST_GROUPS, Groups, is_missing, is_same_value
+from diffoseg.evaluation.statistics import FEWEST_FOR_VERDICT, Bootstrap
+from diffoseg.utils.groups import Groups, is_missing, is_same_value, why_no_groups
 from diffoseg.utils.names import Spellings
 from diffoseg.utils.problems import some
 
@@ -20,13 +20,12 @@ ByCase = dict[str, dict[str, str]]
 
 
 def splittable(attributes: Mapping[str, Sequence[str]]) -> tuple[list[str], list[str]]:
-    """The attributes with few enough groups, and a warning about the others."""
-    skipped = [name for name, own in attributes.items() if len(Groups.of(own).names) > MOST_GROUPS]
-    warning = (
-        f"Scores are not split by {some(skipped)}: there are over {MOST_GROUPS} values, and some "
-        "are not numbers."
-    )
-    return [name for name in attributes if name not in skipped], [warning] * bool(skipped)
+    """The attributes that make groups, and a warning about each of the others."""
+    faults = {name: why_no_groups(values) for name, values in attributes.items()}
+    warnings = [
+        f"Scores are not split by {name}, which {why}." for name, why in faults.items() if why
+    ]
+    return [name for name, why in faults.items() if not why], warnings
 
 
 def joined_attributes(runs: Iterable[ByCase]) -> tuple[ByCase, list[str]]:
@@ -92,6 +91,9 @@ def split_scores(
         if len(own) > 1:
             lowest, *_, highest = sorted(own, key=lambda name: bootstrap.means[own[name]])
             gap = bootstrap.difference(own[highest], own[lowest], among=math.comb(len(own), 2))
+            if min(bootstrap.patients[[own[highest], own[lowest]]]) < FEWEST_FOR_VERDICT:
+                # So few patients are extreme by chance far more often than resampling shows.
+                gap |= {"low": None, "high": None}
             worst = {"lower": highest, "higher": lowest, None: None}[measure_named(measure).better]
             gaps[measure] = {**gap, "highest": highest, "lowest": lowest, "worst": worst}
     return {"values": found, "gap": gaps}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffoseg.margins import margin_loss
 from diffoseg.reviewing.reference import FEATURES, Reference
 from diffoseg.reviewing.spoiling import ERRORS, WAYS, Spoiler
 from diffoseg.utils.errors import DiffosegError
@@ -25,8 +26,6 @@ _AMOUNTS = (0.6, 2.0)
 _MARGINS, _ANY_ERROR, _REAL = 0.1, 0.3, 4
 _HIDDEN, _STEPS, _BATCH = 48, 600, 48
 _RATE, _DECAY = 5e-3, 0.1
-# Two sub-scores that should be equal may differ by this.
-_SLACK = 0.01
 
 
 @dataclass(frozen=True)
@@ -58,15 +57,6 @@ class Examples:
             masks.append(spoilt if is_spoilt else source)
             amounts[row, kind] += amount * is_spoilt
         return cls(np.stack([reference.features(each) for each in masks]), amounts)
-
-
-def margin_loss(scores: Tensor, amounts: Tensor) -> Tensor:
-    """Over all pairs of one outline's copies, each sub-score and their sum should differ by at
-    least the true difference. A sub-score should not differ where there is none."""
-    found, true = (each[:, :, None] - each[:, None] for each in (scores, amounts))
-    each = torch.where(true == 0, found.abs() - _SLACK, true.abs() - true.sign() * found).relu()
-    total = true.sum(3)
-    return each.mean() + (total.abs() - total.sign() * found.sum(3)).relu().mean()
 
 
 def anchored_margin_loss(scores: Tensor, amounts: Tensor) -> Tensor:

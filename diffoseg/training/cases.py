@@ -145,8 +145,10 @@ class TrainingData:
         is_subset = found.options.cases is not None or "cases" in withheld
         patients = record.patients.with_split(entries, found.entries if is_subset else ())
         training = [entry for entry in entries if entry.split == "train"]
+        # A synthetic case tells of all whom its generator learnt from.
+        others = found.learnt_from if any(entry.source for entry in training) else ()
         patients = patients.with_trained(
-            {entry.patient for entry in training},
+            {*(entry.patient for entry in training), *others},
             (self.images.get(entry.id) for entry in training),
             found.options.patient,
         )

@@ -19,3 +19,5 @@ TRIAGE_ORDERS = ("pixels", "relative")
 TRIAGE_TABLE = "triage.csv"
 CONDITIONINGS = ("causal", "undirected", "deterministic")
 MODES = ("edit", "sample")
+CRITERIA = ("radcliq", "mrscore")
+TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

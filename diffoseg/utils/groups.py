@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from diffoseg.utils.names import folded, identity, natural
+from diffoseg.utils.problems import some
 
 # Beyond this, a column of text holds ids or remarks.
 MOST_GROUPS = 50
@@ -83,6 +84,17 @@ class Groups:
         return [f"under {ends[0]}", *between, f"{ends[-1]} and over"][
             bisect_right(self.edges, number)
         ]
+
+
+def why_no_groups(values: Iterable[str]) -> str:
+    """Empty if the values make groups that mean something."""
+    groups = Groups.of(values)
+    texts = [name for name in groups.names if number_in(name) is None and name not in _NO_NUMBER]
+    if not groups.of_numbers and len(groups.names) - len(texts) > max(_MOST_BINS, 2 * len(texts)):
+        return f"holds numbers, but also {some([*map(repr, texts)], 3)}"
+    if len(groups.names) > MOST_GROUPS:
+        return f"has {len(groups.names)} values, and the limit is {MOST_GROUPS} groups"
+    return ""
 
 
 def _round_edges(low: float, high: float) -> tuple[float, ...]:

@@ -1,12 +1,34 @@
 """Settings as YAML, without the readings of YAML 1.1 that change what people typed."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-MAX_VALUES = 100_000
+from diffoseg.utils.errors import DiffosegError
+from diffoseg.utils.files import StrPath, read_at_most
+
+MAX_SETTINGS_BYTES, MAX_VALUES = 2**20, 100_000
 _TAG = "tag:yaml.org,2002:"
+
+
+def read_yaml(path: StrPath, example: str) -> dict[str, Any]:
+    """A YAML or JSON file of values by name. `example` is the fix for one that is not."""
+    try:
+        content = parse_yaml(read_at_most(Path(path), MAX_SETTINGS_BYTES, example))
+    except OSError as error:
+        raise DiffosegError(
+            f"cannot be read ({error.strerror}).", "Check the path.", path
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise DiffosegError(f"{line}{error.problem}.", example, path) from None
+    except yaml.YAMLError:
+        raise DiffosegError("is not a text file in UTF-8.", example, path) from None
+    if not isinstance(content, dict | None):
+        raise DiffosegError("does not hold settings by name.", example, path)
+    return content or {}
 
 
 def parse_yaml(text: str | bytes, key: str = "") -> Any:

@@ -5,9 +5,10 @@ from monai.data import MetaTensor
 
 from diffoseg import DiffosegError
 from diffoseg.cli.main import cli
-from diffoseg.config import MAX_SETTINGS_BYTES, Config, read_settings
+from diffoseg.config import Config, read_settings
 from diffoseg.transforms import Resampled
 from diffoseg.utils.console import log
+from diffoseg.utils.yaml_text import MAX_SETTINGS_BYTES
 
 
 def settings(tmp_path, text):

@@ -15,6 +15,7 @@ from diffoseg.outputs.manifest import digest
 from diffoseg.outputs.staging import finish_commit, locked
 from tests.data.builders import save_npc
 from tests.nodules.test_measure import lung, save, table
+from tests.report_scoring.builders import write_pairs
 
 if sys.platform == "win32":
     pytest.skip("needs POSIX signals", allow_module_level=True)
@@ -44,6 +45,8 @@ COMMANDS = {
         f"diffoseg-npc {{npc}} --preset=unet --set=input.size=[16,16] {SMALL}",
         "--seed=1",
     ),
+    "reports": ("{pairs}/pairs.csv", "--criteria=mrscore"),
+    "scorer": ("{pairs}/pairs.csv --encoder={pairs}/encoder", "--seed=1"),
     "demo": ("--device=cpu", "--minutes=4"),
 }
 
@@ -63,6 +66,7 @@ def inputs(tmp_path_factory):
     diffoseg.predict(model, data, root / "predictions", num_samples=2)
     diffoseg.evaluate(model, data, out=root / "scores", split="val", num_samples=2)
     diffoseg.generator(data, root / "generator", attributes="size", iterations=2, overrides=small)
+    write_pairs(root / "pairs")
     unseen = write_phantoms(root / "unseen", cases=9, shape=(16, 16), raters=["generous"], seed=1)
     (unseen / "splits.csv").unlink()
     for case in list(unseen.glob("phantom*")):

@@ -15,6 +15,7 @@ from diffoseg.counterfactuals import checks, report
 from diffoseg.counterfactuals import generator as training
 from diffoseg.counterfactuals.editing import Editor
 from diffoseg.counterfactuals.record import read_generator
+from diffoseg.counterfactuals.window import size_of
 from diffoseg.data import write_phantoms
 from diffoseg.data.opening import open_data
 from diffoseg.data.phantoms import make_phantom
@@ -121,6 +122,25 @@ def test_nobody_whom_the_generator_learnt_from_is_ever_held_out(root, more, tmp_
         diffoseg.augment(
             root / "gen", root / "data", tmp_path, balance="site", overrides={"data.fold": 0}
         )
+
+
+def test_a_model_of_some_made_cases_counts_as_trained_on_all_their_generators(root, more, tmp_path):
+    (tmp_path / "some.csv").write_text("patient\np00000\np00001\np00009")
+    settings = {"data.cases": tmp_path / "some.csv", "train.batch_size": 2}
+    model = diffoseg.train(root / "more", tmp_path / "run", iterations=2, overrides=settings)
+    assert ("p00005" in model.training_patients, "p00009" in model.training_patients) == (
+        True,
+        False,
+    )
+
+
+def test_the_size_of_nested_structures_is_that_of_their_union():
+    case = make_phantom(0, shape=(24, 24), num_classes=3, raters=("tight", "generous"))
+    whole, core = (Region.of(case.masks["generous"] >= label) for label in (1, 2))
+    drawn = {"a": {"disc": whole, "cup": core}, "b": {"cup": core}}
+    nested = case.with_structures(drawn, ("disc", "cup"))
+    wanted = 2 * np.sqrt(whole.size / np.pi)
+    assert (size_of(nested), size_of(nested.completed())) == pytest.approx((wanted, wanted))
 
 
 def test_a_request_outside_the_data_is_told_and_a_rerun_makes_the_same(root, run, tmp_path):

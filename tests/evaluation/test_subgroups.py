@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import diffoseg
+from diffoseg.evaluation.subgroups import split_scores, splittable
 
 SITES = ["=north"] * 6 + ["south"] * 7 + [""]
 
@@ -85,3 +86,11 @@ def test_runs_that_differ_in_an_attribute_are_not_split_by_it(scored, tmp_path):
     compared = diffoseg.compare(scored / "good", tmp_path)
     assert list(compared["runs"][0]["groups"]) == ["age"]
     assert any("site (phantom0006: south and east)" in each for each in compared["warnings"])
+
+
+def test_a_gap_to_a_few_patients_has_no_interval_and_a_stray_word_makes_no_groups():
+    patients, scores = list("abcdefghij"), {"ged": np.stack([np.arange(10.0), np.ones(10)], 1)}
+    gap = split_scores(patients, list("xxxxxxxyyy"), scores)["gap"]["ged"]
+    assert (gap["mean"], gap["low"], gap["worst"]) == (5, None, "y")
+    kept, warnings = splittable({"age": [*map(str, range(60, 69)), ">89"], "site": patients})
+    assert (kept, "holds numbers, but also '>89'" in warnings[0]) == (["site"], True)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,7 @@ def with_priors(cases: list[CaseFiles], prior: str, table_folder: Path) -> list[
                 f"Put one file called {prior} or IMAGE_{prior} beside each image, or give its path "
                 f"in a table's column {prior}."
             )
-            place = next(iter(case.files), table_folder)
+            place = next(chain(map(folder_of, case.images), case.files), table_folder)
             cause = f"the case {case.id} has {how} (data.prior)."
             case = replace(case, problems=(DiffosegError(cause, fix, place),))
         result.append(case)
