@@ -142,7 +142,7 @@ def bias(_: Path, out: Path, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
             by_group(chosen, "group", f"{against}, {known} known")
 
 
-def lidc(data: Path, out: Path, minutes: float = 10) -> None:
+def lidc(data: Path, out: Path, minutes: float = 9) -> None:
     """Each remedy has the same minutes, of which `generator` and `augment` use some."""
     slices, table = data / "LIDC-IDRI-slices", data / "lidc-nodules.csv"
     causes = ["size:spiculation", "size:margin", "texture:margin", "spiculation:margin"]
