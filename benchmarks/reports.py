@@ -187,13 +187,14 @@ def scorers(reports: list, data: Path, _: Path) -> None:
     judge("Findings alone", plain)
     encoder = Encoder(TEXT_ENCODER)
     losses = {
+        "Margins and regression": training.anchored_loss,
         "Margins": margin_loss,
         "No margins": without_margins,
         "Regression": torch.nn.functional.mse_loss,
     }
     for name, loss in losses.items():
         head = training.fitted_head(examples, encoder, loss, 0)
-        for note, own in {"": 1, ", averaged with the findings": 0.5}.items():
+        for note, own in [("", 1), (", mixed with the findings", 0.25)][: 1 + ("and" in name)]:
             mix = np.tile([[own], [1 - own]], (2, 1, len(plain.criteria.names)))
             judge(
                 name + note,

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, get_args
 
-from diffoseg.report_scoring.findings import GRADES, Finding, Reader, Reading
+from diffoseg.report_scoring.details import SLIGHT, is_elsewhere, is_placed, paired, severity_gap
+from diffoseg.report_scoring.findings import SIDES, Finding, Reader, Reading
 from diffoseg.report_scoring.mentions import PRESENT
 from diffoseg.report_scoring.sentences import BODY
 from diffoseg.report_scoring.vocabulary import DEVICES, Vocabulary
@@ -19,11 +20,9 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 # The others count these again, or are about the writing.
 CLINICAL = KINDS[:6]
 
-# Shares of an error: for a finding whose family the other report has, for a further one of a
-# family, and for a difference of one grade or in saying "unchanged".
-_NEAR, _FURTHER, _SLIGHT = 0.3, 0.5, 0.5
-_SIZE_RATIO, _TIP_MILLIMETRES = 1.5, 15
-_BOTH = frozenset(["left", "right"])
+# Shares of an error: for a finding whose family the other report has, and for a further one of it.
+_NEAR, _FURTHER = 0.3, 0.5
+_BOTH = frozenset(SIDES)
 _DENIALS = frozenset(["no", "not", "without"])
 _FILLERS = _DENIALS | _BOTH | {"a", "an", "with"}
 _GARBLED = re.compile(r"(?i)\b([a-z]{2,}) \1\b|\b(?:the|an|of|and|or|with|in)\W*$")
@@ -54,8 +53,10 @@ def errors_of(reference: Reading, candidate: Reading, reader: Reader) -> list[Er
         *_unmatched("false_finding", candidate.present, reference.findings, vocabulary),
         *_unmatched("omitted_finding", reference.present, candidate.findings, vocabulary),
     ]
+    for one, other in _matches(reference, candidate, vocabulary):
+        errors += _details(one, other, vocabulary)
     for name in reference.findings.keys() & candidate.findings.keys():
-        errors += _differences(reference.findings[name], candidate.findings[name], vocabulary)
+        errors += _comparison(name, reference, candidate, vocabulary)
     errors += _comparing(reference, candidate, errors)
     errors += _twins(reference, candidate, errors, reader)
     errors += [*_impression(reference, candidate, vocabulary), *_writing(reference, candidate)]
@@ -65,7 +66,7 @@ def errors_of(reference: Reading, candidate: Reading, reader: Reader) -> list[Er
 def _is_near(name: str, others: Mapping[str, Finding], vocabulary: Vocabulary) -> bool:
     terms = vocabulary.findings
     return any(
-        vocabulary.family_of(other) == vocabulary.family_of(name)
+        vocabulary.family_of(other) in (vocabulary.family_of(name), *terms[name].near)
         or (
             terms[other].organ == terms[name].organ
             and (terms[other].general or terms[name].general)
@@ -97,79 +98,61 @@ def _unmatched(
         yield Error(kind, amount, name, *(quotes if kind == "false_finding" else quotes[::-1]))
 
 
-def _differences(reference: Finding, candidate: Finding, vocabulary: Vocabulary) -> Iterator[Error]:
-    def error(kind: Kind, amount: float, *details: str) -> Error:
-        quotes = (each.quote(*details) for each in (reference, candidate))
-        return Error(kind, amount, reference.name, *quotes)
+def _matches(
+    reference: Reading, candidate: Reading, vocabulary: Vocabulary
+) -> Iterator[tuple[Finding, Finding]]:
+    """The findings that both have, and then as one the rest of each family that both have."""
+    shared = reference.present.keys() & candidate.present.keys()
+    yield from ((reference.present[name], candidate.present[name]) for name in shared)
+    rests: tuple[dict[str, Finding], dict[str, Finding]] = ({}, {})
+    for rest, reading in zip(rests, (reference, candidate), strict=True):
+        for name in sorted(reading.present.keys() - shared):
+            first = rest.get(family := vocabulary.family_of(name), Finding(name, ()))
+            rest[family] = Finding(first.name, [*first.mentions, *reading.present[name].mentions])
+    yield from ((rests[0][f], rests[1][f]) for f in rests[0].keys() & rests[1].keys())
 
-    term = vocabulary.findings[reference.name]
-    if term.vague or bool(reference.certainty) != bool(candidate.certainty):
+
+def _error(kind: Kind, amount: float, one: Finding, other: Finding, *details: str) -> Error:
+    return Error(kind, amount, one.name, one.quote(*details), other.quote(*details))
+
+
+def _details(one: Finding, other: Finding, vocabulary: Vocabulary) -> Iterator[Error]:
+    term = vocabulary.findings[one.name]
+    if not term.vague and is_elsewhere(one, other, is_device=term.organ == DEVICES):
+        yield _error("wrong_location", 1, one, other, "side", "zone", "tip", "size")
+    if not term.vague and term.organ != DEVICES and (amount := severity_gap(one, other)):
+        yield _error("wrong_severity", amount, one, other, "severity", "size")
+
+
+def _comparison(
+    name: str, reference: Reading, candidate: Reading, vocabulary: Vocabulary
+) -> Iterator[Error]:
+    one, other = reference.findings[name], candidate.findings[name]
+    if vocabulary.findings[name].vague or bool(one.certainty) != bool(other.certainty):
         return
-    wanted, given = (each.values("comparison") for each in (reference, candidate))
-    if not reference.certainty:  # Of what is absent, only that it has gone is news.
-        wanted, given = wanted & {"gone"}, given & {"gone"}
-    if (invented := given - wanted) and not (invented == {"unchanged"} and given & wanted):
-        is_slight = invented == {"unchanged"} and not wanted
-        yield error("spurious_comparison", _SLIGHT if is_slight else 1, "comparison")
-    elif wanted and not given:
-        yield error("omitted_comparison", _SLIGHT if wanted == {"unchanged"} else 1, "comparison")
-    if not reference.certainty:
+    if one.certainty and any(a.isdisjoint(b) for a, b in paired(one, other, "comparison")):
+        yield _error("spurious_comparison", 1, one, other, "comparison")
         return
-    if is_elsewhere(reference, candidate, is_device=term.organ == DEVICES):
-        yield error("wrong_location", 1, "side", "zone", "tip", "size")
-    if term.organ != DEVICES and (amount := severity_gap(reference, candidate)):
-        yield error("wrong_severity", amount, "severity", "size")
-
-
-def places(finding: Finding) -> set[tuple[str, str]]:
-    """Each side and zone. A mention that says less than another does not hide a difference."""
-    found = set()
-    for _, mention in finding.stated:
-        sides = mention.values("side")
-        sides = set(_BOTH) if sides - _BOTH else sides
-        zones = mention.values("zone") | mention.values("tip")
-        found |= {(side, zone) for side in sides or [""] for zone in zones or [""]}
-    sided = {side for side, _ in found if side} or {""}
-    found = {(own, zone) for side, zone in found for own in ([side] if side else sided)}
-    return {(s, z) for s, z in found if z or sum(s == side for side, _ in found) == 1} - {("", "")}
-
-
-def is_elsewhere(one: Finding, other: Finding, *, is_device: bool) -> bool:
-    """Whether both say where it is, and differ."""
-    own, theirs = places(one), places(other)
-    sides = [{side for side, _ in each if side} for each in (own, theirs)]
-    leans = [each.values("side") - {"both", *_BOTH} for each in (one, other)]
-    if any(all(pair) and pair[0] != pair[1] for pair in (sides, leans)):
-        return True
-    for side in {side for side, _ in own}:
-        zones = [
-            {z for s, z in each if z and (s == side or not s or not side)} for each in (own, theirs)
-        ]
-        if all(zones) and zones[0].isdisjoint(zones[1]):
-            return True
-    gaps = [abs(a - b) for a in _sizes(one) for b in _sizes(other)]
-    return is_device and min(gaps, default=0) > _TIP_MILLIMETRES
-
-
-def severity_gap(one: Finding, other: Finding) -> float:
-    """As a share of an error. It is 0 unless both give a grade, or both a size."""
-    own, theirs = ({*map(GRADES.index, each.values("severity"))} for each in (one, other))
-    grades = abs(max(own) - max(theirs)) if own and theirs else 0
-    sizes = [max(_sizes(each), default=0) for each in (one, other)]
-    return 1 if grades > 1 or 0 < _SIZE_RATIO * min(sizes) < max(sizes) else _SLIGHT * grades
-
-
-def _sizes(finding: Finding) -> list[float]:
-    return [float(size) for size in finding.values("size")]
+    ways: dict[Kind, tuple[Finding, Finding, Reading]] = {
+        "spurious_comparison": (other, one, reference),
+        "omitted_comparison": (one, other, candidate),
+    }
+    for kind, (own, theirs, reading) in ways.items():
+        # The other report may say it of the same family, in the same sentence, or of everything.
+        said = (reading.comparisons.get(key, set()) for key in (vocabulary.family_of(name), ""))
+        lone = own.values("comparison").difference(*said)
+        # Of what is absent, only that it has gone is news.
+        if (lone := lone if own.certainty else lone & {"gone"}) and not theirs.values("comparison"):
+            yield _error(kind, SLIGHT if lone == {"unchanged"} else 1, one, other, "comparison")
 
 
 def _comparing(reference: Reading, candidate: Reading, errors: list[Error]) -> list[Error]:
     """Only one of the two refers to an earlier study at all."""
     kinds = {error.kind for error in errors}
     if candidate.compares and not reference.compares and "spurious_comparison" not in kinds:
-        return [Error("spurious_comparison", _SLIGHT, candidate=candidate.compares[0])]
+        return [Error("spurious_comparison", SLIGHT, candidate=candidate.compares[0])]
     if reference.compares and not candidate.compares and "omitted_comparison" not in kinds:
-        return [Error("omitted_comparison", _SLIGHT, reference=reference.compares[0])]
+        return [Error("omitted_comparison", SLIGHT, reference=reference.compares[0])]
     return []
 
 
@@ -211,10 +194,12 @@ def _twins(
 def _impression(reference: Reading, candidate: Reading, vocabulary: Vocabulary) -> Iterator[Error]:
     """A candidate may add to its impression what the reference has among its findings."""
     terms = vocabulary.findings
-    for kind, own, others in (
-        (KINDS[0], candidate.impression, reference.findings),
-        (KINDS[1], reference.impression, candidate.impression),
-    ):
+    wanted, given = reference.impression, candidate.impression
+    if given is None:
+        given = candidate.findings
+    # With no impression to go by, what the reference has may be anywhere in the candidate.
+    omitted = (reference.findings, candidate.findings) if wanted is None else (wanted, given)
+    for kind, own, others in ((KINDS[0], given, reference.findings), (KINDS[1], *omitted)):
         present = {name: finding for name, finding in own.items() if finding.certainty}
         organs = {terms[name].organ for name, finding in others.items() if finding.certainty}
         for error in _unmatched(kind, present, others, vocabulary):
@@ -277,7 +262,7 @@ def s_score(reference: Reading, candidate: Reading, vocabulary: Vocabulary) -> f
             (one.certainty == PRESENT) == (other.certainty == PRESENT),
             bool(one.values("severity")) == bool(other.values("severity"))
             and (is_device or not severity_gap(one, other)),
-            bool(places(one)) == bool(places(other))
+            is_placed(one) == is_placed(other)
             and not is_elsewhere(one, other, is_device=is_device),
         ]
     if not agreements:

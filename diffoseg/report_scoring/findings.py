@@ -10,6 +10,7 @@ from diffoseg.report_scoring.phrases import tokens_of
 from diffoseg.report_scoring.sentences import BODY, Sentence, sentences_of
 from diffoseg.report_scoring.vocabulary import Vocabulary
 
+SIDES = ("left", "right")
 GRADES = ("mild", "moderate", "severe")
 _SHORT = 8
 
@@ -40,6 +41,21 @@ class Finding:
     def values(self, kind: str) -> set[str]:
         return set().union(*(mention.values(kind) for _, mention in self.stated))
 
+    def by_side(self, kind: str) -> dict[str, set[str]]:
+        """The values for "left", for "right", and under "" those that name no side.
+
+        In "large right and small left", a detail belongs to the nearest side.
+        """
+        found: dict[str, set[str]] = {}
+        for _, mention in self.stated:
+            sides = [tag for tag in mention.details if tag.kind == "side"]
+            for tag in (tag for tag in mention.details if tag.kind == kind):
+                own = min(sides, key=lambda s: abs(s.start - tag.start - 0.1), default=None)
+                names = SIDES if own and own.value not in SIDES else [own.value if own else ""]
+                for name in names:
+                    found.setdefault(name, set()).add(tag.value)
+        return found
+
     def quote(self, *kinds: str) -> str:
         """A sentence, if possible one that gives such a detail."""
         telling = (s for s, mention in self.stated if any(map(mention.values, kinds)))
@@ -50,15 +66,18 @@ class Finding:
 class Reading:
     """Attributes:
     unread: Why the text cannot be judged, if it cannot.
+    impression: None if it has no such heading.
     compares: The sentences that refer to an earlier study.
-    lay: Those with words that a radiologist would not use.
+    comparisons: What those say, by the families that they name, or under "" if they name none.
+    lay: The sentences with words that a radiologist would not use.
     """
 
     sentences: Sequence[Sentence]
     findings: Mapping[str, Finding]
-    impression: Mapping[str, Finding]
+    impression: Mapping[str, Finding] | None
     unread: str
     compares: Sequence[str]
+    comparisons: Mapping[str, set[str]]
     lay: Sequence[str]
 
     @cached_property
@@ -83,12 +102,18 @@ class Reader:
                 {text for text in own if any(t.kind in kinds for t in self.parse(text).tags)}
             )
 
-        compares = with_tag("comparison")
+        compares = sorted({s.labelled for s in body if self.parse(s.labelled).comparisons})
+        comparisons: dict[str, set[str]] = {}
+        for parse in map(self.parse, compares):
+            for family in [self.vocabulary.family_of(m.name) for m in parse.mentions] or [""]:
+                comparisons.setdefault(family, set()).update(parse.comparisons)
         unread = self._why_unread(
             report, findings, general=bool(compares or with_tag("normal", "denied before"))
         )
-        impression = self._findings(last) if last else findings
-        return Reading(sentences, findings, impression, unread, compares, with_tag("lay"))
+        impression = self._findings(last) if last else None
+        return Reading(
+            sentences, findings, impression, unread, compares, comparisons, with_tag("lay")
+        )
 
     def _findings(self, sentences: Iterable[Sentence]) -> dict[str, Finding]:
         found: dict[str, list[tuple[Sentence, Mention]]] = {}

@@ -21,6 +21,7 @@ from diffoseg.report_scoring.criteria import Criteria
 from diffoseg.report_scoring.findings import Reader, Reading
 from diffoseg.report_scoring.pairs import Pair
 from diffoseg.report_scoring.scoring import Compared, Scorer
+from diffoseg.report_scoring.sentences import BODY
 from diffoseg.report_scoring.vocabulary import Strict, validated, vocabulary_with
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import read_versioned_json
@@ -113,7 +114,9 @@ class Aligned(NamedTuple):
 
 
 def texts_of(reading: Reading) -> list[str]:
-    return sorted({each.labelled for each in reading.sentences if each.section != "other"})
+    return sorted(
+        {each.labelled for each in reading.sentences if each.section in (*BODY, "history")}
+    )
 
 
 def aligned(reference: Reading, candidate: Reading, encoder: Encoder) -> Aligned:

@@ -28,6 +28,7 @@ _STATES = ("states", "normal", "abnormal")
 _LONGEST_LABEL, _NEAR, _FAR = 6, 3, 14
 _PLACES = ("side", "zone")
 _OPENINGS = ("opening", "severity", "comparison", "side")
+_FORMERLY = ("previously", "was", "from")
 _VERBS = frozenset(["is", "are", "was", "were"])
 _OF = frozenset(["of", "the", "in", "at", "within", "involving", "along"])
 
@@ -56,6 +57,7 @@ class Parse:
     tokens: Sequence[Token]
     tags: Sequence[Tag]
     mentions: Sequence[Mention]
+    comparisons: frozenset[str]
 
 
 def parsed(sentence: str, vocabulary: Vocabulary) -> Parse:
@@ -66,23 +68,28 @@ def parsed(sentence: str, vocabulary: Vocabulary) -> Parse:
         raise DiffosegError(cause, f"Put full stops into “{sentence[:60]}…”.")
     tags = vocabulary.phrases.tags(words)
     for at, (number, unit) in enumerate(pairwise(words)):
-        if unit in _MILLIMETRES and number[0].isdecimal():
+        if unit in _MILLIMETRES and number[0].isdecimal() and words[at - 1] not in _FORMERLY:
             tags.append(Tag("size", str(float(number) * _MILLIMETRES[unit]), at, at + 2))
     tags += [Tag(word, "", at, at + 1) for at, word in enumerate(words) if word in ",;:()?"]
     tags.sort(key=lambda tag: tag.start)
-    mentions: list[Mention] = []
-    for clause in _clauses(tags):
-        own = _Clause(clause, words, vocabulary).read()
+    mentions, comparisons = list[Mention](), set[str]()
+    for own_tags in _clauses(tags):
+        own = (clause := _Clause(own_tags, words, vocabulary)).read()
+        states = {each.tag.start for each in own if each.tag.kind == "states"}
+        # "Increased markings" compares nothing.
+        compared = [t for t in clause.details() if t.kind == "comparison" and t.start not in states]
+        comparisons.update(tag.value for tag in compared)
         for last in () if own else mentions[-1:]:  # "An effusion, which has improved"
-            last.details += [tag for tag in clause if tag.kind == "comparison"]
+            last.details += compared
         mentions += own
-    return Parse(tokens, tags, _with_label(mentions, tags, words))
+    return Parse(tokens, tags, _with_label(mentions, tags, words), frozenset(comparisons))
 
 
 def _clauses(tags: Sequence[Tag]) -> Iterator[list[Tag]]:
     clause: list[Tag] = []
     for tag in tags:
-        is_conditional = any(each.kind == "aside" for each in clause[-2:])  # "If there is"
+        # "If there is"
+        is_conditional = any(each.kind == "aside" and each.end == tag.start for each in clause[-1:])
         if tag.kind == ";" or (tag.kind == "turn" and not is_conditional):
             yield clause
             clause = []
@@ -134,6 +141,9 @@ class _Clause:
         self._give_details([each for each in mentions if each.tag.kind != "normal"])
         return mentions
 
+    def details(self) -> list[Tag]:
+        return [tag for tag in self._of(*DETAILS) if not self._between(0, tag.start, "aside")]
+
     def _of(self, *kinds: str) -> list[Tag]:
         return [tag for tag in self.tags if tag.kind in kinds]
 
@@ -147,6 +157,9 @@ class _Clause:
     def _stated(self) -> Iterator[Mention]:
         """Such as "the heart is enlarged", "enlargement of the heart" and "the heart is normal"."""
         for part in self._of("parts"):
+            nouns = self._between(part.end, part.end + 1, "words", "states")
+            if nouns and all(tag.value != part.value for tag in nouns) and nouns[0].kind == "words":
+                continue  # The "hilar" of a hilar mass.
             states = [tag for tag in self._of(*_STATES) if tag.value in ("", part.value)]
             earlier = [tag for tag in states if tag.end <= part.start]
             before = [tag for tag in earlier if self._modifies(tag, part)]
@@ -200,6 +213,10 @@ class _Clause:
         denials += [
             t for t in self._between(tag.start, None, "denied after") if self._denies_back(t, tag)
         ]
+        # "Resolved effusion", and "Not seen: effusion".
+        leading = self._between(0, tag.start, "denied after")[-1:]
+        if leading and not self._between(0, leading[0].start, "words", "parts"):
+            denials += [t for t in leading if self._denies(t, mention)]
         if tag.kind == "normal":
             is_not = any(
                 self.words[t.start] == "not" and 0 <= tag.start - t.end < 2 for t in denials
@@ -228,7 +245,9 @@ class _Clause:
         gap = self.words[denial.end : mention.first]
         if any(self.words[tag.end - 1] == "with" for tag in joints):
             return False
-        if gap.count(")") > gap.count("(") or (gap.count("(") > gap.count(")") and joints):
+        if gap.count(")") > gap.count("(") or (
+            "(" in gap and "," in gap[: gap.index("(")] and gap.count("(") > gap.count(")")
+        ):
             return False
         if not joints or self._between(joints[-1].start, None, "alternative"):
             return True
@@ -253,7 +272,7 @@ class _Clause:
         )
 
     def _give_details(self, mentions: Sequence[Mention]) -> None:
-        for tag in self._of(*DETAILS):
+        for tag in self.details():
             for mention in self._owners(tag, mentions):
                 if self._fits(tag, mention):
                     mention.details.append(tag)
@@ -269,8 +288,9 @@ class _Clause:
     def _fits(self, detail: Tag, mention: Mention) -> bool:
         term = self.terms[mention.name]
         unfit = ("zone", "severity") if term.organ == DEVICES else ("tip",)
-        # A large heart is enlarged, and not severely so.
-        is_its_state = detail.value == "severe" and detail.start == mention.tag.start
+        # A large heart is not severely enlarged, nor increased markings worse than before.
+        is_its_state = detail.start == mention.tag.start and mention.tag.kind == "states"
+        is_its_state &= detail.value == "severe" or detail.kind == "comparison"
         return not (detail.kind in unfit + _PLACES * (not term.sided) or is_its_state)
 
     def _share(self, details: list[Tag], one: Mention, other: Mention) -> None:

@@ -11,14 +11,16 @@ from typing import Any
 from diffoseg.data.listing import existing
 from diffoseg.data.tables import read_table
 from diffoseg.io.raster import about
+from diffoseg.utils.console import log
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 from diffoseg.utils.groups import is_missing, number_in
 from diffoseg.utils.names import Spellings, folded, tidied
+from diffoseg.utils.problems import some
 
 MOST_CHARACTERS = 20_000
 RATING, ERRORS = JUDGEMENTS = ("rating", "errors")
-_TEXTS = ("reference", "candidate")
+_TEXTS, _NAMES = ("reference", "candidate"), ("id", "system", "patient")
 _JUDGEMENT = re.compile(rf"({RATING}|{ERRORS})(?:[ _-]+(.+))?")
 
 Source = StrPath | Iterable[Mapping[str, Any] | Sequence[str]]
@@ -63,7 +65,14 @@ def _cells(row: Any, number: int, required: Sequence[str]) -> dict[str, str]:
 def _pairs(rows: Sequence[tuple[str, Mapping[str, str]]]) -> list[Pair]:
     if not rows:
         raise DiffosegError("there are no reports.", "Give a row for each.")
-    pairs, patients = [], Spellings("patient")
+    pairs, patients, known = [], Spellings("patient"), (*_TEXTS, *_NAMES)
+    if others := [
+        name for name in rows[0][1] if name not in known and not _JUDGEMENT.fullmatch(name)
+    ]:
+        log.warning(
+            f"These columns are not read: {some(others)}. If one holds the id, the system or the "
+            "patient, give it that name."
+        )
     for where, cells in rows:
         reference, candidate = (cells.get(name, "").strip() for name in _TEXTS)
         if not reference:
@@ -73,7 +82,7 @@ def _pairs(rows: Sequence[tuple[str, Mapping[str, str]]]) -> list[Pair]:
         if (length := max(len(reference), len(candidate))) > MOST_CHARACTERS:
             cause = f"{where} has a text of {length:,} characters, of at most {MOST_CHARACTERS:,}."
             raise DiffosegError(cause, "Give one report in each cell. Look for a quote left open.")
-        names = {key: tidied(cells.get(key, "")) for key in ("id", "system", "patient")}
+        names = {key: tidied(cells.get(key, "")) for key in _NAMES}
         for key in (key for key, name in names.items() if key in cells and not name):
             raise DiffosegError(f"{where} has no {key}.", "Fill it in, or remove that column.")
         judgements = dict(_judgements(cells, where))

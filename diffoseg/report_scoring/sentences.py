@@ -17,11 +17,12 @@ _END = re.compile(
     r"|\s(?=[-•] [A-Z])|\s(?=\d{1,2}[.)] [A-Z])"
 )
 _UNFINISHED = re.compile(
-    r"(?i)(?:,|\b(?:a|an|the|of|in|at|on|to|or|and|with|without|no|not|is|are|for|left|right))$"
+    r"(?i)(?:,|\b(?:a|an|the|of|in|at|on|to|or|and|with|without|no|not|is|are|for|left|right"
+    r"|pleural|pulmonary|focal|acute|airspace|small|large|mild|moderate))$"
 )
 _BOLD = re.compile(r"\*\*[^*]+\*\*")
 _NO_TITLE = re.compile(r"(?i):|\b(?:no|not|without|normal|clear|is|are)\b")
-_LONGEST_HEADING = 4
+_LONGEST_HEADING, _WRAPPED = 4, 60
 BODY = ("findings", "impression")
 
 
@@ -49,13 +50,13 @@ class _Part(NamedTuple):
 def sentences_of(report: str, vocabulary: Vocabulary) -> list[Sentence]:
     parts = list(_parts(report, vocabulary))
     # Nothing says where a history or a technique ends, if the findings follow with no heading.
-    is_open = not any(part.heading in BODY for part in parts)
+    is_open = all(part.heading != "findings" for part in parts)
     sentences, section, label, count = [], "findings", _Part(""), 0
     for part in parts:
         is_below = bool(part.bullet) and part.bullet != label.bullet
         if part.heading:
             section, label, count = part.heading, _Part(""), 0
-        elif count and is_open and not part.bullet:
+        elif count and is_open and section in ("history", "other") and not part.bullet:
             section = "findings"
         if count and part.bullet is not None and not is_below:
             label = _Part("")
@@ -64,7 +65,7 @@ def sentences_of(report: str, vocabulary: Vocabulary) -> list[Sentence]:
         elif any(map(str.isalpha, part.text)):
             has_label = (is_below or not count) and ":" not in part.text
             sentences.append(Sentence(part.text, section, label.text[:-1] * has_label))
-            count += 1
+        count += bool(part.text) and not part.text.endswith(":")
     return sentences
 
 
@@ -100,13 +101,19 @@ def _lines(report: str, vocabulary: Vocabulary) -> list[tuple[str, str]]:
     lines, earlier = list[tuple[str, str]](), ""
     for bullet, raw in map(_bulleted, raws):
         line = " ".join(_MARKUP.sub(" ", raw).split()).replace(" :", ":")
+        if line.startswith("|"):  # A row of a Markdown table.
+            line, bullet = (
+                ": ".join(filter(None, map(str.strip, line.split("|", 2)))).rstrip("| "),
+                "|",
+            )
         below = next(following) if bullet or raw.strip() else ""
         # Bold words head a list that is further in, or that has bullets below their number.
         has_list = below and (not bullet or _depth(below) > _depth(bullet))
         is_title = raw.lstrip().startswith("#") or (has_list and _BOLD.fullmatch(raw.strip()))
         if is_title and line[-1:].isalpha() and not _NO_TITLE.search(line):
             line += ":"
-        goes_on = line[:1].islower() or line[:1].isdigit() or _UNFINISHED.search(earlier)
+        is_cut = _UNFINISHED.search(earlier) or (len(earlier) > _WRAPPED and earlier[-1].isalpha())
+        goes_on = line[:1].islower() or line[:1].isdigit() or is_cut
         is_open = earlier and not earlier.endswith(":") and not _heading(earlier, vocabulary)
         if line and is_open and goes_on and not bullet and ":" not in line[:30]:
             lines[-1] = (f"{lines[-1][0]} {line}", lines[-1][1])

@@ -59,7 +59,7 @@ class Spoiler:
 
     def __str__(self) -> str:
         sections = groupby(self._sentences, lambda sentence: sentence.section)
-        titles = {"other": "technique"}
+        titles = {"other": "technique", "advice": "recommendations"}
         return "\n".join(
             f"{titles.get(name, name).upper()}:\n" + "\n".join(f"- {each.text}" for each in own)
             for name, own in sections
@@ -83,7 +83,7 @@ class Spoiler:
         return bool(names)
 
     def reword(self) -> None:
-        """Synonyms, and other ways and choices of saying what is absent."""
+        """Synonyms, and other ways and choices of saying what is absent. It comes before errors."""
         random = self._random
         for index in reversed(self._body()):
             mentions = self._reader.parse(self._sentences[index].text).mentions
@@ -98,10 +98,9 @@ class Spoiler:
                 self._replace(index, first.tag, random.choice(self._names[first.name]))
             elif not any(each.certainty or each.details for each in mentions) and self._body()[1:]:
                 self._put(index)
-        spoilt = {error.finding for error in self.errors}
         for name in random.sample(self._absent, min(random.randrange(3), len(self._absent))):
-            if name not in spoilt:
-                self._sentences.append(Sentence(self._said(_DENIALS, name), "impression"))
+            self._absent.remove(name)
+            self._sentences.append(Sentence(self._said(_DENIALS, name), "impression"))
 
     def _body(self) -> list[int]:
         return [index for index, each in enumerate(self._sentences) if each.section in BODY]

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from scipy import optimize
 from torch import Tensor
+from torch.nn import functional
 
+from diffoseg.evaluation.statistics import few_patients
 from diffoseg.margins import margin_loss
 from diffoseg.outputs import Output, ResultKind
 from diffoseg.report_scoring.criteria import Criteria, criteria_named
@@ -48,7 +50,10 @@ _COPIES = (0, 1, 1, 2, 3)
 _FEWEST, _MOST_REPORTS, _HELD_OUT = 20, 2000, 0.25
 _STEPS, _BATCH, _RATE, _DECAY = 800, 24, 3e-3, 0.1
 # Without ratings. Ratings move it, against a prior that weighs as much as so many pairs.
-_HEAD_SHARE, _PRIOR_PAIRS = 0.5, 5
+_HEAD_SHARE, _PRIOR_PAIRS = 0.25, 5
+# Or an error that the rated pairs happen to lack would count for nothing.
+_LEAST_OF_FINDINGS = 0.25
+_MARGINS = 0.1
 _KIND = ResultKind("report scorer", lambda _: ())
 
 
@@ -88,7 +93,7 @@ def scorer(
         output.replace([RECORD, HEAD, ENCODER], inputs=given)
         training, held_out = _split(read_pairs(reports, ["reference"]), plain, random)
         texts = Encoder(encoder)
-        head = fitted_head(examples_of(training, plain, random), texts, margin_loss, seed)
+        head = fitted_head(examples_of(training, plain, random), texts, anchored_loss, seed)
         shares = np.array([[_HEAD_SHARE], [1 - _HEAD_SHARE]])
         mix = np.tile(shares, (2, 1, len(names := plain.criteria.names)))
         learnt = LearntScorer(texts, head, names, mix)
@@ -100,6 +105,10 @@ def scorer(
             "spoilt": _agreement(spoilt, scorers),
             "rated": _agreement([pair for pair in held_out if pair.judgements], scorers),
         }
+        for warning in few_patients(
+            len({p.patient for p in held_out if p.judgements or not rated})
+        ):
+            log.warning(f"Held out: {warning}")
         record = ScorerRecord(
             format=FORMAT,
             criteria=plain.criteria,
@@ -157,9 +166,9 @@ def examples_of(pairs: Sequence[Pair], plain: Scorer, random: Random) -> list[li
         copies, reference = [], reader(pair.reference)
         for count in _COPIES:
             spoiler = Spoiler(pair.reference, reader, random)
+            spoiler.reword()
             for _ in range(count):
                 any(map(spoiler.spoil, random.sample(kinds, len(kinds))))
-            spoiler.reword()
             compared = plain.compared(reference, reader(str(spoiler)))
             # These two follow from the others.
             derived = [e for e in compared.errors if e.kind in ("wrong_impression", "wrong_organ")]
@@ -168,6 +177,11 @@ def examples_of(pairs: Sequence[Pair], plain: Scorer, random: Random) -> list[li
             copies.append(Copy(own, compared, counts))
         examples.append(copies)
     return examples
+
+
+def anchored_loss(rewards: Tensor, counts: Tensor) -> Tensor:
+    """Margins fix no zero, and alone they agree less with the counts than a regression does."""
+    return _MARGINS * margin_loss(rewards, counts) + functional.mse_loss(rewards, counts)
 
 
 def fitted_head(examples: list[list[Copy]], encoder: Encoder, loss: Loss, seed: int) -> Head:
@@ -220,9 +234,12 @@ def _fitted_mix(pairs: Sequence[Pair], plain: Scorer, learnt: LearntScorer) -> n
         wanted = mean_of(judged(pairs, kind)[1])
         if (known := is_read & ~np.isnan(wanted)).any() and np.ptp(wanted[known]):
             given = (heads[known], tallies[known], credits[known], wanted[known])
-            start = learnt.mix[row].ravel()
+            start, least = (
+                learnt.mix[row].ravel(),
+                np.repeat([0, _LEAST_OF_FINDINGS], heads.shape[1]),
+            )
             found = optimize.least_squares(
-                _misfit, start, bounds=(0, np.inf), args=(start, row, plain.criteria, *given)
+                _misfit, start, bounds=(least, np.inf), args=(start, row, plain.criteria, *given)
             )
             mix[row] = found.x.reshape(2, -1)
     return mix

@@ -21,7 +21,7 @@ Cue = Literal[
     "normal", "abnormal", "denied before", "denied after", "probable before", "possible before",
     "possible after", "aside", "history", "turn", "link", "alternative", "opening", "idle",
 ]  # fmt: skip
-Section = Literal["findings", "impression", "history", "other"]
+Section = Literal["findings", "impression", "history", "other", "advice"]
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -34,6 +34,7 @@ class Term(Strict):
 
     Attributes:
         family: Findings of one family are near to each other, as opacity and consolidation are.
+        near: Further families that it may only be a description of.
         weight: How much it counts in a score. Every finding counts as one in the errors.
         anywhere: Other parts of the body have it too.
         general: It only stands in where a report names nothing more exact of its organ.
@@ -45,6 +46,7 @@ class Term(Strict):
     states: Words = ()
     organ: str = "chest"
     family: str | None = None
+    near: Words = ()
     weight: PositiveFloat = 1
     sided: bool = True
     anywhere: bool = False

@@ -8,7 +8,14 @@ findings:
   opacity:
     organ: lungs
     family: airspace
-    words: [opacit*|opacif*|haziness|radiopacit*|hazy, (increased) density|densities, white out, ground glass, air bronchogram*]
+    near: [fluid, pleural fluid, lesion, chronic lung]
+    words:
+      - opacit*|opacif*|haziness|radiopacit*|hazy|shadowing
+      - (increased) density|densities
+      - reticular|interstitial opacit*
+      - white out
+      - ground glass
+      - air bronchogram*
     parts: [lung|lungs (fields|field|parenchyma)]
   consolidation: {organ: lungs, family: airspace, words: [consolidat*]}
   infiltrate: {organ: lungs, family: airspace, words: [infiltrat*]}
@@ -26,21 +33,21 @@ findings:
   atelectasis:
     organ: lungs
     family: airspace
-    words: [atelecta*, volume loss, loss of volume, lobe|lobar|lung collapse]
-    parts: [lung|lungs|lobe|lobes|lingula]
-    states: [collaps*]
+    words: [atelecta*|collaps*, volume loss, loss of volume]
   scarring: {organ: lungs, family: chronic lung, weight: 0.5, anywhere: true, words: [scar|scars|scarring|scarred]}
-  fibrosis: {organ: lungs, family: chronic lung, words: [fibrosis|fibrotic|honeycomb*|fibronodular]}
+  fibrosis: {organ: lungs, family: chronic lung, words: [fibrosis|fibrotic|ipf|honeycomb*|fibronodular]}
   interstitial markings:
     organ: lungs
     family: chronic lung
+    near: [fluid]
     words:
       - interstitial (lung|pulmonary) disease|pattern|abnormalit*|change|changes|process|thickening
       - reticulation*|reticulonodular|ild
       - reticular pattern|markings|changes
+      - reticular|interstitial opacit*
       - chronic lung disease|changes
     parts: [markings|marking|interstitium|interstitial]
-    states: [increas*|prominen*|coars*|accentuat*|thicken*|chronic]
+    states: [(slight*|mild*|minimal*) increas*, prominen*|coars*|accentuat*|thicken*|chronic]
   crowding: {organ: lungs, family: low volume, weight: 0.3, words: [crowding|crowded]}
   oedema:
     organ: lungs
@@ -56,9 +63,9 @@ findings:
   vascular congestion:
     organ: lungs
     family: fluid
-    words: [congest*|cephaliz*|cephalis*, venous hypertension, vascular redistribution, venous pressure|pressures]
+    words: [congest*|cephaliz*|cephalis*, venous hypertension, vascular redistribution, blood|venous diversion, venous pressure|pressures]
     parts: [vasculature|vascularity|vessels|vascular|vascularities, vascular markings]
-    states: [prominen*|engorg*|increas*|indistinct*|disten*|enlarg*|plethor*]
+    states: [(slight*|mild*|minimal*) increas*, prominen*|engorg*|indistinct*|disten*|enlarg*|plethor*]
   nodule: {organ: lungs, family: lesion, anywhere: true, words: [nodul*, coin lesion*]}
   mass:
     organ: lungs
@@ -132,6 +139,7 @@ findings:
     words:
       - (pleural) effusion|effusions
       - pleural fluid
+      - fluid around the lung|lungs
       - fluid in|within the (minor|major|horizontal|pleural) fissure*|space*
       - hydrothorax|hemothorax|haemothorax|empyema|hydropneumothora*|hemopneumothora*
   blunted costophrenic angle:
@@ -164,7 +172,7 @@ findings:
       - cardio mediastinal
       - cardiothoracic ratio
       - ventricle|ventricular|atrium|atrial
-    states: [enlarg*|large|borderline|prominen*|dilat*|increased|globular, borderline enlarg*]
+    states: [enlarg*|large|borderline|prominen*|dilat*|increased|globular, borderline enlarg*, larger|bigger than normal]
   pericardial effusion:
     {organ: heart, family: enlarged heart, sided: false, words: [pericardial effusion*|fluid, tamponade]}
   wide mediastinum:
@@ -341,7 +349,9 @@ findings:
     organ: devices
     weight: 0.4
     anywhere: true
-    words: [hardware|arthroplast*|vertebroplast*|kyphoplast*|fusion|fixation|screw|screws]
+    words:
+      - arthroplast*|vertebroplast*|kyphoplast*|fusion|fixation|orif|screw|screws
+      - spinal|spine|cervical|orthopedic|orthopaedic|surgical|metallic hardware
   other device:
     {organ: devices, weight: 0.5, anywhere: true, words: [stimulator*|neurostimulator*|shunt, loop recorder, ivc filter]}
 
@@ -370,6 +380,7 @@ cues:
     - within (the) limits|range of normal
     - otherwise (grossly) clear|normal|unremarkable
     - not remarkable
+    - normal (lung) lucency|density|opacity (and) (density|lucency)
     - upper|top|high (limit|limits|range) (of) normal
     - well expanded|aerated|inflated|defined
   abnormal: [abnormal]
@@ -378,22 +389,25 @@ cues:
     - w o
     - isn|aren|doesn|don|wasn t
     - rules|ruling out
+    - excluding|against
+    - pertinent|relevant negative|negatives
     - negative|neg for
     - free|clear|absence|lack|resolution|removal|clearing of
     - no|without (definite|convincing|radiographic|clear|obvious) evidence|sign|signs|finding|findings of|for
     - rather than
-    - resolved|removed|absent|resolving|extubated|extubation previous*
   denied after:
     - is|are|was|were|been (also) not (clearly|definitely|well) seen|identified|present|visualized|visualised|visible|appreciated|demonstrated|evident|noted|detected|apparent|observed|suspected
     - not|longer (clearly|definitely) seen|identified|present|visualized|visualised|visible|appreciated|demonstrated|evident|detected|apparent|observed
     - no longer (clearly) seen|identified|present|visualized|visible|evident|apparent|appreciated
     - is|are|been|was ruled out
-    - is|are|was excluded|unlikely
-    - absent|resolved|cleared|removed|none|discontinued|extubated|extubation|removal
+    - is|are|was excluded
+    - n a
+    - absent|resolved|cleared|removed|none|unlikely|discontinued|extubated|extubation|removal
     - may not be seen|visible|demonstrated|evident|apparent
   probable before:
     - likely|probable|probably|presumed|presumably|favor*|favour*|suggest*|indicat*|reflect*|represent*
     - consistent|compatible|keeping with
+    - c w
     - due|related|secondary to
   possible before:
     - may|might|could|can|possible|possibly|possibility|perhaps|question*|equivocal|potential|potentially|differential|suspicio*|suspect|concern*|worrisome|versus|vs
@@ -401,6 +415,7 @@ cues:
     - difficult to exclude
     - cannot|not|t rule out
     - less likely
+    - which would|could|might|may suggest|indicate
   possible after:
     - cannot|not|t (be) (entirely|completely|definitely|definitively|fully) (be) excluded
     - cannot|not|t (be) (entirely|completely) ruled out
@@ -417,10 +432,17 @@ cues:
     - follow up
     - followup
     - risk of|for
+    - does|do not exclude
+    - watch for
+    - can|may miss
+    - retract*|withdraw*|advance|reposition|resite
+    - pull back
   history: [history|hx of, h o]
   # These end the reach of the cues above.
   turn:
     - but|however|although|though|except|otherwise|while|whereas|which|besides|despite|yet
+    - after|following|post|shows|demonstrates|reveals
+    - s p
     - aside|apart from
     - other than
     - there is|are|has|have|remains|remain
@@ -437,6 +459,8 @@ cues:
     - mass effect
     - air fluid
     - not only
+    - l 1|2|3|4|5|spine
+    - previously (a) large|small|moderate|mild|severe
     - not (yet|completely|fully|entirely) (been) resolved|cleared|removed
     - non specific|displaced|calcified
     - lower|upper|mid (thoracic|lumbar|cervical) spine
@@ -446,9 +470,9 @@ cues:
     - pulmonary vein*
 
 side:
-  left: [left|lt|lingula|lingular|lul|lll|retrocardiac|leftward]
-  right: [right|rt|rul|rml|rll|rightward, middle lobe]
-  both: [bilateral|bilaterally|both|bibasilar|bibasal|biapical|bases|apices]
+  left: [left|l|lt|lingula|lingular|lul|lll|retrocardiac|leftward]
+  right: [right|r|rt|rul|rml|rll|rightward, middle lobe]
+  both: [bilateral|bilaterally|both|bibasilar|bibasal|biapical|bases|apices, b l]
   more left: [left (slightly|much) greater|larger|worse|more than (the) right, greater|larger|worse|more on the left (than) (the) (right)]
   more right: [right (slightly|much) greater|larger|worse|more than (the) left, greater|larger|worse|more on the right (than) (the) (left)]
 
@@ -465,13 +489,14 @@ zone:
 # Where a line or tube ends.
 tip:
   vena cava: [svc|cavoatrial|atriocaval, vena cava, cavo|caval atrial]
-  atrium: [right atrium]
-  ventricle: [right ventricle]
-  vein: [brachiocephalic|innominate|axillary|axilla|azygos]
+  atrium: [right atrium, ra]
+  ventricle: [right ventricle, rv]
+  vein: [brachiocephalic|innominate|axillary|axilla|azygos|neck, in|into the (left|right) (internal) jugular|subclavian vein]
   pulmonary artery: [pulmonary artery|outflow]
   trachea: [above (the) (level) (of) (the) carina, from the carina, trachea]
-  bronchus: [bronchus|mainstem, main stem]
-  oesophagus: [esophagus|oesophagus, gastroesophageal|ge junction]
+  carina: [at the (level) (of) (the) carina]
+  airway: [bronchus|mainstem|lobe, main stem, below|beyond the carina]
+  oesophagus: [esophagus|oesophagus, gastroesophageal|ge junction, not reach the stomach, above the diaphragm]
   stomach: [stomach|fundus|antrum, below|beneath the (left) diaphragm|hemidiaphragm]
   bowel: [duodenum|jejunum|postpyloric, post pyloric]
 
@@ -485,8 +510,14 @@ comparison:
     - unchanged|stable|similar|persist*|again|redemonstrat*|constant|continued
     - no|without|little|not (significant|significantly|appreciable|substantial|substantially|relevant) (interval) change|changes|changed
     - re demonstrat*
-  worse: [(slightly|mildly|minimally|markedly|substantially) worse|worsen*|increasing|progress*|larger|enlarging, (slightly|mildly) increase|increased in|since|from|compared, has|have (slightly) increased, (slight|mild) interval increase]
-  better: [(slightly|mildly|minimally|markedly|substantially) improv*|decreasing|smaller|resolving, (slightly|mildly) decrease|decreased in|since|from|compared, has|have (slightly) decreased, (slight|mild) interval decrease, partial|partially|nearly|near|almost|incomplete (complete|completely) resol*|clear*]
+    - no (significant) (interval) improvement|increase|decrease|worsening|progression in|of
+    - not (significantly) improved|increased|decreased|worsened|progressed
+    - no larger|smaller
+  worse:
+    - (slight*|mild*|minimal*|marked*|substantial*) (interval) worse|worsen*|increas*|progress*|larger|enlarging
+  better:
+    - (slight*|mild*|minimal*|marked*|substantial*) (interval) improv*|decreas*|smaller|resolving
+    - partial|partially|nearly|near|almost|incomplete (complete|completely) resol*|clear*
   new: [new|newly|developed|developing, interval development|placement|insertion, been placed|inserted]
   gone: [resolved|cleared|removed|discontinued|extubated|extubation, resolution|removal|clearing of, no longer (clearly) seen|identified|present|visualized|visible|evident|apparent|appreciated]
 
@@ -500,9 +531,12 @@ headings:
     - chief complaint
     - symptoms|hx
   other:
-    - comparison|comparisons|technique|exam|examination|study|procedure|view|views|modality|date|name|age|sex|gender|radiologist|signature|disclaimer|plan|notification
-    - (clinical) recommendation|recommendations
+    - comparison|comparisons|technique|exam|examination|study|procedure|view|views|modality|date|name|age|sex|gender|radiologist|signature
     - patient (information|details|name|id)
+  advice:
+    - (clinical|suggested|further) recommendation|recommendations|management|plan
+    - disclaimer|limitation|limitations|notification|suggestions
+    - next steps
     - follow up
 
 # What the sub-score of terminology counts, by the finding that it stands for.

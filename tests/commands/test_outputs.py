@@ -38,8 +38,8 @@ COMMANDS = {
     "review": ("{calibrated} {data} --rater=tight", "--split=train"),
     "triage": ("{model} {data} --samples=2", "--seed=1"),
     "fill": ("{model} {data} --samples=1", "--seed=1"),
-    "generator": (f"{{data}} --attribute=size {SMALL}", "--seed=1"),
-    "augment": ("{generator} {data} --balance=size --count=1", "--seed=1"),
+    "generator": (f"{{unseen}} --attribute=size {SMALL}", "--seed=1"),
+    "augment": ("{generator} {unseen} --balance=size --count=1", "--seed=1"),
     "benchmark": (f"{{data}} --preset=unet --samples=2 {SMALL}", "--seed=1"),
     "protocol": (
         f"diffoseg-npc {{npc}} --preset=unet --set=input.size=[16,16] {SMALL}",
@@ -65,12 +65,12 @@ def inputs(tmp_path_factory):
     model = diffoseg.train(data, root / "model", iterations=4, overrides=small, device="cpu")
     diffoseg.predict(model, data, root / "predictions", num_samples=2)
     diffoseg.evaluate(model, data, out=root / "scores", split="val", num_samples=2)
-    diffoseg.generator(data, root / "generator", attributes="size", iterations=2, overrides=small)
     write_pairs(root / "pairs")
     unseen = write_phantoms(root / "unseen", cases=9, shape=(16, 16), raters=["generous"], seed=1)
     (unseen / "splits.csv").unlink()
     for case in list(unseen.glob("phantom*")):
         case.rename(unseen / f"new_{case.name}")
+    diffoseg.generator(unseen, root / "generator", attributes="size", iterations=2, overrides=small)
     with pytest.MonkeyPatch.context() as patch:
         make_small(patch)
         diffoseg.calibrate(model, unseen, out=root / "calibrated", coverage=0.5)

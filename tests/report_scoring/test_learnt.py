@@ -23,8 +23,8 @@ def test_a_spoilt_report_has_the_error_that_it_is_said_to_have(kind):
         own = report(random := Random(seed))
         text = f"History: cough.\nFindings: {own} Stable cardiomegaly. New edema."
         spoiler = Spoiler(text, READER, random)
-        assert kind is None or spoiler.spoil(kind)
         spoiler.reword()
+        assert kind is None or spoiler.spoil(kind)
         found = [
             e
             for e in errors_of(READER(text), READER(str(spoiler)), READER)

@@ -68,6 +68,23 @@ def test_each_error_is_counted_once_and_quoted(old, new, kind, amount):
     assert changed in row["reasons"]
 
 
+@pytest.mark.parametrize(
+    ("reference", "candidate", "kind"),
+    [
+        (
+            "Large right and small left effusions.",
+            "Small right, large left effusion.",
+            "wrong_severity",
+        ),
+        ("RUL and LLL opacities.", "Left upper and right lower opacities.", "wrong_location"),
+        ("Right lower lobe consolidation.", "Left upper lobe pneumonia.", "wrong_location"),
+        ("Increased edema.", "Decreased edema.", "spurious_comparison"),
+    ],
+)
+def test_details_count_by_side_and_within_a_family(reference, candidate, kind):
+    assert scored(reference, candidate)[kind] == 1
+
+
 def test_the_score_and_the_s_score_of_a_worked_pair():
     row = scored("Small left effusion. Right nodule.", "Small right effusion. Pneumothorax.")
     # One finding is shared. The errors weigh 1 for the side, 1 for the nodule, and 1.5.
@@ -124,6 +141,8 @@ def test_mrscore_takes_each_failed_check_from_100():
     pairs = [(reference, reference.replace(*change)) for change in changes]
     rows = diffoseg.reports(pairs, criteria="mrscore")["scores"]
     assert [row["score"] for row in rows] == list(changes.values())
+    headed = "Findings: Effusion. Chest tube.\nImpression: Effusion."
+    assert scored("Effusion. Chest tube.", headed, criteria="mrscore")["score"] == 100
 
 
 def test_a_users_criteria_and_vocabulary(tmp_path):
