@@ -23,3 +23,5 @@ masks = model.sample(nodule[None, None], num_samples=8, rater=model.raters[-1])
 assert masks.shape == (1, 8, 128, 128)
 assert masks[..., 64, 64].any() and not masks[..., 0, 0].any(), "it missed a plain nodule"
 print(f"{model} outlines a nodule.")
+(scored,) = diffoseg.reports([("No effusion.", "Effusion.")])["scores"]
+assert scored["false_finding"] == 1, "it needs an extra, or a file, to score reports"

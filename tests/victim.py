@@ -39,6 +39,8 @@ _context.set_forkserver_preload(
     [__name__, "torch._dynamo", "matplotlib.backends.backend_agg"]
     + [f"diffoseg.commands.{name}" for name in ("fill", "predict", "triage")]
     + ["diffoseg.benchmarking.benchmark", "diffoseg.adaptation.adapt"]
+    + [f"diffoseg.report_scoring.{name}" for name in ("reports", "training")]
+    + ["transformers.models.bert.modeling_bert", "transformers.models.auto.tokenization_auto"]
 )
 
 

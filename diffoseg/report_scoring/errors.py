@@ -162,33 +162,25 @@ def _twins(
     """Sentences that differ only in a side or a denial, whatever they are about."""
 
     def described(reading: Reading) -> dict[tuple[str, ...], dict[tuple, str]]:
+        """By its other words, and then by its denial and its sides, each sentence."""
         found: dict[tuple[str, ...], dict[tuple, str]] = {}
         for text in sorted(s.labelled for s in reading.sentences if s.section in BODY):
             words = [token.word for token in reader.parse(text).tokens]
-            facts = (not _DENIALS.isdisjoint(words), *(w for w in words if w in _BOTH))
+            facts = (not _DENIALS.isdisjoint(words), tuple(sorted(_BOTH.intersection(words))))
             found.setdefault(tuple(w for w in words if w not in _FILLERS), {})[facts] = text
         return found
 
     wanted, told = described(reference), {(error.kind, error.finding) for error in errors}
-    for rest, variants in sorted(described(candidate).items()):
+    for rest, given in sorted(described(candidate).items()):
         own = wanted.get(rest, {})
-        if (new := sorted(variants.keys() - own.keys())) and (
-            old := sorted(own.keys() - variants.keys())
-        ):
-            (denials, *sides), (wanted_denials, *wanted_sides) = new[0], old[0]
-            kind: Kind = "false_finding" if denials < wanted_denials else "omitted_finding"
-            if denials == wanted_denials:
-                if len(sides) != len(wanted_sides) or (
-                    "and" in rest
-                    and {*sides} == _BOTH
-                    and len(sides) == 2
-                    and len(reader.parse(own[old[0]]).mentions) == 1
-                ):
-                    continue
+        lone = sorted(own.keys() - given.keys()), sorted(given.keys() - own.keys())
+        for old, new in zip(*lone, strict=False):
+            kind: Kind = "false_finding" if old[0] else "omitted_finding"
+            if old[0] == new[0]:
                 kind = "wrong_location"
-            names = [each.name for each in reader.parse(own[old[0]]).mentions]
-            if not any((kind, name) in told for name in names):
-                yield Error(kind, 1, "", own[old[0]], variants[new[0]])
+            is_told = any((kind, each.name) in told for each in reader.parse(own[old]).mentions)
+            if not is_told and (old[0] != new[0] or (old[1] and new[1])):
+                yield Error(kind, 1, "", own[old], given[new])
 
 
 def _impression(reference: Reading, candidate: Reading, vocabulary: Vocabulary) -> Iterator[Error]:
