@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,16 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+# Files of a few long tests. They go first, or one worker would end with them while the rest idle.
+LONG = ("real_data", "notebooks", "docstrings", "bands", "adapt", "augment", "rivals", "exports")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONG)
+    # Or every collection of garbage would search the libraries' million lasting objects.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

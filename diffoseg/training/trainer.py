@@ -27,7 +27,7 @@ from diffoseg.training.budget import Budget, learning_rate, stage_budget
 from diffoseg.training.optimiser import MovingAverage, Optimiser
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.utils.console import console, log, shows_progress
-from diffoseg.utils.devices import DeviceName, advising_on_memory
+from diffoseg.utils.devices import DeviceName, advising_on_memory, keep_freed_memory
 from diffoseg.utils.distributed import DistributedContext, distributed_context
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.rng import global_seed, seeded
@@ -132,6 +132,7 @@ class Trainer(engines.Trainer):
             if not run.prepare(self.context):
                 return
             on_main(lambda: run.folder.begin(run.stages, resumed=bool(run.checkpoint)))
+            keep_freed_memory()
             snapshot, weights = self._take_up(run), None
             fix = f"Lower train.batch_size, now {run.settings.batch_size}, or train.patch_size."
             for self.stage in [s for s in run.stages if not snapshot or s >= snapshot["stage"]]:

@@ -1,5 +1,7 @@
 """Choosing the device and its fastest precision, and living within its memory."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +12,8 @@ from diffoseg.utils.errors import DiffosegError
 
 DeviceName = str | torch.device | None
 
+# M_MMAP_THRESHOLD, at the most that glibc itself raises it to, and M_TRIM_THRESHOLD.
+_MALLOC_OPTIONS = {-3: 2**25, -1: 2**28}
 _CPU_BATCH_BYTES, _LARGEST_FACTOR = 2**31, 32
 
 
@@ -63,6 +67,13 @@ def batch_factor(device: torch.device) -> int:
         return 1
     memory = torch.cuda.get_device_properties(device).total_memory
     return min(max(memory // _CPU_BATCH_BYTES, 1), _LARGEST_FACTOR)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each iteration's maps back to the system, which must then clear them again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def in_fast_layout(tensor: torch.Tensor) -> torch.Tensor:

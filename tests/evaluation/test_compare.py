@@ -25,7 +25,7 @@ def save(study, tmp_path):
             total + shift * count
             for total, count in zip(table["total"]["ged"], table["count"]["ged"], strict=True)
         ]
-        for part in (table, table["total"], table["count"]):
+        for part in (table, table["total"], table["count"], table["attributes"]):
             part |= {key: value[cases] for key, value in part.items() if isinstance(value, list)}
         (tmp_path / name).mkdir(parents=True)
         (tmp_path / name / "scores.json").write_text(json.dumps(scores))
