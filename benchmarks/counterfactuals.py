@@ -124,6 +124,10 @@ def bias(_: Path, out: Path, seeds: tuple[int, ...] = (0, 1, 2)) -> None:
         balance = {"data.attributes": table, "train.balance": "size,texture"}
         # The longer run has the time of the generator and of `augment` too.
         rows = {"no remedy": (data, {}, 300)} if known == 1 else {}
+        if known == 1:  # What no remedy can be expected to beat.
+            fair = [(*case[:3], "train") for case in sets.biased(seed, 0, 300)[10:]]
+            sets.save(folder / "unbiased", [*tested, *fair])
+            rows["real cases with no bias"] = folder / "unbiased", {}, 300
         rows[f"train.balance, {known:.0%} known"] = data, balance, 300
         rows[f"the same at equal time, {known:.0%} known"] = data, balance, 1000
         for how in product(CONDITIONINGS, MODES):
