@@ -112,8 +112,11 @@ def _lines(report: str, vocabulary: Vocabulary) -> list[tuple[str, str]]:
         is_title = raw.lstrip().startswith("#") or (has_list and _BOLD.fullmatch(raw.strip()))
         if is_title and line[-1:].isalpha() and not _NO_TITLE.search(line):
             line += ":"
-        is_cut = _UNFINISHED.search(earlier) or (len(earlier) > _WRAPPED and earlier[-1].isalpha())
-        goes_on = line[:1].islower() or line[:1].isdigit() or is_cut
+        # Capitals do not show where a sentence starts, but a full line with no stop goes on.
+        is_wrapped = line[:2].isupper() and len(earlier) > _WRAPPED and earlier[-1].isalpha()
+        goes_on = (
+            line[:1].islower() or line[:1].isdigit() or _UNFINISHED.search(earlier) or is_wrapped
+        )
         is_open = earlier and not earlier.endswith(":") and not _heading(earlier, vocabulary)
         if line and is_open and goes_on and not bullet and ":" not in line[:30]:
             lines[-1] = (f"{lines[-1][0]} {line}", lines[-1][1])

@@ -180,7 +180,7 @@ def examples_of(pairs: Sequence[Pair], plain: Scorer, random: Random) -> list[li
 
 
 def anchored_loss(rewards: Tensor, counts: Tensor) -> Tensor:
-    """Margins fix no zero, and alone they agree less with the counts than a regression does."""
+    """Margins only compare copies, so a regression gives the counts their zero."""
     return _MARGINS * margin_loss(rewards, counts) + functional.mse_loss(rewards, counts)
 
 

@@ -50,13 +50,14 @@ class Objective(nn.Module):
         network: MultiRaterNetwork,
         spec: ModelSpec,
         loss: Loss | None,
+        negatives: int,
         stage: int,
         denoises: Callable[[], bool] = lambda: True,
     ) -> None:
         super().__init__()
         own, config = pipeline.loss(spec).build(), spec.config
         self.network, self.scheduler, self.diffusion_loss = network, own.scheduler, loss or own
-        self._config, self._denoises = config, denoises
+        self._config, self._negatives, self._denoises = config, negatives, denoises
         self._device = next(network.parameters()).device
         self.in_bfloat16 = _uses_bfloat16(config, self._device)
         self._labels = torch.tensor(spec.fingerprint.labels, device=self._device)
@@ -75,7 +76,7 @@ class Objective(nn.Module):
             quantiles = sent(batch["rater_quantiles"], self._device)
         else:
             quantiles = inputs.new_full(raters.shape[:2], 0.5)
-        real = len(inputs) - int(batch.get("negatives", 0))
+        real = len(inputs) - self._negatives
         with self._precision():
             features = self.network.encode(inputs)
         self._impute(raters[:real], batch["undrawn"][:real], features[:real], generator)
@@ -88,7 +89,7 @@ class Objective(nn.Module):
             if panel is not None:
                 # To fit the panel's targets, the encoder would have to tell who read each case.
                 loss = loss + self._loss(features[:real].detach(), panel, generator)
-            if real < len(inputs):
+            if self._negatives:
                 marked = (raters.flatten(1).amax(1) > 0).float()
                 presence = cast(ClassifiesPresence, self.network).presence_logit(features, inputs)
                 error = functional.binary_cross_entropy_with_logits(presence, marked)

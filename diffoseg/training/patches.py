@@ -62,7 +62,7 @@ class PatchBatches:
     "undrawn" (B, M) has the structures to impute, as bits.
 
     Attributes:
-        negatives: How many patches with a false centre follow the `count` real ones. A batch says.
+        negatives: How many patches with a false centre follow the `count` real ones.
         quantiles: With these, a batch has "rater_quantiles" too, (B, M).
         by_name: The raters are learnt apart, as in Stage II.
     """
@@ -97,7 +97,7 @@ class PatchBatches:
             batch["rater_quantiles"] = torch.from_numpy(np.array(ranks, np.float32))
         batch["raters"][torch.from_numpy(~self.readings.shown(cases, rng))] = MISSING
         batch["undrawn"] = self.readings.unknown(cases, by_name=self.by_name)
-        return batch | {"boxes": torch.from_numpy(boxes), "negatives": torch.tensor(self.negatives)}
+        return batch | {"boxes": torch.from_numpy(boxes)}
 
     def _cut(
         self, index: int, patch: np.ndarray, rng: np.random.Generator, negative: bool

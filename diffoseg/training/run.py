@@ -45,7 +45,7 @@ from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.files import StrPath
 
 _MOST_VALIDATION_CASES = 128
-_PATCHES_PER_NEGATIVE, _EARLY_ITERATIONS_PER_PRESENCE = 4, 4
+_PATCHES_PER_NEGATIVE = 4
 _FIRST_PATCH_SHARE = 0.75
 _RESNET = "encoder.pretrained.resnet"
 
@@ -136,15 +136,11 @@ class TrainingRun:
         grows = number == 1 and self._patches_grow and budget.iterations is None
         early = tuple(map(min, first, full)) if first and grows else full
 
-        late = partial(budget.in_last, config.train.denoiser_share if number == 1 else 1)
-
         def batch(key: tuple[int, ...]) -> Any:
-            # The vote comes first: false centres would take a fifth of its iterations.
-            is_due = late() or key[2] % _EARLY_ITERATIONS_PER_PRESENCE == 0
-            own = batches if is_due else replace(batches, negatives=0)
-            return own(key, early if budget.progress < _FIRST_PATCH_SHARE else full)
+            return batches(key, early if budget.progress < _FIRST_PATCH_SHARE else full)
 
-        objective = Objective(network, spec, self.loss, number, late)
+        late = partial(budget.in_last, config.train.denoiser_share if number == 1 else 1)
+        objective = Objective(network, spec, self.loss, negatives, number, late)
         return Stage(network, learner, batch, objective, objective.in_bfloat16)
 
     def write(self, network: Any) -> None:

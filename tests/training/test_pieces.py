@@ -49,7 +49,7 @@ def draw_targets(model, stage, raters, generator):
     if stage == 1:
         network.prompt_block = None
     quantiles = torch.full(raters.shape[:2], 0.5)
-    return Objective(network, model.spec, None, stage).draw_targets(raters, generator, quantiles)
+    return Objective(network, model.spec, None, 0, stage).draw_targets(raters, generator, quantiles)
 
 
 def test_stage_two_learns_the_prompted_raters_own_mask_and_never_a_missing_one(trained):
@@ -91,7 +91,7 @@ def test_the_miss_weight_adds_the_cross_entropy_of_the_empty_share(trained):
     def loss(weight):
         settings = {"train.miss_weight": weight, "train.precision": "float32", "augment": PLAIN}
         spec = replace(trained.spec, config=trained.config.updated(settings))
-        return Objective(network, spec, None, 1)(batch, seeded(6))
+        return Objective(network, spec, None, 0, 1)(batch, seeded(6))
 
     empty = network.empty_probability(network.encode(images), None)
     entropy = -(0.75 * empty.log() + 0.25 * (1 - empty).log()).mean()
