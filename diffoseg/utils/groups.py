@@ -25,7 +25,7 @@ _NO_NUMBER = frozenset("-?.")
 
 def number_in(text: str) -> float | None:
     """A comma is a decimal one."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = folded(text).replace("\N{MINUS SIGN}", "-")
     number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
     return number if math.isfinite(number) else None
 
