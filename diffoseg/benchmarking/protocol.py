@@ -8,8 +8,9 @@ from diffoseg.benchmarking.folds import Fold, FoldRunner
 from diffoseg.benchmarking.methods import Method, check_given_once
 from diffoseg.config import Config, preset_config
 from diffoseg.data.opening import open_data
-from diffoseg.evaluation.comparison import Comparison, paired_comparison, read_run
+from diffoseg.evaluation.comparison import Comparison, paired_comparison
 from diffoseg.evaluation.measures import INDEPENDENT
+from diffoseg.evaluation.runs import read_run
 from diffoseg.report.comparison import TABLE_SUFFIXES, write_table
 from diffoseg.scoring.evaluate import steps_without_effect
 from diffoseg.training.budget import stage_budget

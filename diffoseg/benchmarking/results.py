@@ -22,9 +22,10 @@ from diffoseg.bundle.record import read_record
 from diffoseg.data.case import Case, CaseFiles
 from diffoseg.data.dataset import Dataset
 from diffoseg.data.opening import open_data
-from diffoseg.evaluation.comparison import Comparison, paired_comparison, read_run
+from diffoseg.evaluation.comparison import Comparison, paired_comparison
 from diffoseg.evaluation.masks import LABEL_MAP, Prediction, raters_masks
 from diffoseg.evaluation.measures import INDEPENDENT, REPRESENTATIVE, Estimate, marked_name, shown
+from diffoseg.evaluation.runs import read_run
 from diffoseg.evaluation.saved import SavedPredictions
 from diffoseg.evaluation.selection import check_cases
 from diffoseg.evaluation.statistics import Bootstrap

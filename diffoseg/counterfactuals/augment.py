@@ -1,4 +1,4 @@
-"""`diffoseg augment`: a data set with its real cases, and synthetic ones that it lacked."""
+"""`diffoseg augment`: a data set with all its cases, and synthetic ones that it lacked."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,7 +36,7 @@ from diffoseg.utils.defaults import CONDITIONINGS, MODES, SEED
 from diffoseg.utils.devices import DeviceName, choose_device
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath, write_json, write_text
-from diffoseg.utils.groups import number_in
+from diffoseg.utils.groups import Groups, as_typed, number_in
 from diffoseg.utils.names import distinct, listed
 from diffoseg.utils.rng import seed_of
 from diffoseg.utils.settings import Overrides
@@ -114,9 +114,9 @@ def augment(
     with PreparedFolder(data, out, options, force=force, recipe=recipe) as prepared:
         if not prepared.resuming:
             prepared.output.update(FILES)
-        dataset = open_cohort(record, Path(data), options, named_in(overrides))
-        editor = Editor(record, network, home, dataset.ranked)
-        cohort = Cohort(dataset, editor)
+        given, real = open_cohort(record, Path(data), options, named_in(overrides))
+        editor = Editor(record, network, home, real.ranked)
+        cohort = Cohort(given, real, editor)
         sources = np.resize(rng.permutation(len(cohort.training)), count or len(cohort.training))
         wanted: Iterable[Setting] = ((source, settings) for source in np.sort(sources).tolist())
         if balance:
@@ -124,7 +124,8 @@ def augment(
         maker = _Maker(cohort, editor, conditioning, mode, seed)
         requests = maker.requests(wanted, rng)
         entries = [*cohort.dataset.entries, *map(maker.entry, requests)]
-        whole = replace(cohort.dataset, entries=entries, learnt_from=sorted(set(cohort.patients)))
+        learnt_from = sorted({*given.learnt_from, *cohort.patients})
+        whole = replace(cohort.dataset, entries=entries, learnt_from=learnt_from)
         log.info(f"Making {counted(len(requests), 'case')} from {len(cohort.training):,}.")
         for entry in progress(prepared.begin(whole), "Writing"):
             prepared.write(entry.load(), entry.details)
@@ -202,14 +203,22 @@ def _checked(maker: _Maker, requests: Sequence[Request], names: Sequence[str]) -
 
 
 def _attributes_csv(entries: Sequence[CaseFiles], predicted: Mapping[str, dict[str, str]]) -> str:
-    def cell(text: str) -> Cell:
-        # A negative number as text would get an apostrophe, lest it be taken for a formula.
-        number = number_in(text)
-        return text if number is None else int(number) if number.is_integer() else number
-
     given = [{**entry.attributes, **predicted.get(entry.id, {})} for entry in entries]
     names = sorted(dict.fromkeys(chain(*given)), key=lambda name: name.startswith(PREDICTED))
-    pairs = zip(entries, given, strict=True)
-    rows = [[e.id, e.source, *(cell(own.get(n, "")) for n in names)] for e, own in pairs]
+    columns = [_cells([own.get(name, "") for own in given]) for name in names]
+    rows = [[e.id, e.source, *cells] for e, *cells in zip(entries, *columns, strict=True)]
     header = ["case", "source", *(f"table/{n}" if n == "source" else n for n in names)]
     return as_csv([header, *rows])
+
+
+def _cells(column: Sequence[str]) -> Sequence[Cell]:
+    """A negative number as text would get an apostrophe, lest it be taken for a formula."""
+
+    def cell(text: str) -> Cell:
+        number = number_in(text)
+        # Such digits as 1.10 may be a code, which a number would spell otherwise.
+        if number is None or (text.replace(".", "").isdigit() and text != as_typed(number)):
+            return text
+        return int(number) if number.is_integer() else number
+
+    return [*map(cell, column)] if Groups.of(column).of_numbers else column

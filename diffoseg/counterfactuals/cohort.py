@@ -18,7 +18,7 @@ from diffoseg.data.opening import DataSource
 from diffoseg.data.options import DataOptions
 from diffoseg.data.validation.survey import CaseStats, Survey
 from diffoseg.evaluation.selection import select_cases
-from diffoseg.utils.console import counted, log, progress
+from diffoseg.utils.console import counted, errors_only, log, progress
 from diffoseg.utils.errors import DiffosegError
 from diffoseg.utils.problems import some
 
@@ -28,25 +28,35 @@ _OTHER_DATA = "Give the data that the generator was trained on, or train one on 
 
 def open_cohort(
     record: GeneratorRecord, data: Path, options: DataOptions, named: Collection[str]
-) -> Dataset:
-    """The real cases, split as they were for the generator."""
-    source = DataSource(data, real_only=True)
-    dataset = reopen(source, options, named, record.spec, record.patients)
-    return with_own_split(dataset, record.patients, named)
+) -> tuple[Dataset, Dataset]:
+    """All of the data and what is real of it, split as they were for the generator."""
+
+    def opened(*, real_only: bool) -> Dataset:
+        source = DataSource(data, real_only=real_only)
+        dataset = reopen(source, options, named, record.spec, record.patients)
+        return with_own_split(dataset, record.patients, named)
+
+    whole = opened(real_only=False)
+    if not any(entry.source or entry.raters(model_made=True) for entry in whole.entries):
+        return whole, whole
+    # Opened again, because a model-made mask must not decide a real one's rank.
+    with errors_only():
+        return whole, opened(real_only=True)
 
 
 class Cohort:
     """Reads every case once.
 
     Attributes:
-        dataset: With the attributes that the generator remembers, where the data gives none.
-        training, patients: The cases that others are made from, and whose they are.
+        dataset: The whole data. Where it gives a real case no attributes, that has those which the
+            generator remembers.
+        training, patients: The real cases that others are made from, and whose they are.
         known, values: Their variables, with NaN where one is missing, and with it predicted.
         measured: Their `measurements`.
         predicted: By id, the values that were missing, each under PREDICTED and its name.
     """
 
-    def __init__(self, dataset: Dataset, editor: Editor) -> None:
+    def __init__(self, whole: Dataset, dataset: Dataset, editor: Editor) -> None:
         record, images, measured = editor.record, {}, {}
         select_cases(dataset, "train")
 
@@ -57,8 +67,8 @@ class Cohort:
         survey.raise_problems()
         _refuse_other_data(record, dataset, survey)
         learnt = set(record.patients.images)
-        held_out = [entry for entry in dataset.entries if entry.split != "train"]
-        seen = {entry.patient for entry in held_out if images[entry.id] in learnt}
+        held_out = [entry for entry in whole.entries if entry.split != "train"]
+        seen = {entry.patient for entry in held_out if images.get(entry.id) in learnt}
         if seen := seen | record.patients.seen_by_id(held_out):
             raise DiffosegError(
                 f"holds out {some(sorted(seen), 3)}, whom the generator learnt from, so scores "
@@ -66,15 +76,16 @@ class Cohort:
                 "Keep the split that the generator had, or train one on this split.",
                 dataset.path,
             )
-        entries = []
+        real = {}
         for entry, case in zip(dataset.entries, survey.cases, strict=True):
             own = {**record.known.get(case_key(case, images), {}), **entry.attributes}
             own |= {
                 v.name: v.text_of(measured[entry.id][0]) for v in record.variables if v.measured
             }
-            entries.append(replace(entry, attributes=own))
-        self.dataset = replace(dataset, entries=entries)
-        self.training = self.dataset.select("train")
+            real[entry.id] = replace(entry, attributes=own)
+        entries = [replace(e, attributes=real.get(e.id, e).attributes) for e in whole.entries]
+        self.dataset = replace(whole, entries=entries)
+        self.training = replace(dataset, entries=[*real.values()]).select("train")
         self.patients = [entry.patient for entry in self.training]
         self.measured = np.array([measured[entry.id] for entry in self.training])
         self.known = np.array([values_of(record.variables, e.attributes) for e in self.training])

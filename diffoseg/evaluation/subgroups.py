@@ -51,13 +51,15 @@ def split_scores(
     attribute: Sequence[str],
     scores: Values,
     baseline: Values | None = None,
+    *,
+    binned: bool = True,
 ) -> dict[str, Any]:
     """`values` has each group's `metrics`, and their `differences` from those of a `baseline`.
 
     `gap` has, by measure, the highest group's minus the lowest's, and which of them is `worst`.
     Cases without a value are listed, but are no group to be the worst.
     """
-    groups = Groups.of(attribute)
+    groups = Groups.of(attribute, binned=binned)
     names = np.array([groups.name_of(value) or BLANK for value in attribute])
     members = {n: inside for n in (*groups.names, BLANK) if (inside := names == n).any()}
     sums = {

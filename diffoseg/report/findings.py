@@ -117,7 +117,7 @@ def _compared(gap: Estimate, above: str, below: str) -> str:
 
 def _group(scores: Scores, column: str, value: str) -> str:
     ged = shown(scores["groups"][column]["values"][value]["metrics"]["ged"])
-    if column == MARKED_BY and value.isdigit():  # Over 20 raters are binned.
+    if column == MARKED_BY:
         return f"where {counted(int(value), 'rater')} marked something, at {ged}"
     return f"where {column} is {value}, at {ged}"
 

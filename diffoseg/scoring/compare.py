@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from diffoseg.evaluation.comparison import Comparison, Run, RunPaths, paired_comparison, read_run
+from diffoseg.evaluation.comparison import Comparison, paired_comparison
+from diffoseg.evaluation.runs import Run, RunPaths, read_run
 from diffoseg.outputs import Output, ResultKind
 from diffoseg.report.comparison import (
     GROUPS_FILE,

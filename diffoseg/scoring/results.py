@@ -165,7 +165,8 @@ class Results:
         ways, scores = self._table.groupings, self._table.by_measure(measures)
         names, warnings = splittable(ways)
         self.warn(*warnings)
-        return {name: split_scores(self._table.patients, ways[name], scores) for name in names}
+        patients = self._table.patients
+        return {n: split_scores(patients, ways[n], scores, binned=n != MARKED_BY) for n in names}
 
     def _per_case(self, measures: list[str], attributes: set[str]) -> dict[str, Any]:
         """What `compare` needs, so that scores.json can travel alone."""

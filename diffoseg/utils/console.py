@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TypeVar
 
@@ -23,6 +24,16 @@ class _ConsoleHandler(logging.Handler):
 
 log.addHandler(_ConsoleHandler())
 log.setLevel(log.level or logging.INFO)
+
+
+@contextmanager
+def errors_only() -> Iterator[None]:
+    level = log.level
+    log.setLevel(max(level, logging.ERROR))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def counted(number: int, noun: str) -> str:

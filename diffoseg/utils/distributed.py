@@ -1,10 +1,9 @@
 """The processes that `torchrun` started, or this one alone."""
 
 import atexit
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from diffoseg.utils.console import log
+from diffoseg.utils.console import errors_only
 from diffoseg.utils.devices import DeviceName, choose_device
 from diffoseg.utils.errors import DiffosegError
 
@@ -109,16 +108,9 @@ def distributed_context(device: DeviceName = None) -> Iterator[DistributedContex
         distributed.init_process_group(_backend(where), timeout=_PATIENCE)
         atexit.register(_leave)
     hosts = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    context, level = (
-        DistributedContext(where, distributed.get_rank(), distributed.get_world_size(), hosts),
-        log.level,
-    )
-    if not context.is_main:
-        log.setLevel(logging.ERROR)
-    try:
+    context = DistributedContext(where, distributed.get_rank(), distributed.get_world_size(), hosts)
+    with nullcontext() if context.is_main else errors_only():
         yield context
-    finally:
-        log.setLevel(level)
 
 
 def _backend(device: torch.device) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import count, pairwise
 from typing import Self
@@ -28,6 +28,12 @@ def number_in(text: str) -> float | None:
     text = folded(text).replace("\N{MINUS SIGN}", "-")
     number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
     return number if math.isfinite(number) else None
+
+
+def _are_padded(texts: Collection[str]) -> bool:
+    """Such as 007 and 120, which are codes."""
+    has_one_length = len(set(map(len, texts))) == 1 and all(map(str.isdigit, texts))
+    return has_one_length and any(text[0] == "0" and text[1:] for text in texts)
 
 
 def is_missing(text: str) -> bool:
@@ -56,16 +62,16 @@ class Groups:
     edges: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, values: Iterable[str]) -> Self:
+    def of(cls, values: Iterable[str], *, binned: bool = True) -> Self:
         given = [value for value in values if not is_missing(value)]
         parsed = {text: number_in(text) for text in set(given) - _NO_NUMBER}
         numbers = {text: number for text, number in parsed.items() if number is not None}
-        if not numbers or len(numbers) < len(parsed):
+        if not numbers or len(numbers) < len(parsed) or _are_padded(numbers):
             return cls(tuple(sorted(set(given), key=lambda name: (natural(name), name))))
         distinct = sorted(set(numbers.values()))
         are_codes = all(n.is_integer() and 0 <= n <= _LARGEST_CODE for n in distinct)
         edges: tuple[float, ...] = ()
-        if len(distinct) > _MOST_BINS and not are_codes:
+        if binned and len(distinct) > _MOST_BINS and not are_codes:
             low, high = np.quantile([numbers[text] for text in given if text in numbers], _INNER)
             edges = _round_edges(*((low, high) if low < high else (distinct[0], distinct[-1])))
         names = map(cls((), True, edges).name_of, map(repr, distinct))
@@ -90,7 +96,8 @@ def why_no_groups(values: Iterable[str]) -> str:
     """Empty if the values make groups that mean something."""
     groups = Groups.of(values)
     texts = [name for name in groups.names if number_in(name) is None and name not in _NO_NUMBER]
-    if not groups.of_numbers and len(groups.names) - len(texts) > max(_MOST_BINS, 2 * len(texts)):
+    has_words = bool(texts) and not groups.of_numbers
+    if has_words and len(groups.names) - len(texts) > max(_MOST_BINS, 2 * len(texts)):
         return f"holds numbers, but also {some([*map(repr, texts)], 3)}"
     if len(groups.names) > MOST_GROUPS:
         return f"has {len(groups.names)} values, and the limit is {MOST_GROUPS} groups"

@@ -186,6 +186,36 @@ def test_an_untrained_generator_is_called_out(root, tmp_path):
     assert any("not detectably nearer to the size" in each for each in summary["warnings"])
 
 
+def test_model_made_masks_and_the_spelling_of_codes_are_kept(tmp_path):
+    data = write_phantoms(tmp_path / "data", cases=8, shape=(16, 16))
+    for case in data.glob("phantom000[1-4]"):
+        (file,) = case.glob("halo.*")
+        file.rename(case / file.name.replace("halo", "halo.model-made"))
+    columns = {"site": ["007", "120"], "build": ["1.10", "2.5"], "shift": ["-3", "2,5"]}
+    rows = [[f"phantom{n}", *(own[n % 2] for own in columns.values())] for n in range(8)]
+    (tmp_path / "t.csv").write_text("\n".join(map(";".join, [["case", *columns], *rows])))
+    settings = {"data.attributes": tmp_path / "t.csv"}
+    made = diffoseg.generator(
+        data, tmp_path / "gen", attributes="size,site", iterations=2, overrides=settings
+    )
+    diffoseg.augment(made, data, tmp_path / "more", do={"site": "007"}, count=2, overrides=settings)
+    with (tmp_path / "more/attributes.csv").open() as file:
+        written = [[row[name] for name in columns] for row in csv.DictReader(file)]
+    assert written == [["007", "1.10", "-3"], ["120", "2.5", "2.5"]] * 4 + [["007", "", ""]] * 2
+
+    def masks(folder):
+        cases = (entry.load() for entry in open_data(folder).entries)
+        return {c.id: (c.model_made, {r: m.tobytes() for r, m in c.masks.items()}) for c in cases}
+
+    before, once = masks(data), masks(tmp_path / "more")
+    assert sum("halo" in made for made, _ in before.values()) == 4
+    diffoseg.augment(made, tmp_path / "more", tmp_path / "most", do={"site": "120"}, count=3)
+    twice = masks(tmp_path / "most")
+    assert (len(once), len(twice)) == (10, 13)
+    assert {name: once[name] for name in before} == before
+    assert {name: twice[name] for name in once} == once
+
+
 def test_a_resumed_generator_ends_as_an_uninterrupted_one(tmp_path, monkeypatch):
     data = write_phantoms(tmp_path / "data", cases=9, shape=(16, 16))
     (tmp_path / "t.csv").write_text("case,age\n" + "".join(f"phantom{n},{n}.5\n" for n in range(6)))

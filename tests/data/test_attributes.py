@@ -10,7 +10,7 @@ from diffoseg import DiffosegError
 from diffoseg.data import write_phantoms
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions
-from diffoseg.utils.groups import Groups
+from diffoseg.utils.groups import Groups, why_no_groups
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,21 @@ def test_a_table_that_cannot_be_right_is_refused(data, tmp_path, text, words):
         joined(data, tmp_path / "t.csv", text)
 
 
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ("1.1 1.10 1.2", "1.1 and 1.10 are read as one number"),
+        ("1,200 3,400 900", "the comma of 1,200 is read as a decimal one"),
+        ("v1.1 v1.10 v1.2", None),
+        ("1.0 1.00 1.1", None),
+    ],
+)
+def test_numbers_that_could_mean_something_else_are_told(data, tmp_path, values, said):
+    rows = [f"phantom{n};{value}" for n, value in enumerate(values.split())]
+    warnings = joined(data, tmp_path / "t.csv", "\n".join(["case;version", *rows])).warnings
+    assert [said in warning for warning in warnings] == [True] * bool(said)
+
+
 def test_a_list_of_cases_leaves_no_row_unmatched(data, tmp_path):
     (tmp_path / "cases.csv").write_text("case\nphantom0")
     text = "case,age\nphantom0,1\nphantom1,2\nphantom2,3"
@@ -75,11 +90,13 @@ def test_lidc_is_joined_by_nodule(real_data):
             "-0.31 -0.2 -0.15 0.01 0.1 0.33",
             ("under -0.2", "-0.2 to under 0", "0 to under 0.2", "0.2 and over"),
         ),
+        ("007 012 104 250 310 NA 920", ("007", "012", "104", "250", "310", "920")),
+        ("07 7 12", ("7", "12")),
         ("+ - n/a T10 T2", ("+", "-", "T2", "T10")),
     ],
 )
 def test_groups_follow_the_stated_rule(values, names):
-    assert Groups.of(values.split()).names == names
+    assert (Groups.of(values.split()).names, why_no_groups(values.split())) == (names, "")
 
 
 @given(strategies.lists(strategies.floats(-1e9, 1e9, width=32), min_size=1, max_size=60))

@@ -88,6 +88,17 @@ def test_scores_are_split_by_marks_and_by_the_tables_columns(study):
     assert (gap["highest"], gap["detectable"]) == ("<b>south</b>", True)
 
 
+def test_each_count_of_a_large_panels_marks_is_its_own_group(tmp_path):
+    counts, mask = (1, 4, 9, 15, 21, 22), np.eye(8, dtype=np.uint8)
+    for count in counts:
+        save(tmp_path / f"data/c{count}/image.png", noise((8, 8), count))
+        save(tmp_path / f"masks/c{count}.png", mask)
+        for rater in range(22):
+            save(tmp_path / f"data/c{count}/rater{rater}.png", mask * (rater < count))
+    scores = diffoseg.score(tmp_path / "masks", tmp_path / "data", out=tmp_path / "out")
+    assert list(scores["groups"]["marked_by"]["values"]) == [*map(str, counts)]
+
+
 def test_no_name_in_the_csv_can_run_as_a_formula(study, read_csv):
     rows = read_csv(study.root / "out/cases.csv")
     assert [rows[0][key] for key in ("case", "patient", "site")] == ["'-case0", "'+p0", "'@north"]

@@ -96,6 +96,7 @@ def test_a_volumes_prior_lies_where_its_image_does(scratch):
         ({"other_nnunet.tif": probabilities(0)}, "no prior of its own"),
         ({"nnunet.tif": probabilities(0), "nnunet.png": disc(3)}, "more than one prior"),
         ({"nnunet.tif": 9 * probabilities(0) - 4}, "runs from -4"),
+        ({"nnunet.tif": 1 - probabilities(0)}, "as the background's is"),
         ({"nnunet.png": 2 * disc(3)}, "runs from 0 to 2"),
         ({"nnunet.tif": probabilities(0)[:20]}, "nnunet.tif"),
     ],

@@ -87,7 +87,24 @@ def read_prior(path: Path, case: Case, options: DataOptions) -> np.ndarray:
     if len(values) > 1 and np.abs(values.sum(0, np.float32) - 1).max() < _ROUNDING:
         values = values[1:]  # The background's.
     moved = align(values, raster.grid, grid, path, mode=options.align, may_pad=False)
-    return np.ascontiguousarray(case.geometry.from_file(moved), np.float32).clip(0, 1)
+    prior = np.ascontiguousarray(case.geometry.from_file(moved), np.float32).clip(0, 1)
+    _refuse_background(prior, case, path)
+    return prior
+
+
+def _refuse_background(prior: np.ndarray, case: Case, path: Path) -> None:
+    marked = np.zeros(prior.shape[1:], bool)
+    for mask in case.masks.values():
+        marked |= mask > 0
+    if marked.any() and not marked.all():
+        for channel in prior:
+            if channel.mean(where=~marked) > 0.5 > channel.mean(where=marked):
+                raise DiffosegError(
+                    "has a channel that is high outside the raters' masks and low inside them, "
+                    "as the background's is.",
+                    "Put the background's channel first, or leave it out.",
+                    path,
+                )
 
 
 def _nnunets(path: Path, case: Case, shape: tuple[int, ...]) -> np.ndarray:
