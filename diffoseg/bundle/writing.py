@@ -83,6 +83,10 @@ def write_copy(
         shutil.copyfile(source / LICENCE, folder / LICENCE)
 
 
+def _as_code(name: str) -> str:
+    return "`" + re.sub(r"[`\s]+", " ", name) + "`"
+
+
 def _card(record: Record) -> str:
     fingerprint, profile = record.facts, record.facts.profile
     split = ", ".join(f"{len(each)} {name}" for name, each in record.patients.split.items())
@@ -91,12 +95,16 @@ def _card(record: Record) -> str:
         f"{profile.source} Credit:\n{credits}" if profile.source else "Its source is not stated."
     )
     if record.started_from:
-        name = re.sub(r"[`\s]+", " ", record.started_from)
         first = f"that model's data: {source}" if profile.source else "that model's data."
         source = (
-            f"It started from the model `{name}`, and was trained further on "
-            "the patients that are counted below.\n\n"
+            f"It started from the model {_as_code(record.started_from)}, and was trained "
+            "further on the patients that are counted below.\n\n"
             f"It has also learnt from {first}"
+        )
+    if pretrained := getattr(record.config.network, "pretrained", None):
+        source += (
+            f"\n\nIt holds weights of {_as_code(pretrained)}, a pretrained ResNet. "
+            "Those keep their own licence."
         )
     return f"""\
 {_GENERATED}

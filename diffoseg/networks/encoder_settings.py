@@ -1,8 +1,10 @@
 """The settings of the shared encoder, and of the threshold, with their rules for `auto`."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import BeforeValidator
 
 from diffoseg.networks.base import NetworkSettings
 from diffoseg.networks.pretrained import Depth, depth_of
@@ -34,6 +36,10 @@ def _stem_layers(data: Any, config: Any) -> int:
     return 1 if data.dims == 3 or data.centred_crops or config.network.backbone else 2
 
 
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
 _OWN_ENCODER: Need = ("network.backbone=null", lambda config: config.network.backbone is None)
 
 
@@ -57,7 +63,9 @@ class EncoderSettings(NetworkSettings):
         auto=_local_contrast,
         needs=_OWN_ENCODER,
     )
-    pretrained: str | None = setting(None, "A ResNet for the encoder: a name on the Hub, or a file")
+    pretrained: Annotated[str | None, BeforeValidator(_path_as_text)] = setting(
+        None, "A ResNet for the encoder: a name on the Hub, or a file"
+    )
     resnet: Depth | None = setting(
         None,
         "The depth of the ResNet in the encoder: that of `network.pretrained`, or none",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from monai.networks.nets import ResNet
@@ -22,6 +22,9 @@ _BLOCKS: dict[Depth, tuple[int, ...]] = {18: (2, 2, 2), 34: (3, 4, 6), 50: (3, 4
 _STRIDE = 16
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+# A run keeps no path. This tells its file's name from one in the working folder.
+_STORED = "local:"
+_KNOWN_WEIGHT = "layer1.0.conv1.weight"
 _FIX = "Give a ResNet-18, 34 or 50 of timm or torchvision, such as timm/resnet18.a1_in1k."
 
 
@@ -57,8 +60,7 @@ class ResNetFeatures(nn.Module):
 
 
 def stored_name(source: str) -> str:
-    """A run keeps no path."""
-    return Path(source).name if _is_file(source) else source
+    return _STORED + Path(source.removeprefix(_STORED)).name if _is_file(source) else source
 
 
 def _is_file(source: str) -> bool:
@@ -67,6 +69,26 @@ def _is_file(source: str) -> bool:
 
 def pretrained_weights(source: str) -> dict[str, Tensor]:
     """Of a file, or of a model on the Hugging Face Hub. No code is run from either."""
+    if source.startswith(_STORED):
+        cause = f"network.pretrained is {source}, since a run keeps only the name of its file."
+        raise DiffosegError(cause, "Give its path with --set network.pretrained=FILE.")
+    content = _content(source)
+    # A checkpoint holds them under a key, and a wrapper puts its own name before theirs.
+    found = [
+        (part, name.removesuffix(_KNOWN_WEIGHT))
+        for part in (content, *content.values())
+        if isinstance(part, Mapping)
+        for name in map(str, part)
+        if name.endswith(_KNOWN_WEIGHT)
+    ]
+    if len(found) != 1:
+        fix = "Save the state dict of the one that you mean." if found else _FIX
+        raise DiffosegError(f"holds {len(found) or 'no'} ResNets.", fix, source)
+    part, prefix = found[0]
+    return {name.removeprefix(prefix): own for name, own in part.items() if name.startswith(prefix)}
+
+
+def _content(source: str) -> dict[str, Any]:
     hub, has_hub = optional_import("huggingface_hub")
     safetensors, has_safetensors = optional_import("safetensors.torch")
     path = Path(source).expanduser()
@@ -91,18 +113,20 @@ def depth_of(source: str) -> Depth:
     )
 
 
-def starting_weights(source: str, resnet: nn.Module, image_channels: int) -> Mapping[str, Tensor]:
+def starting_weights(source: str, resnet: nn.Module, image_channels: int) -> dict[str, Tensor]:
     """The state of `resnet`. Its input's further channels, such as positions, start unseen."""
     stored, own = pretrained_weights(source), resnet.state_dict()
     own = {name: each for name, each in own.items() if each.is_floating_point()}
     for name, tensor in own.items():
-        shape, wanted = getattr(stored.get(name), "shape", None), tensor.shape
-        if shape != ((wanted[0], 3, *wanted[2:]) if name == "conv1.weight" else wanted):
+        shape, wanted = getattr(stored.get(name), "shape", ()), tensor.shape
+        if shape != ((wanted[0], *shape[1:2], *wanted[2:]) if name == "conv1.weight" else wanted):
             raise DiffosegError(f"has no weight {name} of such a ResNet.", _FIX, source)
+        if not stored[name].isfinite().all() or ("running_var" in name and stored[name].min() < 0):
+            raise DiffosegError(f"has impossible values in {name}.", "Give a sound copy.", source)
     if deeper := [n for n in stored if re.match(r"layer[123]\..*weight", n) and n not in own]:
         raise DiffosegError(f"has the weight {deeper[0]}, which such a ResNet lacks.", _FIX, source)
     colours, first = stored["conv1.weight"].float(), torch.zeros_like(own["conv1.weight"])
     # Channels that are all alike then give what a grey picture gave.
     grey = colours.sum(1, keepdim=True) / image_channels
-    first[:, :image_channels] = colours if image_channels == 3 else grey
+    first[:, :image_channels] = colours if image_channels == colours.shape[1] else grey
     return {name: stored[name] for name in own} | {"conv1.weight": first}

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -20,7 +20,6 @@ from diffoseg.bundle.record import (
     read_record_as,
     weights_digest,
 )
-from diffoseg.bundle.spec import ModelSpec
 from diffoseg.bundle.writing import PICTURE, versions, write_bundle
 from diffoseg.config import Config
 from diffoseg.data.opening import DataSource
@@ -28,13 +27,14 @@ from diffoseg.loading import load
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, backbone_factory
 from diffoseg.networks.methods import method_named
-from diffoseg.networks.pretrained import starting_weights, stored_name
+from diffoseg.networks.pretrained import stored_name
 from diffoseg.training.balance import tell_shares
 from diffoseg.training.budget import Budget
 from diffoseg.training.cases import CaseCache, TrainingData
 from diffoseg.training.objective import Loss, Objective
 from diffoseg.training.own_code import code_digest
 from diffoseg.training.patches import PatchBatches, RaterQuantiles, transform_name
+from diffoseg.training.pretrained import DEPTH, SOURCE, for_its_resnet, new_start
 from diffoseg.training.readings import Readings
 from diffoseg.training.run_folder import RunFolder
 from diffoseg.training.settings import GivenSettings, announce, refuse_unused, turned_off
@@ -47,7 +47,6 @@ from diffoseg.utils.files import StrPath
 _MOST_VALIDATION_CASES = 128
 _PATCHES_PER_NEGATIVE = 4
 _FIRST_PATCH_SHARE = 0.75
-_RESNET = "encoder.pretrained.resnet"
 
 
 @dataclass
@@ -238,11 +237,13 @@ class TrainingRun:
         refuse_unused(given, unused)
         self._data = data = self.opened(requested, before, is_same_run=False)
         kept = {*given, *(self.given.overrides or {})}
-        spec = data.spec(requested, earlier, self.backbone, kept, self._device)
+        spec = data.spec(
+            for_its_resnet(requested, earlier), earlier, self.backbone, kept, self._device
+        )
         refuse_unused(given, spec.config.unused() | turned_off(requested, spec.config))
-        self._weights = earlier.network.state_dict() if earlier else None
-        if not earlier and (source := getattr(spec.config.network, "pretrained", None)):
-            spec, self._weights = _from_pretrained(spec, source)
+        spec, self._weights = (
+            (spec, earlier.network.state_dict()) if earlier else new_start(spec, requested, given)
+        )
         origin: dict[str, Any] = {}
         if before and earlier and earlier.path.resolve() == self.folder.path.resolve():
             origin = before.model_dump(include={"started_from", "init_digest"})
@@ -300,9 +301,9 @@ class TrainingRun:
         stored, path = record.config.flat(), self.folder.path
         fix = "Pass --force in place of --resume to replace it, or choose another --out."
         # Training fits these to the data, so the record need not hold what was asked for.
-        fitted = {"train.patch_size", "data.legend", *without(record.patients.withheld)}
+        fitted = {"train.patch_size", "data.legend", DEPTH, *without(record.patients.withheld)}
         for key, value in self.given.applied_to(record.config).flat().items():
-            value = stored_name(value) if value and key == "network.pretrained" else value
+            value = stored_name(value) if value and key == SOURCE else value
             if value not in ("auto", stored.get(key, value)) and key not in fitted:
                 cause = f"holds a finished run with {key}={stored[key]}, not {value}."
                 raise DiffosegError(cause, fix, path)
@@ -329,12 +330,3 @@ class TrainingRun:
 
     def _reopened(self, requested: Config, record: Record) -> TrainingData:
         return self.opened(self.given.applied_to(requested), record, is_same_run=True)
-
-
-def _from_pretrained(spec: ModelSpec, source: str) -> tuple[ModelSpec, Weights]:
-    """The weights to start from, and `spec` without the path of a file."""
-    resnet = pipeline.new_network(spec, prompts=False).get_submodule(_RESNET)
-    weights = starting_weights(source, resnet, spec.fingerprint.channels)
-    name = {"network.pretrained": stored_name(source)}
-    own = {f"{_RESNET}.{key}": weight for key, weight in weights.items()}
-    return replace(spec, config=spec.config.updated(name)), own

@@ -9,14 +9,21 @@ import torch
 
 from diffoseg.utils.errors import DiffosegError
 
+_OLDER_FORMAT = b"\x80\x02\x8a\x0a"
+
 
 def load_tensors(path: Path, fix: str) -> dict[str, Any]:
     """Without running any code."""
     try:
+        with path.open("rb") as file:
+            start = file.read(4)
+        # Before 2.6, PyTorch could be made to run code by a file in its older format.
+        if start == _OLDER_FORMAT:
+            cause = "is in PyTorch's older format, and loading that could run code."
+            raise DiffosegError(cause, f"If you trust it, load it and save it again. {fix}", path)
         # PyTorch writes checksums but does not check them.
-        with path.open("rb") as file, zipfile.ZipFile(path) as archive:
-            # Before 2.6, PyTorch could be made to run code by a file in its older format.
-            intact = file.read(4) == b"PK\x03\x04" and archive.testzip() is None
+        with zipfile.ZipFile(path) as archive:
+            intact = start == b"PK\x03\x04" and archive.testzip() is None
             if any(name.endswith("constants.pkl") for name in archive.namelist()):
                 raise pickle.UnpicklingError  # TorchScript is code.
         content = torch.load(path, map_location="cpu", weights_only=True) if intact else None

@@ -28,9 +28,9 @@ def weights():
 def train(scratch):
     write_phantoms("data", cases=4, shape=(24, 24))
 
-    def train(source, settings=None, **options):
-        overrides = {"network.pretrained": str(source), "train.batch_size": 2} | (settings or {})
-        return diffoseg.train("data", "run", iterations=3, overrides=overrides, **options)
+    def train(source, settings=None, out="run", **options):
+        overrides = {"network.pretrained": source, "train.batch_size": 2} | (settings or {})
+        return diffoseg.train("data", out, iterations=3, overrides=overrides, **options)
 
     return train
 
@@ -74,12 +74,41 @@ def test_a_run_starts_from_a_file_and_needs_it_no_more(weights, train, scratch, 
     save_file(weights, path) if suffix == ".safetensors" else torch.save(weights, path)
     train(path)
     path.unlink()
-    assert train(path, resume=True).config.network.pretrained == path.name
+    assert train(path, resume=True).config.network.pretrained == f"local:{path.name}"
     own = diffoseg.load("run").network.encoder.pretrained
     for name in ("layer2.0.conv1.weight", "layer2.0.bn1.running_var"):
         assert torch.equal(own.resnet.state_dict()[name], weights[name])
     assert all(narrow[1].weight.any() for narrow in own.narrow)
     assert not any(b"private" in file.read_bytes() for file in scratch.glob("run/*/*.*"))
+
+
+def test_a_later_run_never_gets_other_weights_than_it_names(weights, train, scratch):
+    (path := scratch / "elsewhere/model.safetensors").parent.mkdir()
+    save_file(weights, path)
+    save_file(weights | {"bn1.bias": weights["bn1.bias"] + 1}, "model.safetensors")
+    train(path, stage=1)
+    assert train(path, stage=2).raters
+    assert "`local:model.safetensors`" in (scratch / "run/docs/README.md").read_text("utf-8")
+    with pytest.raises(DiffosegError, match="not the file that run started from"):
+        train("model.safetensors", out="other", init="run")
+    with pytest.raises(DiffosegError, match="keeps only the name of its file"):
+        diffoseg.train("data", "other", config="run")
+    for resume in (False, True):
+        plain = train(None, out="plain", config="run", resume=resume)
+        assert plain.network.encoder.pretrained is None
+
+
+def test_a_checkpoint_gives_the_weights_that_it_wraps(weights, scratch):
+    wrapped = {f"module.{name}": each for name, each in weights.items()}
+    torch.save({"epoch": 3, "state_dict": wrapped | {"loss.scale": torch.ones(1)}}, "last.ckpt")
+    torch.testing.assert_close(pretrained_weights("last.ckpt"), weights, rtol=0, atol=0)
+
+
+def test_a_resnet_of_grey_pictures_keeps_its_first_layer(weights, scratch):
+    grey = weights["conv1.weight"][:, 1:2].contiguous()
+    save_file(weights | {"conv1.weight": grey}, "grey.safetensors")
+    resnet = ResNetFeatures(18, 1, (8, 8, 8)).resnet
+    assert torch.equal(starting_weights("grey.safetensors", resnet, 1)["conv1.weight"], grey)
 
 
 class Runs:
@@ -93,7 +122,14 @@ def test_what_is_no_such_resnet_is_refused(weights, train, scratch):
         {name: each for name, each in weights.items() if "layer2" not in name}, "a.safetensors"
     )
     (scratch / "cut.safetensors").write_bytes(b"\1" * 100)
+    save_file(weights | {"bn1.bias": weights["bn1.bias"] * torch.nan}, "nan.safetensors")
+    torch.save({"model": weights, "average": weights}, "two.pth")
+    torch.save({"bn1.bias": weights["bn1.bias"]}, "old.pth", _use_new_zipfile_serialization=False)
     for source, settings, message in [
+        ("nan.safetensors", {}, "impossible values in bn1.bias"),
+        ("two.pth", {}, "holds 2 ResNets"),
+        ("old.pth", {}, "older format"),
+        (None, {"network.resnet": 18}, "network.pretrained is not set"),
         ("code.pth", {}, "could run code"),
         ("a.safetensors", {}, "has no weight layer2"),
         ("cut.safetensors", {}, "cannot be loaded"),
