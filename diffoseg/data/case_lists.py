@@ -18,7 +18,6 @@ from diffoseg.utils.tables import inert
 _LIST_FIX = "List the ids that `diffoseg check` shows, or set data.cases=null to read all cases."
 _JOIN_FIX = "Give it a case or a patient column with the ids that the data has, such as {}."
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-
 _DECIMAL = re.compile(r"\d+\.\d*[1-9]")
 
 

@@ -85,7 +85,8 @@ def pretrained_weights(source: str) -> dict[str, Tensor]:
         fix = "Save the state dict of the one that you mean." if found else _FIX
         raise DiffosegError(f"holds {len(found) or 'no'} ResNets.", fix, source)
     part, prefix = found[0]
-    return {name.removeprefix(prefix): own for name, own in part.items() if name.startswith(prefix)}
+    named = {str(name): own for name, own in part.items() if str(name).startswith(prefix)}
+    return {name.removeprefix(prefix): own for name, own in named.items()}
 
 
 def _content(source: str) -> dict[str, Any]:
