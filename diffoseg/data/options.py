@@ -9,14 +9,13 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from diffoseg.data.tables import read_table
 from diffoseg.utils.errors import DiffosegError
-from diffoseg.utils.names import listed
 from diffoseg.utils.settings import Overrides, Settings, setting
 
 MAX_LABEL = 65535
 
 
 def _split_names(value: Any) -> Any:
-    return listed(value) if isinstance(value, str) else value
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
 def _task_number(value: Any) -> Any:
