@@ -13,6 +13,7 @@ from diffoseg.evaluation.locating import predicted_cases
 from diffoseg.model import Model
 from diffoseg.networks.backbones import BackboneFactory, stored_form
 from diffoseg.networks.encoder import EncoderNetwork
+from diffoseg.training.pretrained import DEPTH, SOURCE
 from diffoseg.training.settings import GivenSettings, refuse_unused
 from diffoseg.utils.defaults import BENCHMARK_PRESETS, PRESET
 from diffoseg.utils.errors import DiffosegError
@@ -23,7 +24,6 @@ BUDGET = ("train.minutes", "train.iterations")
 LEVEL_SETS = "-level-sets"
 
 _SHARED_WITH_ENCODER = ("input.", "augment.", "train.", "network.width", "network.backbone")
-_PRETRAINED = ("network.pretrained", "network.resnet")
 _STAGES = ("train.stage2_share", "train.freeze_stage1")
 
 
@@ -128,7 +128,7 @@ def _like(preset: str, given: Model | None) -> Config:
     conditions = preset_config(PRESET) if given is None else given.config
     shared: tuple[str, ...] = (*BUDGET, "data.")
     if given and all(issubclass(each.method, EncoderNetwork) for each in (config, conditions)):
-        shared += _SHARED_WITH_ENCODER + _PRETRAINED
+        shared += (*_SHARED_WITH_ENCODER, SOURCE, DEPTH)
     taken = {key: value for key, value in conditions.flat().items() if key.startswith(shared)}
     if not config.train.freeze_stage1:
         # Such a method learns in Stage II, so its stages are its own.
