@@ -12,7 +12,7 @@ from diffoseg.data.options import data_options
 from diffoseg.data.validation.survey import Survey
 from diffoseg.utils.console import counted
 from diffoseg.utils.files import StrPath
-from diffoseg.utils.groups import Groups
+from diffoseg.utils.groups import Groups, why_no_groups
 from diffoseg.utils.problems import some
 from diffoseg.utils.settings import Overrides
 
@@ -37,6 +37,9 @@ class DataReport:
         entries, lines = self.dataset.entries, []
         for name in dict.fromkeys(key for entry in entries for key in entry.attributes):
             groups = Groups.of(values := [entry.attributes.get(name, "") for entry in entries])
+            if why := why_no_groups(values):
+                lines.append(f"{name}: no groups, since it {why.cause}. {why.fix}")
+                continue
             counts = Counter(map(groups.name_of, values))
             listed = some([f"{group} ({counts[group]})" for group in groups.names])
             lines.append(f"{name}: {listed}" + f"; missing in {counts['']}" * bool(counts[""]))

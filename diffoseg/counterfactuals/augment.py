@@ -36,7 +36,7 @@ from diffoseg.utils.defaults import CONDITIONINGS, MODES, SEED
 from diffoseg.utils.devices import DeviceName, choose_device
 from diffoseg.utils.errors import DiffosegError, suggest, whole_number
 from diffoseg.utils.files import StrPath, write_json, write_text
-from diffoseg.utils.groups import Groups, as_typed, number_in
+from diffoseg.utils.groups import Groups, as_typed, number_in, two_meanings
 from diffoseg.utils.names import distinct, listed
 from diffoseg.utils.rng import seed_of
 from diffoseg.utils.settings import Overrides
@@ -205,20 +205,28 @@ def _checked(maker: _Maker, requests: Sequence[Request], names: Sequence[str]) -
 def _attributes_csv(entries: Sequence[CaseFiles], predicted: Mapping[str, dict[str, str]]) -> str:
     given = [{**entry.attributes, **predicted.get(entry.id, {})} for entry in entries]
     names = sorted(dict.fromkeys(chain(*given)), key=lambda name: name.startswith(PREDICTED))
-    columns = [_cells([own.get(name, "") for own in given]) for name in names]
+    real = [entry.attributes for entry in entries if not entry.source]
+    columns = [
+        _cells([own.get(name, "") for own in given], {own.get(name, "") for own in real})
+        for name in names
+    ]
     rows = [[e.id, e.source, *cells] for e, *cells in zip(entries, *columns, strict=True)]
     header = ["case", "source", *(f"table/{n}" if n == "source" else n for n in names)]
     return as_csv([header, *rows])
 
 
-def _cells(column: Sequence[str]) -> Sequence[Cell]:
+def _cells(column: Sequence[str], real: set[str]) -> Sequence[Cell]:
     """A negative number as text would get an apostrophe, lest it be taken for a formula."""
+    if not Groups.of(column).of_numbers or two_meanings(real):
+        return column
+    spelt = {number_in(text): text for text in sorted(real)}
 
     def cell(text: str) -> Cell:
         number = number_in(text)
+        text = text if number is None or text in real else spelt.get(number, text)
         # Such digits as 1.10 may be a code, which a number would spell otherwise.
         if number is None or (text.replace(".", "").isdigit() and text != as_typed(number)):
             return text
         return int(number) if number.is_integer() else number
 
-    return [*map(cell, column)] if Groups.of(column).of_numbers else column
+    return [*map(cell, column)]

@@ -1,7 +1,6 @@
 """Tables whose rows name cases: which ones to read, and their attributes."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,8 +16,6 @@ from diffoseg.utils.tables import inert
 
 _LIST_FIX = "List the ids that `diffoseg check` shows, or set data.cases=null to read all cases."
 _JOIN_FIX = "Give it a case or a patient column with the ids that the data has, such as {}."
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_DECIMAL = re.compile(r"\d+\.\d*[1-9]")
 
 
 class _Index:
@@ -117,26 +114,6 @@ def join_attributes(dataset: Dataset) -> None:
         dataset.warnings.append(
             f"{path.name} has no row for {counted(len(bare), 'case')}: {some(bare, 3)}."
         )
-    for key in columns:
-        doubts = _doubts([row.cells[key] for row in rows])
-        dataset.warnings += [f"In {key} of {path.name}, {doubt}" for doubt in doubts]
-
-
-def _doubts(cells: Sequence[str]) -> Iterator[str]:
-    """About numbers that could be meant in another way than they are read."""
-    commas = [cell for cell in cells if "," in cell]
-    if commas and all(map(_THOUSANDS.fullmatch, commas)):
-        yield (
-            f"the comma of {commas[0]} is read as a decimal one. "
-            "If it marks thousands, save the numbers without it."
-        )
-    given = set(cells)
-    twins = sorted(cell for cell in given if _DECIMAL.fullmatch(cell) and f"{cell}0" in given)
-    if twins and Groups.of(cells).of_numbers:
-        yield (
-            f"{twins[0]} and {twins[0]}0 are read as one number. "
-            "If they are codes, put a letter before each value."
-        )
 
 
 def _check_patient(case: CaseFiles, row: Row, firsts: dict[str, CaseFiles], path: Path) -> None:
@@ -179,7 +156,7 @@ def groups_of(name: str, values: Sequence[str]) -> Groups:
     if not groups.names:
         raise DiffosegError(f"no training case has a value of {name}.", "Add some to its table.")
     if why := why_no_groups(values):
-        raise DiffosegError(f"{name} {why}.", "Give numbers and blanks alone, or a few categories.")
+        raise DiffosegError(f"{name} {why.cause}.", why.fix)
     return groups
 
 

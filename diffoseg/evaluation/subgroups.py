@@ -23,7 +23,9 @@ def splittable(attributes: Mapping[str, Sequence[str]]) -> tuple[list[str], list
     """The attributes that make groups, and a warning about each of the others."""
     faults = {name: why_no_groups(values) for name, values in attributes.items()}
     warnings = [
-        f"Scores are not split by {name}, which {why}." for name, why in faults.items() if why
+        f"Scores are not split by {name}, which {why.cause}. {why.fix}"
+        for name, why in faults.items()
+        if why
     ]
     return [name for name, why in faults.items() if not why], warnings
 

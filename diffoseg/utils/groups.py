@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import count, pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +18,8 @@ MOST_GROUPS = 50
 _MOST_BINS, _LARGEST_CODE = 5, 20
 _INNER = (0.025, 0.975)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_DECIMAL = re.compile(r"\d+\.\d*[1-9]")
 _MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null"])
 # Among text, these may be values: a receptor is + or -.
 _NO_NUMBER = frozenset("-?.")
@@ -92,16 +94,36 @@ class Groups:
         ]
 
 
-def why_no_groups(values: Iterable[str]) -> str:
-    """Empty if the values make groups that mean something."""
+class Fault(NamedTuple):
+    cause: str
+    fix: str = "Give numbers and blanks alone, or a few categories."
+
+
+def why_no_groups(values: Collection[str]) -> Fault | None:
+    """None if the values make groups that mean something."""
     groups = Groups.of(values)
+    if groups.of_numbers and (fault := two_meanings(values)):
+        return fault
     texts = [name for name in groups.names if number_in(name) is None and name not in _NO_NUMBER]
     has_words = bool(texts) and not groups.of_numbers
     if has_words and len(groups.names) - len(texts) > max(_MOST_BINS, 2 * len(texts)):
-        return f"holds numbers, but also {some([*map(repr, texts)], 3)}"
+        return Fault(f"holds numbers, but also {some([*map(repr, texts)], 3)}")
     if len(groups.names) > MOST_GROUPS:
-        return f"has {len(groups.names)} values, and the limit is {MOST_GROUPS} groups"
-    return ""
+        return Fault(f"has {len(groups.names)} values, and the limit is {MOST_GROUPS} groups")
+    return None
+
+
+def two_meanings(numbers: Collection[str]) -> Fault | None:
+    """Of a column that is written so that nothing tells which numbers it means."""
+    given = set(numbers)
+    commas = sorted(text for text in given if "," in text)
+    if commas and all(map(_THOUSANDS.fullmatch, commas)):
+        cause = f"holds {commas[0]}, whose comma may mark decimals or thousands"
+        return Fault(cause, "Write decimals with a point, and thousands with no mark.")
+    if twins := sorted(t for t in given if _DECIMAL.fullmatch(t) and f"{t}0" in given):
+        cause = f"holds {twins[0]} and {twins[0]}0, which may be one number or two codes"
+        return Fault(cause, "Write a number in one way, or put a letter before each code.")
+    return None
 
 
 def _round_edges(low: float, high: float) -> tuple[float, ...]:

@@ -13,6 +13,7 @@ from ignite.engine import Events
 import diffoseg
 from diffoseg.counterfactuals import checks, report
 from diffoseg.counterfactuals import generator as training
+from diffoseg.counterfactuals.augment import _cells
 from diffoseg.counterfactuals.editing import Editor
 from diffoseg.counterfactuals.record import read_generator
 from diffoseg.counterfactuals.window import size_of
@@ -192,6 +193,7 @@ def test_model_made_masks_and_the_spelling_of_codes_are_kept(tmp_path):
         (file,) = case.glob("halo.*")
         file.rename(case / file.name.replace("halo", "halo.model-made"))
     columns = {"site": ["007", "120"], "build": ["1.10", "2.5"], "shift": ["-3", "2,5"]}
+    columns["dose"] = ["1,200", "900"]
     rows = [[f"phantom{n}", *(own[n % 2] for own in columns.values())] for n in range(8)]
     (tmp_path / "t.csv").write_text("\n".join(map(";".join, [["case", *columns], *rows])))
     settings = {"data.attributes": tmp_path / "t.csv"}
@@ -201,7 +203,9 @@ def test_model_made_masks_and_the_spelling_of_codes_are_kept(tmp_path):
     diffoseg.augment(made, data, tmp_path / "more", do={"site": "007"}, count=2, overrides=settings)
     with (tmp_path / "more/attributes.csv").open() as file:
         written = [[row[name] for name in columns] for row in csv.DictReader(file)]
-    assert written == [["007", "1.10", "-3"], ["120", "2.5", "2.5"]] * 4 + [["007", "", ""]] * 2
+    real = [["007", "1.10", "-3", "1,200"], ["120", "2.5", "2.5", "900"]]
+    assert written == real * 4 + [["007", "", "", ""]] * 2
+    assert _cells(["1.10", "2.5", "1.1"], real={"1.10", "2.5"}) == ["1.10", 2.5, "1.10"]
 
     def masks(folder):
         cases = (entry.load() for entry in open_data(folder).entries)

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from diffoseg import DiffosegError
+from diffoseg import DiffosegError, check
 from diffoseg.data import write_phantoms
+from diffoseg.data.case_lists import groups_of
 from diffoseg.data.opening import open_data
 from diffoseg.data.options import DataOptions
+from diffoseg.evaluation.subgroups import splittable
 from diffoseg.utils.groups import Groups, why_no_groups
 
 
@@ -54,16 +56,23 @@ def test_a_table_that_cannot_be_right_is_refused(data, tmp_path, text, words):
 @pytest.mark.parametrize(
     ("values", "said"),
     [
-        ("1.1 1.10 1.2", "1.1 and 1.10 are read as one number"),
-        ("1,200 3,400 900", "the comma of 1,200 is read as a decimal one"),
+        ("1.1 1.10 1.2", "1.1 and 1.10, which may be one number or two codes"),
+        ("1,200 3,400 900", "1,200, whose comma may mark decimals or thousands"),
         ("v1.1 v1.10 v1.2", None),
         ("1.0 1.00 1.1", None),
+        ("0,625 1,250 2,500", None),
     ],
 )
-def test_numbers_that_could_mean_something_else_are_told(data, tmp_path, values, said):
+def test_numbers_that_could_mean_something_else_make_no_groups(data, tmp_path, values, said):
     rows = [f"phantom{n};{value}" for n, value in enumerate(values.split())]
-    warnings = joined(data, tmp_path / "t.csv", "\n".join(["case;version", *rows])).warnings
+    (tmp_path / "t.csv").write_text("\n".join(["case;version", *rows]))
+    listed = str(check(data, overrides={"data.attributes": tmp_path / "t.csv"}))
+    names, warnings = splittable({"version": values.split()})
     assert [said in warning for warning in warnings] == [True] * bool(said)
+    assert (names == [], "version: no groups" in listed) == (bool(said), bool(said))
+    if said:
+        with pytest.raises(DiffosegError, match=said):
+            groups_of("version", values.split())
 
 
 def test_a_list_of_cases_leaves_no_row_unmatched(data, tmp_path):
@@ -96,7 +105,7 @@ def test_lidc_is_joined_by_nodule(real_data):
     ],
 )
 def test_groups_follow_the_stated_rule(values, names):
-    assert (Groups.of(values.split()).names, why_no_groups(values.split())) == (names, "")
+    assert (Groups.of(values.split()).names, why_no_groups(values.split())) == (names, None)
 
 
 @given(strategies.lists(strategies.floats(-1e9, 1e9, width=32), min_size=1, max_size=60))
