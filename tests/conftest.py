@@ -1,3 +1,4 @@
+import csv
 import gc
 import os
 from functools import partial
@@ -21,6 +22,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONG)
     # Or every collection of garbage would search the libraries' million lasting objects.
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def read_csv():
+    return lambda path: list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -53,6 +53,21 @@ def test_each_case_is_scored_once_a_seed_by_a_model_that_never_saw_it(data, tmp_
     assert not (tmp_path / "runs/unet/seed1-fold0/models/model.pt").exists()
 
 
+def test_groups_csv_pools_the_folds_and_the_seeds(data, read_csv, tmp_path):
+    sites = {f"phantom{n:04d}": "north" if n < 2 else "south" for n in range(6)}
+    (tmp_path / "t.csv").write_text("\n".join(map(",".join, [("case", "site"), *sites.items()])))
+    settings = OPTIONS["overrides"] | {"data.attributes": tmp_path / "t.csv"}
+    out = tmp_path / "out"
+    diffoseg.benchmark(data, out=out, preset=["unet"], seeds=2, **OPTIONS | {"overrides": settings})
+    scored = [row for file in out.glob("independent/unet/*/cases.csv") for row in read_csv(file)]
+    rows = read_csv(out / "groups.csv")
+    assert [(row["group"], row["cases"]) for row in rows] == [("north", "2"), ("south", "4")]
+    for row in rows:
+        own = [float(each["ged"]) for each in scored if sites[each["case"]] == row["group"]]
+        assert len(own) == 2 * int(row["cases"])
+        assert float(row["ged"]) == pytest.approx(sum(own) / len(own), abs=1e-6)
+
+
 def test_own_settings_backbones_and_saved_masks_join_a_resumed_study(data, tmp_path):
     out, settings = tmp_path / "out", tmp_path / "slow_100%.yaml"
     settings.write_text("preset: unet\ntrain: {learning_rate: 0.001}")

@@ -31,11 +31,6 @@ def no_pictures(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def read_csv():
-    return lambda path: list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
-
-
-@pytest.fixture(scope="session")
 def predict():
     """Save `masks(case)`, a dict of masks by file name, for the cases of a data set."""
 
