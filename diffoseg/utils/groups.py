@@ -19,10 +19,12 @@ _MOST_BINS, _LARGEST_CODE = 5, 20
 _INNER = (0.025, 0.975)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_WITH_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,.'\s]\d{3})+([.,]\d+)?")
 _DECIMAL = re.compile(r"\d+\.\d*[1-9]")
 _MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null"])
 # Among text, these may be values: a receptor is + or -.
 _NO_NUMBER = frozenset("-?.")
+_PLAIN_NUMBERS = "Write decimals with a point, and thousands with no mark."
 
 
 def number_in(text: str) -> float | None:
@@ -105,6 +107,8 @@ def why_no_groups(values: Collection[str]) -> Fault | None:
     if groups.of_numbers and (fault := two_meanings(values)):
         return fault
     texts = [name for name in groups.names if number_in(name) is None and name not in _NO_NUMBER]
+    if texts and not groups.of_numbers and all(map(_WITH_THOUSANDS.fullmatch, texts)):
+        return Fault(f"holds {texts[0]}, whose thousands are marked", _PLAIN_NUMBERS)
     has_words = bool(texts) and not groups.of_numbers
     if has_words and len(groups.names) - len(texts) > max(_MOST_BINS, 2 * len(texts)):
         return Fault(f"holds numbers, but also {some([*map(repr, texts)], 3)}")
@@ -119,7 +123,7 @@ def two_meanings(numbers: Collection[str]) -> Fault | None:
     commas = sorted(text for text in given if "," in text)
     if commas and all(map(_THOUSANDS.fullmatch, commas)):
         cause = f"holds {commas[0]}, whose comma may mark decimals or thousands"
-        return Fault(cause, "Write decimals with a point, and thousands with no mark.")
+        return Fault(cause, _PLAIN_NUMBERS)
     if twins := sorted(t for t in given if _DECIMAL.fullmatch(t) and f"{t}0" in given):
         cause = f"holds {twins[0]} and {twins[0]}0, which may be one number or two codes"
         return Fault(cause, "Write a number in one way, or put a letter before each code.")

@@ -58,6 +58,8 @@ def test_a_table_that_cannot_be_right_is_refused(data, tmp_path, text, words):
     [
         ("1.1 1.10 1.2", "1.1 and 1.10, which may be one number or two codes"),
         ("1,200 3,400 900", "1,200, whose comma may mark decimals or thousands"),
+        ("750.5 1,150.5 1,900.5", "1,150.5, whose thousands are marked"),
+        ("750,5 1.150,5 1'900", "whose thousands are marked"),
         ("v1.1 v1.10 v1.2", None),
         ("1.0 1.00 1.1", None),
         ("0,625 1,250 2,500", None),
