@@ -21,6 +21,7 @@ _FEW_CASES, _FEWEST_CASES = 1000, 30
 # A network of vessels is one object, but spans many times its own thickness.
 _SPANS = 20
 _CROWDED = 0.005
+_FEW_OBJECTS = 4
 # Raters who add or leave out whole parts cross once at most. Real panels cross 9 times or more.
 _CROSSINGS = 3
 _RARE = 0.1
@@ -151,10 +152,15 @@ class DataSummary:
         return _most([c.object_size > _SPANS * c.thickness ** len(c.shape) for c in self.marked])
 
     @property
+    def several_objects(self) -> bool:
+        """Whether in most images the box of all masks is no single object's."""
+        return _most([case.objects > 1 for case in self.marked])
+
+    @property
     def many_objects(self) -> bool:
-        """Whether most images hold several objects, or a thin one with many branches."""
-        several = _most([case.objects > 1 for case in self.marked])
-        return not self.centred_crops and (several or self.thin_objects)
+        """Whether most images hold more objects than a set of organs, or one with thin branches."""
+        many = _most([c.objects > max(_FEW_OBJECTS, 2 * len(c.spans)) for c in self.marked])
+        return not self.centred_crops and (many or self.thin_objects)
 
     @property
     def crowded(self) -> bool:
@@ -191,7 +197,9 @@ class DataSummary:
     def differ_locally(self) -> bool:
         """Whether raters choose object by object, or cross each other's outlines many times."""
         cross = bool(np.median([case.crossings for case in self.marked]) >= _CROSSINGS)
-        return self.many_objects or (not self.centred_crops and cross and self.misses < _RARE)
+        in_pieces = _most([case.objects > max(len(case.spans), 1) for case in self.marked])
+        chosen = in_pieces or self.thin_objects
+        return not self.centred_crops and (chosen or (cross and self.misses < _RARE))
 
 
 def _most(flags: Sequence[bool]) -> bool:

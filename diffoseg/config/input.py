@@ -94,9 +94,10 @@ def _spacing(data: DataSummary, config: Any) -> tuple[float, ...] | None:
     pixel = np.array(data.fingerprint.spacing)
     lesion = np.median(data.extents[:, -data.dims :] * pixel, axis=0)
     wanted = lesion.max() / _LESION_SIDE[data.dims]
-    if data.many_objects:
-        wanted = pixel[-2:].min() * np.median([c.thickness for c in data.marked]) / _THICKNESS
-    if (solid or data.many_objects) and wanted > 1.25 * pixel.min():
+    if by_object := data.many_objects or data.several_objects:
+        side = _THICKNESS if data.many_objects else _LESION_SIDE[data.dims]
+        wanted = pixel[-2:].min() * np.median([c.thickness for c in data.marked]) / side
+    if (solid or by_object) and wanted > 1.25 * pixel.min():
         pixel = np.maximum(pixel, float(f"{wanted:.2g}"))
     return tuple(pixel.tolist())
 
@@ -169,7 +170,7 @@ class InputSettings(Section):
     )
     spacing: tuple[PositiveFloat, ...] | None = setting(
         None,
-        "Or resample to this: the median, coarsened until a solid lesion spans 48 pixels",
+        "Or resample to this: the median, coarsened until a lesion spans 48 pixels, or 7 if many",
         auto=_spacing,
         needs=("input.size=null", lambda c: c.input.size in (None, AUTO) or not c.input.spacing),
     )

@@ -84,7 +84,7 @@ class LatentSettings(EncoderSettings):
 
     latent: Literal["global", "local"] = setting(
         "global",
-        "`local` for many or thin objects, or outlines that often cross, else `global`",
+        "`local` for scattered or thin objects, or outlines that often cross, else `global`",
         auto=lambda data, _: "local" if data.differ_locally else "global",
     )
     field_sigma: float = setting(

@@ -71,6 +71,27 @@ def test_a_denoiser_that_draws_the_outline_learns_throughout(phantoms):
     assert (from_noise.network.edits, from_noise.train.denoiser_share) == ("all", 1)
 
 
+@pytest.mark.parametrize(
+    ("labels", "side", "spacing"),
+    [
+        ([1, 2], 24, (0.8, 0.7)),
+        ([1, 1], 24, (0.8, 0.7)),
+        ([1, 2, 3, 4, 5, 6], 24, (0.8, 0.7)),
+        ([1, 2], 90, (1.7, 1.7)),
+        ([1] * 6, 24, (3.1, 3.1)),
+    ],
+)
+def test_a_set_of_organs_is_not_coarsened_as_many_objects_are(tmp_path, labels, side, spacing):
+    # A square's thickness is 4 / pi of its side. Each organ keeps 48 pixels, and one of many 7.
+    rng, mask = np.random.default_rng(0), np.zeros((200, 200), np.uint8)
+    for index, label in enumerate(labels):
+        mask[index * (side + 8) :][:side, 5 : 5 + side] = label
+    for index in range(4):
+        save(tmp_path / f"case{index}/image.nii.gz", rng.uniform(0, 255, mask.shape).astype("f4"))
+        save(tmp_path / f"case{index}/one.nii.gz", mask)
+    assert derived(tmp_path).input.spacing == pytest.approx(spacing)
+
+
 def test_a_large_one_sided_organ_is_coarsened_placed_and_never_flipped(tmp_path):
     data = squares(tmp_path, side=120, size=300, low=0, high=255, corner=(90, 170))
     from_noise = {"network.edits": "all"}
