@@ -15,18 +15,10 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor
 
-from diffoseg.batches import (
-    Batch,
-    Transform,
-    batched,
-)
+from diffoseg.batches import Batch, Transform, batched
 from diffoseg.bundle import pipeline
 from diffoseg.bundle.patients import Patients
-from diffoseg.bundle.record import (
-    Calibration,
-    OutlineCalibration,
-    weights_digest,
-)
+from diffoseg.bundle.record import Calibration, OutlineCalibration, weights_digest
 from diffoseg.bundle.spec import ModelSpec
 from diffoseg.calibrations import OutlineCalibrations
 from diffoseg.config import Config

@@ -10,13 +10,7 @@ from torch import Tensor
 
 from diffoseg.bands import Bands
 from diffoseg.batch_model import BatchModel
-from diffoseg.batches import (
-    Batch,
-    checked_clicks,
-    checked_given,
-    checked_priors,
-    each_image,
-)
+from diffoseg.batches import Batch, checked_clicks, checked_given, checked_priors, each_image
 from diffoseg.data.items import PHYSICAL
 from diffoseg.inferers.diffusion import batch_like
 from diffoseg.io.regions import members

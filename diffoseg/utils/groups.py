@@ -107,9 +107,9 @@ def why_no_groups(values: Collection[str]) -> Fault | None:
     if groups.of_numbers and (fault := two_meanings(values)):
         return fault
     texts = [name for name in groups.names if number_in(name) is None and name not in _NO_NUMBER]
-    if texts and not groups.of_numbers and all(map(_WITH_THOUSANDS.fullmatch, texts)):
-        return Fault(f"holds {texts[0]}, whose thousands are marked", _PLAIN_NUMBERS)
     has_words = bool(texts) and not groups.of_numbers
+    if has_words and all(map(_WITH_THOUSANDS.fullmatch, texts)):
+        return Fault(f"holds {texts[0]}, whose thousands are marked", _PLAIN_NUMBERS)
     if has_words and len(groups.names) - len(texts) > max(_MOST_BINS, 2 * len(texts)):
         return Fault(f"holds numbers, but also {some([*map(repr, texts)], 3)}")
     if len(groups.names) > MOST_GROUPS:
